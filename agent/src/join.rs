@@ -1,0 +1,65 @@
+//! Getting an identity: from the data folder, or with an invite.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rowferry_identity::{AgentKey, Invite, Profile};
+use rowferry_proto::v1::agent_service_client::AgentServiceClient;
+use rowferry_proto::{dial_to_join, from_status, v1};
+use rowferry_types::{Class, Fault, Result, fault};
+use tokio::time::Instant;
+
+use crate::back_off::BackOff;
+
+/// Someone is usually watching a join, so it gives up soon. It can be repeated.
+const PATIENCE: Duration = Duration::from_secs(4);
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// The agent's identity. `address` overrides the coordinator's address in the invite or the identity.
+pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -> Result<Profile> {
+    let file = data.join("identity.yaml");
+    let stored = file.exists().then(|| Profile::read(&file)).transpose()?;
+    let mut profile = match (stored, token.map(Invite::from_token).transpose()?) {
+        (Some(stored), None) => stored,
+        (Some(stored), Some(invite)) if stored.invite == Some(invite.fingerprint()) => stored,
+        (_, Some(invite)) => {
+            let key_file = data.join("joining.key");
+            let profile =
+                join(&invite, address.unwrap_or(&invite.coordinator), &AgentKey::open(&key_file)?).await?;
+            profile.write(&file)?;
+            std::fs::remove_file(&key_file).map_err(|error| Fault::io("remove joining.key", &error))?;
+            profile
+        }
+        (None, None) => {
+            return Err(fault!(
+                BadUsage,
+                "this agent has not joined yet; pass --join with a token from `rowferry agents invite NAME`"
+            ));
+        }
+    };
+    if let Some(address) = address {
+        address.clone_into(&mut profile.coordinator);
+    }
+    Ok(profile)
+}
+
+async fn join(invite: &Invite, address: &str, key: &AgentKey) -> Result<Profile> {
+    let request = v1::JoinRequest { secret: invite.secret.clone(), certificate_request: key.request()? };
+    let (started, mut back_off) = (Instant::now(), BackOff::new());
+    let answer = loop {
+        let call = async {
+            let mut client = AgentServiceClient::new(dial_to_join(address, &invite.authority).await?);
+            client.join(request.clone()).await.map_err(from_status)
+        };
+        let late = |_| Err(fault!(Unreachable, "the coordinator at {address} did not answer; check its log"));
+        match tokio::time::timeout(DEADLINE, call).await.unwrap_or_else(late) {
+            Err(fault) if fault.class() == Class::Transient && started.elapsed() < PATIENCE => {
+                back_off.pause().await
+            }
+            answer => break answer?.into_inner(),
+        }
+    };
+    tracing::info!("joined as `{}`", answer.name);
+    let credentials = key.certified(answer.authority, answer.certificate);
+    Ok(Profile { coordinator: address.to_owned(), credentials, invite: Some(invite.fingerprint()) })
+}

@@ -1,0 +1,100 @@
+//! The agent does the work: it keeps a session with the coordinator and runs the steps that it is given.
+//!
+//! - It dials out and opens no port, and touches only the connections that its own host declares.
+//! - An attempt lives until the coordinator releases it or its time is up; a broken link does not end it.
+//! - It has no state worth keeping but its identity.
+
+mod attempts;
+mod back_off;
+mod join;
+mod remote;
+mod segment_service;
+mod session;
+mod spool;
+mod steps;
+mod wire;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+pub use join::identity;
+pub use remote::RemoteLink;
+use rowferry_job::Connections;
+use rowferry_mapping::Mapper;
+use rowferry_proto::v1;
+use rowferry_types::{Fault, Flow, Lease, Meter, Result};
+use rowferry_worktable::WorkTables;
+pub use segment_service::{Access, Leases, Segments};
+use spool::Spool;
+use tokio::sync::Semaphore;
+
+/// The way to the coordinator.
+#[async_trait]
+pub trait Link: Send + Sync {
+    /// Opens a session. Its first response means that the coordinator has accepted it.
+    async fn open(
+        &self,
+        requests: BoxStream<'static, v1::SessionRequest>,
+    ) -> Result<Flow<v1::SessionResponse>>;
+
+    /// The work tables as the holder of `lease` may use them.
+    fn work_tables(&self, lease: &Lease, meter: &Meter) -> Arc<dyn WorkTables>;
+
+    /// Whether the work store is far enough away for segments to wait in a spool.
+    fn is_remote(&self) -> bool;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Steps that run at once; others wait.
+    pub steps: usize,
+    /// Bytes for each map's sorts, groups and joins.
+    pub map_memory: usize,
+    /// Bytes of segments that may wait for the link, over all steps.
+    pub spool: u64,
+}
+
+pub struct Agent {
+    link: Box<dyn Link>,
+    connections: Connections,
+    mapper: Mapper,
+    spool: Option<Spool>,
+    slots: Semaphore,
+    attempts: attempts::Attempts,
+}
+
+impl Agent {
+    /// `data` is a folder that no other process uses.
+    pub fn new(
+        link: Box<dyn Link>,
+        connections: Connections,
+        data: &Path,
+        limits: Limits,
+    ) -> Result<Arc<Self>> {
+        let spool = link
+            .is_remote()
+            .then(|| emptied(data, "spool").map(|folder| Spool::new(folder, limits.spool)))
+            .transpose()?;
+        let mapper = Mapper { memory: limits.map_memory, spill_folder: emptied(data, "spill")? };
+        Ok(Arc::new(Self {
+            link,
+            connections,
+            mapper,
+            spool,
+            slots: Semaphore::new(limits.steps),
+            attempts: attempts::Attempts::default(),
+        }))
+    }
+}
+
+/// What a killed process left in a scratch folder belongs to attempts that are lost.
+fn emptied(data: &Path, name: &str) -> Result<std::path::PathBuf> {
+    let folder = data.join(name);
+    let cleared = if folder.exists() { std::fs::remove_dir_all(&folder) } else { Ok(()) };
+    cleared
+        .and_then(|()| std::fs::create_dir(&folder))
+        .map_err(|error| Fault::io(format_args!("prepare {}", folder.display()), &error))?;
+    Ok(folder)
+}

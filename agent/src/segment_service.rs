@@ -1,0 +1,118 @@
+//! The work store's door for remote agents. It checks hashes and never decodes a row.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use rowferry_identity::Peer;
+use rowferry_proto::v1::segment_service_server::{SegmentService, SegmentServiceServer};
+use rowferry_proto::{LARGEST_MESSAGE, caller, from_status, to_status, v1};
+use rowferry_types::{Lease, Result, fault};
+use rowferry_worktable::{WorkStore, WorkTables};
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::wire;
+
+type Answer<T> = Result<Response<T>, Status>;
+type Guard = fn(Request<()>) -> Result<Request<()>, Status>;
+
+pub enum Access {
+    /// To write the lease's own work table.
+    Write,
+    Read(Lease),
+}
+
+/// Whoever knows which agent holds which lease.
+#[async_trait]
+pub trait Leases: Send + Sync {
+    /// Fails unless `caller` holds `lease` now; then says whether that gives it `access`.
+    async fn permits(&self, caller: Peer, lease: Lease, access: Access) -> Result<bool>;
+}
+
+pub struct Segments {
+    store: WorkStore,
+    leases: Arc<dyn Leases>,
+}
+
+impl Segments {
+    /// A caller without a certificate is turned away before any of its message is read.
+    pub fn service(
+        store: WorkStore,
+        leases: Arc<dyn Leases>,
+    ) -> InterceptedService<SegmentServiceServer<Self>, Guard> {
+        let service =
+            SegmentServiceServer::new(Self { store, leases }).max_decoding_message_size(LARGEST_MESSAGE);
+        InterceptedService::new(service, |request| caller(&request).map(|_| request).map_err(to_status))
+    }
+
+    /// The work table that the caller may use: the lease's own, or the input that it names.
+    async fn admit(&self, caller: Result<Peer>, lease: &str, input: Option<&str>) -> Result<Lease> {
+        let (lease, input): (Lease, Option<Lease>) = (lease.parse()?, input.map(str::parse).transpose()?);
+        let table = input.clone().unwrap_or_else(|| lease.clone());
+        match self.leases.permits(caller?, lease, input.map_or(Access::Write, Access::Read)).await? {
+            true => Ok(table),
+            false => Err(fault!(Denied, "the lease does not give this access to work table {table}")),
+        }
+    }
+}
+
+async fn answer<T>(work: impl Future<Output = Result<T>>) -> Answer<T> {
+    work.await.map(Response::new).map_err(to_status)
+}
+
+#[async_trait]
+impl SegmentService for Segments {
+    async fn put_segment(
+        &self,
+        request: Request<Streaming<v1::PutSegmentRequest>>,
+    ) -> Answer<v1::PutSegmentResponse> {
+        let (caller, mut upload) = (caller(&request), request.into_inner());
+        answer(async move {
+            let first = upload.message().await.map_err(from_status)?.unwrap_or_default();
+            let table = self.admit(caller, &first.lease, None).await?;
+            let chunks =
+                stream::iter([Ok(first.chunk)]).chain(upload.map_ok(|next| next.chunk).map_err(from_status));
+            self.store.put(&table, &wire::assemble(wire::to_info(first.segment)?, chunks).await?).await?;
+            Ok(v1::PutSegmentResponse {})
+        })
+        .await
+    }
+
+    async fn seal(&self, request: Request<v1::SealRequest>) -> Answer<v1::SealResponse> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.lease, None).await?;
+            self.store.seal(&table, &wire::to_manifest(request.manifest)?).await?;
+            Ok(v1::SealResponse {})
+        })
+        .await
+    }
+
+    async fn get_manifest(
+        &self,
+        request: Request<v1::GetManifestRequest>,
+    ) -> Answer<v1::GetManifestResponse> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.lease, Some(&request.work_table)).await?;
+            Ok(v1::GetManifestResponse {
+                manifest: Some(wire::from_manifest(self.store.manifest(&table).await?)),
+            })
+        })
+        .await
+    }
+
+    type GetSegmentStream = BoxStream<'static, Result<v1::GetSegmentResponse, Status>>;
+
+    async fn get_segment(&self, request: Request<v1::GetSegmentRequest>) -> Answer<Self::GetSegmentStream> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.lease, Some(&request.work_table)).await?;
+            let segment = self.store.get(&table, wire::to_info(request.segment)?).await?;
+            Ok(stream::iter(wire::chunks(&segment).map(|chunk| Ok(v1::GetSegmentResponse { chunk }))).boxed())
+        })
+        .await
+    }
+}

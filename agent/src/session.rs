@@ -1,0 +1,85 @@
+//! The standing link: say hello, report, obey, and dial again when it breaks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_job::FEATURES;
+use rowferry_proto::v1::{self, session_request, session_response};
+use rowferry_types::{Code, Fault, Result, fault};
+use tokio_util::sync::CancellationToken;
+
+use crate::Agent;
+use crate::back_off::BackOff;
+
+const BUSY_REPORTS: Duration = Duration::from_millis(250);
+const IDLE_REPORTS: Duration = Duration::from_secs(20);
+const ACCEPTANCE: Duration = Duration::from_secs(60);
+
+impl Agent {
+    /// Serves the coordinator until it refuses this agent for good, and returns why.
+    pub async fn serve(self: Arc<Self>) -> Fault {
+        let (mut back_off, mut was_accepted) = (BackOff::new(), false);
+        loop {
+            let mut accepted = false;
+            let Err(fault) = self.session(&mut accepted).await;
+            if accepted {
+                (back_off, was_accepted) = (BackOff::new(), true);
+            }
+            match fault.code {
+                Code::Denied | Code::Refused | Code::BadUsage | Code::BadConfig => return fault,
+                // Once it has worked, a strange certificate is more likely a portal or a wrong clock than a mistake.
+                Code::AuthFailed if !was_accepted => return fault,
+                _ => tracing::warn!("{fault} (trying again)"),
+            }
+            back_off.pause().await;
+        }
+    }
+
+    async fn session(self: &Arc<Self>, accepted: &mut bool) -> Result<std::convert::Infallible> {
+        let over = CancellationToken::new();
+        let _ends_the_reports = over.drop_guard_ref();
+        let requests =
+            stream::iter([self.hello()]).chain(self.reports()).take_until(over.clone().cancelled_owned());
+        let opened = async {
+            let mut orders = self
+                .link
+                .open(requests.map(|message| v1::SessionRequest { message: Some(message) }).boxed())
+                .await?;
+            Ok::<_, Fault>((orders.try_next().await?, orders))
+        };
+        let late = |_| fault!(Unreachable, "the coordinator did not answer; check its log");
+        let (mut order, mut orders) = tokio::time::timeout(ACCEPTANCE, opened).await.map_err(late)??;
+        *accepted = order.is_some();
+        if *accepted && self.link.is_remote() {
+            tracing::info!("connected to the coordinator");
+        }
+        while let Some(response) = order {
+            match response.message {
+                Some(session_response::Message::Assign(assignment)) => self.begin(assignment),
+                Some(session_response::Message::Commit(lease)) => self.attempts.give_leave(&lease),
+                Some(session_response::Message::Release(lease)) => self.attempts.release(&lease),
+                None => {}
+            }
+            order = orders.try_next().await?;
+        }
+        Err(fault!(Unreachable, "the coordinator closed the session"))
+    }
+
+    fn hello(&self) -> session_request::Message {
+        session_request::Message::Hello(v1::Hello {
+            version: env!("CARGO_PKG_VERSION").into(),
+            features: FEATURES.iter().map(|feature| (*feature).into()).collect(),
+            leases: self.attempts.report().leases.into_iter().map(|report| report.lease).collect(),
+        })
+    }
+
+    /// A report whenever an attempt changes phase, and otherwise at intervals.
+    fn reports(self: &Arc<Self>) -> impl futures::Stream<Item = session_request::Message> + use<> {
+        stream::unfold((Arc::clone(self), self.attempts.changes()), |(agent, mut changes)| async move {
+            let interval = if agent.attempts.is_empty() { IDLE_REPORTS } else { BUSY_REPORTS };
+            let _ = tokio::time::timeout(interval, changes.changed()).await;
+            Some((session_request::Message::Report(agent.attempts.report()), (agent, changes)))
+        })
+    }
+}

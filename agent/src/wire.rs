@@ -1,0 +1,79 @@
+//! Segments and manifests as both ends of the segment service send them.
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use rowferry_proto::v1;
+use rowferry_types::{Result, blocking, fault};
+use rowferry_worktable::{Contents, LARGEST_SEGMENT, Manifest, Segment, SegmentInfo};
+
+const CHUNK: usize = 256 << 10;
+
+pub(crate) fn chunks(segment: &Segment) -> impl Iterator<Item = Bytes> + use<> {
+    let bytes = segment.bytes().clone();
+    (0..bytes.len()).step_by(CHUNK).map(move |start| bytes.slice(start..bytes.len().min(start + CHUNK)))
+}
+
+/// A cancelled stream can look like one that ended, so only the length and the hash say that it is whole.
+pub(crate) async fn assemble(
+    info: SegmentInfo,
+    chunks: impl Stream<Item = Result<Bytes>>,
+) -> Result<Segment> {
+    let (mut chunks, size) = (std::pin::pin!(chunks), usize::try_from(info.bytes).unwrap_or(usize::MAX));
+    let mut bytes = Vec::with_capacity(size.min(32 * CHUNK));
+    while bytes.len() <= size
+        && let Some(chunk) = chunks.try_next().await?
+    {
+        bytes.extend_from_slice(&chunk);
+    }
+    if bytes.len() < size {
+        return Err(fault!(Unreachable, "segment {} was cut off on the way", info.index));
+    }
+    blocking(move || Segment::verified(info, bytes.into())).await
+}
+
+pub(crate) fn from_info(info: SegmentInfo) -> v1::SegmentInfo {
+    let SegmentInfo { index, rows, bytes, decoded_bytes, hash } = info;
+    v1::SegmentInfo { index, rows, bytes, decoded_bytes, hash: hash.to_vec().into() }
+}
+
+pub(crate) fn to_info(info: Option<v1::SegmentInfo>) -> Result<SegmentInfo> {
+    let v1::SegmentInfo { index, rows, bytes, decoded_bytes, hash } = info.unwrap_or_default();
+    if bytes > LARGEST_SEGMENT {
+        return Err(fault!(LimitExceeded, "a segment may have up to 512 MiB"));
+    }
+    let hash =
+        hash.as_ref().try_into().map_err(|_| fault!(BadUsage, "a segment needs a hash of 32 bytes"))?;
+    Ok(SegmentInfo { index, rows, bytes, decoded_bytes, hash })
+}
+
+pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
+    let contents = match manifest.contents {
+        Contents::Full => v1::Contents::Full,
+    };
+    let segments = manifest.segments.into_iter().map(from_info).collect();
+    v1::Manifest {
+        contents: contents.into(),
+        schema: manifest.schema.into(),
+        key: manifest.key,
+        rows: manifest.rows,
+        segments,
+    }
+}
+
+pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
+    let manifest = manifest.unwrap_or_default();
+    let contents = match manifest.contents() {
+        v1::Contents::Full => Contents::Full,
+        v1::Contents::Unspecified => {
+            return Err(fault!(Unsupported, "the work table is of an unknown kind; upgrade rowferry"));
+        }
+    };
+    let segments = manifest.segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;
+    Ok(Manifest {
+        contents,
+        schema: manifest.schema.into(),
+        key: manifest.key,
+        rows: manifest.rows,
+        segments,
+    })
+}

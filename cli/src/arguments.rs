@@ -1,0 +1,198 @@
+//! What users type.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use rowferry_job::parse_duration;
+
+use crate::settings::{AgentSettings, CoordinatorSettings, LimitSettings};
+
+/// Moves tables from many remote hosts to one place and loads them, exactly once.
+#[derive(Parser)]
+#[command(name = "rowferry", version, max_term_width = 110)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as one JSON document
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub json: bool,
+    /// The coordinator's address and a client's credentials: admin.yaml in its data folder
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "ROWFERRY_PROFILE",
+        help_heading = "Common options"
+    )]
+    pub profile: Option<PathBuf>,
+    /// Reach the coordinator at https://HOST:PORT instead of the stored address
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "ROWFERRY_COORDINATOR",
+        help_heading = "Common options"
+    )]
+    pub coordinator: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a job through a coordinator and two agents on this machine, with sample data
+    Demo(Demo),
+    /// Copy one table or file, without a job file
+    Copy(Copy),
+    /// Run a job file in this process, with every step on `local`
+    Run(Run),
+    /// Check a job file without connecting to anything
+    Check(Check),
+    /// Serve as the coordinator, with the agent `local`
+    Coordinator(CoordinatorSettings),
+    /// Serve as an agent, which dials the coordinator and opens no port
+    Agent(AgentSettings),
+    #[command(flatten)]
+    Fleet(Fleet),
+}
+
+#[derive(Args)]
+pub(crate) struct Demo {
+    /// Where to put the sample data and the services' state
+    #[arg(default_value = "rowferry-demo")]
+    pub dir: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct Copy {
+    /// postgres://USER@HOST/DATABASE, sqlite://PATH, or a file; ${NAME} reads the environment
+    pub source: String,
+    /// As SOURCE
+    pub target: String,
+    /// The table to read
+    #[arg(long, conflicts_with = "query")]
+    pub table: Option<String>,
+    /// The query to read, in the source's own SQL
+    #[arg(long, value_name = "SQL")]
+    pub query: Option<String>,
+    /// The table to write [default: the name of the source's table or file]
+    #[arg(long, value_name = "TABLE")]
+    pub to_table: Option<String>,
+    /// Without it, a target that has rows is refused
+    #[arg(long = "type", value_name = "TYPE", value_parser = ["insert", "replace"])]
+    pub load_type: Option<String>,
+    /// The key of a new table [default: the source's]
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    pub key: Vec<String>,
+    /// Let --type replace empty the target
+    #[arg(long)]
+    pub allow_empty: bool,
+    /// A source column's type, such as zip=text; may be repeated
+    #[arg(long, value_name = "COLUMN=TYPE", value_parser = pair)]
+    pub types: Vec<(String, String)>,
+    /// An option of the source file, such as 'delimiter=;' or format=csv; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub option: Vec<(String, String)>,
+    /// An option of the target file; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub to_option: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    pub files: Check,
+    /// Where to keep the job's state and work tables [default: .rowferry beside the job]
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+    #[command(flatten)]
+    pub limits: LimitSettings,
+}
+
+#[derive(Args)]
+pub(crate) struct Check {
+    #[arg(value_name = "JOB.yaml")]
+    pub job: PathBuf,
+    /// This host's connections [default: connections.yaml beside the job]
+    #[arg(long, value_name = "FILE")]
+    pub connections: Option<PathBuf>,
+}
+
+/// The commands that talk to a coordinator.
+#[derive(Subcommand)]
+pub(crate) enum Fleet {
+    /// Invite and list agents
+    #[command(subcommand)]
+    Agents(Agents),
+    /// Store a job file on the coordinator, as a new version if it has changed
+    Apply {
+        #[arg(value_name = "JOB.yaml")]
+        job: PathBuf,
+    },
+    /// Start a stored job
+    Start {
+        /// The job's name
+        name: String,
+        /// Follow the run to its end, and print its receipt
+        #[arg(long)]
+        wait: bool,
+    },
+    /// List, show and follow runs
+    #[command(subcommand)]
+    Runs(Runs),
+    /// Stop a run; a load that is not yet committing rolls back
+    Cancel {
+        /// The run's id
+        run: String,
+    },
+    /// Run again the steps of a job's latest run that did not succeed
+    Retry {
+        /// The run's id
+        run: String,
+        /// Follow the run to its end, and print its receipt
+        #[arg(long)]
+        wait: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Agents {
+    /// Print a token with which one agent can join, once
+    Invite {
+        /// What jobs will call the agent
+        name: String,
+        /// How long the token works [default: 24h]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        expires: Option<Duration>,
+    },
+    /// List the agents, and whether they are online
+    List,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Runs {
+    /// List runs, newest first
+    List {
+        /// Only this job's runs
+        #[arg(long, value_name = "NAME")]
+        job: Option<String>,
+        /// The most runs to list
+        #[arg(long, value_name = "N", default_value_t = 50)]
+        limit: usize,
+    },
+    /// Print a run's receipt as it stands
+    Show {
+        /// The run's id
+        run: String,
+    },
+    /// Follow a run to its end, and print its receipt
+    Watch {
+        /// The run's id
+        run: String,
+    },
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("write it as NAME=VALUE")
+}

@@ -1,0 +1,163 @@
+//! `rowferry copy`: a job of one transfer and one load, written from the command line.
+
+use std::path::{Path, PathBuf};
+
+use rowferry_job::{Connection, Connections, Job, Place, TableName};
+use rowferry_types::{Fault, Result, fault, quote};
+use serde_json::{Map, Value, json};
+
+use crate::arguments::Copy;
+use crate::output::{Exit, Output};
+use crate::{local, receipt, settings};
+
+const SQLITE_EXTENSIONS: [&str; 3] = ["db", "sqlite", "sqlite3"];
+
+/// One end of the copy.
+struct Side {
+    connection: Connection,
+    /// The file's name within the connection; none for a database.
+    file: Option<String>,
+}
+
+impl Side {
+    fn parse(name: &str, text: &str) -> Result<Self> {
+        let here = Path::new(".");
+        let (place, file) = match Place::parse(text, here).map_err(|fault| fault.within(name))? {
+            Place::Folder(path)
+                if path
+                    .extension()
+                    .is_some_and(|found| SQLITE_EXTENSIONS.iter().any(|known| found == *known)) =>
+            {
+                (Place::Sqlite(path), None)
+            }
+            Place::Folder(path) => {
+                // Whoever runs the command may follow their own links.
+                let path = path.canonicalize().unwrap_or(path);
+                let file = path
+                    .file_name()
+                    .and_then(|file| file.to_str())
+                    .filter(|_| !path.is_dir() && !text.ends_with('/'));
+                let file = file.ok_or_else(|| {
+                    fault!(BadUsage, "the {name} is a folder; name a file, or a database's URL")
+                })?;
+                (
+                    Place::Folder(path.parent().map_or_else(|| PathBuf::from("."), Path::to_owned)),
+                    Some(file.to_owned()),
+                )
+            }
+            database => (database, None),
+        };
+        Ok(Self { connection: Connection::new(name, place, here), file })
+    }
+}
+
+pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
+    let (mut source, mut target) =
+        (Side::parse("source", &copy.source)?, Side::parse("target", &copy.target)?);
+    (source.connection.allow_sql, target.connection.writable) = (true, true);
+    let job = json!({ "name": "copy", "steps": [transfer(&copy, &source)?, load(&copy, &source, &target)?] })
+        .to_string();
+    Job::parse(&job).map_err(|error| fault!(BadUsage, "{}", in_flags(&error.message)))?;
+
+    let mut connections = Connections::default();
+    connections.add(source.connection);
+    connections.add(target.connection);
+    let data = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
+    let mut run = local::execute(data.path(), connections, settings::limits(None, None, None)?, job).await?;
+    run.steps
+        .iter_mut()
+        .filter_map(|step| step.error.as_mut())
+        .for_each(|error| error.message = in_flags(&error.message));
+    Ok(receipt::conclude(&run, output))
+}
+
+/// The engine's advice names job keys; here the user has flags.
+fn in_flags(message: &str) -> String {
+    const FLAGS: [(&str, &str); 7] = [
+        (
+            "choose the type `insert` to add to them, or `replace`",
+            "pass --type insert to add to them, or --type replace",
+        ),
+        ("set `allow_empty`", "pass --allow-empty"),
+        ("`types`", "--types COLUMN=TYPE"),
+        ("set the option `delimiter`", "pass --option delimiter=CHARACTER"),
+        ("`skip_rows`", "--option skip_rows=N"),
+        ("set `format`", "pass --option format=FORMAT (--to-option for the target)"),
+        (
+            "retry this run before you start another: that reads the ledger, and never loads twice",
+            "look at the target before you copy again",
+        ),
+    ];
+    FLAGS.iter().fold(message.to_owned(), |message, (key, flag)| message.replace(key, flag))
+}
+
+fn transfer(copy: &Copy, source: &Side) -> Result<Value> {
+    let mut step =
+        json!({ "transfer": "read", "from": "source", "retries": 1, "types": object(&copy.types) });
+    match (&source.file, &copy.table, &copy.query) {
+        (Some(file), None, None) => step["files"] = json!(file),
+        (Some(_), ..) => {
+            return Err(fault!(BadUsage, "--table and --query read a database; leave them out for a file"));
+        }
+        (None, Some(table), _) => step["table"] = json!(table),
+        (None, None, Some(query)) => step["query"] = json!(query),
+        (None, None, None) => {
+            return Err(fault!(
+                BadUsage,
+                "the source is a database; say what to read with --table or --query"
+            ));
+        }
+    }
+    Ok(with_options(step, &copy.option))
+}
+
+fn load(copy: &Copy, source: &Side, target: &Side) -> Result<Value> {
+    let mut step = json!({
+        "load": "write",
+        "to": "target",
+        "retries": 1,
+        "type": copy.load_type.as_deref().unwrap_or("insert"),
+        "require_empty": copy.load_type.is_none(),
+        "allow_empty": copy.allow_empty,
+    });
+    match (&target.file, &copy.to_table) {
+        (Some(file), None) => step["file"] = json!(file),
+        (Some(_), Some(_)) => {
+            return Err(fault!(BadUsage, "--to-table writes a database; leave it out for a file"));
+        }
+        (None, Some(table)) => step["table"] = json!(table),
+        (None, None) => step["table"] = json!(default_table(copy, source, target)?),
+    }
+    if !copy.key.is_empty() {
+        step["key"] = json!(copy.key);
+    }
+    Ok(with_options(step, &copy.to_option))
+}
+
+fn default_table(copy: &Copy, source: &Side, target: &Side) -> Result<String> {
+    let stem = source.file.as_deref().and_then(|file| Path::new(file).file_stem()?.to_str());
+    let name = match (&copy.table, stem.filter(|stem| !stem.contains(['*', '?']))) {
+        (Some(table), _) if matches!(target.connection.place, Place::Postgres(_)) => return Ok(table.clone()),
+        (Some(table), _) => table.parse::<TableName>()?.name,
+        (None, Some(stem)) => stem.to_owned(),
+        (None, None) => {
+            return Err(fault!(BadUsage, "the source has no name to give the new table; pass --to-table"));
+        }
+    };
+    Ok(if name.contains(['.', '"']) { quote(&name) } else { name })
+}
+
+fn with_options(mut step: Value, options: &[(String, String)]) -> Value {
+    let mut options = object(options);
+    if let Some(format) = options.remove("format") {
+        step["format"] = format;
+    }
+    if !options.is_empty() {
+        step["options"] = options.into();
+    }
+    step
+}
+
+fn object(pairs: &[(String, String)]) -> Map<String, Value> {
+    pairs.iter().map(|(name, value)| (name.clone(), json!(value))).collect()
+}

@@ -1,0 +1,139 @@
+//! The commands that talk to a coordinator, all through its public API.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rowferry_identity::Profile;
+use rowferry_proto::{Client, v1};
+use rowferry_types::{Class, Result, fault};
+use serde_json::json;
+
+use crate::arguments::{Agents, Fleet, Runs};
+use crate::output::{self, Exit, Output, note};
+use crate::progress::Progress;
+use crate::{local, receipt};
+
+/// How long a watch waits for a coordinator that has gone away. The run goes on when it is back.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) async fn run(
+    command: Fleet,
+    profile: Option<PathBuf>,
+    address: Option<String>,
+    output: Output,
+) -> Result<Exit> {
+    // A bad job file is reported whether or not the coordinator is there.
+    let source = if let Fleet::Apply { job } = &command { local::read_job(job)?.0 } else { String::new() };
+    let path = profile.ok_or_else(|| {
+        fault!(BadUsage, "this command needs a coordinator; pass --profile, or set ROWFERRY_PROFILE, to admin.yaml in its data folder")
+    })?;
+    let mut profile = Profile::read(&path)?;
+    profile.coordinator = address.unwrap_or(profile.coordinator);
+    let mut client = Client::connect(&profile).await?;
+
+    let (run, wait) = match command {
+        Fleet::Start { name, wait } => (client.start(&name).await?, wait),
+        Fleet::Retry { run, wait } => (client.retry(&run).await?, wait),
+        Fleet::Runs(Runs::Watch { run }) => (client.run(&run).await?, true),
+        Fleet::Runs(Runs::Show { run }) => return Ok(shown(&client.run(&run).await?, output)),
+        Fleet::Cancel { run } => return Ok(shown(&client.cancel(&run).await?, output)),
+        Fleet::Runs(Runs::List { job, limit }) => {
+            return Ok(list_runs(&client.runs(job.as_deref(), limit).await?, output));
+        }
+        Fleet::Agents(Agents::List) => return Ok(list_agents(&client.agents().await?, output)),
+        Fleet::Agents(Agents::Invite { name, expires }) => {
+            return Ok(invited(&client.invite(&name, expires).await?, output));
+        }
+        Fleet::Apply { job } => {
+            return Ok(applied(&client.apply(&job.display().to_string(), &source).await?, output));
+        }
+    };
+    Ok(if wait {
+        receipt::conclude(&follow(&mut client, &run.run).await?, output)
+    } else {
+        receipt::started(&run, output)
+    })
+}
+
+pub(crate) async fn follow(client: &mut Client, run: &str) -> Result<v1::Run> {
+    let (mut progress, mut lost_at) = (Progress::default(), None);
+    loop {
+        let ended = match client.watch(run).await {
+            Ok(updates) => {
+                lost_at = None;
+                progress.follow(updates).await
+            }
+            Err(fault) => Err(fault),
+        };
+        match ended {
+            Err(fault) if fault.class() == Class::Transient => {
+                let since = *lost_at.get_or_insert_with(|| {
+                    note("lost the coordinator; waiting a minute for it to come back");
+                    Instant::now()
+                });
+                if since.elapsed() > PATIENCE {
+                    return Err(
+                        fault.within(format_args!("stopped watching run {run}, which may still finish"))
+                    );
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            ended => return ended,
+        }
+    }
+}
+
+fn shown(run: &v1::Run, output: Output) -> Exit {
+    receipt::show(run, output);
+    Exit::Success
+}
+
+fn applied(applied: &v1::ApplyJobResponse, output: Output) -> Exit {
+    let v1::ApplyJobResponse { job, version, changed } = applied;
+    let text =
+        format!("job `{job}` is {} version {version}", if *changed { "now at" } else { "unchanged, at" });
+    output.result(&json!({ "job": job, "version": version, "changed": changed }), text);
+    Exit::Success
+}
+
+fn invited(invite: &v1::InviteAgentResponse, output: Output) -> Exit {
+    output.result(
+        &json!({ "token": invite.token, "expires_at": output::time(invite.expires_at) }),
+        &invite.token,
+    );
+    Exit::Success
+}
+
+fn list_runs(runs: &[v1::Run], output: Output) -> Exit {
+    let outlines: Vec<_> = runs.iter().map(receipt::outline).collect();
+    let row = |run: &receipt::Outline<'_>| {
+        vec![
+            run.run.into(),
+            run.job.into(),
+            run.state.clone(),
+            run.started_at.clone().unwrap_or_default(),
+            format!("{:.2}", run.seconds),
+        ]
+    };
+    output.result(
+        &outlines,
+        output::table(&["RUN", "JOB", "STATE", "STARTED", "SECONDS"], 4, outlines.iter().map(row)),
+    );
+    Exit::Success
+}
+
+fn list_agents(agents: &[v1::Agent], output: Output) -> Exit {
+    let object = |agent: &v1::Agent| json!({ "name": agent.name, "online": agent.online, "version": agent.version, "last_contact": output::time(agent.last_contact) });
+    let row = |agent: &v1::Agent| {
+        let state = if agent.online { "online" } else { "offline" };
+        vec![
+            agent.name.clone(),
+            state.into(),
+            agent.version.clone(),
+            output::time(agent.last_contact).unwrap_or_else(|| "never".into()),
+        ]
+    };
+    let table = output::table(&["NAME", "STATE", "VERSION", "LAST CONTACT"], 4, agents.iter().map(row));
+    output.result(&agents.iter().map(object).collect::<Vec<_>>(), table);
+    Exit::Success
+}

@@ -1,0 +1,71 @@
+//! The `rowferry` command: arguments, output, and the wiring of coordinator and agent.
+//!
+//! Results go to stdout; progress, logs and errors go to stderr.
+
+mod arguments;
+mod copy;
+mod demo;
+mod fleet;
+mod host;
+mod local;
+mod output;
+mod progress;
+mod receipt;
+mod services;
+mod settings;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use output::{Exit, Output};
+use rowferry_types::{Code, OrFault, Result, hide_passwords};
+use tracing_subscriber::EnvFilter;
+
+/// How long rollbacks and clean-ups may hold up the exit.
+const WIND_DOWN: Duration = Duration::from_secs(2);
+
+fn main() -> ExitCode {
+    rowferry_identity::install_crypto();
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) if error.use_stderr() => {
+            // The message quotes the argument, which may be a URL.
+            output::note(hide_passwords(error.to_string().trim_end()));
+            return Exit::BadUsage.into();
+        }
+        Err(help) => help.exit(),
+    };
+    let output = Output { json: arguments.json };
+    start_logging(matches!(arguments.command, Command::Coordinator(_) | Command::Agent(_)));
+    let outcome = tokio::runtime::Runtime::new().or_fault(Code::Internal, "start").and_then(|runtime| {
+        let outcome = runtime.block_on(run(arguments, output));
+        runtime.shutdown_timeout(WIND_DOWN);
+        outcome
+    });
+    outcome.unwrap_or_else(|fault| output.fault(&fault)).into()
+}
+
+async fn run(arguments: Arguments, output: Output) -> Result<Exit> {
+    match arguments.command {
+        Command::Demo(demo) => demo::run(&demo.dir, output).await,
+        Command::Copy(copy) => copy::run(copy, output).await,
+        Command::Run(run) => local::run(run, output).await,
+        Command::Check(check) => local::check(&check, output),
+        Command::Coordinator(settings) => services::coordinator(settings.with_config()?).await,
+        Command::Agent(settings) => services::agent(settings.with_config()?).await,
+        Command::Fleet(command) => {
+            fleet::run(command, arguments.profile, arguments.coordinator, output).await
+        }
+    }
+}
+
+/// Services keep a log. Other commands show progress and a receipt instead.
+fn start_logging(is_service: bool) {
+    let default = if is_service { "warn,rowferry=info" } else { "off" };
+    let filter = EnvFilter::try_from_env("ROWFERRY_LOG").unwrap_or_else(|_| EnvFilter::new(default));
+    let format = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    format.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+}

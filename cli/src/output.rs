@@ -1,0 +1,88 @@
+//! What reaches the terminal, and the exit status.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+use comfy_table::{CellAlignment, Table, presets};
+use rowferry_types::{Code, Fault};
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Success = 0,
+    Failure = 1,
+    BadUsage = 2,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints a command's one result.
+    pub(crate) fn result(self, json: &impl Serialize, text: impl Display) {
+        let shown =
+            if self.json { serde_json::to_string_pretty(json).unwrap_or_default() } else { printable(text) };
+        // A reader that has gone away, as `head` does, is no failure of the command.
+        let _ = writeln!(std::io::stdout(), "{shown}");
+    }
+
+    pub(crate) fn fault(self, fault: &Fault) -> Exit {
+        if self.json {
+            self.result(&serde_json::json!({ "error": fault }), "");
+        }
+        note(format_args!("error: {fault}"));
+        match fault.code {
+            Code::BadUsage | Code::BadJob | Code::BadConfig => Exit::BadUsage,
+            _ => Exit::Failure,
+        }
+    }
+}
+
+/// Tells the user something that is not the result.
+pub(crate) fn note(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
+/// Names come from other hosts' tables and files; they must not steer the terminal.
+pub(crate) fn printable(text: impl Display) -> String {
+    text.to_string()
+        .chars()
+        .map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c })
+        .collect()
+}
+
+/// A table whose columns from `first_number` on are aligned right.
+pub(crate) fn table(
+    header: &[&str],
+    first_number: usize,
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if index >= first_number {
+            CellAlignment::Right
+        } else {
+            CellAlignment::Left
+        });
+    }
+    table.trim_fmt()
+}
+
+/// RFC 3339, in UTC.
+pub(crate) fn time(time: Option<prost_types::Timestamp>) -> Option<String> {
+    Some(
+        chrono::DateTime::from_timestamp(time?.seconds, 0)?
+            .to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
+    )
+}

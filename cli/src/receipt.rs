@@ -1,0 +1,179 @@
+//! A run's receipt, as JSON and as a table. The JSON's names are public.
+
+use bytesize::ByteSize;
+use indicatif::HumanCount;
+use rowferry_proto::v1;
+use serde::Serialize;
+
+use crate::output::{self, Exit, Output};
+
+/// A run without its steps.
+#[derive(Serialize)]
+pub(crate) struct Outline<'a> {
+    pub run: &'a str,
+    pub job: &'a str,
+    pub job_version: u32,
+    pub state: String,
+    pub started_at: Option<String>,
+    pub seconds: f64,
+}
+
+#[derive(Serialize)]
+struct Receipt<'a> {
+    #[serde(flatten)]
+    outline: Outline<'a>,
+    steps: Vec<Step<'a>>,
+}
+
+#[derive(Serialize)]
+struct Step<'a> {
+    name: &'a str,
+    kind: String,
+    agent: &'a str,
+    table: Option<&'a str>,
+    state: String,
+    read: u64,
+    written: u64,
+    skipped: u64,
+    rejected: u64,
+    #[serde(flatten)]
+    load: Option<LoadCounts>,
+    wire_bytes: u64,
+    seconds: f64,
+    attempts: u32,
+    waiting_for: Option<&'a str>,
+    error: Option<Error<'a>>,
+}
+
+#[derive(Serialize)]
+struct LoadCounts {
+    inserted: u64,
+    updated: u64,
+    deleted: u64,
+    unchanged: u64,
+    unmatched: u64,
+}
+
+#[derive(Serialize)]
+struct Error<'a> {
+    code: &'a str,
+    message: &'a str,
+}
+
+/// `STEP_STATE_RUNNING` is `running`.
+fn word(constant: &str) -> String {
+    constant.rsplit('_').next().unwrap_or(constant).to_lowercase()
+}
+
+pub(crate) fn outline(run: &v1::Run) -> Outline<'_> {
+    let (state, started_at) = (word(run.state().as_str_name()), output::time(run.started_at));
+    Outline {
+        run: &run.run,
+        job: &run.job,
+        job_version: run.job_version,
+        state,
+        started_at,
+        seconds: run.seconds,
+    }
+}
+
+fn step(step: &v1::StepReceipt) -> Step<'_> {
+    let v1::Counts {
+        read,
+        written,
+        skipped,
+        rejected,
+        inserted,
+        updated,
+        deleted,
+        unchanged,
+        unmatched,
+        wire_bytes,
+        ..
+    } = step.counts.unwrap_or_default();
+    Step {
+        name: &step.name,
+        kind: word(step.kind().as_str_name()),
+        agent: &step.agent,
+        table: Some(step.table.as_str()).filter(|table| !table.is_empty()),
+        state: word(step.state().as_str_name()),
+        read,
+        written,
+        skipped,
+        rejected,
+        load: (step.kind() == v1::StepKind::Load).then_some(LoadCounts {
+            inserted,
+            updated,
+            deleted,
+            unchanged,
+            unmatched,
+        }),
+        wire_bytes,
+        seconds: step.seconds,
+        attempts: step.attempts,
+        waiting_for: Some(step.waiting_for.as_str()).filter(|what| !what.is_empty()),
+        error: step.error.as_ref().map(|error| Error { code: &error.code, message: &error.message }),
+    }
+}
+
+/// Prints the receipt, with what went wrong and what is awaited below it.
+pub(crate) fn show(run: &v1::Run, output: Output) {
+    let notes = run.steps.iter().flat_map(|step| {
+        let awaited = Some(format!("step `{}` waits for {}", step.name, step.waiting_for))
+            .filter(|_| !step.waiting_for.is_empty());
+        [problem(step), awaited]
+    });
+    print(run, &notes.flatten().flat_map(|note| ["\n".into(), note]).collect::<String>(), output);
+}
+
+/// Prints the receipt of a run that the command waited for. Its errors are the command's own.
+pub(crate) fn conclude(run: &v1::Run, output: Output) -> Exit {
+    print(run, "", output);
+    run.steps.iter().filter_map(problem).for_each(|problem| output::note(format_args!("error: {problem}")));
+    if run.state() == v1::RunState::Succeeded { Exit::Success } else { Exit::Failure }
+}
+
+/// Prints the id of a run that goes on without the command.
+pub(crate) fn started(run: &v1::Run, output: Output) -> Exit {
+    output.result(&receipt(run), &run.run);
+    output::note(format_args!("follow it with `rowferry runs watch {}`", run.run));
+    Exit::Success
+}
+
+fn receipt(run: &v1::Run) -> Receipt<'_> {
+    Receipt { outline: outline(run), steps: run.steps.iter().map(step).collect() }
+}
+
+fn problem(step: &v1::StepReceipt) -> Option<String> {
+    let error = step.error.as_ref().filter(|_| step.state() != v1::StepState::Cancelled)?;
+    Some(format!("step `{}` on `{}`: {}", step.name, step.agent, error.message))
+}
+
+fn print(run: &v1::Run, notes: &str, output: Output) {
+    const HEADER: [&str; 11] = [
+        "STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "DELETED", "WIRE", "SECONDS",
+    ];
+    let receipt = receipt(run);
+    let count = |count| HumanCount(count).to_string();
+    let row = |step: &Step<'_>| {
+        vec![
+            step.name.into(),
+            step.kind.clone(),
+            step.agent.into(),
+            step.table.unwrap_or("-").into(),
+            step.state.clone(),
+            count(step.read),
+            count(step.written),
+            count(step.skipped),
+            step.load.as_ref().map_or("-".into(), |load| count(load.deleted)),
+            if step.wire_bytes == 0 { "-".into() } else { ByteSize(step.wire_bytes).to_string() },
+            format!("{:.2}", step.seconds),
+        ]
+    };
+    let (table, Outline { run, job, state, seconds, .. }) =
+        (output::table(&HEADER, 5, receipt.steps.iter().map(row)), &receipt.outline);
+    output.result(
+        &receipt,
+        format_args!("run {run} of job `{job}`: {state} after {seconds:.2}s\n{table}{notes}"),
+    );
+}

@@ -1,0 +1,133 @@
+//! The services' settings. Each comes from a flag, else the environment, else the `--config` file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use rowferry_agent::Limits;
+use rowferry_job::{parse_duration, read_settings};
+use rowferry_types::{Result, fault};
+use serde::Deserialize;
+
+const RETENTION: Duration = Duration::from_hours(7 * 24);
+
+#[derive(Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct CoordinatorSettings {
+    /// Where to keep state, keys and work tables
+    #[arg(long, value_name = "DIR", env = "ROWFERRY_DATA")]
+    pub data: Option<PathBuf>,
+    /// The address to listen on [default: 127.0.0.1:7420]
+    #[arg(long, value_name = "ADDR", env = "ROWFERRY_LISTEN")]
+    pub listen: Option<String>,
+    /// The address that invites tell agents to dial [default: the one it listens on]
+    #[arg(long, value_name = "HOST:PORT", env = "ROWFERRY_ADVERTISE")]
+    pub advertise: Option<String>,
+    /// The connections of the agent `local` [default: connections.yaml in --data]
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]
+    pub connections: Option<PathBuf>,
+    /// How long a failed run keeps its work tables for a retry [default: 7d]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_RETENTION")]
+    pub retention: Option<String>,
+    /// The most steps that `local` runs at once [default: 8]
+    #[arg(long, value_name = "N", env = "ROWFERRY_MAX_STEPS")]
+    pub max_steps: Option<u16>,
+    /// The memory of each map's sorts, groups and joins [default: 512MiB]
+    #[arg(long, value_name = "SIZE", env = "ROWFERRY_MAP_MEMORY")]
+    pub map_memory: Option<String>,
+    /// A YAML file with these settings, named as the flags are, with `_` for `-`
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_CONFIG")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AgentSettings {
+    /// Where to keep the agent's identity and spool
+    #[arg(long, value_name = "DIR", env = "ROWFERRY_DATA")]
+    pub data: Option<PathBuf>,
+    /// A token from `rowferry agents invite`; only the first start needs it
+    #[arg(long, value_name = "TOKEN", env = "ROWFERRY_JOIN", hide_env_values = true)]
+    pub join: Option<String>,
+    /// This host's connections [default: connections.yaml in --data]
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]
+    pub connections: Option<PathBuf>,
+    /// Reach the coordinator at https://HOST:PORT instead of the address in the invite
+    #[arg(long, value_name = "URL", env = "ROWFERRY_COORDINATOR")]
+    pub coordinator: Option<String>,
+    /// The most steps to run at once [default: 8]
+    #[arg(long, value_name = "N", env = "ROWFERRY_MAX_STEPS")]
+    pub max_steps: Option<u16>,
+    /// The memory of each map's sorts, groups and joins [default: 512MiB]
+    #[arg(long, value_name = "SIZE", env = "ROWFERRY_MAP_MEMORY")]
+    pub map_memory: Option<String>,
+    /// The disk space for rows that wait for the link; reading pauses there [default: 1GiB]
+    #[arg(long, value_name = "SIZE", env = "ROWFERRY_SPOOL_LIMIT")]
+    pub spool_limit: Option<String>,
+    /// A YAML file with these settings, named as the flags are, with `_` for `-`
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_CONFIG")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct LimitSettings {
+    /// The most steps to run at once [default: 8]
+    #[arg(long, value_name = "N", env = "ROWFERRY_MAX_STEPS")]
+    pub max_steps: Option<u16>,
+    /// The memory of each map's sorts, groups and joins [default: 512MiB]
+    #[arg(long, value_name = "SIZE", env = "ROWFERRY_MAP_MEMORY")]
+    pub map_memory: Option<String>,
+}
+
+/// Fills in what flags and environment left open from the config file, whose paths start at its folder.
+macro_rules! with_config {
+    ($settings:ty: $($value:ident)+) => {
+        impl $settings {
+            pub(crate) fn with_config(mut self) -> Result<Self> {
+                if let Some(path) = &self.config {
+                    let file = read_settings::<Option<Self>>(path)?.unwrap_or_default();
+                    let beside = |relative: PathBuf| path.parent().unwrap_or(Path::new("")).join(relative);
+                    self.data = self.data.or(file.data.map(beside));
+                    self.connections = self.connections.or(file.connections.map(beside));
+                    $(self.$value = self.$value.or(file.$value);)+
+                }
+                Ok(self)
+            }
+
+            pub(crate) fn data(&self) -> Result<&Path> {
+                self.data.as_deref().ok_or_else(|| fault!(BadUsage, "the service needs a folder of its own; pass --data DIR"))
+            }
+        }
+    };
+}
+
+with_config!(CoordinatorSettings: listen advertise retention max_steps map_memory);
+with_config!(AgentSettings: join coordinator max_steps map_memory spool_limit);
+
+pub(crate) fn retention(stated: Option<&str>) -> Result<Duration> {
+    stated.map_or(Ok(RETENTION), parse_duration)
+}
+
+pub(crate) fn limits(
+    max_steps: Option<u16>,
+    map_memory: Option<&str>,
+    spool_limit: Option<&str>,
+) -> Result<Limits> {
+    let map_memory = size("--map-memory", map_memory.unwrap_or("512MiB"), ByteSize::mib(32))?;
+    let spool = size("--spool-limit", spool_limit.unwrap_or("1GiB"), ByteSize::mib(1))?;
+    match max_steps.unwrap_or(8) {
+        0 => Err(fault!(BadUsage, "--max-steps must be at least 1")),
+        steps => {
+            Ok(Limits { steps: steps.into(), map_memory: map_memory.try_into().unwrap_or(usize::MAX), spool })
+        }
+    }
+}
+
+fn size(flag: &str, text: &str, least: ByteSize) -> Result<u64> {
+    let size = text.parse::<ByteSize>().ok().filter(|size| *size >= least);
+    size.map(|size| size.as_u64())
+        .ok_or_else(|| fault!(BadUsage, "{flag} must be a size of at least {least}, such as 512MiB"))
+}

@@ -1,0 +1,165 @@
+//! The dispatcher's side of agents: who is enrolled, who is online, and what they report.
+
+use rowferry_identity::{Fingerprint, Peer};
+use rowferry_proto::v1::{self, LeasePhase, session_response::Message};
+use rowferry_types::{AgentName, Fault, Lease, Result, fault};
+use tokio::sync::mpsc;
+
+use super::Dispatcher;
+use crate::run::Event;
+use crate::store::Enrolled;
+use crate::time::Timestamp;
+
+type Orders = mpsc::Sender<Result<v1::SessionResponse>>;
+
+/// Tells a session from the one that replaced it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct SessionId {
+    pub agent: AgentName,
+    number: u64,
+}
+
+pub(super) struct Session {
+    id: SessionId,
+    orders: Orders,
+    pub features: Vec<String>,
+    version: String,
+    last_contact: Timestamp,
+}
+
+impl Dispatcher {
+    pub(crate) fn enrol(&mut self, invite: &Fingerprint, key: &Fingerprint) -> Result<AgentName> {
+        let name = self.store.enrol(invite, key, Timestamp::now())?;
+        self.evict(&name, replaced(&name));
+        tracing::info!(agent = %name, "agent joined");
+        Ok(name)
+    }
+
+    /// The name of the agent that `caller` is, if its key is still the one on record.
+    pub(crate) fn enrolled(&self, caller: &Peer) -> Result<AgentName> {
+        match caller {
+            Peer::Agent { name, key } if self.store.is_enrolled(name, key)? => Ok(name.clone()),
+            Peer::Agent { name, .. } => Err(replaced(name)),
+            Peer::Admin => Err(fault!(Denied, "only agents may use this method")),
+        }
+    }
+
+    pub(crate) fn connect(
+        &mut self,
+        agent: AgentName,
+        hello: v1::Hello,
+        orders: Orders,
+    ) -> Result<SessionId> {
+        let held = hello.leases.iter().map(|lease| lease.parse()).collect::<Result<Vec<Lease>>>()?;
+        // If the old session is this agent's own dead link, nobody hears this.
+        self.evict(
+            &agent,
+            fault!(
+                Refused,
+                "another process has connected as agent `{agent}`; give each host its own invite and name"
+            ),
+        );
+        // Lost leases end before the agent counts as online, so that nothing is assigned to a session that fails here.
+        self.tell_all(&Event::Connected { agent: agent.clone(), held })?;
+        let (version, now) = (hello.version.chars().take(40).collect::<String>(), Timestamp::now());
+        self.store.note_contact(&agent, &version, now)?;
+        tracing::info!(%agent, "agent is online");
+
+        self.sessions_opened += 1;
+        let id = SessionId { agent: agent.clone(), number: self.sessions_opened };
+        self.sessions.insert(
+            agent,
+            Session { id: id.clone(), orders, features: hello.features, version, last_contact: now },
+        );
+        self.tick().inspect_err(|_| drop(self.sessions.remove(&id.agent)))?;
+        self.changes.send_replace(());
+        Ok(id)
+    }
+
+    pub(crate) fn is_online(&self, agent: &AgentName) -> bool {
+        self.sessions.contains_key(agent)
+    }
+
+    pub(crate) fn disconnect(&mut self, id: &SessionId) -> Result<()> {
+        if self.session(id).is_none() {
+            return Ok(());
+        }
+        tracing::info!(agent = %id.agent, "agent is offline");
+        self.sessions.remove(&id.agent).map_or(Ok(()), |session| {
+            self.store.note_contact(&id.agent, &session.version, session.last_contact)
+        })
+    }
+
+    pub(crate) fn report(&mut self, id: &SessionId, leases: Vec<(Lease, v1::LeaseReport)>) -> Result<()> {
+        self.session(id).ok_or_else(|| fault!(Unreachable, "the session is over"))?.last_contact =
+            Timestamp::now();
+        for (lease, report) in leases {
+            if self.holding(&id.agent, &lease).is_none() {
+                self.send(&id.agent, Message::Release(report.lease));
+                continue;
+            }
+            let (run, counts) = (lease.run.clone(), report.counts.unwrap_or_default().into());
+            self.active.entry(run.clone()).and_modify(|active| active.run.note_progress(&lease, counts));
+            match report.phase() {
+                LeasePhase::Running | LeasePhase::Unspecified => self.changes.send_replace(()),
+                LeasePhase::Prepared => self.advance(&run, Event::Prepared(lease))?,
+                LeasePhase::Succeeded => {
+                    self.advance(&run, Event::Finished { lease, counts, fault: None })?
+                }
+                LeasePhase::Failed => {
+                    self.advance(
+                        &run,
+                        Event::Finished {
+                            lease,
+                            counts,
+                            fault: Some(report.error.unwrap_or_default().into()),
+                        },
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn agents(&self) -> Result<Vec<v1::Agent>> {
+        let mut enrolled = self.store.agents()?;
+        enrolled.push(Enrolled { name: AgentName::local(), version: String::new(), last_contact: None });
+        enrolled.sort_by(|a, b| a.name.cmp(&b.name));
+        let describe = |agent: Enrolled| {
+            let session = self.sessions.get(&agent.name);
+            v1::Agent {
+                name: agent.name.to_string(),
+                online: session.is_some(),
+                version: session.map_or(agent.version, |session| session.version.clone()),
+                last_contact: session
+                    .map(|session| session.last_contact)
+                    .or(agent.last_contact)
+                    .map(Into::into),
+            }
+        };
+        Ok(enrolled.into_iter().map(describe).collect())
+    }
+
+    /// An agent that does not take its orders loses its session. Its next hello shows what it missed.
+    pub(super) fn send(&mut self, agent: &AgentName, order: Message) {
+        let response = v1::SessionResponse { message: Some(order) };
+        if self.sessions.get(agent).is_some_and(|session| session.orders.try_send(Ok(response)).is_err()) {
+            self.sessions.remove(agent);
+        }
+    }
+
+    fn evict(&mut self, agent: &AgentName, reason: Fault) {
+        if let Some(session) = self.sessions.remove(agent) {
+            // A full or closed queue ends the session just as well.
+            let _ = session.orders.try_send(Err(reason));
+        }
+    }
+
+    fn session(&mut self, id: &SessionId) -> Option<&mut Session> {
+        self.sessions.get_mut(&id.agent).filter(|session| session.id == *id)
+    }
+}
+
+fn replaced(name: &AgentName) -> Fault {
+    fault!(Denied, "this certificate is no longer that of agent `{name}`; join again with a new invite")
+}

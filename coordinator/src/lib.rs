@@ -1,0 +1,146 @@
+//! The coordinator decides and remembers: jobs, runs, agents and ledger positions.
+//!
+//! - Runs are decided by a state machine without I/O. Its new state is stored before any effect.
+//! - It never decodes a row and never sees a connection's URL.
+//! - A load commits only after the coordinator has stored that it may.
+
+mod api;
+mod assignment;
+mod dispatcher;
+mod enrolment;
+mod receipt;
+mod retention;
+mod run;
+mod session;
+mod store;
+mod time;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+pub use api::ClientApi;
+use dispatcher::Dispatcher;
+pub use dispatcher::{Grant, Placement};
+pub use enrolment::AgentApi;
+use futures::{StreamExt, stream};
+use rowferry_identity::Peer;
+use rowferry_job::Job;
+use rowferry_proto::v1;
+use rowferry_types::{Flow, Lease, Result, RunId, blocking};
+use rowferry_worktable::WorkStore;
+use time::Timestamp;
+use tokio::sync::{Notify, watch};
+
+/// How often deadlines and back-offs are looked at.
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Settings {
+    pub placement: Placement,
+    /// How long a run that can be retried keeps its work tables.
+    pub retention: Duration,
+}
+
+#[derive(Clone)]
+pub struct Coordinator(Arc<Shared>);
+
+struct Shared {
+    dispatcher: Mutex<Dispatcher>,
+    work: WorkStore,
+    retention: Duration,
+    changes: watch::Receiver<()>,
+    run_ended: Arc<Notify>,
+}
+
+impl Coordinator {
+    /// Opens the state file, and takes up the runs that were active in it.
+    pub fn open(state: &Path, work: WorkStore, settings: &Settings) -> Result<Self> {
+        let dispatcher = Dispatcher::open(store::Store::open(state)?, settings.placement)?;
+        let (changes, run_ended) = dispatcher.signals();
+        Ok(Self(Arc::new(Shared {
+            dispatcher: Mutex::new(dispatcher),
+            work,
+            retention: settings.retention,
+            changes,
+            run_ended,
+        })))
+    }
+
+    /// Keeps time for the runs and clears out work tables, for as long as it is polled.
+    pub async fn keep_house(self) {
+        let tick = async {
+            loop {
+                tokio::time::sleep(TICK).await;
+                if let Err(fault) = self.with(Dispatcher::tick).await {
+                    tracing::error!("{fault}");
+                    tokio::time::sleep(Duration::from_secs(5)).await;
+                }
+            }
+        };
+        tokio::join!(tick, self.keep_sweeping());
+    }
+
+    /// The dispatcher writes to disk, so it is never used on the runtime's threads.
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Dispatcher) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let shared = Arc::clone(&self.0);
+        blocking(move || work(&mut shared.dispatcher.lock().unwrap_or_else(PoisonError::into_inner))).await
+    }
+
+    pub async fn apply(&self, file_name: String, source: String) -> Result<v1::ApplyJobResponse> {
+        let (job, source) = blocking(move || {
+            Ok((Job::parse(&source).map_err(|error| error.in_file(&file_name, &source))?, source))
+        })
+        .await?;
+        self.with(move |dispatcher| {
+            let (version, changed) = dispatcher.store.save_job(&job.name, &source, Timestamp::now())?;
+            Ok(v1::ApplyJobResponse { job: job.name, version, changed })
+        })
+        .await
+    }
+
+    pub async fn start(&self, job: String) -> Result<v1::Run> {
+        self.with(move |dispatcher| dispatcher.start(&job)).await
+    }
+
+    /// Takes up the job's last run, if it was cut off or left a load in doubt: starting anew could
+    /// load rows twice. A run of an older version of the job is cancelled instead.
+    pub async fn resume(&self, job: String) -> Result<Option<v1::Run>> {
+        self.with(move |dispatcher| dispatcher.resume(&job)).await
+    }
+
+    pub async fn cancel(&self, run: RunId) -> Result<v1::Run> {
+        self.with(move |dispatcher| dispatcher.cancel(&run)).await
+    }
+
+    pub async fn receipt(&self, run: RunId) -> Result<v1::Run> {
+        self.with(move |dispatcher| dispatcher.receipt(&run)).await
+    }
+
+    /// The run's receipt now and as it changes. The last one shows its end.
+    pub fn watch(&self, run: RunId) -> Flow<v1::Run> {
+        const AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+        let start = Some((self.clone(), self.0.changes.clone(), false));
+        let updates = stream::try_unfold(start, move |state| {
+            let run = run.clone();
+            async move {
+                let Some((coordinator, mut changes, waits)) = state else { return Ok(None) };
+                if waits {
+                    let _ = tokio::time::timeout(AT_LEAST_EVERY, changes.changed()).await;
+                }
+                changes.mark_unchanged();
+                let receipt = coordinator.receipt(run).await?;
+                let next = (receipt.state() == v1::RunState::Running).then_some((coordinator, changes, true));
+                Ok(Some((receipt, next)))
+            }
+        });
+        updates.boxed()
+    }
+
+    /// What `caller` may touch in the work store under `lease`.
+    pub async fn grant(&self, caller: Peer, lease: Lease) -> Result<Grant> {
+        self.with(move |dispatcher| dispatcher.grant(&dispatcher.enrolled(&caller)?, &lease)).await
+    }
+}

@@ -1,0 +1,188 @@
+//! The run state machine. State, an event and the world go in; effects come out. It does no I/O.
+//! A [`Run`] is stored as JSON, so its field names are part of the state's format.
+
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use rowferry_job::Job;
+use rowferry_types::{AgentName, Counts, Fault, Lease, RunId, fault};
+use serde::{Deserialize, Serialize};
+pub(crate) use task::{Batch, Phase, Task};
+
+use crate::time::Timestamp;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub id: RunId,
+    pub job: String,
+    pub job_version: u32,
+    pub state: State,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    cancelling: bool,
+    /// A task needs only tasks that stand before it.
+    pub tasks: Vec<Task>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum State {
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+pub(crate) struct World<'a> {
+    pub now: Timestamp,
+    pub online: &'a BTreeSet<AgentName>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    /// Time has passed, or an agent has gone.
+    Tick,
+    /// The coordinator was down, which is no agent's or step's fault.
+    Restarted,
+    /// An agent has a new session, and holds only these leases.
+    Connected {
+        agent: AgentName,
+        held: Vec<Lease>,
+    },
+    /// A load asks for leave to commit.
+    Prepared(Lease),
+    Finished {
+        lease: Lease,
+        counts: Counts,
+        fault: Option<Fault>,
+    },
+    Cancel,
+    Retry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Assign(Lease),
+    Commit(Lease),
+    Release(Lease),
+}
+
+impl Run {
+    pub(crate) fn new(id: RunId, job: &Job, job_version: u32, now: Timestamp) -> Self {
+        let tasks = job.steps.iter().enumerate().map(|(index, step)| Task::new(index, step)).collect();
+        Self {
+            id,
+            job: job.name.clone(),
+            job_version,
+            state: State::Running,
+            started: now,
+            ended: None,
+            cancelling: false,
+            tasks,
+        }
+    }
+
+    /// The lease of a task's latest attempt. If that succeeded, it names the task's work table.
+    pub(crate) fn lease(&self, task: usize) -> Lease {
+        Lease { run: self.id.clone(), task, attempt: self.tasks[task].attempt }
+    }
+
+    /// The task that is being worked on under `lease`.
+    pub(crate) fn leased(&self, lease: &Lease) -> Option<&Task> {
+        self.tasks
+            .get(lease.task)
+            .filter(|task| lease.run == self.id && task.attempt == lease.attempt && task.is_leased())
+    }
+
+    /// Progress decides nothing, and need not be stored.
+    pub(crate) fn note_progress(&mut self, lease: &Lease, counts: Counts) {
+        if self.leased(lease).is_some() {
+            self.tasks[lease.task].counts = counts;
+        }
+    }
+
+    pub(crate) fn advance(&mut self, event: Event, world: &World<'_>) -> Vec<Effect> {
+        let leases = |run: &Self| {
+            (0..run.tasks.len())
+                .filter(|task| run.tasks[*task].is_leased())
+                .map(|task| run.lease(task))
+                .collect()
+        };
+        let before: Vec<Lease> = leases(self);
+        let mut effects = Vec::from_iter(self.take_in(event, world.now));
+        if self.state == State::Running {
+            self.move_on(world);
+        }
+        let after: Vec<Lease> = leases(self);
+        effects.retain(|effect| matches!(effect, Effect::Commit(lease) if after.contains(lease)));
+        effects.extend(before.iter().filter(|lease| !after.contains(lease)).cloned().map(Effect::Release));
+        effects.extend(after.into_iter().filter(|lease| !before.contains(lease)).map(Effect::Assign));
+        effects
+    }
+
+    fn take_in(&mut self, event: Event, now: Timestamp) -> Option<Effect> {
+        match event {
+            Event::Restarted => self.tasks.iter_mut().for_each(|task| task.restart_clocks(now)),
+            Event::Connected { agent, held } => {
+                for index in 0..self.tasks.len() {
+                    let is_held = held.contains(&self.lease(index));
+                    let task = &mut self.tasks[index];
+                    if task.agent == agent && task.is_leased() && !is_held {
+                        task.fail(
+                            fault!(
+                                Interrupted,
+                                "agent `{agent}` restarted while it ran the step; check its log"
+                            ),
+                            now,
+                        );
+                    }
+                }
+            }
+            Event::Prepared(lease) if self.leased(&lease).is_some() => {
+                self.tasks[lease.task].prepare();
+                return Some(Effect::Commit(lease));
+            }
+            Event::Finished { lease, counts, fault } if self.leased(&lease).is_some() => {
+                let task = &mut self.tasks[lease.task];
+                task.counts = counts;
+                match fault {
+                    Some(fault) => task.fail(fault, now),
+                    None => task.succeed(now),
+                }
+            }
+            Event::Cancel if self.state == State::Running => self.cancelling = true,
+            Event::Retry if matches!(self.state, State::Failed | State::Cancelled) => {
+                (self.state, self.ended, self.cancelling) = (State::Running, None, false);
+                self.tasks.iter_mut().for_each(Task::reopen);
+            }
+            // Repeated, late or out of place.
+            Event::Tick | Event::Prepared(_) | Event::Finished { .. } | Event::Cancel | Event::Retry => {}
+        }
+        None
+    }
+
+    /// Does whatever has become possible or due.
+    fn move_on(&mut self, world: &World<'_>) {
+        for index in 0..self.tasks.len() {
+            let (earlier, rest) = self.tasks.split_at_mut(index);
+            let task = &mut rest[0];
+            if self.cancelling {
+                task.cancel(world.now);
+            }
+            task.follow(earlier, world.now);
+            task.keep_time(world.online.contains(&task.agent), world.now);
+        }
+        if self.tasks.iter().all(Task::has_ended) {
+            let any = |phase| self.tasks.iter().any(|task| task.phase == phase);
+            self.ended = Some(world.now);
+            self.state = match self.tasks.iter().all(|task| task.phase == Phase::Succeeded) {
+                true => State::Succeeded,
+                false if self.cancelling && !any(Phase::Unknown) => State::Cancelled,
+                false => State::Failed,
+            };
+        }
+    }
+}

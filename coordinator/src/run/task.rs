@@ -1,0 +1,199 @@
+//! One step on one agent, through its attempts.
+
+use std::time::Duration;
+
+use rowferry_job::{Policy, Step, StepKind};
+use rowferry_types::{AgentName, Class, Code, Counts, Fault, fault};
+use serde::{Deserialize, Serialize};
+
+use crate::time::Timestamp;
+
+/// Attempts that a load gets beyond its `retries`, to learn from the ledger whether it committed.
+const LEDGER_ATTEMPTS: u32 = 5;
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Task {
+    /// The step's position in the job.
+    pub step: usize,
+    pub name: String,
+    pub kind: StepKind,
+    pub agent: AgentName,
+    pub table: Option<String>,
+    pub needs: Vec<usize>,
+    pub policy: Policy,
+    /// What a load commits. It never changes, which is why a retry cannot load twice.
+    pub batch: Option<Batch>,
+    pub phase: Phase,
+    /// The number of the latest attempt, from 1.
+    pub attempt: u32,
+    failures: u32,
+    /// An attempt had leave to commit, and nobody knows yet whether it did.
+    pub in_doubt: bool,
+    /// When the step's time is up, once its inputs are ready.
+    pub deadline: Option<Timestamp>,
+    pub offline_since: Option<Timestamp>,
+    pub started: Option<Timestamp>,
+    pub ended: Option<Timestamp>,
+    pub counts: Counts,
+    pub error: Option<Fault>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Batch {
+    pub generation: String,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Pending,
+    Waiting {
+        until: Timestamp,
+    },
+    Running,
+    /// Only in this phase can a target change.
+    Committing,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Skipped,
+    Unknown,
+}
+
+impl Task {
+    pub(super) fn new(index: usize, step: &Step) -> Self {
+        Self {
+            step: index,
+            name: step.name.clone(),
+            kind: step.action.kind(),
+            agent: step.agent.clone(),
+            table: step.action.table().map(str::to_owned),
+            needs: step.needs.clone(),
+            policy: step.policy,
+            batch: None,
+            phase: Phase::Pending,
+            attempt: 0,
+            failures: 0,
+            in_doubt: false,
+            deadline: None,
+            offline_since: None,
+            started: None,
+            ended: None,
+            counts: Counts::default(),
+            error: None,
+        }
+    }
+
+    pub(crate) fn is_leased(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Committing)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        !self.is_leased() && !matches!(self.phase, Phase::Pending | Phase::Waiting { .. })
+    }
+
+    /// Leaves `Pending` once the tasks that it needs have decided its fate.
+    pub(super) fn follow(&mut self, earlier: &[Self], now: Timestamp) {
+        let mut needed = self.needs.iter().map(|need| &earlier[*need]);
+        if self.phase != Phase::Pending {
+        } else if needed.clone().any(|task| task.has_ended() && task.phase != Phase::Succeeded) {
+            self.phase = Phase::Skipped;
+        } else if needed.all(Self::has_ended) {
+            (self.phase, self.deadline) = (Phase::Waiting { until: now }, Some(now + self.policy.timeout));
+        }
+    }
+
+    /// Starts an attempt that is due, and ends a task that has waited too long.
+    pub(super) fn keep_time(&mut self, online: bool, now: Timestamp) {
+        if self.has_ended() || self.phase == Phase::Pending {
+            return;
+        }
+        self.offline_since = if online { None } else { self.offline_since.or(Some(now)) };
+        if self.offline_since.is_some_and(|since| now >= since + self.policy.wait) {
+            let (agent, seconds) = (&self.agent, self.policy.wait.as_secs());
+            let fault = fault!(
+                AgentOffline,
+                "agent `{agent}` was offline for {seconds}s; start it, check its name with `rowferry agents list`, or raise `wait`"
+            );
+            self.fail(fault, now);
+        } else if self.deadline.is_some_and(|deadline| now >= deadline) {
+            self.fail(
+                fault!(
+                    Timeout,
+                    "the step took longer than {}s; raise its `timeout`",
+                    self.policy.timeout.as_secs()
+                ),
+                now,
+            );
+        } else if online && matches!(self.phase, Phase::Waiting { until } if until <= now) {
+            (self.phase, self.attempt, self.counts) = (Phase::Running, self.attempt + 1, Counts::default());
+            self.started.get_or_insert(now);
+        }
+    }
+
+    /// The attempt holds the ledger's lock and has not found its batch there, so no earlier one committed.
+    pub(super) fn prepare(&mut self) {
+        (self.phase, self.in_doubt) = (Phase::Committing, false);
+    }
+
+    pub(super) fn succeed(&mut self, now: Timestamp) {
+        (self.phase, self.ended, self.error, self.in_doubt) = (Phase::Succeeded, Some(now), None, false);
+    }
+
+    /// Ends the current attempt, and the task too unless another attempt may help.
+    pub(super) fn fail(&mut self, fault: Fault, now: Timestamp) {
+        // With these the agent did not hear the target refuse the commit; it only stopped listening.
+        let is_silence = matches!(
+            fault.code,
+            Code::CommitUnknown
+                | Code::Interrupted
+                | Code::AgentOffline
+                | Code::Timeout
+                | Code::Cancelled
+                | Code::Internal
+        );
+        self.in_doubt |= self.phase == Phase::Committing && is_silence;
+        self.failures += 1;
+        let allowed = self.policy.retries.saturating_add(if self.in_doubt { LEDGER_ATTEMPTS } else { 0 });
+        if fault.class() != Class::Permanent && self.failures <= allowed {
+            let back_off = Duration::from_secs(2u64.saturating_pow(self.failures - 1)).min(LONGEST_BACK_OFF);
+            (self.phase, self.error) = (Phase::Waiting { until: now + back_off }, Some(fault));
+        } else {
+            self.give_up(Phase::Failed, fault, now);
+        }
+    }
+
+    /// A load that has leave to commit is left to report how that went.
+    pub(super) fn cancel(&mut self, now: Timestamp) {
+        if !self.has_ended() && self.phase != Phase::Committing {
+            self.give_up(Phase::Cancelled, fault!(Cancelled, "the run was cancelled"), now);
+        }
+    }
+
+    fn give_up(&mut self, phase: Phase, fault: Fault, now: Timestamp) {
+        self.ended = Some(now);
+        (self.phase, self.error) = match self.in_doubt {
+            true => {
+                let fix =
+                    "retry this run before you start another: that reads the ledger, and never loads twice";
+                (Phase::Unknown, Some(fault!(CommitUnknown, "the load may have committed ({fault}); {fix}")))
+            }
+            false => (phase, Some(fault)),
+        };
+    }
+
+    pub(super) fn restart_clocks(&mut self, now: Timestamp) {
+        self.offline_since = None;
+        self.deadline = self.deadline.map(|_| now + self.policy.timeout);
+    }
+
+    pub(super) fn reopen(&mut self) {
+        if self.phase != Phase::Succeeded {
+            (self.phase, self.failures, self.error, self.counts) =
+                (Phase::Pending, 0, None, Counts::default());
+            (self.deadline, self.offline_since, self.started, self.ended) = (None, None, None, None);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+-- Times are milliseconds since 1970.
+
+CREATE TABLE jobs (
+    name TEXT NOT NULL,
+    version INTEGER NOT NULL,
+    source TEXT NOT NULL,
+    applied_at INTEGER NOT NULL,
+    PRIMARY KEY (name, version)
+) STRICT;
+
+CREATE TABLE runs (
+    -- The order in which runs started, whatever the clock said.
+    sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    job TEXT NOT NULL,
+    active INTEGER NOT NULL,
+    -- The state machine's whole state, as JSON.
+    record TEXT NOT NULL
+) STRICT;
+CREATE INDEX runs_of_a_job ON runs (job, sequence);
+CREATE UNIQUE INDEX one_active_run ON runs (job) WHERE active;
+
+-- The last batch number that each load step was given.
+CREATE TABLE streams (
+    job TEXT NOT NULL,
+    step TEXT NOT NULL,
+    generation TEXT NOT NULL,
+    batch INTEGER NOT NULL,
+    PRIMARY KEY (job, step)
+) STRICT;
+
+CREATE TABLE agents (
+    name TEXT PRIMARY KEY,
+    -- The SHA-256 of the one public key that may use the name.
+    key TEXT NOT NULL,
+    joined_at INTEGER NOT NULL,
+    version TEXT NOT NULL DEFAULT '',
+    last_contact INTEGER
+) STRICT;
+
+CREATE TABLE invites (
+    -- The SHA-256 of the secret.
+    fingerprint TEXT PRIMARY KEY,
+    agent TEXT NOT NULL,
+    expires_at INTEGER NOT NULL,
+    -- The key that it was used with.
+    used_by TEXT
+) STRICT;

@@ -1,0 +1,69 @@
+//! Runs, and the batch numbers of their loads.
+
+use rowferry_job::StepKind;
+use rowferry_types::{Result, RunId, random_hex};
+
+use super::{Store, failed};
+use crate::run::{Batch, Run, State};
+
+impl Store {
+    /// Stores a new run, and gives each of its loads the next batch of its stream.
+    pub(crate) fn add_run(&mut self, run: &mut Run) -> Result<()> {
+        const NEXT: &str = "INSERT INTO streams VALUES (?1, ?2, ?3, 1) ON CONFLICT DO UPDATE SET batch = batch + 1 RETURNING generation, batch";
+        let transaction = self.0.transaction().map_err(failed)?;
+        for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load) {
+            let next =
+                transaction.query_row(NEXT, (&run.job, &task.name, random_hex::<16>()), |row| row.try_into());
+            let (generation, number): (String, i64) = next.map_err(failed)?;
+            task.batch = Some(Batch { generation, number: number.unsigned_abs() });
+        }
+        let row = (run.id.as_str(), &run.job, serde_json::to_string(run).map_err(failed)?);
+        transaction
+            .execute("INSERT INTO runs (id, job, active, record) VALUES (?1, ?2, 1, ?3)", row)
+            .map_err(failed)?;
+        transaction.commit().map_err(failed)
+    }
+
+    pub(crate) fn save_run(&mut self, run: &Run) -> Result<()> {
+        let row = (run.id.as_str(), run.state == State::Running, serde_json::to_string(run).map_err(failed)?);
+        self.0
+            .execute("UPDATE runs SET active = ?2, record = ?3 WHERE id = ?1", row)
+            .map(drop)
+            .map_err(failed)
+    }
+
+    pub(crate) fn run(&self, id: &RunId) -> Result<Option<Run>> {
+        Ok(self
+            .select("SELECT sequence, record FROM runs WHERE id = ?1", [id.as_str()])?
+            .pop()
+            .map(|(_, run)| run))
+    }
+
+    pub(crate) fn active_runs(&self) -> Result<Vec<Run>> {
+        Ok(self
+            .select("SELECT sequence, record FROM runs WHERE active", ())?
+            .into_iter()
+            .map(|(_, run)| run)
+            .collect())
+    }
+
+    pub(crate) fn latest_run(&self, job: &str) -> Result<Option<Run>> {
+        Ok(self.runs(Some(job), i64::MAX, 1)?.pop().map(|(_, run)| run))
+    }
+
+    /// Runs with sequence numbers below `before`, newest first.
+    pub(crate) fn runs(&self, job: Option<&str>, before: i64, limit: u32) -> Result<Vec<(i64, Run)>> {
+        let of_job = if job.is_some() { "job = ?1" } else { "?1 IS NULL" };
+        let sql = format!(
+            "SELECT sequence, record FROM runs WHERE {of_job} AND sequence < ?2 ORDER BY sequence DESC LIMIT ?3"
+        );
+        self.select(&sql, (job, before, limit))
+    }
+
+    fn select(&self, sql: &str, parameters: impl rusqlite::Params) -> Result<Vec<(i64, Run)>> {
+        let rows: Vec<(i64, String)> = self.all(sql, parameters, |row| row.try_into())?;
+        rows.into_iter()
+            .map(|(sequence, record)| Ok((sequence, serde_json::from_str(&record).map_err(failed)?)))
+            .collect()
+    }
+}

@@ -1,0 +1,149 @@
+//! A connection's folder. Every path is opened relative to its handle, so neither `..` nor a link
+//! leads out of it, even one that appears between a check and its use.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use cap_std::fs::{Dir, Metadata, MetadataExt};
+use globset::{GlobBuilder, GlobMatcher};
+use rowferry_job::Connection;
+use rowferry_types::{Code, Fault, OrFault, Result, fault};
+
+const GLOB_MARKS: [char; 4] = ['*', '?', '[', '{'];
+
+pub(crate) struct Folder {
+    pub(super) connection: Arc<Connection>,
+    pub(super) root: Dir,
+}
+
+/// Changes when a file is written to or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl From<Metadata> for Stamp {
+    fn from(metadata: Metadata) -> Self {
+        Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        }
+    }
+}
+
+impl Folder {
+    pub(crate) fn open(connection: Arc<Connection>, path: &Path) -> Result<Self> {
+        let root = Dir::open_ambient_dir(path, cap_std::ambient_authority());
+        Ok(Self {
+            connection,
+            root: root
+                .map_err(|error| Fault::io(format_args!("open the folder {}", path.display()), &error))?,
+        })
+    }
+
+    /// Where `path` leads once its links are followed, if the connection permits both. It need not exist.
+    pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf> {
+        let written = relative(path)?;
+        self.connection.check_allowed(&[&written.to_string_lossy()])?;
+        let mut existing = written.as_path();
+        let real = loop {
+            match (self.root.canonicalize(Path::new(".").join(existing)), existing.parent()) {
+                (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => existing = parent,
+                (found, _) => break found.map_err(|error| failed(path, &error))?,
+            }
+        };
+        let real =
+            relative(&real.join(written.strip_prefix(existing).or_fault(Code::Internal, "split a path")?))?;
+        self.connection.check_allowed(&[&real.to_string_lossy()])?;
+        Ok(real)
+    }
+
+    /// `None` if nothing has that name.
+    pub(super) fn stamp(&self, path: &Path) -> Result<Option<Stamp>> {
+        match self.root.metadata(path) {
+            Ok(metadata) if metadata.is_file() => Ok(Some(metadata.into())),
+            Ok(_) => Err(fault!(BadJob, "`{}` is not an ordinary file; name a file", path.display())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed(path, &error)),
+        }
+    }
+
+    pub(super) fn file(&self, path: &Path) -> Result<File> {
+        self.root.open(path).map(cap_std::fs::File::into_std).map_err(|error| failed(path, &error))
+    }
+
+    /// The files that a path or glob names, resolved and in order.
+    pub(super) fn matching(&self, pattern: &str) -> Result<Vec<(PathBuf, Stamp)>> {
+        let path = relative(Path::new(pattern))?;
+        let mut paths = Vec::new();
+        if !pattern.contains(GLOB_MARKS) || self.root.exists(&path) {
+            paths.push(path);
+        } else {
+            let glob = GlobBuilder::new(&path.to_string_lossy()).literal_separator(true).build();
+            let glob = glob.or_fault(Code::BadJob, "read `files`")?.compile_matcher();
+            let start: PathBuf =
+                path.iter().take_while(|part| !part.to_string_lossy().contains(GLOB_MARKS)).collect();
+            let depth =
+                if pattern.contains("**") { usize::MAX } else { path.iter().count() - start.iter().count() };
+            self.walk(&start, depth, &glob, &mut paths)?;
+            paths.sort();
+        }
+        let mut files = Vec::new();
+        for path in paths {
+            let real = self.resolve(&path)?;
+            files.extend(self.stamp(&real)?.map(|stamp| (real, stamp)));
+        }
+        if files.is_empty() {
+            return Err(fault!(NotFound, "there is no such file in the connection's folder; check the name"));
+        }
+        Ok(files)
+    }
+
+    /// As in a shell, a glob passes over names that start with a dot: they are files still being written.
+    fn walk(&self, folder: &Path, depth: usize, glob: &GlobMatcher, found: &mut Vec<PathBuf>) -> Result<()> {
+        for entry in
+            self.root.read_dir(Path::new(".").join(folder)).map_err(|error| failed(folder, &error))?
+        {
+            let (name, kind) = entry
+                .and_then(|entry| Ok((entry.file_name(), entry.file_type()?)))
+                .map_err(|error| failed(folder, &error))?;
+            let path = folder.join(&name);
+            match kind.is_dir() {
+                _ if name.as_encoded_bytes().starts_with(b".") => {}
+                true if depth > 1 => self.walk(&path, depth - 1, glob, found)?,
+                false if glob.is_match(&path) => found.push(path),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn relative(path: &Path) -> Result<PathBuf> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts
+        .map(|part| if matches!(part, Component::Normal(_)) { Ok(part) } else { Err(outside(path)) })
+        .collect()
+}
+
+fn outside(path: &Path) -> Fault {
+    fault!(
+        Denied,
+        "`{}` leads outside the connection's folder; use a path inside it, without `..` or an absolute link",
+        path.display()
+    )
+}
+
+pub(super) fn failed(path: &Path, error: &std::io::Error) -> Fault {
+    // An escape is the one refusal that does not come from the kernel.
+    if error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none() {
+        outside(path)
+    } else {
+        Fault::io(format_args!("open `{}`", path.display()), error)
+    }
+}

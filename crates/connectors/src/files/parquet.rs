@@ -1,0 +1,175 @@
+//! Parquet files.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::{
+    DataType, Field, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
+};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
+use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::basic::{Compression, GzipLevel, Type, ZstdLevel};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
+use rowferry_job::Options;
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, SqlType, Tags, fault};
+
+use super::read::{plain_field, read_as};
+use super::{Batches, Codec, EachFile, Emit, LEDGER_KEY, Summary, shared_schema, unreadable};
+
+/// The writer holds one row group in memory.
+const ROW_GROUP_BYTES: usize = 32 << 20;
+
+type Builder = ParquetRecordBatchReaderBuilder<File>;
+
+pub(super) struct Parquet {
+    compression: Compression,
+}
+
+fn damaged(error: impl std::fmt::Display) -> Fault {
+    fault!(BadFile, "not a readable Parquet file ({error}); check that it is complete, and its format")
+}
+
+fn unwritable(error: parquet::errors::ParquetError) -> Fault {
+    fault!(Storage, "cannot write the file: {error}; check the disk")
+}
+
+impl Parquet {
+    pub(super) fn new(options: &Options) -> Self {
+        let compression = match options.text("compression") {
+            Some("null" | "none") => Compression::UNCOMPRESSED,
+            Some("gzip") => Compression::GZIP(GzipLevel::default()),
+            Some("snappy") => Compression::SNAPPY,
+            _ => Compression::ZSTD(ZstdLevel::default()),
+        };
+        Self { compression }
+    }
+}
+
+fn open(file: &File, schema: Option<&Schema>) -> Result<Builder> {
+    let options = ArrowReaderOptions::new();
+    let options = schema.map_or(options.clone(), |schema| options.with_schema(Arc::new(schema.clone())));
+    Builder::try_new_with_options(file.try_clone().map_err(unreadable)?, options).map_err(damaged)
+}
+
+fn reader(builder: Builder, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
+    let row_bytes = builder
+        .metadata()
+        .row_groups()
+        .iter()
+        .map(|group| group.total_byte_size() / group.num_rows().max(1))
+        .max();
+    let rows = BATCH_BYTES / usize::try_from(row_bytes.unwrap_or(1)).unwrap_or(1).max(1);
+    let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
+    builder.with_projection(mask).with_batch_size(rows.clamp(1, BATCH_ROWS)).build().map_err(damaged)
+}
+
+/// The file's columns. An INT96 timestamp has both the range of microseconds and the precision of
+/// nanoseconds, and the reader would silently drop either, so its values decide which it gets.
+fn schema_of(file: &File) -> Result<Schema> {
+    let builder = open(file, None)?;
+    let (found, leaves) = (Arc::clone(builder.schema()), builder.parquet_schema());
+    let mut fields: Vec<Field> = found.fields().iter().map(|field| field.as_ref().clone()).collect();
+    for leaf in (0..leaves.num_columns()).filter(|leaf| leaves.column(*leaf).physical_type() == Type::INT96) {
+        let index = leaves.get_column_root_idx(leaf);
+        let name = found.field(index).name();
+        let unsupported = |why| {
+            fault!(
+                Unsupported,
+                "column `{name}` holds INT96 timestamps {why}; write the file with INT64 timestamps"
+            )
+        };
+        let DataType::Timestamp(_, zone) = found.field(index).data_type() else {
+            return Err(unsupported("inside a nested value"));
+        };
+        let read_in = |unit| {
+            let mut fields = fields.clone();
+            fields[index].set_data_type(DataType::Timestamp(unit, zone.clone()));
+            reader(open(file, Some(&Schema::new(fields)))?, &[index])
+        };
+        let (mut finer, mut wider) = (false, false);
+        for (micros, nanos) in read_in(TimeUnit::Microsecond)?.zip(read_in(TimeUnit::Nanosecond)?) {
+            let (micros, nanos) = (micros.map_err(damaged)?, nanos.map_err(damaged)?);
+            let micros = micros.column(0).as_primitive::<TimestampMicrosecondType>().iter().flatten();
+            for (micros, nanos) in
+                micros.zip(nanos.column(0).as_primitive::<TimestampNanosecondType>().iter().flatten())
+            {
+                finer |= micros.wrapping_mul(1000) != nanos;
+                wider |= micros.checked_mul(1000).is_none();
+            }
+        }
+        if finer && wider {
+            return Err(unsupported("that need both nanoseconds and years beyond 1677 to 2262"));
+        }
+        let unit = if finer { TimeUnit::Nanosecond } else { TimeUnit::Microsecond };
+        fields[index].set_data_type(DataType::Timestamp(unit, zone.clone()));
+    }
+    Ok(Schema::new(fields))
+}
+
+impl Codec for Parquet {
+    fn schema(&self, files: EachFile<'_>, _: &dyn Fn() -> Result<()>) -> Result<Schema> {
+        shared_schema(files, |file| schema_of(&file))
+    }
+
+    fn read(&self, file: File, schema: &Schema, columns: &[usize], emit: Emit<'_>) -> Result<()> {
+        // The file's own fields, with the units that were chosen for its timestamps.
+        let own = open(&file, None)?;
+        let typed = own
+            .schema()
+            .fields()
+            .iter()
+            .zip(schema.fields())
+            .map(|(own, chosen)| own.as_ref().clone().with_data_type(chosen.data_type().clone()));
+        let typed = Schema::new(typed.collect::<Vec<_>>());
+        let builder = if typed.fields() == own.schema().fields() { own } else { open(&file, Some(&typed))? };
+        reader(builder, columns)?.try_for_each(|batch| emit(batch.map_err(damaged)?))
+    }
+
+    fn summary(&self, file: File) -> Result<Summary> {
+        let fields =
+            schema_of(&file)?.fields().iter().map(|field| plain_field(field)).collect::<Result<Vec<_>>>()?;
+        let builder = open(&file, None)?;
+        let metadata = builder.metadata().file_metadata();
+        let ledger =
+            metadata.key_value_metadata().into_iter().flatten().find(|entry| entry.key == LEDGER_KEY);
+        Ok(Summary {
+            rows: metadata.num_rows().try_into().map_err(damaged)?,
+            ledger: ledger.and_then(|entry| entry.value.clone()),
+            schema: Some(Arc::new(Schema::new(fields))),
+        })
+    }
+
+    fn stored_type(&self, field: &Field) -> Result<DataType> {
+        Ok(field.meaning().map_or_else(|| field.data_type().clone(), SqlType::data_type))
+    }
+
+    fn write(
+        &self,
+        out: File,
+        earlier: Option<File>,
+        schema: &SchemaRef,
+        ledger: &str,
+        batches: Batches<'_>,
+    ) -> Result<()> {
+        let properties = WriterProperties::builder()
+            .set_compression(self.compression)
+            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+            .set_key_value_metadata(Some(vec![KeyValue::new(LEDGER_KEY.into(), ledger.to_owned())]));
+        let mut writer =
+            ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build())).map_err(unwritable)?;
+        if let Some(earlier) = earlier {
+            let (stored, all) = (schema_of(&earlier)?, Vec::from_iter(0..schema.fields().len()));
+            read_as(self, earlier, &stored, &all, schema, &mut |batch| {
+                writer.write(&batch).map_err(unwritable)
+            })?;
+        }
+        for batch in batches {
+            writer.write(&batch?).map_err(unwritable)?;
+        }
+        writer.close().map(drop).map_err(unwritable)
+    }
+}

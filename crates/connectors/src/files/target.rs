@@ -1,0 +1,126 @@
+//! One file as a load's target: written without a name, then renamed into place under a lock.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, SchemaRef};
+use cap_tempfile::TempFile;
+use rowferry_job::{Connection, Format, Load};
+use rowferry_types::{Fault, Result, fault};
+
+use super::folder::{Stamp, failed};
+use super::{Codec, Folder, Summary, codec, unreadable, unwritable};
+
+pub struct FileTarget {
+    folder: Folder,
+    path: PathBuf,
+    codec: Box<dyn Codec>,
+    /// The file as it was found. Everything decided from it holds only while it is still so.
+    stamp: Option<Stamp>,
+    /// An error if it is not of its format, which does not stop it from being replaced.
+    summary: Result<Summary>,
+}
+
+/// A complete new version of the target. Dropping it, or a crash, leaves nothing behind.
+pub struct Draft<'a> {
+    target: &'a FileTarget,
+    file: TempFile<'a>,
+}
+
+impl FileTarget {
+    pub(crate) fn open(connection: Arc<Connection>, root: &Path, file: &str, load: &Load) -> Result<Self> {
+        if file.ends_with('/') {
+            return Err(fault!(BadJob, "`file` names a folder; name one file"));
+        }
+        let format = Format::choose(load.format, file)?;
+        let codec = codec(format, load.options.over(&connection.options, format)?)?;
+        std::fs::create_dir_all(root)
+            .map_err(|error| Fault::io(format_args!("create {}", root.display()), &error))?;
+        let folder = Folder::open(connection, root)?;
+        let path = folder.resolve(Path::new(file))?;
+        let stamp = folder.stamp(&path)?;
+        let is_empty =
+            stamp.is_none() || folder.root.metadata(&path).is_ok_and(|metadata| metadata.len() == 0);
+        let summary = if is_empty { Ok(Summary::default()) } else { codec.summary(folder.file(&path)?) };
+        Ok(Self { folder, path, codec, stamp, summary })
+    }
+
+    /// The rows that the file has now.
+    pub fn rows(&self) -> Result<u64> {
+        self.summary.as_ref().map(|summary| summary.rows).map_err(Clone::clone)
+    }
+
+    /// What the last load left in the file's metadata.
+    pub fn ledger(&self) -> Option<&str> {
+        self.summary.as_ref().ok()?.ledger.as_deref()
+    }
+
+    /// The columns of an existing file that can take more rows.
+    pub fn schema(&self) -> Option<&SchemaRef> {
+        self.summary.as_ref().ok()?.schema.as_ref()
+    }
+
+    /// `field` as a new file stores it.
+    pub fn stored(&self, field: &Field) -> Result<Field> {
+        Ok(field.clone().with_data_type(self.codec.stored_type(field)?))
+    }
+
+    /// Writes `batches`, after the file's present rows if `keep` is set.
+    pub fn draft(
+        &self,
+        keep: bool,
+        schema: &SchemaRef,
+        ledger: &str,
+        mut batches: impl Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<Draft<'_>> {
+        let file = TempFile::new(&self.folder.root).map_err(unwritable)?;
+        let earlier = keep.then(|| self.folder.file(&self.path)).transpose()?;
+        self.codec.write(handle(&file)?, earlier, schema, ledger, &mut batches)?;
+        if let Ok(old) = self.folder.root.metadata(&self.path) {
+            file.as_file().set_permissions(old.permissions()).map_err(unwritable)?;
+        }
+        file.as_file().sync_all().map_err(unwritable)?;
+        Ok(Draft { target: self, file })
+    }
+}
+
+fn handle(file: &TempFile<'_>) -> Result<File> {
+    file.as_file().try_clone().map(cap_std::fs::File::into_std).map_err(unwritable)
+}
+
+impl Draft<'_> {
+    /// Whether the target already holds exactly these bytes.
+    pub fn is_in_place(&self) -> Result<bool> {
+        let (mut new, mut old) = (
+            BufReader::new(handle(&self.file)?),
+            BufReader::new(self.target.folder.file(&self.target.path)?),
+        );
+        new.rewind().map_err(unreadable)?;
+        loop {
+            let (ours, theirs) = (new.fill_buf().map_err(unreadable)?, old.fill_buf().map_err(unreadable)?);
+            let shared = ours.len().min(theirs.len());
+            if shared == 0 || ours[..shared] != theirs[..shared] {
+                return Ok(ours.is_empty() && theirs.is_empty());
+            }
+            new.consume(shared);
+            old.consume(shared);
+        }
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let FileTarget { folder, path, stamp, .. } = self.target;
+        let parent = Path::new(".").join(path.parent().unwrap_or(Path::new("")));
+        folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
+        // The lock is the folder's, because the rename replaces the file that a lock would be on.
+        let lock = folder.file(&parent)?;
+        lock.lock().map_err(unwritable)?;
+        if folder.stamp(path)? != *stamp {
+            return Err(fault!(Conflict, "another writer changed the file during the load; run it again"));
+        }
+        self.file.replace(path).map_err(unwritable)?;
+        lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
+    }
+}

@@ -1,0 +1,127 @@
+//! A table or a query, out of one read-only snapshot.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema};
+use async_trait::async_trait;
+use futures::{TryStreamExt, stream};
+use rowferry_job::{Origin, Transfer};
+use rowferry_types::{Engine, Result, Rows, SqlType, Tags, fault, produce, quote, suggest};
+use tokio_postgres::Column;
+
+use super::decode::Decoder;
+use super::error::failed;
+use super::session::Located;
+use super::{Session, condition, types};
+use crate::source::{Reading, Source, wanted};
+
+/// What a SELECT reads from, and what the catalog knows about it.
+#[derive(Default)]
+struct Relation {
+    sql: String,
+    key: Vec<String>,
+    not_null: Vec<String>,
+    expected: u64,
+}
+
+#[async_trait]
+impl Source for Session {
+    async fn read(self: Box<Self>, transfer: &Transfer) -> Result<Reading> {
+        self.start_transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
+        let relation = match &transfer.origin {
+            Origin::Table(table) => self.table(self.find(&table.parse()?).await?).await?,
+            Origin::Query(query) | Origin::Files(query) => self.query(query).await?,
+        };
+        let statement =
+            self.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(failed)?;
+        let (columns, declared) = (statement.columns(), self.type_names(statement.columns()).await?);
+        let names: Vec<&str> = columns.iter().map(Column::name).collect();
+
+        let (mut fields, mut selected) = (Vec::new(), Vec::new());
+        for index in wanted(names.iter().copied(), transfer, None)? {
+            let (field, expression) = describe(&columns[index], &declared[index], transfer);
+            fields.push(field.with_nullable(!relation.not_null.iter().any(|name| name == names[index])));
+            selected.push(expression);
+        }
+        let schema = Arc::new(Schema::new(fields));
+        rowferry_types::check_distinct(&schema)?;
+        let condition =
+            transfer.filter.as_ref().map_or(Ok("true".into()), |filter| condition::render(filter, &names))?;
+        let copy = format!(
+            "COPY (SELECT {} FROM {} WHERE {condition}) TO STDOUT (FORMAT binary)",
+            selected.join(", "),
+            relation.sql
+        );
+        let messages = self.client.copy_out(&copy).await.map_err(failed)?.map_err(failed);
+
+        let mut decoder = Decoder::new(Arc::clone(&schema));
+        let batches = produce(move |outlet| {
+            let mut messages = pin!(messages);
+            while let Some(message) = outlet.pull(&mut messages).transpose()? {
+                decoder.push(&message)?.map_or(Ok(()), |batch| outlet.send(batch))?;
+            }
+            decoder.finish()?;
+            // The rows are complete, so a failure to end the snapshot politely changes nothing.
+            outlet.pull(&mut pin!(stream::once(self.client.batch_execute("ROLLBACK")).map_err(failed)));
+            Ok(())
+        });
+        let expected = if transfer.filter.is_some() { 0 } else { relation.expected };
+        Ok(Reading { rows: Rows { schema, key: relation.key, batches }, filtered: true, expected })
+    }
+}
+
+/// A column's field, and the expression that selects it in a form that the decoder reads.
+fn describe(column: &Column, declared: &str, transfer: &Transfer) -> (Field, String) {
+    let built_in = column.type_().schema() == "pg_catalog";
+    let sql_type = types::sql_type(column.type_().name(), column.type_modifier()).filter(|_| built_in);
+    // The server can spell NaN and infinity, which the column's Arrow type could not hold on the way.
+    let text_is_asked =
+        transfer.types.get(column.name()).is_some_and(|to| matches!(to, SqlType::Text | SqlType::Numeric));
+    let data_type = sql_type.filter(|_| !text_is_asked).map_or(DataType::Utf8, SqlType::data_type);
+    // Casting char(n) to text would drop its padding.
+    let cast = if data_type == DataType::Utf8 && sql_type != Some(SqlType::Text) { "::text" } else { "" };
+    let field = Field::new(column.name(), data_type, true).with_declared(Engine::Postgres, declared);
+    (field.with_meaning(sql_type.unwrap_or(SqlType::Text)), format!("{}{cast}", quote(column.name())))
+}
+
+impl Session {
+    async fn table(&self, Located { name, oid }: Located) -> Result<Relation> {
+        const KEY: &str = "SELECT a.attname::text FROM pg_catalog.pg_constraint c
+            CROSS JOIN pg_catalog.unnest(c.conkey) WITH ORDINALITY AS k (number, place)
+            JOIN pg_catalog.pg_attribute a ON a.attrelid = c.conrelid AND a.attnum = k.number
+            WHERE c.conrelid = $1 AND c.contype = 'p' ORDER BY k.place";
+        const NOT_NULL: &str =
+            "SELECT attname::text FROM pg_catalog.pg_attribute WHERE attrelid = $1 AND attnotnull";
+        const ESTIMATE: &str = "SELECT reltuples::bigint::text FROM pg_catalog.pg_class WHERE oid = $1";
+        const NEIGHBOURS: &str =
+            "SELECT table_name::text FROM information_schema.tables WHERE table_schema = $1::text ORDER BY 1";
+        let Some(oid) = oid else {
+            let mut others = self.texts(NEIGHBOURS, &[&name.schema]).await?;
+            others.retain(|other| {
+                self.connection.check_allowed(&[&name.sibling(other).to_string(), other]).is_ok()
+            });
+            return Err(fault!(NotFound, "there is no table `{name}`; {}", suggest(&name.name, others)));
+        };
+        Ok(Relation {
+            sql: name.quoted(),
+            key: self.texts(KEY, &[&oid]).await?,
+            not_null: self.texts(NOT_NULL, &[&oid]).await?,
+            expected: self
+                .texts(ESTIMATE, &[&oid])
+                .await?
+                .first()
+                .and_then(|rows| rows.parse().ok())
+                .unwrap_or(0),
+        })
+    }
+
+    async fn query(&self, query: &str) -> Result<Relation> {
+        let query = query.trim_end_matches(|c: char| c == ';' || c.is_whitespace());
+        // Text that the server takes as one whole statement cannot close the parenthesis around it.
+        if self.client.prepare(query).await.map_err(failed)?.columns().is_empty() {
+            return Err(fault!(BadSql, "the `query` returns no columns; write one SELECT"));
+        }
+        Ok(Relation { sql: format!("(\n{query}\n) AS query"), ..Relation::default() })
+    }
+}

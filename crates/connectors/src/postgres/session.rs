@@ -1,0 +1,126 @@
+//! One connection to a server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rowferry_job::{Connection, TableName};
+use rowferry_types::{Result, fault};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::oneshot;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Config, Row};
+
+use super::error::{connecting, failed};
+use super::tls::Tls;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a dropped session may take to say goodbye before its socket is closed on it.
+const GOODBYE: Duration = Duration::from_millis(500);
+
+/// Fixes how values are spelled, whatever the server's defaults. Going through `pg_settings` passes
+/// over a setting that an older server lacks; the last one makes it notice a client that has gone.
+const SETTINGS: &str = "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings JOIN (VALUES
+    ('TimeZone', 'UTC'), ('DateStyle', 'ISO, YMD'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
+    ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'),
+    ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
+    WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'";
+
+pub(crate) struct Session {
+    pub(super) connection: Arc<Connection>,
+    pub(super) client: Client,
+    _open: oneshot::Sender<()>,
+}
+
+/// Where a table's name leads.
+pub(super) struct Located {
+    pub name: TableName,
+    pub oid: Option<u32>,
+}
+
+impl Session {
+    pub(crate) async fn connect(connection: Arc<Connection>, url: &SecretString) -> Result<Self> {
+        let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
+        // The parser's own message can quote a piece of the password.
+        let mut config: Config = url.parse().map_err(|_| {
+            fault!(
+                BadConfig,
+                "cannot read the URL; write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and give a password with \
+                 special characters as ${{NAME}}"
+            )
+        })?;
+        let stray_at_sign = url.matches('@').count() > 1 && !url.contains('?');
+        if stray_at_sign || config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
+            return Err(fault!(
+                BadConfig,
+                "the URL has no clear host; write an `@` in a password as %40, or give it as ${{NAME}}"
+            ));
+        }
+        config.ssl_mode(tls.negotiation()).keepalives_idle(Duration::from_secs(15));
+        config.keepalives_interval(Duration::from_secs(5)).keepalives_retries(3);
+        if config.get_application_name().is_none() {
+            config.application_name("rowferry");
+        }
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(tls.connector()?)).await;
+        let late = |_| {
+            fault!(Unreachable, "PostgreSQL did not answer within 30 seconds; check the URL's host and port")
+        };
+        let (client, driver) = connected.map_err(late)?.map_err(connecting)?;
+
+        let (open, closed) = oneshot::channel();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = driver => {}
+                () = async { let _ = closed.await; tokio::time::sleep(GOODBYE).await } => {}
+            }
+        });
+        Ok(Self { connection, client, _open: open })
+    }
+
+    /// `start` opens the transaction. Settings last only for it, which also suits a pooler.
+    pub(super) async fn start_transaction(&self, start: &str) -> Result<()> {
+        self.client.batch_execute(&format!("{start}; {SETTINGS}")).await.map_err(failed)
+    }
+
+    pub(super) async fn rows(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        self.client.query(sql, parameters).await.map_err(failed)
+    }
+
+    /// Follows the search path as the server would, then checks `allow` against where it led.
+    pub(super) async fn find(&self, table: &TableName) -> Result<Located> {
+        // Compared as text: the type `name` would cut a long name to that of another table.
+        const FIND: &str = "SELECT n.nspname::text, c.oid, n.nspname = pg_catalog.current_schema()
+            FROM pg_catalog.pg_namespace n
+            LEFT JOIN pg_catalog.pg_class c ON c.relnamespace = n.oid AND c.relname = $2::text
+                AND c.relkind IN ('r', 'p', 'v', 'm', 'f')
+            WHERE n.nspname = $1::text OR $1 IS NULL AND n.nspname = ANY (pg_catalog.current_schemas(false))
+            ORDER BY c.oid IS NULL, pg_catalog.array_position(pg_catalog.current_schemas(false), n.nspname) LIMIT 1";
+        let found = self.rows(FIND, &[&table.schema, &table.name]).await?;
+        let Some(row) = found.first() else {
+            self.connection.check_allowed(&[&table.to_string()])?;
+            let schema = table.schema.as_deref().unwrap_or("public");
+            return Err(fault!(
+                NotFound,
+                "there is no schema `{schema}` that this user may use; create it, or correct the name"
+            ));
+        };
+        let name = TableName { schema: Some(row.try_get(0).map_err(failed)?), name: table.name.clone() };
+        let in_default_schema = row.try_get::<_, Option<bool>>(2).map_err(failed)? == Some(true);
+        let names = [&name.to_string(), name.name.as_str()];
+        self.connection.check_allowed(if in_default_schema { &names } else { &names[..1] })?;
+        Ok(Located { name, oid: row.try_get(1).map_err(failed)? })
+    }
+
+    /// The first column of each row.
+    pub(super) async fn texts(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<String>> {
+        self.rows(sql, parameters).await?.iter().map(|row| row.try_get(0).map_err(failed)).collect()
+    }
+
+    /// The types of a statement's columns as SQL writes them, with their sizes.
+    pub(super) async fn type_names(&self, columns: &[tokio_postgres::Column]) -> Result<Vec<String>> {
+        const NAMES: &str = "SELECT pg_catalog.format_type(t, m)
+            FROM ROWS FROM (pg_catalog.unnest($1::oid[]), pg_catalog.unnest($2::int[])) WITH ORDINALITY AS c (t, m, n) ORDER BY n";
+        let (oids, modifiers): (Vec<u32>, Vec<i32>) =
+            columns.iter().map(|c| (c.type_().oid(), c.type_modifier())).unzip();
+        self.texts(NAMES, &[&oids, &modifiers]).await
+    }
+}

@@ -1,0 +1,168 @@
+//! PostgreSQL as a load's target.
+
+use std::pin::pin;
+
+use arrow::datatypes::Field;
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{SinkExt, TryStreamExt};
+use rowferry_job::TableName;
+use rowferry_types::{Engine, Result, Rows, Tags, produce, quote};
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+
+use super::error::{committing, copying, failed};
+use super::types::{Postgres, type_name};
+use super::{COPY_HEADER, COPY_TRAILER, Session, encode};
+use crate::database::nested_is_unsupported;
+use crate::{Database, Dialect, TargetColumn};
+
+/// The ledger needs each statement to see what others have committed, and its commit to be durable.
+/// The timeout frees the locks of an agent that froze.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL DEFERRED;
+    SET LOCAL idle_in_transaction_session_timeout = '5min';
+    SELECT pg_catalog.set_config('synchronous_commit', 'local', true) WHERE pg_catalog.current_setting('synchronous_commit') = 'off'";
+
+/// Follows domains down to the type underneath.
+const COLUMNS: &str = "WITH RECURSIVE layer AS (
+        SELECT attnum, atttypid AS type, atttypmod AS modifier FROM pg_catalog.pg_attribute
+        WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT attnum, t.typbasetype, t.typtypmod FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype = 'd')
+    SELECT a.attname::text, NOT a.attnotnull,
+        a.atthasdef OR a.attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_catalog.pg_type WHERE oid = a.atttypid),
+        a.attgenerated <> '', pg_catalog.format_type(a.atttypid, a.atttypmod),
+        CASE WHEN t.typtype = 'e' THEN 'enum' WHEN t.typnamespace = 'pg_catalog'::regnamespace THEN t.typname::text ELSE '' END,
+        modifier
+    FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype <> 'd'
+    JOIN pg_catalog.pg_attribute a ON a.attrelid = $1 AND a.attnum = layer.attnum ORDER BY a.attnum";
+
+/// A delete from a parent also empties its partitions and children.
+const CASCADES: &str = "WITH RECURSIVE family AS (
+        SELECT $1::text::regclass::oid AS member UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = member)
+    SELECT DISTINCT conrelid::regclass::text FROM pg_catalog.pg_constraint
+    WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
+        AND confrelid IN (SELECT member FROM family) AND conrelid NOT IN (SELECT member FROM family) ORDER BY 1";
+
+fn bound<'a>(parameters: &'a [&'a str]) -> Vec<&'a (dyn ToSql + Sync)> {
+    parameters.iter().map(|parameter| parameter as _).collect()
+}
+
+fn target_column(row: &Row) -> Result<TargetColumn, tokio_postgres::Error> {
+    Ok(TargetColumn {
+        name: row.try_get(0)?,
+        nullable: row.try_get(1)?,
+        has_default: row.try_get(2)?,
+        computed: row.try_get(3)?,
+        type_name: row.try_get(4)?,
+        base_type: row.try_get(5)?,
+        modifier: row.try_get(6)?,
+    })
+}
+
+#[async_trait]
+impl Database for Session {
+    fn dialect(&self) -> &'static dyn Dialect {
+        &Postgres
+    }
+
+    async fn locate(&mut self, table: &TableName) -> Result<TableName> {
+        Postgres.check_names(table, &[])?;
+        Ok(self.find(table).await?.name)
+    }
+
+    async fn begin(&mut self) -> Result<()> {
+        self.start_transaction(BEGIN).await
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.client.batch_execute("COMMIT").await.map_err(committing)
+    }
+
+    async fn lock_name(&mut self, table: &TableName) -> Result<()> {
+        const LOCK: &str =
+            "SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtextextended('rowferry ' || $1, 0))";
+        self.execute(LOCK, &[&table.quoted()]).await.map(drop)
+    }
+
+    async fn columns(&mut self, table: &TableName) -> Result<Option<Vec<TargetColumn>>> {
+        // A query, not `to_regclass`: the catalog cache can miss a table made while this session waited for a lock.
+        const OID: &str =
+            "SELECT c.oid FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+            WHERE n.nspname = $1::text AND c.relname = $2::text";
+        let Some(found) = self.rows(OID, &[&table.schema, &table.name]).await?.pop() else { return Ok(None) };
+        let oid: u32 = found.try_get(0).map_err(failed)?;
+        self.rows(COLUMNS, &[&oid])
+            .await?
+            .iter()
+            .map(target_column)
+            .collect::<Result<_, _>>()
+            .map(Some)
+            .map_err(failed)
+    }
+
+    async fn cascades(&mut self, table: &TableName) -> Result<Vec<String>> {
+        self.texts(CASCADES, &[&table.quoted()]).await
+    }
+
+    async fn type_for(&mut self, field: &Field) -> Result<String> {
+        // The declared type is used only once this server has read it as a type, and then in its own words.
+        if let Some(declared) = field.declared(Engine::Postgres)
+            && self
+                .first_row("SELECT '' WHERE pg_catalog.to_regtype($1) IS NOT NULL", &[declared])
+                .await?
+                .is_some()
+        {
+            let probe = self.client.prepare(&format!("SELECT NULL::{declared}")).await.map_err(failed)?;
+            if let Some(name) = self.type_names(probe.columns()).await?.pop().filter(|name| name != "record")
+            {
+                return Ok(name);
+            }
+        }
+        field.sql_type().map(type_name).ok_or_else(|| nested_is_unsupported(field, "a database"))
+    }
+
+    async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {
+        self.client.execute(sql, &bound(parameters)).await.map_err(failed)
+    }
+
+    async fn first_row(&mut self, sql: &str, parameters: &[&str]) -> Result<Option<Vec<String>>> {
+        let texts = |row: &Row| (0..row.len()).map(|index| row.try_get(index).map_err(failed)).collect();
+        self.rows(sql, &bound(parameters)).await?.first().map(texts).transpose()
+    }
+
+    async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
+        let names: Vec<String> = columns.iter().map(|column| column.name.clone()).collect();
+        let binary = columns
+            .iter()
+            .zip(rows.schema.fields())
+            .all(|(column, field)| encode::has_binary_form(column, field.data_type()));
+        let list = names.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
+        let copy = format!(
+            "COPY {} ({list}) FROM STDIN (FORMAT {})",
+            table.quoted(),
+            if binary { "binary" } else { "text" }
+        );
+        let mut sink = pin!(self.client.copy_in::<_, Bytes>(&copy).await.map_err(failed)?);
+
+        let mut batches = rows.batches;
+        let mut chunks = produce(move |outlet| {
+            let (encode, header, trailer): (fn(&_, &_, _) -> _, _, _) =
+                if binary { (encode::binary, COPY_HEADER, COPY_TRAILER) } else { (encode::text, &[], &[]) };
+            outlet.send(Bytes::from_static(header))?;
+            let mut before = 0;
+            while let Some(batch) = outlet.pull(&mut batches).transpose()? {
+                for start in (0..batch.num_rows()).step_by(encode::ROWS) {
+                    let slice = batch.slice(start, encode::ROWS.min(batch.num_rows() - start));
+                    outlet.send(encode(&slice, columns.as_slice(), before)?.into())?;
+                    before += slice.num_rows() as u64;
+                }
+            }
+            outlet.send(Bytes::from_static(trailer))
+        });
+        while let Some(chunk) = chunks.try_next().await? {
+            sink.feed(chunk).await.map_err(failed)?;
+        }
+        sink.finish().await.map_err(|error| copying(error, &names))
+    }
+}

@@ -1,0 +1,104 @@
+//! SQLite. Any value can stand in any column there, so each one is checked against its column's type.
+
+mod read;
+mod survey;
+mod types;
+mod write;
+
+use std::path::Path;
+use std::time::Duration;
+
+pub(crate) use read::Reader;
+use rowferry_job::{Connection, TableName};
+use rowferry_types::{Fault, Result, fault};
+use rusqlite::limits::Limit;
+use rusqlite::{ErrorCode, InterruptHandle, OpenFlags, OptionalExtension};
+pub(crate) use write::Writer;
+
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Ends the statement in progress when the step that runs it is dropped.
+struct Interrupter(InterruptHandle);
+
+impl Drop for Interrupter {
+    fn drop(&mut self) {
+        self.0.interrupt();
+    }
+}
+
+fn open(path: &Path, flags: OpenFlags) -> Result<rusqlite::Connection> {
+    let open = || {
+        let database = rusqlite::Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        database.busy_timeout(BUSY_TIMEOUT)?;
+        // No SQL may reach another file.
+        database.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
+        Ok(database)
+    };
+    open().map_err(failed)
+}
+
+/// The table's name as the database spells it, if it exists, once `allow` has passed it.
+fn find(
+    database: &rusqlite::Connection,
+    connection: &Connection,
+    table: &TableName,
+) -> Result<(String, bool)> {
+    const FIND: &str =
+        "SELECT name FROM sqlite_schema WHERE type IN ('table', 'view') AND name = ?1 COLLATE NOCASE";
+    if let Some(schema) = table.schema.as_deref().filter(|schema| *schema != "main") {
+        return Err(fault!(
+            BadJob,
+            "SQLite has no schema `{schema}`; name the table alone, as `{}`",
+            table.name
+        ));
+    }
+    let found: Option<String> =
+        database.query_row(FIND, [&table.name], |row| row.get(0)).optional().map_err(failed)?;
+    let name = found.as_ref().unwrap_or(&table.name);
+    connection.check_allowed(&[name, &format!("main.{name}")])?;
+    Ok((name.clone(), found.is_some()))
+}
+
+fn texts(
+    database: &rusqlite::Connection,
+    sql: &str,
+    parameters: impl rusqlite::Params,
+) -> Result<Vec<String>> {
+    database
+        .prepare(sql)
+        .and_then(|mut query| query.query_map(parameters, |row| row.get(0))?.collect())
+        .map_err(failed)
+}
+
+/// SQLite's messages name tables and constraints, never values.
+fn failed(error: rusqlite::Error) -> Fault {
+    let message = match &error {
+        rusqlite::Error::SqlInputError { msg, .. } => msg.clone(),
+        other => other.to_string(),
+    };
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => {
+            fault!(
+                Conflict,
+                "another program kept the SQLite file locked for a minute; try again when it is done"
+            )
+        }
+        Some(ErrorCode::CannotOpen) => {
+            fault!(NotFound, "{message}; check the path in the connection's URL, and its permissions")
+        }
+        Some(ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => {
+            fault!(Denied, "{message}; check the permissions of the file and its folder")
+        }
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+            fault!(BadFile, "{message}; check the path in the connection's URL")
+        }
+        Some(ErrorCode::ConstraintViolation | ErrorCode::TypeMismatch | ErrorCode::TooBig) => {
+            fault!(BadValue, "{message}; correct the data in a map or at the source")
+        }
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
+            fault!(Storage, "{message}; check the disk")
+        }
+        _ if message.starts_with("no such table") => fault!(NotFound, "{message}; check the name"),
+        _ => fault!(BadSql, "SQLite says: {message}; correct the step"),
+    }
+}

@@ -1,0 +1,46 @@
+//! The token with which an agent joins.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use rowferry_types::{Code, OrFault, Result, fault, random_hex};
+use serde::{Deserialize, Serialize};
+
+use crate::Fingerprint;
+
+/// Also the token's format version.
+const PREFIX: &str = "rf1_";
+
+/// Has no `Debug`, so that its secret cannot reach a log.
+#[derive(Serialize, Deserialize)]
+pub struct Invite {
+    pub coordinator: String,
+    pub authority: Fingerprint,
+    pub secret: String,
+}
+
+impl Invite {
+    pub fn new(coordinator: &str, authority: &Fingerprint) -> Self {
+        Self { coordinator: coordinator.to_owned(), authority: authority.clone(), secret: random_hex::<24>() }
+    }
+
+    /// What the coordinator stores in place of the secret.
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.secret)
+    }
+
+    pub fn token(&self) -> Result<String> {
+        let json = serde_json::to_vec(self).or_fault(Code::Internal, "write an invite")?;
+        Ok(format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(json)))
+    }
+
+    pub fn from_token(token: &str) -> Result<Self> {
+        let read =
+            || serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.trim().strip_prefix(PREFIX)?).ok()?).ok();
+        read().ok_or_else(|| {
+            fault!(
+                BadUsage,
+                "the invite is not a whole token; copy all that `rowferry agents invite NAME` printed"
+            )
+        })
+    }
+}

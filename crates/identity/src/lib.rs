@@ -1,0 +1,25 @@
+//! Who is who: the coordinator's certificate authority, invites, and stored credentials.
+//!
+//! - An agent's private key is made on its own host and never leaves it.
+//! - The authority alone decides a certificate's name and role; a request gives only its key.
+//! - Files with keys are written whole or not at all, readable by their owner only.
+
+mod authority;
+mod credentials;
+mod fingerprint;
+mod invite;
+mod peer;
+mod pinned;
+
+pub use authority::{Authority, SERVER_NAME};
+pub use credentials::{AgentKey, Credentials, Profile};
+pub use fingerprint::Fingerprint;
+pub use invite::Invite;
+pub use peer::Peer;
+pub use pinned::pinned_verifier;
+
+/// Chooses the one TLS provider. Call it first thing in `main`.
+pub fn install_crypto() {
+    // It fails only if a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+}

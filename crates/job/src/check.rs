@@ -1,0 +1,332 @@
+//! From a job file to a plan: names, inputs, order and SQL syntax.
+
+use std::collections::HashSet;
+
+use indexmap::IndexMap;
+use rowferry_types::{AgentName, check_name, suggest};
+use serde_saphyr::{Location, Spanned};
+
+use crate::syntax::{JobFile, StepEntry, Text, Versioned};
+use crate::yaml::{self, JobError, at, parse_duration};
+use crate::{
+    Action, Destination, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind,
+    TableName, Transfer, sql,
+};
+
+type Checked<T> = Result<T, JobError>;
+
+impl Job {
+    pub fn parse(text: &str) -> Checked<Self> {
+        if let Some(version) = yaml::parse::<Versioned>(text)?.version.filter(|version| version.value != 1) {
+            let message = "this build reads job files of version 1; upgrade rowferry, or set `version: 1`";
+            return Err(JobError::new(version.referenced, message));
+        }
+        let file: JobFile = yaml::parse(text)?;
+        at(&file.name, check_name("job", &file.name.value))?;
+        if file.steps.is_empty() {
+            return Err(JobError::new(file.name.referenced, "the job has no steps; add a `transfer`"));
+        }
+        let mut planner = Planner::default();
+        file.steps.iter().try_for_each(|entry| planner.add(&entry.value, entry.referenced))?;
+        Ok(Self { name: file.name.value, steps: planner.steps })
+    }
+}
+
+#[derive(Default)]
+struct Planner {
+    steps: Vec<Step>,
+    /// The default input.
+    last: Option<usize>,
+}
+
+impl Planner {
+    fn add(&mut self, entry: &StepEntry, place: Location) -> Checked<()> {
+        let (kind, name) = match (&entry.transfer, &entry.map, &entry.load) {
+            (Some(name), None, None) => (StepKind::Transfer, name),
+            (None, Some(name), None) => (StepKind::Map, name),
+            (None, None, Some(name)) => (StepKind::Load, name),
+            _ => {
+                let message =
+                    "a step has exactly one of `transfer`, `map` and `load`; start each step with `- `";
+                return Err(JobError::new(place, message));
+            }
+        };
+        if let Some((key, place)) = entry.foreign_key(kind) {
+            return Err(JobError::new(place, format!("a {} does not take `{key}`; remove it", kind.name())));
+        }
+        self.check_new(name)?;
+        let (action, inputs) = match kind {
+            StepKind::Transfer => (Action::Transfer(transfer(entry, name)?), Vec::new()),
+            StepKind::Map => self.map(entry, name)?,
+            StepKind::Load => (Action::Load(load(entry, name)?), vec![self.default_input(entry, name)?]),
+        };
+        let mut needs: Vec<usize> = inputs.iter().map(|input| input.step).collect();
+        for earlier in entry.after.iter().flat_map(|after| &after.value) {
+            needs.push(self.earlier_step(earlier)?);
+        }
+        needs.sort_unstable();
+        needs.dedup();
+        let agent = match &entry.agent {
+            Some(agent) => at(agent, agent.value.parse())?,
+            None => AgentName::local(),
+        };
+        if kind != StepKind::Load && value(&entry.set_last).unwrap_or(true) {
+            self.last = Some(self.steps.len());
+        }
+        self.steps.push(Step {
+            name: name.value.clone(),
+            agent,
+            inputs,
+            needs,
+            policy: policy(entry)?,
+            action,
+        });
+        Ok(())
+    }
+
+    fn check_new(&self, name: &Text) -> Checked<()> {
+        at(name, check_name("step", &name.value))?;
+        if self.steps.iter().any(|step| step.name == name.value) {
+            let message = format!(
+                "two steps are named `{}`; rename one (a load's `table` keeps its target's name)",
+                name.value
+            );
+            return Err(JobError::new(name.referenced, message));
+        }
+        Ok(())
+    }
+
+    fn earlier_step(&self, name: &Text) -> Checked<usize> {
+        self.steps.iter().position(|step| step.name == name.value).ok_or_else(|| {
+            let fix = suggest(&name.value, self.steps.iter().map(|step| &step.name));
+            JobError::new(name.referenced, format!("no step above this one is named `{}`; {fix}", name.value))
+        })
+    }
+
+    fn work_table(&self, name: &str, place: Location) -> Checked<usize> {
+        let tables = self.steps.iter().enumerate().filter(|(_, step)| step.action.kind() != StepKind::Load);
+        tables.clone().find(|(_, step)| step.name == name).map(|(index, _)| index).ok_or_else(|| {
+            let fix = suggest(name, tables.map(|(_, step)| &step.name));
+            JobError::new(place, format!("no transfer or map above this step is named `{name}`; {fix}"))
+        })
+    }
+
+    fn default_input(&self, entry: &StepEntry, name: &Text) -> Checked<Input> {
+        let step = match &entry.input {
+            Some(input) if input.value != LAST => self.work_table(&input.value, input.referenced)?,
+            _ => self.last.ok_or_else(|| {
+                JobError::new(
+                    name.referenced,
+                    "this step has no input; put a transfer above it, or set `input`",
+                )
+            })?,
+        };
+        Ok(Input { name: LAST.into(), step })
+    }
+
+    fn map(&self, entry: &StepEntry, name: &Text) -> Checked<(Action, Vec<Input>)> {
+        let shapes = entry.set.is_some() || entry.filter.is_some();
+        match &entry.sql {
+            Some(query) if !shapes => {
+                let input = |table: String| match table.as_str() {
+                    LAST => self.default_input(entry, name),
+                    _ => Ok(Input { step: self.work_table(&table, query.referenced)?, name: table }),
+                };
+                if entry.input.is_some() {
+                    self.default_input(entry, name)?;
+                }
+                let inputs = at(query, sql::tables_read(&query.value))?.into_iter().map(input);
+                Ok((Action::Map(Map::Sql(query.value.clone())), inputs.collect::<Checked<_>>()?))
+            }
+            None if shapes => {
+                let mut set = IndexMap::new();
+                for (column, expression) in entry.set.iter().flat_map(|set| &set.value) {
+                    at(expression, sql::expression(&expression.value))?;
+                    set.insert(column.clone(), expression.value.clone());
+                }
+                let map = Map::Shape { set, filter: filter(entry)? };
+                Ok((Action::Map(map), vec![self.default_input(entry, name)?]))
+            }
+            _ => Err(JobError::new(
+                name.referenced,
+                "a map has either `sql`, or `set` and `where`; give it one of the two",
+            )),
+        }
+    }
+}
+
+fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
+    let origin = match (&entry.table, &entry.query, &entry.files) {
+        (Some(table), None, None) => Origin::Table(table_name(table)?),
+        (None, Some(query), None) => Origin::Query(query.value.clone()),
+        (None, None, Some(files)) => Origin::Files(files.value.clone()),
+        _ => {
+            let message = "a transfer reads exactly one of `table`, `query` and `files`; give it one";
+            return Err(JobError::new(name.referenced, message));
+        }
+    };
+    let (format, options) = file_settings(entry, entry.files.as_ref())?;
+    Ok(Transfer {
+        connection: connection(entry.from.as_ref(), "from", name)?,
+        origin,
+        columns: column_list(&entry.columns)?,
+        filter: filter(entry)?,
+        types: value(&entry.types).unwrap_or_default(),
+        format,
+        options,
+    })
+}
+
+fn load(entry: &StepEntry, name: &Text) -> Checked<Load> {
+    let destination = match (&entry.table, &entry.file) {
+        (table, None) => Destination::Table(table_name(table.as_ref().unwrap_or(name))?),
+        (None, Some(file)) => Destination::File(file.value.clone()),
+        (Some(_), Some(file)) => {
+            return Err(JobError::new(
+                file.referenced,
+                "a load writes `table` or `file`, not both; remove one",
+            ));
+        }
+    };
+    let (format, options) = file_settings(entry, entry.file.as_ref())?;
+    Ok(Load {
+        connection: connection(entry.to.as_ref(), "to", name)?,
+        destination,
+        load_type: value(&entry.load_type).ok_or_else(|| {
+            JobError::new(name.referenced, "this load has no `type`; add `type: insert` or `type: replace`")
+        })?,
+        key: column_list(&entry.key)?,
+        allow_empty: value(&entry.allow_empty).unwrap_or(false),
+        require_empty: value(&entry.require_empty).unwrap_or(false),
+        format,
+        options,
+    })
+}
+
+fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
+    key.as_ref().map(|key| key.value.clone())
+}
+
+fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
+    let named = named.ok_or_else(|| {
+        JobError::new(step.referenced, format!("this step has no `{key}`; add it with a connection's name"))
+    })?;
+    if named.value.contains("://") {
+        let message =
+            "jobs name connections and hold no URLs; declare it in connections.yaml and put its name here";
+        return Err(JobError::new(named.referenced, message));
+    }
+    at(named, check_name("connection", &named.value))?;
+    Ok(named.value.clone())
+}
+
+fn table_name(table: &Text) -> Checked<String> {
+    at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
+}
+
+fn filter(entry: &StepEntry) -> Checked<Option<String>> {
+    let Some(filter) = &entry.filter else { return Ok(None) };
+
+    at(filter, sql::expression(&filter.value)).map(|_| Some(filter.value.clone()))
+}
+
+fn column_list(list: &Option<Spanned<Vec<Text>>>) -> Checked<Vec<String>> {
+    let Some(list) = list else { return Ok(Vec::new()) };
+    if list.value.is_empty() {
+        return Err(JobError::new(list.referenced, "the list is empty; name a column, or remove the key"));
+    }
+    let mut seen = HashSet::new();
+    if let Some(again) = list.value.iter().find(|column| !seen.insert(&column.value)) {
+        return Err(JobError::new(
+            again.referenced,
+            format!("`{}` is listed twice; remove one", again.value),
+        ));
+    }
+    Ok(list.value.iter().map(|column| column.value.clone()).collect())
+}
+
+fn file_settings(entry: &StepEntry, path: Option<&Text>) -> Checked<(Option<Format>, Options)> {
+    let Some(path) = path else {
+        let stray = entry
+            .format
+            .as_ref()
+            .map(|key| key.referenced)
+            .or(entry.options.as_ref().map(|key| key.referenced));
+        return match stray {
+            Some(place) => {
+                Err(JobError::new(place, "`format` and `options` apply to files only; remove this key"))
+            }
+            None => Ok((None, Options::default())),
+        };
+    };
+    let format = at(path, Format::choose(value(&entry.format), &path.value))?;
+    let mut options = Options::default();
+    for (key, setting) in entry.options.iter().flat_map(|options| &options.value) {
+        at(setting, format.check_option(key, &setting.value))?;
+        options.0.insert(key.clone(), setting.value.clone());
+    }
+    Ok((value(&entry.format), options))
+}
+
+fn policy(entry: &StepEntry) -> Checked<Policy> {
+    let default = Policy::default();
+    let length = |key: &Option<Text>, default| {
+        key.as_ref().map_or(Ok(default), |key| at(key, parse_duration(&key.value)))
+    };
+    let timeout = length(&entry.timeout, default.timeout)?;
+    let wait = length(&entry.wait, default.wait)?.min(timeout);
+    Ok(Policy { retries: value(&entry.retries).unwrap_or(default.retries), timeout, wait })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: &str = "name: j\nsteps:\n  - transfer: a\n    from: shop\n    table: t\n";
+
+    #[test]
+    fn inputs_follow_the_last_table_unless_a_step_says_otherwise() {
+        let job = Job::parse(&format!(
+            "{START}  - {{ transfer: b, from: shop, table: u, set_last: false }}
+  - {{ map: c, sql: 'with x as (select * from b) select * from x, _last_' }}
+  - {{ load: d, to: w, type: insert }}
+  - {{ load: e, to: w, type: insert, after: [d] }}
+  - {{ map: f, input: b, where: id > 0 }}"
+        ))
+        .unwrap();
+        let needs: Vec<_> = job.steps.iter().map(|step| step.needs.clone()).collect();
+        assert_eq!(needs, [vec![], vec![], vec![0, 1], vec![2], vec![2, 3], vec![1]]);
+    }
+
+    #[test]
+    fn errors_point_at_the_line_and_say_what_to_do() {
+        for (rest, line, words) in [
+            ("    colums: [a]", 6, "did you mean `columns`?"),
+            ("    columns: a", 6, "must be a list"),
+            ("    to: w", 6, "a transfer does not take `to`"),
+            ("    where: id >", 6, "cannot parse"),
+            ("    where: id in (select 1 from secret)", 6, "subquery"),
+            ("    timeout: soon", 6, "like `30s`"),
+            ("    types: { a: biggint }", 6, "did you mean `bigint`?"),
+            ("  - map: a\n    where: x", 6, "two steps are named `a`"),
+            ("  - map: m\n    sql: select * from b", 7, "above this step is named `b`"),
+            ("  - map: m\n    sql: copy a to '/tmp/x'", 7, "one SELECT"),
+            ("  - load: l\n    to: w", 6, "no `type`"),
+            ("  - load: l\n    to: w\n    type: replce", 8, "did you mean `replace`?"),
+            ("  - load: l\n    to: w\n    type: insert\n    after: [later]", 9, "no step above"),
+            ("  - load: l\n    to: w\n    type: insert\n    file: x.doc", 9, "set `format`"),
+            ("  - load: l\n    to: w\n    file: x.csv\n    options: { delimeter: ';' }", 9, "`delimiter`?"),
+            ("version: 2\nnovelty: 1", 6, "upgrade rowferry"),
+        ] {
+            let error = Job::parse(&format!("{START}{rest}\n")).unwrap_err();
+            assert!(error.message.contains(words) && error.line == line, "{rest}: {error:?}");
+        }
+    }
+
+    #[test]
+    fn a_url_in_a_job_is_refused_without_showing_its_password() {
+        let text = START.replace("shop", "postgres://me:hunter2@db/shop");
+        let message = Job::parse(&text).unwrap_err().in_file("job.yaml", &text).message;
+        assert!(message.starts_with("job.yaml:4:") && message.contains("me:***@db"), "{message}");
+    }
+}

@@ -1,0 +1,266 @@
+//! The connections that a host declares, and what it permits on each.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use indexmap::IndexMap;
+use rowferry_types::{Code, OrFault, Result, check_name, fault, suggest};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+
+use crate::variables::expand;
+use crate::{Action, Destination, Options, Origin, read_settings};
+
+#[derive(Debug)]
+pub struct Connection {
+    pub name: String,
+    pub place: Place,
+    pub writable: bool,
+    pub allow_sql: bool,
+    pub allowed: Allowed,
+    pub options: Options,
+    /// Where relative paths inside the URL start.
+    pub base: PathBuf,
+}
+
+#[derive(Debug)]
+pub enum Place {
+    Postgres(SecretString),
+    Sqlite(PathBuf),
+    Folder(PathBuf),
+}
+
+/// The tables or files that steps may touch.
+#[derive(Clone, Debug, Default)]
+pub struct Allowed(Option<GlobSet>);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    url: SecretString,
+    #[serde(default)]
+    writable: bool,
+    #[serde(default)]
+    allow_sql: bool,
+    // Not an `Option` to serde: `allow:` with nothing after it must not read as "everything".
+    #[serde(default, deserialize_with = "patterns")]
+    allow: Option<Vec<String>>,
+    #[serde(default)]
+    options: Options,
+}
+
+fn patterns<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
+    Vec::deserialize(input).map(Some)
+}
+
+/// A connection that cannot be set up, for lack of a variable say, fails only the steps that use it.
+#[derive(Debug, Default)]
+pub struct Connections {
+    file: Option<PathBuf>,
+    by_name: IndexMap<String, Result<Arc<Connection>>>,
+}
+
+impl Connections {
+    pub fn read(file: &Path) -> Result<Self> {
+        let entries: Option<IndexMap<String, Entry>> = read_settings(file)?;
+        let file = std::path::absolute(file).or_fault(Code::BadConfig, "find the connections file")?;
+        let base = file.parent().unwrap_or(Path::new("/"));
+        let mut by_name = IndexMap::new();
+        for (name, entry) in entries.unwrap_or_default() {
+            check_name("connection", &name)
+                .map_err(|fault| fault!(BadConfig, "{}: {fault}", file.display()))?;
+            let connection =
+                entry.resolve(&name, base).map_err(|fault| fault.within(format_args!("connection `{name}`")));
+            by_name.insert(name, connection.map(Arc::new));
+        }
+        Ok(Self { file: Some(file), by_name })
+    }
+
+    /// Reads `file` if it exists; a host without it can still run maps.
+    pub fn read_if_present(file: &Path) -> Result<Self> {
+        if file.exists() {
+            Self::read(file)
+        } else {
+            Ok(Self { file: Some(file.to_owned()), ..Self::default() })
+        }
+    }
+
+    pub fn add(&mut self, connection: Connection) {
+        self.by_name.insert(connection.name.clone(), Ok(Arc::new(connection)));
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<Connection>> {
+        self.by_name.get(name).cloned().unwrap_or_else(|| {
+            let file = self.file.as_deref().unwrap_or(Path::new("connections.yaml")).display();
+            let others = if self.by_name.is_empty() {
+                String::new()
+            } else {
+                format!(", or {}", suggest(name, self.by_name.keys()))
+            };
+            Err(fault!(BadConfig, "this host has no connection `{name}`; declare it in {file}{others}"))
+        })
+    }
+
+    /// Why each unusable connection is so.
+    pub fn faults(&self) -> impl Iterator<Item = &rowferry_types::Fault> {
+        self.by_name.values().filter_map(|connection| connection.as_ref().err())
+    }
+
+    /// Checks what can be known without connecting: that the step's connection exists, is of the
+    /// right kind, and permits it.
+    pub fn check(&self, action: &Action) -> Result<()> {
+        match action {
+            Action::Transfer(transfer) => self.get(&transfer.connection)?.check_read(&transfer.origin),
+            Action::Load(load) => self.get(&load.connection)?.check_write(&load.destination),
+            Action::Map(_) => Ok(()),
+        }
+    }
+}
+
+impl Entry {
+    fn resolve(self, name: &str, base: &Path) -> Result<Connection> {
+        let fill = |value: &String| expand(value, base, |name| std::env::var(name).ok());
+        self.options.check_keys()?;
+        let options = self.options.0.iter().map(|(key, value)| Ok((key.clone(), fill(value)?)));
+        let allow =
+            self.allow.map(|patterns| patterns.iter().map(fill).collect::<Result<Vec<_>>>()).transpose()?;
+        Ok(Connection {
+            writable: self.writable,
+            allow_sql: self.allow_sql,
+            allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
+            options: Options(options.collect::<Result<_>>()?),
+            ..Connection::new(name, Place::parse(self.url.expose_secret(), base)?, base)
+        })
+    }
+}
+
+impl Place {
+    /// Reads a URL or a folder's path, with its variables.
+    pub fn parse(url: &str, base: &Path) -> Result<Self> {
+        let url = expand(url, base, |name| std::env::var(name).ok())?;
+        match url.split_once("://") {
+            Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(url.into())),
+            Some(("sqlite", path)) if !path.is_empty() => Ok(Self::Sqlite(base.join(path))),
+            // A mistyped URL would otherwise show up, password and all, as a missing folder.
+            None if !(url.contains("password=") || url.contains(':') && url.contains('@')) => {
+                Ok(Self::Folder(base.join(url)))
+            }
+            _ => Err(fault!(
+                BadConfig,
+                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, sqlite://PATH, or a path"
+            )),
+        }
+    }
+}
+
+impl Connection {
+    /// A connection that permits reading tables or files, and no more.
+    pub fn new(name: &str, place: Place, base: &Path) -> Self {
+        Self {
+            name: name.to_owned(),
+            place,
+            writable: false,
+            allow_sql: false,
+            allowed: Allowed::default(),
+            options: Options::default(),
+            base: base.to_owned(),
+        }
+    }
+
+    pub fn check_read(&self, origin: &Origin) -> Result<()> {
+        let name = &self.name;
+        match (origin, matches!(self.place, Place::Folder(_))) {
+            (Origin::Files(_), false) => {
+                Err(fault!(BadJob, "connection `{name}` is a database; read it with `table` or `query`"))
+            }
+            (Origin::Table(_) | Origin::Query(_), true) => {
+                Err(fault!(BadJob, "connection `{name}` is a folder; read it with `files`"))
+            }
+            (Origin::Query(_), _) if !self.allow_sql => Err(fault!(
+                Denied,
+                "connection `{name}` does not permit `query`; use `table`, or set `allow_sql: true` on the connection"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_write(&self, destination: &Destination) -> Result<()> {
+        let name = &self.name;
+        match (destination, matches!(self.place, Place::Folder(_))) {
+            _ if !self.writable => {
+                Err(fault!(Denied, "connection `{name}` is read-only; set `writable: true` on it"))
+            }
+            (Destination::File(_), false) => {
+                Err(fault!(BadJob, "connection `{name}` is a database; write it with `table`"))
+            }
+            (Destination::Table(_), true) => {
+                Err(fault!(BadJob, "connection `{name}` is a folder; write it with `file`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a table or file against `allow`. It passes under any of its `names`; the first is shown.
+    pub fn check_allowed(&self, names: &[&str]) -> Result<()> {
+        if self.allowed.0.as_ref().is_none_or(|patterns| names.iter().any(|name| patterns.is_match(name))) {
+            return Ok(());
+        }
+        let shown = names.first().unwrap_or(&"");
+        Err(fault!(
+            Denied,
+            "connection `{}` does not permit `{shown}`; add it to the connection's `allow` list",
+            self.name
+        ))
+    }
+}
+
+impl Allowed {
+    fn only(patterns: &[String]) -> Result<Self> {
+        let mut set = GlobSetBuilder::new();
+        for pattern in patterns {
+            set.add(
+                GlobBuilder::new(pattern)
+                    .literal_separator(true)
+                    .build()
+                    .or_fault(Code::BadConfig, "read `allow`")?,
+            );
+        }
+        Ok(Self(Some(set.build().or_fault(Code::BadConfig, "read `allow`")?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Connections> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Connections::read(file.path())
+    }
+
+    #[test]
+    fn no_mistake_in_the_file_shows_a_password() {
+        for text in [
+            "a:\n  url: postgres://me:hunter2@h/d\n  writeable: true",
+            "a: postgres://me:hunter2@h/d",
+            "a:\n  url: postgres:/me:hunter2@h/d",
+            "a:\n  url: oracle://me:hunter2@h/d",
+            "a:\n  url: host=h password=hunter2",
+            "a:\n  url: \"postgres://me:hunter2@h/d\n",
+            "a:\n  url:postgres://me:hunter2@h/d\n  writable: true",
+            "a: { url: x, writable: 'postgres://me:hunter2@h/d' }",
+        ] {
+            let fault = read(text).and_then(|connections| connections.get("a")).unwrap_err();
+            assert!(fault.code == Code::BadConfig && !fault.message.contains("hunter2"), "{text}: {fault}");
+        }
+    }
+
+    #[test]
+    fn an_empty_allow_list_permits_nothing() {
+        for text in ["a:\n  url: x\n  allow: []", "a:\n  url: x\n  allow:\n"] {
+            assert!(read(text).and_then(|all| all.get("a")?.check_allowed(&["t"])).is_err(), "{text}");
+        }
+    }
+}

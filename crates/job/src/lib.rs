@@ -1,0 +1,24 @@
+//! Job files and connection files, read into a checked plan without touching a server.
+//!
+//! - A [`Job`] has no cycles: a step needs only steps that stand before it.
+//! - Every error in a job file points at its line. Errors in other files never quote the file,
+//!   because it may hold a secret.
+
+mod check;
+mod connections;
+mod format;
+mod plan;
+pub mod sql;
+mod syntax;
+mod table_name;
+mod variables;
+mod yaml;
+
+pub use connections::{Allowed, Connection, Connections, Place};
+pub use format::{Format, Options};
+pub use plan::{
+    Action, Destination, FEATURES, Input, Job, LAST, Load, LoadType, Map, Origin, Policy, Step, StepKind,
+    Transfer,
+};
+pub use table_name::TableName;
+pub use yaml::{JobError, parse_duration, read_settings, read_text};

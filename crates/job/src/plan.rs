@@ -1,0 +1,179 @@
+//! A checked job, with every default filled in.
+
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use rowferry_types::{AgentName, SqlType};
+use serde::{Deserialize, Serialize};
+
+use crate::{Format, Options};
+
+/// A map's name for its default input.
+pub const LAST: &str = "_last_";
+
+/// What this build's agent can do. A step that uses anything added after the first release must
+/// name a new feature in [`Action::features`], because an older agent would drop it unseen.
+pub const FEATURES: &[&str] = &["transfer", "map", "load.insert", "load.replace"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Job {
+    pub name: String,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub name: String,
+    pub agent: AgentName,
+    pub inputs: Vec<Input>,
+    /// The positions of the steps that must succeed first: the inputs and `after`.
+    pub needs: Vec<usize>,
+    pub policy: Policy,
+    pub action: Action,
+}
+
+/// A work table that a step reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Input {
+    /// What the step calls it.
+    pub name: String,
+    /// The position of the step that makes it.
+    pub step: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    /// Further attempts after a transient fault.
+    pub retries: u32,
+    /// For the whole step, from when its inputs are ready.
+    pub timeout: Duration,
+    /// How long the step's agent may stay offline.
+    pub wait: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { retries: 3, timeout: Duration::from_hours(24), wait: Duration::from_mins(5) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Transfer(Transfer),
+    Map(Map),
+    Load(Load),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepKind {
+    Transfer,
+    Map,
+    Load,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Transfer {
+    pub connection: String,
+    pub origin: Origin,
+    /// Empty for all.
+    pub columns: Vec<String>,
+    pub filter: Option<String>,
+    pub types: IndexMap<String, SqlType>,
+    pub format: Option<Format>,
+    pub options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Table(String),
+    Query(String),
+    Files(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Map {
+    Sql(String),
+    /// Keeps the rows that pass `filter`, then adds or replaces columns. Both see the input's values.
+    Shape {
+        set: IndexMap<String, String>,
+        filter: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Load {
+    pub connection: String,
+    pub destination: Destination,
+    pub load_type: LoadType,
+    /// Empty for the input's key.
+    pub key: Vec<String>,
+    pub allow_empty: bool,
+    pub require_empty: bool,
+    pub format: Option<Format>,
+    pub options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Table(String),
+    File(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoadType {
+    Insert,
+    Replace,
+}
+
+impl StepKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Transfer => "transfer",
+            Self::Map => "map",
+            Self::Load => "load",
+        }
+    }
+}
+
+impl Action {
+    pub fn kind(&self) -> StepKind {
+        match self {
+            Self::Transfer(_) => StepKind::Transfer,
+            Self::Map(_) => StepKind::Map,
+            Self::Load(_) => StepKind::Load,
+        }
+    }
+
+    pub fn connection(&self) -> Option<&str> {
+        match self {
+            Self::Transfer(Transfer { connection, .. }) | Self::Load(Load { connection, .. }) => {
+                Some(connection)
+            }
+            Self::Map(_) => None,
+        }
+    }
+
+    /// The table or file that the step reads or writes, for its receipt.
+    pub fn table(&self) -> Option<&str> {
+        match self {
+            Self::Transfer(Transfer { origin: Origin::Table(name) | Origin::Files(name), .. })
+            | Self::Load(Load { destination: Destination::Table(name) | Destination::File(name), .. }) => {
+                Some(name)
+            }
+            Self::Transfer(_) | Self::Map(_) => None,
+        }
+    }
+
+    /// What an agent must be able to do to be given this step.
+    pub fn features(&self) -> Vec<String> {
+        let feature = match self {
+            Self::Transfer(_) => "transfer",
+            Self::Map(_) => "map",
+            Self::Load(Load { load_type: LoadType::Insert, .. }) => "load.insert",
+            Self::Load(Load { load_type: LoadType::Replace, .. }) => "load.replace",
+        };
+        vec![feature.to_owned()]
+    }
+}

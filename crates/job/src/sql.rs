@@ -1,0 +1,143 @@
+//! The syntax of rowferry's SQL. Names and types are checked where the step runs.
+
+use std::ops::ControlFlow;
+
+use rowferry_types::{Fault, Result, fault};
+use sqlparser::ast::{Expr, Query, Select, Statement, TableFactor, Visit, Visitor, visit_expressions};
+use sqlparser::dialect::GenericDialect;
+use sqlparser::parser::{Parser, ParserError};
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+/// Functions that make a table out of their arguments alone.
+const TABLE_FUNCTIONS: [&str; 2] = ["generate_series", "range"];
+
+fn unparsable(error: ParserError) -> Fault {
+    let cause = error.to_string();
+    fault!(BadSql, "cannot parse the SQL: {}", cause.trim_start_matches("sql parser error: "))
+}
+
+/// One expression with nothing after it.
+pub fn expression(text: &str) -> Result<Expr> {
+    let mut parser = Parser::new(&GenericDialect).try_with_sql(text).map_err(unparsable)?;
+    let expression = parser.parse_expr().map_err(unparsable)?;
+    parser.expect_token(&Token::EOF).map_err(unparsable)?;
+    let subquery = |inner: &Expr| match inner {
+        Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. } => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    if visit_expressions(&expression, subquery).is_break() {
+        return Err(fault!(BadSql, "`set` and `where` cannot hold a subquery; use a map with `sql`"));
+    }
+    Ok(expression)
+}
+
+/// Every word of `text` that could name a column.
+pub fn words(text: &str) -> Vec<String> {
+    let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
+    tokens
+        .into_iter()
+        .filter_map(|token| if let Token::Word(word) = token { Some(word.value) } else { None })
+        .collect()
+}
+
+/// The work tables that a map's query reads, each once.
+pub fn tables_read(text: &str) -> Result<Vec<String>> {
+    let statements = Parser::parse_sql(&GenericDialect, text).map_err(unparsable)?;
+    let [Statement::Query(query)] = statements.as_slice() else { return Err(not_a_select()) };
+    let mut finder = TableFinder::default();
+    match query.visit(&mut finder) {
+        ControlFlow::Break(fault) => Err(fault),
+        ControlFlow::Continue(()) => Ok(finder.tables),
+    }
+}
+
+fn not_a_select() -> Fault {
+    fault!(BadSql, "a map's `sql` is one SELECT; use a load to write its result")
+}
+
+#[derive(Default)]
+struct TableFinder {
+    tables: Vec<String>,
+    /// For each enclosing query, the names that its WITH has defined so far.
+    scopes: Vec<Scope>,
+}
+
+struct Scope {
+    names: Vec<String>,
+    visible: usize,
+}
+
+impl Visitor for TableFinder {
+    type Break = Fault;
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Fault> {
+        let names: Vec<_> = query
+            .with
+            .iter()
+            .flat_map(|with| &with.cte_tables)
+            .map(|cte| cte.alias.name.value.clone())
+            .collect();
+        let recursive = query.with.as_ref().is_some_and(|with| with.recursive);
+        self.scopes.push(Scope { visible: if recursive { names.len() } else { 0 }, names });
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &Query) -> ControlFlow<Fault> {
+        self.scopes.pop();
+        // The definitions of a WITH are the first queries inside their parent, in order.
+        if let Some(parent) = self.scopes.last_mut() {
+            parent.visible = parent.names.len().min(parent.visible + 1);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_statement(&mut self, _: &Statement) -> ControlFlow<Fault> {
+        ControlFlow::Break(not_a_select())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Fault> {
+        if select.into.is_some() { ControlFlow::Break(not_a_select()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<Fault> {
+        let TableFactor::Table { name, args, .. } = factor else { return ControlFlow::Continue(()) };
+        let table = match name.0.as_slice() {
+            [only] => only.as_ident().map_or_else(|| name.to_string(), |ident| ident.value.clone()),
+            _ => {
+                let fault =
+                    fault!(BadSql, "a map reads work tables, not `{name}`; use the name of a step above it");
+                return ControlFlow::Break(fault);
+            }
+        };
+        let generated = args.is_some() && TABLE_FUNCTIONS.contains(&table.as_str());
+        let defined = self.scopes.iter().any(|scope| scope.names[..scope.visible].contains(&table));
+        if !generated && !defined && !self.tables.contains(&table) {
+            self.tables.push(table);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_with_name_hides_a_work_table_only_after_its_definition() {
+        let tables =
+            tables_read("with a as (select * from a), b as (select * from a) select * from b, \"C\"");
+        assert_eq!(tables.unwrap(), ["a", "C"]);
+        assert_eq!(tables_read("with recursive r as (select * from r, t) select * from r").unwrap(), ["t"]);
+    }
+
+    #[test]
+    fn only_reading_is_allowed() {
+        for text in
+            ["drop table a", "select 1; select 2", "select * into b from a", "create table b as select 1"]
+        {
+            assert_eq!(tables_read(text), Err(not_a_select()), "{text}");
+        }
+        assert!(expression("1 = 1; drop table a").is_err());
+        assert!(expression("true) or (true").is_err());
+    }
+}

@@ -1,0 +1,85 @@
+//! A job file as it is written, with the place of everything that a later check may object to.
+
+use indexmap::IndexMap;
+use rowferry_types::SqlType;
+use serde::Deserialize;
+use serde_saphyr::{Location, Spanned};
+
+use crate::{Format, LoadType, StepKind};
+
+pub(crate) type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct JobFile {
+    #[serde(rename = "version")]
+    _version: Option<u32>,
+    pub name: Text,
+    #[serde(rename = "description")]
+    _description: Option<String>,
+    #[serde(rename = "owner")]
+    _owner: Option<String>,
+    #[serde(rename = "administrator")]
+    _administrator: Option<String>,
+    pub steps: Vec<Spanned<StepEntry>>,
+}
+
+/// Read before the rest, since a newer file may have keys that this build does not know.
+#[derive(Deserialize)]
+pub(crate) struct Versioned {
+    pub version: Option<Spanned<u32>>,
+}
+
+/// Declares each key of a step once, with the kinds of step that take it.
+macro_rules! step_keys {
+    ($($field:ident $key:literal: $type:ty, [$($kind:ident)+];)+) => {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(crate) struct StepEntry {
+            $(#[serde(rename = $key)] pub $field: Option<Spanned<$type>>,)+
+        }
+
+        impl StepEntry {
+            /// The first key that a step of this kind does not take.
+            pub(crate) fn foreign_key(&self, kind: StepKind) -> Option<(&'static str, Location)> {
+                $(if let Some(value) = &self.$field && ![$(StepKind::$kind),+].contains(&kind) {
+                    return Some(($key, value.referenced));
+                })+
+                None
+            }
+        }
+    };
+}
+
+step_keys! {
+    transfer "transfer": String, [Transfer];
+    map "map": String, [Map];
+    load "load": String, [Load];
+    description "description": String, [Transfer Map Load];
+    owner "owner": String, [Transfer Map Load];
+    administrator "administrator": String, [Transfer Map Load];
+    agent "agent": String, [Transfer Map Load];
+    after "after": Vec<Text>, [Transfer Map Load];
+    retries "retries": u32, [Transfer Map Load];
+    timeout "timeout": String, [Transfer Map Load];
+    wait "wait": String, [Transfer Map Load];
+    set_last "set_last": bool, [Transfer Map];
+    input "input": String, [Map Load];
+    from "from": String, [Transfer];
+    table "table": String, [Transfer Load];
+    query "query": String, [Transfer];
+    files "files": String, [Transfer];
+    columns "columns": Vec<Text>, [Transfer];
+    types "types": IndexMap<String, SqlType>, [Transfer];
+    filter "where": String, [Transfer Map];
+    format "format": Format, [Transfer Load];
+    options "options": IndexMap<String, Text>, [Transfer Load];
+    sql "sql": String, [Map];
+    set "set": IndexMap<String, Text>, [Map];
+    to "to": String, [Load];
+    file "file": String, [Load];
+    load_type "type": LoadType, [Load];
+    key "key": Vec<Text>, [Load];
+    allow_empty "allow_empty": bool, [Load];
+    require_empty "require_empty": bool, [Load];
+}

@@ -1,0 +1,80 @@
+//! A table's name as jobs write it: `name` or `schema.name`, in its exact case.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use rowferry_types::{Fault, Result, fault, quote};
+use sqlparser::dialect::PostgreSqlDialect;
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::Token;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableName {
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+impl TableName {
+    /// Another table in the same schema.
+    #[must_use]
+    pub fn sibling(&self, name: &str) -> Self {
+        Self { schema: self.schema.clone(), name: name.to_owned() }
+    }
+
+    /// The name for use in standard SQL.
+    pub fn quoted(&self) -> String {
+        self.schema.iter().chain([&self.name]).map(|part| quote(part)).collect::<Vec<_>>().join(".")
+    }
+}
+
+impl FromStr for TableName {
+    type Err = Fault;
+
+    /// Only a name that holds a dot or starts with a quote mark needs SQL's double quotes.
+    fn from_str(text: &str) -> Result<Self> {
+        let parts = if text.starts_with('"') || text.contains(".\"") {
+            quoted_parts(text).unwrap_or_default()
+        } else {
+            text.split('.').map(str::to_owned).collect()
+        };
+        let usable = parts.iter().all(|part| !part.is_empty() && !part.contains('\0'));
+        match parts.as_slice() {
+            [name] if usable => Ok(Self { schema: None, name: name.clone() }),
+            [schema, name] if usable => Ok(Self { schema: Some(schema.clone()), name: name.clone() }),
+            _ => Err(fault!(
+                BadJob,
+                "`{text}` is not a table name; write `name` or `schema.name`, with double quotes around a part that holds a dot"
+            )),
+        }
+    }
+}
+
+fn quoted_parts(text: &str) -> Option<Vec<String>> {
+    let mut parser = Parser::new(&PostgreSqlDialect {}).try_with_sql(text).ok()?;
+    let name = parser.parse_object_name(false).ok()?;
+    parser.expect_token(&Token::EOF).ok()?;
+    name.0.iter().map(|part| Some(part.as_ident()?.value.clone())).collect()
+}
+
+impl Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.schema {
+            Some(schema) => write!(f, "{schema}.{}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_keep_their_spelling_and_stay_names() {
+        let quoted = |text: &str| text.parse::<TableName>().map(|name| name.quoted());
+        assert_eq!(quoted("Sales.Order Lines").unwrap(), r#""Sales"."Order Lines""#);
+        assert_eq!(quoted(r#"s."a.b""#).unwrap(), r#""s"."a.b""#);
+        assert_eq!(quoted(r#"x"; drop table y"#).unwrap(), r#""x""; drop table y""#);
+        assert!(quoted("a.b.c").is_err() && quoted("").is_err());
+    }
+}

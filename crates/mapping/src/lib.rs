@@ -1,0 +1,88 @@
+//! Maps: SQL over work tables. The only crate that knows DataFusion.
+//!
+//! - A map's SQL reaches its input tables and nothing else: no files, no DDL, no settings.
+//! - Names keep their case, integer arithmetic never wraps, and text that spells a number or a time
+//!   is computed with as one.
+//! - Maps run on threads of their own, within a memory limit; sorts, groups and joins spill.
+
+mod checked;
+mod error;
+mod input;
+mod lineage;
+mod output;
+mod session;
+mod shape;
+
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::{StreamExt, TryStreamExt};
+use rowferry_job::{LAST, Map};
+use rowferry_types::{Code, Flow, OrFault, Result, Rows, fault};
+use tokio::runtime::{Builder, Runtime};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+/// Reads the columns at these positions, which are in ascending order.
+pub type Scan = Arc<dyn Fn(Vec<usize>) -> Result<Flow<RecordBatch>> + Send + Sync>;
+
+/// One input of a map.
+#[derive(Clone)]
+pub struct Table {
+    pub name: String,
+    pub schema: SchemaRef,
+    pub key: Vec<String>,
+    /// The size of all its rows in memory.
+    pub bytes: u64,
+    pub scan: Scan,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mapper {
+    /// For each map's sorts, groups and joins, in bytes.
+    pub memory: usize,
+    pub spill_folder: PathBuf,
+}
+
+/// DataFusion computes inside its futures, which would starve the links of the main runtime.
+static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread().thread_name("map").thread_stack_size(16 << 20).enable_all().build()
+});
+
+impl Mapper {
+    pub async fn run(&self, map: &Map, inputs: Vec<Table>) -> Result<Rows> {
+        let runtime = RUNTIME.as_ref().or_fault(Code::Internal, "start the threads for maps")?;
+        let (mapper, map) = (self.clone(), map.clone());
+        let started = async move {
+            let query = match &map {
+                Map::Sql(sql) => session::Query::over(sql, inputs).await?,
+                Map::Shape { set, filter } => {
+                    shape::query(set.iter().collect(), filter.as_deref(), inputs).await?
+                }
+            };
+            query.start(&mapper).await
+        };
+        AbortOnDropHandle::new(runtime.spawn(started.in_current_span()))
+            .await
+            .or_fault(Code::Internal, "plan the map")?
+    }
+
+    /// Applies `where` to a source that cannot do so itself.
+    pub async fn filter(&self, rows: Rows, condition: &str) -> Result<Rows> {
+        let once = Mutex::new(Some(rows.batches));
+        let scan = move |columns: Vec<usize>| {
+            let batches = once.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
+                fault!(BadSql, "`where` uses a number with no fixed scale; give it one with `types`, such as numeric(20,6)")
+            })?;
+            let project =
+                move |batch: RecordBatch| batch.project(&columns).or_fault(Code::Internal, "pick columns");
+            Ok(batches.and_then(move |batch| std::future::ready(project(batch))).boxed())
+        };
+        let table =
+            Table { name: LAST.into(), schema: rows.schema, key: rows.key, bytes: 0, scan: Arc::new(scan) };
+        self.run(&Map::Shape { set: Default::default(), filter: Some(condition.to_owned()) }, vec![table])
+            .await
+    }
+}

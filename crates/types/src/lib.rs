@@ -1,0 +1,34 @@
+//! What every other crate shares: identifiers, faults, column types and the conversions between them.
+//!
+//! - A conversion gives the same value or names the first row that it cannot convert.
+//! - A fault is classified once, where it happens, and its message holds no value from users' data.
+//! - A [`Flow`] that ends without an error is complete.
+
+mod convert;
+mod counts;
+mod fault;
+mod flow;
+mod ids;
+mod names;
+mod number;
+mod parse;
+mod plain;
+mod render;
+mod slot;
+mod sql_type;
+mod survey;
+mod tags;
+
+pub use convert::{Misfit, convert, convertible};
+pub use counts::{Counts, Meter};
+pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values};
+pub use flow::{BATCH_BYTES, BATCH_ROWS, Flow, Outlet, Rows, batch_bytes, batch_of, blocking, produce};
+pub use ids::{AgentName, Lease, RunId, check_name, random_hex};
+pub use names::{check_distinct, find_column, quote, suggest};
+pub use number::Number;
+pub use plain::{plain_type, to_plain};
+pub use render::to_text;
+pub use slot::{Limit, Slot, fit_batch};
+pub use sql_type::{SqlType, describe, utc_timestamp};
+pub use survey::Survey;
+pub use tags::{Engine, Tags};

@@ -1,0 +1,216 @@
+//! Text to typed values, strictly: nothing is rounded, and no date order or time zone is guessed.
+
+use std::fmt::LowerExp;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray, BooleanArray, PrimitiveArray, StringArray};
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type,
+    Int32Type, Int64Type, Time64MicrosecondType, Time64NanosecondType, TimeUnit, TimestampMicrosecondType,
+    TimestampNanosecondType, UInt8Type, UInt16Type, UInt32Type, UInt64Type,
+};
+use chrono::{NaiveDate, NaiveTime};
+
+use crate::Number;
+use crate::convert::{Misfit, unconvertible};
+
+type Parsed<T> = Result<T, &'static str>;
+
+const NOT_A_NUMBER: &str = "the value is not a number";
+const TOO_LARGE: &str = "the number is too large";
+const TOO_FINE: &str = "the value has more fractional digits than the type keeps";
+const NANOS_A_DAY: i128 = 86_400_000_000_000;
+
+pub(crate) fn from_text(text: &StringArray, to: &DataType) -> Result<ArrayRef, Misfit> {
+    match to {
+        DataType::Boolean => Ok(Arc::new(each::<_, BooleanArray>(text, boolean)?)),
+        DataType::Binary => Ok(Arc::new(each::<_, BinaryArray>(text, binary)?)),
+        DataType::Int8 => primitive::<Int8Type>(text, to, integer),
+        DataType::Int16 => primitive::<Int16Type>(text, to, integer),
+        DataType::Int32 => primitive::<Int32Type>(text, to, integer),
+        DataType::Int64 => primitive::<Int64Type>(text, to, integer),
+        DataType::UInt8 => primitive::<UInt8Type>(text, to, integer),
+        DataType::UInt16 => primitive::<UInt16Type>(text, to, integer),
+        DataType::UInt32 => primitive::<UInt32Type>(text, to, integer),
+        DataType::UInt64 => primitive::<UInt64Type>(text, to, integer),
+        DataType::Float32 => primitive::<Float32Type>(text, to, float),
+        DataType::Float64 => primitive::<Float64Type>(text, to, float),
+        DataType::Decimal128(precision, scale) => {
+            primitive::<Decimal128Type>(text, to, |value| decimal(value, *precision, *scale))
+        }
+        DataType::Date32 => primitive::<Date32Type>(text, to, date),
+        DataType::Time64(TimeUnit::Microsecond) => {
+            primitive::<Time64MicrosecondType>(text, to, |value| in_units(time(value)?, 1000))
+        }
+        DataType::Time64(TimeUnit::Nanosecond) => {
+            primitive::<Time64NanosecondType>(text, to, |value| in_units(time(value)?, 1))
+        }
+        DataType::Timestamp(TimeUnit::Microsecond, zone) => {
+            primitive::<TimestampMicrosecondType>(text, to, |value| {
+                in_units(timestamp(value, zone.is_some())?, 1000)
+            })
+        }
+        DataType::Timestamp(TimeUnit::Nanosecond, zone) => {
+            primitive::<TimestampNanosecondType>(text, to, |value| {
+                in_units(timestamp(value, zone.is_some())?, 1)
+            })
+        }
+        _ => Err(unconvertible(&DataType::Utf8, to)),
+    }
+}
+
+fn each<T, A: FromIterator<Option<T>>>(
+    text: &StringArray,
+    parse: impl Fn(&str) -> Parsed<T>,
+) -> Result<A, Misfit> {
+    let cell = |(row, value): (usize, Option<&str>)| {
+        value.map(|value| parse(value.trim_ascii())).transpose().map_err(|cause| Misfit::new(row, cause))
+    };
+    Ok(text.iter().enumerate().map(cell).collect::<Result<Vec<_>, _>>()?.into_iter().collect())
+}
+
+fn primitive<T: ArrowPrimitiveType>(
+    text: &StringArray,
+    to: &DataType,
+    parse: impl Fn(&str) -> Parsed<T::Native>,
+) -> Result<ArrayRef, Misfit> {
+    let values: Vec<Option<T::Native>> = each(text, parse)?;
+    Ok(Arc::new(values.into_iter().collect::<PrimitiveArray<T>>().with_data_type(to.clone())))
+}
+
+fn boolean(text: &str) -> Parsed<bool> {
+    let among = |words: [&str; 4]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+    if among(["true", "t", "1", "yes"]) {
+        Ok(true)
+    } else if among(["false", "f", "0", "no"]) {
+        Ok(false)
+    } else {
+        Err("the value is not true or false")
+    }
+}
+
+fn binary(text: &str) -> Parsed<Vec<u8>> {
+    text.strip_prefix("\\x")
+        .and_then(|hex| hex::decode(hex).ok())
+        .ok_or("the value is not `\\x` followed by hex digits")
+}
+
+fn integer<T: FromStr + TryFrom<i128>>(text: &str) -> Parsed<T> {
+    text.parse().or_else(|_| decimal(text, 38, 0)?.try_into().map_err(|_| "the number is out of range"))
+}
+
+fn decimal(text: &str, precision: u8, scale: i8) -> Parsed<i128> {
+    let number = Number::parse(text).ok_or(NOT_A_NUMBER)?;
+    if number.fits(precision.into(), scale.into()) {
+        number.scaled(scale).ok_or(TOO_LARGE)
+    } else if number.scale() > scale.into() {
+        Err(TOO_FINE)
+    } else {
+        Err(TOO_LARGE)
+    }
+}
+
+fn float<F: FromStr + LowerExp + Copy + Into<f64>>(text: &str) -> Parsed<F> {
+    let value: F = text.parse().map_err(|_| NOT_A_NUMBER)?;
+    let exact = match Number::parse(text) {
+        Some(number) => number.survives_as(value),
+        None => !text.contains(|c: char| c.is_ascii_digit()),
+    };
+    if exact { Ok(value) } else { Err("the number has more digits than a floating-point type keeps") }
+}
+
+fn in_units(nanos: i128, unit: i128) -> Parsed<i64> {
+    if nanos % unit != 0 {
+        return Err(TOO_FINE);
+    }
+    (nanos / unit).try_into().map_err(|_| "the date is out of range")
+}
+
+fn date(text: &str) -> Parsed<i32> {
+    let nanos = timestamp(text, false)?;
+    if nanos % NANOS_A_DAY != 0 {
+        return Err("the value has a time of day");
+    }
+    (nanos / NANOS_A_DAY).try_into().map_err(|_| "the date is out of range")
+}
+
+fn time(text: &str) -> Parsed<i128> {
+    clock(text).ok_or("the value is not a time like 14:30:00")
+}
+
+fn timestamp(text: &str, zoned: bool) -> Parsed<i128> {
+    let moment =
+        Moment::parse(text).ok_or("the value is not a date like 2025-03-31 or 2025-03-31 14:30:00")?;
+    match (moment.has_offset, zoned) {
+        (true, false) => Err("the value has a time zone and the type has none"),
+        (false, true) => Err("the value has no time zone offset and the type needs one"),
+        _ => Ok(moment.nanos),
+    }
+}
+
+/// An ISO 8601 date, with or without time and offset.
+pub(crate) struct Moment {
+    /// Since 1970, in UTC if there was an offset.
+    pub nanos: i128,
+    pub has_time: bool,
+    pub has_offset: bool,
+}
+
+impl Moment {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (day, rest) = text.split_once([' ', 'T']).map_or((text, None), |(day, rest)| (day, Some(rest)));
+        let midnight =
+            i128::from(calendar(day)?.and_time(NaiveTime::MIN).and_utc().timestamp()) * 1_000_000_000;
+        let Some(rest) = rest else {
+            return Some(Self { nanos: midnight, has_time: false, has_offset: false });
+        };
+        let (time, zone) = rest.split_at(rest.find(['Z', '+', '-']).unwrap_or(rest.len()));
+        let nanos = midnight + clock(time.trim_ascii_end())? - offset(zone)?;
+        Some(Self { nanos, has_time: true, has_offset: !zone.is_empty() })
+    }
+}
+
+fn digits(text: &str, width: usize) -> Option<u32> {
+    (text.len() == width && text.bytes().all(|b| b.is_ascii_digit())).then(|| text.parse().ok())?
+}
+
+fn calendar(text: &str) -> Option<NaiveDate> {
+    let (rest, day) = text.rsplit_once('-')?;
+    let (year, month) = rest.rsplit_once('-')?;
+    // A year of two digits could be a day or a month.
+    let year = if year.starts_with(['+', '-']) && year.len() > 4 {
+        year.parse().ok()?
+    } else {
+        digits(year, 4)?.try_into().ok()?
+    };
+    NaiveDate::from_ymd_opt(year, digits(month, 2)?, digits(day, 2)?)
+}
+
+/// Nanoseconds since midnight, from `14:30`, `14:30:00` or `14:30:00.25`.
+fn clock(text: &str) -> Option<i128> {
+    let (hour, rest) = text.split_once(':')?;
+    let (minute, rest) = rest.split_once(':').unwrap_or((rest, "00"));
+    let (second, fraction) = rest.split_once('.').unwrap_or((rest, ""));
+    let (hour, minute, second) = (digits(hour, 2)?, digits(minute, 2)?, digits(second, 2)?);
+    let nanos = match fraction.trim_end_matches('0') {
+        "" => 0,
+        kept => digits(kept, kept.len())?
+            .checked_mul(10u32.pow(9u32.checked_sub(kept.len().try_into().ok()?)?))?,
+    };
+    (hour < 24 && minute < 60 && second < 60)
+        .then(|| i128::from(hour * 3600 + minute * 60 + second) * 1_000_000_000 + i128::from(nanos))
+}
+
+/// Nanoseconds east of UTC, from nothing, `Z`, `+03`, `+0330` or `+03:30`.
+fn offset(zone: &str) -> Option<i128> {
+    if matches!(zone, "" | "Z") {
+        return Some(0);
+    }
+    let (hours, minutes) = zone.strip_prefix(['+', '-'])?.split_at_checked(2)?;
+    let minutes =
+        if minutes.is_empty() { 0 } else { digits(minutes.strip_prefix(':').unwrap_or(minutes), 2)? };
+    let hours = digits(hours, 2).filter(|hours| *hours < 24 && minutes < 60)?;
+    let nanos = i128::from(hours * 60 + minutes) * 60_000_000_000;
+    Some(if zone.starts_with('-') { -nanos } else { nanos })
+}

@@ -1,0 +1,88 @@
+//! The one spelling of each value as text. [`crate::parse`] reads all of it back.
+
+use std::fmt::{Debug, Display, Write};
+
+use arrow::array::{
+    Array, AsArray, StringArray, StringBuilder, downcast_integer_array, downcast_temporal_array,
+};
+use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, DecimalType, Float32Type, Float64Type};
+
+use crate::convert::{Misfit, unconvertible};
+
+/// Numbers in full, dates and times as ISO 8601 with instants in UTC, binary data as `\x` and hex.
+pub fn to_text(array: &dyn Array) -> Result<StringArray, Misfit> {
+    match array.data_type() {
+        DataType::Utf8 => Ok(array.as_string().clone()),
+        DataType::Null => Ok(StringArray::new_null(array.len())),
+        DataType::Boolean => each(array, |row, out| show(out, array.as_boolean().value(row))),
+        DataType::Float32 => {
+            let values = array.as_primitive::<Float32Type>();
+            each(array, |row, out| float(out, values.value(row)))
+        }
+        DataType::Float64 => {
+            let values = array.as_primitive::<Float64Type>();
+            each(array, |row, out| float(out, values.value(row)))
+        }
+        DataType::Decimal128(..) => decimals::<Decimal128Type>(array),
+        DataType::Decimal256(..) => decimals::<Decimal256Type>(array),
+        DataType::Binary => each(array, |row, out| binary(out, array.as_binary::<i32>().value(row))),
+        DataType::FixedSizeBinary(_) => {
+            each(array, |row, out| binary(out, array.as_fixed_size_binary().value(row)))
+        }
+        kind @ (DataType::Date32 | DataType::Time64(_) | DataType::Timestamp(..)) => {
+            downcast_temporal_array!(
+                array => each(array, |row, out| match kind {
+                    DataType::Date32 => show(out, array.value_as_date(row)?),
+                    DataType::Time64(_) => show(out, array.value_as_time(row)?),
+                    DataType::Timestamp(_, None) => show(out, array.value_as_datetime(row)?),
+                    _ => write!(out, "{}+00:00", array.value_as_datetime(row)?).ok(),
+                }),
+                other => Err(unconvertible(other, &DataType::Utf8)),
+            )
+        }
+        _ => downcast_integer_array!(
+            array => each(array, |row, out| out.write_str(itoa::Buffer::new().format(array.value(row))).ok()),
+            other => Err(unconvertible(other, &DataType::Utf8)),
+        ),
+    }
+}
+
+fn each(
+    array: &dyn Array,
+    write: impl Fn(usize, &mut StringBuilder) -> Option<()>,
+) -> Result<StringArray, Misfit> {
+    let mut out = StringBuilder::with_capacity(array.len(), array.len() * 12);
+    let nulls = array.nulls();
+    for row in 0..array.len() {
+        if nulls.is_some_and(|nulls| nulls.is_null(row)) {
+            out.append_null();
+        } else {
+            write(row, &mut out)
+                .ok_or_else(|| Misfit::new(row, "the value is outside the range of dates and times"))?;
+            out.append_value("");
+        }
+    }
+    Ok(out.finish())
+}
+
+fn show(out: &mut StringBuilder, value: impl Display) -> Option<()> {
+    write!(out, "{value}").ok()
+}
+
+fn float<F: Into<f64> + Debug + Copy>(out: &mut StringBuilder, value: F) -> Option<()> {
+    match value.into() {
+        f64::INFINITY => show(out, "Infinity"),
+        f64::NEG_INFINITY => show(out, "-Infinity"),
+        // `Debug` is the shortest form that reads back the same, with an exponent where it is shorter.
+        _ => write!(out, "{value:?}").ok(),
+    }
+}
+
+fn decimals<T: DecimalType>(array: &dyn Array) -> Result<StringArray, Misfit> {
+    let values = array.as_primitive::<T>();
+    each(array, |row, out| show(out, values.value_as_string(row)))
+}
+
+fn binary(out: &mut StringBuilder, bytes: &[u8]) -> Option<()> {
+    write!(out, "\\x{}", hex::encode(bytes)).ok()
+}

@@ -1,0 +1,13 @@
+//! Work tables: a schema, immutable Parquet segments, and a manifest that seals them.
+//!
+//! - A segment is encoded once. Whoever stores or reads it checks its hash first.
+//! - A manifest is written only when every segment that it lists is durable, and never changes.
+//! - Readers follow the manifest; they never list a folder.
+
+mod manifest;
+mod segment;
+mod store;
+
+pub use manifest::{Contents, Manifest, SegmentInfo};
+pub use segment::{LARGEST_SEGMENT, Segment, decode, encode};
+pub use store::{WorkStore, WorkTables, scan};

@@ -1,0 +1,118 @@
+//! The description that seals a work table.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use rowferry_types::{Code, OrFault, Result, fault};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub contents: Contents,
+    /// An Arrow IPC stream without batches. The store keeps it without reading it.
+    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+    pub schema: Vec<u8>,
+    pub key: Vec<String>,
+    /// Counted by the writer as it read the rows, apart from the segments' own counts.
+    pub rows: u64,
+    pub segments: Vec<SegmentInfo>,
+}
+
+/// Which of the source's rows a work table holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contents {
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SegmentInfo {
+    pub index: u32,
+    pub rows: u64,
+    pub bytes: u64,
+    /// The size of the rows in memory.
+    pub decoded_bytes: u64,
+    #[serde(rename = "blake3", serialize_with = "to_hex", deserialize_with = "from_hex")]
+    pub hash: [u8; 32],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    manifest: T,
+}
+
+impl Manifest {
+    /// The manifest of a whole table, before any segment.
+    pub fn full(schema: &Schema, key: Vec<String>) -> Result<Self> {
+        let schema = StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner);
+        let schema = schema.or_fault(Code::Unsupported, "store the table's columns")?;
+        Ok(Self { contents: Contents::Full, schema, key, rows: 0, segments: Vec::new() })
+    }
+
+    pub fn arrow_schema(&self) -> Result<SchemaRef> {
+        let reader = StreamReader::try_new(self.schema.as_slice(), None);
+        Ok(Arc::clone(&reader.or_fault(Code::Corrupt, "read the work table's columns")?.schema()))
+    }
+
+    pub fn decoded_bytes(&self) -> u64 {
+        self.segments.iter().fold(0, |sum, segment| sum.saturating_add(segment.decoded_bytes))
+    }
+
+    /// Refuses a list with a gap, or whose rows do not add up.
+    pub(crate) fn check(&self) -> Result<()> {
+        let in_order = (0..).zip(&self.segments).all(|(index, segment)| segment.index == index);
+        let rows = self.segments.iter().try_fold(0u64, |sum, segment| sum.checked_add(segment.rows));
+        if in_order && rows == Some(self.rows) {
+            Ok(())
+        } else {
+            Err(fault!(
+                Corrupt,
+                "the segments do not hold the {} rows that were read; run the step again",
+                self.rows
+            ))
+        }
+    }
+
+    pub(crate) fn to_json(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(&Stored { version: VERSION, manifest: self })
+            .or_fault(Code::Internal, "write a manifest")
+    }
+
+    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
+        let any: Stored<serde::de::IgnoredAny> =
+            serde_json::from_slice(json).or_fault(Code::Corrupt, "read a manifest")?;
+        if any.version != VERSION {
+            return Err(fault!(
+                Unsupported,
+                "the work table was written by a newer rowferry; upgrade this one"
+            ));
+        }
+        let manifest =
+            serde_json::from_slice::<Stored<Self>>(json).or_fault(Code::Corrupt, "read a manifest")?.manifest;
+        manifest.check().map(|()| manifest)
+    }
+}
+
+fn to_base64<S: Serializer>(bytes: &[u8], output: S) -> Result<S::Ok, S::Error> {
+    output.serialize_str(&STANDARD.encode(bytes))
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
+    STANDARD.decode(String::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
+fn to_hex<S: Serializer>(hash: &[u8; 32], output: S) -> Result<S::Ok, S::Error> {
+    output.serialize_str(&blake3::Hash::from(*hash).to_hex())
+}
+
+fn from_hex<'de, D: Deserializer<'de>>(input: D) -> Result<[u8; 32], D::Error> {
+    blake3::Hash::from_hex(String::deserialize(input)?).map(Into::into).map_err(serde::de::Error::custom)
+}

@@ -1,0 +1,186 @@
+//! Arrow batches to Parquet segments and back, off the async runtime.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::errors::ParquetError;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::schema::types::ColumnPath;
+use rowferry_types::{
+    BATCH_BYTES, BATCH_ROWS, Code, Flow, OrFault, Result, Rows, batch_bytes, batch_of, fault, produce,
+};
+
+use crate::SegmentInfo;
+
+/// A segment ends at whichever of these it reaches first. The first is what a broken link costs; the
+/// second bounds the memory of whoever writes or reads it.
+const TARGET_BYTES: usize = 4 << 20;
+const TARGET_DECODED_BYTES: usize = 32 << 20;
+/// One row never spans two segments, so this also limits a row's compressed size.
+pub const LARGEST_SEGMENT: u64 = 512 << 20;
+
+/// A Parquet file whose bytes are known to match its description.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    info: SegmentInfo,
+    bytes: Bytes,
+}
+
+impl Segment {
+    pub fn verified(info: SegmentInfo, bytes: Bytes) -> Result<Self> {
+        if bytes.len() as u64 == info.bytes && blake3::hash(&bytes) == info.hash {
+            return Ok(Self { info, bytes });
+        }
+        Err(fault!(
+            Corrupt,
+            "segment {} does not match its hash; check the disk, and start a new run",
+            info.index
+        ))
+    }
+
+    pub fn info(&self) -> SegmentInfo {
+        self.info
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+}
+
+/// A table without rows has no segments.
+pub fn encode(rows: Rows) -> Flow<Segment> {
+    let Rows { schema, mut batches, .. } = rows;
+    produce(move |outlet| {
+        let (mut open, mut index) = (None, 0);
+        while let Some(batch) = outlet.pull(&mut batches).transpose()? {
+            for slice in slices(&batch) {
+                let mut segment = open.take().map_or_else(|| OpenSegment::new(&schema), Ok)?;
+                segment.write(&slice)?;
+                if segment.is_full() {
+                    outlet.send(segment.finish(index)?)?;
+                    index += 1;
+                } else {
+                    open = Some(segment);
+                }
+            }
+        }
+        open.map_or(Ok(()), |last| outlet.send(last.finish(index)?))
+    })
+}
+
+/// A map can make batches of any size.
+fn slices(batch: &RecordBatch) -> impl Iterator<Item = RecordBatch> {
+    let rows = batch.num_rows();
+    let step = rows.div_ceil(batch_bytes(batch).div_ceil(TARGET_BYTES).max(1)).max(1);
+    (0..rows).step_by(step).map(move |start| batch.slice(start, step.min(rows - start)))
+}
+
+struct OpenSegment {
+    writer: ArrowWriter<Vec<u8>>,
+    rows: usize,
+    decoded_bytes: usize,
+}
+
+fn unwritable(error: ParquetError) -> rowferry_types::Fault {
+    fault!(Unsupported, "cannot store these rows in a work table: {error}; cast the column to a simpler type")
+}
+
+impl OpenSegment {
+    fn new(schema: &SchemaRef) -> Result<Self> {
+        let writer = ArrowWriter::try_new(Vec::new(), Arc::clone(schema), Some(properties(schema)))
+            .map_err(unwritable)?;
+        Ok(Self { writer, rows: 0, decoded_bytes: 0 })
+    }
+
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.rows += batch.num_rows();
+        self.decoded_bytes += batch_bytes(batch);
+        self.writer.write(batch).map_err(unwritable)
+    }
+
+    fn is_full(&self) -> bool {
+        self.writer.bytes_written() + self.writer.in_progress_size() >= TARGET_BYTES
+            || self.decoded_bytes >= TARGET_DECODED_BYTES
+    }
+
+    fn finish(self, index: u32) -> Result<Segment> {
+        let bytes = Bytes::from(self.writer.into_inner().map_err(unwritable)?);
+        if bytes.len() as u64 > LARGEST_SEGMENT {
+            return Err(fault!(
+                LimitExceeded,
+                "a row is larger than 512 MiB after compression; leave out its largest column"
+            ));
+        }
+        let info = SegmentInfo {
+            index,
+            rows: self.rows as u64,
+            bytes: bytes.len() as u64,
+            decoded_bytes: self.decoded_bytes as u64,
+            hash: blake3::hash(&bytes).into(),
+        };
+        Ok(Segment { info, bytes })
+    }
+}
+
+fn properties(schema: &SchemaRef) -> WriterProperties {
+    // Segments are always read whole, so statistics and indexes would only cost time.
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_statistics_enabled(EnabledStatistics::None)
+        .set_offset_index_disabled(true)
+        .set_dictionary_page_size_limit(128 << 10);
+    for field in schema.fields() {
+        let stored_as_integer = match field.data_type() {
+            DataType::Decimal128(precision, _) => (2..=18).contains(precision),
+            other => other.is_integer() || matches!(other, DataType::Date32 | DataType::Timestamp(..)),
+        };
+        // Differences pack about as small as a dictionary does, without hashing every value.
+        if stored_as_integer {
+            let column = ColumnPath::new(vec![field.name().clone()]);
+            properties = properties
+                .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
+        }
+    }
+    properties.build()
+}
+
+/// Reads the `columns` of `schema`, which are in ascending order, and checks each segment's row count.
+pub fn decode(schema: SchemaRef, columns: Vec<usize>, mut segments: Flow<Segment>) -> Flow<RecordBatch> {
+    const DOING: &str = "read a segment";
+    produce(move |outlet| {
+        let width = schema.fields().len();
+        let schema = Arc::new(schema.project(&columns).or_fault(Code::Internal, DOING)?);
+        while let Some(Segment { info, bytes }) = outlet.pull(&mut segments).transpose()? {
+            let row_bytes = usize::try_from(info.decoded_bytes / info.rows.max(1)).unwrap_or(usize::MAX);
+            let builder = ParquetRecordBatchReaderBuilder::try_new(bytes).or_fault(Code::Corrupt, DOING)?;
+            if builder.schema().fields().len() != width {
+                return Err(fault!(Corrupt, "segment {} has other columns than its manifest", info.index));
+            }
+            let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
+            let reader = builder
+                .with_projection(mask)
+                .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS));
+            let mut rows = 0;
+            for batch in reader.build().or_fault(Code::Corrupt, DOING)? {
+                let batch = batch.or_fault(Code::Corrupt, DOING)?;
+                rows += batch.num_rows() as u64;
+                outlet.send(batch_of(&schema, batch.columns().to_vec(), batch.num_rows())?)?;
+            }
+            if rows != info.rows {
+                return Err(fault!(
+                    Corrupt,
+                    "segment {} holds {rows} rows and its manifest says {}",
+                    info.index,
+                    info.rows
+                ));
+            }
+        }
+        Ok(())
+    })
+}

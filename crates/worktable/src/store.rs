@@ -1,0 +1,218 @@
+//! Where work tables are kept: `RUN/TASK.ATTEMPT/` holds the segments and `manifest.json`.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
+use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
+
+use crate::{Manifest, Segment, SegmentInfo, decode};
+
+/// Work tables as a step sees them, in the store itself or across a link. Every call may be repeated.
+/// A work table is named by the lease under which it is written.
+#[async_trait]
+pub trait WorkTables: Send + Sync {
+    /// Returns once the segment is durable.
+    async fn put(&self, table: &Lease, segment: &Segment) -> Result<()>;
+    async fn seal(&self, table: &Lease, manifest: &Manifest) -> Result<()>;
+    async fn manifest(&self, table: &Lease) -> Result<Manifest>;
+    async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment>;
+}
+
+/// Reads `columns`, in ascending order, of a sealed work table.
+pub fn scan(
+    tables: Arc<dyn WorkTables>,
+    table: Lease,
+    manifest: &Manifest,
+    columns: Vec<usize>,
+) -> Result<Flow<RecordBatch>> {
+    let listed = stream::iter(manifest.segments.clone());
+    let mut fetched = listed
+        .then(move |info| {
+            let (tables, table) = (Arc::clone(&tables), table.clone());
+            async move { tables.get(&table, info).await }
+        })
+        .boxed();
+    // A stage of its own, so that the next segments arrive while one is being decoded.
+    let ahead = rowferry_types::produce(move |outlet| {
+        std::iter::from_fn(|| outlet.pull(&mut fetched)).try_for_each(|segment| outlet.send(segment?))
+    });
+    Ok(decode(manifest.arrow_schema()?, columns, ahead))
+}
+
+#[derive(Clone)]
+pub struct WorkStore(Arc<dyn ObjectStore>);
+
+impl WorkStore {
+    pub fn in_folder(folder: &std::path::Path) -> Result<Self> {
+        std::fs::create_dir_all(folder)
+            .map_err(|error| Fault::io(format_args!("create {}", folder.display()), &error))?;
+        let store =
+            LocalFileSystem::new_with_prefix(folder).or_fault(Code::Storage, "open the work store")?;
+        Ok(Self(Arc::new(store.with_fsync(true).with_automatic_cleanup(true))))
+    }
+
+    /// The runs that have anything in the store.
+    pub async fn runs(&self) -> Result<Vec<RunId>> {
+        let folders = self.0.list_with_delimiter(None).await.map_err(failed)?.common_prefixes;
+        Ok(folders.iter().filter_map(|folder| folder.filename()?.parse().ok()).collect())
+    }
+
+    /// Removes all of a run's work tables, sealed or not.
+    pub async fn remove(&self, run: &RunId) -> Result<()> {
+        let objects: Vec<_> =
+            self.0.list(Some(&Path::from(run.as_str()))).try_collect().await.map_err(failed)?;
+        for object in objects {
+            match self.0.delete(&object.location).await {
+                Ok(()) | Err(Error::NotFound { .. }) => {}
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(&self, path: &Path) -> Result<bytes::Bytes> {
+        self.0.get(path).await.map_err(failed)?.bytes().await.map_err(failed)
+    }
+}
+
+fn path(table: &Lease, file: &str) -> Path {
+    Path::from_iter([table.run.as_str(), &format!("{}.{}", table.task, table.attempt), file])
+}
+
+fn manifest_path(table: &Lease) -> Path {
+    path(table, "manifest.json")
+}
+
+/// The hash is part of the name, so no upload can change a segment that a manifest lists.
+fn segment_path(table: &Lease, info: SegmentInfo) -> Path {
+    path(table, &format!("{:06}-{}.parquet", info.index, blake3::Hash::from(info.hash)))
+}
+
+fn failed(error: Error) -> Fault {
+    match error {
+        Error::NotFound { .. } => fault!(NotFound, "the work table is not in the store; start a new run"),
+        other => {
+            fault!(Storage, "the work store failed: {other}; check the disk of the coordinator's data folder")
+        }
+    }
+}
+
+#[async_trait]
+impl WorkTables for WorkStore {
+    async fn put(&self, table: &Lease, segment: &Segment) -> Result<()> {
+        self.0
+            .put(&segment_path(table, segment.info()), segment.bytes().clone().into())
+            .await
+            .map_err(failed)?;
+        Ok(())
+    }
+
+    async fn seal(&self, table: &Lease, manifest: &Manifest) -> Result<()> {
+        manifest.check()?;
+        for info in &manifest.segments {
+            match self.0.head(&segment_path(table, *info)).await {
+                Ok(stored) if stored.size == info.bytes => {}
+                Ok(_) | Err(Error::NotFound { .. }) => {
+                    return Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index));
+                }
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        match self.0.put_opts(&manifest_path(table), manifest.to_json()?.into(), PutMode::Create.into()).await
+        {
+            Ok(_) => Ok(()),
+            Err(Error::AlreadyExists { .. }) if self.manifest(table).await? == *manifest => Ok(()),
+            Err(Error::AlreadyExists { .. }) => {
+                Err(fault!(Refused, "the work table is sealed already, with other rows"))
+            }
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    async fn manifest(&self, table: &Lease) -> Result<Manifest> {
+        Manifest::from_json(&self.read(&manifest_path(table)).await?)
+    }
+
+    async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment> {
+        let bytes = self.read(&segment_path(table, info)).await?;
+        blocking(move || Segment::verified(info, bytes)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{ArrayRef, Int64Array};
+    use rowferry_types::Rows;
+
+    use super::*;
+    use crate::encode;
+
+    struct Written {
+        folder: tempfile::TempDir,
+        store: WorkStore,
+        table: Lease,
+        batch: RecordBatch,
+        segment: Segment,
+        manifest: Manifest,
+    }
+
+    async fn three_rows() -> Written {
+        let batch = RecordBatch::try_from_iter([(
+            "n",
+            Arc::new(Int64Array::from(vec![1, i64::MIN, i64::MAX])) as ArrayRef,
+        )])
+        .unwrap();
+        let rows =
+            Rows { schema: batch.schema(), key: vec![], batches: stream::iter([Ok(batch.clone())]).boxed() };
+        let segment = encode(rows).try_next().await.unwrap().unwrap();
+        let manifest = Manifest {
+            rows: 3,
+            segments: vec![segment.info()],
+            ..Manifest::full(&batch.schema(), vec![]).unwrap()
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let store = WorkStore::in_folder(folder.path()).unwrap();
+        Written { folder, store, table: "run.0.1".parse().unwrap(), batch, segment, manifest }
+    }
+
+    #[tokio::test]
+    async fn only_a_complete_table_seals_and_then_it_never_changes() {
+        let Written { folder: _folder, store, table, batch, segment, manifest } = three_rows().await;
+        assert_eq!(store.seal(&table, &manifest).await.unwrap_err().code, Code::Corrupt);
+        store.put(&table, &segment).await.unwrap();
+        assert_eq!(
+            store.seal(&table, &Manifest { rows: 4, ..manifest.clone() }).await.unwrap_err().code,
+            Code::Corrupt
+        );
+        assert_eq!(store.manifest(&table).await.unwrap_err().code, Code::NotFound);
+
+        store.seal(&table, &manifest).await.unwrap();
+        store.seal(&table, &manifest).await.unwrap();
+        let emptied = Manifest { rows: 0, segments: vec![], ..manifest.clone() };
+        assert_eq!(store.seal(&table, &emptied).await.unwrap_err().code, Code::Refused);
+
+        let read: Vec<_> =
+            scan(Arc::new(store), table, &manifest, vec![0]).unwrap().try_collect().await.unwrap();
+        assert_eq!(read, [batch]);
+    }
+
+    #[tokio::test]
+    async fn a_damaged_segment_is_never_read() {
+        let Written { folder, store, table, segment, .. } = three_rows().await;
+        store.put(&table, &segment).await.unwrap();
+        let mut damaged = segment.bytes().to_vec();
+        damaged[20] ^= 1;
+        std::fs::write(folder.path().join(segment_path(&table, segment.info()).as_ref()), damaged).unwrap();
+        assert_eq!(store.get(&table, segment.info()).await.unwrap_err().code, Code::Corrupt);
+    }
+
+    #[test]
+    fn a_newer_manifest_is_refused_as_such() {
+        assert_eq!(Manifest::from_json(br#"{"version":2,"parts":[]}"#).unwrap_err().code, Code::Unsupported);
+    }
+}

@@ -1,0 +1,6 @@
+warehouse:
+  url: sqlite://warehouse.db
+  writable: true
+lake:
+  url: lake
+  writable: true

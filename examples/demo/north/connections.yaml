@@ -1,0 +1,3 @@
+shop:
+  url: sqlite://shop.db
+  allow: [customer]

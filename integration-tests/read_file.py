@@ -1,0 +1,24 @@
+"""Prints an Avro or Parquet file as JSON, as libraries that share no code with rowferry read it."""
+
+import json
+import sys
+
+import fastavro
+import pyarrow.parquet
+
+
+def spell(value):
+    return "\\x" + value.hex() if isinstance(value, bytes) else str(value)
+
+
+path = sys.argv[1]
+if path.endswith(".avro"):
+    with open(path, "rb") as file:
+        reader = fastavro.reader(file)
+        rows = list(reader)
+        columns = {field["name"]: field["type"] for field in reader.writer_schema["fields"]}
+else:
+    table = pyarrow.parquet.read_table(path)
+    rows = table.to_pylist()
+    columns = {field.name: str(field.type) for field in table.schema}
+json.dump({"columns": columns, "rows": rows}, sys.stdout, default=spell)

@@ -1,0 +1,298 @@
+//! A folder, two databases and as many rowferry processes as a test needs.
+
+mod postgres;
+mod proxy;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub(crate) use postgres::{Database, PASSWORD, server};
+pub(crate) use proxy::{Proxy, Trap};
+use serde_json::Value;
+
+/// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
+#[track_caller]
+pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = check() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+pub(crate) fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub(crate) fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("rowferry")
+}
+
+pub(crate) fn python() -> Command {
+    Command::new(std::env::var("ROWFERRY_PYTHON").expect("run the tests with scripts/test"))
+}
+
+/// An Avro or Parquet file as fastavro or pyarrow reads it: `columns` and `rows`.
+pub(crate) fn read_file(path: &Path) -> Value {
+    let output =
+        python().arg(concat!(env!("CARGO_MANIFEST_DIR"), "/read_file.py")).arg(path).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// A finished command.
+#[derive(Debug)]
+pub(crate) struct Ran {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub(crate) fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not one JSON document: {self:?}"))
+    }
+
+    #[track_caller]
+    pub(crate) fn succeeded(self) -> Self {
+        assert_eq!(self.status, Some(0), "{}\n{}", self.stderr, self.stdout);
+        self
+    }
+
+    /// It failed with this status, and its last words were one short message with all of `words`.
+    #[track_caller]
+    pub(crate) fn failed(self, status: i32, words: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "{}\n{}", self.stderr, self.stdout);
+        let message = self.stderr.rsplit("error: ").next().unwrap();
+        assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {}", self.stderr);
+        assert!(message.lines().next().unwrap().len() < 400, "too long: {message}");
+        self
+    }
+
+    /// One step of a receipt.
+    pub(crate) fn step(&self, name: &str) -> Value {
+        self.json()["steps"].as_array().unwrap().iter().find(|step| step["name"] == name).unwrap().clone()
+    }
+}
+
+/// Every host of a lab has the connections `source`, `target` and `files`. No output or log of
+/// any process may hold the databases' password.
+pub(crate) struct Lab {
+    folder: tempfile::TempDir,
+    pub source: Database,
+    pub target: Database,
+    /// The coordinator's port, once it has been started.
+    pub port: u16,
+    services: HashMap<String, Child>,
+}
+
+impl Lab {
+    pub(crate) fn new() -> Self {
+        let (source, target) = (Database::new(), Database::new());
+        let lab =
+            Self { folder: tempfile::tempdir().unwrap(), source, target, port: 0, services: HashMap::new() };
+        std::fs::create_dir(lab.path("files")).unwrap();
+        lab.declare("");
+        lab
+    }
+
+    /// With a coordinator and these agents.
+    pub(crate) fn fleet(agents: &[&str]) -> Self {
+        let mut lab = Self::new();
+        lab.start_coordinator();
+        agents.iter().for_each(|agent| lab.join(agent, &[]));
+        lab
+    }
+
+    /// Adds connections, for the processes that start from now on.
+    pub(crate) fn declare(&self, more: &str) {
+        let (source, target) = (self.source.url(), self.target.url());
+        let usual = format!(
+            "source: {{ url: '{source}', allow_sql: true }}\ntarget: {{ url: '{target}', writable: true }}\nfiles: {{ url: files, writable: true }}"
+        );
+        self.write("connections.yaml", format!("{usual}\n{more}"));
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// The names of all files below a folder.
+    pub(crate) fn files_in(&self, name: &str) -> Vec<String> {
+        let entries = self.path(name).read_dir().into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries
+            .flat_map(|entry| match entry.file_name().into_string().unwrap() {
+                folder if entry.path().is_dir() => self.files_in(&format!("{name}/{folder}")),
+                file => vec![file],
+            })
+            .collect();
+        names.sort();
+        names
+    }
+
+    pub(crate) fn sqlite(&self, name: &str) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(binary());
+        command
+            .env_clear()
+            .env("ROWFERRY_PROFILE", "hub/admin.yaml")
+            .current_dir(self.folder.path())
+            .args(arguments);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub(crate) fn finish(child: Child) -> Ran {
+        let output = child.wait_with_output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(
+            !stdout.contains(PASSWORD) && !stderr.contains(PASSWORD),
+            "a password was shown: {stdout}{stderr}"
+        );
+        Ran { status: output.status.code(), stdout, stderr }
+    }
+
+    pub(crate) fn cli(&self, arguments: &[&str]) -> Ran {
+        Self::finish(self.command(arguments).spawn().unwrap())
+    }
+
+    /// Writes `job.yaml`: a job named `job` with these steps.
+    pub(crate) fn write_job(&self, steps: &str) {
+        self.write("job.yaml", format!("name: job\nsteps:\n{steps}\n"));
+    }
+
+    /// Runs steps with `rowferry run`.
+    pub(crate) fn run(&self, steps: &str) -> Ran {
+        self.write_job(steps);
+        self.cli(&["run", "job.yaml", "--json"])
+    }
+
+    /// Starts steps on the coordinator, and returns the run's id.
+    pub(crate) fn start(&self, steps: &str) -> String {
+        self.write_job(steps);
+        self.cli(&["apply", "job.yaml"]).succeeded();
+        self.cli(&["start", "job"]).succeeded().stdout.trim().into()
+    }
+
+    pub(crate) fn watch(&self, run: &str) -> Ran {
+        self.cli(&["runs", "watch", run, "--json"])
+    }
+
+    pub(crate) fn run_on_fleet(&self, steps: &str) -> Ran {
+        self.watch(&self.start(steps))
+    }
+
+    pub(crate) fn await_step(&self, run: &str, step: &str, holds: impl Fn(&Value) -> bool) {
+        eventually(step, || holds(&self.cli(&["runs", "show", run, "--json"]).step(step)).then_some(()));
+    }
+
+    pub(crate) fn spawn(&mut self, name: &str, arguments: &[&str]) {
+        let log = File::options().create(true).append(true).open(self.path(&format!("{name}.log"))).unwrap();
+        let child = self.command(arguments).stderr(log).spawn().unwrap();
+        assert!(self.services.insert(name.into(), child).is_none());
+    }
+
+    /// On the same port as before, if there was one.
+    pub(crate) fn start_coordinator(&mut self) {
+        let listen = format!("127.0.0.1:{}", self.port);
+        self.spawn(
+            "hub",
+            &["coordinator", "--data", "hub", "--listen", &listen, "--connections", "connections.yaml"],
+        );
+        self.await_agent("local", true);
+        self.port = self
+            .read("hub.log")
+            .split("listening on 127.0.0.1:")
+            .nth(1)
+            .unwrap()
+            .split(';')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+    }
+
+    pub(crate) fn invite(&self, name: &str) -> String {
+        self.cli(&["agents", "invite", name]).succeeded().stdout.strip_suffix('\n').unwrap().into()
+    }
+
+    pub(crate) fn join(&mut self, name: &str, more: &[&str]) {
+        self.start_agent(name, &[&["--join", &self.invite(name)], more].concat());
+    }
+
+    pub(crate) fn start_agent(&mut self, name: &str, more: &[&str]) {
+        self.spawn(name, &[&["agent", "--data", name, "--connections", "connections.yaml"], more].concat());
+        self.await_agent(name, true);
+    }
+
+    pub(crate) fn await_agent(&self, name: &str, online: bool) {
+        eventually(name, || {
+            let agents = self.cli(&["agents", "list", "--json"]).json();
+            agents
+                .as_array()?
+                .iter()
+                .any(|agent| agent["name"] == name && agent["online"] == online)
+                .then_some(())
+        });
+    }
+
+    pub(crate) fn pid(&self, name: &str) -> u32 {
+        self.services[name].id()
+    }
+
+    /// As `kill -9` does.
+    pub(crate) fn kill(&mut self, name: &str) {
+        self.services.get_mut(name).unwrap().kill().unwrap();
+        self.await_exit(name);
+    }
+
+    pub(crate) fn await_exit(&mut self, name: &str) -> Option<i32> {
+        let status = eventually(name, || self.services.get_mut(name).unwrap().try_wait().unwrap());
+        self.services.remove(name);
+        status.code()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        for service in self.services.values_mut() {
+            let _ = service.kill().and_then(|()| service.wait());
+        }
+        for entry in self
+            .folder
+            .path()
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.path().extension() == Some("log".as_ref()))
+        {
+            let log = std::fs::read_to_string(entry.path()).unwrap();
+            if std::thread::panicking() {
+                eprintln!("--- {}\n{log}", entry.file_name().display());
+            } else {
+                assert!(
+                    !log.contains(PASSWORD) && !log.contains("rf1_") && !log.contains("panicked"),
+                    "{log}"
+                );
+            }
+        }
+    }
+}

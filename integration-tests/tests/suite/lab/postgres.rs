@@ -1,0 +1,176 @@
+//! One throwaway PostgreSQL for the whole test binary, with TLS and passwords. It is reached with
+//! `psql`, which shares no code with rowferry.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use serde_json::Value;
+
+use super::{eventually, free_port};
+
+pub(crate) const PASSWORD: &str = "c0rrect-h0rse";
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+
+/// The shell waits for the end of its input, which comes when the test binary ends in any way.
+const SERVE: &str = r#"
+"$BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync >log 2>&1 || exit
+"$BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c max_connections=200 -c timezone=Asia/Tokyo -c datestyle=German \
+    -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &
+read -r _; kill -QUIT $!; wait; rm -r "$PWD""#;
+
+pub(crate) struct Server {
+    pub port: u16,
+    /// The authority that signed the server's certificate, which is for `localhost`.
+    pub authority: String,
+    _shell: Child,
+}
+
+fn programs() -> PathBuf {
+    std::env::var("ROWFERRY_PG_BIN")
+        .expect("run the tests with scripts/test, which installs PostgreSQL")
+        .into()
+}
+
+pub(crate) fn server() -> &'static Server {
+    static SERVER: LazyLock<Server> = LazyLock::new(|| {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+        let (authority, key) = (
+            CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
+        let certificate =
+            CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &authority).unwrap();
+
+        let (folder, port, mut shell) =
+            (tempfile::tempdir().unwrap().keep(), free_port(), Command::new("sh"));
+        let owner = (folder.metadata().unwrap().uid() == 0).then_some(NOBODY);
+        chown(&folder, owner, None).unwrap();
+        for (name, content) in [
+            ("password", PASSWORD.into()),
+            ("server.crt", certificate.pem()),
+            ("server.key", key.serialize_pem()),
+        ] {
+            std::fs::write(folder.join(name), content).unwrap();
+            std::fs::set_permissions(folder.join(name), PermissionsExt::from_mode(0o600)).unwrap();
+            chown(folder.join(name), owner, None).unwrap();
+        }
+        if let Some(owner) = owner {
+            shell.uid(owner).gid(owner);
+        }
+        shell.args(["-c", SERVE]).env("BIN", programs()).env("PORT", port.to_string()).current_dir(&folder);
+        let mut shell = shell
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        eventually("PostgreSQL", || {
+            assert!(shell.try_wait().unwrap().is_none(), "{:?}", std::fs::read_to_string(folder.join("log")));
+            let ready = Command::new(programs().join("pg_isready"))
+                .args(["-q", "-h", "127.0.0.1", "-p", &port.to_string()])
+                .status();
+            ready.unwrap().success().then_some(())
+        });
+        Server { port, authority: authority.pem(), _shell: shell }
+    });
+    &SERVER
+}
+
+pub(crate) struct Database {
+    pub name: String,
+}
+
+/// An open transaction. Dropping it rolls back.
+pub(crate) struct Holding(Child);
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        self.0.wait().unwrap();
+    }
+}
+
+impl Database {
+    pub(super) fn new() -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        Self { name: "postgres".into() }.sql(&format!("CREATE DATABASE {name}"));
+        Self { name }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        self.url_at(server().port)
+    }
+
+    pub(crate) fn url_at(&self, port: u16) -> String {
+        format!("postgres://owner:{PASSWORD}@127.0.0.1:{port}/{}", self.name)
+    }
+
+    fn psql(&self) -> Child {
+        let mut psql = Command::new(programs().join("psql"));
+        psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-P", "null=NULL", "-d", &self.url()]);
+        psql.envs([("PGTZ", "UTC"), ("PGDATESTYLE", "ISO"), ("PGCLIENTENCODING", "UTF8")]);
+        psql.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// Rows on lines, columns between bars.
+    #[track_caller]
+    pub(crate) fn sql(&self, sql: &str) -> String {
+        let mut psql = self.psql();
+        let sent = psql.stdin.take().unwrap().write_all(sql.as_bytes());
+        let output = psql.wait_with_output().unwrap();
+        assert!(output.status.success() && sent.is_ok(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim_end_matches('\n').into()
+    }
+
+    /// Every value of a query's rows as the server spells it, in a fixed order.
+    #[track_caller]
+    pub(crate) fn dump(&self, query: &str) -> Vec<String> {
+        let rows =
+            self.sql(&format!("SELECT to_json(whole::text) FROM ({query}) whole ORDER BY whole::text"));
+        rows.lines().map(Into::into).collect()
+    }
+
+    /// The same for rows in JSON, read as rows of `table`.
+    #[track_caller]
+    pub(crate) fn dump_json(&self, table: &str, rows: &Value) -> Vec<String> {
+        self.dump(&format!("SELECT * FROM json_populate_recordset(NULL::{table}, $rows${rows}$rows$)"))
+    }
+
+    /// The columns with their types and NOT NULLs, then the primary key.
+    pub(crate) fn definition(&self, table: &str) -> String {
+        self.sql(&format!(
+            "SELECT string_agg(attname || ' ' || format_type(atttypid, atttypmod) || CASE WHEN attnotnull THEN ' not null' ELSE '' END, ', ' ORDER BY attnum)
+             FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0;
+             SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = '{table}'::regclass AND contype = 'p'"
+        ))
+    }
+
+    pub(crate) fn has_table(&self, table: &str) -> bool {
+        self.sql(&format!("SELECT to_regclass('{table}')")) != "NULL"
+    }
+
+    /// Keeps everyone else out of a table.
+    pub(crate) fn lock(&self, table: &str) -> Holding {
+        let mut psql = self.psql();
+        writeln!(psql.stdin.as_mut().unwrap(), "BEGIN; LOCK {table}; SELECT 'held';").unwrap();
+        assert_eq!(BufReader::new(psql.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap(), "held");
+        Holding(psql)
+    }
+
+    /// Waits until exactly this many of rowferry's sessions wait for a lock.
+    pub(crate) fn await_blocked(&self, sessions: usize) {
+        const BLOCKED: &str = "SELECT count(*) FROM pg_stat_activity
+            WHERE datname = current_database() AND application_name = 'rowferry' AND wait_event_type = 'Lock'";
+        eventually("sessions to block", || (self.sql(BLOCKED) == sessions.to_string()).then_some(()));
+    }
+}

@@ -1,0 +1,22 @@
+//! Real rowferry processes against a real PostgreSQL, all on loopback. Run them with `scripts/test`.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::print_stderr,
+    reason = "a test's helpers fail by panicking"
+)]
+
+mod commands;
+mod exactly_once;
+mod failures;
+mod files;
+mod lab;
+mod loads;
+mod main_job;
+mod maps;
+mod permissions;
+mod protocol;
+mod tls;
+mod values;

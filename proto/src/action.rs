@@ -1,0 +1,136 @@
+//! A step's action on the wire.
+
+use rowferry_job::{Action, Destination, Format, Load, LoadType, Map, Options, Origin, Transfer};
+use rowferry_types::{Fault, Result, fault};
+
+use crate::v1;
+
+impl From<Action> for v1::Action {
+    fn from(action: Action) -> Self {
+        let setting = |column, value| v1::ColumnSetting { column, value };
+        let kind = match action {
+            Action::Transfer(transfer) => v1::action::Kind::Transfer(v1::Transfer {
+                connection: transfer.connection,
+                origin: Some(match transfer.origin {
+                    Origin::Table(table) => v1::transfer::Origin::Table(table),
+                    Origin::Query(query) => v1::transfer::Origin::Query(query),
+                    Origin::Files(files) => v1::transfer::Origin::Files(files),
+                }),
+                columns: transfer.columns,
+                filter: transfer.filter,
+                types: transfer
+                    .types
+                    .into_iter()
+                    .map(|(column, to)| setting(column, to.to_string()))
+                    .collect(),
+                format: transfer.format.map(|format| format.name().into()),
+                options: transfer.options.0,
+            }),
+            Action::Map(Map::Sql(sql)) => {
+                v1::action::Kind::Map(v1::Map { sql: Some(sql), ..v1::Map::default() })
+            }
+            Action::Map(Map::Shape { set, filter }) => {
+                let set = set.into_iter().map(|(column, expression)| setting(column, expression)).collect();
+                v1::action::Kind::Map(v1::Map { sql: None, set, filter })
+            }
+            Action::Load(load) => v1::action::Kind::Load(v1::Load {
+                connection: load.connection,
+                destination: Some(match load.destination {
+                    Destination::Table(table) => v1::load::Destination::Table(table),
+                    Destination::File(file) => v1::load::Destination::File(file),
+                }),
+                r#type: match load.load_type {
+                    LoadType::Insert => v1::LoadType::Insert,
+                    LoadType::Replace => v1::LoadType::Replace,
+                }
+                .into(),
+                key: load.key,
+                allow_empty: load.allow_empty,
+                require_empty: load.require_empty,
+                format: load.format.map(|format| format.name().into()),
+                options: load.options.0,
+            }),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+fn too_new() -> Fault {
+    fault!(Unsupported, "this agent does not understand the step; upgrade it to the coordinator's release")
+}
+
+fn format(name: Option<String>) -> Result<Option<Format>> {
+    name.map(|name| Format::from_name(&name).ok_or_else(too_new)).transpose()
+}
+
+impl TryFrom<v1::Action> for Action {
+    type Error = Fault;
+
+    fn try_from(action: v1::Action) -> Result<Self> {
+        Ok(match action.kind.ok_or_else(too_new)? {
+            v1::action::Kind::Transfer(transfer) => Self::Transfer(Transfer {
+                connection: transfer.connection,
+                origin: match transfer.origin.ok_or_else(too_new)? {
+                    v1::transfer::Origin::Table(table) => Origin::Table(table),
+                    v1::transfer::Origin::Query(query) => Origin::Query(query),
+                    v1::transfer::Origin::Files(files) => Origin::Files(files),
+                },
+                columns: transfer.columns,
+                filter: transfer.filter,
+                types: transfer
+                    .types
+                    .into_iter()
+                    .map(|to| Ok((to.column, to.value.parse()?)))
+                    .collect::<Result<_>>()?,
+                format: format(transfer.format)?,
+                options: Options(transfer.options),
+            }),
+            v1::action::Kind::Map(v1::Map { sql: Some(sql), .. }) => Self::Map(Map::Sql(sql)),
+            v1::action::Kind::Map(v1::Map { sql: None, set, filter }) => Self::Map(Map::Shape {
+                set: set.into_iter().map(|set| (set.column, set.value)).collect(),
+                filter,
+            }),
+            v1::action::Kind::Load(load) => Self::Load(Load {
+                load_type: match load.r#type() {
+                    v1::LoadType::Insert => LoadType::Insert,
+                    v1::LoadType::Replace => LoadType::Replace,
+                    v1::LoadType::Unspecified => return Err(too_new()),
+                },
+                connection: load.connection,
+                destination: match load.destination.ok_or_else(too_new)? {
+                    v1::load::Destination::Table(table) => Destination::Table(table),
+                    v1::load::Destination::File(file) => Destination::File(file),
+                },
+                key: load.key,
+                allow_empty: load.allow_empty,
+                require_empty: load.require_empty,
+                format: format(load.format)?,
+                options: Options(load.options),
+            }),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_of_a_step_crosses_the_wire() {
+        let job = rowferry_job::Job::parse(
+            "name: j
+steps:
+  - { transfer: a, from: f, files: x.txt, format: csv, options: { header: false }, columns: [b, a], where: a > 1,
+      types: { a: 'numeric(5,2)' } }
+  - { transfer: b, from: d, query: select 1 }
+  - { map: c, set: { z: a, y: b }, where: b < 2 }
+  - { map: d, sql: select * from a }
+  - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
+  - { load: f, to: d, type: insert, key: [a], require_empty: true }",
+        )
+        .unwrap();
+        for step in job.steps {
+            assert_eq!(Action::try_from(v1::Action::from(step.action.clone())), Ok(step.action));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The client API as plain Rust calls.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use rowferry_identity::Profile;
+use rowferry_types::{Flow, Result, fault};
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::v1::coordinator_service_client::CoordinatorServiceClient;
+use crate::{LARGEST_MESSAGE, dial, from_status, v1};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Client(CoordinatorServiceClient<Channel>);
+
+impl Client {
+    pub async fn connect(profile: &Profile) -> Result<Self> {
+        let channel = dial(&profile.coordinator, &profile.credentials).await?;
+        Ok(Self(CoordinatorServiceClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE)))
+    }
+
+    pub async fn apply(&mut self, file_name: &str, source: &str) -> Result<v1::ApplyJobResponse> {
+        answer(self.0.apply_job(v1::ApplyJobRequest { source: source.into(), file_name: file_name.into() }))
+            .await
+    }
+
+    pub async fn start(&mut self, job: &str) -> Result<v1::Run> {
+        present(answer(self.0.start_run(v1::StartRunRequest { job: job.into() })).await?.run)
+    }
+
+    pub async fn run(&mut self, run: &str) -> Result<v1::Run> {
+        present(answer(self.0.get_run(v1::GetRunRequest { run: run.into() })).await?.run)
+    }
+
+    /// The newest `limit` runs, of one job or of all.
+    pub async fn runs(&mut self, job: Option<&str>, limit: usize) -> Result<Vec<v1::Run>> {
+        let mut request = v1::ListRunsRequest { job: job.unwrap_or_default().into(), ..Default::default() };
+        let mut runs = Vec::new();
+        while runs.len() < limit {
+            request.page_size = (limit - runs.len()).try_into().unwrap_or(u32::MAX);
+            let page = answer(self.0.list_runs(request.clone())).await?;
+            runs.extend(page.runs);
+            if page.next_page_token.is_empty() {
+                break;
+            }
+            request.page_token = page.next_page_token;
+        }
+        Ok(runs)
+    }
+
+    pub async fn watch(&mut self, run: &str) -> Result<Flow<v1::Run>> {
+        let updates = answer(self.0.watch_run(v1::WatchRunRequest { run: run.into() })).await?;
+        Ok(updates.map_err(from_status).map(|update| present(update?.run)).boxed())
+    }
+
+    pub async fn cancel(&mut self, run: &str) -> Result<v1::Run> {
+        present(answer(self.0.cancel_run(v1::CancelRunRequest { run: run.into() })).await?.run)
+    }
+
+    pub async fn retry(&mut self, run: &str) -> Result<v1::Run> {
+        present(answer(self.0.retry_run(v1::RetryRunRequest { run: run.into() })).await?.run)
+    }
+
+    pub async fn invite(
+        &mut self,
+        name: &str,
+        lifetime: Option<Duration>,
+    ) -> Result<v1::InviteAgentResponse> {
+        let lifetime = lifetime.and_then(|lifetime| lifetime.try_into().ok());
+        answer(self.0.invite_agent(v1::InviteAgentRequest { name: name.into(), lifetime })).await
+    }
+
+    pub async fn agents(&mut self) -> Result<Vec<v1::Agent>> {
+        Ok(answer(self.0.list_agents(v1::ListAgentsRequest {})).await?.agents)
+    }
+}
+
+async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let late = |_| fault!(Unreachable, "the coordinator did not answer within a minute; check its log");
+    tokio::time::timeout(DEADLINE, call).await.map_err(late)?.map(Response::into_inner).map_err(from_status)
+}
+
+fn present(run: Option<v1::Run>) -> Result<v1::Run> {
+    run.ok_or_else(|| fault!(Internal, "the coordinator's answer holds no run"))
+}

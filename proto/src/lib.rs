@@ -1,0 +1,18 @@
+//! The `rowferry.v1` protocol, the way to dial it, and a typed client.
+//!
+//! - Every link is TLS against the coordinator's own authority; there is no plaintext mode.
+//! - A fault keeps its code across a call.
+
+mod action;
+mod client;
+mod link;
+mod status;
+
+pub use client::Client;
+pub use link::{KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, server};
+pub use status::{from_status, to_status};
+
+#[allow(clippy::all, clippy::cast_possible_truncation, clippy::unwrap_used, reason = "generated")]
+pub mod v1 {
+    tonic::include_proto!("rowferry.v1");
+}

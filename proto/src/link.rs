@@ -1,0 +1,104 @@
+//! Both ends of a link to the coordinator: TLS, keep-alives and windows.
+
+use std::time::Duration;
+
+use rowferry_identity::{Credentials, Fingerprint, Peer, SERVER_NAME, pinned_verifier};
+use rowferry_types::{Code, OrFault, Result, fault};
+use tonic::Request;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+
+use crate::status::root_cause;
+
+/// A silent link is noticed within these two together.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
+pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Bytes in flight on one link.
+pub const WINDOW: u32 = 4 << 20;
+/// Enough for the manifest of a table of several terabytes.
+pub const LARGEST_MESSAGE: usize = 64 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const FRAME: u32 = 256 << 10;
+
+/// Connects to the coordinator at `address` (`https://HOST:PORT`). The channel reconnects by itself.
+pub async fn dial(address: &str, credentials: &Credentials) -> Result<Channel> {
+    let tls = client_tls()
+        .ca_certificate(Certificate::from_pem(&credentials.authority))
+        .identity(identity(credentials));
+    connect(address, endpoint(address)?.tls_config(tls)).await
+}
+
+/// Connects without a certificate, to a coordinator whose authority has this fingerprint.
+pub async fn dial_to_join(address: &str, authority: &Fingerprint) -> Result<Channel> {
+    connect(address, endpoint(address)?.tls_config_with_verifier(client_tls(), pinned_verifier(authority)))
+        .await
+}
+
+fn identity(credentials: &Credentials) -> Identity {
+    Identity::from_pem(&credentials.certificate, credentials.key_pem())
+}
+
+fn client_tls() -> ClientTlsConfig {
+    ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT_TIMEOUT)
+}
+
+fn endpoint(address: &str) -> Result<Endpoint> {
+    let endpoint = Endpoint::from_shared(address.to_owned())
+        .ok()
+        .filter(|endpoint| endpoint.uri().scheme_str() == Some("https") && !address.contains('@'))
+        .ok_or_else(|| {
+            fault!(
+                BadUsage,
+                "the coordinator's address must look like https://HOST:PORT; there is no plaintext mode"
+            )
+        })?;
+    Ok(endpoint
+        .connect_timeout(CONNECT_TIMEOUT)
+        .http2_keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
+        .max_frame_size(FRAME))
+}
+
+async fn connect(address: &str, endpoint: Result<Endpoint, tonic::transport::Error>) -> Result<Channel> {
+    let endpoint =
+        endpoint.map_err(|error| fault!(BadConfig, "cannot use the credentials: {}", root_cause(&error)))?;
+    endpoint.connect().await.map_err(|error| match root_cause(&error) {
+        cause if cause.contains("invalid peer certificate") => fault!(
+            AuthFailed,
+            "the server at {address} is not the coordinator that these credentials belong to ({cause}); \
+             check the address and this host's clock"
+        ),
+        cause => fault!(
+            Unreachable,
+            "cannot reach the coordinator at {address}: {cause}; start it, or give its address with --coordinator"
+        ),
+    })
+}
+
+/// A server that presents `credentials`. It lets callers without a certificate connect, so that they
+/// can join: every other method must ask [`caller`].
+pub fn server(credentials: &Credentials) -> Result<Server> {
+    let tls = ServerTlsConfig::new()
+        .identity(identity(credentials))
+        .client_ca_root(Certificate::from_pem(&credentials.authority))
+        .client_auth_optional(true)
+        .timeout(CONNECT_TIMEOUT);
+    Ok(Server::builder()
+        .tls_config(tls)
+        .or_fault(Code::BadConfig, "set up TLS")?
+        .http2_keepalive_interval(Some(KEEP_ALIVE))
+        .http2_keepalive_timeout(Some(KEEP_ALIVE_TIMEOUT))
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
+        .max_frame_size(FRAME))
+}
+
+/// Who made a call, by the certificate that TLS has verified.
+pub fn caller<T>(request: &Request<T>) -> Result<Peer> {
+    let chain = request.peer_certs().unwrap_or_default();
+    let leaf = chain
+        .first()
+        .ok_or_else(|| fault!(AuthFailed, "this method needs a client certificate; use a profile"))?;
+    Peer::from_certificate(leaf)
+}

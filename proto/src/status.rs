@@ -1,0 +1,84 @@
+//! Faults and counts on the wire.
+
+use std::error::Error;
+
+use rowferry_types::{Code, Counts, Fault, fault};
+use tonic::Status;
+use tonic::metadata::MetadataValue;
+
+use crate::v1;
+
+const CODE_KEY: &str = "rowferry-code";
+
+pub fn to_status(fault: Fault) -> Status {
+    use tonic::Code as Grpc;
+    let grpc = match fault.code {
+        Code::BadUsage | Code::BadJob | Code::BadConfig | Code::BadSql | Code::BadValue | Code::BadFile => {
+            Grpc::InvalidArgument
+        }
+        Code::NotFound => Grpc::NotFound,
+        Code::AuthFailed => Grpc::Unauthenticated,
+        Code::Denied => Grpc::PermissionDenied,
+        Code::Refused | Code::SchemaMismatch | Code::LedgerMismatch => Grpc::FailedPrecondition,
+        Code::Unsupported => Grpc::Unimplemented,
+        Code::LimitExceeded => Grpc::ResourceExhausted,
+        Code::Corrupt => Grpc::DataLoss,
+        Code::Timeout => Grpc::DeadlineExceeded,
+        Code::Cancelled => Grpc::Cancelled,
+        Code::Unreachable | Code::AgentOffline => Grpc::Unavailable,
+        Code::Conflict | Code::Interrupted => Grpc::Aborted,
+        Code::Storage | Code::Internal | Code::CommitUnknown => Grpc::Internal,
+    };
+    let mut status = Status::new(grpc, fault.message);
+    status.metadata_mut().insert(CODE_KEY, MetadataValue::from_static(fault.code.name()));
+    status
+}
+
+/// A status without rowferry's code came from the transport.
+pub fn from_status(status: Status) -> Fault {
+    if let Some(code) = status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
+        return Fault::new(Code::from_name(code), status.message());
+    }
+    match status.code() {
+        tonic::Code::Unimplemented => fault!(Unsupported, "the coordinator lacks this method; upgrade it"),
+        tonic::Code::OutOfRange => fault!(LimitExceeded, "{}", status.message()),
+        _ => {
+            let cause = status.source().map_or_else(|| status.message().to_owned(), root_cause);
+            fault!(Unreachable, "lost the link to the coordinator: {cause}; check that it is running")
+        }
+    }
+}
+
+pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+impl From<Fault> for v1::Error {
+    fn from(fault: Fault) -> Self {
+        Self { code: fault.code.name().into(), message: fault.message }
+    }
+}
+
+impl From<v1::Error> for Fault {
+    fn from(error: v1::Error) -> Self {
+        Self::new(Code::from_name(&error.code), error.message)
+    }
+}
+
+macro_rules! same_fields {
+    ($($field:ident)+) => {
+        impl From<Counts> for v1::Counts {
+            fn from(counts: Counts) -> Self {
+                Self { $($field: counts.$field),+ }
+            }
+        }
+
+        impl From<v1::Counts> for Counts {
+            fn from(counts: v1::Counts) -> Self {
+                Self { $($field: counts.$field),+ }
+            }
+        }
+    };
+}
+
+same_fields!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected);
