@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use comfy_table::{CellAlignment, Table, presets};
-use rowferry_types::{Code, Fault};
+use rowferry_types::{Code, Fault, hide_passwords};
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,8 @@ impl Output {
     }
 
     pub(crate) fn fault(self, fault: &Fault) -> Exit {
+        // Messages quote paths and names, and a URL may have been given for either.
+        let fault = Fault::new(fault.code, hide_passwords(&fault.message));
         if self.json {
             self.result(&serde_json::json!({ "error": fault }), "");
         }

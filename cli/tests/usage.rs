@@ -34,12 +34,8 @@ fn check_shows_the_line_of_a_mistake() {
     let folder = tempfile::tempdir().unwrap();
     let job = folder.path().join("job.yaml");
     let job_name = job.to_str().unwrap();
-    std::fs::write(
-        &job,
-        "\u{feff}name: größe\r\n".replace("größe", "j # größe")
-            + "steps:\r\n  - transfer: a\r\n    form: shop\r\n",
-    )
-    .unwrap();
+    std::fs::write(&job, "\u{feff}name: j # größe\r\nsteps:\r\n  - transfer: a\r\n    form: shop\r\n")
+        .unwrap();
 
     let (status, stdout, stderr) = rowferry(&["check", job_name, "--json"]).unwrap();
     assert_eq!(status, Some(2));

@@ -4,13 +4,13 @@ mod transfer;
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 use rowferry_job::{Action, Load, Map};
 use rowferry_load::{Attempt, Entry};
 use rowferry_mapping::Table;
 use rowferry_proto::v1;
-use rowferry_types::{Lease, Meter, Result, Rows, fault};
+use rowferry_types::{BATCH_ROWS, Lease, Meter, Result, Rows, fault};
 use rowferry_worktable::{Manifest, WorkTables, encode, scan};
 
 use crate::Agent;
@@ -51,12 +51,8 @@ impl Agent {
 
 impl Step<'_> {
     async fn map(&self, map: &Map, inputs: &[v1::StepInput]) -> Result<()> {
-        let (mut tables, mut read) = (Vec::new(), 0);
-        for input in inputs {
-            let (table, rows) = self.input(input).await?;
-            tables.push(table);
-            read += rows;
-        }
+        let tables = try_join_all(inputs.iter().map(|input| self.input(input))).await?;
+        let read: u64 = tables.iter().map(|table| table.rows).sum();
         let written = self.store(self.agent.mapper.run(map, tables).await?).await?;
         // A query may scan an input twice or stop early; what it was given is what it read.
         let skipped = if matches!(map, Map::Shape { .. }) { read.saturating_sub(written) } else { 0 };
@@ -76,9 +72,10 @@ impl Step<'_> {
             return Err(fault!(Internal, "a load needs one input and a ledger entry"));
         };
         let target = rowferry_connectors::target(self.agent.connections.get(&load.connection)?, load).await?;
-        let (table, rows) = self.input(input).await?;
+        let table = self.input(input).await?;
+        let rows = table.rows;
         self.meter.update(|counts| counts.expected = rows);
-        let batches = (table.scan)((0..table.schema.fields().len()).collect())?;
+        let batches = (table.scan)((0..table.schema.fields().len()).collect(), BATCH_ROWS)?;
         let input = Rows { schema: table.schema, key: table.key, batches }.metered(self.meter);
         let entry = Entry { stream, generation, batch, run: self.lease.run.clone(), in_doubt };
         let receipt =
@@ -90,14 +87,15 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// A sealed work table, and how many rows it has.
-    async fn input(&self, input: &v1::StepInput) -> Result<(Table, u64)> {
+    async fn input(&self, input: &v1::StepInput) -> Result<Table> {
         let (tables, lease) = (Arc::clone(&self.tables), input.work_table.parse::<Lease>()?);
         let manifest = tables.manifest(&lease).await?;
         let (schema, key, bytes, rows) =
             (manifest.arrow_schema()?, manifest.key.clone(), manifest.decoded_bytes(), manifest.rows);
-        let scan = Arc::new(move |columns| scan(Arc::clone(&tables), lease.clone(), &manifest, columns));
-        Ok((Table { name: input.name.clone(), schema, key, bytes, scan }, rows))
+        let scan = Arc::new(move |columns, batch_rows| {
+            scan(Arc::clone(&tables), lease.clone(), &manifest, columns, batch_rows)
+        });
+        Ok(Table { name: input.name.clone(), schema, key, rows, bytes, scan })
     }
 
     /// Writes and seals this attempt's work table, and returns how many rows it has.

@@ -32,7 +32,8 @@ pub(crate) fn planning(error: DataFusionError) -> Fault {
 pub(crate) fn running(error: DataFusionError) -> Fault {
     match error.find_root() {
         DataFusionError::External(inner) if let Some(fault) = inner.downcast_ref::<Fault>() => fault.clone(),
-        DataFusionError::ResourcesExhausted(_) => {
+        DataFusionError::ResourcesExhausted(detail) => {
+            tracing::debug!("{detail}");
             fault!(
                 LimitExceeded,
                 "the map needs more memory than its limit, even with spilling; raise --map-memory"

@@ -13,7 +13,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault};
+use rowferry_types::{
+    BATCH_ROWS, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault,
+};
 
 use crate::{Table, error};
 
@@ -57,11 +59,11 @@ impl Input {
             .map(|column| self.table.schema.field(column.source))
     }
 
-    fn read(&self, schema: &SchemaRef) -> Result<Flow<arrow::array::RecordBatch>> {
+    fn read(&self, schema: &SchemaRef, batch_rows: usize) -> Result<Flow<arrow::array::RecordBatch>> {
         let mut sources: Vec<usize> = self.columns.iter().map(|column| column.source).collect();
         sources.sort_unstable();
         sources.dedup();
-        let batches = (self.table.scan)(sources.clone())?;
+        let batches = (self.table.scan)(sources.clone(), batch_rows)?;
         let (input, rows) = (self.clone(), Rows { schema: Arc::clone(schema), key: Vec::new(), batches });
         let typed = rows.map_batches(Arc::clone(schema), move |batch, before| {
             let typed = |Column { field, source }: &Column| {
@@ -77,7 +79,7 @@ impl Input {
 /// A decimal type that holds every value of a column with no fixed scale.
 async fn decimal_for(table: &Table, source: usize) -> Result<DataType> {
     let name = table.schema.field(source).name();
-    let (mut batches, mut before, mut whole, mut scale) = ((table.scan)(vec![source])?, 0, 0, 0);
+    let (mut batches, mut before, mut whole, mut scale) = ((table.scan)(vec![source], BATCH_ROWS)?, 0, 0, 0);
     while let Some(batch) = batches.try_next().await? {
         for (row, text) in batch.column(0).as_string::<i32>().iter().enumerate() {
             let Some(text) = text else { continue };
@@ -139,10 +141,11 @@ impl PartitionStream for Partition {
         &self.schema
     }
 
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+    fn execute(&self, task: Arc<TaskContext>) -> SendableRecordBatchStream {
         let (input, schema) = (self.input.clone(), Arc::clone(&self.schema));
         // Reading starts at the first poll, not while the other side of a join is still being built.
-        let batches = stream::once(async move { input.read(&schema) }).try_flatten();
+        let batches = stream::once(async move { input.read(&schema, task.session_config().batch_size()) })
+            .try_flatten();
         Box::pin(RecordBatchStreamAdapter::new(
             Arc::clone(&self.schema),
             batches.map_err(error::wrap).boxed(),

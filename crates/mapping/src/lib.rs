@@ -9,6 +9,7 @@ mod checked;
 mod error;
 mod input;
 mod lineage;
+mod memory;
 mod output;
 mod session;
 mod shape;
@@ -25,8 +26,8 @@ use tokio::runtime::{Builder, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-/// Reads the columns at these positions, which are in ascending order.
-pub type Scan = Arc<dyn Fn(Vec<usize>) -> Result<Flow<RecordBatch>> + Send + Sync>;
+/// Reads the columns at these positions, which are in ascending order, in batches of at most so many rows.
+pub type Scan = Arc<dyn Fn(Vec<usize>, usize) -> Result<Flow<RecordBatch>> + Send + Sync>;
 
 /// One input of a map.
 #[derive(Clone)]
@@ -34,6 +35,7 @@ pub struct Table {
     pub name: String,
     pub schema: SchemaRef,
     pub key: Vec<String>,
+    pub rows: u64,
     /// The size of all its rows in memory.
     pub bytes: u64,
     pub scan: Scan,
@@ -72,7 +74,7 @@ impl Mapper {
     /// Applies `where` to a source that cannot do so itself.
     pub async fn filter(&self, rows: Rows, condition: &str) -> Result<Rows> {
         let once = Mutex::new(Some(rows.batches));
-        let scan = move |columns: Vec<usize>| {
+        let scan = move |columns: Vec<usize>, _| {
             let batches = once.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
                 fault!(BadSql, "`where` uses a number with no fixed scale; give it one with `types`, such as numeric(20,6)")
             })?;
@@ -80,8 +82,14 @@ impl Mapper {
                 move |batch: RecordBatch| batch.project(&columns).or_fault(Code::Internal, "pick columns");
             Ok(batches.and_then(move |batch| std::future::ready(project(batch))).boxed())
         };
-        let table =
-            Table { name: LAST.into(), schema: rows.schema, key: rows.key, bytes: 0, scan: Arc::new(scan) };
+        let table = Table {
+            name: LAST.into(),
+            schema: rows.schema,
+            key: rows.key,
+            rows: 0,
+            bytes: 0,
+            scan: Arc::new(scan),
+        };
         self.run(&Map::Shape { set: Default::default(), filter: Some(condition.to_owned()) }, vec![table])
             .await
     }

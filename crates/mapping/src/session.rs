@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use datafusion::common::TableReference;
-use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::physical_plan::execute_stream;
@@ -14,10 +13,10 @@ use rowferry_job::sql;
 use rowferry_types::{Flow, Result, Rows};
 
 use crate::input::Input;
-use crate::{Mapper, Table, checked, error, output};
+use crate::{Mapper, Table, checked, error, memory, output};
 
-/// A hash join cannot spill, and takes about this many times the size of its input.
-const HASH_JOIN_GROWTH: u64 = 4;
+/// A hash join cannot spill, so it is used only if the memory limit is this many times the input.
+const HASH_JOIN_GROWTH: u64 = 8;
 /// DataFusion plans the kind of join that spills only for two partitions or more.
 const PARTITIONS: usize = 2;
 
@@ -61,11 +60,17 @@ impl Query {
 
     fn session(&self, mapper: &Mapper) -> datafusion::error::Result<SessionState> {
         let input_bytes = self.inputs.iter().fold(0, |sum: u64, input| sum.saturating_add(input.table.bytes));
+        let joined_row_bytes = self
+            .inputs
+            .iter()
+            .map(|input| input.table.bytes / input.table.rows.max(1))
+            .fold(0, u64::saturating_add);
         let mut config = SessionConfig::new()
             .with_target_partitions(if self.shape.is_some() { 1 } else { PARTITIONS })
             // Keeps the order of rows where the query does nothing to change it.
             .with_round_robin_repartition(false)
-            .with_sort_spill_reservation_bytes(mapper.memory / 32);
+            .with_batch_size(memory::batch_rows(mapper.memory, joined_row_bytes))
+            .with_sort_spill_reservation_bytes(0);
         let options = config.options_mut();
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.parse_float_as_decimal = true;
@@ -75,7 +80,7 @@ impl Query {
         options.set("datafusion.execution.time_zone", "UTC")?;
 
         let runtime = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(mapper.memory)))
+            .with_memory_pool(Arc::new(memory::Pool::new(mapper.memory)))
             .with_temp_file_path(&mapper.spill_folder)
             .with_max_temp_directory_size(u64::MAX)
             .build_arc()?;

@@ -15,10 +15,12 @@ pub fn quote(name: &str) -> String {
 pub fn suggest<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {
     const LISTED: usize = 20;
     let known: Vec<S> = known.into_iter().collect();
-    let likeness = |name: &S| strsim::jaro_winkler(&unknown.to_lowercase(), &name.as_ref().to_lowercase());
+    let likeness = |name: &S| {
+        strsim::normalized_damerau_levenshtein(&unknown.to_lowercase(), &name.as_ref().to_lowercase())
+    };
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         None => "there are none".to_owned(),
-        Some(nearest) if likeness(nearest) > 0.8 => format!("did you mean `{}`?", nearest.as_ref()),
+        Some(nearest) if likeness(nearest) >= 0.5 => format!("did you mean `{}`?", nearest.as_ref()),
         Some(_) => {
             let names: Vec<_> =
                 known.iter().take(LISTED).map(|name| format!("`{}`", name.as_ref())).collect();

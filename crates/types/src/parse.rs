@@ -114,7 +114,11 @@ fn decimal(text: &str, precision: u8, scale: i8) -> Parsed<i128> {
 fn float<F: FromStr + LowerExp + Copy + Into<f64>>(text: &str) -> Parsed<F> {
     let value: F = text.parse().map_err(|_| NOT_A_NUMBER)?;
     let exact = match Number::parse(text) {
-        Some(number) => number.survives_as(value),
+        Some(number) => {
+            // A single that was stored as a double is spelled with a double's digits.
+            number.survives_as(value)
+                || text.parse().is_ok_and(|wide: f64| wide == value.into() && number.survives_as(wide))
+        }
         None => !text.contains(|c: char| c.is_ascii_digit()),
     };
     if exact { Ok(value) } else { Err("the number has more digits than a floating-point type keeps") }

@@ -11,9 +11,7 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
-use rowferry_types::{
-    BATCH_BYTES, BATCH_ROWS, Code, Flow, OrFault, Result, Rows, batch_bytes, batch_of, fault, produce,
-};
+use rowferry_types::{BATCH_BYTES, Code, Flow, OrFault, Result, Rows, batch_bytes, batch_of, fault, produce};
 
 use crate::SegmentInfo;
 
@@ -151,7 +149,12 @@ fn properties(schema: &SchemaRef) -> WriterProperties {
 }
 
 /// Reads the `columns` of `schema`, which are in ascending order, and checks each segment's row count.
-pub fn decode(schema: SchemaRef, columns: Vec<usize>, mut segments: Flow<Segment>) -> Flow<RecordBatch> {
+pub(crate) fn decode(
+    schema: SchemaRef,
+    columns: Vec<usize>,
+    batch_rows: usize,
+    mut segments: Flow<Segment>,
+) -> Flow<RecordBatch> {
     const DOING: &str = "read a segment";
     produce(move |outlet| {
         let width = schema.fields().len();
@@ -165,7 +168,7 @@ pub fn decode(schema: SchemaRef, columns: Vec<usize>, mut segments: Flow<Segment
             let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
             let reader = builder
                 .with_projection(mask)
-                .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS));
+                .with_batch_size((BATCH_BYTES / row_bytes.max(1)).min(batch_rows).max(1));
             let mut rows = 0;
             for batch in reader.build().or_fault(Code::Corrupt, DOING)? {
                 let batch = batch.or_fault(Code::Corrupt, DOING)?;

@@ -10,7 +10,8 @@ use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
 
-use crate::{Manifest, Segment, SegmentInfo, decode};
+use crate::segment::decode;
+use crate::{Manifest, Segment, SegmentInfo};
 
 /// Work tables as a step sees them, in the store itself or across a link. Every call may be repeated.
 /// A work table is named by the lease under which it is written.
@@ -23,12 +24,13 @@ pub trait WorkTables: Send + Sync {
     async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment>;
 }
 
-/// Reads `columns`, in ascending order, of a sealed work table.
+/// Reads `columns`, in ascending order, of a sealed work table, at most `batch_rows` at a time.
 pub fn scan(
     tables: Arc<dyn WorkTables>,
     table: Lease,
     manifest: &Manifest,
     columns: Vec<usize>,
+    batch_rows: usize,
 ) -> Result<Flow<RecordBatch>> {
     let listed = stream::iter(manifest.segments.clone());
     let mut fetched = listed
@@ -41,7 +43,7 @@ pub fn scan(
     let ahead = rowferry_types::produce(move |outlet| {
         std::iter::from_fn(|| outlet.pull(&mut fetched)).try_for_each(|segment| outlet.send(segment?))
     });
-    Ok(decode(manifest.arrow_schema()?, columns, ahead))
+    Ok(decode(manifest.arrow_schema()?, columns, batch_rows, ahead))
 }
 
 #[derive(Clone)]
@@ -197,7 +199,7 @@ mod tests {
         assert_eq!(store.seal(&table, &emptied).await.unwrap_err().code, Code::Refused);
 
         let read: Vec<_> =
-            scan(Arc::new(store), table, &manifest, vec![0]).unwrap().try_collect().await.unwrap();
+            scan(Arc::new(store), table, &manifest, vec![0], 9).unwrap().try_collect().await.unwrap();
         assert_eq!(read, [batch]);
     }
 

@@ -234,7 +234,7 @@ fn independent_steps_run_side_by_side_and_after_orders_them() {
 #[test]
 fn columns_and_where_mean_the_same_for_every_source() {
     let lab = Lab::new();
-    lab.declare("lite: { url: 'sqlite://t.db' }");
+    lab.declare("lite: { url: 'sqlite://t.db', allow_sql: true }");
     lab.source.sql(
         r#"CREATE TABLE t (id int PRIMARY KEY, "Name" text, day date, price numeric(6,2), secret text);
         INSERT INTO t VALUES (1, 'o''b\x', '2024-01-31', 9.99, 's'), (2, 'Anna', '2024-02-01', 10, 's'), (3, 'anna', NULL, 100.5, 's'), (4, NULL, '2023-12-31', NULL, 's')"#,

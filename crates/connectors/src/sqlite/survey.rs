@@ -90,9 +90,8 @@ pub(super) fn columns(
         settle(&mut columns[place], meaning, &seen);
     }
     for column in &mut columns {
-        if let Some(declaration) = &described[column.index].1 {
-            column.field = column.field.clone().with_declared(Engine::Sqlite, declaration);
-        }
+        let declaration = described[column.index].1.as_deref().unwrap_or("");
+        column.field = column.field.clone().with_declared(Engine::Sqlite, declaration);
     }
     Ok(columns)
 }

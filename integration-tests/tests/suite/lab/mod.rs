@@ -69,7 +69,7 @@ impl Ran {
     #[track_caller]
     pub(crate) fn failed(self, status: i32, words: &[&str]) -> Self {
         assert_eq!(self.status, Some(status), "{}\n{}", self.stderr, self.stdout);
-        let message = self.stderr.rsplit("error: ").next().unwrap();
+        let message = self.stderr.rsplit("\nerror: ").next().unwrap();
         assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {}", self.stderr);
         assert!(message.lines().next().unwrap().len() < 400, "too long: {message}");
         self
