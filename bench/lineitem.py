@@ -59,6 +59,20 @@ def timed(database: servers.Postgres, expected: str, move: Callable[[], object])
     return seconds
 
 
+def report(pipes: list[float], runs: list[float], fleet: servers.Fleet) -> None:
+    for tool, seconds in [("psql pipe", pipes), ("rowferry", runs)]:
+        print(f"{tool:12} median {median(seconds):.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}")
+    print(f"{'ratio':12} {median(runs) / median(pipes):.2f}")
+    receipts = [fleet.client.call("runs", "show", run["run"]) for run in fleet.client.call("runs", "list")]
+    for index, step in enumerate(["transfer", "load"]):
+        print(f"{step:12} median {median(each['steps'][index]['seconds'] for each in receipts):.2f} s")
+    print(f"{'wire':12} {receipts[0]['steps'][0]['wire_bytes'] / 1e6:.1f} MB")
+    for role, process in [("agent", fleet.agent), ("coordinator", fleet.coordinator)]:
+        print(
+            f"{role:12} peak {process.peak_mib():.0f} MiB, {process.cpu_seconds() / len(runs):.2f} CPU s a run"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
@@ -75,34 +89,15 @@ def main() -> None:
         ) as fleet:
             (folder / "job.yaml").write_text(JOB)
             fleet.client.call("apply", folder / "job.yaml")
-            pipes, runs, receipts = [], [], []
+            pipes, runs = [], []
             for _ in range(arguments.rounds):
                 pipes.append(timed(database, expected, lambda: pipe(database)))
                 runs.append(
-                    timed(
-                        database,
-                        expected,
-                        lambda: receipts.append(fleet.client.call("start", "lineitem", "--wait")),
-                    )
+                    timed(database, expected, lambda: fleet.client.call("start", "lineitem", "--wait"))
                 )
-
-            print(
-                f"{int(expected.split('|')[0]):,} rows; PostgreSQL {database.sql('target', 'SHOW server_version')}"
-            )
-            for tool, seconds in [("psql pipe", pipes), ("rowferry", runs)]:
-                print(
-                    f"{tool:12} median {median(seconds):.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}"
-                )
-            print(f"{'ratio':12} {median(runs) / median(pipes):.2f}")
-            for index, step in enumerate(["transfer", "load"]):
-                print(
-                    f"{step:12} median {median(receipt['steps'][index]['seconds'] for receipt in receipts):.2f} s"
-                )
-            print(f"{'wire':12} {receipts[-1]['steps'][0]['wire_bytes'] / 1e6:.1f} MB")
-            for role, process in [("agent", fleet.agent), ("coordinator", fleet.coordinator)]:
-                print(
-                    f"{role:12} peak {process.peak_mib():.0f} MiB, {process.cpu_seconds() / arguments.rounds:.2f} CPU s a run"
-                )
+            rows, version = int(expected.split("|")[0]), database.sql("target", "SHOW server_version")
+            print(f"{rows:,} rows; PostgreSQL {version}")
+            report(pipes, runs, fleet)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ pub(crate) async fn run(dir: &Path, output: Output) -> Result<Exit> {
         served = listening.serving => return served.map(|()| Exit::Failure),
         () = stop => return Err(fault!(Cancelled, "the demo was stopped")),
     };
+    listening.coordinator.sweep().await?;
     let exit = receipt::conclude(&ended, output);
     note(by_hand(dir, listening.address));
     Ok(exit)

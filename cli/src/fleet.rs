@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rowferry_identity::Profile;
+use rowferry_job::Step;
 use rowferry_proto::{Client, v1};
-use rowferry_types::{Class, Result, fault};
+use rowferry_types::{Class, Result, fault, suggest};
 use serde_json::json;
 
 use crate::arguments::{Agents, Fleet, Runs};
@@ -23,7 +24,10 @@ pub(crate) async fn run(
     output: Output,
 ) -> Result<Exit> {
     // A bad job file is reported whether or not the coordinator is there.
-    let source = if let Fleet::Apply { job } = &command { local::read_job(job)?.0 } else { String::new() };
+    let (source, steps) = match &command {
+        Fleet::Apply { job } => local::read_job(job).map(|(source, job)| (source, job.steps))?,
+        _ => Default::default(),
+    };
     let path = profile.ok_or_else(|| {
         fault!(BadUsage, "this command needs a coordinator; pass --profile, or set ROWFERRY_PROFILE, to admin.yaml in its data folder")
     })?;
@@ -45,6 +49,7 @@ pub(crate) async fn run(
             return Ok(invited(&client.invite(&name, expires).await?, output));
         }
         Fleet::Apply { job } => {
+            warn_of_strangers(&steps, &client.agents().await?);
             return Ok(applied(&client.apply(&job.display().to_string(), &source).await?, output));
         }
     };
@@ -80,6 +85,17 @@ pub(crate) async fn follow(client: &mut Client, run: &str) -> Result<v1::Run> {
             }
             ended => return ended,
         }
+    }
+}
+
+/// An agent may join after its job is applied, but the name is as likely to be a slip.
+fn warn_of_strangers(steps: &[Step], agents: &[v1::Agent]) {
+    for step in steps.iter().filter(|step| agents.iter().all(|agent| agent.name != step.agent.as_str())) {
+        let fix = suggest(step.agent.as_str(), agents.iter().map(|agent| &agent.name));
+        note(format_args!(
+            "warning: step `{}` will wait for agent `{}`, which has never joined; invite it, or {fix}",
+            step.name, step.agent
+        ));
     }
 }
 

@@ -81,8 +81,9 @@ pub(crate) async fn execute(
     let run = match coordinator.resume(name.clone()).await? {
         Some(run) => {
             note(format_args!(
-                "finishing run {}, which was interrupted; run the job again for newer rows",
-                run.run
+                "finishing run {} instead of starting a new one; to give it up, delete {}",
+                run.run,
+                data.display()
             ));
             run
         }

@@ -26,6 +26,8 @@ use tracing_subscriber::EnvFilter;
 
 /// How long rollbacks and clean-ups may hold up the exit.
 const WIND_DOWN: Duration = Duration::from_secs(2);
+/// Room for the deepest SQL that a job may have.
+const STACK: usize = 16 << 20;
 
 fn main() -> ExitCode {
     rowferry_identity::install_crypto();
@@ -40,11 +42,16 @@ fn main() -> ExitCode {
     };
     let output = Output { json: arguments.json };
     start_logging(matches!(arguments.command, Command::Coordinator(_) | Command::Agent(_)));
-    let outcome = tokio::runtime::Runtime::new().or_fault(Code::Internal, "start").and_then(|runtime| {
-        let outcome = runtime.block_on(run(arguments, output));
-        runtime.shutdown_timeout(WIND_DOWN);
-        outcome
-    });
+    let outcome = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK)
+        .build()
+        .or_fault(Code::Internal, "start")
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(arguments, output));
+            runtime.shutdown_timeout(WIND_DOWN);
+            outcome
+        });
     outcome.unwrap_or_else(|fault| output.fault(&fault)).into()
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use rowferry_agent::{Agent, RemoteLink, Segments};
-use rowferry_coordinator::{AgentApi, ClientApi, Placement, Settings};
+use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings};
 use rowferry_identity::{Authority, Profile};
 use rowferry_job::Connections;
 use rowferry_types::{Code, OrFault, Result, fault};
@@ -22,6 +22,7 @@ use crate::settings::{self, AgentSettings, CoordinatorSettings};
 pub(crate) struct Listening {
     pub address: SocketAddr,
     pub admin: Profile,
+    pub coordinator: Coordinator,
     /// Answers calls for as long as it is polled.
     pub serving: BoxFuture<'static, Result<()>>,
 }
@@ -52,7 +53,7 @@ pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> 
     let authority = Arc::new(Authority::open(&data.join("authority.pem"))?);
     let admin = admin_profile(&data.join("admin.yaml"), &authority, address)?;
 
-    let wiring = host.wiring.clone();
+    let (wiring, coordinator) = (host.wiring.clone(), host.wiring.coordinator.clone());
     let router = rowferry_proto::server(&authority.issue_server()?)?
         .add_service(ClientApi::service(
             wiring.coordinator.clone(),
@@ -72,7 +73,7 @@ pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> 
             .await
             .or_fault(Code::Internal, "serve")
     };
-    Ok(Listening { address, admin, serving: Box::pin(serving) })
+    Ok(Listening { address, admin, coordinator, serving: Box::pin(serving) })
 }
 
 fn advertised(stated: Option<&str>, bound: SocketAddr) -> Result<String> {

@@ -106,7 +106,7 @@ impl Coordinator {
     }
 
     /// Takes up the job's last run, if it was cut off or left a load in doubt: starting anew could
-    /// load rows twice. A run of an older version of the job is cancelled instead.
+    /// load rows twice. A run of an older version of the job is cancelled instead, if it has no doubts.
     pub async fn resume(&self, job: String) -> Result<Option<v1::Run>> {
         self.with(move |dispatcher| dispatcher.resume(&job)).await
     }

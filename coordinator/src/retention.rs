@@ -39,6 +39,7 @@ fn is_needed(store: &Store, id: &RunId, retention: Duration) -> Result<bool> {
     Ok(match run.state {
         State::Running => true,
         State::Succeeded => false,
+        _ if run.is_in_doubt() => true,
         State::Failed | State::Cancelled => {
             run.ended.is_some_and(|ended| Timestamp::now() < ended + retention)
                 && store.latest_run(&run.job)?.is_some_and(|latest| latest.id == run.id)

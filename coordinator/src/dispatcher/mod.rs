@@ -78,6 +78,12 @@ impl Dispatcher {
                 run.id
             ));
         }
+        if let Some(Run { id, .. }) = self.store.latest_run(name)?.filter(Run::is_in_doubt) {
+            return Err(fault!(
+                Refused,
+                "a load of run {id} may have committed; settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
+            ));
+        }
         let (version, job) = self.job(name, None)?;
         let mut run = Run::new(RunId::new(chrono::Utc::now()), &job, version, Timestamp::now());
         self.store.add_run(&mut run)?;
@@ -91,20 +97,21 @@ impl Dispatcher {
     pub(crate) fn resume(&mut self, name: &str) -> Result<Option<v1::Run>> {
         let Some(last) = self.store.latest_run(name)? else { return Ok(None) };
         let is_current = self.store.job(name, None)?.is_some_and(|(version, _)| version == last.job_version);
-        let in_doubt = last.tasks.iter().any(|task| task.in_doubt || task.phase == Phase::Committing);
         match last.state {
-            State::Running if is_current || in_doubt => self.receipt(&last.id).map(Some),
+            State::Running if is_current || last.is_in_doubt() => self.receipt(&last.id).map(Some),
             State::Running => self.cancel(&last.id).map(|_| None),
-            _ if is_current && in_doubt => self.retry(&last.id).map(Some),
+            _ if last.is_in_doubt() => self.retry(&last.id).map(Some),
             _ => Ok(None),
         }
     }
 
     pub(crate) fn cancel(&mut self, id: &RunId) -> Result<v1::Run> {
-        if self.run(id)?.state != State::Running {
-            return Err(fault!(Refused, "run {id} has ended already; see `rowferry runs show {id}`"));
+        let run = self.run(id)?;
+        match run.state {
+            State::Running => self.advance(id, Event::Cancel)?,
+            _ if run.is_in_doubt() => self.take_up(run, Event::Cancel)?,
+            _ => return Err(fault!(Refused, "run {id} has ended already; see `rowferry runs show {id}`")),
         }
-        self.advance(id, Event::Cancel)?;
         self.receipt(id)
     }
 

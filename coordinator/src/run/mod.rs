@@ -23,6 +23,8 @@ pub(crate) struct Run {
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
     cancelling: bool,
+    /// Someone has chosen to leave its doubts unsettled.
+    abandoned: bool,
     /// A task needs only tasks that stand before it.
     pub tasks: Vec<Task>,
 }
@@ -81,6 +83,7 @@ impl Run {
             started: now,
             ended: None,
             cancelling: false,
+            abandoned: false,
             tasks,
         }
     }
@@ -95,6 +98,11 @@ impl Run {
         self.tasks
             .get(lease.task)
             .filter(|task| lease.run == self.id && task.attempt == lease.attempt && task.is_leased())
+    }
+
+    /// Whether a load may have committed, so that a new run could load the same rows again.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        !self.abandoned && self.tasks.iter().any(|task| task.in_doubt || task.phase == Phase::Committing)
     }
 
     /// Progress decides nothing, and need not be stored.
@@ -154,12 +162,14 @@ impl Run {
                 }
             }
             Event::Cancel if self.state == State::Running => self.cancelling = true,
+            Event::Cancel => self.abandoned = self.abandoned || self.is_in_doubt(),
             Event::Retry if matches!(self.state, State::Failed | State::Cancelled) => {
-                (self.state, self.ended, self.cancelling) = (State::Running, None, false);
+                (self.state, self.ended, self.cancelling, self.abandoned) =
+                    (State::Running, None, false, false);
                 self.tasks.iter_mut().for_each(Task::reopen);
             }
             // Repeated, late or out of place.
-            Event::Tick | Event::Prepared(_) | Event::Finished { .. } | Event::Cancel | Event::Retry => {}
+            Event::Tick | Event::Prepared(_) | Event::Finished { .. } | Event::Retry => {}
         }
         None
     }

@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::variables::expand;
-use crate::{Action, Destination, Options, Origin, read_settings};
+use crate::{Action, Destination, Options, Origin, TableName, read_settings};
 
 #[derive(Debug)]
 pub struct Connection {
@@ -33,7 +33,14 @@ pub enum Place {
 
 /// The tables or files that steps may touch.
 #[derive(Clone, Debug, Default)]
-pub struct Allowed(Option<GlobSet>);
+pub struct Allowed(Option<Patterns>);
+
+#[derive(Clone, Debug)]
+struct Patterns {
+    files: GlobSet,
+    /// With `/` between schema and table, which a `*` cannot cross.
+    tables: GlobSet,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -201,12 +208,27 @@ impl Connection {
         }
     }
 
-    /// Checks a table or file against `allow`. It passes under any of its `names`; the first is shown.
-    pub fn check_allowed(&self, names: &[&str]) -> Result<()> {
-        if self.allowed.0.as_ref().is_none_or(|patterns| names.iter().any(|name| patterns.is_match(name))) {
+    pub fn check_file(&self, path: &Path) -> Result<()> {
+        self.check_allowed(path.display(), |patterns| patterns.files.is_match(path))
+    }
+
+    /// A pattern without a schema matches only tables of the default one.
+    pub fn check_table(&self, table: &TableName, in_default_schema: bool) -> Result<()> {
+        let part = |name: &str| name.replace('/', "\0");
+        let (schema, name) = (part(table.schema.as_deref().unwrap_or("main")), part(&table.name));
+        self.check_allowed(table, |Patterns { tables, .. }| {
+            tables.is_match(format!("{schema}/{name}")) || in_default_schema && tables.is_match(&name)
+        })
+    }
+
+    fn check_allowed(
+        &self,
+        shown: impl std::fmt::Display,
+        matches: impl Fn(&Patterns) -> bool,
+    ) -> Result<()> {
+        if self.allowed.0.as_ref().is_none_or(matches) {
             return Ok(());
         }
-        let shown = names.first().unwrap_or(&"");
         Err(fault!(
             Denied,
             "connection `{}` does not permit `{shown}`; add it to the connection's `allow` list",
@@ -217,16 +239,17 @@ impl Connection {
 
 impl Allowed {
     fn only(patterns: &[String]) -> Result<Self> {
-        let mut set = GlobSetBuilder::new();
-        for pattern in patterns {
-            set.add(
-                GlobBuilder::new(pattern)
-                    .literal_separator(true)
-                    .build()
-                    .or_fault(Code::BadConfig, "read `allow`")?,
-            );
-        }
-        Ok(Self(Some(set.build().or_fault(Code::BadConfig, "read `allow`")?)))
+        let compile = |adapt: fn(&str) -> String| {
+            let mut set = GlobSetBuilder::new();
+            for pattern in patterns {
+                set.add(GlobBuilder::new(&adapt(pattern)).literal_separator(true).build()?);
+            }
+            set.build()
+        };
+        let files = compile(str::to_owned).or_fault(Code::BadConfig, "read `allow`")?;
+        let tables =
+            compile(|pattern| pattern.replacen('.', "/", 1)).or_fault(Code::BadConfig, "read `allow`")?;
+        Ok(Self(Some(Patterns { files, tables })))
     }
 }
 
@@ -260,7 +283,7 @@ mod tests {
     #[test]
     fn an_empty_allow_list_permits_nothing() {
         for text in ["a:\n  url: x\n  allow: []", "a:\n  url: x\n  allow:\n"] {
-            assert!(read(text).and_then(|all| all.get("a")?.check_allowed(&["t"])).is_err(), "{text}");
+            assert!(read(text).and_then(|all| all.get("a")?.check_file(Path::new("t"))).is_err(), "{text}");
         }
     }
 }

@@ -5,22 +5,72 @@ use std::ops::ControlFlow;
 use rowferry_types::{Fault, Result, fault};
 use sqlparser::ast::{Expr, Query, Select, Statement, TableFactor, Visit, Visitor, visit_expressions};
 use sqlparser::dialect::GenericDialect;
+use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
-use sqlparser::tokenizer::{Token, Tokenizer};
+use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 /// Functions that make a table out of their arguments alone.
 const TABLE_FUNCTIONS: [&str; 2] = ["generate_series", "range"];
+const MOST_OPERATORS: usize = 10_000;
+const DEEPEST: usize = 256;
 
 fn unparsable(error: ParserError) -> Fault {
     let cause = error.to_string();
     fault!(BadSql, "cannot parse the SQL: {}", cause.trim_start_matches("sql parser error: "))
 }
 
+/// Refuses SQL that is large enough for its syntax tree to overflow a stack, before that tree is built.
+fn parser(text: &str) -> Result<Parser<'static>> {
+    let tokens = Tokenizer::new(&GenericDialect, text)
+        .tokenize_with_location()
+        .map_err(|error| unparsable(error.into()))?;
+    let nests = |token: &&TokenWithSpan| match &token.token {
+        Token::Word(word) => word.keyword != Keyword::NoKeyword,
+        Token::Whitespace(_) | Token::Comma | Token::Number(..) | Token::SingleQuotedString(_) => false,
+        _ => true,
+    };
+    if tokens.iter().filter(nests).count() > MOST_OPERATORS {
+        return Err(fault!(
+            LimitExceeded,
+            "the SQL has more than {MOST_OPERATORS} keywords and operators; use `in (...)`, or split it into steps"
+        ));
+    }
+    Ok(Parser::new(&GenericDialect).with_tokens_with_locations(tokens))
+}
+
+/// The depth of the expression being visited.
+struct Depth(usize);
+
+impl Visitor for Depth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 += 1;
+        if self.0 > DEEPEST { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 -= 1;
+        ControlFlow::Continue(())
+    }
+}
+
+fn check_depth(tree: &impl Visit) -> Result<()> {
+    let too_deep = |()| {
+        fault!(
+            LimitExceeded,
+            "an expression chains more than {DEEPEST} operators; use `in (...)`, or group them with parentheses"
+        )
+    };
+    tree.visit(&mut Depth(0)).break_value().map(too_deep).map_or(Ok(()), Err)
+}
+
 /// One expression with nothing after it.
 pub fn expression(text: &str) -> Result<Expr> {
-    let mut parser = Parser::new(&GenericDialect).try_with_sql(text).map_err(unparsable)?;
+    let mut parser = parser(text)?;
     let expression = parser.parse_expr().map_err(unparsable)?;
     parser.expect_token(&Token::EOF).map_err(unparsable)?;
+    check_depth(&expression)?;
     let subquery = |inner: &Expr| match inner {
         Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. } => ControlFlow::Break(()),
         _ => ControlFlow::Continue(()),
@@ -42,7 +92,8 @@ pub fn words(text: &str) -> Vec<String> {
 
 /// The work tables that a map's query reads, each once.
 pub fn tables_read(text: &str) -> Result<Vec<String>> {
-    let statements = Parser::parse_sql(&GenericDialect, text).map_err(unparsable)?;
+    let statements = parser(text)?.parse_statements().map_err(unparsable)?;
+    check_depth(&statements)?;
     let [Statement::Query(query)] = statements.as_slice() else { return Err(not_a_select()) };
     let mut finder = TableFinder::default();
     match query.visit(&mut finder) {
@@ -128,6 +179,21 @@ mod tests {
             tables_read("with a as (select * from a), b as (select * from a) select * from b, \"C\"");
         assert_eq!(tables.unwrap(), ["a", "C"]);
         assert_eq!(tables_read("with recursive r as (select * from r, t) select * from r").unwrap(), ["t"]);
+    }
+
+    #[test]
+    fn sql_that_could_overflow_a_stack_is_refused() {
+        let chain = |terms| vec!["i"; terms].join(" or ");
+        assert!(
+            expression(&chain(200)).is_ok()
+                && expression(&format!("i in ({})", ["1"; 50_000].join(","))).is_ok()
+        );
+        for terms in [300, 9_000, 100_000] {
+            assert!(
+                expression(&chain(terms)).is_err()
+                    && tables_read(&format!("select {}", chain(terms))).is_err()
+            );
+        }
     }
 
     #[test]

@@ -55,8 +55,8 @@ fn rewrite(target: &FileTarget, attempt: Attempt, outlet: &Outlet<Receipt>) -> R
     if let Err(refusal) = refusal {
         return if draft.is_in_place()? { Ok(receipt) } else { Err(refusal) };
     }
-    outlet.pull(&mut stream::once(attempt.leave)).transpose()?;
-    draft.commit()?;
+    draft
+        .commit(|| outlet.check(), || outlet.pull(&mut stream::once(attempt.leave)).transpose().map(drop))?;
     Ok(receipt)
 }
 

@@ -108,7 +108,7 @@ async fn empty(database: &mut dyn Database, table: &TableName) -> Result<u64> {
     if !dependants.is_empty() {
         return Err(fault!(
             Refused,
-            "`replace` would also change rows of {}, through a foreign key's ON DELETE; use `insert`, or change that key",
+            "`replace` would also change rows of {}, through a foreign key's ON DELETE or by inheritance; use another type of load",
             dependants.join(", ")
         ));
     }

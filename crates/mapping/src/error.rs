@@ -1,7 +1,7 @@
 //! Faults into DataFusion and out again, with their class.
 
 use datafusion::common::{DataFusionError, SchemaError};
-use rowferry_types::{Fault, fault, hide_values, suggest};
+use rowferry_types::{Fault, fault, suggest};
 
 pub(crate) fn wrap(fault: Fault) -> DataFusionError {
     DataFusionError::External(Box::new(fault))
@@ -40,22 +40,26 @@ pub(crate) fn running(error: DataFusionError) -> Fault {
             )
         }
         DataFusionError::IoError(error) => Fault::io("spill to the data folder", error),
-        other => {
-            let cause: String = hide_values(&other.message())
-                .split(' ')
-                .map(|word| {
-                    if word.trim_start_matches('-').starts_with(|c: char| c.is_ascii_digit()) {
-                        "(value)"
-                    } else {
-                        word
-                    }
-                })
-                .collect::<Vec<_>>()
-                .join(" ");
-            fault!(
-                BadValue,
-                "the SQL failed on a value: {cause}; guard it with `case` or `try_cast`, or cast to a wider type"
-            )
-        }
+        other => fault!(BadValue, "the SQL failed on a value: {}", explain(&other.message())),
+    }
+}
+
+/// The engine's messages end in the offending value, quoted or not, so only their start is kept.
+fn explain(message: &str) -> String {
+    let cause = message.split(": ").find(|part| !part.ends_with(" error")).unwrap_or_default();
+    let cause = cause
+        .split(|c: char| "'\"\n".contains(c) || c.is_ascii_digit())
+        .next()
+        .unwrap_or_default()
+        .trim_end();
+    let says = |words: &[&str]| words.iter().any(|word| message.to_lowercase().contains(word));
+    if says(&["cannot cast string", "error parsing"]) {
+        "some text is not of the type that it is cast to; use `try_cast`, or filter such rows out".into()
+    } else if says(&["divide by zero"]) {
+        "division by zero; write the divisor as `nullif(divisor, 0)`".into()
+    } else if says(&["overflow", "out of range", "too large"]) {
+        "a result is out of its type's range; cast to a wider type, or guard it with `case`".into()
+    } else {
+        format!("{cause}; guard it with `case` or `try_cast`")
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -14,7 +14,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
-    BATCH_ROWS, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault,
+    BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault,
 };
 
 use crate::{Table, error};
@@ -28,6 +28,17 @@ pub(crate) struct Column {
     pub field: Field,
     /// Its position in the work table.
     pub source: usize,
+    pub form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// In the type of `field`.
+    Value,
+    /// Without the spaces that fill a `char(n)`, which are no part of its value.
+    Unpadded,
+    /// A copy that only ever passes through.
+    Untouched,
 }
 
 #[derive(Clone)]
@@ -37,18 +48,46 @@ pub(crate) struct Input {
 }
 
 impl Input {
-    /// Gives text that spells another type that type, if one of the SQL's `words` names its column.
-    pub(crate) async fn new(table: Table, words: &[String]) -> Result<Self> {
-        let mut columns = Vec::new();
-        for (source, field) in table.schema.fields().iter().enumerate() {
-            let data_type = match field.meaning().filter(|_| words.contains(field.name())) {
-                Some(SqlType::Numeric) => decimal_for(&table, source).await?,
+    /// Text that spells another type has that type here, until [`Self::settle`] knows how it is used.
+    pub(crate) fn new(table: Table) -> Self {
+        let column = |(source, field): (usize, &Arc<Field>)| {
+            let data_type = match field.meaning() {
+                Some(SqlType::Numeric) => DataType::Decimal128(SqlType::MAX_PRECISION, 0),
+                Some(SqlType::Interval) => DataType::Interval(IntervalUnit::MonthDayNano),
                 Some(meaning) => meaning.data_type(),
                 None => field.data_type().clone(),
             };
-            columns.push(Column { field: Field::new(field.name(), data_type, true), source });
+            Column { field: Field::new(field.name(), data_type, true), source, form: Form::Value }
+        };
+        Self { columns: table.schema.fields().iter().enumerate().map(column).collect(), table }
+    }
+
+    /// Leaves the columns as they are spelled, except for those that the query has `examined`.
+    pub(crate) async fn settle(&mut self, examined: &[&Field]) -> Result<()> {
+        for column in self.columns.iter_mut().filter(|column| column.form != Form::Untouched) {
+            let field = self.table.schema.field(column.source);
+            match field.meaning() {
+                _ if !examined.iter().any(|other| std::ptr::eq(*other, field)) => {
+                    column.field.set_data_type(field.data_type().clone())
+                }
+                Some(SqlType::Numeric) => {
+                    column.field.set_data_type(decimal_for(&self.table, column.source).await?)
+                }
+                // Arrow orders intervals by their parts, so that 100 hours is less than a day.
+                Some(SqlType::Interval) => {
+                    let name = field.name();
+                    return Err(fault!(
+                        Unsupported,
+                        "a map can only pass on the interval column `{name}`; read its seconds with a `query`, or, {FIX}"
+                    ));
+                }
+                _ if field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character(")) => {
+                    column.form = Form::Unpadded
+                }
+                _ => {}
+            }
         }
-        Ok(Self { table, columns })
+        Ok(())
     }
 
     /// The work table's column behind the one that SQL calls `name`.
@@ -66,8 +105,14 @@ impl Input {
         let batches = (self.table.scan)(sources.clone(), batch_rows)?;
         let (input, rows) = (self.clone(), Rows { schema: Arc::clone(schema), key: Vec::new(), batches });
         let typed = rows.map_batches(Arc::clone(schema), move |batch, before| {
-            let typed = |Column { field, source }: &Column| {
-                convert(batch.column(sources.partition_point(|other| other < source)), field.data_type())
+            let typed = |Column { field, source, form }: &Column| {
+                let stored = batch.column(sources.partition_point(|other| other < source));
+                if let (Form::Unpadded, Some(text)) = (form, stored.as_string_opt::<i32>()) {
+                    return Ok(Arc::new(
+                        text.iter().map(|text| Some(text?.trim_end_matches(' '))).collect::<StringArray>(),
+                    ) as ArrayRef);
+                }
+                convert(stored, field.data_type())
                     .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, FIX))
             };
             input.columns.iter().map(typed).collect()

@@ -5,12 +5,12 @@
 //!   is computed with as one.
 //! - Maps run on threads of their own, within a memory limit; sorts, groups and joins spill.
 
-mod checked;
 mod error;
 mod input;
 mod lineage;
 mod memory;
 mod output;
+mod rewrite;
 mod session;
 mod shape;
 
@@ -59,10 +59,12 @@ impl Mapper {
         let (mapper, map) = (self.clone(), map.clone());
         let started = async move {
             let query = match &map {
-                Map::Sql(sql) => session::Query::over(sql, inputs).await?,
-                Map::Shape { set, filter } => {
-                    shape::query(set.iter().collect(), filter.as_deref(), inputs).await?
-                }
+                Map::Sql(sql) => session::Query {
+                    sql: sql.clone(),
+                    inputs: inputs.into_iter().map(input::Input::new).collect(),
+                    shape: None,
+                },
+                Map::Shape { set, filter } => shape::query(set.iter().collect(), filter.as_deref(), inputs)?,
             };
             query.start(&mapper).await
         };

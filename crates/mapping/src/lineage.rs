@@ -1,7 +1,9 @@
-//! Which result columns are an input's column unchanged, and so keep its declared type.
+//! Follows the inputs' columns through a plan: which come out unchanged, and which it computes with.
 
 use arrow::datatypes::Field;
 use datafusion::common::Column;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 
 use crate::input::Input;
@@ -47,4 +49,53 @@ fn below<'a>(plan: &LogicalPlan, column: &Column, inputs: &'a [Input]) -> Option
         .into_iter()
         .find_map(|child| Some((child, child.schema().maybe_index_of_column(column)?)))?;
     origin(child, index, inputs)
+}
+
+/// The input columns whose values the query looks at, as opposed to only passing them on.
+pub(crate) fn examined<'a>(plan: &LogicalPlan, inputs: &'a [Input]) -> Result<Vec<&'a Field>> {
+    let mut found = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        let only_passes_on = |expr: &Expr| {
+            matches!(node, LogicalPlan::Projection(_))
+                && matches!(expr.clone().unalias_nested().data, Expr::Column(_))
+        };
+        for expr in node.expressions().iter().filter(|expr| !only_passes_on(expr)) {
+            expr.apply(|part| {
+                match part {
+                    Expr::IsNull(tested) | Expr::IsNotNull(tested) if matches!(**tested, Expr::Column(_)) => {
+                        return Ok(TreeNodeRecursion::Jump);
+                    }
+                    Expr::Column(column) => found.extend(below(node, column, inputs)),
+                    // It belongs to some enclosing query.
+                    Expr::OuterReferenceColumn(_, column) => {
+                        plan.apply_with_subqueries(|outer| {
+                            found.extend(below(outer, column, inputs));
+                            Ok(TreeNodeRecursion::Continue)
+                        })?;
+                    }
+                    _ => {}
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })?;
+        }
+        // These compare or merge whole rows, without an expression that says so.
+        let whole = match node {
+            LogicalPlan::Subquery(subquery) => vec![subquery.subquery.as_ref()],
+            LogicalPlan::Projection(_)
+            | LogicalPlan::SubqueryAlias(_)
+            | LogicalPlan::Filter(_)
+            | LogicalPlan::Sort(_)
+            | LogicalPlan::Limit(_)
+            | LogicalPlan::Join(_)
+            | LogicalPlan::Aggregate(_)
+            | LogicalPlan::Window(_)
+            | LogicalPlan::Distinct(Distinct::On(_)) => Vec::new(),
+            _ => node.inputs(),
+        };
+        for child in whole {
+            found.extend((0..child.schema().fields().len()).filter_map(|index| origin(child, index, inputs)));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(found)
 }

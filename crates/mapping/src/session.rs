@@ -6,14 +6,14 @@ use arrow::array::RecordBatch;
 use datafusion::common::TableReference;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
-use rowferry_job::sql;
 use rowferry_types::{Flow, Result, Rows};
 
 use crate::input::Input;
-use crate::{Mapper, Table, checked, error, memory, output};
+use crate::{Mapper, error, lineage, memory, output, rewrite};
 
 /// A hash join cannot spill, so it is used only if the memory limit is this many times the input.
 const HASH_JOIN_GROWTH: u64 = 8;
@@ -32,30 +32,33 @@ pub(crate) struct Shape {
 }
 
 impl Query {
-    pub(crate) async fn over(text: &str, tables: Vec<Table>) -> Result<Self> {
-        let (words, mut inputs) = (sql::words(text), Vec::new());
-        for table in tables {
-            inputs.push(Input::new(table, &words).await?);
+    pub(crate) async fn start(mut self, mapper: &Mapper) -> Result<Rows> {
+        // A first plan shows which columns the query computes with, and that decides their types.
+        let (drafted, (_, draft)) = (self.inputs.clone(), self.plan(mapper).await.map_err(error::planning)?);
+        let examined = lineage::examined(&draft, &drafted).map_err(error::planning)?;
+        for input in &mut self.inputs {
+            input.settle(&examined).await?;
         }
-        Ok(Self { sql: text.to_owned(), inputs, shape: None })
-    }
-
-    pub(crate) async fn start(self, mapper: &Mapper) -> Result<Rows> {
-        let state = self.session(mapper).map_err(error::planning)?;
-        let plan = async {
-            let logical = state.create_logical_plan(&self.sql).await?;
-            SQLOptions::new()
-                .with_allow_ddl(false)
-                .with_allow_dml(false)
-                .with_allow_statements(false)
-                .verify_plan(&logical)?;
-            let physical = state.create_physical_plan(&checked::arithmetic(logical.clone())?).await?;
+        let started = async {
+            let (state, logical) = self.plan(mapper).await?;
+            let physical = state.create_physical_plan(&rewrite::plan(logical.clone())?).await?;
             Ok((logical, execute_stream(physical, state.task_ctx())?))
         };
-        let (logical, results) = plan.await.map_err(error::planning)?;
+        let (logical, results) = started.await.map_err(error::planning)?;
         let schema = results.schema();
         let batches: Flow<RecordBatch> = results.map_err(error::running).boxed();
         output::finish(&self, &logical, Rows { schema, key: Vec::new(), batches })
+    }
+
+    async fn plan(&self, mapper: &Mapper) -> datafusion::error::Result<(SessionState, LogicalPlan)> {
+        let state = self.session(mapper)?;
+        let plan = state.create_logical_plan(&self.sql).await?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
+        Ok((state, plan))
     }
 
     fn session(&self, mapper: &Mapper) -> datafusion::error::Result<SessionState> {
@@ -86,17 +89,12 @@ impl Query {
             .build_arc()?;
         let state =
             SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).with_default_features();
-        let context = SessionContext::new_with_state(state.build());
+        let context =
+            SessionContext::new_with_state(state.with_type_planner(Arc::new(rewrite::Types)).build());
         for input in &self.inputs {
             context
                 .register_table(TableReference::bare(input.table.name.as_str()), Arc::new(input.clone()))?;
         }
-        let mut state = context.state();
-        // `now()` must fit the microseconds that targets keep.
-        let started = &mut state.execution_props_mut().query_execution_start_time;
-        *started = started
-            .and_then(|now| arrow::temporal_conversions::timestamp_us_to_datetime(now.timestamp_micros()))
-            .map(|now| now.and_utc());
-        Ok(state)
+        Ok(context.state())
     }
 }

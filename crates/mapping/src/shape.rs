@@ -5,17 +5,16 @@ use rowferry_job::sql;
 use rowferry_types::{Result, fault, quote};
 
 use crate::Table;
-use crate::input::{Column, Input};
+use crate::input::{Column, Form, Input};
 use crate::session::{Query, Shape};
 
-pub(crate) async fn query(
+pub(crate) fn query(
     set: Vec<(&String, &String)>,
     filter: Option<&str>,
     mut inputs: Vec<Table>,
 ) -> Result<Query> {
     let table = inputs.pop().ok_or_else(|| fault!(Internal, "the map has no input"))?;
-    let texts = set.iter().map(|(_, expression)| expression.as_str()).chain(filter);
-    let mut input = Input::new(table.clone(), &texts.flat_map(sql::words).collect::<Vec<_>>()).await?;
+    let mut input = Input::new(table.clone());
     // On lines of their own, so that a comment at an expression's end stays inside it.
     let enclosed = |text: &str| sql::expression(text).map(|_| format!("(\n{text}\n)"));
 
@@ -24,7 +23,11 @@ pub(crate) async fn query(
         // A column passes through as it is spelled, even if an expression computes with its value.
         let untouched = format!("\0{source}");
         outputs.push((field.name(), quote(&untouched)));
-        input.columns.push(Column { field: Field::new(untouched, field.data_type().clone(), true), source });
+        input.columns.push(Column {
+            field: Field::new(untouched, field.data_type().clone(), true),
+            source,
+            form: Form::Untouched,
+        });
     }
     for (column, expression) in &set {
         match outputs.iter_mut().find(|(name, _)| name == column) {

@@ -116,6 +116,7 @@ fn a_commit_in_doubt_is_unknown_until_a_retry_reads_the_ledger() {
 
     let committed = versions(&lab);
     lab.start_agent("ship", &[]);
+    lab.cli(&["start", "job"]).failed(1, &["may have committed", &format!("rowferry retry {run}")]);
     lab.cli(&["retry", &run, "--wait"]).succeeded();
     assert_eq!(versions(&lab), committed);
 }
@@ -187,4 +188,35 @@ fn a_batch_that_comes_again_changes_no_kind_of_target_and_an_older_one_is_refuse
         ["ledger_mismatch"; 4]
     );
     assert_eq!(counts(&lab), ["6"; 4]);
+}
+
+#[test]
+fn a_doubt_outlasts_an_edit_of_the_job_until_it_is_settled_or_given_up() {
+    let timed = SMALL_JOB.replace("agent: ship", "timeout: 5s");
+    let (lab, _proxy) = with_a_lost_commit();
+    assert_eq!(lab.run(&timed).step("t")["state"], "unknown");
+    assert!(lab.run(SMALL_JOB).succeeded().stderr.contains("finishing run"));
+    assert!(versions(&lab).starts_with("500|"));
+
+    let (mut lab, _proxy) = with_a_lost_commit();
+    lab.start_coordinator();
+    let run = lab.start(&timed);
+    assert_eq!(lab.watch(&run).step("t")["state"], "unknown");
+    lab.cli(&["cancel", &run]).succeeded();
+    lab.cli(&["start", "job", "--wait"]).succeeded();
+    assert!(versions(&lab).starts_with("1000|"));
+}
+
+#[test]
+fn a_file_load_that_gives_up_waiting_for_the_lock_never_commits() {
+    let mut lab = Lab::new();
+    lab.write("files/in.csv", "id\n1\n");
+    lab.start_coordinator();
+    let lock = std::fs::File::open(lab.path("files")).unwrap();
+    lock.lock().unwrap();
+    let run = lab.start("- { transfer: read, from: files, files: in.csv }\n- { load: out, to: files, file: out.csv, type: insert, timeout: 2s }");
+    assert_eq!(lab.watch(&run).step("out")["state"], "failed");
+    drop(lock);
+    assert_eq!(lab.cli(&["retry", &run, "--wait", "--json"]).succeeded().step("out")["attempts"], 2);
+    assert_eq!(lab.read("files/out.csv"), "id\n1\n");
 }

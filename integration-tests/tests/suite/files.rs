@@ -117,3 +117,35 @@ pyarrow.parquet.write_table(spark, "spark.parquet", use_deprecated_int96_timesta
     lab.cli(&["copy", "spark.parquet", "spark.csv"]).succeeded();
     assert_eq!(lab.read("spark.csv"), "at\n9999-12-31 01:02:03.000004\n");
 }
+
+#[test]
+fn a_glob_follows_links_inside_the_folder_and_loses_no_file() {
+    let lab = Lab::new();
+    lab.write("files/in/a/1.csv", "id\n1\n");
+    lab.write("files/elsewhere/2.csv", "id\n2\n");
+    for (target, link) in
+        [("../elsewhere", "files/in/b"), ("..", "files/in/a/loop"), ("1.csv", "files/in/a/again.csv")]
+    {
+        std::os::unix::fs::symlink(target, lab.path(link)).unwrap();
+    }
+    let steps = |glob: &str| {
+        format!(
+            "- {{ transfer: read, from: files, files: '{glob}' }}\n- {{ load: out, to: files, file: all.tsv, type: replace }}"
+        )
+    };
+    for glob in ["in/*/*.csv", "in/**/*.csv"] {
+        lab.run(&steps(glob)).succeeded();
+        assert_eq!(lab.read("files/all.tsv"), "id\n1\n2\n", "{glob}");
+    }
+    std::os::unix::fs::symlink("gone.csv", lab.path("files/in/a/dangling.csv")).unwrap();
+    lab.run(&steps("in/*/*.csv")).failed(1, &["in/a/dangling.csv", "no such file"]);
+}
+
+#[test]
+fn skip_rows_does_not_hide_a_targets_rows() {
+    let lab = Lab::new();
+    lab.write("in.csv", "id\n1\n");
+    let insert = ["copy", "in.csv", "out.csv", "--type", "insert", "--to-option", "skip_rows=1"];
+    lab.cli(&insert).succeeded();
+    lab.cli(&insert).failed(1, &["cannot add to a text file"]);
+}

@@ -71,6 +71,20 @@ fn replace_never_reaches_another_table() {
 }
 
 #[test]
+fn replace_empties_partitions_but_not_heirs() {
+    let lab = Lab::new();
+    lab.target.sql(
+        "CREATE TABLE parent (id int); CREATE TABLE heir () INHERITS (parent);
+        CREATE TABLE whole (id int) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF whole DEFAULT; INSERT INTO whole VALUES (9)",
+    );
+    lab.write("files/in.csv", "id\n1\n");
+    lab.run(&format!("{READ}\n- {{ load: parent, to: target, type: replace }}"))
+        .failed(1, &["would also change rows of heir"]);
+    lab.run(&format!("{READ}\n- {{ load: whole, to: target, type: replace }}")).succeeded();
+    assert_eq!(lab.target.sql("TABLE part"), "1");
+}
+
+#[test]
 fn rows_that_a_trigger_drops_stop_the_commit() {
     let lab = Lab::new();
     lab.target.sql(

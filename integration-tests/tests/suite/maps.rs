@@ -85,3 +85,60 @@ fn a_join_a_group_and_a_sort_larger_than_the_memory_limit_spill_and_finish() {
     );
     lab.cli(&["run", "job.yaml", "--map-memory", "32MiB"]).failed(1, &["--map-memory"]);
 }
+
+#[test]
+fn everyday_sql_gives_what_postgresql_gives() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int, f float8, price numeric(10,2), n numeric, c char(4), day date, until timestamp, ok bool, big bigint);
+        INSERT INTO t VALUES (1, 1e-18, 19.99, 9.5, 'ab', '2024-01-01', '9999-12-31', true, 9007199254740993),
+            (2, 1.0 / 3, 100.05, 10.25, 'abcd', '2024-02-29', '2020-01-01', false, -1), (3, 1e16, 7, 100, NULL, NULL, NULL, NULL, NULL)",
+    );
+    for (index, sql) in [
+        "select id, coalesce(f, 0.0) as x, case when id = 2 then 0.5 else f end as y from t where f > 0.0",
+        "select f as x from t union all select price from t",
+        "select round(sum(id) / sum(price), 8) as a, round(2.0 / 3, 6) as b, round(avg(price), 9) as c from t",
+        "select id, day + interval '36 hours' as x, day - interval '1 second' as y from t",
+        "select id, c from t where c = 'ab'",
+        "select id, coalesce(until, timestamp '9999-12-31 00:00:00') as x from t where until > now() or until is null",
+        "select id from t where until < '9999-12-31' and until < date '9999-12-31'",
+        "select * from (select n, id from t) s order by 1 desc limit 1",
+        "select max(b) as x from (select id, n from t) as s (a, b) where b > '50' or b < 10",
+        "select id from t o where exists (select 1 from t where t.price = o.price and o.n > 10)",
+        "select id, floor(big)::bigint as x, -id as y from t where id > 1",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        lab.source.sql(&format!("CREATE TABLE expected{index} AS {sql}; CREATE TABLE found{index} (LIKE expected{index})"));
+        lab.declare(&format!("back: {{ url: '{}', writable: true }}", lab.source.url()));
+        lab.run(&format!("- {{ transfer: t, from: source, table: t }}\n- {{ map: m, sql: \"{sql}\" }}\n- {{ load: found{index}, to: back, type: insert }}")).succeeded();
+        let difference = format!("(TABLE expected{index} EXCEPT ALL TABLE found{index}) UNION ALL (TABLE found{index} EXCEPT ALL TABLE expected{index})");
+        assert_eq!(lab.source.sql(&difference), "", "{sql}");
+    }
+    assert_eq!(
+        result(&lab, "sql: select n, floor(big) as big from t where ok = 1"),
+        "n,big\n9.5,9007199254740993\n"
+    );
+    assert_eq!(result(&lab, "sql: select n, id * 2 as x from t"), "n,x\n9.5,2\n10.25,4\n100,6\n");
+}
+
+#[test]
+fn sql_that_would_mislead_is_refused_without_showing_a_value() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t AS SELECT interval '9 days' AS span, current_date AS day, 'O''Brien private (x' AS s, (-2147483648)::int AS i");
+    for (sql, words) in [
+        ("max(span)", &["interval column `span`"][..]),
+        ("to_char(day, 'YYYY-MM-DD')", &["%Y-%m-%d"]),
+        ("regexp_like('a', s)", &["failed on a value"]),
+        ("to_date(s, '%Y')", &["failed on a value"]),
+        ("1 / (i - i)", &["nullif"]),
+        ("-i", &["wider type"]),
+    ] {
+        assert!(
+            !map(&lab, &format!("sql: select {sql} from t")).failed(1, words).stderr.contains("private"),
+            "{sql}"
+        );
+    }
+    assert_eq!(result(&lab, "sql: select span from t where span is not null"), "span\n9 days\n");
+}

@@ -48,7 +48,7 @@ fn a_database_connection_permits_only_what_it_declares() {
     assert!(!lab.path("copy.db").exists());
 
     lab.declare(&format!(
-        "db: {{ url: '{0}', allow: [open] }}\nall: {{ url: '{0}', allow: [public.*] }}",
+        "db: {{ url: '{0}', allow: [open, h*] }}\nall: {{ url: '{0}', allow: [public.*] }}",
         lab.source.url()
     ));
     lab.run("- { transfer: read, from: db, table: hr.open }").failed(1, &["does not permit `hr.open`"]);

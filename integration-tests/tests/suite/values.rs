@@ -66,6 +66,16 @@ fn other_postgres_types_keep_their_values_and_their_declared_types() {
     );
     copy_between_databases(&lab, "binary_form");
     copy_between_databases(&lab, "text_form");
+    lab.cli(&["copy", &lab.source.url(), "ip.csv", "--query", "select ip from text_form limit 1"])
+        .succeeded();
+    assert_eq!(lab.read("ip.csv"), "ip\n10.0.0.1\n");
+
+    for (from, to) in [("timestamp[]", "date[]"), ("float8[]", "real[]"), ("interval", "interval(0)")] {
+        lab.target.sql(&format!("DROP TABLE IF EXISTS t; CREATE TABLE t (v {to})"));
+        let query = format!("select NULL::{from} as v");
+        lab.cli(&["copy", &lab.source.url(), &lab.target.url(), "--query", &query, "--to-table", "t"])
+            .failed(1, &["would round"]);
+    }
 }
 
 #[test]

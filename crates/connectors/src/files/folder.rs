@@ -1,6 +1,7 @@
 //! A connection's folder. Every path is opened relative to its handle, so neither `..` nor a link
 //! leads out of it, even one that appears between a check and its use.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
@@ -49,7 +50,7 @@ impl Folder {
     /// Where `path` leads once its links are followed, if the connection permits both. It need not exist.
     pub(super) fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let written = relative(path)?;
-        self.connection.check_allowed(&[&written.to_string_lossy()])?;
+        self.connection.check_file(&written)?;
         let mut existing = written.as_path();
         let real = loop {
             match (self.root.canonicalize(Path::new(".").join(existing)), existing.parent()) {
@@ -59,7 +60,7 @@ impl Folder {
         };
         let real =
             relative(&real.join(written.strip_prefix(existing).or_fault(Code::Internal, "split a path")?))?;
-        self.connection.check_allowed(&[&real.to_string_lossy()])?;
+        self.connection.check_file(&real)?;
         Ok(real)
     }
 
@@ -84,43 +85,84 @@ impl Folder {
         if !pattern.contains(GLOB_MARKS) || self.root.exists(&path) {
             paths.push(path);
         } else {
-            let glob = GlobBuilder::new(&path.to_string_lossy()).literal_separator(true).build();
-            let glob = glob.or_fault(Code::BadJob, "read `files`")?.compile_matcher();
-            let start: PathBuf =
-                path.iter().take_while(|part| !part.to_string_lossy().contains(GLOB_MARKS)).collect();
-            let depth =
-                if pattern.contains("**") { usize::MAX } else { path.iter().count() - start.iter().count() };
-            self.walk(&start, depth, &glob, &mut paths)?;
+            self.walk(Path::new(""), &Pattern::new(&path)?, &mut HashSet::new(), &mut paths)?;
             paths.sort();
         }
-        let mut files = Vec::new();
+        let missing = || fault!(NotFound, "there is no such file in the connection's folder; check the name");
+        let (mut files, mut seen, is_glob) =
+            (Vec::new(), HashSet::new(), paths.first() != Some(&relative(Path::new(pattern))?));
         for path in paths {
             let real = self.resolve(&path)?;
-            files.extend(self.stamp(&real)?.map(|stamp| (real, stamp)));
+            let stamp = self
+                .stamp(&real)?
+                .ok_or_else(|| if is_glob { missing().within(path.display()) } else { missing() })?;
+            // A file is read once, however many links lead to it.
+            files.extend(seen.insert(real.clone()).then_some((real, stamp)));
         }
         if files.is_empty() {
-            return Err(fault!(NotFound, "there is no such file in the connection's folder; check the name"));
+            return Err(missing());
         }
         Ok(files)
     }
 
     /// As in a shell, a glob passes over names that start with a dot: they are files still being written.
-    fn walk(&self, folder: &Path, depth: usize, glob: &GlobMatcher, found: &mut Vec<PathBuf>) -> Result<()> {
-        for entry in
-            self.root.read_dir(Path::new(".").join(folder)).map_err(|error| failed(folder, &error))?
-        {
-            let (name, kind) = entry
-                .and_then(|entry| Ok((entry.file_name(), entry.file_type()?)))
-                .map_err(|error| failed(folder, &error))?;
+    fn walk(
+        &self,
+        folder: &Path,
+        pattern: &Pattern,
+        seen: &mut HashSet<PathBuf>,
+        found: &mut Vec<PathBuf>,
+    ) -> Result<()> {
+        let here = Path::new(".").join(folder);
+        if !seen.insert(self.root.canonicalize(&here).map_err(|error| failed(folder, &error))?) {
+            return Ok(());
+        }
+        for entry in self.root.read_dir(here).map_err(|error| failed(folder, &error))? {
+            let name = entry.map_err(|error| failed(folder, &error))?.file_name();
             let path = folder.join(&name);
-            match kind.is_dir() {
-                _ if name.as_encoded_bytes().starts_with(b".") => {}
-                true if depth > 1 => self.walk(&path, depth - 1, glob, found)?,
-                false if glob.is_match(&path) => found.push(path),
-                _ => {}
+            let (is_match, leads_on) = (pattern.whole.is_match(&path), pattern.leads_through(&path));
+            if name.as_encoded_bytes().starts_with(b".") && !pattern.literal.starts_with(&path)
+                || !is_match && !leads_on
+            {
+                continue;
+            }
+            let is_folder = match self.root.metadata(&path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(failed(&path, &error)),
+                metadata => metadata.is_ok_and(|metadata| metadata.is_dir()),
+            };
+            if is_folder && leads_on {
+                self.walk(&path, pattern, seen, found)?;
+            } else if !is_folder && is_match {
+                found.push(path);
             }
         }
         Ok(())
+    }
+}
+
+struct Pattern {
+    literal: PathBuf,
+    whole: GlobMatcher,
+    /// One for each of the pattern's folders, matching the path up to it.
+    folders: Vec<GlobMatcher>,
+}
+
+impl Pattern {
+    fn new(pattern: &Path) -> Result<Self> {
+        let compile = |part: &Path| {
+            let glob = GlobBuilder::new(&part.to_string_lossy()).literal_separator(true).build();
+            glob.map(|glob| glob.compile_matcher()).or_fault(Code::BadJob, "read `files`")
+        };
+        let folders = pattern
+            .ancestors()
+            .skip(usize::from(!pattern.ends_with("**")))
+            .map(compile)
+            .collect::<Result<_>>()?;
+        Ok(Self { literal: pattern.to_owned(), whole: compile(pattern)?, folders })
+    }
+
+    fn leads_through(&self, path: &Path) -> bool {
+        self.folders.iter().any(|folder| folder.is_match(path))
     }
 }
 

@@ -1,9 +1,10 @@
 //! One file as a load's target: written without a name, then renamed into place under a lock.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{BufRead, BufReader, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, SchemaRef};
@@ -36,7 +37,10 @@ impl FileTarget {
             return Err(fault!(BadJob, "`file` names a folder; name one file"));
         }
         let format = Format::choose(load.format, file)?;
-        let codec = codec(format, load.options.over(&connection.options, format)?)?;
+        let mut options = load.options.over(&connection.options, format)?;
+        // No lines are written above the header, so skipping any would hide rows that are there.
+        options.0.remove("skip_rows");
+        let codec = codec(format, options)?;
         std::fs::create_dir_all(root)
             .map_err(|error| Fault::io(format_args!("create {}", root.display()), &error))?;
         let folder = Folder::open(connection, root)?;
@@ -110,16 +114,27 @@ impl Draft<'_> {
         }
     }
 
-    pub fn commit(self) -> Result<()> {
+    /// Asks for `leave` under the lock, so that no attempt that had leave before can still rename.
+    /// `alive` fails once nobody waits for the commit.
+    pub fn commit(self, alive: impl Fn() -> Result<()>, leave: impl FnOnce() -> Result<()>) -> Result<()> {
         let FileTarget { folder, path, stamp, .. } = self.target;
         let parent = Path::new(".").join(path.parent().unwrap_or(Path::new("")));
         folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
         // The lock is the folder's, because the rename replaces the file that a lock would be on.
         let lock = folder.file(&parent)?;
-        lock.lock().map_err(unwritable)?;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::WouldBlock) => {
+                    alive().map(|()| std::thread::sleep(Duration::from_millis(10)))?
+                }
+                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
+            }
+        }
         if folder.stamp(path)? != *stamp {
             return Err(fault!(Conflict, "another writer changed the file during the load; run it again"));
         }
+        leave()?;
         self.file.replace(path).map_err(unwritable)?;
         lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
     }

@@ -79,14 +79,19 @@ fn describe(column: &Column, declared: &str, transfer: &Transfer) -> (Field, Str
     let text_is_asked =
         transfer.types.get(column.name()).is_some_and(|to| matches!(to, SqlType::Text | SqlType::Numeric));
     let data_type = sql_type.filter(|_| !text_is_asked).map_or(DataType::Utf8, SqlType::data_type);
-    // Casting char(n) to text would drop its padding.
-    let cast = if data_type == DataType::Utf8 && sql_type != Some(SqlType::Text) { "::text" } else { "" };
+    let name = quote(column.name());
+    // A cast to text would drop the padding of a char(n), and add a mask to an address.
+    let expression = match column.type_().name() {
+        "inet" if built_in => format!("pg_catalog.abbrev({name})"),
+        _ if data_type == DataType::Utf8 && sql_type != Some(SqlType::Text) => format!("{name}::text"),
+        _ => name,
+    };
     let field = Field::new(column.name(), data_type, true).with_declared(Engine::Postgres, declared);
-    (field.with_meaning(sql_type.unwrap_or(SqlType::Text)), format!("{}{cast}", quote(column.name())))
+    (field.with_meaning(sql_type.unwrap_or(SqlType::Text)), expression)
 }
 
 impl Session {
-    async fn table(&self, Located { name, oid }: Located) -> Result<Relation> {
+    async fn table(&self, Located { name, in_default_schema, oid }: Located) -> Result<Relation> {
         const KEY: &str = "SELECT a.attname::text FROM pg_catalog.pg_constraint c
             CROSS JOIN pg_catalog.unnest(c.conkey) WITH ORDINALITY AS k (number, place)
             JOIN pg_catalog.pg_attribute a ON a.attrelid = c.conrelid AND a.attnum = k.number
@@ -98,9 +103,8 @@ impl Session {
             "SELECT table_name::text FROM information_schema.tables WHERE table_schema = $1::text ORDER BY 1";
         let Some(oid) = oid else {
             let mut others = self.texts(NEIGHBOURS, &[&name.schema]).await?;
-            others.retain(|other| {
-                self.connection.check_allowed(&[&name.sibling(other).to_string(), other]).is_ok()
-            });
+            others
+                .retain(|other| self.connection.check_table(&name.sibling(other), in_default_schema).is_ok());
             return Err(fault!(NotFound, "there is no table `{name}`; {}", suggest(&name.name, others)));
         };
         Ok(Relation {

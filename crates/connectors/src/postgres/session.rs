@@ -34,6 +34,7 @@ pub(crate) struct Session {
 /// Where a table's name leads.
 pub(super) struct Located {
     pub name: TableName,
+    pub in_default_schema: bool,
     pub oid: Option<u32>,
 }
 
@@ -96,7 +97,7 @@ impl Session {
             ORDER BY c.oid IS NULL, pg_catalog.array_position(pg_catalog.current_schemas(false), n.nspname) LIMIT 1";
         let found = self.rows(FIND, &[&table.schema, &table.name]).await?;
         let Some(row) = found.first() else {
-            self.connection.check_allowed(&[&table.to_string()])?;
+            self.connection.check_table(table, table.schema.is_none())?;
             let schema = table.schema.as_deref().unwrap_or("public");
             return Err(fault!(
                 NotFound,
@@ -105,9 +106,8 @@ impl Session {
         };
         let name = TableName { schema: Some(row.try_get(0).map_err(failed)?), name: table.name.clone() };
         let in_default_schema = row.try_get::<_, Option<bool>>(2).map_err(failed)? == Some(true);
-        let names = [&name.to_string(), name.name.as_str()];
-        self.connection.check_allowed(if in_default_schema { &names } else { &names[..1] })?;
-        Ok(Located { name, oid: row.try_get(1).map_err(failed)? })
+        self.connection.check_table(&name, in_default_schema)?;
+        Ok(Located { name, in_default_schema, oid: row.try_get(1).map_err(failed)? })
     }
 
     /// The first column of each row.

@@ -48,6 +48,31 @@ pub(super) fn type_name(sql_type: SqlType) -> String {
     }
 }
 
+/// Whether the server could round or cut values inside text that only it can read.
+fn may_round(column: &TargetColumn, input: &Field) -> bool {
+    const LOSSY: [&str; 11] = [
+        "interval",
+        "timetz",
+        "numeric",
+        "time",
+        "timestamp",
+        "timestamptz",
+        "date",
+        "float4",
+        "float8",
+        "daterange",
+        "tsrange",
+    ];
+    let (element, declared) = (column.base_type.trim_start_matches('_'), input.declared(Engine::Postgres));
+    let is_nested = column.base_type.starts_with('_') || element.ends_with("range");
+    let is_other_nested_type =
+        is_nested && declared.is_some_and(|declared| declared.ends_with("[]") || declared.ends_with("range"));
+    LOSSY.contains(&element)
+        && (is_nested || matches!(element, "interval" | "timetz"))
+        && declared != Some(&column.type_name)
+        && (column.modifier >= 0 || is_other_nested_type && element != "numeric")
+}
+
 pub(super) struct Postgres;
 
 impl Dialect for Postgres {
@@ -90,14 +115,10 @@ impl Dialect for Postgres {
                 (None, whole) if whole.is_integer() => data_type = DataType::Decimal128(20, 0),
                 (None, _) => {}
             },
-            // These round to their modifier, inside text that only the server can read.
-            "interval" | "timetz" | "_numeric" | "_interval" | "_time" | "_timetz" | "_timestamp"
-            | "_timestamptz"
-                if modifier >= 0 && input.declared(Engine::Postgres) != Some(&column.type_name) =>
-            {
+            _ if may_round(column, input) => {
                 return Err(fault!(
                     SchemaMismatch,
-                    "column `{}` ({}) would round values of another type; declare it as the source does, or without a precision",
+                    "column `{}` ({}) would round values of another type; declare it as the source does",
                     column.name,
                     column.type_name
                 ));

@@ -37,12 +37,14 @@ const COLUMNS: &str = "WITH RECURSIVE layer AS (
     FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype <> 'd'
     JOIN pg_catalog.pg_attribute a ON a.attrelid = $1 AND a.attnum = layer.attnum ORDER BY a.attnum";
 
-/// A delete from a parent also empties its partitions and children.
+/// A delete from a parent also empties its partitions, which are its own, and its heirs, which are not.
 const CASCADES: &str = "WITH RECURSIVE family AS (
         SELECT $1::text::regclass::oid AS member UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = member)
     SELECT DISTINCT conrelid::regclass::text FROM pg_catalog.pg_constraint
     WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
-        AND confrelid IN (SELECT member FROM family) AND conrelid NOT IN (SELECT member FROM family) ORDER BY 1";
+        AND confrelid IN (SELECT member FROM family) AND conrelid NOT IN (SELECT member FROM family)
+    UNION SELECT member::regclass::text FROM family JOIN pg_catalog.pg_class c ON c.oid = member
+    WHERE NOT c.relispartition AND member <> $1::text::regclass::oid ORDER BY 1";
 
 fn bound<'a>(parameters: &'a [&'a str]) -> Vec<&'a (dyn ToSql + Sync)> {
     parameters.iter().map(|parameter| parameter as _).collect()

@@ -55,7 +55,7 @@ fn find(
     let found: Option<String> =
         database.query_row(FIND, [&table.name], |row| row.get(0)).optional().map_err(failed)?;
     let name = found.as_ref().unwrap_or(&table.name);
-    connection.check_allowed(&[name, &format!("main.{name}")])?;
+    connection.check_table(&table.sibling(name), true)?;
     Ok((name.clone(), found.is_some()))
 }
 

@@ -104,13 +104,12 @@ impl Reader {
 
     fn table(&self, table: &str) -> Result<String> {
         const TABLES: &str = "SELECT name FROM sqlite_schema WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite%' ORDER BY 1";
-        match find(&self.database, &self.connection, &table.parse()?)? {
+        let table = table.parse()?;
+        match find(&self.database, &self.connection, &table)? {
             (name, true) => Ok(name),
             (name, false) => {
                 let mut others = texts(&self.database, TABLES, [])?;
-                others.retain(|other| {
-                    self.connection.check_allowed(&[other, &format!("main.{other}")]).is_ok()
-                });
+                others.retain(|other| self.connection.check_table(&table.sibling(other), true).is_ok());
                 Err(fault!(NotFound, "there is no table `{name}`; {}", suggest(&name, others)))
             }
         }

@@ -23,7 +23,10 @@ pub(super) struct Avro {
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {
-    fault!(BadFile, "not a readable Avro file ({error}); check that it is complete, and its format")
+    fault!(
+        BadFile,
+        "not a readable Avro file ({error}); check that it is complete, with the codec null, deflate, snappy or zstd"
+    )
 }
 
 impl Avro {
