@@ -62,11 +62,13 @@ class Postgres:
     def url(self, database: str) -> str:
         return f"postgres://bench@127.0.0.1:{self.port}/{database}?sslmode=disable"
 
-    def command(self, database: str, sql: str) -> list[str | Path]:
-        return [POSTGRES / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", "-d", self.url(database), "-c", sql]
+    def command(self, database: str, *statements: str) -> list[str | Path]:
+        settings = ["-XqAt", "-v", "ON_ERROR_STOP=1", "-c", "SET client_min_messages = warning"]
+        commands = [f"--command={statement}" for statement in statements]
+        return [POSTGRES / "psql", *settings, "-d", self.url(database), *commands]
 
-    def sql(self, database: str, sql: str) -> str:
-        return subprocess.check_output(self.command(database, sql), text=True).strip()
+    def sql(self, database: str, *statements: str) -> str:
+        return subprocess.check_output(self.command(database, *statements), text=True).strip()
 
 
 @contextmanager

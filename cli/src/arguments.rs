@@ -78,9 +78,9 @@ pub(crate) struct Copy {
     #[arg(long, value_name = "TABLE")]
     pub to_table: Option<String>,
     /// Without it, a target that has rows is refused
-    #[arg(long = "type", value_name = "TYPE", value_parser = ["insert", "replace"])]
+    #[arg(long = "type", value_name = "TYPE", value_parser = ["insert", "replace", "update", "upsert", "delete", "scd"])]
     pub load_type: Option<String>,
-    /// The key of a new table [default: the source's]
+    /// The columns that match rows, and the key of a new table [default: the target's key, else the source's]
     #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     pub key: Vec<String>,
     /// Let --type replace empty the target

@@ -150,9 +150,8 @@ fn problem(step: &v1::StepReceipt) -> Option<String> {
 }
 
 fn print(run: &v1::Run, notes: &str, output: Output) {
-    const HEADER: [&str; 11] = [
-        "STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "DELETED", "WIRE", "SECONDS",
-    ];
+    const HEADER: [&str; 10] =
+        ["STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "WIRE", "SECONDS"];
     let receipt = receipt(run);
     let count = |count| HumanCount(count).to_string();
     let row = |step: &Step<'_>| {
@@ -165,15 +164,33 @@ fn print(run: &v1::Run, notes: &str, output: Output) {
             count(step.read),
             count(step.written),
             count(step.skipped),
-            step.load.as_ref().map_or("-".into(), |load| count(load.deleted)),
             if step.wire_bytes == 0 { "-".into() } else { ByteSize(step.wire_bytes).to_string() },
             format!("{:.2}", step.seconds),
         ]
     };
     let (table, Outline { run, job, state, seconds, .. }) =
         (output::table(&HEADER, 5, receipt.steps.iter().map(row)), &receipt.outline);
+    let changes: String = receipt.steps.iter().filter_map(changes).collect();
     output.result(
         &receipt,
-        format_args!("run {run} of job `{job}`: {state} after {seconds:.2}s\n{table}{notes}"),
+        format_args!("run {run} of job `{job}`: {state} after {seconds:.2}s\n{table}{changes}{notes}"),
     );
+}
+
+/// A line that says what a load did to its target.
+fn changes(step: &Step<'_>) -> Option<String> {
+    let LoadCounts { inserted, updated, deleted, unchanged, unmatched } = *step.load.as_ref()?;
+    let counts = [
+        (inserted, "inserted"),
+        (updated, "updated"),
+        (deleted, "deleted"),
+        (unchanged, "unchanged"),
+        (unmatched, "unmatched"),
+    ];
+    let done: Vec<_> = counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{} {what}", HumanCount(*count)))
+        .collect();
+    (!done.is_empty()).then(|| format!("\nload `{}`: {}", step.name, done.join(", ")))
 }

@@ -1,6 +1,6 @@
 //! A step's action on the wire.
 
-use rowferry_job::{Action, Destination, Format, Load, LoadType, Map, Options, Origin, Transfer};
+use rowferry_job::{Action, Destination, Drift, Format, Load, LoadType, Map, Options, Origin, Scd, Transfer};
 use rowferry_types::{Fault, Result, fault};
 
 use crate::v1;
@@ -42,6 +42,10 @@ impl From<Action> for v1::Action {
                 r#type: match load.load_type {
                     LoadType::Insert => v1::LoadType::Insert,
                     LoadType::Replace => v1::LoadType::Replace,
+                    LoadType::Update => v1::LoadType::Update,
+                    LoadType::Upsert => v1::LoadType::Upsert,
+                    LoadType::Delete => v1::LoadType::Delete,
+                    LoadType::Scd => v1::LoadType::Scd,
                 }
                 .into(),
                 key: load.key,
@@ -49,9 +53,80 @@ impl From<Action> for v1::Action {
                 require_empty: load.require_empty,
                 format: load.format.map(|format| format.name().into()),
                 options: load.options.0,
+                columns: load
+                    .columns
+                    .into_iter()
+                    .map(|(column, source)| setting(column, source.unwrap_or_default()))
+                    .collect(),
+                automap: load.automap,
+                drift: match load.drift {
+                    Drift::Fail => v1::Drift::Fail,
+                    Drift::Add => v1::Drift::Add,
+                    Drift::Ignore => v1::Drift::Ignore,
+                }
+                .into(),
+                latest_by: load.latest_by,
+                scd: (load.load_type == LoadType::Scd).then(|| load.scd.into()),
             }),
         };
         Self { kind: Some(kind) }
+    }
+}
+
+impl From<Scd> for v1::Scd {
+    fn from(scd: Scd) -> Self {
+        let Scd {
+            overwrite,
+            previous,
+            close_missing,
+            effective,
+            surrogate_key,
+            version,
+            valid_from,
+            valid_to,
+            is_current,
+        } = scd;
+        let previous =
+            previous.into_iter().map(|(column, value)| v1::ColumnSetting { column, value }).collect();
+        Self {
+            overwrite,
+            previous,
+            close_missing,
+            effective,
+            surrogate_key,
+            version,
+            valid_from,
+            valid_to,
+            is_current,
+        }
+    }
+}
+
+impl From<v1::Scd> for Scd {
+    fn from(scd: v1::Scd) -> Self {
+        let v1::Scd {
+            overwrite,
+            previous,
+            close_missing,
+            effective,
+            surrogate_key,
+            version,
+            valid_from,
+            valid_to,
+            is_current,
+        } = scd;
+        let previous = previous.into_iter().map(|pair| (pair.column, pair.value)).collect();
+        Self {
+            overwrite,
+            previous,
+            close_missing,
+            effective,
+            surrogate_key,
+            version,
+            valid_from,
+            valid_to,
+            is_current,
+        }
     }
 }
 
@@ -94,8 +169,26 @@ impl TryFrom<v1::Action> for Action {
                 load_type: match load.r#type() {
                     v1::LoadType::Insert => LoadType::Insert,
                     v1::LoadType::Replace => LoadType::Replace,
+                    v1::LoadType::Update => LoadType::Update,
+                    v1::LoadType::Upsert => LoadType::Upsert,
+                    v1::LoadType::Delete => LoadType::Delete,
+                    v1::LoadType::Scd => LoadType::Scd,
                     v1::LoadType::Unspecified => return Err(too_new()),
                 },
+                drift: match load.drift() {
+                    v1::Drift::Fail => Drift::Fail,
+                    v1::Drift::Add => Drift::Add,
+                    v1::Drift::Ignore => Drift::Ignore,
+                    v1::Drift::Unspecified => return Err(too_new()),
+                },
+                columns: load
+                    .columns
+                    .into_iter()
+                    .map(|link| (link.column, Some(link.value).filter(|source| !source.is_empty())))
+                    .collect(),
+                automap: load.automap,
+                latest_by: load.latest_by,
+                scd: load.scd.map(Into::into).unwrap_or_default(),
                 connection: load.connection,
                 destination: match load.destination.ok_or_else(too_new)? {
                     v1::load::Destination::Table(table) => Destination::Table(table),
@@ -126,7 +219,9 @@ steps:
   - { map: c, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }
   - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
-  - { load: f, to: d, type: insert, key: [a], require_empty: true }",
+  - { load: f, to: d, type: insert, key: [a], require_empty: true }
+  - { load: g, to: d, type: scd, columns: { a: b, c: null }, automap: false, drift: add, latest_by: b,
+      scd: { overwrite: [o], previous: { p: q }, close_missing: true, effective: e, surrogate_key: s, version: v, valid_to: t } }",
         )
         .unwrap();
         for step in job.steps {

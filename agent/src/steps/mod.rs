@@ -7,10 +7,10 @@ use std::sync::Arc;
 use futures::future::{BoxFuture, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 use rowferry_job::{Action, Load, Map};
-use rowferry_load::{Attempt, Entry};
+use rowferry_load::{Attempt, Entry, Receipt};
 use rowferry_mapping::Table;
 use rowferry_proto::v1;
-use rowferry_types::{BATCH_ROWS, Lease, Meter, Result, Rows, fault};
+use rowferry_types::{BATCH_ROWS, Counts, Lease, Meter, Result, Rows, fault};
 use rowferry_worktable::{Manifest, WorkTables, encode, scan};
 
 use crate::Agent;
@@ -75,16 +75,43 @@ impl Step<'_> {
         let table = self.input(input).await?;
         let rows = table.rows;
         self.meter.update(|counts| counts.expected = rows);
-        let batches = (table.scan)((0..table.schema.fields().len()).collect(), BATCH_ROWS)?;
-        let input = Rows { schema: table.schema, key: table.key, batches }.metered(self.meter);
+        let input =
+            self.computed(table, load).await.map_err(|fault| fault.within("`columns`"))?.metered(self.meter);
         let entry = Entry { stream, generation, batch, run: self.lease.run.clone(), in_doubt };
         let receipt =
             rowferry_load::run(target, Attempt { load: load.clone(), entry, input, rows, leave }).await?;
         self.meter.update(|counts| {
-            (counts.read, counts.written) = (rows, receipt.inserted);
-            (counts.inserted, counts.deleted) = (receipt.inserted, receipt.deleted);
+            let Receipt { skipped, inserted, updated, deleted, unchanged, unmatched } = receipt;
+            *counts = Counts {
+                read: rows,
+                written: rows.saturating_sub(skipped),
+                skipped,
+                inserted,
+                updated,
+                deleted,
+                unchanged,
+                unmatched,
+                ..*counts
+            };
         });
         Ok(())
+    }
+
+    /// A load's input, with the expressions of its `columns` as columns of their targets' names.
+    async fn computed(&self, table: Table, load: &Load) -> Result<Rows> {
+        if load.columns.values().all(Option::is_none) {
+            let batches = (table.scan)((0..table.schema.fields().len()).collect(), BATCH_ROWS)?;
+            return Ok(Rows { schema: table.schema, key: table.key, batches });
+        }
+        let set = load
+            .columns
+            .iter()
+            .filter_map(|(column, source)| Some((column.clone(), source.clone()?)))
+            .collect();
+        Ok(Rows {
+            key: table.key.clone(),
+            ..self.agent.mapper.run(&Map::Shape { set, filter: None }, vec![table]).await?
+        })
     }
 
     async fn input(&self, input: &v1::StepInput) -> Result<Table> {

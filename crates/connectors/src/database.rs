@@ -14,11 +14,20 @@ pub struct TargetColumn {
     pub has_default: bool,
     /// The database computes it, and takes no value for it.
     pub computed: bool,
+    pub in_primary_key: bool,
     /// The type as the database prints it.
     pub type_name: String,
     /// The engine's name for the type underneath, and its size or precision in the engine's encoding.
     pub(crate) base_type: String,
     pub(crate) modifier: i32,
+    /// As SQL writes it, where it decides which values are equal.
+    pub(crate) collation: Option<String>,
+}
+
+impl TargetColumn {
+    pub(crate) fn collate(&self) -> String {
+        self.collation.as_ref().map(|collation| format!(" COLLATE {collation}")).unwrap_or_default()
+    }
 }
 
 /// Where SQL differs between engines.
@@ -31,6 +40,20 @@ pub trait Dialect: Send + Sync {
     fn check_names(&self, table: &TableName, columns: &[&str]) -> Result<()>;
     /// How values of `input` get into `column` unchanged.
     fn slot(&self, column: &TargetColumn, input: &Field) -> Result<Slot>;
+    /// The type for a column that is to hold and compare values as `column` does.
+    fn same_type(&self, column: &TargetColumn) -> String;
+    /// A value of rowferry's own making, never a user's, in the type of `column`.
+    fn constant(&self, text: &str, column: &TargetColumn) -> String;
+    /// True if `t` and `s` differ in any of these columns, by so much as a letter's case.
+    fn differ(&self, columns: &[String]) -> String;
+    /// An INSERT up to its SELECT, for a list of quoted columns.
+    fn insert(&self, table: &TableName, columns: &str) -> String;
+    /// An UPDATE up to its table's alias.
+    fn update(&self, table: &TableName) -> String;
+    /// What readies a temporary table for joins on a list of quoted columns.
+    fn prepare_joins(&self, table: &TableName, columns: &str) -> String;
+    /// A name for the one index that rowferry adds to a table; empty if the engine picks one.
+    fn index_name(&self, table: &TableName) -> String;
 }
 
 /// One session with a writable database. Dropping it rolls back.
@@ -57,6 +80,10 @@ pub trait Database: Send {
 
     /// The SQL type for a new column that holds `field`.
     async fn type_for(&mut self, field: &Field) -> Result<String>;
+
+    /// Makes a table that goes with the transaction, from a list of columns or `AS` and a query.
+    /// Statements may use its name alone; the other methods need the one that this returns.
+    async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName>;
 
     /// Returns the number of rows changed.
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64>;

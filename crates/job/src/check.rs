@@ -6,14 +6,14 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, check_name, suggest};
 use serde_saphyr::{Location, Spanned};
 
-use crate::syntax::{JobFile, StepEntry, Text, Versioned};
+use crate::syntax::{Columns, JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, JobError, at, parse_duration};
 use crate::{
-    Action, Destination, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind,
-    TableName, Transfer, sql,
+    Action, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind, TableName,
+    Transfer, sql,
 };
 
-type Checked<T> = Result<T, JobError>;
+pub(crate) type Checked<T> = Result<T, JobError>;
 
 impl Job {
     pub fn parse(text: &str) -> Checked<Self> {
@@ -58,7 +58,9 @@ impl Planner {
         let (action, inputs) = match kind {
             StepKind::Transfer => (Action::Transfer(transfer(entry, name)?), Vec::new()),
             StepKind::Map => self.map(entry, name)?,
-            StepKind::Load => (Action::Load(load(entry, name)?), vec![self.default_input(entry, name)?]),
+            StepKind::Load => {
+                (Action::Load(Load::check(entry, name)?), vec![self.default_input(entry, name)?])
+            }
         };
         let mut needs: Vec<usize> = inputs.iter().map(|input| input.step).collect();
         for earlier in entry.after.iter().flat_map(|after| &after.value) {
@@ -165,11 +167,21 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
             return Err(JobError::new(name.referenced, message));
         }
     };
+    let columns = match entry.columns.as_ref().map(|columns| (&columns.value, columns.referenced)) {
+        Some((Columns::List(list), place)) => Some((list, place)),
+        Some((Columns::Mapping(_), place)) => {
+            return Err(JobError::new(
+                place,
+                "a transfer's `columns` must be a list; write it like `[a, b]`",
+            ));
+        }
+        None => None,
+    };
     let (format, options) = file_settings(entry, entry.files.as_ref())?;
     Ok(Transfer {
         connection: connection(entry.from.as_ref(), "from", name)?,
         origin,
-        columns: column_list(&entry.columns)?,
+        columns: column_list(columns)?,
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
         format,
@@ -177,37 +189,11 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
     })
 }
 
-fn load(entry: &StepEntry, name: &Text) -> Checked<Load> {
-    let destination = match (&entry.table, &entry.file) {
-        (table, None) => Destination::Table(table_name(table.as_ref().unwrap_or(name))?),
-        (None, Some(file)) => Destination::File(file.value.clone()),
-        (Some(_), Some(file)) => {
-            return Err(JobError::new(
-                file.referenced,
-                "a load writes `table` or `file`, not both; remove one",
-            ));
-        }
-    };
-    let (format, options) = file_settings(entry, entry.file.as_ref())?;
-    Ok(Load {
-        connection: connection(entry.to.as_ref(), "to", name)?,
-        destination,
-        load_type: value(&entry.load_type).ok_or_else(|| {
-            JobError::new(name.referenced, "this load has no `type`; add `type: insert` or `type: replace`")
-        })?,
-        key: column_list(&entry.key)?,
-        allow_empty: value(&entry.allow_empty).unwrap_or(false),
-        require_empty: value(&entry.require_empty).unwrap_or(false),
-        format,
-        options,
-    })
-}
-
-fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
+pub(crate) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
     key.as_ref().map(|key| key.value.clone())
 }
 
-fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
+pub(crate) fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
     let named = named.ok_or_else(|| {
         JobError::new(step.referenced, format!("this step has no `{key}`; add it with a connection's name"))
     })?;
@@ -220,7 +206,7 @@ fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
     Ok(named.value.clone())
 }
 
-fn table_name(table: &Text) -> Checked<String> {
+pub(crate) fn table_name(table: &Text) -> Checked<String> {
     at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
 }
 
@@ -230,22 +216,22 @@ fn filter(entry: &StepEntry) -> Checked<Option<String>> {
     at(filter, sql::expression(&filter.value)).map(|_| Some(filter.value.clone()))
 }
 
-fn column_list(list: &Option<Spanned<Vec<Text>>>) -> Checked<Vec<String>> {
-    let Some(list) = list else { return Ok(Vec::new()) };
-    if list.value.is_empty() {
-        return Err(JobError::new(list.referenced, "the list is empty; name a column, or remove the key"));
+pub(crate) fn column_list(list: Option<(&Vec<Text>, Location)>) -> Checked<Vec<String>> {
+    let Some((list, place)) = list else { return Ok(Vec::new()) };
+    if list.is_empty() {
+        return Err(JobError::new(place, "the list is empty; name a column, or remove the key"));
     }
     let mut seen = HashSet::new();
-    if let Some(again) = list.value.iter().find(|column| !seen.insert(&column.value)) {
+    if let Some(again) = list.iter().find(|column| !seen.insert(&column.value)) {
         return Err(JobError::new(
             again.referenced,
             format!("`{}` is listed twice; remove one", again.value),
         ));
     }
-    Ok(list.value.iter().map(|column| column.value.clone()).collect())
+    Ok(list.iter().map(|column| column.value.clone()).collect())
 }
 
-fn file_settings(entry: &StepEntry, path: Option<&Text>) -> Checked<(Option<Format>, Options)> {
+pub(crate) fn file_settings(entry: &StepEntry, path: Option<&Text>) -> Checked<(Option<Format>, Options)> {
     let Some(path) = path else {
         let stray = entry
             .format
@@ -302,7 +288,20 @@ mod tests {
     fn errors_point_at_the_line_and_say_what_to_do() {
         for (rest, line, words) in [
             ("    colums: [a]", 6, "did you mean `columns`?"),
-            ("    columns: a", 6, "must be a list"),
+            ("    columns: a", 6, "a list like"),
+            ("    after: a", 6, "must be a list"),
+            (
+                "  - load: l\n    to: w\n    type: scd\n    scd: { overwite: [a] }",
+                9,
+                "did you mean `overwrite`?",
+            ),
+            (
+                "  - load: l\n    to: w\n    type: scd\n    key: [a]\n    scd: { overwrite: [a] }",
+                10,
+                "two roles",
+            ),
+            ("  - load: l\n    to: w\n    type: insert\n    columns:\n      a: b +", 10, "cannot parse"),
+            ("  - load: l\n    to: w\n    type: insert\n    latest_by: a", 9, "match rows by key"),
             ("    to: w", 6, "a transfer does not take `to`"),
             ("    where: id >", 6, "cannot parse"),
             ("    where: id in (select 1 from secret)", 6, "subquery"),

@@ -7,6 +7,7 @@
 mod check;
 mod connections;
 mod format;
+mod load;
 mod plan;
 pub mod sql;
 mod syntax;
@@ -16,9 +17,7 @@ mod yaml;
 
 pub use connections::{Allowed, Connection, Connections, Place};
 pub use format::{Format, Options};
-pub use plan::{
-    Action, Destination, FEATURES, Input, Job, LAST, Load, LoadType, Map, Origin, Policy, Step, StepKind,
-    Transfer,
-};
+pub use load::{Destination, Drift, Load, LoadType, Scd};
+pub use plan::{Action, FEATURES, Input, Job, LAST, Map, Origin, Policy, Step, StepKind, Transfer};
 pub use table_name::TableName;
 pub use yaml::{JobError, parse_duration, read_settings, read_text};

@@ -6,14 +6,23 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, SqlType};
 use serde::{Deserialize, Serialize};
 
-use crate::{Format, Options};
+use crate::{Destination, Format, Load, Options};
 
 /// A map's name for its default input.
 pub const LAST: &str = "_last_";
 
 /// What this build's agent can do. A step that uses anything added after the first release must
 /// name a new feature in [`Action::features`], because an older agent would drop it unseen.
-pub const FEATURES: &[&str] = &["transfer", "map", "load.insert", "load.replace"];
+pub const FEATURES: &[&str] = &[
+    "transfer",
+    "map",
+    "load.insert",
+    "load.replace",
+    "load.update",
+    "load.upsert",
+    "load.delete",
+    "load.scd",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
@@ -101,32 +110,6 @@ pub enum Map {
     },
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Load {
-    pub connection: String,
-    pub destination: Destination,
-    pub load_type: LoadType,
-    /// Empty for the input's key.
-    pub key: Vec<String>,
-    pub allow_empty: bool,
-    pub require_empty: bool,
-    pub format: Option<Format>,
-    pub options: Options,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Destination {
-    Table(String),
-    File(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LoadType {
-    Insert,
-    Replace,
-}
-
 impl StepKind {
     pub fn name(self) -> &'static str {
         match self {
@@ -168,12 +151,9 @@ impl Action {
 
     /// What an agent must be able to do to be given this step.
     pub fn features(&self) -> Vec<String> {
-        let feature = match self {
-            Self::Transfer(_) => "transfer",
-            Self::Map(_) => "map",
-            Self::Load(Load { load_type: LoadType::Insert, .. }) => "load.insert",
-            Self::Load(Load { load_type: LoadType::Replace, .. }) => "load.replace",
-        };
-        vec![feature.to_owned()]
+        match self {
+            Self::Load(load) => vec![format!("load.{}", load.load_type.name())],
+            Self::Transfer(_) | Self::Map(_) => vec![self.kind().name().into()],
+        }
     }
 }

@@ -81,6 +81,11 @@ pub fn expression(text: &str) -> Result<Expr> {
     Ok(expression)
 }
 
+/// The column that an expression consists of, if it is nothing more.
+pub fn column_name(text: &str) -> Option<String> {
+    if let Ok(Expr::Identifier(name)) = expression(text) { Some(name.value) } else { None }
+}
+
 /// Every word of `text` that could name a column.
 pub fn words(text: &str) -> Vec<String> {
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();

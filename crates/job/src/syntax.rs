@@ -2,10 +2,12 @@
 
 use indexmap::IndexMap;
 use rowferry_types::SqlType;
-use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Location, Spanned};
 
-use crate::{Format, LoadType, StepKind};
+use crate::{Drift, Format, LoadType, Scd, StepKind};
 
 pub(crate) type Text = Spanned<String>;
 
@@ -28,6 +30,37 @@ pub(crate) struct JobFile {
 #[derive(Deserialize)]
 pub(crate) struct Versioned {
     pub version: Option<Spanned<u32>>,
+}
+
+/// A transfer lists its columns, and a load maps them.
+pub(crate) enum Columns {
+    List(Vec<Text>),
+    Mapping(IndexMap<String, Text>),
+}
+
+/// By hand, because an untagged enum would lose the places of the entries.
+impl<'de> Deserialize<'de> for Columns {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Columns;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a list like `[a, b]` in a transfer, or pairs like `{ target: input }` in a load")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Columns, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(Columns::List)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, pairs: A) -> Result<Columns, A::Error> {
+                IndexMap::deserialize(MapAccessDeserializer::new(pairs)).map(Columns::Mapping)
+            }
+        }
+
+        input.deserialize_any(Either)
+    }
 }
 
 /// Declares each key of a step once, with the kinds of step that take it.
@@ -69,7 +102,7 @@ step_keys! {
     table "table": String, [Transfer Load];
     query "query": String, [Transfer];
     files "files": String, [Transfer];
-    columns "columns": Vec<Text>, [Transfer];
+    columns "columns": Columns, [Transfer Load];
     types "types": IndexMap<String, SqlType>, [Transfer];
     filter "where": String, [Transfer Map];
     format "format": Format, [Transfer Load];
@@ -80,6 +113,10 @@ step_keys! {
     file "file": String, [Load];
     load_type "type": LoadType, [Load];
     key "key": Vec<Text>, [Load];
+    automap "automap": bool, [Load];
+    drift "drift": Drift, [Load];
+    latest_by "latest_by": String, [Load];
+    scd "scd": Scd, [Load];
     allow_empty "allow_empty": bool, [Load];
     require_empty "require_empty": bool, [Load];
 }

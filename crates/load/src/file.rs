@@ -5,9 +5,11 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::{TryStreamExt, stream};
 use rowferry_connectors::FileTarget;
+use rowferry_job::Load;
 use rowferry_types::{Outlet, Result, Rows, Slot, describe, fault, produce};
 
 use crate::ledger::FileLedger;
+use crate::linking::Links;
 use crate::{Attempt, Receipt, check_count, linking};
 
 pub(crate) async fn load(target: FileTarget, attempt: Attempt) -> Result<Receipt> {
@@ -43,8 +45,12 @@ fn rewrite(target: &FileTarget, attempt: Attempt, outlet: &Outlet<Receipt>) -> R
         refusal.clone()?;
     }
 
-    let receipt = Receipt { inserted: attempt.rows, deleted: if attempt.replaces() { present } else { 0 } };
-    let mut rows = fitted(target, kept, attempt.input)?;
+    let receipt = Receipt {
+        inserted: attempt.rows,
+        deleted: if attempt.replaces() { present } else { 0 },
+        ..Receipt::default()
+    };
+    let mut rows = fitted(target, &attempt.load, kept, attempt.input)?;
     let mut written = 0;
     let batches =
         std::iter::from_fn(|| outlet.check().err().map(Err).or_else(|| outlet.pull(&mut rows.batches)));
@@ -61,17 +67,28 @@ fn rewrite(target: &FileTarget, attempt: Attempt, outlet: &Outlet<Receipt>) -> R
 }
 
 /// The input as the columns of the file that it joins, or else of a new file.
-fn fitted(target: &FileTarget, kept: Option<&SchemaRef>, input: Rows) -> Result<Rows> {
+fn fitted(target: &FileTarget, load: &Load, kept: Option<&SchemaRef>, input: Rows) -> Result<Rows> {
     let schema = match kept {
         Some(schema) => Arc::clone(schema),
         None => Arc::new(Schema::new(
-            input.schema.fields().iter().map(|field| target.stored(field)).collect::<Result<Vec<_>>>()?,
+            linking::new_columns(load, &input.schema)?
+                .iter()
+                .map(|field| target.stored(field))
+                .collect::<Result<Vec<_>>>()?,
         )),
     };
-    let links = linking::link(
+    let Links { sources: links, to_add } = linking::link(
+        load,
         &input.schema,
         &schema.fields().iter().map(|field| field.name().as_str()).collect::<Vec<_>>(),
     )?;
+    if let Some(index) = to_add.first() {
+        let name = input.schema.field(*index).name();
+        return Err(fault!(
+            Unsupported,
+            "column `{name}` cannot be added to an existing file; use `replace`, or `drift: ignore`"
+        ));
+    }
     let mut slots = Vec::new();
     for (field, link) in schema.fields().iter().zip(&links) {
         if link.is_none() && !field.is_nullable() {

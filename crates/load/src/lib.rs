@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub struct Attempt {
     pub load: Load,
     pub entry: Entry,
+    /// With the expressions of `columns` computed, each under its target's name, and the source's own key.
     pub input: Rows,
     /// How many rows the input's manifest lists.
     pub rows: u64,
@@ -31,8 +32,13 @@ pub struct Attempt {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Receipt {
+    /// Input rows that lost to a later one with the same key.
+    pub skipped: u64,
     pub inserted: u64,
+    pub updated: u64,
     pub deleted: u64,
+    pub unchanged: u64,
+    pub unmatched: u64,
 }
 
 pub async fn run(target: Target, attempt: Attempt) -> Result<Receipt> {
@@ -49,7 +55,8 @@ impl Attempt {
 
     /// Whether it matters to [`Self::check_present_rows`] that the target has rows.
     fn minds_present_rows(&self) -> bool {
-        self.load.require_empty || self.replaces() && self.rows == 0 && !self.load.allow_empty
+        let erases = self.replaces() || self.load.scd.close_missing;
+        self.load.require_empty || erases && self.rows == 0 && !self.load.allow_empty
     }
 
     /// Called when the target has rows.
@@ -62,7 +69,7 @@ impl Attempt {
         } else if self.minds_present_rows() {
             Err(fault!(
                 Refused,
-                "the input has no rows, so `replace` would empty the target; set `allow_empty` if that is meant"
+                "the input has no rows, so the load would empty the target; set `allow_empty` if that is meant"
             ))
         } else {
             Ok(())

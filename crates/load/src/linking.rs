@@ -4,34 +4,131 @@ use std::sync::Arc;
 
 use arrow::array::new_null_array;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use rowferry_types::{Result, Rows, Slot, batch_of, convertible, describe, fault, fit_batch, suggest};
+use rowferry_job::{Drift, Load, LoadType, sql};
+use rowferry_types::{
+    Fault, Result, Rows, Slot, batch_of, convertible, describe, fault, find_column, fit_batch, suggest,
+};
 
-/// For each target column, the position of its input column: the one of the same name, else the
-/// only one that differs from it in case. Every input column must find a place.
-pub(crate) fn link(input: &Schema, targets: &[&str]) -> Result<Vec<Option<usize>>> {
-    let inputs: Vec<&str> = input.fields().iter().map(|field| field.name().as_str()).collect();
-    let exact = |target: &&str| inputs.iter().position(|name| name == target);
-    let mut links: Vec<_> = targets.iter().map(exact).collect();
-    for (index, name) in inputs.iter().enumerate().filter(|(_, name)| !targets.contains(name)) {
-        let alike = |place: &usize| targets[*place].to_lowercase() == name.to_lowercase();
-        match (0..targets.len()).filter(alike).collect::<Vec<_>>().as_slice() {
-            [only] if links[*only].is_none() => links[*only] = Some(index),
+/// What a load's keys make of one input column. The expressions of `columns` have been computed
+/// by now, each into an input column with its target's name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    /// `columns` links it.
+    Stated,
+    /// It is linked by name, and is drift if the target lacks it.
+    Automatic,
+    /// It is linked by name, but has served its purpose if the target lacks it.
+    Used,
+    /// The same, and a new target has it only under the name that `columns` gives it.
+    Renamed,
+    Unlinked,
+}
+
+fn role(load: &Load, name: &str) -> Role {
+    let mut expressions = load.columns.values().flatten();
+    let orders_rows =
+        [&load.latest_by, &load.scd.effective].into_iter().flatten().any(|column| column == name);
+    match load.columns.get(name) {
+        Some(Some(_)) => Role::Stated,
+        Some(None) => Role::Unlinked,
+        None if !load.automap => Role::Unlinked,
+        None if new_name(load, name).is_some() => Role::Renamed,
+        None if orders_rows || expressions.any(|text| sql::words(text).iter().any(|word| word == name)) => {
+            Role::Used
+        }
+        None => Role::Automatic,
+    }
+}
+
+/// The target column that `columns` fills with this input column as it is.
+fn new_name<'a>(load: &'a Load, name: &str) -> Option<&'a String> {
+    let is_source = |text: &String| sql::column_name(text).is_some_and(|column| column == name);
+    load.columns.iter().find(|(_, text)| text.as_ref().is_some_and(is_source)).map(|(target, _)| target)
+}
+
+/// The input's key under the target's names; empty if part of it does not get there.
+pub(crate) fn input_key(load: &Load, input: &Rows) -> Vec<String> {
+    let arrives = |part: &String| {
+        new_name(load, part)
+            .or(Some(part).filter(|_| matches!(role(load, part), Role::Automatic | Role::Used)))
+            .cloned()
+    };
+    input.key.iter().map(arrives).collect::<Option<_>>().unwrap_or_default()
+}
+
+/// The input columns that a new target gets.
+pub(crate) fn new_columns(load: &Load, input: &Schema) -> Result<Vec<Field>> {
+    let names = input.fields().iter().map(|field| field.name().as_str());
+    for column in load.columns.keys() {
+        find_column(column, names.clone()).map_err(|fault| fault.within("`columns`"))?;
+    }
+    let fields = input.fields().iter().filter(|field| role(load, field.name()) <= Role::Used);
+    Ok(fields.map(|field| field.as_ref().clone()).collect())
+}
+
+pub(crate) struct Links {
+    /// For each target column, the position of its input column.
+    pub sources: Vec<Option<usize>>,
+    /// The input columns that `drift: add` wants added to the target.
+    pub to_add: Vec<usize>,
+}
+
+/// An input column goes to the target column of its name, else to the only one that differs from it in case.
+pub(crate) fn link(load: &Load, input: &Schema, targets: &[&str]) -> Result<Links> {
+    let known = targets.iter().copied().chain(input.fields().iter().map(|field| field.name().as_str()));
+    for column in load.columns.keys() {
+        find_column(column, known.clone()).map_err(|fault| fault.within("`columns`"))?;
+    }
+    let mut inputs: Vec<_> = input
+        .fields()
+        .iter()
+        .enumerate()
+        .map(|(index, field)| (index, field.name().as_str(), role(load, field.name())))
+        .collect();
+    inputs.retain(|(.., role)| *role != Role::Unlinked);
+    // The stronger claim to a target column comes first.
+    inputs.sort_by_key(|(_, name, role)| (*role != Role::Stated, !targets.contains(name), *role));
+
+    let mut links = Links { sources: vec![None; targets.len()], to_add: Vec::new() };
+    let mut is_stated = vec![false; targets.len()];
+    for (index, name, role) in inputs {
+        let alike: Vec<_> = (0..targets.len())
+            .filter(|place| targets[*place].to_lowercase() == name.to_lowercase())
+            .collect();
+        let place = targets
+            .iter()
+            .position(|target| *target == name)
+            .or(alike.first().copied().filter(|_| alike.len() == 1));
+        match place {
+            Some(place) if is_stated[place] || load.columns.get(targets[place]) == Some(&None) => {}
+            Some(place) if links.sources[place].is_none() => {
+                (links.sources[place], is_stated[place]) = (Some(index), role == Role::Stated)
+            }
+            _ if role > Role::Automatic || role == Role::Automatic && ignores_drift(load) => {}
+            _ if load.drift == Drift::Add => links.to_add.push(index),
             _ => {
-                let fix = suggest(name, targets);
+                let (fix, drift) =
+                    (suggest(name, targets), if role == Role::Stated { "add" } else { "add or ignore" });
                 return Err(fault!(
                     SchemaMismatch,
-                    "the target has no column for `{name}`; add it there, leave it out, or rename it in a map ({fix})"
+                    "the target has no column for `{name}`; link it with `columns` ({fix}), or set `drift` to {drift}"
                 ));
             }
         }
     }
+    links.to_add.sort_unstable();
     Ok(links)
 }
 
-pub(crate) fn unfed(column: &str) -> rowferry_types::Fault {
+/// A delete needs nothing but keys.
+fn ignores_drift(load: &Load) -> bool {
+    load.drift == Drift::Ignore || load.load_type == LoadType::Delete
+}
+
+pub(crate) fn unfed(column: &str) -> Fault {
     fault!(
         SchemaMismatch,
-        "the target's column `{column}` needs a value, and the input has no such column; add it with a map's `set`"
+        "the target's column `{column}` needs a value, and no input column is linked to it; give it one with `columns`"
     )
 }
 
@@ -76,28 +173,48 @@ pub(crate) fn fit(
 
 #[cfg(test)]
 mod tests {
+    use rowferry_job::{Action, Job};
+
     use super::*;
 
-    fn links(inputs: &[&str], targets: &[&str]) -> Result<Vec<Option<usize>>> {
-        link(
-            &Schema::new(
-                inputs.iter().map(|name| Field::new(*name, DataType::Utf8, true)).collect::<Vec<_>>(),
-            ),
-            targets,
-        )
+    /// For each target column the input column that feeds it or `-`, then the columns to add.
+    fn links(keys: &str, inputs: &str, targets: &str) -> Option<String> {
+        let job = format!(
+            "name: j\nsteps:\n- {{ transfer: a, from: s, table: t }}\n- {{ load: l, to: t, type: insert, {keys} }}"
+        );
+        let Action::Load(load) = Job::parse(&job).unwrap().steps.remove(1).action else { panic!() };
+        let schema = Schema::new(
+            inputs.split(' ').map(|name| Field::new(name, DataType::Utf8, true)).collect::<Vec<_>>(),
+        );
+        let Links { sources, to_add } = link(&load, &schema, &targets.split(' ').collect::<Vec<_>>()).ok()?;
+        let names = sources
+            .into_iter()
+            .chain(to_add.into_iter().map(Some))
+            .map(|index| index.map_or("-", |index| schema.field(index).name()));
+        Some(names.collect::<Vec<_>>().join(" "))
     }
 
     #[test]
-    fn case_is_ignored_only_where_that_is_unambiguous() {
-        assert_eq!(links(&["Name", "id"], &["id", "extra", "name"]), Ok(vec![Some(1), None, Some(0)]));
-        assert_eq!(links(&["KEY", "key"], &["key", "KEY"]), Ok(vec![Some(1), Some(0)]));
-        for (inputs, targets) in [
-            (&["KEY", "key"][..], &["key"][..]),
-            (&["Key"], &["key", "KEY"]),
-            (&["KEY", "Key"], &["key"]),
-            (&["a"], &["b"]),
+    fn columns_link_as_the_keys_say_and_ignore_case_only_where_that_is_unambiguous() {
+        for (keys, inputs, targets, expected) in [
+            ("", "Name id", "id extra name", Some("id - Name")),
+            ("", "KEY key", "key KEY", Some("key KEY")),
+            ("", "KEY key", "key", None),
+            ("", "Key", "key KEY", None),
+            ("", "KEY Key", "key", None),
+            ("", "a b", "a", None),
+            ("drift: ignore", "a b", "a", Some("a")),
+            ("drift: add", "a b", "a", Some("a b")),
+            ("columns: { c: b + 1 }", "a b c", "a c", Some("a c")),
+            ("columns: { c: b }", "a b c", "a b c", Some("a b c")),
+            ("columns: { c: b }, automap: false", "a b c", "a b c", Some("- - c")),
+            ("columns: { c: b }, drift: ignore", "a b c", "a", None),
+            ("columns: { B: null }", "a b", "a B", Some("a -")),
+            ("columns: { b: null }", "a b", "a", Some("a")),
+            ("columns: { typo: null }", "a b", "a b", None),
+            ("columns: { A: b }", "a b A", "A", Some("A")),
         ] {
-            assert!(links(inputs, targets).is_err(), "{inputs:?} into {targets:?}");
+            assert_eq!(links(keys, inputs, targets).as_deref(), expected, "{keys}: {inputs} into {targets}");
         }
     }
 }

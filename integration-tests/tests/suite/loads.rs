@@ -110,3 +110,158 @@ fn loads_side_by_side_share_one_new_table_and_a_rebuilt_target_is_loaded_again()
         }
     });
 }
+
+#[test]
+fn a_null_key_or_a_repeated_one_stops_a_keyed_load_and_nothing_is_lost() {
+    on_each_database(|lab, sql| {
+        let show = "SELECT string_agg(id || v, ' ' ORDER BY id) FROM t";
+        sql("CREATE TABLE t (id int, v text); INSERT INTO t VALUES (9, 'old')", show);
+        let far_apart: String = (10..9000).map(|id| format!("{id},x,1\n")).collect();
+        for (rows, keys, words) in [
+            ("1,a,1\n,b,1\n".into(), "type: upsert, key: [id]", &["column `id`", "row 2", "NULL"][..]),
+            (
+                format!("9,first,1\n{far_apart}9,second,2\n"),
+                "type: upsert, key: [id]",
+                &["rows 1 and 8992", "same key (id)", "`latest_by`"],
+            ),
+            (
+                "9,first,1\n9,second,1\n".into(),
+                "type: update, key: [id], latest_by: seen",
+                &["rows 1 and 2", "the same `seen`"],
+            ),
+            ("9,a,1\n".into(), "type: delete", &["primary key", "`key`"]),
+            ("9,a,1\n".into(), "type: update, key: [idd]", &["did you mean `id`?"]),
+            ("9,a,1\n".into(), "type: scd, key: [id]", &["no column `valid_from`"]),
+            ("9,a,1\n".into(), "type: update, table: other", &["does not exist"]),
+        ] {
+            lab.write("files/in.csv", format!("id,v,seen\n{rows}"));
+            lab.run(&format!("{READ}\n- {{ load: t, to: db, drift: ignore, {keys} }}")).failed(1, words);
+        }
+        assert_eq!(sql("", show), "9old");
+    });
+}
+
+#[test]
+fn only_rows_that_differ_are_rewritten_however_slightly_they_do() {
+    let lab = Lab::new();
+    let table =
+        "CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, doc json, n numeric, tags text[]);
+        INSERT INTO t (doc, n, tags) SELECT '{}', 1.0, '{a}' FROM generate_series(1, 4);";
+    lab.target.sql(table);
+    lab.source.sql(&format!("{table} UPDATE t SET doc = '{{ }}' WHERE id = 2; UPDATE t SET n = 1.00 WHERE id = 3; INSERT INTO t DEFAULT VALUES"));
+    let before = lab.target.sql("SELECT DISTINCT xmin::text FROM t");
+    let ran = lab
+        .cli(&["copy", &lab.source.url(), &lab.target.url(), "--table", "t", "--type", "upsert"])
+        .succeeded();
+    assert!(ran.stdout.contains("1 inserted, 2 updated, 2 unchanged"), "{}", ran.stdout);
+    assert_eq!(
+        lab.target.sql(&format!("SELECT id FROM t WHERE xmin::text = '{before}' ORDER BY id")),
+        "1\n4"
+    );
+    assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("TABLE t"));
+
+    lab.sqlite("out.db").execute_batch("CREATE TABLE t (k TEXT COLLATE NOCASE, v TEXT COLLATE NOCASE); INSERT INTO t VALUES ('a', 'x'), ('A', 'x')").unwrap();
+    let upsert = ["copy", "t.csv", "out.db", "--type", "upsert", "--key", "k"];
+    lab.write("t.csv", "k,v\na,X\nb,y\n");
+    assert!(lab.cli(&upsert).succeeded().stdout.contains("1 inserted, 2 updated\n"));
+    lab.write("t.csv", "k,v\nc,1\nC,2\n");
+    lab.cli(&upsert).failed(1, &["same key"]);
+}
+
+#[test]
+fn a_dimension_keeps_one_version_for_each_change_and_refuses_one_from_the_past() {
+    on_each_database(|lab, sql| {
+        let steps = |scd: &str| format!("{READ}\n- {{ load: t, to: db, type: scd, key: [id], {scd} }}");
+        for value in ["", "a", "b", "", ""] {
+            lab.write("files/in.csv", format!("id,v\n1,{value}\n"));
+            lab.run(&steps("scd: { valid_to: ends }")).succeeded();
+        }
+        let chain =
+            "SELECT string_agg(coalesce(v, '-') || CAST(is_current AS int), ' ' ORDER BY valid_from) FROM t
+            WHERE ends IS NULL OR ends > valid_from AND ends IN (SELECT valid_from FROM t)";
+        assert_eq!(sql("", chain), "-0 a0 b0 -1");
+        lab.write("files/in.csv", "id,v\n");
+        lab.run(&steps("scd: { valid_to: ends, close_missing: true }")).failed(1, &["allow_empty"]);
+
+        sql("DROP TABLE t", "SELECT ''");
+        let dated = |row: &str| {
+            lab.write("files/in.csv", format!("id,v,at\n{row}\n"));
+            lab.run(&steps("scd: { effective: at }"))
+        };
+        dated("1,a,2025-01-02T10:00:00+02:00").succeeded();
+        dated("1,a,2025-01-03T00:00:00Z").succeeded();
+        dated("1,b,2025-01-02T09:00:00+02:00").failed(1, &["column `at`", "row 1", "earlier"]);
+        dated("2,b,2025-01-02T09:00:00Z\n1,b,").failed(1, &["column `at`", "row 2", "NULL"]);
+        assert_eq!(
+            sql("", "SELECT string_agg(v || ' ' || substr(CAST(at AS text), 1, 10), ',') FROM t"),
+            "a 2025-01-03"
+        );
+    });
+}
+
+#[test]
+fn columns_are_renamed_computed_unlinked_and_added() {
+    on_each_database(|lab, sql| {
+        lab.source.sql("DROP TABLE IF EXISTS s; CREATE TABLE s (id int PRIMARY KEY, first text, last text, secret text); INSERT INTO s VALUES (1, 'a', 'b', 's')");
+        let load = |keys: &str| {
+            lab.run(&format!(
+                "- {{ transfer: s, from: source, table: s }}\n- load: t\n  to: db\n  type: upsert\n  {keys}"
+            ))
+        };
+        let mapping = "columns:\n    code: id\n    whole: first || ' ' || last\n    secret: null\n    last:";
+        load(mapping).succeeded();
+        lab.source.sql("ALTER TABLE s ADD extra text DEFAULT 'e'; UPDATE s SET first = 'c'");
+        load(mapping).failed(1, &["no column for `extra`", "`drift`"]);
+        load(&format!("drift: ignore\n  {mapping}")).succeeded();
+        load(&format!("drift: add\n  {mapping}")).succeeded();
+        load("automap: false\n  columns: { code: id + 1, whole: secret }").succeeded();
+        load("columns: { whole: frist }").failed(1, &["`columns`", "did you mean `first`?"]);
+        let rows =
+            "SELECT string_agg(a || coalesce(b, '-') || c || coalesce(d, '-'), ',' ORDER BY c) FROM renamed";
+        assert_eq!(sql("", &format!("WITH renamed (b, c, a, d) AS (SELECT * FROM t) {rows}")), "c bc1e,s-2-");
+    });
+}
+
+#[test]
+fn the_star_example_gives_each_sale_the_version_of_its_day() {
+    let lab = Lab::new();
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/star");
+    assert!(
+        std::process::Command::new("cp")
+            .args(["-r", example])
+            .arg(lab.path("star"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    for day in ["1", "2", "3"] {
+        Lab::finish(lab.command(&["run", "star/job.yaml"]).env("DAY", day).spawn().unwrap()).succeeded();
+    }
+    let lines = |line: &str, rest: &str| -> String {
+        lab.sqlite("star/warehouse.db")
+            .query_row(
+                &format!("SELECT group_concat(line, char(10)) FROM (SELECT {line} AS line FROM {rest})"),
+                [],
+                |row| row.get(0),
+            )
+            .unwrap()
+    };
+    assert_eq!(
+        lines(
+            "concat_ws(' ', customer_sk, version, name, city, tier, previous_tier, valid_from, valid_to)",
+            "dim_customer ORDER BY customer_sk"
+        ),
+        "1 1 Nordlys Bakery Tromsø basic 2025-03-01 2025-03-02\n\
+         2 1 Wisła Books Kraków gold basic 2025-03-01\n\
+         3 1 Acacia Tools Nairobi gold 2025-03-01 2025-03-03\n\
+         4 2 Nordlys Bakery Bergen basic 2025-03-02\n\
+         5 1 Sakura Paper Ōsaka basic 2025-03-03"
+    );
+    assert_eq!(
+        lines(
+            "concat_ws(' ', sale_id, city, amount)",
+            "fact_sale JOIN dim_customer USING (customer_sk) ORDER BY sale_id"
+        ),
+        "100 Tromsø 12.5\n101 Nairobi 80\n102 Bergen 7.75\n103 Kraków 30\n104 Tromsø 3\n105 Ōsaka 19.9"
+    );
+}

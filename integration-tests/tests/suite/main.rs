@@ -13,6 +13,7 @@ mod exactly_once;
 mod failures;
 mod files;
 mod lab;
+mod load_model;
 mod loads;
 mod main_job;
 mod maps;

@@ -2,7 +2,7 @@
 
 use arrow::datatypes::{DataType, Field};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault};
+use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault, quote};
 
 use crate::{Dialect, TargetColumn};
 
@@ -93,6 +93,39 @@ impl Dialect for Postgres {
             )),
             None => Ok(()),
         }
+    }
+
+    fn same_type(&self, column: &TargetColumn) -> String {
+        format!("{}{}", column.type_name, column.collate())
+    }
+
+    fn constant(&self, text: &str, column: &TargetColumn) -> String {
+        format!("CAST('{text}' AS {})", column.type_name)
+    }
+
+    /// Compares stored bytes, so it also works for types without equality, and tells 1.0 from 1.00.
+    fn differ(&self, columns: &[String]) -> String {
+        let row = |alias| {
+            columns.iter().map(|column| format!("{alias}.{}", quote(column))).collect::<Vec<_>>().join(", ")
+        };
+        format!("(ROW({})::record *<> ROW({})::record)", row("t"), row("s"))
+    }
+
+    /// As with COPY, the input's value goes into an identity column.
+    fn insert(&self, table: &TableName, columns: &str) -> String {
+        format!("INSERT INTO {} ({columns}) OVERRIDING SYSTEM VALUE", table.quoted())
+    }
+
+    fn update(&self, table: &TableName) -> String {
+        format!("UPDATE {}", table.quoted())
+    }
+
+    fn prepare_joins(&self, table: &TableName, columns: &str) -> String {
+        format!("ANALYZE {} ({columns})", table.quoted())
+    }
+
+    fn index_name(&self, _: &TableName) -> String {
+        String::new()
     }
 
     fn slot(&self, column: &TargetColumn, input: &Field) -> Result<Slot> {

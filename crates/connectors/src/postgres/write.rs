@@ -33,7 +33,9 @@ const COLUMNS: &str = "WITH RECURSIVE layer AS (
         a.atthasdef OR a.attidentity <> '' OR (SELECT typdefault IS NOT NULL FROM pg_catalog.pg_type WHERE oid = a.atttypid),
         a.attgenerated <> '', pg_catalog.format_type(a.atttypid, a.atttypmod),
         CASE WHEN t.typtype = 'e' THEN 'enum' WHEN t.typnamespace = 'pg_catalog'::regnamespace THEN t.typname::text ELSE '' END,
-        modifier
+        modifier,
+        EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE conrelid = $1 AND contype = 'p' AND a.attnum = ANY (conkey)),
+        (SELECT oid::regcollation::text FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic)
     FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype <> 'd'
     JOIN pg_catalog.pg_attribute a ON a.attrelid = $1 AND a.attnum = layer.attnum ORDER BY a.attnum";
 
@@ -59,6 +61,8 @@ fn target_column(row: &Row) -> Result<TargetColumn, tokio_postgres::Error> {
         type_name: row.try_get(4)?,
         base_type: row.try_get(5)?,
         modifier: row.try_get(6)?,
+        in_primary_key: row.try_get(7)?,
+        collation: row.try_get(8)?,
     })
 }
 
@@ -122,6 +126,18 @@ impl Database for Session {
             }
         }
         field.sql_type().map(type_name).ok_or_else(|| nested_is_unsupported(field, "a database"))
+    }
+
+    async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName> {
+        let (columns, query) = if definition.starts_with('(') { (definition, "") } else { ("", definition) };
+        self.execute(
+            &format!("CREATE TEMPORARY TABLE {} {columns} ON COMMIT DROP {query}", quote(name)),
+            &[],
+        )
+        .await?;
+        let schema =
+            self.texts("SELECT pg_catalog.pg_my_temp_schema()::regnamespace::text", &[]).await?.pop();
+        Ok(TableName { schema, name: name.to_owned() })
     }
 
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {

@@ -115,6 +115,48 @@ impl Dialect for Sqlite {
         }
     }
 
+    fn same_type(&self, column: &TargetColumn) -> String {
+        // Outside a STRICT table, ANY would convert text to numbers.
+        let converts_nothing = Declared::parse(&column.type_name).affinity == Affinity::Blob;
+        format!(
+            "{}{}",
+            if converts_nothing { "BLOB".into() } else { quote(&column.type_name) },
+            column.collate()
+        )
+    }
+
+    fn constant(&self, text: &str, _: &TargetColumn) -> String {
+        if text.parse::<i64>().is_ok() { text.to_owned() } else { format!("'{text}'") }
+    }
+
+    fn differ(&self, columns: &[String]) -> String {
+        let row = |alias| {
+            columns
+                .iter()
+                .map(|column| format!("{alias}.{} COLLATE BINARY", quote(column)))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        format!("(({}) IS NOT ({}))", row("t"), row("s"))
+    }
+
+    /// ABORT overrules a table's own ON CONFLICT clauses, which would drop or replace rows unseen.
+    fn insert(&self, table: &TableName, columns: &str) -> String {
+        format!("INSERT OR ABORT INTO {} ({columns})", table.quoted())
+    }
+
+    fn update(&self, table: &TableName) -> String {
+        format!("UPDATE OR ABORT {}", table.quoted())
+    }
+
+    fn prepare_joins(&self, table: &TableName, columns: &str) -> String {
+        format!("CREATE INDEX {} ON {} ({columns})", self.index_name(table), table.quoted())
+    }
+
+    fn index_name(&self, table: &TableName) -> String {
+        quote(&format!("_rowferry_key_of_{}", table.name))
+    }
+
     fn slot(&self, column: &TargetColumn, input: &Field) -> Result<Slot> {
         let declared = Declared::parse(&column.type_name);
         let natural = match SqlType::holding(input.data_type()) {

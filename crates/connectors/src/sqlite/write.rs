@@ -94,29 +94,41 @@ impl Database for Writer {
     async fn columns(&mut self, table: &TableName) -> Result<Option<Vec<TargetColumn>>> {
         // A key of one INTEGER column numbers itself when it is left out, and would do the same for a NULL.
         const COLUMNS: &str = "SELECT name, NOT (\"notnull\" OR pk),
-                dflt_value IS NOT NULL OR (pk AND upper(type) = 'INTEGER' AND max(pk) OVER () = 1), hidden <> 0, type
+                dflt_value IS NOT NULL OR (pk AND upper(type) = 'INTEGER' AND max(pk) OVER () = 1), hidden <> 0, pk > 0, type
             FROM pragma_table_xinfo(?1) ORDER BY cid";
-        let column = |row: &rusqlite::Row<'_>| {
-            let (name, nullable, has_default, computed, type_name) = row.try_into()?;
-            Ok(TargetColumn {
-                name,
-                nullable,
-                has_default,
-                computed,
-                type_name,
-                base_type: String::new(),
-                modifier: -1,
-            })
+        let table = table.name.clone();
+        let read = move |database: &rusqlite::Connection| {
+            let column = |row: &rusqlite::Row<'_>| {
+                let (name, nullable, has_default, computed, in_primary_key, type_name): (
+                    String,
+                    _,
+                    _,
+                    _,
+                    _,
+                    _,
+                ) = row.try_into()?;
+                // A view has no such metadata.
+                let metadata = database.column_metadata(None, table.as_str(), name.as_str()).ok();
+                let collation =
+                    metadata.and_then(|(_, collation, ..)| Some(quote(collation?.to_str().ok()?)));
+                Ok(TargetColumn {
+                    name,
+                    nullable,
+                    has_default,
+                    computed,
+                    in_primary_key,
+                    type_name,
+                    base_type: String::new(),
+                    modifier: -1,
+                    collation,
+                })
+            };
+            database
+                .prepare(COLUMNS)
+                .and_then(|mut query| query.query_map([&table], column)?.collect())
+                .map_err(failed)
         };
-        let name = table.name.clone();
-        let columns: Vec<_> = self
-            .with(move |database| {
-                database
-                    .prepare(COLUMNS)
-                    .and_then(|mut query| query.query_map([name], column)?.collect())
-                    .map_err(failed)
-            })
-            .await?;
+        let columns: Vec<_> = self.with(read).await?;
         Ok(Some(columns).filter(|columns| !columns.is_empty()))
     }
 
@@ -131,6 +143,12 @@ impl Database for Writer {
 
     async fn type_for(&mut self, field: &Field) -> Result<String> {
         type_for(field)
+    }
+
+    /// It lasts until the connection closes, which is after this one load.
+    async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName> {
+        self.execute(&format!("CREATE TEMPORARY TABLE {} {definition}", quote(name)), &[]).await?;
+        Ok(TableName { schema: None, name: name.to_owned() })
     }
 
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {
@@ -153,11 +171,9 @@ impl Database for Writer {
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
         let names: Vec<_> = columns.iter().map(|column| quote(&column.name)).collect();
-        // ABORT overrules a table's own ON CONFLICT clauses, which would drop or replace rows unseen.
         let insert = format!(
-            "INSERT OR ABORT INTO {} ({}) VALUES ({})",
-            table.quoted(),
-            names.join(", "),
+            "{} VALUES ({})",
+            Sqlite.insert(table, &names.join(", ")),
             vec!["?"; names.len()].join(", ")
         );
         let (database, mut batches) = (Arc::clone(&self.database), rows.batches);

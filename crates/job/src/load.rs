@@ -1,0 +1,206 @@
+//! A load step: its plan, and the checks of its keys.
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+
+use crate::check::{Checked, column_list, connection, file_settings, table_name, value};
+use crate::syntax::{Columns, StepEntry, Text};
+use crate::yaml::{JobError, at};
+use crate::{Format, Options, sql};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Load {
+    pub connection: String,
+    pub destination: Destination,
+    pub load_type: LoadType,
+    /// Target columns. Empty for the target's primary key, else the input's.
+    pub key: Vec<String>,
+    /// Target columns with their expressions. `None` unlinks one.
+    pub columns: IndexMap<String, Option<String>>,
+    /// Whether the other target columns match input columns by name.
+    pub automap: bool,
+    pub drift: Drift,
+    /// The input column whose greatest value wins among rows with one key.
+    pub latest_by: Option<String>,
+    pub scd: Scd,
+    pub allow_empty: bool,
+    pub require_empty: bool,
+    pub format: Option<Format>,
+    pub options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Table(String),
+    File(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoadType {
+    Insert,
+    Replace,
+    Update,
+    Upsert,
+    Delete,
+    Scd,
+}
+
+/// What to do with an input column that the target lacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Drift {
+    #[default]
+    Fail,
+    Add,
+    Ignore,
+}
+
+/// How a slowly changing dimension keeps its history. Columns that it does not name are of type 2.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scd {
+    /// Type 1 columns.
+    pub overwrite: Vec<String>,
+    /// Type 3 columns, each with the column for its previous value.
+    pub previous: IndexMap<String, String>,
+    pub close_missing: bool,
+    /// The input column that dates a version; otherwise the time of the load does.
+    pub effective: Option<String>,
+    pub surrogate_key: Option<String>,
+    pub version: Option<String>,
+    pub valid_from: String,
+    pub valid_to: String,
+    pub is_current: String,
+}
+
+impl Default for Scd {
+    fn default() -> Self {
+        Self {
+            overwrite: Vec::new(),
+            previous: IndexMap::new(),
+            close_missing: false,
+            effective: None,
+            surrogate_key: None,
+            version: None,
+            valid_from: "valid_from".into(),
+            valid_to: "valid_to".into(),
+            is_current: "is_current".into(),
+        }
+    }
+}
+
+impl LoadType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Insert => "insert",
+            Self::Replace => "replace",
+            Self::Update => "update",
+            Self::Upsert => "upsert",
+            Self::Delete => "delete",
+            Self::Scd => "scd",
+        }
+    }
+
+    /// Whether it matches input rows with the target's by key.
+    pub fn is_keyed(self) -> bool {
+        !matches!(self, Self::Insert | Self::Replace)
+    }
+}
+
+impl Load {
+    /// The target columns that the load fills in by itself.
+    pub fn managed_columns(&self) -> Vec<&str> {
+        let scd = &self.scd;
+        let optional = scd.previous.values().chain(&scd.surrogate_key).chain(&scd.version);
+        let all = optional.chain([&scd.valid_from, &scd.valid_to, &scd.is_current]);
+        all.filter(|_| self.load_type == LoadType::Scd).map(String::as_str).collect()
+    }
+
+    pub(crate) fn check(entry: &StepEntry, name: &Text) -> Checked<Self> {
+        let load_type = entry.load_type.as_ref().ok_or_else(|| {
+            let message =
+                "this load has no `type`; add one of insert, replace, update, upsert, delete and scd";
+            JobError::new(name.referenced, message)
+        })?;
+        let destination = match (&entry.table, &entry.file) {
+            (table, None) => Destination::Table(table_name(table.as_ref().unwrap_or(name))?),
+            (None, Some(_)) if load_type.value.is_keyed() => {
+                return Err(JobError::new(
+                    load_type.referenced,
+                    "a file takes `insert` and `replace`; use one, or load a database",
+                ));
+            }
+            (None, Some(file)) => Destination::File(file.value.clone()),
+            (Some(_), Some(file)) => {
+                return Err(JobError::new(
+                    file.referenced,
+                    "a load writes `table` or `file`, not both; remove one",
+                ));
+            }
+        };
+        only_if(
+            &entry.scd,
+            load_type.value == LoadType::Scd,
+            "`scd` applies to `type: scd` only; remove it",
+        )?;
+        only_if(
+            &entry.latest_by,
+            load_type.value.is_keyed(),
+            "`latest_by` applies to loads that match rows by key; remove it",
+        )?;
+        let (format, options) = file_settings(entry, entry.file.as_ref())?;
+        let load = Self {
+            connection: connection(entry.to.as_ref(), "to", name)?,
+            destination,
+            load_type: load_type.value,
+            key: column_list(entry.key.as_ref().map(|key| (&key.value, key.referenced)))?,
+            columns: mapping(entry)?,
+            automap: value(&entry.automap).unwrap_or(true),
+            drift: value(&entry.drift).unwrap_or_default(),
+            latest_by: value(&entry.latest_by),
+            scd: value(&entry.scd).unwrap_or_default(),
+            allow_empty: value(&entry.allow_empty).unwrap_or(false),
+            require_empty: value(&entry.require_empty).unwrap_or(false),
+            format,
+            options,
+        };
+        let links_something = load.automap || load.columns.values().any(Option::is_some);
+        only_if(&entry.automap, links_something, "with `automap: false` nothing is linked; add `columns`")?;
+        if let Some(column) = load.column_with_two_roles() {
+            let place = entry.scd.as_ref().map_or(load_type.referenced, |scd| scd.referenced);
+            return Err(JobError::new(
+                place,
+                format!("column `{column}` has two roles in `key` and `scd`; give it one"),
+            ));
+        }
+        Ok(load)
+    }
+
+    fn column_with_two_roles(&self) -> Option<&str> {
+        let fed = self.key.iter().chain(&self.scd.overwrite).chain(self.scd.previous.keys());
+        let mut seen = std::collections::HashSet::new();
+        fed.map(String::as_str).chain(self.managed_columns()).find(|column| !seen.insert(*column))
+    }
+}
+
+fn only_if<T>(key: &Option<Spanned<T>>, applies: bool, message: &str) -> Checked<()> {
+    key.as_ref().filter(|_| !applies).map_or(Ok(()), |key| Err(JobError::new(key.referenced, message)))
+}
+
+fn mapping(entry: &StepEntry) -> Checked<IndexMap<String, Option<String>>> {
+    let Some(columns) = &entry.columns else { return Ok(IndexMap::new()) };
+    let Columns::Mapping(mapping) = &columns.value else {
+        let message =
+            "a load's `columns` gives each target column an expression; write it like `{ target: input }`";
+        return Err(JobError::new(columns.referenced, message));
+    };
+    let link = |(column, source): (&String, &Text)| match source.value.as_str() {
+        "" | "~" | "null" | "Null" | "NULL" => Ok((column.clone(), None)),
+        expression => {
+            at(source, sql::expression(expression)).map(|_| (column.clone(), Some(expression.to_owned())))
+        }
+    };
+    mapping.iter().map(link).collect()
+}

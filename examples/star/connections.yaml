@@ -1,0 +1,5 @@
+exports:
+  url: day-${DAY}
+warehouse:
+  url: sqlite://warehouse.db
+  writable: true
