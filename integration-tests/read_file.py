@@ -21,4 +21,6 @@ else:
     table = pyarrow.parquet.read_table(path)
     rows = table.to_pylist()
     columns = {field.name: str(field.type) for field in table.schema}
+# As text, so that no JSON parser can round them.
+rows = [{name: repr(v) if isinstance(v, float) else v for name, v in row.items()} for row in rows]
 json.dump({"columns": columns, "rows": rows}, sys.stdout, default=spell)

@@ -104,6 +104,9 @@ pub(crate) struct Run {
     /// Where to keep the job's state and work tables [default: .rowferry beside the job]
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
+    /// A value for the job's ${param.NAME}; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub param: Vec<(String, String)>,
     #[command(flatten)]
     pub limits: LimitSettings,
 }
@@ -132,6 +135,9 @@ pub(crate) enum Fleet {
     Start {
         /// The job's name
         name: String,
+        /// A value for the job's ${param.NAME}; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        param: Vec<(String, String)>,
         /// Follow the run to its end, and print its receipt
         #[arg(long)]
         wait: bool,

@@ -63,7 +63,14 @@ pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
     connections.add(source.connection);
     connections.add(target.connection);
     let data = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
-    let mut run = local::execute(data.path(), connections, settings::limits(None, None, None)?, job).await?;
+    let mut run = local::execute(
+        data.path(),
+        connections,
+        settings::limits(None, None, None)?,
+        job,
+        Default::default(),
+    )
+    .await?;
     run.steps
         .iter_mut()
         .filter_map(|step| step.error.as_mut())

@@ -93,7 +93,7 @@ async fn play(dir: &Path, admin: &rowferry_identity::Profile) -> Result<v1::Run>
     let run =
         match client.runs(Some(&job), 1).await?.pop().filter(|last| last.state() == v1::RunState::Running) {
             Some(active) => active,
-            None => client.start(&job).await?,
+            None => client.start(&job, Default::default()).await?,
         };
     let ended = fleet::follow(&mut client, &run.run).await;
     for mut agent in agents {

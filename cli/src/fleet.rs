@@ -36,7 +36,7 @@ pub(crate) async fn run(
     let mut client = Client::connect(&profile).await?;
 
     let (run, wait) = match command {
-        Fleet::Start { name, wait } => (client.start(&name).await?, wait),
+        Fleet::Start { name, param, wait } => (client.start(&name, param.into_iter().collect()).await?, wait),
         Fleet::Retry { run, wait } => (client.retry(&run).await?, wait),
         Fleet::Runs(Runs::Watch { run }) => (client.run(&run).await?, true),
         Fleet::Runs(Runs::Show { run }) => return Ok(shown(&client.run(&run).await?, output)),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rowferry_agent::Limits;
 use rowferry_coordinator::{Placement, Settings};
-use rowferry_job::{Connections, Job, read_text};
+use rowferry_job::{Connections, Job, Params, read_text};
 use rowferry_proto::v1;
 use rowferry_types::{Result, RunId, fault};
 
@@ -58,10 +58,12 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
 
 pub(crate) async fn run(run: Run, output: Output) -> Result<Exit> {
     let (text, job) = read_job(&run.files.job)?;
+    let params = run.param.into_iter().collect();
+    Job::bind(&run.files.job.display().to_string(), &text, &params)?;
     let limits = settings::limits(run.limits.max_steps, run.limits.map_memory.as_deref(), None)?;
     // A folder for each job, so that different jobs can run at once.
     let data = run.data.unwrap_or_else(|| beside(&run.files.job, ".rowferry")).join("jobs").join(&job.name);
-    Ok(receipt::conclude(&execute(&data, run.files.connections()?, limits, text).await?, output))
+    Ok(receipt::conclude(&execute(&data, run.files.connections()?, limits, text, params).await?, output))
 }
 
 /// Runs a job to its end on an engine of its own. An interrupt cancels the run.
@@ -70,6 +72,7 @@ pub(crate) async fn execute(
     connections: Connections,
     limits: Limits,
     job: String,
+    params: Params,
 ) -> Result<v1::Run> {
     let stop = services::stop_signal()?;
     let engine = Settings { placement: Placement::AllLocal, retention: settings::retention(None)? };
@@ -78,7 +81,7 @@ pub(crate) async fn execute(
     coordinator.local_is_online().await?;
 
     let name = coordinator.apply("job".into(), job).await?.job;
-    let run = match coordinator.resume(name.clone()).await? {
+    let run = match coordinator.resume(name.clone(), params.clone()).await? {
         Some(run) => {
             note(format_args!(
                 "finishing run {} instead of starting a new one; to give it up, delete {}",
@@ -87,7 +90,7 @@ pub(crate) async fn execute(
             ));
             run
         }
-        None => coordinator.start(name).await?,
+        None => coordinator.start(name, params).await?,
     };
     let (id, mut progress): (RunId, _) = (run.run.parse()?, Progress::default());
     let cancel_on_request = async {

@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+use rowferry_job::Params;
 use rowferry_proto::v1;
 use serde::Serialize;
 
@@ -13,6 +14,7 @@ pub(crate) struct Outline<'a> {
     pub run: &'a str,
     pub job: &'a str,
     pub job_version: u32,
+    pub params: &'a Params,
     pub state: String,
     pub started_at: Option<String>,
     pub seconds: f64,
@@ -71,6 +73,7 @@ pub(crate) fn outline(run: &v1::Run) -> Outline<'_> {
         run: &run.run,
         job: &run.job,
         job_version: run.job_version,
+        params: &run.params,
         state,
         started_at,
         seconds: run.seconds,

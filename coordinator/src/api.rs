@@ -105,12 +105,8 @@ impl CoordinatorService for ClientApi {
     }
 
     async fn start_run(&self, request: Request<v1::StartRunRequest>) -> Answer<v1::StartRunResponse> {
-        answer(
-            self.coordinator
-                .start(request.into_inner().job)
-                .await
-                .map(|run| v1::StartRunResponse { run: Some(run) }),
-        )
+        let v1::StartRunRequest { job, params } = request.into_inner();
+        answer(self.coordinator.start(job, params).await.map(|run| v1::StartRunResponse { run: Some(run) }))
     }
 
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<v1::GetRunResponse> {

@@ -25,7 +25,7 @@ pub use dispatcher::{Grant, Placement};
 pub use enrolment::AgentApi;
 use futures::{StreamExt, stream};
 use rowferry_identity::Peer;
-use rowferry_job::Job;
+use rowferry_job::{Job, Params};
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Lease, Result, RunId, blocking};
 use rowferry_worktable::WorkStore;
@@ -101,14 +101,14 @@ impl Coordinator {
         .await
     }
 
-    pub async fn start(&self, job: String) -> Result<v1::Run> {
-        self.with(move |dispatcher| dispatcher.start(&job)).await
+    pub async fn start(&self, job: String, params: Params) -> Result<v1::Run> {
+        self.with(move |dispatcher| dispatcher.start(&job, &params)).await
     }
 
     /// Takes up the job's last run, if it was cut off or left a load in doubt: starting anew could
-    /// load rows twice. A run of an older version of the job is cancelled instead, if it has no doubts.
-    pub async fn resume(&self, job: String) -> Result<Option<v1::Run>> {
-        self.with(move |dispatcher| dispatcher.resume(&job)).await
+    /// load rows twice. A run of another version or with other parameters is cancelled instead, if it has no doubts.
+    pub async fn resume(&self, job: String, params: Params) -> Result<Option<v1::Run>> {
+        self.with(move |dispatcher| dispatcher.resume(&job, &params)).await
     }
 
     pub async fn cancel(&self, run: RunId) -> Result<v1::Run> {

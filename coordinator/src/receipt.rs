@@ -22,6 +22,7 @@ pub(crate) fn outline(run: &Run, now: Timestamp) -> v1::Run {
         run: run.id.to_string(),
         job: run.job.clone(),
         job_version: run.job_version,
+        params: run.params.clone(),
         state: state.into(),
         started_at: Some(run.started.into()),
         seconds: run.ended.unwrap_or(now).since(run.started).as_secs_f64(),

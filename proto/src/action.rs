@@ -25,6 +25,7 @@ impl From<Action> for v1::Action {
                     .collect(),
                 format: transfer.format.map(|format| format.name().into()),
                 options: transfer.options.0,
+                skip_access_code: !transfer.access_code,
             }),
             Action::Map(Map::Sql(sql)) => {
                 v1::action::Kind::Map(v1::Map { sql: Some(sql), ..v1::Map::default() })
@@ -53,6 +54,7 @@ impl From<Action> for v1::Action {
                 require_empty: load.require_empty,
                 format: load.format.map(|format| format.name().into()),
                 options: load.options.0,
+                skip_access_code: !load.access_code,
                 columns: load
                     .columns
                     .into_iter()
@@ -159,6 +161,7 @@ impl TryFrom<v1::Action> for Action {
                     .collect::<Result<_>>()?,
                 format: format(transfer.format)?,
                 options: Options(transfer.options),
+                access_code: !transfer.skip_access_code,
             }),
             v1::action::Kind::Map(v1::Map { sql: Some(sql), .. }) => Self::Map(Map::Sql(sql)),
             v1::action::Kind::Map(v1::Map { sql: None, set, filter }) => Self::Map(Map::Shape {
@@ -199,6 +202,7 @@ impl TryFrom<v1::Action> for Action {
                 require_empty: load.require_empty,
                 format: format(load.format)?,
                 options: Options(load.options),
+                access_code: !load.skip_access_code,
             }),
         })
     }
@@ -215,11 +219,11 @@ mod tests {
 steps:
   - { transfer: a, from: f, files: x.txt, format: csv, options: { header: false }, columns: [b, a], where: a > 1,
       types: { a: 'numeric(5,2)' } }
-  - { transfer: b, from: d, query: select 1 }
+  - { transfer: b, from: d, query: select 1, access_code: false }
   - { map: c, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }
   - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
-  - { load: f, to: d, type: insert, key: [a], require_empty: true }
+  - { load: f, to: d, type: insert, key: [a], require_empty: true, access_code: false }
   - { load: g, to: d, type: scd, columns: { a: b, c: null }, automap: false, drift: add, latest_by: b,
       scd: { overwrite: [o], previous: { p: q }, close_missing: true, effective: e, surrogate_key: s, version: v, valid_to: t } }",
         )

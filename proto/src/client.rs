@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use rowferry_identity::Profile;
+use rowferry_job::Params;
 use rowferry_types::{Flow, Result, fault};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -27,8 +28,8 @@ impl Client {
             .await
     }
 
-    pub async fn start(&mut self, job: &str) -> Result<v1::Run> {
-        present(answer(self.0.start_run(v1::StartRunRequest { job: job.into() })).await?.run)
+    pub async fn start(&mut self, job: &str, params: Params) -> Result<v1::Run> {
+        present(answer(self.0.start_run(v1::StartRunRequest { job: job.into(), params })).await?.run)
     }
 
     pub async fn run(&mut self, run: &str) -> Result<v1::Run> {

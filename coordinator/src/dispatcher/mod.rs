@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use agents::Session;
 pub(crate) use agents::SessionId;
-use rowferry_job::{Job, StepKind};
+use rowferry_job::{Job, Params, StepKind};
 use rowferry_proto::v1::{self, session_response::Message};
 use rowferry_types::{AgentName, Counts, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
@@ -70,7 +70,7 @@ impl Dispatcher {
         (self.changes.subscribe(), Arc::clone(&self.run_ended))
     }
 
-    pub(crate) fn start(&mut self, name: &str) -> Result<v1::Run> {
+    pub(crate) fn start(&mut self, name: &str, params: &Params) -> Result<v1::Run> {
         if let Some(Active { run, .. }) = self.active.values().find(|active| active.run.job == name) {
             return Err(fault!(
                 Refused,
@@ -84,8 +84,9 @@ impl Dispatcher {
                 "a load of run {id} may have committed; settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
             ));
         }
-        let (version, job) = self.job(name, None)?;
-        let mut run = Run::new(RunId::new(chrono::Utc::now()), &job, version, Timestamp::now());
+        let (version, job) = self.job(name, None, params)?;
+        let mut run =
+            Run::new(RunId::new(chrono::Utc::now()), &job, version, params.clone(), Timestamp::now());
         self.store.add_run(&mut run)?;
         let id = run.id.clone();
         tracing::info!(job = name, run = %id, version, "run started");
@@ -94,9 +95,12 @@ impl Dispatcher {
         self.receipt(&id)
     }
 
-    pub(crate) fn resume(&mut self, name: &str) -> Result<Option<v1::Run>> {
+    pub(crate) fn resume(&mut self, name: &str, params: &Params) -> Result<Option<v1::Run>> {
         let Some(last) = self.store.latest_run(name)? else { return Ok(None) };
-        let is_current = self.store.job(name, None)?.is_some_and(|(version, _)| version == last.job_version);
+        let is_current = self
+            .store
+            .job(name, None)?
+            .is_some_and(|(version, _)| version == last.job_version && last.params == *params);
         match last.state {
             State::Running if is_current || last.is_in_doubt() => self.receipt(&last.id).map(Some),
             State::Running => self.cancel(&last.id).map(|_| None),
@@ -170,7 +174,7 @@ impl Dispatcher {
         }
     }
 
-    fn job(&self, name: &str, version: Option<u32>) -> Result<(u32, Job)> {
+    fn job(&self, name: &str, version: Option<u32>, params: &Params) -> Result<(u32, Job)> {
         let Some((version, source)) = self.store.job(name, version)? else {
             let known = suggest(name, self.store.job_names()?);
             return Err(fault!(
@@ -178,7 +182,7 @@ impl Dispatcher {
                 "there is no job `{name}`; store it with `rowferry apply FILE` (of the stored jobs, {known})"
             ));
         };
-        let mut job = Job::parse(&source).map_err(|error| error.in_file(name, &source))?;
+        let mut job = Job::bind(name, &source, params)?;
         if self.placement == Placement::AllLocal {
             job.steps.iter_mut().for_each(|step| step.agent = AgentName::local());
         }
@@ -186,7 +190,7 @@ impl Dispatcher {
     }
 
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
-        let (id, job) = (run.id.clone(), self.job(&run.job, Some(run.job_version))?.1);
+        let (id, job) = (run.id.clone(), self.job(&run.job, Some(run.job_version), &run.params)?.1);
         self.active.insert(id.clone(), Active { run, job });
         self.advance(&id, event)
             .inspect_err(|_| self.active.retain(|_, active| active.run.state == State::Running))

@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use rowferry_job::Job;
+use rowferry_job::{Job, Params};
 use rowferry_types::{AgentName, Counts, Fault, Lease, RunId, fault};
 use serde::{Deserialize, Serialize};
 pub(crate) use task::{Batch, Phase, Task};
@@ -19,6 +19,7 @@ pub(crate) struct Run {
     pub id: RunId,
     pub job: String,
     pub job_version: u32,
+    pub params: Params,
     pub state: State,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
@@ -73,12 +74,13 @@ pub(crate) enum Effect {
 }
 
 impl Run {
-    pub(crate) fn new(id: RunId, job: &Job, job_version: u32, now: Timestamp) -> Self {
+    pub(crate) fn new(id: RunId, job: &Job, job_version: u32, params: Params, now: Timestamp) -> Self {
         let tasks = job.steps.iter().enumerate().map(|(index, step)| Task::new(index, step)).collect();
         Self {
             id,
             job: job.name.clone(),
             job_version,
+            params,
             state: State::Running,
             started: now,
             ended: None,

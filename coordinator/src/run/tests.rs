@@ -29,7 +29,7 @@ fn lease(task: usize, attempt: u32) -> Lease {
 
 impl Story {
     fn new() -> Self {
-        let run = Run::new("r".parse().unwrap(), &Job::parse(JOB).unwrap(), 1, Timestamp(0));
+        let run = Run::new("r".parse().unwrap(), &Job::parse(JOB).unwrap(), 1, Params::new(), Timestamp(0));
         Self { run, now: Timestamp(0), online: [ship(), AgentName::local()].into() }
     }
 

@@ -15,16 +15,21 @@ use std::sync::Arc;
 pub use database::{Database, Dialect, TargetColumn};
 pub use files::{Draft, FileTarget};
 use rowferry_job::{Connection, Destination, Load, Place, TableName, Transfer};
-use rowferry_types::{Result, blocking, fault};
+use rowferry_types::{Fault, Result, blocking, fault, hide_values};
 pub use source::Reading;
 use source::Source;
 
 /// Starts to read what a transfer asks for.
 pub async fn read(connection: Arc<Connection>, transfer: &Transfer) -> Result<Reading> {
     connection.check_read(&transfer.origin)?;
+    let code = connection.access_code(transfer.access_code)?;
     let source: Box<dyn Source> = match &connection.place {
-        Place::Postgres(url) => Box::new(postgres::Session::connect(Arc::clone(&connection), url).await?),
-        Place::Sqlite(path) => Box::new(sqlite::Reader::open(Arc::clone(&connection), path.clone()).await?),
+        Place::Postgres(url) => {
+            Box::new(postgres::Session::connect(Arc::clone(&connection), url, code).await?)
+        }
+        Place::Sqlite(path) => {
+            Box::new(sqlite::Reader::open(Arc::clone(&connection), path.clone(), code).await?)
+        }
         Place::Folder(path) => Box::new(files::Folder::open(Arc::clone(&connection), path)?),
     };
     source.read(transfer).await
@@ -38,12 +43,13 @@ pub enum Target {
 /// Opens what a load writes.
 pub async fn target(connection: Arc<Connection>, load: &Load) -> Result<Target> {
     connection.check_write(&load.destination)?;
+    let code = connection.access_code(load.access_code)?;
     let (mut database, table): (Box<dyn Database>, _) = match (&connection.place, &load.destination) {
         (Place::Postgres(url), Destination::Table(table)) => {
-            (Box::new(postgres::Session::connect(Arc::clone(&connection), url).await?), table)
+            (Box::new(postgres::Session::connect(Arc::clone(&connection), url, code).await?), table)
         }
         (Place::Sqlite(path), Destination::Table(table)) => {
-            (Box::new(sqlite::Writer::open(Arc::clone(&connection), path.clone()).await?), table)
+            (Box::new(sqlite::Writer::open(Arc::clone(&connection), path.clone(), code).await?), table)
         }
         (Place::Folder(path), Destination::File(file)) => {
             let (connection, path, file, load) =
@@ -56,4 +62,15 @@ pub async fn target(connection: Arc<Connection>, load: &Load) -> Result<Target> 
     };
     let table = database.locate(&table.parse()?).await?;
     Ok(Target::Table(database, table))
+}
+
+/// The server's message can quote the access code, which may hold a key.
+fn in_access_code(fault: Fault) -> Fault {
+    Fault::new(
+        fault.code,
+        format!(
+            "the connection's `on_connect` failed: {}",
+            hide_values(&fault.message).replace("the step", "it")
+        ),
+    )
 }

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, check_name, suggest};
 use serde_saphyr::{Location, Spanned};
 
+use crate::params::{Binder, Params};
 use crate::syntax::{Columns, JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, JobError, at, parse_duration};
 use crate::{
@@ -16,12 +17,25 @@ use crate::{
 pub(crate) type Checked<T> = Result<T, JobError>;
 
 impl Job {
+    /// Checks a job, with stand-ins for its parameters.
     pub fn parse(text: &str) -> Checked<Self> {
+        Self::plan(text, &mut Binder::new(None))
+    }
+
+    /// The job as one run executes it. `name` is what an error calls the file.
+    pub fn bind(name: &str, text: &str, params: &Params) -> rowferry_types::Result<Self> {
+        let mut binder = Binder::new(Some(params));
+        let job = Self::plan(text, &mut binder).map_err(|error| error.in_file(name, text))?;
+        binder.finish().map(|()| job)
+    }
+
+    fn plan(text: &str, binder: &mut Binder<'_>) -> Checked<Self> {
         if let Some(version) = yaml::parse::<Versioned>(text)?.version.filter(|version| version.value != 1) {
             let message = "this build reads job files of version 1; upgrade rowferry, or set `version: 1`";
             return Err(JobError::new(version.referenced, message));
         }
-        let file: JobFile = yaml::parse(text)?;
+        let mut file: JobFile = yaml::parse(text)?;
+        file.steps.iter_mut().try_for_each(|entry| binder.fill(&mut entry.value))?;
         at(&file.name, check_name("job", &file.name.value))?;
         if file.steps.is_empty() {
             return Err(JobError::new(file.name.referenced, "the job has no steps; add a `transfer`"));
@@ -181,6 +195,7 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
     Ok(Transfer {
         connection: connection(entry.from.as_ref(), "from", name)?,
         origin,
+        access_code: value(&entry.access_code).unwrap_or(true),
         columns: column_list(columns)?,
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
@@ -314,7 +329,11 @@ mod tests {
             ("  - load: l\n    to: w\n    type: replce", 8, "did you mean `replace`?"),
             ("  - load: l\n    to: w\n    type: insert\n    after: [later]", 9, "no step above"),
             ("  - load: l\n    to: w\n    type: insert\n    file: x.doc", 9, "set `format`"),
-            ("  - load: l\n    to: w\n    file: x.csv\n    options: { delimeter: ';' }", 9, "`delimiter`?"),
+            (
+                "  - load: l\n    to: w\n    file: x.csv\n    options: { delimeter: ';' }\n    type: insert",
+                9,
+                "`delimiter`?",
+            ),
             ("version: 2\nnovelty: 1", 6, "upgrade rowferry"),
         ] {
             let error = Job::parse(&format!("{START}{rest}\n")).unwrap_err();

@@ -20,6 +20,8 @@ pub struct Connection {
     pub allow_sql: bool,
     pub allowed: Allowed,
     pub options: Options,
+    on_connect: Option<SecretString>,
+    on_connect_optional: bool,
     /// Where relative paths inside the URL start.
     pub base: PathBuf,
 }
@@ -55,6 +57,9 @@ struct Entry {
     allow: Option<Vec<String>>,
     #[serde(default)]
     options: Options,
+    on_connect: Option<SecretString>,
+    #[serde(default)]
+    on_connect_optional: bool,
 }
 
 fn patterns<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
@@ -133,6 +138,11 @@ impl Entry {
         let allow =
             self.allow.map(|patterns| patterns.iter().map(fill).collect::<Result<Vec<_>>>()).transpose()?;
         Ok(Connection {
+            on_connect: self
+                .on_connect
+                .map(|sql| fill(&sql.expose_secret().to_owned()).map(Into::into))
+                .transpose()?,
+            on_connect_optional: self.on_connect_optional,
             writable: self.writable,
             allow_sql: self.allow_sql,
             allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
@@ -167,11 +177,25 @@ impl Connection {
         Self {
             name: name.to_owned(),
             place,
+            on_connect: None,
+            on_connect_optional: false,
             writable: false,
             allow_sql: false,
             allowed: Allowed::default(),
             options: Options::default(),
             base: base.to_owned(),
+        }
+    }
+
+    /// The SQL to run before a step, which says whether it `wants` that.
+    pub fn access_code(&self, wants: bool) -> Result<Option<SecretString>> {
+        match &self.on_connect {
+            Some(_) if !wants && !self.on_connect_optional => Err(fault!(
+                Denied,
+                "connection `{}` does not permit `access_code: false`; remove that, or set `on_connect_optional: true` on the connection",
+                self.name
+            )),
+            code => Ok(code.clone().filter(|_| wants)),
         }
     }
 

@@ -13,6 +13,8 @@ use crate::{Format, Options, sql};
 pub struct Load {
     pub connection: String,
     pub destination: Destination,
+    /// Whether to run the connection's `on_connect`.
+    pub access_code: bool,
     pub load_type: LoadType,
     /// Target columns. Empty for the target's primary key, else the input's.
     pub key: Vec<String>,
@@ -154,6 +156,7 @@ impl Load {
         let load = Self {
             connection: connection(entry.to.as_ref(), "to", name)?,
             destination,
+            access_code: value(&entry.access_code).unwrap_or(true),
             load_type: load_type.value,
             key: column_list(entry.key.as_ref().map(|key| (&key.value, key.referenced)))?,
             columns: mapping(entry)?,

@@ -67,6 +67,7 @@ impl Default for Policy {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each step, not for each row")]
 pub enum Action {
     Transfer(Transfer),
     Map(Map),
@@ -85,6 +86,8 @@ pub enum StepKind {
 pub struct Transfer {
     pub connection: String,
     pub origin: Origin,
+    /// Whether to run the connection's `on_connect`.
+    pub access_code: bool,
     /// Empty for all.
     pub columns: Vec<String>,
     pub filter: Option<String>,

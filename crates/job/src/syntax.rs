@@ -98,6 +98,7 @@ step_keys! {
     wait "wait": String, [Transfer Map Load];
     set_last "set_last": bool, [Transfer Map];
     input "input": String, [Map Load];
+    access_code "access_code": bool, [Transfer Load];
     from "from": String, [Transfer];
     table "table": String, [Transfer Load];
     query "query": String, [Transfer];

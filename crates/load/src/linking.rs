@@ -47,13 +47,13 @@ fn new_name<'a>(load: &'a Load, name: &str) -> Option<&'a String> {
 }
 
 /// The input's key under the target's names; empty if part of it does not get there.
-pub(crate) fn input_key(load: &Load, input: &Rows) -> Vec<String> {
+pub(crate) fn input_key(load: &Load, key: &[String]) -> Vec<String> {
     let arrives = |part: &String| {
         new_name(load, part)
             .or(Some(part).filter(|_| matches!(role(load, part), Role::Automatic | Role::Used)))
             .cloned()
     };
-    input.key.iter().map(arrives).collect::<Option<_>>().unwrap_or_default()
+    key.iter().map(arrives).collect::<Option<_>>().unwrap_or_default()
 }
 
 /// The input columns that a new target gets.

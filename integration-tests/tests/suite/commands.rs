@@ -165,3 +165,40 @@ fn settings_come_from_flags_then_the_environment_then_the_config_file() {
     lab.write("etc/ship.yaml", "dta: x\n");
     lab.cli(&["agent", "--config", "etc/ship.yaml"]).failed(2, &["ship.yaml:1:1", "did you mean `data`?"]);
 }
+
+#[test]
+fn parameters_reach_sql_as_values_and_stay_with_their_run() {
+    let lab = Lab::fleet(&["ship"]);
+    lab.source.sql(r"CREATE TABLE t_2025 AS SELECT n AS id, 'o''b\' AS name FROM generate_series(8, 11) n");
+    lab.write_job(
+        "- transfer: a
+  agent: ship
+  from: source
+  table: t_${param.year}
+  where: name = ${param.name}
+- transfer: b
+  from: source
+  query: select id from t_2025 where name = '${param.name}'
+- map: m
+  sql: select a.id, ${param.name} as name from a join b using (id) where a.id > ${param.least} order by 1
+- load: out
+  to: files
+  file: ${param.year}/out.csv
+  type: replace",
+    );
+    lab.cli(&["check", "job.yaml"]).succeeded();
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    let params = ["--param", "year=2025", "--param", "least=9", "--param"];
+    lab.write("files/2025", "in the way");
+    let failed = lab.cli(&[&["start", "job", "--wait", "--json"], &params[..], &[r"name=o'b\"]].concat());
+    assert_eq!((failed.status, &failed.json()["params"]["least"]), (Some(1), &json!("9")));
+    std::fs::remove_file(lab.path("files/2025")).unwrap();
+    lab.cli(&["retry", failed.json()["run"].as_str().unwrap(), "--wait"]).succeeded();
+    assert_eq!(lab.read("files/2025/out.csv"), "id,name\n10,o'b\\\n11,o'b\\\n");
+
+    let ran = lab.cli(&[&["run", "job.yaml", "--json"], &params[..], &["name=' or 'a' = 'a"]].concat());
+    assert_eq!([ran.step("a")["read"].as_u64(), ran.step("b")["read"].as_u64()], [Some(0); 2]);
+    lab.cli(&[&["start", "job"], &params[..4]].concat()).failed(2, &["job:7:", "--param name=VALUE"]);
+    lab.cli(&[&["start", "job"], &params[..], &["name=x", "--param", "yaer=1"]].concat())
+        .failed(2, &["did you mean `year`?"]);
+}

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::symlink;
 
-use crate::lab::Lab;
+use crate::lab::{Lab, PASSWORD};
 
 #[test]
 fn a_database_connection_permits_only_what_it_declares() {
@@ -132,4 +132,31 @@ fn a_map_reaches_no_file() {
         assert_eq!(ran.status, Some(2), "{sql}");
     }
     assert!(!lab.path("out.csv").exists());
+}
+
+#[test]
+fn access_code_runs_before_each_step_unless_the_host_lets_a_step_skip_it() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE SCHEMA site; CREATE TABLE site.t AS SELECT 'site' AS v; CREATE TABLE t AS SELECT 'public' AS v");
+    lab.sqlite("a.db").execute_batch("CREATE TABLE t AS SELECT 'main' AS v").unwrap();
+    let (url, code) = (lab.source.url(), "on_connect: SET search_path = site");
+    lab.declare(&format!(
+        "fixed: {{ url: '{url}', writable: true, {code} }}
+optional: {{ url: '{url}', {code}, on_connect_optional: true }}
+broken: {{ url: '{url}', on_connect: \"SET app.key IS '{PASSWORD}'\" }}
+lite: {{ url: 'sqlite://a.db', allow_sql: true, on_connect: \"CREATE TEMP VIEW w AS SELECT 'view' AS v\" }}"
+    ));
+    let copy = |source: &str| {
+        lab.run(&format!(
+            "- {{ transfer: read, from: {source} }}\n- {{ load: out, to: fixed, type: insert }}"
+        ))
+    };
+    for source in
+        ["fixed, table: t", "optional, table: t, access_code: false", "lite, query: select v from w"]
+    {
+        copy(source).succeeded();
+    }
+    assert_eq!(lab.source.sql("TABLE site.out"), "site\npublic\nview");
+    copy("fixed, table: t, access_code: false").failed(1, &["on_connect_optional"]);
+    copy("broken, table: t").failed(1, &["`on_connect` failed", "syntax error"]);
 }

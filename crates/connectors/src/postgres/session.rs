@@ -22,7 +22,7 @@ const GOODBYE: Duration = Duration::from_millis(500);
 const SETTINGS: &str = "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings JOIN (VALUES
     ('TimeZone', 'UTC'), ('DateStyle', 'ISO, YMD'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
     ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'),
-    ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
+    ('standard_conforming_strings', 'on'), ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
     WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'";
 
 pub(crate) struct Session {
@@ -39,7 +39,11 @@ pub(super) struct Located {
 }
 
 impl Session {
-    pub(crate) async fn connect(connection: Arc<Connection>, url: &SecretString) -> Result<Self> {
+    pub(crate) async fn connect(
+        connection: Arc<Connection>,
+        url: &SecretString,
+        access_code: Option<SecretString>,
+    ) -> Result<Self> {
         let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
         // The parser's own message can quote a piece of the password.
         let mut config: Config = url.parse().map_err(|_| {
@@ -74,6 +78,9 @@ impl Session {
                 () = async { let _ = closed.await; tokio::time::sleep(GOODBYE).await } => {}
             }
         });
+        if let Some(sql) = access_code {
+            client.batch_execute(sql.expose_secret()).await.map_err(failed).map_err(crate::in_access_code)?;
+        }
         Ok(Self { connection, client, _open: open })
     }
 

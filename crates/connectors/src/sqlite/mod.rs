@@ -13,6 +13,7 @@ use rowferry_job::{Connection, TableName};
 use rowferry_types::{Fault, Result, fault};
 use rusqlite::limits::Limit;
 use rusqlite::{ErrorCode, InterruptHandle, OpenFlags, OptionalExtension};
+use secrecy::{ExposeSecret, SecretString};
 pub(crate) use write::Writer;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +27,7 @@ impl Drop for Interrupter {
     }
 }
 
-fn open(path: &Path, flags: OpenFlags) -> Result<rusqlite::Connection> {
+fn open(path: &Path, flags: OpenFlags, access_code: Option<SecretString>) -> Result<rusqlite::Connection> {
     let open = || {
         let database = rusqlite::Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
         database.busy_timeout(BUSY_TIMEOUT)?;
@@ -34,7 +35,13 @@ fn open(path: &Path, flags: OpenFlags) -> Result<rusqlite::Connection> {
         database.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
         Ok(database)
     };
-    open().map_err(failed)
+    let database = open().map_err(failed)?;
+    if let Some(sql) = access_code {
+        // SQLite's message may repeat any word of the statement.
+        let failed = |_| fault!(BadSql, "SQLite refused it; try it in the sqlite3 shell");
+        database.execute_batch(sql.expose_secret()).map_err(failed).map_err(crate::in_access_code)?;
+    }
+    Ok(database)
 }
 
 /// The table's name as the database spells it, if it exists, once `allow` has passed it.

@@ -16,6 +16,7 @@ use rowferry_types::{
 use rusqlite::OpenFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::types::ValueRef;
+use secrecy::SecretString;
 
 use super::survey::{self, Column};
 use super::{Interrupter, failed, find, open, texts};
@@ -49,9 +50,15 @@ impl Source for Reader {
 }
 
 impl Reader {
-    pub(crate) async fn open(connection: Arc<Connection>, path: PathBuf) -> Result<Self> {
-        blocking(move || Ok(Self { connection, database: open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)? }))
-            .await
+    pub(crate) async fn open(
+        connection: Arc<Connection>,
+        path: PathBuf,
+        access_code: Option<SecretString>,
+    ) -> Result<Self> {
+        blocking(move || {
+            Ok(Self { connection, database: open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, access_code)? })
+        })
+        .await
     }
 
     fn plan(&mut self, transfer: &Transfer) -> Result<Plan> {

@@ -12,6 +12,7 @@ use rowferry_job::{Connection, TableName};
 use rowferry_types::{Code, Number, Result, Rows, blocking, fault, produce, quote};
 use rusqlite::types::ValueRef;
 use rusqlite::{OpenFlags, OptionalExtension, params_from_iter};
+use secrecy::SecretString;
 use tokio::sync::OwnedMutexGuard;
 
 use super::types::{Declared, Sqlite, type_for};
@@ -29,13 +30,18 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) async fn open(connection: Arc<Connection>, path: PathBuf) -> Result<Self> {
+    pub(crate) async fn open(
+        connection: Arc<Connection>,
+        path: PathBuf,
+        access_code: Option<SecretString>,
+    ) -> Result<Self> {
         let turns =
             Arc::clone(TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(path.clone()).or_default());
         let turn = turns.lock_owned().await;
-        let database =
-            blocking(move || open(&path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE))
-                .await?;
+        let database = blocking(move || {
+            open(&path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE, access_code)
+        })
+        .await?;
         let interrupter = Interrupter(database.get_interrupt_handle());
         Ok(Self {
             connection,

@@ -1,9 +1,9 @@
 //! A missing table or column, made from the input.
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::Database;
 use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::{Fault, Result, Rows, SqlType, fault, find_column, quote};
+use rowferry_types::{Fault, Result, SqlType, fault, find_column, quote};
 
 use super::{list, stage};
 use crate::linking;
@@ -12,7 +12,8 @@ pub(super) async fn table(
     database: &mut dyn Database,
     table: &TableName,
     load: &Load,
-    input: &Rows,
+    input: &Schema,
+    input_key: &[String],
 ) -> Result<()> {
     if matches!(load.load_type, LoadType::Update | LoadType::Delete) {
         return Err(fault!(
@@ -21,8 +22,8 @@ pub(super) async fn table(
             load.load_type.name()
         ));
     }
-    let mut fields = linking::new_columns(load, &input.schema)?;
-    let key = if load.key.is_empty() { linking::input_key(load, input) } else { load.key.clone() };
+    let mut fields = linking::new_columns(load, input)?;
+    let key = if load.key.is_empty() { linking::input_key(load, input_key) } else { load.key.clone() };
     for column in &key {
         let index = find_column(column, fields.iter().map(|field| field.name().as_str()))
             .map_err(|fault| fault.within("`key`"))?;
@@ -63,7 +64,7 @@ pub(super) async fn table(
     Ok(())
 }
 
-fn add_history(load: &Load, input: &Rows, fields: &mut Vec<Field>) -> Result<()> {
+fn add_history(load: &Load, input: &Schema, fields: &mut Vec<Field>) -> Result<()> {
     let scd = &load.scd;
     if let Some(field) = fields.iter().find(|field| load.managed_columns().contains(&field.name().as_str())) {
         return Err(managed_is_fed(field.name()));
@@ -74,7 +75,7 @@ fn add_history(load: &Load, input: &Rows, fields: &mut Vec<Field>) -> Result<()>
         fields.push(fields[index].clone().with_name(previous).with_nullable(true));
     }
     let time = match &scd.effective {
-        Some(column) => stage::effective(&input.schema, column)?.1,
+        Some(column) => stage::effective(input, column)?.1,
         None => SqlType::TimestampTz.data_type(),
     };
     fields.splice(0..0, scd.surrogate_key.iter().map(|name| Field::new(name, DataType::Int64, false)));

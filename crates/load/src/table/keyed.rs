@@ -24,8 +24,8 @@ pub(super) async fn merge(target: &mut Target<'_>, stage: &Stage) -> Result<Rece
     if !stage.values.is_empty() {
         let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.values));
         // Where the target may have several rows for a key, its rows and the input's are counted apart.
-        let mut primary = target.columns.iter().filter(|column| column.in_primary_key).peekable();
-        let is_unique = primary.peek().is_some() && primary.all(|column| stage.key.contains(&column.name));
+        let primary: Vec<_> = target.columns.iter().filter(|column| column.in_primary_key).collect();
+        let is_unique = !primary.is_empty() && primary.iter().all(|column| stage.key.contains(&column.name));
         if !is_unique {
             changed_keys = target
                 .count(&format!(

@@ -48,7 +48,7 @@ pub(crate) async fn load(database: &mut dyn Database, name: &TableName, attempt:
         database.lock_name(name).await?;
     }
     if database.columns(name).await?.is_none() {
-        create::table(database, name, &load, &attempt.input).await?;
+        create::table(database, name, &load, &attempt.input.schema, &attempt.input.key).await?;
     }
     let any_row = format!("SELECT '' FROM {} LIMIT 1", name.quoted());
     if attempt.minds_present_rows() && database.first_row(&any_row, &[]).await?.is_some() {

@@ -61,7 +61,7 @@ fn later(a: &str, b: &str) -> String {
 }
 
 impl<'a> Dimension<'a> {
-    fn new(target: &Target<'a>, stage: &'a Stage) -> Result<Self> {
+    fn new<'t: 'a>(target: &Target<'t>, stage: &'a Stage) -> Result<Self> {
         let (dialect, scd) = (target.database.dialect(), &target.load.scd);
         for column in target.load.managed_columns() {
             target.column(column).map_err(|_| {

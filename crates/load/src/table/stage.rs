@@ -32,7 +32,7 @@ fn ordering(input: &Schema, key: &str, column: &str) -> Result<(usize, DataType)
     let index = find_column(column, input.fields().iter().map(|field| field.name().as_str()))
         .map_err(|fault| fault.within(key))?;
     let field = input.field(index);
-    let by_value = |meaning| {
+    let by_value = |meaning: SqlType| {
         if meaning == SqlType::Numeric { DataType::Decimal128(38, 12) } else { meaning.data_type() }
     };
     Ok((index, field.meaning().map_or_else(|| field.data_type().clone(), by_value)))
@@ -62,12 +62,15 @@ impl Stage {
         links.iter_mut().for_each(|(column, _)| column.nullable &= !key.contains(&column.name));
         let effective =
             load.scd.effective.as_ref().map(|column| effective(&input.schema, column)).transpose()?;
-        let values = links.iter().filter(|(column, _)| !key.contains(&column.name));
-        let dating =
-            values.clone().filter(|(_, source)| effective.as_ref().is_some_and(|(index, _)| index == source));
-        let name = |(column, _): &Link| column.name.clone();
-        let mut stage =
-            Self { values: values.map(name).collect(), dating: dating.map(name).collect(), key, rows };
+        let mut stage = Self { key, values: Vec::new(), dating: Vec::new(), rows };
+        for (column, source) in &links {
+            if !stage.key.contains(&column.name) {
+                stage.values.push(column.name.clone());
+                stage.dating.extend(
+                    effective.as_ref().filter(|(index, _)| index == source).map(|_| column.name.clone()),
+                );
+            }
+        }
 
         // The stage's own columns, each with its SQL type.
         let mut own = vec![(Field::new(ROW, DataType::Int64, false), None, "BIGINT".to_owned())];
@@ -157,7 +160,7 @@ fn key(target: &Target<'_>, links: &[Link], input: &Rows) -> Result<Vec<String>>
         .iter()
         .filter(|column| column.in_primary_key && !load.managed_columns().contains(&column.name.as_str()));
     let primary = primary.map(|column| column.name.clone()).collect();
-    let key = [load.key.clone(), primary, linking::input_key(load, input)]
+    let key = [load.key.clone(), primary, linking::input_key(load, &input.key)]
         .into_iter()
         .find(|key: &Vec<String>| !key.is_empty());
     let key = key.ok_or_else(|| {

@@ -1,0 +1,155 @@
+//! `${param.NAME}`: values that a run is started with.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rowferry_types::{Result, check_name, fault, suggest};
+use sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, SQLiteDialect};
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+use crate::syntax::{Columns, StepEntry};
+use crate::yaml::{JobError, at};
+
+pub type Params = BTreeMap<String, String>;
+
+const OPENING: &str = "${param.";
+/// Stands in for each parameter while a tokenizer finds out what surrounds it.
+const MARK: &str = "rowferry_param_mark";
+
+pub(crate) struct Binder<'a> {
+    /// Without values, a job is only being checked.
+    values: Option<&'a Params>,
+    used: BTreeSet<String>,
+}
+
+impl<'a> Binder<'a> {
+    pub(crate) fn new(values: Option<&'a Params>) -> Self {
+        Self { values, used: BTreeSet::new() }
+    }
+
+    pub(crate) fn fill(&mut self, step: &mut StepEntry) -> Result<(), JobError> {
+        for (name, stand_in) in
+            [(&mut step.table, "x"), (&mut step.files, "x.csv"), (&mut step.file, "x.csv")]
+        {
+            if let Some(name) = name {
+                name.value = at(
+                    name,
+                    self.split(&name.value, stand_in).map(|(pieces, values)| join(&pieces, values)),
+                )?;
+            }
+        }
+        let mapped = step.columns.iter_mut().filter_map(|columns| match &mut columns.value {
+            Columns::Mapping(mapping) => Some(mapping),
+            Columns::List(_) => None,
+        });
+        let expressions =
+            mapped.chain(step.set.iter_mut().map(|set| &mut set.value)).flat_map(|pairs| pairs.values_mut());
+        for sql in expressions.chain(&mut step.filter).chain(&mut step.sql).chain(&mut step.query) {
+            sql.value = at(sql, self.in_sql(&sql.value))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses a value that the job has no use for, since its name is probably a slip.
+    pub(crate) fn finish(self) -> Result<()> {
+        match self.values.into_iter().flat_map(Params::keys).find(|name| !self.used.contains(*name)) {
+            Some(name) => {
+                Err(fault!(BadUsage, "the job has no parameter `{name}`; {}", suggest(name, &self.used)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The text around the parameters, and their values.
+    fn split<'t>(&mut self, text: &'t str, stand_in: &str) -> Result<(Vec<&'t str>, Vec<String>)> {
+        let mut parts = text.split(OPENING);
+        let (mut pieces, mut values) = (Vec::from_iter(parts.next()), Vec::new());
+        for part in parts {
+            let (name, rest) = part
+                .split_once('}')
+                .ok_or_else(|| fault!(BadJob, "a `{OPENING}` has no closing `}}`; add it"))?;
+            check_name("parameter", name)?;
+            let value = self.values.map_or(Some(stand_in), |values| values.get(name).map(String::as_str));
+            values.push(
+                value
+                    .ok_or_else(|| {
+                        fault!(BadUsage, "the parameter `{name}` has no value; pass --param {name}=VALUE")
+                    })?
+                    .to_owned(),
+            );
+            self.used.insert(name.to_owned());
+            pieces.push(rest);
+        }
+        Ok((pieces, values))
+    }
+
+    /// A parameter becomes a string literal, or part of the one that it stands in. Anywhere else, by
+    /// the reading of any engine, no quoting would be safe.
+    fn in_sql(&mut self, sql: &str) -> Result<String> {
+        let (pieces, values) = self.split(sql, "0")?;
+        if values.is_empty() {
+            return Ok(sql.to_owned());
+        }
+        let dialects: [&dyn Dialect; 3] = [&GenericDialect, &PostgreSqlDialect {}, &SQLiteDialect {}];
+        let [quoted, others @ ..] = dialects.map(|dialect| surroundings(dialect, &pieces.join(MARK)));
+        if quoted.len() != values.len() || others.iter().any(|other| *other != quoted) || sql.contains(MARK) {
+            return Err(fault!(
+                BadJob,
+                "in SQL a parameter is a value; put it by itself or inside '...', not in a name or a comment"
+            ));
+        }
+        if values.iter().any(|value| value.contains('\0')) {
+            return Err(fault!(BadUsage, "a parameter holds a NUL character; remove it"));
+        }
+        let literal = |(value, is_quoted): (String, bool)| match value.replace('\'', "''") {
+            escaped if is_quoted => escaped,
+            escaped => format!(" '{escaped}' "),
+        };
+        Ok(join(&pieces, values.into_iter().zip(quoted).map(literal).collect()))
+    }
+}
+
+/// For each mark that stands by itself or in a plain string, whether it is in a string.
+fn surroundings(dialect: &dyn Dialect, sql: &str) -> Vec<bool> {
+    let marks = |token: Token| match token {
+        Token::Word(word) if word.quote_style.is_none() && word.value == MARK => vec![false],
+        Token::SingleQuotedString(text) => vec![true; text.matches(MARK).count()],
+        _ => Vec::new(),
+    };
+    Tokenizer::new(dialect, sql).tokenize().unwrap_or_default().into_iter().flat_map(marks).collect()
+}
+
+fn join(pieces: &[&str], values: Vec<String>) -> String {
+    pieces
+        .iter()
+        .zip(values.into_iter().chain([String::new()]))
+        .map(|(piece, value)| format!("{piece}{value}"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_stays_a_value_or_the_job_is_refused() {
+        let values = Params::from([("p".into(), "x' or '${param.p}".into())]);
+        let bind = |sql| Binder::new(Some(&values)).in_sql(sql);
+        assert_eq!(
+            bind("a=${param.p} or b like '${param.p}%'").unwrap(),
+            "a= 'x'' or ''${param.p}'  or b like 'x'' or ''${param.p}%'"
+        );
+        for sql in [
+            "\"${param.p}\"",
+            "[${param.p}]",
+            "`${param.p}`",
+            "E'${param.p}'",
+            "$$ ${param.p} $$",
+            "1 -- ${param.p}",
+            "/* ${param.p} */",
+            "t_${param.p}",
+            "${param.q}",
+        ] {
+            assert!(bind(sql).is_err(), "{sql}");
+        }
+    }
+}
