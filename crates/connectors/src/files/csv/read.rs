@@ -46,11 +46,16 @@ impl<'a> Table<'a> {
         let name = |(index, cell): (usize, &Cell)| {
             let written = &text[cell.range.clone()];
             match if cell.quoted { written } else { written.trim() } {
-                name if csv.header && !name.is_empty() => name.to_owned(),
-                _ => format!("column_{}", index + 1),
+                name if csv.header && !name.is_empty() => Ok(name.to_owned()),
+                // Data frames leave their index unnamed. Any other gap is how a spreadsheet saves a title.
+                _ if csv.header && index > 0 => Err(parser.error(format_args!(
+                    "column {} has no name; name it, remove a trailing delimiter, or pass over a title with `skip_rows`",
+                    index + 1
+                ))),
+                _ => Ok(format!("column_{}", index + 1)),
             }
         };
-        let names = parser.cells().iter().enumerate().map(name).collect();
+        let names = parser.cells().iter().enumerate().map(name).collect::<Result<_>>()?;
         Ok(Self { csv, parser, names, row_is_waiting: !csv.header })
     }
 
