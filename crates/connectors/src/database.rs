@@ -85,6 +85,19 @@ pub trait Database: Send {
     /// Statements may use its name alone; the other methods need the one that this returns.
     async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName>;
 
+    /// Upserts the rows of a temporary table through `table`'s primary key, if the engine has a way that
+    /// is faster than UPDATE and INSERT and does just the same. `key` and `values` are all its columns.
+    /// Returns the numbers of rows inserted and updated.
+    async fn upsert_by_primary_key(
+        &mut self,
+        _table: &TableName,
+        _from: &str,
+        _key: &[String],
+        _values: &[String],
+    ) -> Result<Option<(u64, u64)>> {
+        Ok(None)
+    }
+
     /// Returns the number of rows changed.
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64>;
 

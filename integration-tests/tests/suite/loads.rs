@@ -265,3 +265,20 @@ fn the_star_example_gives_each_sale_the_version_of_its_day() {
         "100 Tromsø 12.5\n101 Nairobi 80\n102 Bergen 7.75\n103 Kraków 30\n104 Tromsø 3\n105 Ōsaka 19.9"
     );
 }
+
+#[test]
+fn an_upsert_fires_insert_triggers_and_defaults_for_new_rows_only() {
+    let lab = Lab::new();
+    lab.target.sql(
+        "CREATE TABLE log (id int); CREATE TABLE a (id int PRIMARY KEY, v text); CREATE TABLE b (id int PRIMARY KEY, v text, n serial);
+        INSERT INTO a VALUES (1, 'old'); INSERT INTO b VALUES (1, 'old');
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO log VALUES (new.id); RETURN new; END';
+        CREATE TRIGGER note BEFORE INSERT ON a FOR EACH ROW EXECUTE FUNCTION note()",
+    );
+    lab.write("files/in.csv", "id,v\n1,new\n2,new\n");
+    lab.run(&format!(
+        "{READ}\n- {{ load: a, to: target, type: upsert }}\n- {{ load: b, to: target, type: upsert }}"
+    ))
+    .succeeded();
+    assert_eq!(lab.target.sql("TABLE log; TABLE b ORDER BY id"), "2\n1|new|1\n2|new|2");
+}

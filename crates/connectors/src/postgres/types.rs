@@ -73,6 +73,21 @@ fn may_round(column: &TargetColumn, input: &Field) -> bool {
         && (column.modifier >= 0 || is_other_nested_type && element != "numeric")
 }
 
+/// True if `t` differs from `other`. It compares stored bytes, so it also works for types without
+/// equality, and tells 1.0 from 1.00.
+pub(super) fn differs_from(other: &str, columns: &[String]) -> String {
+    format!(
+        "(ROW({})::record *<> ROW({})::record)",
+        listed("t.", columns),
+        listed(&format!("{other}."), columns)
+    )
+}
+
+/// Quoted columns, each after `prefix`.
+pub(super) fn listed(prefix: &str, columns: &[String]) -> String {
+    columns.iter().map(|column| format!("{prefix}{}", quote(column))).collect::<Vec<_>>().join(", ")
+}
+
 pub(super) struct Postgres;
 
 impl Dialect for Postgres {
@@ -103,12 +118,8 @@ impl Dialect for Postgres {
         format!("CAST('{text}' AS {})", column.type_name)
     }
 
-    /// Compares stored bytes, so it also works for types without equality, and tells 1.0 from 1.00.
     fn differ(&self, columns: &[String]) -> String {
-        let row = |alias| {
-            columns.iter().map(|column| format!("{alias}.{}", quote(column))).collect::<Vec<_>>().join(", ")
-        };
-        format!("(ROW({})::record *<> ROW({})::record)", row("t"), row("s"))
+        differs_from("s", columns)
     }
 
     /// As with COPY, the input's value goes into an identity column.

@@ -12,7 +12,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 
 use super::error::{committing, copying, failed};
-use super::types::{Postgres, type_name};
+use super::types::{Postgres, differs_from, listed, type_name};
 use super::{COPY_HEADER, COPY_TRAILER, Session, encode};
 use crate::database::nested_is_unsupported;
 use crate::{Database, Dialect, TargetColumn};
@@ -140,6 +140,35 @@ impl Database for Session {
         Ok(TableName { schema, name: name.to_owned() })
     }
 
+    async fn upsert_by_primary_key(
+        &mut self,
+        table: &TableName,
+        from: &str,
+        key: &[String],
+        values: &[String],
+    ) -> Result<Option<(u64, u64)>> {
+        // ON CONFLICT would fire insert triggers for updated rows, and does not see rules, heirs or a deferrable key.
+        const IS_PLAIN: &str = "SELECT '' FROM pg_catalog.pg_class c JOIN pg_catalog.pg_index i ON i.indrelid = c.oid
+            WHERE c.oid = $1::text::regclass AND c.relkind = 'r' AND NOT (c.relhassubclass OR c.relhasrules OR c.relrowsecurity)
+                AND i.indisprimary AND i.indimmediate
+                AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)";
+        if values.is_empty() || self.first_row(IS_PLAIN, &[&table.quoted()]).await?.is_none() {
+            return Ok(None);
+        }
+        let (key, set, new) = (listed("", key), listed("", values), listed("excluded.", values));
+        // An updated row carries the lock that ON CONFLICT took; a new one has none.
+        let upsert = format!(
+            "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM {from}
+                ON CONFLICT ({key}) DO UPDATE SET ({set}) = ROW({new}) WHERE {} RETURNING xmax = 0 AS is_new)
+            SELECT count(*) FILTER (WHERE is_new), count(*) FILTER (WHERE NOT is_new) FROM written",
+            table.quoted(),
+            differs_from("excluded", values)
+        );
+        let counts = self.client.query_one(&upsert, &[]).await.map_err(failed)?;
+        let count = |index| counts.try_get(index).map(i64::unsigned_abs).map_err(failed);
+        Ok(Some((count(0)?, count(1)?)))
+    }
+
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {
         self.client.execute(sql, &bound(parameters)).await.map_err(failed)
     }
@@ -155,7 +184,7 @@ impl Database for Session {
             .iter()
             .zip(rows.schema.fields())
             .all(|(column, field)| encode::has_binary_form(column, field.data_type()));
-        let list = names.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
+        let list = listed("", &names);
         let copy = format!(
             "COPY {} ({list}) FROM STDIN (FORMAT {})",
             table.quoted(),

@@ -1,5 +1,6 @@
 //! `update`, `upsert` and `delete`, as set-based statements from the stage.
 
+use rowferry_connectors::TargetColumn;
 use rowferry_job::LoadType;
 use rowferry_types::{Result, quote};
 
@@ -19,6 +20,24 @@ fn without_match(target: &Target<'_>, stage: &Stage) -> String {
 
 /// `update`, and for `upsert` an insert of the rest.
 pub(super) async fn merge(target: &mut Target<'_>, stage: &Stage) -> Result<Receipt> {
+    // An unlinked column's default would be computed for updated rows too, and a sequence would lose numbers.
+    let is_placed = |column: &TargetColumn| match column.in_primary_key {
+        true => stage.key.contains(&column.name),
+        false => column.computed || stage.values.contains(&column.name),
+    };
+    if target.load.load_type == LoadType::Upsert
+        && target.columns.iter().all(is_placed)
+        && let Some((inserted, updated)) =
+            target.database.upsert_by_primary_key(target.name, STAGE, &stage.key, &stage.values).await?
+    {
+        return Ok(Receipt {
+            inserted,
+            updated,
+            unchanged: stage.rows - inserted - updated,
+            ..Receipt::default()
+        });
+    }
+
     let (dialect, table, mut receipt) = (target.database.dialect(), target.name.quoted(), Receipt::default());
     let mut changed_keys = 0;
     if !stage.values.is_empty() {
