@@ -66,11 +66,9 @@ pub async fn target(connection: Arc<Connection>, load: &Load) -> Result<Target> 
 
 /// The server's message can quote the access code, which may hold a key.
 fn in_access_code(fault: Fault) -> Fault {
+    let cause = fault.message.rsplit_once("; ").map_or(fault.message.as_str(), |(cause, _)| cause);
     Fault::new(
         fault.code,
-        format!(
-            "the connection's `on_connect` failed: {}",
-            hide_values(&fault.message).replace("the step", "it")
-        ),
+        format!("the connection's `on_connect` failed: {}; correct it there", hide_values(cause)),
     )
 }

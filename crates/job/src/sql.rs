@@ -3,7 +3,10 @@
 use std::ops::ControlFlow;
 
 use rowferry_types::{Fault, Result, fault};
-use sqlparser::ast::{Expr, Query, Select, Statement, TableFactor, Visit, Visitor, visit_expressions};
+use sqlparser::ast::{
+    Expr, Query, Select, SetExpr, SetOperator, SetQuantifier, Statement, TableFactor, Visit, Visitor,
+    visit_expressions,
+};
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -127,6 +130,19 @@ impl Visitor for TableFinder {
     type Break = Fault;
 
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Fault> {
+        // DataFusion takes these, but does not count the copies of a row.
+        let mut parts = vec![&*query.body];
+        while let Some(part) = parts.pop() {
+            if let SetExpr::SetOperation { op, set_quantifier, left, right } = part {
+                if *op != SetOperator::Union && *set_quantifier == SetQuantifier::All {
+                    return ControlFlow::Break(fault!(
+                        BadSql,
+                        "`{op} ALL` is not supported; leave out ALL, or number the copies with `row_number`"
+                    ));
+                }
+                parts.extend([&**left, &**right]);
+            }
+        }
         let names: Vec<_> = query
             .with
             .iter()
@@ -208,6 +224,12 @@ mod tests {
         {
             assert_eq!(tables_read(text), Err(not_a_select()), "{text}");
         }
+        assert!(
+            tables_read("select 1 union all (select 1 except all select 1)")
+                .unwrap_err()
+                .message
+                .contains("EXCEPT ALL")
+        );
         assert!(expression("1 = 1; drop table a").is_err());
         assert!(expression("true) or (true").is_err());
     }

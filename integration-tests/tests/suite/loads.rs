@@ -196,6 +196,17 @@ fn a_dimension_keeps_one_version_for_each_change_and_refuses_one_from_the_past()
             sql("", "SELECT string_agg(v || ' ' || substr(CAST(at AS text), 1, 10), ',') FROM t"),
             "a 2025-01-03"
         );
+
+        sql("DROP TABLE t", "SELECT ''");
+        for row in ["1,a,2025-01-01", "1,a,2025-03-01"] {
+            dated(row).succeeded();
+        }
+        dated("1,b,2025-02-01").failed(1, &["earlier"]);
+        sql(
+            "DROP TABLE t; CREATE TABLE t (id int, v text, at date, valid_from date, valid_to date, is_current char(1))",
+            "SELECT ''",
+        );
+        dated("1,a,2025-01-01").failed(1, &["`is_current`", "make it a boolean"]);
     });
 }
 

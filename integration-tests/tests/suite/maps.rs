@@ -100,6 +100,7 @@ fn everyday_sql_gives_what_postgresql_gives() {
         "select round(sum(id) / sum(price), 8) as a, round(2.0 / 3, 6) as b, round(avg(price), 9) as c from t",
         "select id, day + interval '36 hours' as x, day - interval '1 second' as y from t",
         "select id, c from t where c = 'ab'",
+        "select id, coalesce(price, '0.125') as x from t where price > '19.986' and price <> '100.054' and price < '1000000000'",
         "select id, coalesce(until, timestamp '9999-12-31 00:00:00') as x from t where until > now() or until is null",
         "select id from t where until < '9999-12-31' and until < date '9999-12-31'",
         "select * from (select n, id from t) s order by 1 desc limit 1",
@@ -134,6 +135,7 @@ fn sql_that_would_mislead_is_refused_without_showing_a_value() {
         ("to_date(s, '%Y')", &["failed on a value"]),
         ("1 / (i - i)", &["nullif"]),
         ("-i", &["wider type"]),
+        ("1 from t a full join t b using (i) union select 1", &["needs `on`"]),
     ] {
         assert!(
             !map(&lab, &format!("sql: select {sql} from t")).failed(1, words).stderr.contains("private"),

@@ -1,6 +1,7 @@
 //! A slowly changing dimension, as set-based statements from the stage. A closed version never
 //! changes, and the versions of one key never overlap.
 
+use arrow::datatypes::{DataType, Field};
 use chrono::Utc;
 use rowferry_connectors::Dialect;
 use rowferry_job::Scd;
@@ -75,6 +76,16 @@ impl<'a> Dimension<'a> {
             find_column(column, stage.values.iter().map(String::as_str))
                 .map_err(|fault| fault.within("`scd`, among the linked columns"))?;
         }
+        let flags =
+            dialect.slot(target.column(&scd.is_current)?, &Field::new("", DataType::Boolean, false))?;
+        if !(flags.data_type == DataType::Boolean || flags.data_type.is_integer()) {
+            return Err(fault!(
+                SchemaMismatch,
+                "column `{}` is {}; make it a boolean, or an integer with 0 and 1",
+                flags.name,
+                flags.type_name
+            ));
+        }
         let flag = |value| {
             Ok::<_, rowferry_types::Fault>(format!(
                 "{} = {}",
@@ -102,13 +113,16 @@ impl<'a> Dimension<'a> {
         let Some(column) = &self.scd.effective else { return Ok(()) };
         // A row that changes nothing may be as old as it likes.
         let changed = self.changed(&self.stage.values);
+        // The target's copy of the column may have moved on since the version started.
+        let copies = self.stage.dating.iter().filter(|_| self.stage.dating_sorts);
+        let earlier: String = copies.map(|column| format!(" OR s.{0} < t.{0}", quote(column))).collect();
         let backwards = format!(
-            "SELECT CAST(s.{ROW} AS TEXT) FROM {STAGE} AS s, {table} AS t WHERE {same_and_current} AND s.{EFFECTIVE} < t.{valid_from} AND {changed} LIMIT 1"
+            "SELECT CAST(s.{ROW} AS TEXT) FROM {STAGE} AS s, {table} AS t WHERE {same_and_current} AND (s.{EFFECTIVE} < t.{valid_from}{earlier}) AND {changed} LIMIT 1"
         );
         match target.database.first_row(&backwards, &[]).await? {
             Some(row) => Err(fault!(
                 BadValue,
-                "column `{column}`, row {}: the value is earlier than the start of its key's current version; load changes in their order",
+                "column `{column}`, row {}: the value is earlier than that of its key's current version; load changes in their order",
                 row.concat()
             )),
             None => Ok(()),

@@ -24,6 +24,8 @@ pub(super) struct Stage {
     pub values: Vec<String>,
     /// The values that only repeat the input's `effective` column.
     pub dating: Vec<String>,
+    /// False if they may be stored in a spelling that does not sort by time.
+    pub dating_sorts: bool,
     pub rows: u64,
 }
 
@@ -62,7 +64,9 @@ impl Stage {
         links.iter_mut().for_each(|(column, _)| column.nullable &= !key.contains(&column.name));
         let effective =
             load.scd.effective.as_ref().map(|column| effective(&input.schema, column)).transpose()?;
-        let mut stage = Self { key, values: Vec::new(), dating: Vec::new(), rows };
+        let dating_sorts =
+            effective.as_ref().is_some_and(|(index, _)| input.schema.field(*index).meaning().is_none());
+        let mut stage = Self { key, values: Vec::new(), dating: Vec::new(), dating_sorts, rows };
         for (column, source) in &links {
             if !stage.key.contains(&column.name) {
                 stage.values.push(column.name.clone());

@@ -7,19 +7,23 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema};
+use datafusion::common::{Column, DFSchema, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr::WindowFunctionDefinition;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::logical_expr::sqlparser::ast;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, LogicalPlan, Projection, Union, cast};
+use datafusion::logical_expr::{Expr, Join, JoinConstraint, JoinType, LogicalPlan, Projection, Union, cast};
 use rowferry_types::{SqlType, utc_timestamp};
 
 pub(crate) fn plan(plan: LogicalPlan) -> Result<LogicalPlan> {
     // First what changes types, which every node above must then take up.
     let plan = plan.transform_up_with_subqueries(|node| {
+        // The shared column would be the left side's, and so NULL in the rows that only the right has.
+        if let LogicalPlan::Join(Join { join_constraint: JoinConstraint::Using, join_type: JoinType::Right | JoinType::Full, .. }) = node {
+            return plan_err!("a right or full join needs `on`, with `coalesce` for the shared column, in place of `using` or `natural`");
+        }
         let node = each_expression(node, operands::rewrite)?.data;
         Ok(Transformed::yes(if let LogicalPlan::Union(union) = node {
             unite(union)?

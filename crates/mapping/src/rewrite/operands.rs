@@ -4,12 +4,12 @@ use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, binary_expr, cast};
-use rowferry_types::{SqlType, utc_timestamp};
+use rowferry_types::{Number, SqlType, utc_timestamp};
 
 use super::aggregated;
 
 /// The digits after the point of a quotient or an average. DataFusion cuts them four after its operand's.
-const QUOTIENT_SCALE: i8 = 16;
+const QUOTIENT_SCALE: i8 = 12;
 
 pub(super) fn rewrite(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let type_of = |expr: &Expr| expr.get_type(schema).unwrap_or(DataType::Null);
@@ -94,9 +94,36 @@ fn peers(expr: &mut Expr) -> Vec<&mut Expr> {
     }
 }
 
+/// A quoted number, as every parameter is, would be rounded to its peer's scale.
+fn unquote_number(expr: &mut Expr) {
+    let number = |text: &str| {
+        let number = Number::parse(text.trim())?;
+        let SqlType::Decimal(precision, scale) =
+            SqlType::decimal((number.whole_digits() + number.scale()).max(1), number.scale())?
+        else {
+            return None;
+        };
+        let scaled = number.scaled(scale)?;
+        Some(
+            i64::try_from(scaled)
+                .ok()
+                .filter(|_| scale == 0)
+                .map_or(ScalarValue::Decimal128(Some(scaled), precision, scale), ScalarValue::from),
+        )
+    };
+    if let Expr::Literal(value, _) = expr
+        && let Some(unquoted) = value.try_as_str().flatten().and_then(number)
+    {
+        *value = unquoted;
+    }
+}
+
 /// Left alone, DataFusion cuts a float to 15 decimal places beside a decimal, compares a timestamp
 /// with text or a date in nanoseconds, and refuses SQLite's `flag = 1`.
 fn harmonise(mut peers: Vec<&mut Expr>, schema: &DFSchema) {
+    if peers.iter().any(|peer| peer.get_type(schema).is_ok_and(|found| found.is_numeric())) {
+        peers.iter_mut().for_each(|peer| unquote_number(peer));
+    }
     let types: Vec<_> = peers.iter().map(|peer| peer.get_type(schema).unwrap_or(DataType::Null)).collect();
     let timestamp = types.iter().find(|found| matches!(found, DataType::Timestamp(..)));
     let float = types.iter().filter(|found| found.is_floating()).max();
