@@ -41,7 +41,7 @@ fn role(load: &Load, name: &str) -> Role {
 }
 
 /// The target column that `columns` fills with this input column as it is.
-fn new_name<'a>(load: &'a Load, name: &str) -> Option<&'a String> {
+pub(crate) fn new_name<'a>(load: &'a Load, name: &str) -> Option<&'a String> {
     let is_source = |text: &String| sql::column_name(text).is_some_and(|column| column == name);
     load.columns.iter().find(|(_, text)| text.as_ref().is_some_and(is_source)).map(|(target, _)| target)
 }
@@ -54,6 +54,14 @@ pub(crate) fn input_key(load: &Load, key: &[String]) -> Vec<String> {
             .cloned()
     };
     key.iter().map(arrives).collect::<Option<_>>().unwrap_or_default()
+}
+
+/// The key of a new target. A stated column may go by its name in the input.
+pub(crate) fn new_key(load: &Load, input: &[String]) -> Vec<String> {
+    let renamed = |part: &String| {
+        new_name(load, part).filter(|_| !load.columns.contains_key(part)).unwrap_or(part).clone()
+    };
+    if load.key.is_empty() { input_key(load, input) } else { load.key.iter().map(renamed).collect() }
 }
 
 /// The input columns that a new target gets.

@@ -16,6 +16,9 @@ pub(crate) fn planning(error: DataFusionError) -> Fault {
                     valid_fields.iter().map(|column| column.name()).filter(|name| !name.starts_with('\0'));
                 fault!(BadSql, "there is no column `{}`; {}", field.flat_name(), suggest(field.name(), known))
             }
+            SchemaError::AmbiguousReference { field } => {
+                fault!(BadSql, "several tables have a column `{0}`; write it like `table.{0}`", field.name())
+            }
             other => fault!(BadSql, "{other}; correct the SQL"),
         },
         other => {

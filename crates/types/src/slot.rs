@@ -40,7 +40,7 @@ impl Slot {
         if !self.nullable
             && let Some(row) = array.logical_nulls().and_then(|nulls| nulls.iter().position(|valid| !valid))
         {
-            return Err(Misfit::new(row, "the value is NULL and the column does not allow that"));
+            return Err(Misfit::new(row, "the value is NULL, which a key or a NOT NULL column cannot be"));
         }
         let array = convert(array, &self.data_type)?;
         self.limits.iter().try_for_each(|limit| limit.check(&array))?;

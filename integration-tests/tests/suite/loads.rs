@@ -220,7 +220,8 @@ fn columns_are_renamed_computed_unlinked_and_added() {
             ))
         };
         let mapping = "columns:\n    code: id\n    whole: first || ' ' || last\n    secret: null\n    last:";
-        load(mapping).succeeded();
+        load(&format!("key: [id]\n  {mapping}")).succeeded();
+        assert_eq!(load(mapping).succeeded().step("t")["unchanged"], 1);
         lab.source.sql("ALTER TABLE s ADD extra text DEFAULT 'e'; UPDATE s SET first = 'c'");
         load(mapping).failed(1, &["no column for `extra`", "`drift`"]);
         load(&format!("drift: ignore\n  {mapping}")).succeeded();

@@ -135,6 +135,7 @@ fn sql_that_would_mislead_is_refused_without_showing_a_value() {
         ("to_date(s, '%Y')", &["failed on a value"]),
         ("1 / (i - i)", &["nullif"]),
         ("-i", &["wider type"]),
+        ("i from t a, t b union select 1", &["write it like `table.i`"]),
         ("1 from t a full join t b using (i) union select 1", &["needs `on`"]),
     ] {
         assert!(

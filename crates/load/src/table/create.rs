@@ -23,7 +23,7 @@ pub(super) async fn table(
         ));
     }
     let mut fields = linking::new_columns(load, input)?;
-    let key = if load.key.is_empty() { linking::input_key(load, input_key) } else { load.key.clone() };
+    let key = linking::new_key(load, input_key);
     for column in &key {
         let index = find_column(column, fields.iter().map(|field| field.name().as_str()))
             .map_err(|fault| fault.within("`key`"))?;

@@ -174,10 +174,13 @@ fn key(target: &Target<'_>, links: &[Link], input: &Rows) -> Result<Vec<String>>
         )
     })?;
     let resolve = |part: &String| {
-        let fed = links
-            .iter()
-            .find(|(column, _)| column.name == *part)
-            .or(links.iter().find(|(_, source)| input.schema.field(*source).name() == part));
+        let named = |name: &String| {
+            links
+                .iter()
+                .find(|(column, source)| column.name == *name || input.schema.field(*source).name() == name)
+        };
+        let exact = links.iter().find(|(column, _)| column.name == *part);
+        let fed = exact.or_else(|| named(part)).or_else(|| named(linking::new_name(load, part)?));
         fed.map(|(column, _)| column.name.clone()).ok_or_else(|| {
             let fix = rowferry_types::suggest(part, linked.clone());
             fault!(
