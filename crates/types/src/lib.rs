@@ -24,7 +24,7 @@ pub use counts::{Counts, Meter};
 pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values};
 pub use flow::{BATCH_BYTES, BATCH_ROWS, Flow, Outlet, Rows, batch_bytes, batch_of, blocking, produce};
 pub use ids::{AgentName, Lease, RunId, check_name, random_hex};
-pub use names::{check_distinct, find_column, quote, suggest};
+pub use names::{check_distinct, find_column, quote, quote_list, suggest};
 pub use number::Number;
 pub use plain::{plain_type, to_plain};
 pub use render::to_text;

@@ -11,6 +11,11 @@ pub fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
+/// Quoted names with commas between them, each after `prefix`.
+pub fn quote_list<'a>(prefix: &str, names: impl IntoIterator<Item = &'a String>) -> String {
+    names.into_iter().map(|name| format!("{prefix}{}", quote(name))).collect::<Vec<_>>().join(", ")
+}
+
 /// The fix for an unknown name: the nearest known one, or else a list.
 pub fn suggest<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {
     const LISTED: usize = 20;

@@ -82,15 +82,15 @@ impl Folder {
     pub(super) fn matching(&self, pattern: &str) -> Result<Vec<(PathBuf, Stamp)>> {
         let path = relative(Path::new(pattern))?;
         let mut paths = Vec::new();
-        if !pattern.contains(GLOB_MARKS) || self.root.exists(&path) {
+        let is_glob = pattern.contains(GLOB_MARKS) && !self.root.exists(&path);
+        if !is_glob {
             paths.push(path);
         } else {
             self.walk(Path::new(""), &Pattern::new(&path)?, &mut HashSet::new(), &mut paths)?;
             paths.sort();
         }
         let missing = || fault!(NotFound, "there is no such file in the connection's folder; check the name");
-        let (mut files, mut seen, is_glob) =
-            (Vec::new(), HashSet::new(), paths.first() != Some(&relative(Path::new(pattern))?));
+        let (mut files, mut seen) = (Vec::new(), HashSet::new());
         for path in paths {
             let real = self.resolve(&path)?;
             let stamp = self

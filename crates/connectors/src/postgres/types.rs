@@ -2,7 +2,7 @@
 
 use arrow::datatypes::{DataType, Field};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault, quote};
+use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault, quote_list};
 
 use crate::{Dialect, TargetColumn};
 
@@ -78,14 +78,9 @@ fn may_round(column: &TargetColumn, input: &Field) -> bool {
 pub(super) fn differs_from(other: &str, columns: &[String]) -> String {
     format!(
         "(ROW({})::record *<> ROW({})::record)",
-        listed("t.", columns),
-        listed(&format!("{other}."), columns)
+        quote_list("t.", columns),
+        quote_list(&format!("{other}."), columns)
     )
-}
-
-/// Quoted columns, each after `prefix`.
-pub(super) fn listed(prefix: &str, columns: &[String]) -> String {
-    columns.iter().map(|column| format!("{prefix}{}", quote(column))).collect::<Vec<_>>().join(", ")
 }
 
 pub(super) struct Postgres;

@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Result, Rows, Tags, produce, quote};
+use rowferry_types::{Engine, Result, Rows, Tags, produce, quote, quote_list};
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 
 use super::error::{committing, copying, failed};
-use super::types::{Postgres, differs_from, listed, type_name};
+use super::types::{Postgres, differs_from, type_name};
 use super::{COPY_HEADER, COPY_TRAILER, Session, encode};
 use crate::database::nested_is_unsupported;
 use crate::{Database, Dialect, TargetColumn};
@@ -155,7 +155,7 @@ impl Database for Session {
         if values.is_empty() || self.first_row(IS_PLAIN, &[&table.quoted()]).await?.is_none() {
             return Ok(None);
         }
-        let (key, set, new) = (listed("", key), listed("", values), listed("excluded.", values));
+        let (key, set, new) = (quote_list("", key), quote_list("", values), quote_list("excluded.", values));
         // An updated row carries the lock that ON CONFLICT took; a new one has none.
         let upsert = format!(
             "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM {from}
@@ -184,7 +184,7 @@ impl Database for Session {
             .iter()
             .zip(rows.schema.fields())
             .all(|(column, field)| encode::has_binary_form(column, field.data_type()));
-        let list = listed("", &names);
+        let list = quote_list("", &names);
         let copy = format!(
             "COPY {} ({list}) FROM STDIN (FORMAT {})",
             table.quoted(),

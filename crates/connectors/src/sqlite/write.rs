@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, Float64Type, Int64Type};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use rowferry_job::{Connection, TableName};
-use rowferry_types::{Code, Number, Result, Rows, blocking, fault, produce, quote};
+use rowferry_types::{Code, Number, Result, Rows, blocking, fault, produce, quote, quote_list};
 use rusqlite::types::ValueRef;
 use rusqlite::{OpenFlags, OptionalExtension, params_from_iter};
 use secrecy::SecretString;
@@ -176,12 +176,9 @@ impl Database for Writer {
     }
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
-        let names: Vec<_> = columns.iter().map(|column| quote(&column.name)).collect();
-        let insert = format!(
-            "{} VALUES ({})",
-            Sqlite.insert(table, &names.join(", ")),
-            vec!["?"; names.len()].join(", ")
-        );
+        let names = quote_list("", columns.iter().map(|column| &column.name));
+        let insert =
+            format!("{} VALUES ({})", Sqlite.insert(table, &names), vec!["?"; columns.len()].join(", "));
         let (database, mut batches) = (Arc::clone(&self.database), rows.batches);
         let mut inserted = produce(move |outlet| {
             let database = database.lock().unwrap_or_else(PoisonError::into_inner);

@@ -3,9 +3,9 @@
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::Database;
 use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::{Fault, Result, SqlType, fault, find_column, quote};
+use rowferry_types::{Fault, Result, SqlType, fault, find_column, quote, quote_list};
 
-use super::{list, stage};
+use super::stage;
 use crate::linking;
 
 pub(super) async fn table(
@@ -45,11 +45,11 @@ pub(super) async fn table(
         parts.push(format!("{} {}{not_null}", quote(field.name()), database.type_for(field).await?));
     }
     if !primary_key.is_empty() {
-        parts.push(format!("PRIMARY KEY ({})", list(primary_key, |column| quote(column))));
+        parts.push(format!("PRIMARY KEY ({})", quote_list("", primary_key)));
     }
     database.execute(&format!("CREATE TABLE {} ({})", table.quoted(), parts.join(", ")), &[]).await?;
     if load.load_type == LoadType::Scd && !key.is_empty() {
-        let (index, key) = (database.dialect().index_name(table), list(&key, |column| quote(column)));
+        let (index, key) = (database.dialect().index_name(table), quote_list("", &key));
         let is_current = quote(&load.scd.is_current);
         database
             .execute(

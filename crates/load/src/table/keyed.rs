@@ -2,7 +2,7 @@
 
 use rowferry_connectors::TargetColumn;
 use rowferry_job::LoadType;
-use rowferry_types::{Result, quote};
+use rowferry_types::{Result, quote, quote_list};
 
 use super::stage::{STAGE, Stage};
 use super::{Target, list};
@@ -64,13 +64,9 @@ pub(super) async fn merge(target: &mut Target<'_>, stage: &Stage) -> Result<Rece
     let new = without_match(target, stage);
     if target.load.load_type == LoadType::Upsert {
         let columns = || stage.key.iter().chain(&stage.values);
-        let insert = dialect.insert(target.name, &list(columns(), |column| quote(column)));
-        receipt.inserted = target
-            .run(&format!(
-                "{insert} SELECT {} FROM {new}",
-                list(columns(), |column| format!("s.{}", quote(column)))
-            ))
-            .await?;
+        let insert = dialect.insert(target.name, &quote_list("", columns()));
+        receipt.inserted =
+            target.run(&format!("{insert} SELECT {} FROM {new}", quote_list("s.", columns()))).await?;
     } else {
         receipt.unmatched = target.count(&new).await?;
     }

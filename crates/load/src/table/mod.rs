@@ -14,6 +14,7 @@ use rowferry_types::{Result, Rows, fault, find_column};
 use stage::Stage;
 
 use crate::ledger::{self, TableLedger};
+use crate::linking::Links;
 use crate::{Attempt, Receipt, check_count, linking};
 
 /// A table that exists, inside the load's transaction.
@@ -44,20 +45,24 @@ pub(crate) async fn load(database: &mut dyn Database, name: &TableName, attempt:
 
     // Plain inserts may overlap. Anything that looks at the table first must not.
     let is_plain = load.load_type == LoadType::Insert && !load.require_empty && load.drift != Drift::Add;
-    if !is_plain || database.columns(name).await?.is_none() {
+    let mut columns = if is_plain { database.columns(name).await? } else { None };
+    if columns.is_none() {
         database.lock_name(name).await?;
+        columns = database.columns(name).await?;
     }
-    if database.columns(name).await?.is_none() {
-        create::table(database, name, &load, &attempt.input.schema, &attempt.input.key).await?;
-    }
+    let columns = match columns {
+        Some(columns) => columns,
+        None => {
+            create::table(database, name, &load, &attempt.input.schema, &attempt.input.key).await?;
+            read_columns(database, name).await?
+        }
+    };
     let any_row = format!("SELECT '' FROM {} LIMIT 1", name.quoted());
     if attempt.minds_present_rows() && database.first_row(&any_row, &[]).await?.is_some() {
         attempt.check_present_rows()?;
     }
 
-    let receipt = Target { database, name, load: &load, columns: Vec::new() }
-        .write(attempt.input, attempt.rows)
-        .await?;
+    let receipt = Target { database, name, load: &load, columns }.write(attempt.input, attempt.rows).await?;
     ledger.advance(database, receipt).await?;
     attempt.leave.await?;
     database.commit().await?;
@@ -84,14 +89,16 @@ impl Target<'_> {
         Ok(Receipt { skipped: rows - stage.rows, ..receipt })
     }
 
-    /// Reads the table's columns, adds those that `drift` asks for, and returns the ones that get values.
+    /// Adds the columns that `drift` asks for, and returns the ones that get values.
     async fn link(&mut self, input: &Schema) -> Result<Vec<Link>> {
-        self.read_columns().await?;
-        for index in linking::link(self.load, input, &self.names())?.to_add {
-            create::column(self.database, self.name, input.field(index)).await?;
-            self.read_columns().await?;
+        let Links { mut sources, to_add } = linking::link(self.load, input, &self.names())?;
+        if !to_add.is_empty() {
+            for index in to_add {
+                create::column(self.database, self.name, input.field(index)).await?;
+            }
+            self.columns = read_columns(self.database, self.name).await?;
+            sources = linking::link(self.load, input, &self.names())?.sources;
         }
-        let sources = linking::link(self.load, input, &self.names())?.sources;
         let linked = self.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
         let links: Vec<Link> =
             linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
@@ -103,15 +110,6 @@ impl Target<'_> {
             )),
             None => Ok(links),
         }
-    }
-
-    async fn read_columns(&mut self) -> Result<()> {
-        self.columns = self
-            .database
-            .columns(self.name)
-            .await?
-            .ok_or_else(|| fault!(Conflict, "the table was dropped during the load"))?;
-        Ok(())
     }
 
     fn names(&self) -> Vec<&str> {
@@ -161,6 +159,10 @@ impl Target<'_> {
             .and_then(|row| row.first()?.parse().ok())
             .ok_or_else(|| fault!(Internal, "the database gave no count"))
     }
+}
+
+async fn read_columns(database: &mut dyn Database, table: &TableName) -> Result<Vec<TargetColumn>> {
+    database.columns(table).await?.ok_or_else(|| fault!(Conflict, "the table was dropped during the load"))
 }
 
 /// Converts the input for the linked columns, and adds all its `rows` to `table`.

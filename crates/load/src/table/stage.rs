@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::TargetColumn;
 use rowferry_job::{LoadType, TableName};
-use rowferry_types::{Result, Rows, SqlType, Tags, convert, describe, fault, find_column, quote};
+use rowferry_types::{Result, Rows, SqlType, Tags, convert, describe, fault, find_column, quote, quote_list};
 
 use super::{Link, Target, append, list};
 use crate::linking;
@@ -139,7 +139,7 @@ impl Stage {
 
     /// The key's columns, each after `prefix`.
     pub(super) fn key_list(&self, prefix: &str) -> String {
-        list(&self.key, |column| format!("{prefix}{}", quote(column)))
+        quote_list(prefix, &self.key)
     }
 
     pub(super) fn same_key(&self) -> String {
