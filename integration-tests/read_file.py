@@ -17,10 +17,11 @@ if path.endswith(".avro"):
         reader = fastavro.reader(file)
         rows = list(reader)
         columns = {field["name"]: field["type"] for field in reader.writer_schema["fields"]}
+        record = reader.writer_schema["name"]
 else:
     table = pyarrow.parquet.read_table(path)
-    rows = table.to_pylist()
+    rows, record = table.to_pylist(), None
     columns = {field.name: str(field.type) for field in table.schema}
 # As text, so that no JSON parser can round them.
 rows = [{name: repr(v) if isinstance(v, float) else v for name, v in row.items()} for row in rows]
-json.dump({"columns": columns, "rows": rows}, sys.stdout, default=spell)
+json.dump({"name": record, "order": list(columns), "columns": columns, "rows": rows}, sys.stdout, default=spell)

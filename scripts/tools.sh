@@ -32,6 +32,16 @@ need_postgres() {
     export ROWFERRY_PG_BIN
 }
 
+# Sets ROWFERRY_MYSQL_PATH to the folders with MariaDB's server and client. To test against MySQL, set it
+# to MySQL's, and set ROWFERRY_TEST_MYSQL=1.
+need_mariadb() {
+    if [ -z "${ROWFERRY_MYSQL_PATH:-}" ]; then
+        ROWFERRY_MYSQL_PATH=$PATH:/usr/sbin
+        PATH=$ROWFERRY_MYSQL_PATH command -v mariadbd >/dev/null || install_packages mariadb-server
+    fi
+    export ROWFERRY_MYSQL_PATH
+}
+
 # Installs a requirements file into a Python environment of the project's own, and sets ROWFERRY_PYTHON.
 need_python() {
     export ROWFERRY_PYTHON=$cache/python/bin/python

@@ -7,19 +7,20 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use rowferry_proto::v1::{self, LeasePhase};
-use rowferry_types::{Fault, Lease, Meter, Result, fault};
+use rowferry_types::{Lease, Meter, Result, fault};
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::Agent;
+use crate::steps::Findings;
 
 /// The coordinator's own deadline should come first, since its message is the better one.
 const GRACE: Duration = Duration::from_secs(5);
 
 struct Attempt {
     phase: LeasePhase,
-    error: Option<Fault>,
+    outcome: Result<Findings>,
     meter: Meter,
     leave: Option<oneshot::Sender<()>>,
     _task: AbortOnDropHandle<()>,
@@ -45,11 +46,17 @@ impl Attempts {
     }
 
     pub(crate) fn report(&self) -> v1::Report {
-        let describe = |(lease, attempt): (&String, &Attempt)| v1::LeaseReport {
-            lease: lease.clone(),
-            phase: attempt.phase.into(),
-            counts: Some(attempt.meter.counts().into()),
-            error: attempt.error.clone().map(Into::into),
+        let describe = |(lease, attempt): (&String, &Attempt)| {
+            let Findings { position, plan, sample } = attempt.outcome.clone().unwrap_or_default();
+            v1::LeaseReport {
+                lease: lease.clone(),
+                phase: attempt.phase.into(),
+                counts: Some(attempt.meter.counts().into()),
+                error: attempt.outcome.as_ref().err().cloned().map(Into::into),
+                position: position.map(Into::into),
+                plan,
+                sample,
+            }
         };
         v1::Report { leases: self.lock().iter().map(describe).collect() }
     }
@@ -66,9 +73,9 @@ impl Attempts {
         self.lock().remove(lease);
     }
 
-    fn enter(&self, lease: &str, phase: LeasePhase, error: Option<Fault>) {
+    fn enter(&self, lease: &str, phase: LeasePhase, outcome: Result<Findings>) {
         if let Some(attempt) = self.lock().get_mut(lease) {
-            (attempt.phase, attempt.error) = (phase, error);
+            (attempt.phase, attempt.outcome) = (phase, outcome);
         }
         self.changes.send_replace(());
     }
@@ -83,7 +90,13 @@ impl Agent {
         // The lock is held across the spawn, so that the attempt cannot end before it is listed.
         self.attempts.lock().entry(lease).or_insert_with(|| {
             let task = AbortOnDropHandle::new(tokio::spawn(attempt));
-            Attempt { phase: LeasePhase::Running, error: None, meter, leave: Some(leave), _task: task }
+            Attempt {
+                phase: LeasePhase::Running,
+                outcome: Ok(Findings::default()),
+                meter,
+                leave: Some(leave),
+                _task: task,
+            }
         });
         self.attempts.changes.send_replace(());
     }
@@ -100,29 +113,27 @@ impl Agent {
                 + GRACE;
         let (agent, prepared) = (Arc::clone(&self), lease.clone());
         let leave = async move {
-            agent.attempts.enter(&prepared, LeasePhase::Prepared, None);
+            agent.attempts.enter(&prepared, LeasePhase::Prepared, Ok(Findings::default()));
             given.await.map_err(|_| fault!(Cancelled, "the step was stopped"))
         };
         let work = async {
             let _slot = self.slots.acquire().await;
             tracing::info!("attempt started");
-            self.run_step(assignment, &meter, leave.boxed()).await
+            self.run_step(assignment, meter.clone(), leave.boxed()).await
         };
-        let outcome: Result<()> = match tokio::time::timeout(timeout, AssertUnwindSafe(work).catch_unwind())
-            .await
-        {
+        let outcome = match tokio::time::timeout(timeout, AssertUnwindSafe(work).catch_unwind()).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(fault!(Internal, "the step crashed; please report this, with the agent's log")),
             Err(_) => Err(fault!(Timeout, "the step's time is up; raise its `timeout`")),
         };
         match &outcome {
-            Ok(()) => tracing::info!(rows = meter.counts().written, "attempt succeeded"),
+            Ok(_) => tracing::info!(rows = meter.counts().written, "attempt succeeded"),
             Err(fault) => tracing::warn!(code = %fault.code, "attempt failed: {fault}"),
         }
         self.attempts.enter(
             &lease,
             if outcome.is_ok() { LeasePhase::Succeeded } else { LeasePhase::Failed },
-            outcome.err(),
+            outcome,
         );
     }
 }

@@ -10,7 +10,7 @@ use rowferry_proto::v1::agent_service_client::AgentServiceClient;
 use rowferry_proto::v1::segment_service_client::SegmentServiceClient;
 use rowferry_proto::{LARGEST_MESSAGE, dial, from_status, v1};
 use rowferry_types::{Class, Flow, Lease, Meter, Result};
-use rowferry_worktable::{Manifest, Segment, SegmentInfo, WorkTables};
+use rowferry_worktable::{Manifest, Segment, SegmentInfo, TableId, WorkTables};
 use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 
@@ -103,10 +103,10 @@ impl RemoteTables {
 
 #[async_trait]
 impl WorkTables for RemoteTables {
-    async fn put(&self, table: &Lease, segment: &Segment) -> Result<()> {
+    async fn put(&self, table: &TableId, segment: &Segment) -> Result<()> {
         self.persist(|mut client| {
             let first = v1::PutSegmentRequest {
-                lease: table.to_string(),
+                work_table: table.to_string(),
                 segment: Some(wire::from_info(segment.info())),
                 ..Default::default()
             };
@@ -119,10 +119,10 @@ impl WorkTables for RemoteTables {
         .await
     }
 
-    async fn seal(&self, table: &Lease, manifest: &Manifest) -> Result<()> {
+    async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
         self.persist(|mut client| {
             let request = v1::SealRequest {
-                lease: table.to_string(),
+                work_table: table.to_string(),
                 manifest: Some(wire::from_manifest(manifest.clone())),
             };
             async move { client.seal(request).await.map(drop).map_err(from_status) }
@@ -130,7 +130,7 @@ impl WorkTables for RemoteTables {
         .await
     }
 
-    async fn manifest(&self, table: &Lease) -> Result<Manifest> {
+    async fn manifest(&self, table: &TableId) -> Result<Manifest> {
         self.persist(|mut client| {
             let request = v1::GetManifestRequest { lease: self.lease.clone(), work_table: table.to_string() };
             async move {
@@ -142,7 +142,7 @@ impl WorkTables for RemoteTables {
         .await
     }
 
-    async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment> {
+    async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
         self.persist(|mut client| {
             let request = v1::GetSegmentRequest {
                 lease: self.lease.clone(),

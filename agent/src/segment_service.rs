@@ -9,7 +9,7 @@ use rowferry_identity::Peer;
 use rowferry_proto::v1::segment_service_server::{SegmentService, SegmentServiceServer};
 use rowferry_proto::{LARGEST_MESSAGE, caller, from_status, to_status, v1};
 use rowferry_types::{Lease, Result, fault};
-use rowferry_worktable::{WorkStore, WorkTables};
+use rowferry_worktable::{Shelf, TableId, WorkStore, WorkTables};
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -19,9 +19,9 @@ type Answer<T> = Result<Response<T>, Status>;
 type Guard = fn(Request<()>) -> Result<Request<()>, Status>;
 
 pub enum Access {
-    /// To write the lease's own work table.
-    Write,
-    Read(Lease),
+    /// To write one of the lease's own tables.
+    Write(Shelf),
+    Read(TableId),
 }
 
 /// Whoever knows which agent holds which lease.
@@ -47,11 +47,14 @@ impl Segments {
         InterceptedService::new(service, |request| caller(&request).map(|_| request).map_err(to_status))
     }
 
-    /// The work table that the caller may use: the lease's own, or the input that it names.
-    async fn admit(&self, caller: Result<Peer>, lease: &str, input: Option<&str>) -> Result<Lease> {
-        let (lease, input): (Lease, Option<Lease>) = (lease.parse()?, input.map(str::parse).transpose()?);
-        let table = input.clone().unwrap_or_else(|| lease.clone());
-        match self.leases.permits(caller?, lease, input.map_or(Access::Write, Access::Read)).await? {
+    /// The table, if the caller may read it under the lease `reader`, or else write it under its own.
+    async fn admit(&self, caller: Result<Peer>, table: &str, reader: Option<&str>) -> Result<TableId> {
+        let table: TableId = table.parse()?;
+        let (lease, access) = match reader {
+            Some(lease) => (lease.parse()?, Access::Read(table.clone())),
+            None => (table.lease.clone(), Access::Write(table.shelf)),
+        };
+        match self.leases.permits(caller?, lease, access).await? {
             true => Ok(table),
             false => Err(fault!(Denied, "the lease does not give this access to work table {table}")),
         }
@@ -71,7 +74,7 @@ impl SegmentService for Segments {
         let (caller, mut upload) = (caller(&request), request.into_inner());
         answer(async move {
             let first = upload.message().await.map_err(from_status)?.unwrap_or_default();
-            let table = self.admit(caller, &first.lease, None).await?;
+            let table = self.admit(caller, &first.work_table, None).await?;
             let chunks =
                 stream::iter([Ok(first.chunk)]).chain(upload.map_ok(|next| next.chunk).map_err(from_status));
             self.store.put(&table, &wire::assemble(wire::to_info(first.segment)?, chunks).await?).await?;
@@ -83,7 +86,7 @@ impl SegmentService for Segments {
     async fn seal(&self, request: Request<v1::SealRequest>) -> Answer<v1::SealResponse> {
         let (caller, request) = (caller(&request), request.into_inner());
         answer(async move {
-            let table = self.admit(caller, &request.lease, None).await?;
+            let table = self.admit(caller, &request.work_table, None).await?;
             self.store.seal(&table, &wire::to_manifest(request.manifest)?).await?;
             Ok(v1::SealResponse {})
         })
@@ -96,7 +99,7 @@ impl SegmentService for Segments {
     ) -> Answer<v1::GetManifestResponse> {
         let (caller, request) = (caller(&request), request.into_inner());
         answer(async move {
-            let table = self.admit(caller, &request.lease, Some(&request.work_table)).await?;
+            let table = self.admit(caller, &request.work_table, Some(&request.lease)).await?;
             Ok(v1::GetManifestResponse {
                 manifest: Some(wire::from_manifest(self.store.manifest(&table).await?)),
             })
@@ -109,7 +112,7 @@ impl SegmentService for Segments {
     async fn get_segment(&self, request: Request<v1::GetSegmentRequest>) -> Answer<Self::GetSegmentStream> {
         let (caller, request) = (caller(&request), request.into_inner());
         answer(async move {
-            let table = self.admit(caller, &request.lease, Some(&request.work_table)).await?;
+            let table = self.admit(caller, &request.work_table, Some(&request.lease)).await?;
             let segment = self.store.get(&table, wire::to_info(request.segment)?).await?;
             Ok(stream::iter(wire::chunks(&segment).map(|chunk| Ok(v1::GetSegmentResponse { chunk }))).boxed())
         })

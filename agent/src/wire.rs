@@ -49,6 +49,7 @@ pub(crate) fn to_info(info: Option<v1::SegmentInfo>) -> Result<SegmentInfo> {
 pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
     let contents = match manifest.contents {
         Contents::Full => v1::Contents::Full,
+        Contents::Delta => v1::Contents::Delta,
     };
     let segments = manifest.segments.into_iter().map(from_info).collect();
     v1::Manifest {
@@ -56,6 +57,7 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
         schema: manifest.schema.into(),
         key: manifest.key,
         rows: manifest.rows,
+        rejected: manifest.rejected,
         segments,
     }
 }
@@ -64,6 +66,7 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
     let manifest = manifest.unwrap_or_default();
     let contents = match manifest.contents() {
         v1::Contents::Full => Contents::Full,
+        v1::Contents::Delta => Contents::Delta,
         v1::Contents::Unspecified => {
             return Err(fault!(Unsupported, "the work table is of an unknown kind; upgrade rowferry"));
         }
@@ -74,6 +77,7 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
         schema: manifest.schema.into(),
         key: manifest.key,
         rows: manifest.rows,
+        rejected: manifest.rejected,
         segments,
     })
 }

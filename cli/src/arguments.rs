@@ -47,6 +47,8 @@ pub(crate) enum Command {
     Run(Run),
     /// Check a job file without connecting to anything
     Check(Check),
+    #[command(flatten)]
+    Inspect(Inspect),
     /// Serve as the coordinator, with the agent `local`
     Coordinator(CoordinatorSettings),
     /// Serve as an agent, which dials the coordinator and opens no port
@@ -62,9 +64,9 @@ pub(crate) struct Demo {
     pub dir: PathBuf,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub(crate) struct Copy {
-    /// postgres://USER@HOST/DATABASE, sqlite://PATH, or a file; ${NAME} reads the environment
+    /// postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, or a file; ${NAME} reads the environment
     pub source: String,
     /// As SOURCE
     pub target: String,
@@ -118,6 +120,65 @@ pub(crate) struct Check {
     /// This host's connections [default: connections.yaml beside the job]
     #[arg(long, value_name = "FILE")]
     pub connections: Option<PathBuf>,
+}
+
+/// The commands that take either a job file or a stored job.
+#[derive(Subcommand)]
+pub(crate) enum Inspect {
+    /// Show each step's host, columns, conversions, options and SQL; writes nothing
+    Plan {
+        #[command(flatten)]
+        job: JobChoice,
+        /// A value for the job's ${param.NAME}; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        param: Vec<(String, String)>,
+    },
+    /// Show the first rows that a step would give, or that a load's target has; writes nothing
+    Preview {
+        #[command(flatten)]
+        job: JobChoice,
+        /// The step's name
+        step: String,
+        /// The most rows to show
+        #[arg(long, value_name = "N", default_value_t = 20)]
+        rows: u32,
+        /// A value for the job's ${param.NAME}; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        param: Vec<(String, String)>,
+    },
+    /// Show where the job's cursors stand, and what its loads have yet to take
+    Positions {
+        #[command(flatten)]
+        job: JobChoice,
+    },
+    /// Forget positions, so that the next run reads everything, or set one
+    Reset {
+        #[command(flatten)]
+        job: JobChoice,
+        /// Only this transfer's position
+        step: Option<String>,
+        /// Only this agent's position
+        #[arg(long, value_name = "NAME")]
+        agent: Option<String>,
+        /// Take everything up to and including this value as read; the backlog stays
+        #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
+        to: Option<String>,
+        /// Still load the rows that wait in the backlog
+        #[arg(long)]
+        keep_backlog: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct JobChoice {
+    /// A file that ends in .yaml or .yml, or else the name of a job on the coordinator
+    pub job: String,
+    /// For a file: this host's connections [default: connections.yaml beside it]
+    #[arg(long, value_name = "FILE")]
+    pub connections: Option<PathBuf>,
+    /// For a file: where `rowferry run` keeps its state [default: .rowferry beside it]
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
 }
 
 /// The commands that talk to a coordinator.
@@ -195,6 +256,23 @@ pub(crate) enum Runs {
         /// The run's id
         run: String,
     },
+    /// Show or export the bad rows that a run kept aside
+    Rejects(Rejects),
+}
+
+#[derive(Args)]
+pub(crate) struct Rejects {
+    /// The run's id
+    pub run: String,
+    /// Only this step's
+    #[arg(long, value_name = "NAME")]
+    pub step: Option<String>,
+    /// Write them to a new file, in the format of its extension
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Look among the runs of `rowferry run` in this folder [default: .rowferry, if it has the run]
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry_job::{Connection, Connections, Job, Place, TableName};
+use rowferry_job::{Connection, Connections, Definition, Job, Place, TableName};
 use rowferry_types::{Fault, Result, fault, quote};
 use serde_json::{Map, Value, json};
 
@@ -52,6 +52,23 @@ impl Side {
 }
 
 pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
+    Ok(receipt::conclude(&execute(copy).await?, output))
+}
+
+/// Copies files to a new one, and returns the number of rows.
+pub(crate) async fn export(files: &Path, target: &Path) -> Result<u64> {
+    let (source, target) = (files.display().to_string(), target.display().to_string());
+    let steps = execute(Copy { source, target, ..Copy::default() }).await?.steps;
+    match steps.iter().find_map(|step| step.error.clone()) {
+        Some(error) if error.code == "refused" => {
+            Err(fault!(Refused, "the file has rows already; name a new one"))
+        }
+        Some(error) => Err(error.into()),
+        None => Ok(steps.last().and_then(|load| load.counts).unwrap_or_default().written),
+    }
+}
+
+async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
     let (mut source, mut target) =
         (Side::parse("source", &copy.source)?, Side::parse("target", &copy.target)?);
     (source.connection.allow_sql, target.connection.writable) = (true, true);
@@ -67,7 +84,7 @@ pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
         data.path(),
         connections,
         settings::limits(None, None, None)?,
-        job,
+        Definition::new("copy", &job),
         Default::default(),
     )
     .await?;
@@ -75,7 +92,7 @@ pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
         .iter_mut()
         .filter_map(|step| step.error.as_mut())
         .for_each(|error| error.message = in_flags(&error.message));
-    Ok(receipt::conclude(&run, output))
+    Ok(run)
 }
 
 /// The engine's advice names job keys; here the user has flags.
@@ -144,7 +161,14 @@ fn load(copy: &Copy, source: &Side, target: &Side) -> Result<Value> {
 fn default_table(copy: &Copy, source: &Side, target: &Side) -> Result<String> {
     let stem = source.file.as_deref().and_then(|file| Path::new(file).file_stem()?.to_str());
     let name = match (&copy.table, stem.filter(|stem| !stem.contains(['*', '?']))) {
-        (Some(table), _) if matches!(target.connection.place, Place::Postgres(_)) => return Ok(table.clone()),
+        (Some(table), _)
+            if matches!(
+                (&source.connection.place, &target.connection.place),
+                (Place::Postgres(_), Place::Postgres(_))
+            ) =>
+        {
+            return Ok(table.clone());
+        }
         (Some(table), _) => table.parse::<TableName>()?.name,
         (None, Some(stem)) => stem.to_owned(),
         (None, None) => {

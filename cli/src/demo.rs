@@ -88,7 +88,7 @@ async fn play(dir: &Path, admin: &rowferry_identity::Profile) -> Result<v1::Run>
         agents.push(start_agent(&mut client, &dir.join(name), name).await?);
         note(format_args!("agent `{name}` has joined and is online"));
     }
-    let job = client.apply("job.yaml", JOB).await?.job;
+    let job = client.apply(rowferry_job::Definition::new("job.yaml", JOB)).await?.job;
     // An interrupted demo leaves its run active.
     let run =
         match client.runs(Some(&job), 1).await?.pop().filter(|last| last.state() == v1::RunState::Running) {

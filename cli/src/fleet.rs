@@ -12,34 +12,51 @@ use serde_json::json;
 use crate::arguments::{Agents, Fleet, Runs};
 use crate::output::{self, Exit, Output, note};
 use crate::progress::Progress;
-use crate::{local, receipt};
+use crate::{local, receipt, rejects};
 
 /// How long a watch waits for a coordinator that has gone away. The run goes on when it is back.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(crate) async fn run(
-    command: Fleet,
-    profile: Option<PathBuf>,
-    address: Option<String>,
-    output: Output,
-) -> Result<Exit> {
+/// How the command line says to reach a coordinator.
+pub(crate) struct Remote {
+    pub profile: Option<PathBuf>,
+    pub address: Option<String>,
+}
+
+impl Remote {
+    pub(crate) async fn connect(self) -> Result<Client> {
+        let path = self.profile.ok_or_else(|| {
+            fault!(BadUsage, "this command needs a coordinator; pass --profile, or set ROWFERRY_PROFILE, to admin.yaml in its data folder")
+        })?;
+        let mut profile = Profile::read(&path)?;
+        profile.coordinator = self.address.unwrap_or(profile.coordinator);
+        Client::connect(&profile).await
+    }
+}
+
+pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Result<Exit> {
     // A bad job file is reported whether or not the coordinator is there.
-    let (source, steps) = match &command {
-        Fleet::Apply { job } => local::read_job(job).map(|(source, job)| (source, job.steps))?,
+    let (definition, steps) = match &command {
+        Fleet::Apply { job } => local::read_job(job).map(|(definition, job)| (definition, job.steps))?,
         _ => Default::default(),
     };
-    let path = profile.ok_or_else(|| {
-        fault!(BadUsage, "this command needs a coordinator; pass --profile, or set ROWFERRY_PROFILE, to admin.yaml in its data folder")
-    })?;
-    let mut profile = Profile::read(&path)?;
-    profile.coordinator = address.unwrap_or(profile.coordinator);
-    let mut client = Client::connect(&profile).await?;
+    let host = match &command {
+        Fleet::Runs(Runs::Rejects(rejects)) => {
+            local::host_of_run(&rejects.run, rejects.data.as_deref()).await?
+        }
+        _ => None,
+    };
+    let mut client = match &host {
+        Some(host) => host.client(),
+        None => remote.connect().await?,
+    };
 
     let (run, wait) = match command {
         Fleet::Start { name, param, wait } => (client.start(&name, param.into_iter().collect()).await?, wait),
         Fleet::Retry { run, wait } => (client.retry(&run).await?, wait),
         Fleet::Runs(Runs::Watch { run }) => (client.run(&run).await?, true),
         Fleet::Runs(Runs::Show { run }) => return Ok(shown(&client.run(&run).await?, output)),
+        Fleet::Runs(Runs::Rejects(request)) => return rejects::run(&mut client, request, output).await,
         Fleet::Cancel { run } => return Ok(shown(&client.cancel(&run).await?, output)),
         Fleet::Runs(Runs::List { job, limit }) => {
             return Ok(list_runs(&client.runs(job.as_deref(), limit).await?, output));
@@ -48,9 +65,9 @@ pub(crate) async fn run(
         Fleet::Agents(Agents::Invite { name, expires }) => {
             return Ok(invited(&client.invite(&name, expires).await?, output));
         }
-        Fleet::Apply { job } => {
+        Fleet::Apply { .. } => {
             warn_of_strangers(&steps, &client.agents().await?);
-            return Ok(applied(&client.apply(&job.display().to_string(), &source).await?, output));
+            return Ok(applied(&client.apply(definition).await?, output));
         }
     };
     Ok(if wait {

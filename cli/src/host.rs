@@ -92,7 +92,7 @@ impl Leases for Wiring {
     async fn permits(&self, caller: Peer, lease: Lease, access: Access) -> Result<bool> {
         let grant = self.coordinator.grant(caller, lease).await?;
         Ok(match access {
-            Access::Write => grant.writes,
+            Access::Write(shelf) => grant.writes.contains(&shelf),
             Access::Read(table) => grant.reads.contains(&table),
         })
     }

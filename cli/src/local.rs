@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use rowferry_agent::Limits;
-use rowferry_coordinator::{Placement, Settings};
-use rowferry_job::{Connections, Job, Params, read_text};
-use rowferry_proto::v1;
-use rowferry_types::{Result, RunId, fault};
+use rowferry_coordinator::{ClientApi, Placement, Settings};
+use rowferry_job::{Connections, Definition, Job, Params};
+use rowferry_proto::{Client, v1};
+use rowferry_types::{Fault, Result, RunId, fault};
 
 use crate::arguments::{Check, Run};
 use crate::host::Host;
@@ -14,21 +14,73 @@ use crate::output::{Exit, Output, note};
 use crate::progress::Progress;
 use crate::{receipt, services, settings};
 
-/// A job file's text and plan.
-pub(crate) fn read_job(path: &Path) -> Result<(String, Job)> {
-    let text = read_text(path)?;
-    let job = Job::parse(&text).map_err(|error| error.in_file(&path.display().to_string(), &text))?;
-    Ok((text, job))
+const DATA: &str = ".rowferry";
+
+/// A job file, and its plan.
+pub(crate) fn read_job(path: &Path) -> Result<(Definition, Job)> {
+    let definition = Definition::read(path)?;
+    definition.check().map(|job| (definition, job))
 }
 
 fn beside(job: &Path, name: &str) -> PathBuf {
     job.parent().unwrap_or(Path::new("")).join(name)
 }
 
-impl Check {
-    fn connections(&self) -> Result<Connections> {
-        Connections::read(&self.connections.clone().unwrap_or_else(|| beside(&self.job, "connections.yaml")))
+pub(crate) fn connections(job: &Path, given: Option<&Path>) -> Result<Connections> {
+    Connections::read(&given.map_or_else(|| beside(job, "connections.yaml"), Into::into))
+}
+
+/// A folder for each job, so that different jobs can run at once.
+pub(crate) fn data_folder(job: &Path, given: Option<&Path>, name: &str) -> PathBuf {
+    given.map_or_else(|| beside(job, DATA), Into::into).join("jobs").join(name)
+}
+
+/// An engine that answers questions about a job's state, and takes up none of its runs.
+pub(crate) struct Quiet {
+    host: Host,
+    _stand_in: tempfile::TempDir,
+}
+
+impl Quiet {
+    /// Without `data`, the job has no state yet and gets none.
+    pub(crate) async fn open(data: Option<&Path>, connections: Connections) -> Result<Self> {
+        let stand_in = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
+        let engine = Settings { takes_up_runs: false, ..engine()? };
+        let host = Host::open(
+            data.unwrap_or(stand_in.path()),
+            connections,
+            &engine,
+            settings::limits(None, None, None)?,
+        )?;
+        host.wiring.coordinator.local_is_online().await?;
+        Ok(Self { host, _stand_in: stand_in })
     }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::over(ClientApi::in_process(self.host.wiring.coordinator.clone()))
+    }
+}
+
+fn engine() -> Result<Settings> {
+    Ok(Settings {
+        placement: Placement::AllLocal,
+        retention: settings::retention(None)?,
+        takes_up_runs: true,
+    })
+}
+
+/// The engine of the job that `rowferry run` gave this run. Without `data`, it is no error if none has.
+pub(crate) async fn host_of_run(run: &str, data: Option<&Path>) -> Result<Option<Quiet>> {
+    let jobs = data.unwrap_or(Path::new(DATA)).join("jobs");
+    let mut obstacle = None;
+    for job in jobs.read_dir().into_iter().flatten().flatten() {
+        match Quiet::open(Some(&job.path()), Connections::default()).await {
+            Ok(host) if host.client().run(run).await.is_ok() => return Ok(Some(host)),
+            other => obstacle = obstacle.or(other.err()),
+        }
+    }
+    let missing = || fault!(NotFound, "there is no run {run} in {}; check the id and --data", jobs.display());
+    data.map_or(Ok(None), |_| Err(obstacle.unwrap_or_else(missing)))
 }
 
 pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
@@ -37,7 +89,7 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
     let is_binding = files.connections.is_some();
     let mut warnings = Vec::new();
     if is_binding || beside(&files.job, "connections.yaml").exists() {
-        let connections = files.connections()?;
+        let connections = connections(&files.job, files.connections.as_deref())?;
         let local = job.steps.iter().filter(|step| step.agent.is_local());
         warnings.extend(local.filter_map(|step| {
             connections.check(&step.action).err().map(|fault| format!("step `{}`: {fault}", step.name))
@@ -57,13 +109,19 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
 }
 
 pub(crate) async fn run(run: Run, output: Output) -> Result<Exit> {
-    let (text, job) = read_job(&run.files.job)?;
+    let (definition, job) = read_job(&run.files.job)?;
     let params = run.param.into_iter().collect();
-    Job::bind(&run.files.job.display().to_string(), &text, &params)?;
+    definition.bind(&params)?;
     let limits = settings::limits(run.limits.max_steps, run.limits.map_memory.as_deref(), None)?;
-    // A folder for each job, so that different jobs can run at once.
-    let data = run.data.unwrap_or_else(|| beside(&run.files.job, ".rowferry")).join("jobs").join(&job.name);
-    Ok(receipt::conclude(&execute(&data, run.files.connections()?, limits, text, params).await?, output))
+    let data = data_folder(&run.files.job, run.data.as_deref(), &job.name);
+    let connections = connections(&run.files.job, run.files.connections.as_deref())?;
+    let ended = execute(&data, connections, limits, definition, params).await?;
+    let elsewhere = data.ancestors().nth(2).filter(|folder| *folder != Path::new(DATA));
+    Ok(receipt::conclude_with(
+        &ended,
+        &elsewhere.map(|folder| format!(" --data {}", folder.display())).unwrap_or_default(),
+        output,
+    ))
 }
 
 /// Runs a job to its end on an engine of its own. An interrupt cancels the run.
@@ -71,16 +129,15 @@ pub(crate) async fn execute(
     data: &Path,
     connections: Connections,
     limits: Limits,
-    job: String,
+    job: Definition,
     params: Params,
 ) -> Result<v1::Run> {
     let stop = services::stop_signal()?;
-    let engine = Settings { placement: Placement::AllLocal, retention: settings::retention(None)? };
-    let host = Host::open(data, connections, &engine, limits)?;
+    let host = Host::open(data, connections, &engine()?, limits)?;
     let coordinator = &host.wiring.coordinator;
     coordinator.local_is_online().await?;
 
-    let name = coordinator.apply("job".into(), job).await?.job;
+    let name = coordinator.apply(job).await?.job;
     let run = match coordinator.resume(name.clone(), params.clone()).await? {
         Some(run) => {
             note(format_args!(

@@ -7,10 +7,13 @@ mod copy;
 mod demo;
 mod fleet;
 mod host;
+mod inspect;
 mod local;
 mod output;
+mod plan;
 mod progress;
 mod receipt;
+mod rejects;
 mod services;
 mod settings;
 
@@ -56,16 +59,16 @@ fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments, output: Output) -> Result<Exit> {
+    let remote = fleet::Remote { profile: arguments.profile, address: arguments.coordinator };
     match arguments.command {
+        Command::Inspect(command) => inspect::run(command, remote, output).await,
         Command::Demo(demo) => demo::run(&demo.dir, output).await,
         Command::Copy(copy) => copy::run(copy, output).await,
         Command::Run(run) => local::run(run, output).await,
         Command::Check(check) => local::check(&check, output),
         Command::Coordinator(settings) => services::coordinator(settings.with_config()?).await,
         Command::Agent(settings) => services::agent(settings.with_config()?).await,
-        Command::Fleet(command) => {
-            fleet::run(command, arguments.profile, arguments.coordinator, output).await
-        }
+        Command::Fleet(command) => fleet::run(command, remote, output).await,
     }
 }
 

@@ -62,6 +62,20 @@ pub(crate) fn printable(text: impl Display) -> String {
         .collect()
 }
 
+/// A value on one line of a table.
+pub(crate) fn cell(value: Option<&str>) -> String {
+    const WIDEST: usize = 200;
+    let Some(value) = value else { return "NULL".into() };
+    let start: String = value.chars().take(WIDEST).collect();
+    let shown =
+        if start.is_empty() || start == "NULL" || start.trim() != start || start.contains(char::is_control) {
+            format!("{start:?}")
+        } else {
+            start
+        };
+    if value.chars().nth(WIDEST).is_some() { shown + "..." } else { shown }
+}
+
 /// A table whose columns from `first_number` on are aligned right.
 pub(crate) fn table(
     header: &[&str],

@@ -54,6 +54,7 @@ struct LoadCounts {
     deleted: u64,
     unchanged: u64,
     unmatched: u64,
+    backlog_batches: u64,
 }
 
 #[derive(Serialize)]
@@ -63,7 +64,7 @@ struct Error<'a> {
 }
 
 /// `STEP_STATE_RUNNING` is `running`.
-fn word(constant: &str) -> String {
+pub(crate) fn word(constant: &str) -> String {
     constant.rsplit('_').next().unwrap_or(constant).to_lowercase()
 }
 
@@ -110,6 +111,7 @@ fn step(step: &v1::StepReceipt) -> Step<'_> {
             deleted,
             unchanged,
             unmatched,
+            backlog_batches: step.backlog_batches,
         }),
         wire_bytes,
         seconds: step.seconds,
@@ -131,7 +133,18 @@ pub(crate) fn show(run: &v1::Run, output: Output) {
 
 /// Prints the receipt of a run that the command waited for. Its errors are the command's own.
 pub(crate) fn conclude(run: &v1::Run, output: Output) -> Exit {
+    conclude_with(run, "", output)
+}
+
+/// `flags` are what another command needs to find the run.
+pub(crate) fn conclude_with(run: &v1::Run, flags: &str, output: Output) -> Exit {
     print(run, "", output);
+    if run.steps.iter().any(|step| step.counts.is_some_and(|counts| counts.rejected > 0)) {
+        output::note(format_args!(
+            "some rows were rejected; see them with `rowferry runs rejects {}{flags}`",
+            run.run
+        ));
+    }
     run.steps.iter().filter_map(problem).for_each(|problem| output::note(format_args!("error: {problem}")));
     if run.state() == v1::RunState::Succeeded { Exit::Success } else { Exit::Failure }
 }
@@ -153,8 +166,10 @@ fn problem(step: &v1::StepReceipt) -> Option<String> {
 }
 
 fn print(run: &v1::Run, notes: &str, output: Output) {
-    const HEADER: [&str; 10] =
-        ["STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "WIRE", "SECONDS"];
+    const HEADER: [&str; 11] = [
+        "STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "REJECTED", "WIRE",
+        "SECONDS",
+    ];
     let receipt = receipt(run);
     let count = |count| HumanCount(count).to_string();
     let row = |step: &Step<'_>| {
@@ -167,6 +182,7 @@ fn print(run: &v1::Run, notes: &str, output: Output) {
             count(step.read),
             count(step.written),
             count(step.skipped),
+            count(step.rejected),
             if step.wire_bytes == 0 { "-".into() } else { ByteSize(step.wire_bytes).to_string() },
             format!("{:.2}", step.seconds),
         ]
@@ -182,13 +198,18 @@ fn print(run: &v1::Run, notes: &str, output: Output) {
 
 /// A line that says what a load did to its target.
 fn changes(step: &Step<'_>) -> Option<String> {
-    let LoadCounts { inserted, updated, deleted, unchanged, unmatched } = *step.load.as_ref()?;
+    let LoadCounts { inserted, updated, deleted, unchanged, unmatched, backlog_batches } =
+        *step.load.as_ref()?;
     let counts = [
         (inserted, "inserted"),
         (updated, "updated"),
         (deleted, "deleted"),
         (unchanged, "unchanged"),
         (unmatched, "unmatched"),
+        (
+            backlog_batches,
+            if backlog_batches == 1 { "batch from the backlog" } else { "batches from the backlog" },
+        ),
     ];
     let done: Vec<_> = counts
         .iter()

@@ -41,6 +41,7 @@ pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> 
     let limits = settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?;
     let engine = Settings {
         placement: Placement::AsWritten,
+        takes_up_runs: true,
         retention: settings::retention(settings.retention.as_deref())?,
     };
     let host = Host::open(data, connections(data, settings.connections.as_deref())?, &engine, limits)?;

@@ -24,9 +24,8 @@ type Guard = fn(Request<()>) -> Result<Request<()>, Status>;
 
 pub struct ClientApi {
     coordinator: Coordinator,
-    authority: Arc<Authority>,
-    /// What invites tell agents to dial.
-    advertised: String,
+    /// The authority, and what invites tell agents to dial. `None` where no agent can reach the coordinator.
+    inviter: Option<(Arc<Authority>, String)>,
 }
 
 impl ClientApi {
@@ -36,15 +35,21 @@ impl ClientApi {
         authority: Arc<Authority>,
         advertised: String,
     ) -> InterceptedService<CoordinatorServiceServer<Self>, Guard> {
-        CoordinatorServiceServer::with_interceptor(Self { coordinator, authority, advertised }, |request| {
-            match caller(&request).map_err(to_status)? {
+        CoordinatorServiceServer::with_interceptor(
+            Self { coordinator, inviter: Some((authority, advertised)) },
+            |request| match caller(&request).map_err(to_status)? {
                 Peer::Admin => Ok(request),
                 Peer::Agent { .. } => Err(to_status(fault!(
                     Denied,
                     "an agent's certificate cannot use the client API; use the coordinator's admin.yaml"
                 ))),
-            }
-        })
+            },
+        )
+    }
+
+    /// For a client in this process. It checks no certificate, and must never be given a port.
+    pub fn in_process(coordinator: Coordinator) -> CoordinatorServiceServer<Self> {
+        CoordinatorServiceServer::new(Self { coordinator, inviter: None })
     }
 
     async fn invite(&self, request: v1::InviteAgentRequest) -> Result<v1::InviteAgentResponse> {
@@ -55,7 +60,11 @@ impl ClientApi {
         let lifetime = request.lifetime.map_or(Ok(INVITE_LIFETIME), TryInto::try_into);
         let expires = Timestamp::now()
             + lifetime.map_err(|_| fault!(BadUsage, "an invite's lifetime cannot be negative"))?;
-        let invite = Invite::new(&self.advertised, self.authority.fingerprint());
+        let (authority, advertised) = self
+            .inviter
+            .as_ref()
+            .ok_or_else(|| fault!(BadUsage, "only a coordinator service invites agents"))?;
+        let invite = Invite::new(advertised, authority.fingerprint());
         let fingerprint = invite.fingerprint();
         self.coordinator
             .with(move |dispatcher| dispatcher.store.add_invite(&fingerprint, &name, expires))
@@ -100,8 +109,43 @@ fn run_id(text: &str) -> Result<RunId, Status> {
 #[tonic::async_trait]
 impl CoordinatorService for ClientApi {
     async fn apply_job(&self, request: Request<v1::ApplyJobRequest>) -> Answer<v1::ApplyJobResponse> {
-        let v1::ApplyJobRequest { source, file_name } = request.into_inner();
-        answer(self.coordinator.apply(file_name, source).await)
+        answer(self.coordinator.apply(request.into_inner().file.unwrap_or_default().into()).await)
+    }
+
+    async fn plan_job(&self, request: Request<v1::PlanJobRequest>) -> Answer<v1::PlanJobResponse> {
+        answer(self.coordinator.plan(request.into_inner()).await)
+    }
+
+    async fn preview_step(
+        &self,
+        request: Request<v1::PreviewStepRequest>,
+    ) -> Answer<v1::PreviewStepResponse> {
+        answer(self.coordinator.preview(request.into_inner()).await)
+    }
+
+    async fn list_positions(
+        &self,
+        request: Request<v1::ListPositionsRequest>,
+    ) -> Answer<v1::ListPositionsResponse> {
+        let job = request.into_inner().job.unwrap_or_default();
+        let positions = self.coordinator.with(move |dispatcher| dispatcher.positions(&job)).await;
+        answer(positions.map(|positions| v1::ListPositionsResponse { positions }))
+    }
+
+    async fn reset_job(&self, request: Request<v1::ResetJobRequest>) -> Answer<v1::ResetJobResponse> {
+        answer(self.coordinator.with(move |dispatcher| dispatcher.reset(request.get_ref())).await)
+    }
+
+    type GetRejectsStream = BoxStream<'static, Result<v1::GetRejectsResponse, Status>>;
+
+    async fn get_rejects(&self, request: Request<v1::GetRejectsRequest>) -> Answer<Self::GetRejectsStream> {
+        let v1::GetRejectsRequest { run, step } = request.into_inner();
+        answer(
+            self.coordinator
+                .rejects(run_id(&run)?, step)
+                .await
+                .map(|chunks| chunks.map_err(to_status).boxed()),
+        )
     }
 
     async fn start_run(&self, request: Request<v1::StartRunRequest>) -> Answer<v1::StartRunResponse> {

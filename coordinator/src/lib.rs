@@ -9,11 +9,13 @@ mod assignment;
 mod dispatcher;
 mod enrolment;
 mod receipt;
+mod rejects;
 mod retention;
 mod run;
 mod session;
 mod store;
 mod time;
+mod trial;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,7 +27,7 @@ pub use dispatcher::{Grant, Placement};
 pub use enrolment::AgentApi;
 use futures::{StreamExt, stream};
 use rowferry_identity::Peer;
-use rowferry_job::{Job, Params};
+use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Lease, Result, RunId, blocking};
 use rowferry_worktable::WorkStore;
@@ -39,6 +41,8 @@ pub struct Settings {
     pub placement: Placement,
     /// How long a run that can be retried keeps its work tables.
     pub retention: Duration,
+    /// False to only look at the state, and leave runs that were cut off as they are.
+    pub takes_up_runs: bool,
 }
 
 #[derive(Clone)]
@@ -55,7 +59,7 @@ struct Shared {
 impl Coordinator {
     /// Opens the state file, and takes up the runs that were active in it.
     pub fn open(state: &Path, work: WorkStore, settings: &Settings) -> Result<Self> {
-        let dispatcher = Dispatcher::open(store::Store::open(state)?, settings.placement)?;
+        let dispatcher = Dispatcher::open(store::Store::open(state)?, settings)?;
         let (changes, run_ended) = dispatcher.signals();
         Ok(Self(Arc::new(Shared {
             dispatcher: Mutex::new(dispatcher),
@@ -89,13 +93,10 @@ impl Coordinator {
         blocking(move || work(&mut shared.dispatcher.lock().unwrap_or_else(PoisonError::into_inner))).await
     }
 
-    pub async fn apply(&self, file_name: String, source: String) -> Result<v1::ApplyJobResponse> {
-        let (job, source) = blocking(move || {
-            Ok((Job::parse(&source).map_err(|error| error.in_file(&file_name, &source))?, source))
-        })
-        .await?;
+    pub async fn apply(&self, definition: Definition) -> Result<v1::ApplyJobResponse> {
+        let (job, definition) = blocking(move || Ok((definition.check()?, definition))).await?;
         self.with(move |dispatcher| {
-            let (version, changed) = dispatcher.store.save_job(&job.name, &source, Timestamp::now())?;
+            let (version, changed) = dispatcher.store.save_job(&job.name, &definition, Timestamp::now())?;
             Ok(v1::ApplyJobResponse { job: job.name, version, changed })
         })
         .await

@@ -2,12 +2,15 @@
 
 use rowferry_job::StepKind;
 use rowferry_proto::v1;
+use rowferry_types::Counts;
 
-use crate::run::{Phase, Run, State, Task};
+use crate::run::{Duty, Phase, Run, State, Task};
 use crate::time::Timestamp;
 
 pub(crate) fn of(run: &Run, now: Timestamp) -> v1::Run {
-    v1::Run { steps: run.tasks.iter().map(|task| step(run, task, now)).collect(), ..outline(run, now) }
+    let tasks: Vec<&Task> = run.in_order().map(|index| &run.tasks[index]).collect();
+    let steps = tasks.chunk_by(|a, b| a.step == b.step).filter_map(|tasks| step(run, tasks, now));
+    v1::Run { steps: steps.collect(), ..outline(run, now) }
 }
 
 /// The receipt without its steps.
@@ -30,12 +33,21 @@ pub(crate) fn outline(run: &Run, now: Timestamp) -> v1::Run {
     }
 }
 
-fn step(run: &Run, task: &Task, now: Timestamp) -> v1::StepReceipt {
-    let kind = match task.kind {
+pub(crate) fn kind(kind: StepKind) -> v1::StepKind {
+    match kind {
         StepKind::Transfer => v1::StepKind::Transfer,
         StepKind::Map => v1::StepKind::Map,
         StepKind::Load => v1::StepKind::Load,
+    }
+}
+
+/// All the tasks of a step add up to its entry, and the first that has not succeeded gives its state.
+fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
+    let working = tasks.iter().filter(|task| task.duty != Duty::Discard);
+    let is_open = |task: &&&Task| {
+        task.phase != Phase::Succeeded && (task.duty != Duty::Discard || task.phase != Phase::Pending)
     };
+    let task = tasks.iter().find(is_open).or(working.clone().next_back())?;
     let state = match task.phase {
         Phase::Pending => v1::StepState::Pending,
         Phase::Waiting { .. } => v1::StepState::Waiting,
@@ -46,18 +58,30 @@ fn step(run: &Run, task: &Task, now: Timestamp) -> v1::StepReceipt {
         Phase::Skipped => v1::StepState::Skipped,
         Phase::Unknown => v1::StepState::Unknown,
     };
-    v1::StepReceipt {
+    let seconds = |task: &&Task| {
+        task.started.map_or(0.0, |started| task.ended.unwrap_or(now).since(started).as_secs_f64())
+    };
+    let error = task.error.clone().map(|fault| match (&task.duty, &task.batch) {
+        (Duty::Discard, _) => fault.within("removing the transient target"),
+        (Duty::Drain { .. }, Some(batch)) => fault.within(format_args!("the backlog from run {}", batch.run)),
+        (Duty::Drain { .. }, None) => fault.within("the backlog"),
+        _ => fault,
+    });
+    let is_drained =
+        |task: &&&Task| matches!(task.duty, Duty::Drain { .. }) && task.phase == Phase::Succeeded;
+    Some(v1::StepReceipt {
         name: task.name.clone(),
-        kind: kind.into(),
+        kind: kind(task.kind).into(),
         agent: task.agent.to_string(),
         table: task.table.clone().unwrap_or_default(),
         state: state.into(),
-        counts: Some(task.counts.into()),
-        seconds: task.started.map_or(0.0, |started| task.ended.unwrap_or(now).since(started).as_secs_f64()),
+        counts: Some(working.clone().map(|task| task.counts).fold(Counts::default(), Counts::plus).into()),
+        seconds: working.clone().map(seconds).sum(),
         attempts: task.attempt,
-        error: task.error.clone().map(Into::into),
+        error: error.map(Into::into),
         waiting_for: waiting_for(run, task),
-    }
+        backlog_batches: working.filter(is_drained).count() as u64,
+    })
 }
 
 fn waiting_for(run: &Run, task: &Task) -> String {

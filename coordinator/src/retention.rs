@@ -3,21 +3,26 @@
 use std::time::Duration;
 
 use rowferry_types::{Result, RunId};
+use rowferry_worktable::Shelf;
 
 use crate::Coordinator;
+use crate::dispatcher::Dispatcher;
 use crate::run::State;
-use crate::store::Store;
 use crate::time::Timestamp;
 
 const AT_LEAST_EVERY: Duration = Duration::from_mins(10);
 
 impl Coordinator {
     pub async fn sweep(&self) -> Result<()> {
-        let (stored, retention) = (self.0.work.runs().await?, self.0.retention);
-        for run in stored {
-            let id = run.clone();
-            if !self.with(move |dispatcher| is_needed(&dispatcher.store, &id, retention)).await? {
-                self.0.work.remove(&run).await?;
+        for shelf in [Shelf::Rows, Shelf::Marks, Shelf::Rejects] {
+            let (stored, retention) = (self.0.work.runs(shelf).await?, self.0.retention);
+            let unneeded = self.with(move |dispatcher| {
+                let is_unneeded =
+                    |run: RunId| Ok((!is_needed(dispatcher, shelf, &run, retention)?).then_some(run));
+                stored.into_iter().map(is_unneeded).collect::<Result<Vec<_>>>()
+            });
+            for run in unneeded.await?.into_iter().flatten() {
+                self.0.work.remove(shelf, &run).await?;
             }
         }
         Ok(())
@@ -33,10 +38,14 @@ impl Coordinator {
     }
 }
 
-/// Only a job's latest run can be retried.
-fn is_needed(store: &Store, id: &RunId, retention: Duration) -> Result<bool> {
-    let Some(run) = store.run(id)? else { return Ok(false) };
+/// Only a job's latest run can be retried. Rejects may be the only copy of their rows, and stay.
+fn is_needed(dispatcher: &Dispatcher, shelf: Shelf, id: &RunId, retention: Duration) -> Result<bool> {
+    let store = &dispatcher.store;
+    let Some(run) = store.run(id)? else { return Ok(dispatcher.is_active(id)) };
     Ok(match run.state {
+        _ if shelf == Shelf::Rejects => true,
+        _ if shelf == Shelf::Rows && store.has_backlog_from(id)? => true,
+        _ if shelf == Shelf::Marks && store.has_marks_from(id)? => true,
         State::Running => true,
         State::Succeeded => false,
         _ if run.is_in_doubt() => true,

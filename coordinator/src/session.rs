@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt};
 use rowferry_identity::Peer;
 use rowferry_proto::v1::{self, session_request::Message};
 use rowferry_types::{AgentName, Code, Flow, Lease, Result, fault};
-use rowferry_worktable::WorkTables;
+use rowferry_worktable::{Shelf, WorkTables};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -99,10 +99,12 @@ impl Coordinator {
         }
         let (agent, held) = (agent.clone(), lease.clone());
         if self
-            .with(move |dispatcher| Ok(dispatcher.grant(&agent, &held).is_ok_and(|grant| grant.writes)))
+            .with(move |dispatcher| {
+                Ok(dispatcher.grant(&agent, &held).is_ok_and(|grant| grant.writes.contains(&Shelf::Rows)))
+            })
             .await?
         {
-            let sealed = match self.0.work.manifest(&lease).await {
+            let sealed = match self.0.work.manifest(&Shelf::Rows.of(&lease)).await {
                 Err(fault) if fault.code == Code::Storage => return Err(fault),
                 manifest => manifest.ok().map(|manifest| manifest.rows),
             };

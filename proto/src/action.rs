@@ -1,6 +1,9 @@
 //! A step's action on the wire.
 
-use rowferry_job::{Action, Destination, Drift, Format, Load, LoadType, Map, Options, Origin, Scd, Transfer};
+use rowferry_job::{
+    Action, Cursor, Definition, Destination, Drift, Format, Load, LoadType, Map, Options, Origin, Scd,
+    TargetSchema, Transfer,
+};
 use rowferry_types::{Fault, Result, fault};
 
 use crate::v1;
@@ -26,6 +29,14 @@ impl From<Action> for v1::Action {
                 format: transfer.format.map(|format| format.name().into()),
                 options: transfer.options.0,
                 skip_access_code: !transfer.access_code,
+                cursor: transfer.cursor.map(|cursor| match cursor {
+                    Cursor::Column { name, lookback } => v1::Cursor {
+                        column: Some(name),
+                        lookback: lookback.map(|lookback| lookback.to_string()),
+                    },
+                    Cursor::Files => v1::Cursor::default(),
+                }),
+                min_age: transfer.min_age.try_into().ok(),
             }),
             Action::Map(Map::Sql(sql)) => {
                 v1::action::Kind::Map(v1::Map { sql: Some(sql), ..v1::Map::default() })
@@ -67,6 +78,15 @@ impl From<Action> for v1::Action {
                     Drift::Ignore => v1::Drift::Ignore,
                 }
                 .into(),
+                schema: match &load.schema {
+                    Some(TargetSchema::Columns(columns)) => columns
+                        .iter()
+                        .map(|(name, column)| setting(name.clone(), column.to_string()))
+                        .collect(),
+                    _ => Vec::new(),
+                },
+                avro_schema: if let Some(TargetSchema::Avro(json)) = load.schema { Some(json) } else { None },
+                transient: load.transient,
                 latest_by: load.latest_by,
                 scd: (load.load_type == LoadType::Scd).then(|| load.scd.into()),
             }),
@@ -140,6 +160,31 @@ fn format(name: Option<String>) -> Result<Option<Format>> {
     name.map(|name| Format::from_name(&name).ok_or_else(too_new)).transpose()
 }
 
+fn cursor(v1::Cursor { column, lookback }: v1::Cursor) -> Result<Cursor> {
+    let lookback = lookback.map(|text| text.parse()).transpose()?;
+    Ok(column.map_or(Cursor::Files, |name| Cursor::Column { name, lookback }))
+}
+
+fn schema(avro: Option<String>, columns: Vec<v1::ColumnSetting>) -> Result<Option<TargetSchema>> {
+    if columns.is_empty() {
+        return Ok(avro.map(TargetSchema::Avro));
+    }
+    let columns = columns.into_iter().map(|column| Ok((column.column, column.value.parse()?)));
+    Ok(Some(TargetSchema::Columns(columns.collect::<Result<_>>()?)))
+}
+
+impl From<Definition> for v1::JobFile {
+    fn from(Definition { file_name, text, attachments }: Definition) -> Self {
+        Self { source: text, file_name, attachments }
+    }
+}
+
+impl From<v1::JobFile> for Definition {
+    fn from(v1::JobFile { source, file_name, attachments }: v1::JobFile) -> Self {
+        Self { file_name, text: source, attachments }
+    }
+}
+
 impl TryFrom<v1::Action> for Action {
     type Error = Fault;
 
@@ -162,6 +207,8 @@ impl TryFrom<v1::Action> for Action {
                 format: format(transfer.format)?,
                 options: Options(transfer.options),
                 access_code: !transfer.skip_access_code,
+                cursor: transfer.cursor.map(cursor).transpose()?,
+                min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
             }),
             v1::action::Kind::Map(v1::Map { sql: Some(sql), .. }) => Self::Map(Map::Sql(sql)),
             v1::action::Kind::Map(v1::Map { sql: None, set, filter }) => Self::Map(Map::Shape {
@@ -192,6 +239,8 @@ impl TryFrom<v1::Action> for Action {
                 automap: load.automap,
                 latest_by: load.latest_by,
                 scd: load.scd.map(Into::into).unwrap_or_default(),
+                schema: schema(load.avro_schema, load.schema)?,
+                transient: load.transient,
                 connection: load.connection,
                 destination: match load.destination.ok_or_else(too_new)? {
                     v1::load::Destination::Table(table) => Destination::Table(table),
@@ -220,7 +269,10 @@ steps:
   - { transfer: a, from: f, files: x.txt, format: csv, options: { header: false }, columns: [b, a], where: a > 1,
       types: { a: 'numeric(5,2)' } }
   - { transfer: b, from: d, query: select 1, access_code: false }
-  - { map: c, set: { z: a, y: b }, where: b < 2 }
+  - { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
+  - { transfer: b3, from: f, files: x.csv, cursor: files, min_age: 5s }
+  - { load: b4, input: b, to: d, type: insert, transient: true, schema: { a: bigint not null, b: text } }
+  - { map: c, input: b, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }
   - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
   - { load: f, to: d, type: insert, key: [a], require_empty: true, access_code: false }

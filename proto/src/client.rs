@@ -4,28 +4,64 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use rowferry_identity::Profile;
-use rowferry_job::Params;
+use rowferry_job::{Definition, Params};
 use rowferry_types::{Flow, Result, fault};
-use tonic::transport::Channel;
+use tonic::body::Body;
+use tonic::codegen::{StdError, http};
 use tonic::{Response, Status};
+use tower::util::BoxCloneSyncService;
+use tower::{Service, ServiceExt};
 
 use crate::v1::coordinator_service_client::CoordinatorServiceClient;
 use crate::{LARGEST_MESSAGE, dial, from_status, v1};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
+type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
+
 #[derive(Clone)]
-pub struct Client(CoordinatorServiceClient<Channel>);
+pub struct Client(CoordinatorServiceClient<Transport>);
 
 impl Client {
     pub async fn connect(profile: &Profile) -> Result<Self> {
-        let channel = dial(&profile.coordinator, &profile.credentials).await?;
-        Ok(Self(CoordinatorServiceClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE)))
+        dial(&profile.coordinator, &profile.credentials).await.map(Self::over)
     }
 
-    pub async fn apply(&mut self, file_name: &str, source: &str) -> Result<v1::ApplyJobResponse> {
-        answer(self.0.apply_job(v1::ApplyJobRequest { source: source.into(), file_name: file_name.into() }))
-            .await
+    /// A client of a link, or of a service in this process.
+    pub fn over<S>(service: S) -> Self
+    where
+        S: Service<http::Request<Body>, Response = http::Response<Body>, Error: Into<StdError>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+    {
+        let transport = Transport::new(service.map_err(|error| Status::from_error(error.into())));
+        Self(CoordinatorServiceClient::new(transport).max_decoding_message_size(LARGEST_MESSAGE))
+    }
+
+    pub async fn apply(&mut self, job: Definition) -> Result<v1::ApplyJobResponse> {
+        answer(self.0.apply_job(v1::ApplyJobRequest { file: Some(job.into()) })).await
+    }
+
+    /// It takes as long as the job's sources do, within the steps' `timeout`.
+    pub async fn plan(&mut self, request: v1::PlanJobRequest) -> Result<v1::PlanJobResponse> {
+        self.0.plan_job(request).await.map(Response::into_inner).map_err(from_status)
+    }
+
+    /// As long as [`Self::plan`].
+    pub async fn preview(&mut self, request: v1::PreviewStepRequest) -> Result<v1::Sample> {
+        Ok(self.0.preview_step(request).await.map_err(from_status)?.into_inner().sample.unwrap_or_default())
+    }
+
+    pub async fn positions(&mut self, job: v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {
+        Ok(answer(self.0.list_positions(v1::ListPositionsRequest { job: Some(job) })).await?.positions)
+    }
+
+    pub async fn reset(&mut self, request: v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
+        answer(self.0.reset_job(request)).await
+    }
+
+    pub async fn rejects(&mut self, run: &str, step: Option<&str>) -> Result<Flow<v1::GetRejectsResponse>> {
+        let request = v1::GetRejectsRequest { run: run.into(), step: step.unwrap_or_default().into() };
+        Ok(answer(self.0.get_rejects(request)).await?.map_err(from_status).boxed())
     }
 
     pub async fn start(&mut self, job: &str, params: Params) -> Result<v1::Run> {

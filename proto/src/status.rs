@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use rowferry_types::{Code, Counts, Fault, fault};
+use rowferry_types::{Code, Counts, Fault, Position, fault};
 use tonic::Status;
 use tonic::metadata::MetadataValue;
 
@@ -62,6 +62,20 @@ impl From<Fault> for v1::Error {
 impl From<v1::Error> for Fault {
     fn from(error: v1::Error) -> Self {
         Self::new(Code::from_name(&error.code), error.message)
+    }
+}
+
+impl From<Position> for v1::Position {
+    fn from(Position { value, marks, columns }: Position) -> Self {
+        Self { value, marks: marks.map(Into::into), columns }
+    }
+}
+
+impl TryFrom<v1::Position> for Position {
+    type Error = Fault;
+
+    fn try_from(v1::Position { value, marks, columns }: v1::Position) -> Result<Self, Fault> {
+        Ok(Self { value, marks: marks.map(TryInto::try_into).transpose()?, columns })
     }
 }
 

@@ -102,19 +102,20 @@ impl Dispatcher {
             self.active.entry(run.clone()).and_modify(|active| active.run.note_progress(&lease, counts));
             match report.phase() {
                 LeasePhase::Running | LeasePhase::Unspecified => self.changes.send_replace(()),
+                LeasePhase::Prepared
+                    if self.active.get(&run).is_some_and(|active| active.trial.is_some()) => {}
                 LeasePhase::Prepared => self.advance(&run, Event::Prepared(lease))?,
                 LeasePhase::Succeeded => {
-                    self.advance(&run, Event::Finished { lease, counts, fault: None })?
+                    let outcome = report.position.clone().map(TryInto::try_into).transpose();
+                    if let Some(findings) = self.active.get_mut(&run).and_then(|active| active.trial.as_mut())
+                    {
+                        findings.insert(lease.task, report);
+                    }
+                    self.advance(&run, Event::Finished { lease, counts, outcome })?;
                 }
                 LeasePhase::Failed => {
-                    self.advance(
-                        &run,
-                        Event::Finished {
-                            lease,
-                            counts,
-                            fault: Some(report.error.unwrap_or_default().into()),
-                        },
-                    )?;
+                    let outcome = Err(report.error.unwrap_or_default().into());
+                    self.advance(&run, Event::Finished { lease, counts, outcome })?;
                 }
             }
         }

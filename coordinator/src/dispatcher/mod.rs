@@ -1,21 +1,26 @@
 //! Feeds events to the active runs, stores what they decide, and only then tells the agents.
 
 mod agents;
+mod orders;
+mod positions;
+mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use agents::Session;
 pub(crate) use agents::SessionId;
-use rowferry_job::{Job, Params, StepKind};
-use rowferry_proto::v1::{self, session_response::Message};
-use rowferry_types::{AgentName, Counts, Lease, Result, RunId, fault, suggest};
+pub use orders::Grant;
+use rowferry_job::{Definition, Job, Params};
+use rowferry_proto::v1;
+use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
 
-use crate::run::{Effect, Event, Phase, Run, State, World};
+use crate::receipt;
+use crate::run::{Event, Phase, Run, State, World};
 use crate::store::Store;
 use crate::time::Timestamp;
-use crate::{assignment, receipt};
+use crate::trial::Findings;
 
 /// Where steps run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,17 +29,13 @@ pub enum Placement {
     AllLocal,
 }
 
-/// What the holder of a lease may touch in the work store.
-pub struct Grant {
-    /// Whether it may write the lease's own work table.
-    pub writes: bool,
-    pub reads: Vec<Lease>,
-}
-
 struct Active {
     run: Run,
     /// The version that the run started with.
     job: Job,
+    definition: Definition,
+    /// Set for a plan or a preview, which is never stored.
+    trial: Option<Findings>,
 }
 
 pub(crate) struct Dispatcher {
@@ -48,18 +49,18 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub(crate) fn open(store: Store, placement: Placement) -> Result<Self> {
+    pub(crate) fn open(store: Store, settings: &crate::Settings) -> Result<Self> {
         let (active, sessions, changes) = (BTreeMap::new(), BTreeMap::new(), watch::Sender::new(()));
         let mut dispatcher = Self {
             store,
-            placement,
+            placement: settings.placement,
             active,
             sessions,
             sessions_opened: 0,
             changes,
             run_ended: Arc::default(),
         };
-        for run in dispatcher.store.active_runs()? {
+        for run in dispatcher.store.active_runs()?.into_iter().filter(|_| settings.takes_up_runs) {
             dispatcher.take_up(run, Event::Restarted)?;
         }
         Ok(dispatcher)
@@ -71,7 +72,9 @@ impl Dispatcher {
     }
 
     pub(crate) fn start(&mut self, name: &str, params: &Params) -> Result<v1::Run> {
-        if let Some(Active { run, .. }) = self.active.values().find(|active| active.run.job == name) {
+        if let Some(Active { run, .. }) =
+            self.active.values().find(|active| active.run.job == name && active.trial.is_none())
+        {
             return Err(fault!(
                 Refused,
                 "job `{name}` is running already; wait for it, or stop it with `rowferry cancel {}`",
@@ -84,13 +87,21 @@ impl Dispatcher {
                 "a load of run {id} may have committed; settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
             ));
         }
-        let (version, job) = self.job(name, None, params)?;
-        let mut run =
-            Run::new(RunId::new(chrono::Utc::now()), &job, version, params.clone(), Timestamp::now());
+        let (version, definition) = self.definition(name, None)?;
+        let (job, backlog) = (self.placed(definition.bind(params)?), self.store.backlog(name)?);
+        self.check_positions(&job)?;
+        let mut run = Run::new(
+            RunId::new(chrono::Utc::now()),
+            &job,
+            version,
+            params.clone(),
+            &backlog,
+            Timestamp::now(),
+        )?;
         self.store.add_run(&mut run)?;
         let id = run.id.clone();
         tracing::info!(job = name, run = %id, version, "run started");
-        self.active.insert(id.clone(), Active { run, job });
+        self.active.insert(id.clone(), Active { run, job, definition, trial: None });
         self.advance(&id, Event::Tick)?;
         self.receipt(&id)
     }
@@ -129,6 +140,7 @@ impl Dispatcher {
             ));
         }
         match run.state {
+            _ if run.superseded => Err(fault!(Refused, "the job was reset after run {id}; start a new run")),
             State::Running => {
                 Err(fault!(Refused, "run {id} is still running; follow it with `rowferry runs watch {id}`"))
             }
@@ -149,22 +161,17 @@ impl Dispatcher {
         Ok(receipt::of(&self.run(id)?, Timestamp::now()))
     }
 
-    pub(crate) fn grant(&self, agent: &AgentName, lease: &Lease) -> Result<Grant> {
-        let Some(Active { run, job }) = self.holding(agent, lease) else {
-            return Err(fault!(Denied, "agent `{agent}` does not hold lease {lease}"));
-        };
-        let task = &run.tasks[lease.task];
-        let reads = job.steps[task.step].inputs.iter().map(|input| run.lease(input.step)).collect();
-        Ok(Grant { writes: task.kind != StepKind::Load, reads })
-    }
-
     fn holding(&self, agent: &AgentName, lease: &Lease) -> Option<&Active> {
         self.active
             .get(&lease.run)
             .filter(|active| active.run.leased(lease).is_some_and(|task| task.agent == *agent))
     }
 
-    fn run(&self, id: &RunId) -> Result<Run> {
+    pub(crate) fn is_active(&self, id: &RunId) -> bool {
+        self.active.contains_key(id)
+    }
+
+    pub(crate) fn run(&self, id: &RunId) -> Result<Run> {
         match self.active.get(id) {
             Some(active) => Ok(active.run.clone()),
             None => self
@@ -174,26 +181,40 @@ impl Dispatcher {
         }
     }
 
-    fn job(&self, name: &str, version: Option<u32>, params: &Params) -> Result<(u32, Job)> {
-        let Some((version, source)) = self.store.job(name, version)? else {
-            let known = suggest(name, self.store.job_names()?);
-            return Err(fault!(
+    fn definition(&self, name: &str, version: Option<u32>) -> Result<(u32, Definition)> {
+        let unknown = |known| {
+            fault!(
                 NotFound,
                 "there is no job `{name}`; store it with `rowferry apply FILE` (of the stored jobs, {known})"
-            ));
+            )
         };
-        let mut job = Job::bind(name, &source, params)?;
+        self.store
+            .job(name, version)?
+            .map_or_else(|| Err(unknown(suggest(name, self.store.job_names()?))), Ok)
+    }
+
+    fn definition_of(&self, choice: &v1::JobChoice) -> Result<Definition> {
+        match &choice.job {
+            Some(v1::job_choice::Job::Name(name)) => Ok(self.definition(name, None)?.1),
+            Some(v1::job_choice::Job::File(file)) => Ok(file.clone().into()),
+            None => Err(fault!(BadUsage, "the request names no job; add one")),
+        }
+    }
+
+    fn placed(&self, mut job: Job) -> Job {
         if self.placement == Placement::AllLocal {
             job.steps.iter_mut().for_each(|step| step.agent = AgentName::local());
         }
-        Ok((version, job))
+        job
     }
 
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
-        let (id, job) = (run.id.clone(), self.job(&run.job, Some(run.job_version), &run.params)?.1);
-        self.active.insert(id.clone(), Active { run, job });
-        self.advance(&id, event)
-            .inspect_err(|_| self.active.retain(|_, active| active.run.state == State::Running))
+        let (id, definition) = (run.id.clone(), self.definition(&run.job, Some(run.job_version))?.1);
+        let job = self.placed(definition.bind(&run.params)?);
+        self.active.insert(id.clone(), Active { run, job, definition, trial: None });
+        self.advance(&id, event).inspect_err(|_| {
+            self.active.retain(|_, active| active.run.state == State::Running || active.trial.is_some())
+        })
     }
 
     fn tell_all(&mut self, event: &Event) -> Result<()> {
@@ -208,49 +229,24 @@ impl Dispatcher {
         let mut run = active.run.clone();
         let effects = run.advance(event, &World { now: Timestamp::now(), online: &online });
         if run != active.run {
-            self.store.save_run(&run)?;
-            log_changes(&active.run, &run);
+            if active.trial.is_none() {
+                self.store.save_run(&run, &run.bookings(&active.run, Timestamp::now()))?;
+                log_changes(&active.run, &run);
+            }
             active.run = run;
             self.changes.send_replace(());
         }
         let refused: Vec<Event> =
             effects.into_iter().filter_map(|effect| self.carry_out(id, effect)).collect();
-        if self.active.get(id).is_some_and(|active| active.run.state != State::Running) {
+        if self
+            .active
+            .get(id)
+            .is_some_and(|active| active.run.state != State::Running && active.trial.is_none())
+        {
             self.active.remove(id);
             self.run_ended.notify_one();
         }
         refused.into_iter().try_for_each(|event| self.advance(id, event))
-    }
-
-    /// Returns the end of an attempt that its agent cannot be given.
-    fn carry_out(&mut self, id: &RunId, effect: Effect) -> Option<Event> {
-        let Active { run, job } = self.active.get(id)?;
-        let (Effect::Assign(lease) | Effect::Commit(lease) | Effect::Release(lease)) = &effect;
-        let task = &run.tasks[lease.task];
-        let order = match &effect {
-            Effect::Commit(_) => Message::Commit(lease.to_string()),
-            Effect::Release(_) => Message::Release(lease.to_string()),
-            Effect::Assign(_) => {
-                let (step, able) = (&job.steps[task.step], &self.sessions.get(&task.agent)?.features);
-                if let Some(feature) =
-                    step.action.features().into_iter().find(|feature| !able.contains(feature))
-                {
-                    let fault = fault!(
-                        Unsupported,
-                        "agent `{}` lacks the feature `{feature}`; upgrade it",
-                        task.agent
-                    );
-                    return Some(Event::Finished {
-                        lease: lease.clone(),
-                        counts: Counts::default(),
-                        fault: Some(fault),
-                    });
-                }
-                Message::Assign(assignment::of(run, step, lease, Timestamp::now()))
-            }
-        };
-        self.send(&task.agent.clone(), order);
-        None
     }
 }
 

@@ -1,16 +1,20 @@
 //! The run state machine. State, an event and the world go in; effects come out. It does no I/O.
 //! A [`Run`] is stored as JSON, so its field names are part of the state's format.
 
+mod bookings;
+mod layout;
 mod task;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
+pub(crate) use bookings::{Booking, fingerprint};
+pub(crate) use layout::Queued;
 use rowferry_job::{Job, Params};
-use rowferry_types::{AgentName, Counts, Fault, Lease, RunId, fault};
+use rowferry_types::{AgentName, Counts, Lease, Position, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
-pub(crate) use task::{Batch, Phase, Task};
+pub(crate) use task::{Batch, Duty, Input, Phase, Task};
 
 use crate::time::Timestamp;
 
@@ -26,7 +30,9 @@ pub(crate) struct Run {
     cancelling: bool,
     /// Someone has chosen to leave its doubts unsettled.
     abandoned: bool,
-    /// A task needs only tasks that stand before it.
+    /// A reset has changed the positions that it read from.
+    pub superseded: bool,
+    /// In a stored run, the first ones are the job's steps, in their order.
     pub tasks: Vec<Task>,
 }
 
@@ -60,7 +66,8 @@ pub(crate) enum Event {
     Finished {
         lease: Lease,
         counts: Counts,
-        fault: Option<Fault>,
+        /// A transfer with a cursor succeeds with its new position.
+        outcome: Result<Option<Position>>,
     },
     Cancel,
     Retry,
@@ -74,20 +81,58 @@ pub(crate) enum Effect {
 }
 
 impl Run {
-    pub(crate) fn new(id: RunId, job: &Job, job_version: u32, params: Params, now: Timestamp) -> Self {
-        let tasks = job.steps.iter().enumerate().map(|(index, step)| Task::new(index, step)).collect();
+    pub(crate) fn new(
+        id: RunId,
+        job: &Job,
+        job_version: u32,
+        params: Params,
+        backlog: &[Queued],
+        now: Timestamp,
+    ) -> Result<Self> {
+        Ok(Self { job_version, params, ..Self::of(id, job, layout::of_run(job, backlog)?, now) })
+    }
+
+    pub(crate) fn plan(id: RunId, job: &Job, now: Timestamp) -> Self {
+        Self::of(id.clone(), job, layout::of_plan(job, &id), now)
+    }
+
+    pub(crate) fn preview(id: RunId, job: &Job, step: usize, rows: u64, now: Timestamp) -> Self {
+        Self::of(id.clone(), job, layout::of_preview(job, step, rows, &id), now)
+    }
+
+    fn of(id: RunId, job: &Job, tasks: Vec<Task>, now: Timestamp) -> Self {
         Self {
             id,
             job: job.name.clone(),
-            job_version,
-            params,
+            job_version: 0,
+            params: Params::new(),
             state: State::Running,
             started: now,
             ended: None,
             cancelling: false,
             abandoned: false,
+            superseded: false,
             tasks,
         }
+    }
+
+    /// The tasks by step, and those of one step in the order in which they run.
+    pub(crate) fn in_order(&self) -> impl Iterator<Item = usize> + use<> {
+        let mut order = Vec::from_iter(0..self.tasks.len());
+        order.sort_by_key(|index| {
+            let Task { step, duty, .. } = &self.tasks[*index];
+            (*step, !matches!(duty, Duty::Drain { .. }))
+        });
+        order.into_iter()
+    }
+
+    /// The work tables that a task reads.
+    pub(crate) fn inputs(&self, task: &Task) -> Vec<Lease> {
+        let lease = |input: &Input| match input {
+            Input::Task(index) => self.lease(*index),
+            Input::Stored(lease) => lease.clone(),
+        };
+        task.inputs.iter().map(lease).collect()
     }
 
     /// The lease of a task's latest attempt. If that succeeded, it names the task's work table.
@@ -155,12 +200,18 @@ impl Run {
                 self.tasks[lease.task].prepare();
                 return Some(Effect::Commit(lease));
             }
-            Event::Finished { lease, counts, fault } if self.leased(&lease).is_some() => {
+            Event::Finished { lease, counts, outcome } if self.leased(&lease).is_some() => {
                 let task = &mut self.tasks[lease.task];
                 task.counts = counts;
-                match fault {
-                    Some(fault) => task.fail(fault, now),
-                    None => task.succeed(now),
+                match outcome {
+                    Ok(None) if task.fingerprint.is_some() && !task.moves_with.is_empty() => {
+                        task.fail(fault!(Internal, "the agent reported no position"), now);
+                    }
+                    Err(fault) => task.fail(fault, now),
+                    Ok(position) => {
+                        task.position = position;
+                        task.succeed(now);
+                    }
                 }
             }
             Event::Cancel if self.state == State::Running => self.cancelling = true,
@@ -168,7 +219,7 @@ impl Run {
             Event::Retry if matches!(self.state, State::Failed | State::Cancelled) => {
                 (self.state, self.ended, self.cancelling, self.abandoned) =
                     (State::Running, None, false, false);
-                self.tasks.iter_mut().for_each(Task::reopen);
+                self.reopen();
             }
             // Repeated, late or out of place.
             Event::Tick | Event::Prepared(_) | Event::Finished { .. } | Event::Retry => {}
@@ -176,16 +227,40 @@ impl Run {
         None
     }
 
+    /// A transient target has gone, so it is loaded again for whatever is still to run.
+    fn reopen(&mut self) {
+        let has_work =
+            self.tasks.iter().any(|task| task.duty != Duty::Discard && task.phase != Phase::Succeeded);
+        let discards = self.tasks.iter().filter(|task| task.duty == Duty::Discard && has_work);
+        let transient: Vec<usize> = discards.map(|task| task.step).collect();
+        let is_due = |task: &&mut Task| task.phase != Phase::Succeeded || transient.contains(&task.step);
+        self.tasks.iter_mut().filter(is_due).for_each(Task::reopen);
+    }
+
     /// Does whatever has become possible or due.
     fn move_on(&mut self, world: &World<'_>) {
-        for index in 0..self.tasks.len() {
-            let (earlier, rest) = self.tasks.split_at_mut(index);
-            let task = &mut rest[0];
-            if self.cancelling {
-                task.cancel(world.now);
+        let ended = |run: &Self| run.tasks.iter().filter(|task| task.has_ended()).count();
+        // The end of one task can decide one that stands before it.
+        let mut before = None;
+        while before.replace(ended(self)) != Some(ended(self)) {
+            for index in 0..self.tasks.len() {
+                if self.cancelling {
+                    self.tasks[index].cancel(world.now);
+                }
+                let task = &self.tasks[index];
+                if let Some(fate) =
+                    (task.phase == Phase::Pending).then(|| task.fate(&self.tasks, world.now)).flatten()
+                {
+                    let is_stuck = |need: &usize| {
+                        matches!(self.tasks[*need].duty, Duty::Drain { .. })
+                            && self.tasks[*need].phase != Phase::Succeeded
+                    };
+                    let is_held = task.fingerprint.is_some() && task.needs.iter().any(is_stuck);
+                    self.tasks[index].meet(fate, is_held, world.now);
+                }
+                let task = &mut self.tasks[index];
+                task.keep_time(world.online.contains(&task.agent), world.now);
             }
-            task.follow(earlier, world.now);
-            task.keep_time(world.online.contains(&task.agent), world.now);
         }
         if self.tasks.iter().all(Task::has_ended) {
             let any = |phase| self.tasks.iter().any(|task| task.phase == phase);

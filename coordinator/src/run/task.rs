@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rowferry_job::{Policy, Step, StepKind};
-use rowferry_types::{AgentName, Class, Code, Counts, Fault, fault};
+use rowferry_job::{Fingerprint, Params, Policy, Step, StepKind};
+use rowferry_types::{AgentName, Class, Code, Counts, Fault, Lease, Position, RunId, fault};
 use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
@@ -20,14 +20,27 @@ pub(crate) struct Task {
     pub kind: StepKind,
     pub agent: AgentName,
     pub table: Option<String>,
+    pub duty: Duty,
     pub needs: Vec<usize>,
+    /// One for each of the step's inputs.
+    pub inputs: Vec<Input>,
+    /// The tasks with a cursor whose rows reach it, and those whose positions move with theirs.
+    pub cursors: Vec<usize>,
+    pub moves_with: Vec<usize>,
+    /// For a transfer with a cursor: what its position depends on, and where it stands after these rows.
+    pub fingerprint: Option<Fingerprint>,
+    pub position: Option<Position>,
+    /// For a load, what tells its target from others.
+    pub target: String,
+    /// The most rows that a plan or a preview needs.
+    pub limit: Option<u64>,
     pub policy: Policy,
     /// What a load commits. It never changes, which is why a retry cannot load twice.
     pub batch: Option<Batch>,
     pub phase: Phase,
     /// The number of the latest attempt, from 1.
     pub attempt: u32,
-    failures: u32,
+    pub(super) failures: u32,
     /// An attempt had leave to commit, and nobody knows yet whether it did.
     pub in_doubt: bool,
     /// When the step's time is up, once its inputs are ready.
@@ -40,7 +53,31 @@ pub(crate) struct Task {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Duty {
+    Step,
+    /// The step, for the rows of an earlier run with these parameters.
+    Drain {
+        params: Params,
+    },
+    /// Removing a transient load's target, however the run went.
+    Discard,
+    Plan,
+    Sample,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Input {
+    Task(usize),
+    /// A work table of an earlier run.
+    Stored(Lease),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Batch {
+    /// The run that read the rows.
+    pub run: RunId,
     pub generation: String,
     pub number: u64,
 }
@@ -70,7 +107,15 @@ impl Task {
             kind: step.action.kind(),
             agent: step.agent.clone(),
             table: step.action.table().map(str::to_owned),
+            duty: Duty::Step,
             needs: step.needs.clone(),
+            inputs: step.inputs.iter().map(|input| Input::Task(input.step)).collect(),
+            cursors: step.cursors.clone(),
+            moves_with: step.moves_with.clone(),
+            fingerprint: super::fingerprint(step),
+            position: None,
+            target: crate::assignment::target(&step.agent, &step.action),
+            limit: None,
             policy: step.policy,
             batch: None,
             phase: Phase::Pending,
@@ -94,14 +139,34 @@ impl Task {
         !self.is_leased() && !matches!(self.phase, Phase::Pending | Phase::Waiting { .. })
     }
 
-    /// Leaves `Pending` once the tasks that it needs have decided its fate.
-    pub(super) fn follow(&mut self, earlier: &[Self], now: Timestamp) {
-        let mut needed = self.needs.iter().map(|need| &earlier[*need]);
-        if self.phase != Phase::Pending {
+    /// The phase after `Pending`, once the other tasks have decided it.
+    pub(super) fn fate(&self, tasks: &[Self], now: Timestamp) -> Option<Phase> {
+        let mut needed = self.needs.iter().map(|need| &tasks[*need]);
+        if self.duty == Duty::Discard {
+            let is_last = tasks.iter().all(|task| task.duty == Duty::Discard || task.has_ended());
+            is_last.then_some(if tasks[self.step].attempt == 0 {
+                Phase::Succeeded
+            } else {
+                Phase::Waiting { until: now }
+            })
         } else if needed.clone().any(|task| task.has_ended() && task.phase != Phase::Succeeded) {
-            self.phase = Phase::Skipped;
-        } else if needed.all(Self::has_ended) {
-            (self.phase, self.deadline) = (Phase::Waiting { until: now }, Some(now + self.policy.timeout));
+            Some(Phase::Skipped)
+        } else {
+            needed.all(Self::has_ended).then_some(Phase::Waiting { until: now })
+        }
+    }
+
+    /// `is_held` says that a backlog at its limit decided it.
+    pub(super) fn meet(&mut self, fate: Phase, is_held: bool, now: Timestamp) {
+        self.phase = fate;
+        if !self.has_ended() {
+            self.deadline = Some(now + self.policy.timeout);
+        } else if is_held {
+            let limit = self.policy.max_backlog;
+            self.error = Some(fault!(
+                LimitExceeded,
+                "a load has {limit} batches in its backlog, so no more is read; mend that load, or raise `max_backlog`"
+            ));
         }
     }
 
@@ -167,7 +232,7 @@ impl Task {
 
     /// A load that has leave to commit is left to report how that went.
     pub(super) fn cancel(&mut self, now: Timestamp) {
-        if !self.has_ended() && self.phase != Phase::Committing {
+        if !self.has_ended() && self.phase != Phase::Committing && self.duty != Duty::Discard {
             self.give_up(Phase::Cancelled, fault!(Cancelled, "the run was cancelled"), now);
         }
     }
@@ -190,10 +255,7 @@ impl Task {
     }
 
     pub(super) fn reopen(&mut self) {
-        if self.phase != Phase::Succeeded {
-            (self.phase, self.failures, self.error, self.counts) =
-                (Phase::Pending, 0, None, Counts::default());
-            (self.deadline, self.offline_since, self.started, self.ended) = (None, None, None, None);
-        }
+        (self.phase, self.failures, self.error, self.counts) = (Phase::Pending, 0, None, Counts::default());
+        (self.deadline, self.offline_since, self.started, self.ended) = (None, None, None, None);
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use rowferry_types::Code;
+use rowferry_types::{Code, Fault};
 
 use super::*;
 
@@ -29,7 +29,9 @@ fn lease(task: usize, attempt: u32) -> Lease {
 
 impl Story {
     fn new() -> Self {
-        let run = Run::new("r".parse().unwrap(), &Job::parse(JOB).unwrap(), 1, Params::new(), Timestamp(0));
+        let run =
+            Run::new("r".parse().unwrap(), &Job::parse(JOB).unwrap(), 1, Params::new(), &[], Timestamp(0))
+                .unwrap();
         Self { run, now: Timestamp(0), online: [ship(), AgentName::local()].into() }
     }
 
@@ -51,7 +53,7 @@ impl Story {
         self.event(Event::Finished {
             lease,
             counts: Counts::default(),
-            fault: code.map(|code| Fault::new(code, "")),
+            outcome: code.map_or(Ok(None), |code| Err(Fault::new(code, ""))),
         })
     }
 

@@ -4,6 +4,8 @@ CREATE TABLE jobs (
     name TEXT NOT NULL,
     version INTEGER NOT NULL,
     source TEXT NOT NULL,
+    -- The files that it names, as a JSON object.
+    attachments TEXT NOT NULL,
     applied_at INTEGER NOT NULL,
     PRIMARY KEY (name, version)
 ) STRICT;
@@ -26,7 +28,31 @@ CREATE TABLE streams (
     step TEXT NOT NULL,
     generation TEXT NOT NULL,
     batch INTEGER NOT NULL,
+    -- The last batch that is known to be in `target`: 0 for none, NULL after a reset.
+    committed INTEGER,
+    target TEXT,
     PRIMARY KEY (job, step)
+) STRICT;
+
+CREATE TABLE positions (
+    job TEXT NOT NULL,
+    step TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    -- The run whose marks it needs.
+    marks_run TEXT,
+    record TEXT NOT NULL,
+    PRIMARY KEY (job, step, agent)
+) STRICT;
+
+-- Batches of new rows that a load has yet to take.
+CREATE TABLE backlog (
+    job TEXT NOT NULL,
+    step TEXT NOT NULL,
+    batch INTEGER NOT NULL,
+    -- The run whose work tables hold them.
+    run TEXT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (job, step, batch)
 ) STRICT;
 
 CREATE TABLE agents (

@@ -1,11 +1,14 @@
 //! The coordinator's state, in one SQLite file. Every method is one durable transaction.
 
 mod agents;
+mod positions;
 mod runs;
 
 use std::path::Path;
 
 pub(crate) use agents::Enrolled;
+pub(crate) use positions::{Place, Reset};
+use rowferry_job::Definition;
 use rowferry_types::{Fault, Result, fault};
 use rusqlite::{Connection, OptionalExtension};
 
@@ -43,21 +46,26 @@ impl Store {
     }
 
     /// Returns the job's newest version, and whether this call made it.
-    pub(crate) fn save_job(&mut self, name: &str, source: &str, now: Timestamp) -> Result<(u32, bool)> {
+    pub(crate) fn save_job(&mut self, name: &str, job: &Definition, now: Timestamp) -> Result<(u32, bool)> {
         let version = match self.job(name, None)? {
-            Some((version, stored)) if stored == source => return Ok((version, false)),
+            Some((version, stored)) if stored.text == job.text && stored.attachments == job.attachments => {
+                return Ok((version, false));
+            }
             newest => newest.map_or(1, |(version, _)| version + 1),
         };
-        self.0
-            .execute("INSERT INTO jobs VALUES (?1, ?2, ?3, ?4)", (name, version, source, now.0))
-            .map_err(failed)?;
+        let row = (name, version, &job.text, serde_json::to_string(&job.attachments).map_err(failed)?, now.0);
+        self.0.execute("INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)", row).map_err(failed)?;
         Ok((version, true))
     }
 
-    /// One version of a job, or else its newest, with its text.
-    pub(crate) fn job(&self, name: &str, version: Option<u32>) -> Result<Option<(u32, String)>> {
-        const JOB: &str = "SELECT version, source FROM jobs WHERE name = ?1 AND version = coalesce(?2, version) ORDER BY version DESC";
-        self.0.query_row(JOB, (name, version), |row| row.try_into()).optional().map_err(failed)
+    /// One version of a job, or else its newest.
+    pub(crate) fn job(&self, name: &str, version: Option<u32>) -> Result<Option<(u32, Definition)>> {
+        const JOB: &str = "SELECT version, source, attachments FROM jobs WHERE name = ?1 AND version = coalesce(?2, version) ORDER BY version DESC";
+        let found: Option<(u32, String, String)> =
+            self.0.query_row(JOB, (name, version), |row| row.try_into()).optional().map_err(failed)?;
+        let Some((version, text, attachments)) = found else { return Ok(None) };
+        let attachments = serde_json::from_str(&attachments).map_err(failed)?;
+        Ok(Some((version, Definition { file_name: name.into(), text, attachments })))
     }
 
     pub(crate) fn job_names(&self) -> Result<Vec<String>> {
@@ -87,8 +95,9 @@ mod tests {
     fn a_job_gets_a_version_only_when_it_changes_and_newer_state_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
-        let saves = ["a", "a", "b"]
-            .map(|source| Store::open(&path).unwrap().save_job("j", source, Timestamp(0)).unwrap());
+        let saves = ["a", "a", "b"].map(|source| {
+            Store::open(&path).unwrap().save_job("j", &Definition::new("", source), Timestamp(0)).unwrap()
+        });
         assert_eq!(saves, [(1, true), (1, false), (2, true)]);
 
         Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();

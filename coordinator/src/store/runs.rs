@@ -4,18 +4,24 @@ use rowferry_job::StepKind;
 use rowferry_types::{Result, RunId, random_hex};
 
 use super::{Store, failed};
-use crate::run::{Batch, Run, State};
+use crate::run::{Batch, Booking, Duty, Run, State};
+
+pub(super) fn write(database: &rusqlite::Connection, run: &Run) -> Result<()> {
+    let row = (run.id.as_str(), run.state == State::Running, serde_json::to_string(run).map_err(failed)?);
+    database.execute("UPDATE runs SET active = ?2, record = ?3 WHERE id = ?1", row).map(drop).map_err(failed)
+}
 
 impl Store {
     /// Stores a new run, and gives each of its loads the next batch of its stream.
     pub(crate) fn add_run(&mut self, run: &mut Run) -> Result<()> {
-        const NEXT: &str = "INSERT INTO streams VALUES (?1, ?2, ?3, 1) ON CONFLICT DO UPDATE SET batch = batch + 1 RETURNING generation, batch";
+        const NEXT: &str = "INSERT INTO streams VALUES (?1, ?2, ?3, 1, 0, NULL) ON CONFLICT DO UPDATE SET batch = batch + 1 RETURNING generation, batch";
         let transaction = self.0.transaction().map_err(failed)?;
-        for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load) {
+        for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load && task.duty == Duty::Step)
+        {
             let next =
                 transaction.query_row(NEXT, (&run.job, &task.name, random_hex::<16>()), |row| row.try_into());
             let (generation, number): (String, i64) = next.map_err(failed)?;
-            task.batch = Some(Batch { generation, number: number.unsigned_abs() });
+            task.batch = Some(Batch { run: run.id.clone(), generation, number: number.unsigned_abs() });
         }
         let row = (run.id.as_str(), &run.job, serde_json::to_string(run).map_err(failed)?);
         transaction
@@ -24,12 +30,11 @@ impl Store {
         transaction.commit().map_err(failed)
     }
 
-    pub(crate) fn save_run(&mut self, run: &Run) -> Result<()> {
-        let row = (run.id.as_str(), run.state == State::Running, serde_json::to_string(run).map_err(failed)?);
-        self.0
-            .execute("UPDATE runs SET active = ?2, record = ?3 WHERE id = ?1", row)
-            .map(drop)
-            .map_err(failed)
+    pub(crate) fn save_run(&mut self, run: &Run, bookings: &[Booking]) -> Result<()> {
+        let transaction = self.0.transaction().map_err(failed)?;
+        write(&transaction, run)?;
+        bookings.iter().try_for_each(|booking| super::positions::book(&transaction, &run.job, booking))?;
+        transaction.commit().map_err(failed)
     }
 
     pub(crate) fn run(&self, id: &RunId) -> Result<Option<Run>> {

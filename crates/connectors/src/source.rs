@@ -1,8 +1,12 @@
 //! What every source does.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, SchemaRef};
 use async_trait::async_trait;
 use rowferry_job::{Transfer, sql};
-use rowferry_types::{Result, Rows, find_column};
+use rowferry_types::{Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, find_column};
 
 /// How a source says that a value cannot travel as its column's type.
 pub(crate) const SET_TYPES: &str =
@@ -10,7 +14,26 @@ pub(crate) const SET_TYPES: &str =
 
 #[async_trait]
 pub(crate) trait Source: Send {
-    async fn read(self: Box<Self>, transfer: &Transfer) -> Result<Reading>;
+    async fn read(self: Box<Self>, request: &Request) -> Result<Reading>;
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub transfer: Transfer,
+    /// A source may leave out the rows that are certainly before this. It need not.
+    pub since: Option<Since>,
+    /// With `cursor: files`, the files that earlier runs have read.
+    pub known_files: Arc<HashSet<u128>>,
+    /// Nobody will look at the rows.
+    pub columns_only: bool,
+    pub rejects: Rejects,
+}
+
+#[derive(Clone)]
+pub struct Since {
+    pub column: String,
+    /// A number, date or timestamp in rowferry's spelling.
+    pub value: String,
 }
 
 pub struct Reading {
@@ -20,6 +43,72 @@ pub struct Reading {
     pub filtered: bool,
     /// Roughly how many rows will come, or 0.
     pub expected: u64,
+    /// What stands for each file that has been read, now or before, in its present version.
+    pub files: Vec<u128>,
+}
+
+impl Request {
+    pub fn new(transfer: Transfer) -> Self {
+        Self {
+            transfer,
+            since: None,
+            known_files: Arc::default(),
+            columns_only: false,
+            rejects: Rejects::default(),
+        }
+    }
+
+    /// The cursor's column among `fields`, and a literal that no new row is less than. There is none
+    /// where the source may order the values differently than the cursor does.
+    pub(crate) fn lower_bound<'a>(
+        &self,
+        fields: impl IntoIterator<Item = &'a Field>,
+    ) -> Option<(&'a Field, String)> {
+        let Since { column, value } =
+            self.since.as_ref().filter(|since| !self.transfer.types.contains_key(&since.column))?;
+        let field = fields.into_iter().find(|field| field.name() == column)?;
+        Some((field, comparable(field, value)?))
+    }
+}
+
+/// `value` as a literal that every engine compares with this column as rowferry does.
+pub(crate) fn comparable(field: &Field, value: &str) -> Option<String> {
+    let is_exact = field.data_type().is_integer()
+        || matches!(field.sql_type(), Some(SqlType::Decimal(..) | SqlType::Numeric));
+    let is_plain = |marks: &str| value.chars().all(|c| c.is_ascii_digit() || marks.contains(c));
+    if is_exact && is_plain("-.") && Number::parse(value).is_some() {
+        return Some(value.into());
+    }
+    let is_moment = match field.data_type() {
+        DataType::Date32 => is_plain("-"),
+        DataType::Timestamp(_, None) => is_plain("-:. "),
+        DataType::Timestamp(..) => {
+            is_plain("-:. +") && value.find('+').is_none_or(|zone| &value[zone..] == "+00:00")
+        }
+        _ => false,
+    };
+    (is_moment
+        && value.len() >= "2025-03-31".len()
+        && value.find('-') == Some(4)
+        && !value.starts_with("0000"))
+    .then(|| format!("'{value}'"))
+}
+
+impl Reading {
+    pub(crate) fn unfiltered(rows: Rows) -> Self {
+        Self { rows, filtered: false, expected: 0, files: Vec::new() }
+    }
+}
+
+/// Rows as a source stores them, in the types of `schema`.
+pub(crate) fn converted(rows: Rows, schema: SchemaRef, sieve: Sieve) -> Rows {
+    rows.sift_batches(Arc::clone(&schema), sieve, move |batch, before| {
+        let typed = |(column, field): (_, &Arc<Field>)| {
+            convert(column, field.data_type())
+                .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, SET_TYPES))
+        };
+        batch.columns().iter().zip(schema.fields()).map(typed).collect()
+    })
 }
 
 /// The positions, ascending, of the columns that a source must read, given the filter that it leaves

@@ -1,35 +1,31 @@
 //! From a job file to a plan: names, inputs, order and SQL syntax.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use rowferry_types::{AgentName, check_name, suggest};
 use serde_saphyr::{Location, Spanned};
 
-use crate::params::{Binder, Params};
-use crate::syntax::{Columns, JobFile, StepEntry, Text, Versioned};
+use crate::cursor::{self, Cursor};
+use crate::params::Binder;
+use crate::syntax::{Columns, JobFile, Shorthand, StepEntry, Text, Versioned};
 use crate::yaml::{self, JobError, at, parse_duration};
 use crate::{
-    Action, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind, TableName,
-    Transfer, sql,
+    Action, Definition, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind,
+    TableName, Transfer, sql,
 };
 
 pub(crate) type Checked<T> = Result<T, JobError>;
 
 impl Job {
-    /// Checks a job, with stand-ins for its parameters.
+    /// Checks a job that names no other file, with stand-ins for its parameters.
     pub fn parse(text: &str) -> Checked<Self> {
-        Self::plan(text, &mut Binder::new(None))
+        Self::plan(&Definition::new("", text), &mut Binder::new(None))
     }
 
-    /// The job as one run executes it. `name` is what an error calls the file.
-    pub fn bind(name: &str, text: &str, params: &Params) -> rowferry_types::Result<Self> {
-        let mut binder = Binder::new(Some(params));
-        let job = Self::plan(text, &mut binder).map_err(|error| error.in_file(name, text))?;
-        binder.finish().map(|()| job)
-    }
-
-    fn plan(text: &str, binder: &mut Binder<'_>) -> Checked<Self> {
+    pub(crate) fn plan(definition: &Definition, binder: &mut Binder<'_>) -> Checked<Self> {
+        let text = &definition.text;
         if let Some(version) = yaml::parse::<Versioned>(text)?.version.filter(|version| version.value != 1) {
             let message = "this build reads job files of version 1; upgrade rowferry, or set `version: 1`";
             return Err(JobError::new(version.referenced, message));
@@ -40,20 +36,22 @@ impl Job {
         if file.steps.is_empty() {
             return Err(JobError::new(file.name.referenced, "the job has no steps; add a `transfer`"));
         }
-        let mut planner = Planner::default();
+        let mut planner = Planner { definition, steps: Vec::new(), last: None };
         file.steps.iter().try_for_each(|entry| planner.add(&entry.value, entry.referenced))?;
+        let places: Vec<_> = file.steps.iter().map(|entry| entry.referenced).collect();
+        cursor::tie_together(&mut planner.steps, &places)?;
         Ok(Self { name: file.name.value, steps: planner.steps })
     }
 }
 
-#[derive(Default)]
-struct Planner {
+struct Planner<'a> {
+    definition: &'a Definition,
     steps: Vec<Step>,
     /// The default input.
     last: Option<usize>,
 }
 
-impl Planner {
+impl Planner<'_> {
     fn add(&mut self, entry: &StepEntry, place: Location) -> Checked<()> {
         let (kind, name) = match (&entry.transfer, &entry.map, &entry.load) {
             (Some(name), None, None) => (StepKind::Transfer, name),
@@ -72,9 +70,10 @@ impl Planner {
         let (action, inputs) = match kind {
             StepKind::Transfer => (Action::Transfer(transfer(entry, name)?), Vec::new()),
             StepKind::Map => self.map(entry, name)?,
-            StepKind::Load => {
-                (Action::Load(Load::check(entry, name)?), vec![self.default_input(entry, name)?])
-            }
+            StepKind::Load => (
+                Action::Load(Load::check(entry, name, self.definition)?),
+                vec![self.default_input(entry, name)?],
+            ),
         };
         let mut needs: Vec<usize> = inputs.iter().map(|input| input.step).collect();
         for earlier in entry.after.iter().flat_map(|after| &after.value) {
@@ -89,14 +88,15 @@ impl Planner {
         if kind != StepKind::Load && value(&entry.set_last).unwrap_or(true) {
             self.last = Some(self.steps.len());
         }
-        self.steps.push(Step {
-            name: name.value.clone(),
-            agent,
-            inputs,
-            needs,
-            policy: policy(entry)?,
-            action,
-        });
+        let mut cursors: Vec<usize> =
+            inputs.iter().flat_map(|input| self.steps[input.step].cursors.clone()).collect();
+        cursors.extend(entry.cursor.as_ref().map(|_| self.steps.len()));
+        cursors.sort_unstable();
+        cursors.dedup();
+        let (name, policy) = (name.value.clone(), policy(entry)?);
+        let step = Step { name, agent, inputs, needs, cursors, moves_with: Vec::new(), policy, action };
+        cursor::check_load(&step, &self.steps, entry.load_type.as_ref().map_or(place, |key| key.referenced))?;
+        self.steps.push(step);
         Ok(())
     }
 
@@ -192,6 +192,12 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
         None => None,
     };
     let (format, options) = file_settings(entry, entry.files.as_ref())?;
+    only_if(&entry.min_age, entry.files.is_some(), "`min_age` applies to `files` only; remove it")?;
+    only_if(
+        &entry.max_backlog,
+        entry.cursor.is_some(),
+        "only a transfer with a `cursor` has a backlog; remove this key",
+    )?;
     Ok(Transfer {
         connection: connection(entry.from.as_ref(), "from", name)?,
         origin,
@@ -199,6 +205,11 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
         columns: column_list(columns)?,
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
+        cursor: Cursor::check(entry)?,
+        min_age: entry
+            .min_age
+            .as_ref()
+            .map_or(Ok(Duration::ZERO), |age| at(age, parse_duration(&age.value)))?,
         format,
         options,
     })
@@ -206,6 +217,10 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
 
 pub(crate) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
     key.as_ref().map(|key| key.value.clone())
+}
+
+pub(crate) fn only_if<T>(key: &Option<Spanned<T>>, applies: bool, message: &str) -> Checked<()> {
+    key.as_ref().filter(|_| !applies).map_or(Ok(()), |key| Err(JobError::new(key.referenced, message)))
 }
 
 pub(crate) fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
@@ -276,7 +291,24 @@ fn policy(entry: &StepEntry) -> Checked<Policy> {
     };
     let timeout = length(&entry.timeout, default.timeout)?;
     let wait = length(&entry.wait, default.wait)?.min(timeout);
-    Ok(Policy { retries: value(&entry.retries).unwrap_or(default.retries), timeout, wait })
+    let reject = match entry.on_error.as_ref().map(|key| (&key.value, key.referenced)) {
+        Some((Shorthand::Short(word), place)) if word != "fail" => {
+            return Err(JobError::new(
+                place,
+                "`on_error` is `fail`, or `{ reject: N }` to keep up to N bad rows aside",
+            ));
+        }
+        Some((Shorthand::Long(keys), _)) => keys.reject,
+        _ => 0,
+    };
+    let max_backlog = value(&entry.max_backlog).map_or(default.max_backlog, Into::into);
+    Ok(Policy {
+        retries: value(&entry.retries).unwrap_or(default.retries),
+        timeout,
+        wait,
+        reject,
+        max_backlog,
+    })
 }
 
 #[cfg(test)]
@@ -334,6 +366,20 @@ mod tests {
                 9,
                 "`delimiter`?",
             ),
+            ("    on_error: skip", 6, "{ reject: N }"),
+            ("    on_error: { rejects: 5 }", 6, "did you mean `reject`?"),
+            ("    cursor: { column: id, lookback: soon }", 6, "like `30s`"),
+            ("    cursor: id\n  - map: m\n    where: x\n  - load: l\n    to: w\n    type: replace", 11, "only new rows"),
+            ("    cursor: id\n  - { load: l, to: w, type: scd, scd: { close_missing: true } }", 7, "close the others"),
+            ("    cursor: { column: id, lookback: 5 }\n  - { load: l, to: w, type: insert }", 7, "would double"),
+            (
+                "    cursor: id\n  - { load: l, to: w, type: insert }\n  - { transfer: b, from: s, table: u, cursor: id, after: [l] }
+  - { map: m, sql: 'select * from a, b' }\n  - { load: n, to: w, type: insert }",
+                7,
+                "moves together",
+            ),
+            ("  - { load: l, to: w, type: insert, schema: { a: bigint nut null } }", 6, "unknown type"),
+            ("  - { load: l, to: w, type: delete, transient: true }", 6, "starts empty"),
             ("version: 2\nnovelty: 1", 6, "upgrade rowferry"),
         ] {
             let error = Job::parse(&format!("{START}{rest}\n")).unwrap_err();

@@ -29,6 +29,7 @@ pub struct Connection {
 #[derive(Debug)]
 pub enum Place {
     Postgres(SecretString),
+    Mysql(SecretString),
     Sqlite(PathBuf),
     Folder(PathBuf),
 }
@@ -158,6 +159,7 @@ impl Place {
         let url = expand(url, base, |name| std::env::var(name).ok())?;
         match url.split_once("://") {
             Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(url.into())),
+            Some(("mysql" | "mariadb", rest)) => Ok(Self::Mysql(format!("mysql://{rest}").into())),
             Some(("sqlite", path)) if !path.is_empty() => Ok(Self::Sqlite(base.join(path))),
             // A mistyped URL would otherwise show up, password and all, as a missing folder.
             None if !(url.contains("password=") || url.contains(':') && url.contains('@')) => {
@@ -165,7 +167,7 @@ impl Place {
             }
             _ => Err(fault!(
                 BadConfig,
-                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, sqlite://PATH, or a path"
+                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, or a path"
             )),
         }
     }

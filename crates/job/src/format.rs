@@ -29,6 +29,10 @@ impl Format {
         }
     }
 
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv)
+    }
+
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|format| name.eq_ignore_ascii_case(format.name()))
     }
@@ -45,6 +49,21 @@ impl Format {
             Self::Avro | Self::Parquet => &["compression"],
             Self::Csv | Self::Tsv => TEXT_OPTIONS,
         }
+    }
+
+    /// Each option with the value that it has if nobody sets it.
+    pub fn defaults(self) -> Vec<(&'static str, &'static str)> {
+        let default = |key| match (key, self) {
+            ("delimiter", Self::Tsv) => "\\t",
+            ("delimiter", _) => ",",
+            ("quote" | "escape", _) => "\"",
+            ("header", _) => "true",
+            ("skip_rows", _) => "0",
+            ("compression", Self::Avro) => "deflate",
+            ("compression", Self::Parquet) => "zstd",
+            _ => "",
+        };
+        self.options().iter().map(|key| (*key, default(*key))).collect()
     }
 
     pub fn check_option(self, key: &str, value: &str) -> Result<()> {

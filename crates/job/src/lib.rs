@@ -1,11 +1,13 @@
 //! Job files and connection files, read into a checked plan without touching a server.
 //!
-//! - A [`Job`] has no cycles: a step needs only steps that stand before it.
+//! - A [`Job`] has no cycles, and a step reads only steps that stand before it.
 //! - Every error in a job file points at its line. Errors in other files never quote the file,
 //!   because it may hold a secret.
 
 mod check;
 mod connections;
+mod cursor;
+mod definition;
 mod format;
 mod load;
 mod params;
@@ -17,8 +19,10 @@ mod variables;
 mod yaml;
 
 pub use connections::{Allowed, Connection, Connections, Place};
+pub use cursor::{Cursor, Fingerprint, Lookback, waits_for};
+pub use definition::Definition;
 pub use format::{Format, Options};
-pub use load::{Destination, Drift, Load, LoadType, Scd};
+pub use load::{Destination, Drift, Load, LoadType, NewColumn, Scd, TargetSchema};
 pub use params::Params;
 pub use plan::{Action, FEATURES, Input, Job, LAST, Map, Origin, Policy, Step, StepKind, Transfer};
 pub use table_name::TableName;

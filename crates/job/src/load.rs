@@ -1,13 +1,13 @@
 //! A load step: its plan, and the checks of its keys.
 
 use indexmap::IndexMap;
+use rowferry_types::{Fault, SqlType};
 use serde::Deserialize;
-use serde_saphyr::Spanned;
 
-use crate::check::{Checked, column_list, connection, file_settings, table_name, value};
-use crate::syntax::{Columns, StepEntry, Text};
+use crate::check::{Checked, column_list, connection, file_settings, only_if, table_name, value};
+use crate::syntax::{Columns, Shorthand, StepEntry, Text};
 use crate::yaml::{JobError, at};
-use crate::{Format, Options, sql};
+use crate::{Definition, Format, Options, sql};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Load {
@@ -26,10 +26,44 @@ pub struct Load {
     /// The input column whose greatest value wins among rows with one key.
     pub latest_by: Option<String>,
     pub scd: Scd,
+    /// The columns of a new target; otherwise the input's.
+    pub schema: Option<TargetSchema>,
+    /// The target is made anew, and removed when the run ends.
+    pub transient: bool,
     pub allow_empty: bool,
     pub require_empty: bool,
     pub format: Option<Format>,
     pub options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TargetSchema {
+    /// The JSON of an Avro record.
+    Avro(String),
+    Columns(IndexMap<String, NewColumn>),
+}
+
+/// Written as a type, with or without `not null`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NewColumn {
+    pub sql_type: SqlType,
+    pub nullable: bool,
+}
+
+impl std::str::FromStr for NewColumn {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self, Fault> {
+        let text = text.trim().to_lowercase();
+        let name = text.strip_suffix(" not null");
+        Ok(Self { sql_type: name.unwrap_or(&text).parse()?, nullable: name.is_none() })
+    }
+}
+
+impl std::fmt::Display for NewColumn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}", self.sql_type, if self.nullable { "" } else { " not null" })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,6 +146,14 @@ impl LoadType {
 }
 
 impl Load {
+    /// The format of a file target.
+    pub fn format(&self) -> Result<Format, Fault> {
+        match &self.destination {
+            Destination::File(file) => Format::choose(self.format, file),
+            Destination::Table(_) => Err(rowferry_types::fault!(Internal, "a table has no format")),
+        }
+    }
+
     /// The target columns that the load fills in by itself.
     pub fn managed_columns(&self) -> Vec<&str> {
         let scd = &self.scd;
@@ -120,7 +162,7 @@ impl Load {
         all.filter(|_| self.load_type == LoadType::Scd).map(String::as_str).collect()
     }
 
-    pub(crate) fn check(entry: &StepEntry, name: &Text) -> Checked<Self> {
+    pub(crate) fn check(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<Self> {
         let load_type = entry.load_type.as_ref().ok_or_else(|| {
             let message =
                 "this load has no `type`; add one of insert, replace, update, upsert, delete and scd";
@@ -128,10 +170,13 @@ impl Load {
         })?;
         let destination = match (&entry.table, &entry.file) {
             (table, None) => Destination::Table(table_name(table.as_ref().unwrap_or(name))?),
-            (None, Some(_)) if load_type.value.is_keyed() => {
+            (None, Some(file))
+                if load_type.value.is_keyed()
+                    && at(file, Format::choose(value(&entry.format), &file.value))?.is_text() =>
+            {
                 return Err(JobError::new(
                     load_type.referenced,
-                    "a file takes `insert` and `replace`; use one, or load a database",
+                    "a text file takes `insert` and `replace`; use one, or load an Avro or Parquet file",
                 ));
             }
             (None, Some(file)) => Destination::File(file.value.clone()),
@@ -164,11 +209,19 @@ impl Load {
             drift: value(&entry.drift).unwrap_or_default(),
             latest_by: value(&entry.latest_by),
             scd: value(&entry.scd).unwrap_or_default(),
+            schema: schema(entry, definition)?,
+            transient: value(&entry.transient).unwrap_or(false),
             allow_empty: value(&entry.allow_empty).unwrap_or(false),
             require_empty: value(&entry.require_empty).unwrap_or(false),
             format,
             options,
         };
+        let needs_rows = load.transient && matches!(load.load_type, LoadType::Update | LoadType::Delete);
+        only_if(
+            &entry.transient,
+            !needs_rows,
+            "a transient target starts empty, so this `type` would do nothing; use `insert`",
+        )?;
         let links_something = load.automap || load.columns.values().any(Option::is_some);
         only_if(&entry.automap, links_something, "with `automap: false` nothing is linked; add `columns`")?;
         if let Some(column) = load.column_with_two_roles() {
@@ -188,8 +241,36 @@ impl Load {
     }
 }
 
-fn only_if<T>(key: &Option<Spanned<T>>, applies: bool, message: &str) -> Checked<()> {
-    key.as_ref().filter(|_| !applies).map_or(Ok(()), |key| Err(JobError::new(key.referenced, message)))
+fn schema(entry: &StepEntry, definition: &Definition) -> Checked<Option<TargetSchema>> {
+    let Some(schema) = &entry.schema else { return Ok(None) };
+    let problem = |message: String| JobError::new(schema.referenced, message);
+    match &schema.value {
+        Shorthand::Short(path) => {
+            let text = definition.attachments.get(path);
+            let text = text.ok_or_else(|| {
+                problem(format!("the file `{path}` did not come with the job; send it along"))
+            })?;
+            match serde_json::from_str::<serde_json::Value>(text) {
+                Ok(json) if json["type"] == "record" => Ok(Some(TargetSchema::Avro(json.to_string()))),
+                Ok(_) => {
+                    Err(problem(format!("`{path}` is not the schema of an Avro record; check the file")))
+                }
+                Err(error) => Err(problem(format!("`{path}` is not JSON ({error}); name an .avsc file"))),
+            }
+        }
+        Shorthand::Long(columns) if columns.is_empty() => {
+            Err(problem("the schema is empty; add a column".into()))
+        }
+        Shorthand::Long(columns) => {
+            let column =
+                |(name, written): (&String, &Text)| Ok((name.clone(), at(written, written.value.parse())?));
+            columns
+                .iter()
+                .map(column)
+                .collect::<Checked<_>>()
+                .map(|columns| Some(TargetSchema::Columns(columns)))
+        }
+    }
 }
 
 fn mapping(entry: &StepEntry) -> Checked<IndexMap<String, Option<String>>> {

@@ -100,6 +100,13 @@ impl<'a> Binder<'a> {
         if values.iter().any(|value| value.contains('\0')) {
             return Err(fault!(BadUsage, "a parameter holds a NUL character; remove it"));
         }
+        // To MySQL, `#` starts a comment, which a line break would end.
+        if sql.contains('#') && values.iter().any(|value| value.contains(['\n', '\r'])) {
+            return Err(fault!(
+                BadUsage,
+                "a parameter holds a line break, and its SQL a `#`; remove one of the two"
+            ));
+        }
         let literal = |(value, is_quoted): (String, bool)| match value.replace('\'', "''") {
             escaped if is_quoted => escaped,
             escaped => format!(" '{escaped}' "),

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, SqlType};
 use serde::{Deserialize, Serialize};
 
-use crate::{Destination, Format, Load, Options};
+use crate::{Cursor, Destination, Format, Load, Options};
 
 /// A map's name for its default input.
 pub const LAST: &str = "_last_";
@@ -37,6 +37,10 @@ pub struct Step {
     pub inputs: Vec<Input>,
     /// The positions of the steps that must succeed first: the inputs and `after`.
     pub needs: Vec<usize>,
+    /// The transfers with a cursor whose rows reach this step, which then has only new rows.
+    pub cursors: Vec<usize>,
+    /// Those and the others whose positions move with them. Empty if no load takes their rows.
+    pub moves_with: Vec<usize>,
     pub policy: Policy,
     pub action: Action,
 }
@@ -58,11 +62,21 @@ pub struct Policy {
     pub timeout: Duration,
     /// How long the step's agent may stay offline.
     pub wait: Duration,
+    /// How many bad rows may be kept aside.
+    pub reject: u64,
+    /// A transfer with a cursor stops while one of its loads has this many batches waiting.
+    pub max_backlog: u32,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { retries: 3, timeout: Duration::from_hours(24), wait: Duration::from_mins(5) }
+        Self {
+            retries: 3,
+            timeout: Duration::from_hours(24),
+            wait: Duration::from_mins(5),
+            reject: 0,
+            max_backlog: 100,
+        }
     }
 }
 
@@ -92,6 +106,9 @@ pub struct Transfer {
     pub columns: Vec<String>,
     pub filter: Option<String>,
     pub types: IndexMap<String, SqlType>,
+    pub cursor: Option<Cursor>,
+    /// Files that changed more recently are passed over.
+    pub min_age: Duration,
     pub format: Option<Format>,
     pub options: Options,
 }
@@ -119,6 +136,24 @@ impl StepKind {
             Self::Transfer => "transfer",
             Self::Map => "map",
             Self::Load => "load",
+        }
+    }
+}
+
+impl Transfer {
+    /// All of a table or file, as it is.
+    pub fn whole(connection: &str, origin: Origin) -> Self {
+        Self {
+            connection: connection.into(),
+            origin,
+            access_code: true,
+            columns: Vec::new(),
+            filter: None,
+            types: IndexMap::new(),
+            cursor: None,
+            min_age: Duration::ZERO,
+            format: None,
+            options: Options::default(),
         }
     }
 }

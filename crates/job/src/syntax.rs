@@ -63,6 +63,49 @@ impl<'de> Deserialize<'de> for Columns {
     }
 }
 
+/// A key that takes a word, or else keys of its own.
+pub(crate) enum Shorthand<T> {
+    Short(String),
+    Long(T),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Either<T>(std::marker::PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = Shorthand<T>;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("one name, or pairs like `{ key: value }`")
+            }
+
+            fn visit_str<E>(self, word: &str) -> Result<Self::Value, E> {
+                Ok(Shorthand::Short(word.into()))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, pairs: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(pairs)).map(Shorthand::Long)
+            }
+        }
+
+        input.deserialize_any(Either(std::marker::PhantomData))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct CursorKeys {
+    pub column: String,
+    pub lookback: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct OnError {
+    pub reject: u64,
+}
+
 /// Declares each key of a step once, with the kinds of step that take it.
 macro_rules! step_keys {
     ($($field:ident $key:literal: $type:ty, [$($kind:ident)+];)+) => {
@@ -96,6 +139,7 @@ step_keys! {
     retries "retries": u32, [Transfer Map Load];
     timeout "timeout": String, [Transfer Map Load];
     wait "wait": String, [Transfer Map Load];
+    on_error "on_error": Shorthand<OnError>, [Transfer Map Load];
     set_last "set_last": bool, [Transfer Map];
     input "input": String, [Map Load];
     access_code "access_code": bool, [Transfer Load];
@@ -105,6 +149,9 @@ step_keys! {
     files "files": String, [Transfer];
     columns "columns": Columns, [Transfer Load];
     types "types": IndexMap<String, SqlType>, [Transfer];
+    cursor "cursor": Shorthand<CursorKeys>, [Transfer];
+    max_backlog "max_backlog": std::num::NonZeroU32, [Transfer];
+    min_age "min_age": String, [Transfer];
     filter "where": String, [Transfer Map];
     format "format": Format, [Transfer Load];
     options "options": IndexMap<String, Text>, [Transfer Load];
@@ -118,6 +165,8 @@ step_keys! {
     drift "drift": Drift, [Load];
     latest_by "latest_by": String, [Load];
     scd "scd": Scd, [Load];
+    schema "schema": Shorthand<IndexMap<String, Text>>, [Load];
+    transient "transient": bool, [Load];
     allow_empty "allow_empty": bool, [Load];
     require_empty "require_empty": bool, [Load];
 }

@@ -57,8 +57,8 @@ pub(crate) fn at<T, U>(value: &Spanned<T>, result: Result<U>) -> Result<U, JobEr
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, JobError> {
-    // `null: NULL` and `set: { a: null }` mean the word.
-    let options = serde_saphyr::options! { with_snippet: false, null_as_string: true };
+    // `null: NULL`, `set: { a: null }` and `cursor: n` mean the word.
+    let options = serde_saphyr::options! { with_snippet: false, null_as_string: true, strict_booleans: true };
     serde_saphyr::from_str_with_options(text, options)
         .map_err(|error| JobError::new(error.location().unwrap_or(Location::UNKNOWN), explain(&error)))
 }

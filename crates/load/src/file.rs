@@ -2,106 +2,265 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use futures::future::BoxFuture;
 use futures::{TryStreamExt, stream};
-use rowferry_connectors::FileTarget;
-use rowferry_job::Load;
-use rowferry_types::{Outlet, Result, Rows, Slot, describe, fault, produce};
+use rowferry_connectors::{Checks, FileTarget, Scratch};
+use rowferry_job::{Load, TableName};
+use rowferry_types::{Outlet, Result, Rows, Tags, blocking, fault, produce};
 
 use crate::ledger::FileLedger;
 use crate::linking::Links;
-use crate::{Attempt, Receipt, check_count, linking};
+use crate::session::Session;
+use crate::table::{Target, create};
+use crate::{
+    Attempt, Entry, Filling, Forecast, PlannedColumn, Receipt, Terms, check_count, linking, transient_exists,
+};
 
-pub(crate) async fn load(target: FileTarget, attempt: Attempt) -> Result<Receipt> {
-    let receipt = produce(move |outlet| outlet.send(rewrite(&target, attempt, outlet)?)).try_next().await?;
-    receipt.ok_or_else(|| fault!(Internal, "the load ended without a receipt"))
+/// The rows of the file's next version.
+struct Next {
+    rows: Rows,
+    /// Whether they follow its present rows.
+    appends: bool,
+    /// Known beforehand if the load is keyed.
+    receipt: Option<Receipt>,
 }
 
-fn rewrite(target: &FileTarget, attempt: Attempt, outlet: &Outlet<Receipt>) -> Result<Receipt> {
-    let entry = attempt.entry.clone();
-    let ledger = FileLedger::read(target.ledger(), &entry)?;
-    if let Some(receipt) = ledger.committed()? {
+pub(crate) async fn load(target: FileTarget, Attempt { terms, input, leave }: Attempt) -> Result<Receipt> {
+    let target = Arc::new(target);
+    if !terms.load.transient
+        && let Some(receipt) =
+            FileLedger::read(target.ledger(), &terms.entry)?.committed(terms.load.load_type)?
+    {
         return Ok(receipt);
     }
-    // `replace` need not understand the old file, unless it must know that it is empty.
-    let present = if attempt.replaces() && !attempt.minds_present_rows() {
-        target.rows().unwrap_or(0)
-    } else {
-        target.rows()?
-    };
-    let kept = target.schema().filter(|_| !attempt.replaces());
-    let mut refusal = Ok(());
-    if present > 0 {
-        refusal = attempt.check_present_rows();
-        if refusal.is_ok() && !attempt.replaces() && kept.is_none() {
-            refusal = Err(fault!(
-                Refused,
-                "`insert` cannot add to a text file that has rows; use `replace`, a new name, or Avro or Parquet"
-            ));
-        }
-    }
+    let refusal = objection(&target, &terms);
     // A text file has no ledger. After a doubt, its rows may be this batch's own.
-    if !entry.in_doubt || target.schema().is_some() {
+    if !terms.entry.in_doubt || target.schema().is_some() {
         refusal.clone()?;
     }
-
-    let receipt = Receipt {
-        inserted: attempt.rows,
-        deleted: if attempt.replaces() { present } else { 0 },
-        ..Receipt::default()
+    let next = match goes_through_sql(&target, &terms.load, &input.schema)? {
+        true => merged(&target, &terms, input).await?,
+        false => {
+            let kept = kept_schema(&target, &terms.load);
+            Next { rows: fitted(&target, &terms, kept, input)?, appends: kept.is_some(), receipt: None }
+        }
     };
-    let mut rows = fitted(target, &attempt.load, kept, attempt.input)?;
+    let written = produce(move |outlet| outlet.send(rewrite(&target, &terms, next, refusal, leave, outlet)?))
+        .try_next()
+        .await?;
+    written.ok_or_else(|| fault!(Internal, "the load ended without a receipt"))
+}
+
+/// The columns of the file, if the load keeps its rows.
+fn kept_schema<'a>(target: &'a FileTarget, load: &Load) -> Option<&'a SchemaRef> {
+    target.schema().filter(|_| load.load_type != rowferry_job::LoadType::Replace && !load.transient)
+}
+
+/// Rows can be added as they come. Matching them, or adding a column to the old ones, needs a database.
+fn goes_through_sql(target: &FileTarget, load: &Load, input: &Schema) -> Result<bool> {
+    let grows = |kept: &SchemaRef| Ok(!linking::link(load, input, &names(kept))?.to_add.is_empty());
+    Ok(load.load_type.is_keyed()
+        || kept_schema(target, load).map_or(Ok::<_, rowferry_types::Fault>(false), grows)?)
+}
+
+fn names(schema: &Schema) -> Vec<&str> {
+    schema.fields().iter().map(|field| field.name().as_str()).collect()
+}
+
+/// Why the file may not be rewritten, as far as that is known yet.
+fn objection(target: &FileTarget, terms: &Terms) -> Result<()> {
+    if terms.load.transient {
+        let is_free = !target.exists() || FileLedger::read(target.ledger(), &terms.entry)?.is_transient();
+        return if is_free { Ok(()) } else { Err(transient_exists()) };
+    }
+    // `replace` need not understand the old file, unless it must know that it is empty.
+    if terms.replaces() && terms.objection().is_ok() || target.rows()? == 0 {
+        return Ok(());
+    }
+    terms.objection()?;
+    target.schema().map(drop).ok_or_else(|| {
+        fault!(
+            Refused,
+            "`insert` cannot add to a text file that has rows; use `replace`, a new name, or Avro or Parquet"
+        )
+    })
+}
+
+fn rewrite(
+    target: &FileTarget,
+    terms: &Terms,
+    Next { mut rows, appends, receipt }: Next,
+    refusal: Result<()>,
+    leave: BoxFuture<'static, Result<()>>,
+    outlet: &Outlet<Receipt>,
+) -> Result<Receipt> {
+    let ledger = FileLedger::read(target.ledger(), &terms.entry)?;
+    let deleted = if terms.replaces() && !terms.load.transient { target.rows().unwrap_or(0) } else { 0 };
+    // How many rows are rejected is known only once all have been written.
+    let final_receipt = || {
+        receipt.unwrap_or(Receipt {
+            inserted: terms.good_rows(),
+            rejected: terms.rejects.count(),
+            deleted,
+            ..Receipt::default()
+        })
+    };
     let mut written = 0;
     let batches =
         std::iter::from_fn(|| outlet.check().err().map(Err).or_else(|| outlet.pull(&mut rows.batches)));
     let batches =
         batches.inspect(|batch| written += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
-    let draft = target.draft(kept.is_some(), &rows.schema, &ledger.advanced(receipt)?, batches)?;
-    check_count(attempt.rows, written)?;
-    if let Err(refusal) = refusal {
-        return if draft.is_in_place()? { Ok(receipt) } else { Err(refusal) };
+    let keeps_columns = kept_schema(target, &terms.load).is_some();
+    let draft = target.draft(
+        appends,
+        keeps_columns,
+        &rows.schema,
+        &|| ledger.advanced(final_receipt(), terms.load.transient),
+        batches,
+    )?;
+    if receipt.is_none() {
+        check_count(terms.good_rows(), written)?;
     }
-    draft
-        .commit(|| outlet.check(), || outlet.pull(&mut stream::once(attempt.leave)).transpose().map(drop))?;
-    Ok(receipt)
+    if let Err(refusal) = refusal {
+        return if draft.is_in_place()? { Ok(final_receipt()) } else { Err(refusal) };
+    }
+    objection(target, terms)?;
+    draft.commit(|| outlet.check(), || outlet.pull(&mut stream::once(leave)).transpose().map(drop))?;
+    Ok(final_receipt())
 }
 
-/// The input as the columns of the file that it joins, or else of a new file.
-fn fitted(target: &FileTarget, load: &Load, kept: Option<&SchemaRef>, input: Rows) -> Result<Rows> {
-    let schema = match kept {
-        Some(schema) => Arc::clone(schema),
-        None => Arc::new(Schema::new(
-            linking::new_columns(load, &input.schema)?
-                .iter()
-                .map(|field| target.stored(field))
-                .collect::<Result<Vec<_>>>()?,
-        )),
+/// The columns of the file that the input joins, or else of a new file, each with its input column.
+fn linked(
+    target: &FileTarget,
+    load: &Load,
+    kept: Option<&SchemaRef>,
+    input: &Schema,
+) -> Result<(SchemaRef, Vec<Option<usize>>)> {
+    let mut fields = match kept {
+        Some(schema) => schema.fields().iter().map(|field| field.as_ref().clone()).collect(),
+        None => linking::new_columns(load, input)?
+            .iter()
+            .map(|field| target.stored(field))
+            .collect::<Result<Vec<Field>>>()?,
     };
-    let Links { sources: links, to_add } = linking::link(
-        load,
-        &input.schema,
-        &schema.fields().iter().map(|field| field.name().as_str()).collect::<Vec<_>>(),
+    let Links { mut sources, to_add } = linking::link(load, input, &names(&Schema::new(fields.clone())))?;
+    for index in to_add {
+        fields.push(target.stored(input.field(index))?);
+        sources.push(Some(index));
+    }
+    let is_unfed = |(field, link): &(&Field, &Option<usize>)| {
+        link.is_none() && !field.is_nullable() && field.default_text().is_none()
+    };
+    match fields.iter().zip(&sources).find(is_unfed) {
+        Some((field, _)) => Err(linking::unfed(field.name())),
+        None => Ok((Arc::new(Schema::new(fields)), sources)),
+    }
+}
+
+fn fitted(target: &FileTarget, terms: &Terms, kept: Option<&SchemaRef>, input: Rows) -> Result<Rows> {
+    let (schema, links) = linked(target, &terms.load, kept, &input.schema)?;
+    let default = |(field, link): (&Arc<Field>, &Option<usize>)| {
+        field
+            .default_text()
+            .filter(|_| link.is_none())
+            .map(|text| FileTarget::constant(text, field))
+            .transpose()
+    };
+    let defaults = schema.fields().iter().zip(&links).map(default).collect::<Result<Vec<_>>>()?;
+    let slot = |(field, link): (&Arc<Field>, &Option<usize>)| {
+        FileTarget::slot(&field.as_ref().clone().with_nullable(field.is_nullable() || link.is_none()))
+    };
+    let rows = linking::fit(
+        input,
+        schema.fields().iter().zip(&links).map(slot).collect(),
+        links,
+        terms.rejects.sieve(),
     )?;
-    if let Some(index) = to_add.first() {
-        let name = input.schema.field(*index).name();
-        return Err(fault!(
-            Unsupported,
-            "column `{name}` cannot be added to an existing file; use `replace`, or `drift: ignore`"
-        ));
-    }
-    let mut slots = Vec::new();
-    for (field, link) in schema.fields().iter().zip(&links) {
-        if link.is_none() && !field.is_nullable() {
-            return Err(linking::unfed(field.name()));
+    Ok(rows.map_batches(schema, move |batch, _| {
+        let fill =
+            |(column, default): (&arrow::array::ArrayRef, &Option<arrow::array::ArrayRef>)| match default {
+                Some(value) => arrow::compute::take(
+                    value,
+                    &arrow::array::UInt32Array::from(vec![0; batch.num_rows()]),
+                    None,
+                )
+                .map_err(|error| fault!(Internal, "cannot repeat a default: {error}")),
+                None => Ok(Arc::clone(column)),
+            };
+        batch.columns().iter().zip(&defaults).map(fill).collect()
+    }))
+}
+
+fn scratch_table() -> TableName {
+    TableName { schema: None, name: "file".into() }
+}
+
+/// Runs the load as on any table, with the file's rows in a throwaway database.
+async fn through_sql(
+    session: &mut Session<'_>,
+    target: &Arc<FileTarget>,
+    terms: &Terms,
+    input: Rows,
+) -> Result<(Receipt, Vec<rowferry_connectors::TargetColumn>)> {
+    let (name, load, schema) = (scratch_table(), &terms.load, input.schema.clone());
+    session.begin(Checks::AtOnce).await?;
+    let columns = match kept_schema(target, load) {
+        Some(kept) => {
+            let columns: Vec<_> = kept.fields().iter().map(|field| Scratch::column_of(field)).collect();
+            let defaults = kept.fields().iter().map(|field| field.default_text()).collect::<Vec<_>>();
+            create::with_columns(session, &name, &columns, &defaults, &[], None).await?;
+            let rows = if session.rehearses() {
+                Rows::of(Arc::clone(kept), Vec::new())
+            } else {
+                target.present_rows()?
+            };
+            session.append(&name, columns.clone(), rows).await?;
+            columns
         }
-        let (name, data_type) = (field.name().clone(), field.data_type().clone());
-        slots.push(Slot {
-            name,
-            type_name: describe(&data_type),
-            data_type,
-            nullable: field.is_nullable(),
-            limits: Vec::new(),
-        });
+        None => create::table(session, &name, load, &schema, &input.key.clone(), None).await?,
+    };
+    let mut columns = create::missing_columns(session, &name, load, &schema, columns).await?;
+    // A file has no primary key, so its first load must not go by one either.
+    columns.iter_mut().for_each(|column| column.in_primary_key = false);
+    let mut table = Target::new(session, &name, terms, columns, &schema).await?;
+    Ok((table.write(input).await?, table.columns))
+}
+
+async fn merged(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -> Result<Next> {
+    let mut scratch = Scratch::open(&terms.scratch, target).await?;
+    let (receipt, columns) = through_sql(&mut Session::new(&mut scratch), target, terms, input).await?;
+    Ok(Next { rows: scratch.rows(&scratch_table(), &columns)?, appends: false, receipt: Some(receipt) })
+}
+
+pub(crate) async fn plan(target: FileTarget, Attempt { terms, input, .. }: Attempt) -> Result<Forecast> {
+    let target = Arc::new(target);
+    let (kept, creates) = (kept_schema(&target, &terms.load), !target.exists());
+    if goes_through_sql(&target, &terms.load, &input.schema)? {
+        let mut scratch = Scratch::open(&terms.scratch, &target).await?;
+        let mut session = Session::rehearsal(&mut scratch);
+        through_sql(&mut session, &target, &terms, input).await?;
+        // The statements are rowferry's own affair.
+        return Ok(Forecast { creates, statements: Vec::new(), ..session.forecast.unwrap_or_default() });
     }
-    linking::fit(input, schema, slots, links)
+    let (schema, links) = linked(&target, &terms.load, kept, &input.schema)?;
+    let describe = |(column, link): (&Arc<Field>, Option<usize>)| {
+        let slot = FileTarget::slot(column);
+        let fed = |field: &Field| Filling::Input { risks: slot.risks(field, false), field: field.clone() };
+        let filling = link.map_or(Filling::Unlinked, |index| fed(input.schema.field(index)));
+        PlannedColumn { name: slot.name, type_name: slot.type_name, filling }
+    };
+    let columns = schema.fields().iter().zip(links).map(describe).collect();
+    fitted(&target, &terms, kept, input).map(|_| Forecast { creates, columns, statements: Vec::new() })
+}
+
+pub(crate) async fn discard(target: FileTarget, entry: Entry, was_loaded: bool) -> Result<()> {
+    blocking(move || {
+        let is_ours = match target.schema() {
+            Some(_) => FileLedger::read(target.ledger(), &entry)?.is_transient(),
+            None => was_loaded,
+        };
+        if is_ours { target.remove() } else { Ok(()) }
+    })
+    .await
 }

@@ -1,12 +1,13 @@
 //! The ledger: a target's own record of the last batch that each stream committed.
 
 use chrono::{SecondsFormat, Utc};
-use rowferry_connectors::Database;
-use rowferry_job::TableName;
+use rowferry_connectors::Checks;
+use rowferry_job::{LoadType, TableName};
 use rowferry_types::{Code, OrFault, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
 use crate::Receipt;
+use crate::session::Session;
 
 pub(crate) const TABLE: &str = "_rowferry_loads";
 const VERSION: u32 = 1;
@@ -22,6 +23,9 @@ pub struct Entry {
     pub run: RunId,
     /// An earlier attempt may have committed it.
     pub in_doubt: bool,
+    /// For an input of new rows only: the batch that the target must have already, or 0 if this is
+    /// the first. An input of all rows builds on none: runs fail, and targets get rebuilt.
+    pub follows: Option<u64>,
 }
 
 /// One stream's row in the ledger.
@@ -33,11 +37,43 @@ struct Record {
     batch: u64,
     run: String,
     receipt: Receipt,
+    /// The file goes when the run ends.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    transient: bool,
 }
 
 impl Entry {
-    /// The receipt, if `last` shows that this batch is committed. A work table of all rows builds on
-    /// no earlier batch, so any lower number will do: runs fail, and targets get rebuilt.
+    /// Marks a table as this stream's to drop.
+    pub(crate) fn transient_note(&self) -> String {
+        let plain = |c: &char| c.is_ascii_alphanumeric() || "_-./".contains(*c);
+        format!("rowferry transient {}", self.stream.chars().filter(plain).collect::<String>())
+    }
+
+    pub(crate) fn check_may_be_new(&self) -> Result<()> {
+        self.check_follows(0)
+    }
+
+    fn check_follows(&self, last: u64) -> Result<()> {
+        match self.follows {
+            Some(batch) if last < batch => Err(fault!(
+                LedgerMismatch,
+                "the load brings only new rows, and the target lacks batch {batch}, which it had; \
+                 if it was dropped or restored from a backup, read everything again with `rowferry reset`"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn foreign(&self) -> rowferry_types::Fault {
+        fault!(
+            LedgerMismatch,
+            "the target has rows from a `{}` whose position is not here, and they would come twice; if its state is lost, \
+             say where to go on with `rowferry reset`, or else give this job another name",
+            self.stream
+        )
+    }
+
+    /// The receipt, if `last` shows that this batch is committed.
     fn committed_as(&self, last: &Record) -> Result<Option<Receipt>> {
         if last.version != VERSION {
             Err(fault!(
@@ -45,7 +81,7 @@ impl Entry {
                 "the target's ledger was written by a newer rowferry; upgrade this agent"
             ))
         } else if last.batch < self.batch {
-            Ok(None)
+            self.check_follows(last.batch).map(|()| None)
         } else if last.batch == self.batch && last.run == self.run.as_str() {
             Ok(Some(last.receipt))
         } else {
@@ -70,42 +106,50 @@ pub(crate) struct TableLedger<'a> {
 
 impl TableLedger<'_> {
     /// In a transaction of its own, so that loads side by side do not wait for each other's end.
-    pub(crate) async fn create(&self, database: &mut dyn Database) -> Result<()> {
-        if database.columns(&self.table).await?.is_some() {
+    pub(crate) async fn create(&self, session: &mut Session<'_>) -> Result<()> {
+        if session.database.columns(&self.table).await?.is_some() {
             return Ok(());
         }
-        let create = format!(
-            "CREATE TABLE IF NOT EXISTS {} (stream TEXT NOT NULL, generation TEXT NOT NULL, version INTEGER NOT NULL, \
-             batch BIGINT NOT NULL, run TEXT NOT NULL, receipt TEXT NOT NULL, loaded_at TEXT NOT NULL, \
-             PRIMARY KEY (stream, generation))",
-            self.table.quoted()
-        );
-        database.begin().await?;
-        database.lock_name(&self.table).await?;
-        database
-            .execute(&create, &[])
-            .await
-            .map_err(|fault| fault.within(format_args!("creating the ledger {}", self.table)))?;
+        session.begin(Checks::AtCommit).await?;
+        session.lock_name(&self.table).await?;
+        if session.database.columns(&self.table).await?.is_none() {
+            let columns = format!(
+                "stream {0} NOT NULL, generation {0} NOT NULL, version INTEGER NOT NULL, batch BIGINT NOT NULL, \
+                 run TEXT NOT NULL, receipt TEXT NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation)",
+                session.dialect.name_type()
+            );
+            for create in session.dialect.create_table(&self.table, &columns, None) {
+                session
+                    .run(&create)
+                    .await
+                    .map_err(|fault| fault.within(format_args!("creating the ledger {}", self.table)))?;
+            }
+        }
         // No rows are at stake yet, so a commit in doubt is only a reason to try again.
-        database.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
+        session.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
     }
 
     /// Locks the stream's row, which waits for any other attempt to end, and then reads it.
-    pub(crate) async fn lock(&self, database: &mut dyn Database) -> Result<Option<Receipt>> {
-        let (table, dialect) = (self.table.quoted(), database.dialect());
+    pub(crate) async fn lock(&self, session: &mut Session<'_>) -> Result<Option<Receipt>> {
+        let (table, dialect) = (self.table.quoted(), session.dialect);
         let [stream, generation] = [1, 2].map(|number| dialect.parameter(number));
         let key = [self.entry.stream.as_str(), &self.entry.generation];
         let insert = format!(
             "INSERT INTO {table} (stream, generation, version, batch, run, receipt, loaded_at) \
-             VALUES ({stream}, {generation}, {VERSION}, 0, '', '{{}}', '') ON CONFLICT DO NOTHING"
+             VALUES ({stream}, {generation}, {VERSION}, 0, '', '{{}}', '') {}",
+            dialect.unless_present("stream")
         );
-        database.execute(&insert, &key).await?;
+        session.execute(&insert, &key).await?;
         let select = format!(
-            "SELECT CAST(version AS TEXT), CAST(batch AS TEXT), run, receipt FROM {table} \
+            "SELECT version, batch, run, receipt FROM {table} \
              WHERE stream = {stream} AND generation = {generation}{}",
             dialect.row_lock()
         );
-        let record = database.first_row(&select, &key).await?.and_then(|row| {
+        let row = session.first_row(&select, &key).await?;
+        if session.rehearses() {
+            return Ok(None);
+        }
+        let record = row.and_then(|row| {
             let [version, batch, run, receipt] = <[String; 4]>::try_from(row).ok()?;
             let (stream, generation) = (key[0].into(), key[1].into());
             Some(Record {
@@ -115,17 +159,25 @@ impl TableLedger<'_> {
                 batch: batch.parse().ok()?,
                 run,
                 receipt: serde_json::from_str(&receipt).ok()?,
+                transient: false,
             })
         });
-        self.entry.committed_as(
-            &record
-                .ok_or_else(|| fault!(Corrupt, "cannot read the row of `{}` in {}", key[0], self.table))?,
-        )
+        let record =
+            record.ok_or_else(|| fault!(Corrupt, "cannot read the row of `{}` in {}", key[0], self.table))?;
+        if self.entry.follows == Some(0) && record.batch == 0 {
+            let others = format!(
+                "SELECT 1 FROM {table} WHERE stream = {stream} AND generation <> {generation} AND batch > 0"
+            );
+            if session.first_row(&others, &key).await?.is_some() {
+                return Err(self.entry.foreign());
+            }
+        }
+        self.entry.committed_as(&record)
     }
 
-    pub(crate) async fn advance(&self, database: &mut dyn Database, receipt: Receipt) -> Result<()> {
+    pub(crate) async fn advance(&self, session: &mut Session<'_>, receipt: Receipt) -> Result<()> {
         let [run, figures, time, stream, generation] =
-            [1, 2, 3, 4, 5].map(|number| database.dialect().parameter(number));
+            [1, 2, 3, 4, 5].map(|number| session.dialect.parameter(number));
         let update = format!(
             "UPDATE {} SET batch = {}, run = {run}, receipt = {figures}, loaded_at = {time} WHERE stream = {stream} AND generation = {generation}",
             self.table.quoted(),
@@ -133,7 +185,7 @@ impl TableLedger<'_> {
         );
         let receipt = serde_json::to_string(&receipt).or_fault(Code::Internal, "write a receipt")?;
         let now = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
-        match database
+        match session
             .execute(
                 &update,
                 &[self.entry.run.as_str(), &receipt, &now, &self.entry.stream, &self.entry.generation],
@@ -141,6 +193,7 @@ impl TableLedger<'_> {
             .await?
         {
             1 => Ok(()),
+            _ if session.rehearses() => Ok(()),
             _ => Err(fault!(
                 LedgerMismatch,
                 "the row in {} did not move; look for a trigger or policy on it",
@@ -171,17 +224,29 @@ impl<'a> FileLedger<'a> {
         record.stream == self.entry.stream && record.generation == self.entry.generation
     }
 
-    pub(crate) fn committed(&self) -> Result<Option<Receipt>> {
-        self.records
-            .iter()
-            .find(|record| self.is_ours(record))
-            .map_or(Ok(None), |last| self.entry.committed_as(last))
+    pub(crate) fn is_transient(&self) -> bool {
+        self.records.last().is_some_and(|record| record.transient && record.stream == self.entry.stream)
+    }
+
+    /// New rows may start a new file, since whoever reads it may have taken the last one away.
+    pub(crate) fn committed(&self, load_type: LoadType) -> Result<Option<Receipt>> {
+        match self.records.iter().find(|record| self.is_ours(record)) {
+            Some(last) => self.entry.committed_as(last),
+            None if self.entry.follows == Some(0)
+                && self.records.iter().any(|record| record.stream == self.entry.stream) =>
+            {
+                Err(self.entry.foreign())
+            }
+            None if load_type.is_keyed() => self.entry.check_follows(0).map(|()| None),
+            None => Ok(None),
+        }
     }
 
     /// The ledger for the new version of the file.
-    pub(crate) fn advanced(&self, receipt: Receipt) -> Result<String> {
+    pub(crate) fn advanced(&self, receipt: Receipt, transient: bool) -> Result<String> {
         let Entry { stream, generation, batch, run, .. } = self.entry.clone();
-        let ours = Record { version: VERSION, stream, generation, batch, run: run.to_string(), receipt };
+        let ours =
+            Record { version: VERSION, stream, generation, batch, run: run.to_string(), receipt, transient };
         let records: Vec<_> =
             self.records.iter().filter(|record| !self.is_ours(record)).chain([&ours]).collect();
         serde_json::to_string(&records[records.len().saturating_sub(STREAMS_IN_A_FILE)..])

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::new_null_array;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use rowferry_job::{Drift, Load, LoadType, sql};
+use arrow::datatypes::{DataType, Field, Schema};
+use rowferry_connectors::avro_columns;
+use rowferry_job::{Drift, Load, LoadType, NewColumn, TargetSchema, sql};
 use rowferry_types::{
-    Fault, Result, Rows, Slot, batch_of, convertible, describe, fault, find_column, fit_batch, suggest,
+    Fault, Result, Rows, Sieve, Slot, Tags, batch_of, convertible, describe, fault, find_column, fit_batch,
+    suggest,
 };
 
 /// What a load's keys make of one input column. The expressions of `columns` have been computed
@@ -64,14 +66,30 @@ pub(crate) fn new_key(load: &Load, input: &[String]) -> Vec<String> {
     if load.key.is_empty() { input_key(load, input) } else { load.key.iter().map(renamed).collect() }
 }
 
-/// The input columns that a new target gets.
+/// The columns that a new target gets: those of `schema`, or else of the input.
 pub(crate) fn new_columns(load: &Load, input: &Schema) -> Result<Vec<Field>> {
+    let declare = |(name, column): (&String, &NewColumn)| {
+        Field::new(name, column.sql_type.data_type(), column.nullable).with_meaning(column.sql_type)
+    };
+    match &load.schema {
+        Some(TargetSchema::Columns(columns)) => return Ok(columns.iter().map(declare).collect()),
+        Some(TargetSchema::Avro(json)) => {
+            let columns = avro_columns(json).map_err(|fault| fault.within("`schema`"))?;
+            return Ok(columns.fields().iter().map(|field| field.as_ref().clone()).collect());
+        }
+        None => {}
+    }
     let names = input.fields().iter().map(|field| field.name().as_str());
     for column in load.columns.keys() {
         find_column(column, names.clone()).map_err(|fault| fault.within("`columns`"))?;
     }
     let fields = input.fields().iter().filter(|field| role(load, field.name()) <= Role::Used);
-    Ok(fields.map(|field| field.as_ref().clone()).collect())
+    Ok(fields.map(|field| without_default(field)).collect())
+}
+
+/// The default of a file that a column came from is none of its target's.
+pub(crate) fn without_default(field: &Field) -> Field {
+    field.clone().with_default(None)
 }
 
 pub(crate) struct Links {
@@ -140,13 +158,8 @@ pub(crate) fn unfed(column: &str) -> Fault {
     )
 }
 
-/// The input converted for the slots, as the columns of `schema`. A slot without a link gets NULL.
-pub(crate) fn fit(
-    input: Rows,
-    schema: SchemaRef,
-    slots: Vec<Slot>,
-    links: Vec<Option<usize>>,
-) -> Result<Rows> {
+/// The input converted for the slots. A slot without a link gets NULL.
+pub(crate) fn fit(input: Rows, slots: Vec<Slot>, links: Vec<Option<usize>>, sieve: Sieve) -> Result<Rows> {
     let mut fields = Vec::new();
     for (slot, link) in slots.iter().zip(&links) {
         let from = link.map_or(&DataType::Null, |index| input.schema.field(index).data_type());
@@ -168,7 +181,10 @@ pub(crate) fn fit(
         fields.push(Field::new(&slot.name, from.clone(), true));
     }
     let linked = Arc::new(Schema::new(fields));
-    Ok(input.map_batches(schema, move |batch, before| {
+    let schema = Schema::new(
+        slots.iter().map(|slot| Field::new(&slot.name, slot.data_type.clone(), true)).collect::<Vec<_>>(),
+    );
+    Ok(input.sift_batches(Arc::new(schema), sieve, move |batch, before| {
         let column = |link: &Option<usize>| {
             link.map_or_else(
                 || new_null_array(&DataType::Null, batch.num_rows()),

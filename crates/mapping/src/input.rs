@@ -14,7 +14,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
-    BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault,
+    BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault, rare,
 };
 
 use crate::{Table, error};
@@ -35,6 +35,8 @@ pub(crate) struct Column {
 pub(crate) enum Form {
     /// In the type of `field`.
     Value,
+    /// The same, and the query looks at it, so that a rare value would pass for an ordinary one.
+    Examined,
     /// Without the spaces that fill a `char(n)`, which are no part of its value.
     Unpadded,
     /// A copy that only ever passes through.
@@ -63,7 +65,8 @@ impl Input {
     }
 
     /// Leaves the columns as they are spelled, except for those that the query has `examined`.
-    pub(crate) async fn settle(&mut self, examined: &[&Field]) -> Result<()> {
+    /// If it `sifts`, a value that fits no type is left to fail in its own row.
+    pub(crate) async fn settle(&mut self, examined: &[&Field], sifts: bool) -> Result<()> {
         for column in self.columns.iter_mut().filter(|column| column.form != Form::Untouched) {
             let field = self.table.schema.field(column.source);
             match field.meaning() {
@@ -71,7 +74,7 @@ impl Input {
                     column.field.set_data_type(field.data_type().clone())
                 }
                 Some(SqlType::Numeric) => {
-                    column.field.set_data_type(decimal_for(&self.table, column.source).await?)
+                    column.field.set_data_type(decimal_for(&self.table, column.source, sifts).await?)
                 }
                 // Arrow orders intervals by their parts, so that 100 hours is less than a day.
                 Some(SqlType::Interval) => {
@@ -84,7 +87,7 @@ impl Input {
                 _ if field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character(")) => {
                     column.form = Form::Unpadded
                 }
-                _ => {}
+                _ => column.form = Form::Examined,
             }
         }
         Ok(())
@@ -112,7 +115,8 @@ impl Input {
                         text.iter().map(|text| Some(text?.trim_end_matches(' '))).collect::<StringArray>(),
                     ) as ArrayRef);
                 }
-                convert(stored, field.data_type())
+                (if *form == Form::Examined { rare::check(stored) } else { Ok(()) })
+                    .and_then(|()| convert(stored, field.data_type()))
                     .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, FIX))
             };
             input.columns.iter().map(typed).collect()
@@ -122,18 +126,22 @@ impl Input {
 }
 
 /// A decimal type that holds every value of a column with no fixed scale.
-async fn decimal_for(table: &Table, source: usize) -> Result<DataType> {
+async fn decimal_for(table: &Table, source: usize, sifts: bool) -> Result<DataType> {
     let name = table.schema.field(source).name();
     let (mut batches, mut before, mut whole, mut scale) = ((table.scan)(vec![source], BATCH_ROWS)?, 0, 0, 0);
     while let Some(batch) = batches.try_next().await? {
         for (row, text) in batch.column(0).as_string::<i32>().iter().enumerate() {
             let Some(text) = text else { continue };
             let misfit = |cause| Misfit::new(row, cause).at(name, "numeric", before, FIX);
-            let number =
-                Number::parse(text).ok_or_else(|| misfit("a map cannot compute with NaN or infinity"))?;
-            (whole, scale) = (whole.max(number.whole_digits()), scale.max(number.scale()));
-            if whole + scale > SqlType::MAX_PRECISION.into() {
-                return Err(misfit("a map computes with 38 digits, and the column needs more"));
+            match Number::parse(text)
+                .map(|number| (whole.max(number.whole_digits()), scale.max(number.scale())))
+            {
+                Some(needed) if needed.0 + needed.1 <= SqlType::MAX_PRECISION.into() => {
+                    (whole, scale) = needed
+                }
+                _ if sifts => {}
+                Some(_) => return Err(misfit("a map computes with 38 digits, and the column needs more")),
+                None => return Err(misfit("a map cannot compute with NaN or infinity")),
             }
         }
         before += batch.num_rows() as u64;

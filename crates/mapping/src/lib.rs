@@ -11,6 +11,7 @@ mod lineage;
 mod memory;
 mod output;
 mod rewrite;
+mod row_by_row;
 mod session;
 mod shape;
 
@@ -21,7 +22,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::{StreamExt, TryStreamExt};
 use rowferry_job::{LAST, Map};
-use rowferry_types::{Code, Flow, OrFault, Result, Rows, fault};
+use rowferry_types::{Code, Flow, OrFault, Rejects, Result, Rows, fault};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -54,9 +55,11 @@ static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
 });
 
 impl Mapper {
-    pub async fn run(&self, map: &Map, inputs: Vec<Table>) -> Result<Rows> {
+    /// With `set` and `where`, a row on which the SQL fails goes to `rejects`. With `sql`, only one whose
+    /// result does not fit its column can.
+    pub async fn run(&self, map: &Map, inputs: Vec<Table>, rejects: &Rejects) -> Result<Rows> {
         let runtime = RUNTIME.as_ref().or_fault(Code::Internal, "start the threads for maps")?;
-        let (mapper, map) = (self.clone(), map.clone());
+        let (mapper, map, rejects) = (self.clone(), map.clone(), rejects.clone());
         let started = async move {
             let query = match &map {
                 Map::Sql(sql) => session::Query {
@@ -66,7 +69,7 @@ impl Mapper {
                 },
                 Map::Shape { set, filter } => shape::query(set.iter().collect(), filter.as_deref(), inputs)?,
             };
-            query.start(&mapper).await
+            query.start(&mapper, &rejects).await
         };
         AbortOnDropHandle::new(runtime.spawn(started.in_current_span()))
             .await
@@ -74,7 +77,7 @@ impl Mapper {
     }
 
     /// Applies `where` to a source that cannot do so itself.
-    pub async fn filter(&self, rows: Rows, condition: &str) -> Result<Rows> {
+    pub async fn filter(&self, rows: Rows, condition: &str, rejects: &Rejects) -> Result<Rows> {
         let once = Mutex::new(Some(rows.batches));
         let scan = move |columns: Vec<usize>, _| {
             let batches = once.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
@@ -92,7 +95,11 @@ impl Mapper {
             bytes: 0,
             scan: Arc::new(scan),
         };
-        self.run(&Map::Shape { set: Default::default(), filter: Some(condition.to_owned()) }, vec![table])
-            .await
+        self.run(
+            &Map::Shape { set: Default::default(), filter: Some(condition.to_owned()) },
+            vec![table],
+            rejects,
+        )
+        .await
     }
 }

@@ -6,6 +6,8 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 
+use rowferry_types::Tags;
+
 use crate::input::Input;
 
 /// The input column that column `index` of `plan` passes on, if there is one.
@@ -26,7 +28,8 @@ pub(crate) fn origin<'a>(plan: &LogicalPlan, index: usize, inputs: &'a [Input]) 
             let mut origins = union.inputs.iter().map(|part| origin(part, index, inputs));
             let first = origins.next()??;
             let alike = |other: &Field| {
-                other.data_type() == first.data_type() && other.metadata() == first.metadata()
+                let tags = |field: &Field| field.clone().with_origin(None).metadata().clone();
+                other.data_type() == first.data_type() && tags(other) == tags(first)
             };
             origins.all(|other| other.is_some_and(alike)).then_some(first)
         }

@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::LogicalPlan;
-use rowferry_types::{Result, Rows, SqlType, Tags, check_distinct, convert, describe, plain_type, to_plain};
+use rowferry_types::{
+    Engine, Result, Rows, Sieve, SqlType, Tags, check_distinct, convert, describe, plain_type, to_plain,
+};
 
 use crate::lineage;
 use crate::session::Query;
 
-pub(crate) fn finish(query: &Query, plan: &LogicalPlan, results: Rows) -> Result<Rows> {
+pub(crate) fn schema(query: &Query, plan: &LogicalPlan, results: &Schema) -> Result<SchemaRef> {
+    let unites = plan.exists(|node| Ok(matches!(node, LogicalPlan::Union(_)))).unwrap_or(true);
     let is_nanos = |data_type: &DataType| {
         matches!(
             data_type,
@@ -30,6 +35,7 @@ pub(crate) fn finish(query: &Query, plan: &LogicalPlan, results: Rows) -> Result
             // An outer join or a rollup can put NULL into any column.
             return origin
                 .clone()
+                .with_origin(origin.origin().filter(|_| !unites))
                 .with_name(name)
                 .with_nullable(origin.is_nullable() || query.shape.is_none());
         }
@@ -44,18 +50,22 @@ pub(crate) fn finish(query: &Query, plan: &LogicalPlan, results: Rows) -> Result
             _ => Field::new(name, data_type, true),
         }
     };
-    let schema = Arc::new(Schema::new(
-        results.schema.fields().iter().enumerate().map(describe_column).collect::<Vec<_>>(),
-    ));
-    check_distinct(&schema)?;
+    let schema =
+        Arc::new(Schema::new(results.fields().iter().enumerate().map(describe_column).collect::<Vec<_>>()));
+    check_distinct(&schema).map(|()| schema)
+}
 
-    let key = query.shape.as_ref().map(|shape| shape.key.clone()).unwrap_or_default();
-    Ok(Rows { key, ..results }.map_batches(Arc::clone(&schema), move |batch, before| {
-        let store = |(column, field): (_, &Arc<Field>)| {
+pub(crate) fn store(results: Rows, schema: SchemaRef, sieve: Sieve) -> Rows {
+    results.sift_batches(Arc::clone(&schema), sieve, move |batch, before| {
+        let store = |(column, field): (&ArrayRef, &Arc<Field>)| {
+            // It was only passed on, with any rare values that it has.
+            if field.declared(Engine::Postgres).is_some() && column.data_type() == field.data_type() {
+                return Ok(Arc::clone(column));
+            }
             to_plain(column).and_then(|plain| convert(&plain, field.data_type())).map_err(|misfit| {
                 misfit.at(field.name(), &describe(field.data_type()), before, "cast or round it in the SQL")
             })
         };
         batch.columns().iter().zip(schema.fields()).map(store).collect()
-    }))
+    })
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use datafusion::common::TableReference;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
@@ -10,9 +9,10 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
-use rowferry_types::{Flow, Result, Rows};
+use rowferry_types::{Rejects, Result, Rows, Sieve};
 
 use crate::input::Input;
+use crate::row_by_row::Feeder;
 use crate::{Mapper, error, lineage, memory, output, rewrite};
 
 /// A hash join cannot spill, so it is used only if the memory limit is this many times the input.
@@ -32,22 +32,39 @@ pub(crate) struct Shape {
 }
 
 impl Query {
-    pub(crate) async fn start(mut self, mapper: &Mapper) -> Result<Rows> {
+    pub(crate) async fn start(mut self, mapper: &Mapper, rejects: &Rejects) -> Result<Rows> {
+        let sifts = self.shape.is_some() && rejects.are_kept();
         // A first plan shows which columns the query computes with, and that decides their types.
         let (drafted, (_, draft)) = (self.inputs.clone(), self.plan(mapper).await.map_err(error::planning)?);
         let examined = lineage::examined(&draft, &drafted).map_err(error::planning)?;
         for input in &mut self.inputs {
-            input.settle(&examined).await?;
+            input.settle(&examined, sifts).await?;
         }
-        let started = async {
+        let feeder =
+            self.inputs.first_mut().filter(|_| sifts).map(|input| Feeder::take_over(&mut input.table));
+        let planned = async {
             let (state, logical) = self.plan(mapper).await?;
             let physical = state.create_physical_plan(&rewrite::plan(logical.clone())?).await?;
-            Ok((logical, execute_stream(physical, state.task_ctx())?))
+            Ok((logical, physical, state.task_ctx()))
         };
-        let (logical, results) = started.await.map_err(error::planning)?;
-        let schema = results.schema();
-        let batches: Flow<RecordBatch> = results.map_err(error::running).boxed();
-        output::finish(&self, &logical, Rows { schema, key: Vec::new(), batches })
+        let (logical, physical, task) = planned.await.map_err(error::planning)?;
+        let schema = output::schema(&self, &logical, &physical.schema())?;
+        let output = Arc::clone(&schema);
+        let execute = move |sieve| {
+            let results =
+                execute_stream(Arc::clone(&physical), Arc::clone(&task)).map_err(error::planning)?;
+            let rows = Rows {
+                schema: results.schema(),
+                key: Vec::new(),
+                batches: results.map_err(error::running).boxed(),
+            };
+            Ok(output::store(rows, Arc::clone(&output), sieve).batches)
+        };
+        let batches = match feeder {
+            Some(feeder) => feeder.sift(rejects.sieve(), move || execute(Sieve::default()))?,
+            None => execute(rejects.sieve())?,
+        };
+        Ok(Rows { schema, key: self.shape.map(|shape| shape.key).unwrap_or_default(), batches })
     }
 
     async fn plan(&self, mapper: &Mapper) -> datafusion::error::Result<(SessionState, LogicalPlan)> {

@@ -8,7 +8,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 
 use crate::parse::from_text;
-use crate::{Fault, describe, fault, to_text};
+use crate::{Fault, describe, fault, rare, to_text};
 
 /// The first row of a column that would not arrive unchanged.
 #[derive(Debug, PartialEq, Eq)]
@@ -27,6 +27,7 @@ impl Misfit {
     pub fn at(self, column: &str, type_name: &str, rows_before: u64, fix: &str) -> Fault {
         let row = rows_before + self.row as u64 + 1;
         fault!(BadValue, "column `{column}` ({type_name}), row {row}: {}; {fix}", self.cause)
+            .of_row(Some(column), self.cause)
     }
 }
 
@@ -39,15 +40,43 @@ pub fn convertible(from: &DataType, to: &DataType) -> bool {
     convert(&new_empty_array(from), to).is_ok()
 }
 
+/// Whether every ordinary value of `from` can become a `to`.
+pub fn always_converts(from: &DataType, to: &DataType) -> bool {
+    use DataType::{
+        Boolean, Date32, Decimal128, Float32, Float64, Int16, Int32, Int64, Null, Timestamp, Utf8,
+    };
+    let digits = |kind: &DataType| match kind {
+        Int16 => Some((5, 0)),
+        Int32 => Some((10, 0)),
+        Int64 => Some((19, 0)),
+        Decimal128(precision, scale) => Some((i16::from(*precision) - i16::from(*scale), *scale)),
+        _ => None,
+    };
+    match (from, to) {
+        (Null, _) | (_, Utf8) | (Float32, Float64) | (Date32, Timestamp(_, None)) => true,
+        (Boolean, Int16 | Int32 | Int64)
+        | (Int16, Int32 | Int64 | Float32 | Float64)
+        | (Int32, Int64 | Float64) => true,
+        (_, Decimal128(..)) => {
+            digits(from).zip(digits(to)).is_some_and(|(from, to)| from.0 <= to.0 && from.1 <= to.1)
+        }
+        _ => from == to,
+    }
+}
+
 /// The same values as type `to`.
 pub fn convert(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Misfit> {
     use DataType::{
-        Binary, Boolean, Date32, Decimal128, FixedSizeBinary, Float32, Float64, Null, Time64, Timestamp, Utf8,
+        Binary, Boolean, Date32, Decimal128, Decimal256, FixedSizeBinary, Float32, Float64, Null, Time64,
+        Timestamp, Utf8,
     };
     let from = array.data_type();
-    let exact = |kind: &DataType| kind.is_integer() || matches!(kind, Decimal128(..));
+    let exact = |kind: &DataType| kind.is_integer() || matches!(kind, Decimal128(..) | Decimal256(..));
+    if from == to {
+        return Ok(Arc::clone(array));
+    }
+    rare::check(array)?;
     match (from, to) {
-        _ if from == to => Ok(Arc::clone(array)),
         (Null, _) => Ok(new_null_array(to, array.len())),
         (_, Utf8) => Ok(Arc::new(to_text(array)?)),
         (Utf8, _) => from_text(array.as_string(), to),

@@ -24,6 +24,16 @@ pub struct Counts {
     pub expected: u64,
 }
 
+impl Counts {
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        macro_rules! sums {
+            ($($field:ident)+) => { Self { $($field: self.$field.saturating_add(other.$field)),+ } };
+        }
+        sums!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected)
+    }
+}
+
 /// Counts that the stages of a step update, once per batch, while the agent reports them.
 #[derive(Clone, Debug, Default)]
 pub struct Meter(Arc<Mutex<Counts>>);

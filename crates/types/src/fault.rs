@@ -105,11 +105,31 @@ impl Display for Code {
 pub struct Fault {
     pub code: Code,
     pub message: String,
+    /// Set if one row is to blame.
+    #[serde(skip)]
+    pub(crate) spot: Option<Box<Spot>>,
+}
+
+/// The parts of a message that a rejected row keeps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub column: Option<String>,
+    pub cause: String,
 }
 
 impl Fault {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), spot: None }
+    }
+
+    /// Marks the fault as one row's own, so that `on_error` can keep that row aside.
+    #[must_use]
+    pub fn of_row(self, column: Option<&str>, cause: impl Into<String>) -> Self {
+        Self { spot: Some(Box::new(Spot { column: column.map(Into::into), cause: cause.into() })), ..self }
+    }
+
+    pub fn is_of_row(&self) -> bool {
+        self.spot.is_some()
     }
 
     pub fn class(&self) -> Class {
@@ -119,7 +139,7 @@ impl Fault {
     /// Says where the fault happened.
     #[must_use]
     pub fn within(self, place: impl Display) -> Self {
-        Self { code: self.code, message: format!("{place}: {}", self.message) }
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     /// Classifies a failed file operation; `doing` reads like "read /srv/a.csv".

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use crate::{Code, Meter, OrFault, Result, fault};
+use crate::{Code, Meter, OrFault, Result, Sieve, fault};
 
 /// A reader ends a batch at whichever of these it reaches first.
 pub const BATCH_ROWS: usize = 8192;
@@ -30,6 +30,25 @@ pub struct Rows {
 }
 
 impl Rows {
+    /// Rows that are in memory already.
+    pub fn of(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        Self { schema, key: Vec::new(), batches: stream::iter(batches).map(Ok).boxed() }
+    }
+
+    /// Stops reading after `limit` rows.
+    #[must_use]
+    pub fn first(self, limit: u64) -> Self {
+        let start = (self.batches, usize::try_from(limit).unwrap_or(usize::MAX));
+        let batches = stream::try_unfold(start, async |(mut batches, left): (Flow<RecordBatch>, usize)| {
+            let Some(batch) = (if left == 0 { None } else { batches.try_next().await? }) else {
+                return Ok(None);
+            };
+            let taken = left.min(batch.num_rows());
+            Ok(Some((batch.slice(0, taken), (batches, left - taken))))
+        });
+        Self { batches: batches.boxed(), ..self }
+    }
+
     /// Counts the rows as read when they pass.
     #[must_use]
     pub fn metered(self, meter: &Meter) -> Self {
@@ -48,13 +67,26 @@ impl Rows {
     pub fn map_batches(
         self,
         schema: SchemaRef,
+        change: impl FnMut(&RecordBatch, u64) -> Result<Vec<ArrayRef>> + Send + 'static,
+    ) -> Self {
+        self.sift_batches(schema, Sieve::default(), change)
+    }
+
+    /// The same, leaving out the rows that fail and that `sieve` takes.
+    #[must_use]
+    pub fn sift_batches(
+        self,
+        schema: SchemaRef,
+        sieve: Sieve,
         mut change: impl FnMut(&RecordBatch, u64) -> Result<Vec<ArrayRef>> + Send + 'static,
     ) -> Self {
         let (mut input, output) = (self.batches, Arc::clone(&schema));
         let batches = produce(move |outlet| {
             let mut before = 0;
             while let Some(batch) = outlet.pull(&mut input).transpose()? {
-                outlet.send(batch_of(&output, change(&batch, before)?, batch.num_rows())?)?;
+                sieve.sift(&batch, before, &mut |part, before| {
+                    outlet.send(batch_of(&output, change(part, before)?, part.num_rows())?)
+                })?;
                 before += batch.num_rows() as u64;
             }
             Ok(())

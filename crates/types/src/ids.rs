@@ -92,7 +92,8 @@ impl RunId {
 
 /// One attempt at one task of a run. It also names the work table that the attempt writes, so
 /// two attempts never share a segment.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Lease {
     pub run: RunId,
     pub task: usize,
@@ -102,6 +103,20 @@ pub struct Lease {
 impl Display for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.run, self.task, self.attempt)
+    }
+}
+
+impl From<Lease> for String {
+    fn from(lease: Lease) -> Self {
+        lease.to_string()
+    }
+}
+
+impl TryFrom<String> for Lease {
+    type Error = Fault;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
     }
 }
 

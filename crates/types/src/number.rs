@@ -80,6 +80,12 @@ impl<'a> Number<'a> {
         Some(if self.negative { -size } else { size })
     }
 
+    /// The same as text, for a number that [fits](Self::fits) at this scale.
+    pub(crate) fn scaled_digits(&self, scale: i8) -> String {
+        let zeros = "0".repeat(usize::try_from(self.exponent + i64::from(scale)).unwrap_or(0));
+        format!("{}0{}{}{zeros}", if self.negative { "-" } else { "" }, self.head, self.tail)
+    }
+
     /// Whether `float` prints as this number, at its shortest or at this number's length.
     pub fn survives_as(&self, float: impl std::fmt::LowerExp) -> bool {
         // No float has more digits than this, and the formatter panics on absurd widths.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryArray, BooleanArray, PrimitiveArray, StringArray};
 use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type,
-    Int32Type, Int64Type, Time64MicrosecondType, Time64NanosecondType, TimeUnit, TimestampMicrosecondType,
-    TimestampNanosecondType, UInt8Type, UInt16Type, UInt32Type, UInt64Type,
+    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Decimal256Type, Float32Type, Float64Type,
+    Int8Type, Int16Type, Int32Type, Int64Type, Time64MicrosecondType, Time64NanosecondType, TimeUnit,
+    TimestampMicrosecondType, TimestampNanosecondType, UInt8Type, UInt16Type, UInt32Type, UInt64Type, i256,
 };
 use chrono::{NaiveDate, NaiveTime};
 
@@ -38,6 +38,9 @@ pub(crate) fn from_text(text: &StringArray, to: &DataType) -> Result<ArrayRef, M
         DataType::Float64 => primitive::<Float64Type>(text, to, float),
         DataType::Decimal128(precision, scale) => {
             primitive::<Decimal128Type>(text, to, |value| decimal(value, *precision, *scale))
+        }
+        DataType::Decimal256(precision, scale) => {
+            primitive::<Decimal256Type>(text, to, |value| wide_decimal(value, *precision, *scale))
         }
         DataType::Date32 => primitive::<Date32Type>(text, to, date),
         DataType::Time64(TimeUnit::Microsecond) => {
@@ -100,10 +103,26 @@ fn integer<T: FromStr + TryFrom<i128>>(text: &str) -> Parsed<T> {
     text.parse().or_else(|_| decimal(text, 38, 0)?.try_into().map_err(|_| "the number is out of range"))
 }
 
+/// The 16 bytes of a UUID, with or without its hyphens and braces.
+pub fn uuid(text: &str) -> Option<[u8; 16]> {
+    let mut digits = text.trim_matches(['{', '}']).chars().filter(|c| *c != '-');
+    let value =
+        (0..32).try_fold(0u128, |value, _| Some(value << 4 | u128::from(digits.next()?.to_digit(16)?)))?;
+    digits.next().is_none().then_some(value.to_be_bytes())
+}
+
 fn decimal(text: &str, precision: u8, scale: i8) -> Parsed<i128> {
+    fitting(text, precision, scale)?.scaled(scale).ok_or(TOO_LARGE)
+}
+
+fn wide_decimal(text: &str, precision: u8, scale: i8) -> Parsed<i256> {
+    i256::from_string(&fitting(text, precision, scale)?.scaled_digits(scale)).ok_or(TOO_LARGE)
+}
+
+fn fitting(text: &str, precision: u8, scale: i8) -> Parsed<Number<'_>> {
     let number = Number::parse(text).ok_or(NOT_A_NUMBER)?;
     if number.fits(precision.into(), scale.into()) {
-        number.scaled(scale).ok_or(TOO_LARGE)
+        Ok(number)
     } else if number.scale() > scale.into() {
         Err(TOO_FINE)
     } else {

@@ -8,13 +8,25 @@ use arrow::array::{
 use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, DecimalType, Float32Type, Float64Type};
 
 use crate::convert::{Misfit, unconvertible};
+use crate::{rare, to_json};
 
-/// Numbers in full, dates and times as ISO 8601 with instants in UTC, binary data as `\x` and hex.
+/// One value for people to read, also if it is a rare one. `None` is NULL.
+pub fn show(array: &dyn Array, row: usize) -> Option<String> {
+    match to_text(&array.slice(row, 1)) {
+        Ok(text) => text.iter().next().flatten().map(Into::into),
+        Err(misfit) => Some(rare::spell(array, row).unwrap_or_else(|| format!("({})", misfit.cause))),
+    }
+}
+
+/// Numbers in full, dates and times as ISO 8601 with instants in UTC, binary data as `\x` and hex,
+/// nested values as JSON.
 pub fn to_text(array: &dyn Array) -> Result<StringArray, Misfit> {
+    rare::check(array)?;
     match array.data_type() {
+        nested if nested.is_nested() => to_json(&array.slice(0, array.len())),
         DataType::Utf8 => Ok(array.as_string().clone()),
         DataType::Null => Ok(StringArray::new_null(array.len())),
-        DataType::Boolean => each(array, |row, out| show(out, array.as_boolean().value(row))),
+        DataType::Boolean => each(array, |row, out| put(out, array.as_boolean().value(row))),
         DataType::Float32 => {
             let values = array.as_primitive::<Float32Type>();
             each(array, |row, out| float(out, values.value(row)))
@@ -32,9 +44,9 @@ pub fn to_text(array: &dyn Array) -> Result<StringArray, Misfit> {
         kind @ (DataType::Date32 | DataType::Time64(_) | DataType::Timestamp(..)) => {
             downcast_temporal_array!(
                 array => each(array, |row, out| match kind {
-                    DataType::Date32 => show(out, array.value_as_date(row)?),
-                    DataType::Time64(_) => show(out, array.value_as_time(row)?),
-                    DataType::Timestamp(_, None) => show(out, array.value_as_datetime(row)?),
+                    DataType::Date32 => put(out, array.value_as_date(row)?),
+                    DataType::Time64(_) => put(out, array.value_as_time(row)?),
+                    DataType::Timestamp(_, None) => put(out, array.value_as_datetime(row)?),
                     _ => write!(out, "{}+00:00", array.value_as_datetime(row)?).ok(),
                 }),
                 other => Err(unconvertible(other, &DataType::Utf8)),
@@ -65,14 +77,14 @@ fn each(
     Ok(out.finish())
 }
 
-fn show(out: &mut StringBuilder, value: impl Display) -> Option<()> {
+fn put(out: &mut StringBuilder, value: impl Display) -> Option<()> {
     write!(out, "{value}").ok()
 }
 
 fn float<F: Into<f64> + Debug + Copy>(out: &mut StringBuilder, value: F) -> Option<()> {
     match value.into() {
-        f64::INFINITY => show(out, "Infinity"),
-        f64::NEG_INFINITY => show(out, "-Infinity"),
+        f64::INFINITY => put(out, "Infinity"),
+        f64::NEG_INFINITY => put(out, "-Infinity"),
         // `Debug` is the shortest form that reads back the same, with an exponent where it is shorter.
         _ => write!(out, "{value:?}").ok(),
     }
@@ -80,7 +92,7 @@ fn float<F: Into<f64> + Debug + Copy>(out: &mut StringBuilder, value: F) -> Opti
 
 fn decimals<T: DecimalType>(array: &dyn Array) -> Result<StringArray, Misfit> {
     let values = array.as_primitive::<T>();
-    each(array, |row, out| show(out, values.value_as_string(row)))
+    each(array, |row, out| put(out, values.value_as_string(row)))
 }
 
 fn binary(out: &mut StringBuilder, bytes: &[u8]) -> Option<()> {

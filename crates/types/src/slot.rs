@@ -2,9 +2,14 @@
 //! would otherwise enforce by quietly changing the value.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Float64Type, Time64MicrosecondType, TimestampMicrosecondType};
+use arrow::datatypes::{
+    DataType, Date32Type, Field, Float32Type, Float64Type, Int64Type, Time64MicrosecondType,
+    TimestampMicrosecondType,
+};
+use chrono::NaiveDate;
 
-use crate::{Misfit, Number, Result, convert};
+use crate::rare::{self, MICROS_A_DAY, OddDate};
+use crate::{Misfit, Number, Result, always_converts, convert, describe};
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -14,9 +19,11 @@ pub struct Slot {
     pub data_type: DataType,
     pub nullable: bool,
     pub limits: Vec<Limit>,
+    /// Whether the column holds its input's [rare](crate::rare) values, as one of the same engine does.
+    pub takes_rare: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Limit {
     /// Text of at most this many characters.
     Chars(usize),
@@ -24,7 +31,7 @@ pub enum Limit {
     Bytes(usize),
     /// Text without the character NUL.
     NoNul,
-    /// Text that, if it is a number, fits this precision and scale.
+    /// A float, or text that, if it is a number, fits this precision and scale.
     Digits(i64, i64),
     /// Text that is a number which a 64-bit integer or float holds.
     MachineNumber,
@@ -33,6 +40,18 @@ pub enum Limit {
     NoNan,
     /// Microseconds with at most this many digits after the second.
     SecondDigits(u32),
+    /// A float that is neither NaN nor infinite.
+    Finite,
+    /// Binary data of just this length.
+    ExactBytes(usize),
+    NoTrailingSpace,
+    Uuid,
+    /// One of these texts.
+    OneOf(Vec<String>),
+    /// Some of these texts, in this order, with commas between them.
+    SomeOf(Vec<String>),
+    /// A date or timestamp in these years, or one of them as a number.
+    Years(i32, i32),
 }
 
 impl Slot {
@@ -42,36 +61,88 @@ impl Slot {
         {
             return Err(Misfit::new(row, "the value is NULL, which a key or a NOT NULL column cannot be"));
         }
+        if !self.takes_rare {
+            rare::check(array)?;
+        }
         let array = convert(array, &self.data_type)?;
         self.limits.iter().try_for_each(|limit| limit.check(&array))?;
         Ok(array)
+    }
+
+    /// The ways in which a value of `input` may not fit. `same_type` says that the source declared it alike.
+    pub fn risks(&self, input: &Field, same_type: bool) -> Vec<String> {
+        let mut risks = Vec::new();
+        if input.is_nullable() && !self.nullable {
+            risks.push("the value is NULL".into());
+        }
+        if !same_type {
+            if !always_converts(input.data_type(), &self.data_type) {
+                risks.push(format!(
+                    "the {} value does not fit {}",
+                    describe(input.data_type()),
+                    self.type_name
+                ));
+            }
+            let applies = |limit: &&Limit| match limit {
+                Limit::NoNan | Limit::Finite => self.data_type.is_floating(),
+                Limit::NoNul => input.data_type() == &DataType::Utf8,
+                _ => true,
+            };
+            risks.extend(self.limits.iter().filter(applies).map(Limit::cause));
+        }
+        risks
     }
 }
 
 /// Each column of `batch`, converted for the slot in the same position.
 pub fn fit_batch(slots: &[Slot], batch: &RecordBatch, rows_before: u64) -> Result<Vec<ArrayRef>> {
     const FIX: &str = "correct the value in a map or at the source, or change the target's column";
-    let fit = |(slot, column): (&Slot, _)| {
-        slot.fit(column).map_err(|misfit| misfit.at(&slot.name, &slot.type_name, rows_before, FIX))
+    const RARE_FIX: &str = "correct the value, or have the transfer send the column as text with `types`";
+    let fit = |(slot, column): (&Slot, &ArrayRef)| {
+        slot.fit(column).map_err(|misfit| {
+            let fix = if rare::check(column).err().as_ref() == Some(&misfit) { RARE_FIX } else { FIX };
+            misfit.at(&slot.name, &slot.type_name, rows_before, fix)
+        })
     };
     slots.iter().zip(batch.columns()).map(fit).collect()
 }
 
 impl Limit {
-    fn check(self, array: &ArrayRef) -> Result<(), Misfit> {
+    fn check(&self, array: &ArrayRef) -> Result<(), Misfit> {
         match self.first_breach(array) {
             Some(row) => Err(Misfit::new(row, self.cause())),
             None => Ok(()),
         }
     }
 
-    fn first_breach(self, array: &ArrayRef) -> Option<usize> {
-        match self {
+    fn first_breach(&self, array: &ArrayRef) -> Option<usize> {
+        match *self {
+            Self::Finite => match array.as_primitive_opt::<Float32Type>() {
+                Some(singles) => singles.iter().position(|v| v.is_some_and(|v| !v.is_finite())),
+                None => array
+                    .as_primitive_opt::<Float64Type>()?
+                    .iter()
+                    .position(|v| v.is_some_and(|v| !v.is_finite())),
+            },
+            Self::ExactBytes(length) => {
+                array.as_binary_opt::<i32>()?.iter().position(|v| v.is_some_and(|v| v.len() != length))
+            }
+            Self::NoTrailingSpace => first_text(array, |text| text.ends_with(' ')),
+            Self::Uuid => first_text(array, |text| crate::uuid(text).is_none()),
+            Self::OneOf(ref known) => first_text(array, |text| !known.iter().any(|known| known == text)),
+            Self::SomeOf(ref known) => first_text(array, |text| {
+                let mut known = known.iter();
+                !text.is_empty() && !text.split(',').all(|member| known.any(|known| known == member))
+            }),
+            Self::Years(first, last) => first_outside(array, first, last),
             Self::Chars(most) => first_text(array, |text| text.len() > most && text.chars().count() > most),
-            Self::Bytes(most) => first_text(array, |text| text.len() > most),
+            Self::Bytes(most) => match array.as_binary_opt::<i32>() {
+                Some(values) => values.iter().position(|v| v.is_some_and(|v| v.len() > most)),
+                None => first_text(array, |text| text.len() > most),
+            },
             Self::NoNul if !array.as_string_opt::<i32>()?.value_data().contains(&0) => None,
             Self::NoNul => first_text(array, |text| text.contains('\0')),
-            Self::Digits(precision, scale) => first_text(array, |text| {
+            Self::Digits(precision, scale) => first_text(&convert(array, &DataType::Utf8).ok()?, |text| {
                 Number::parse(text.trim_ascii()).is_some_and(|number| !number.fits(precision, scale))
             }),
             Self::MachineNumber => first_text(array, |text| !is_machine_number(text.trim_ascii())),
@@ -83,8 +154,9 @@ impl Limit {
                 array.as_primitive_opt::<Float64Type>()?.iter().position(|v| v.is_some_and(f64::is_nan))
             }
             Self::SecondDigits(digits) => {
-                let too_fine =
-                    |micros: Option<i64>| micros.is_some_and(|m| m % 10i64.pow(6 - digits.min(6)) != 0);
+                let too_fine = |micros: Option<i64>| {
+                    micros.is_some_and(|m| !rare::is_rare_micros(m) && m % 10i64.pow(6 - digits.min(6)) != 0)
+                };
                 match array.as_primitive_opt::<TimestampMicrosecondType>() {
                     Some(moments) => moments.iter().position(too_fine),
                     None => array.as_primitive_opt::<Time64MicrosecondType>()?.iter().position(too_fine),
@@ -93,8 +165,15 @@ impl Limit {
         }
     }
 
-    fn cause(self) -> String {
+    fn cause(&self) -> String {
         match self {
+            Self::Finite => "the value is NaN or infinite".into(),
+            Self::ExactBytes(length) => format!("the value is not {length} bytes long"),
+            Self::NoTrailingSpace => "the text ends in a space, which the column would drop".into(),
+            Self::Uuid => "the value is not a UUID".into(),
+            Self::OneOf(_) => "the text is not one of the type's values".into(),
+            Self::SomeOf(_) => "the text is not a list of the type's values, in their order".into(),
+            Self::Years(first, last) => format!("the year is not from {first} to {last}"),
             Self::Chars(most) => format!("the text is longer than {most} characters"),
             Self::Bytes(most) => format!("the text is longer than {most} bytes"),
             Self::NoNul => "the text holds a NUL character".into(),
@@ -111,6 +190,23 @@ impl Limit {
 
 fn first_text(array: &ArrayRef, breaches: impl Fn(&str) -> bool) -> Option<usize> {
     array.as_string_opt::<i32>()?.iter().position(|text| text.is_some_and(&breaches))
+}
+
+/// MySQL's zero years and dates pass: only its own columns bring them.
+fn first_outside(array: &ArrayRef, first: i32, last: i32) -> Option<usize> {
+    let start = |year| Some(i64::from(NaiveDate::from_yo_opt(year, 1)?.to_epoch_days()));
+    let days = start(first)?..start(last + 1)?;
+    match array.data_type() {
+        DataType::Date32 => array.as_primitive::<Date32Type>().iter().position(|day| {
+            day.is_some_and(|day| !days.contains(&day.into()) && OddDate::from_days(day).is_none())
+        }),
+        DataType::Timestamp(..) => array.as_primitive::<TimestampMicrosecondType>().iter().position(|at| {
+            at.is_some_and(|at| !days.contains(&at.div_euclid(MICROS_A_DAY)) && !rare::is_rare_micros(at))
+        }),
+        _ => (array.as_primitive_opt::<Int64Type>()?.iter()).position(|year| {
+            year.is_some_and(|year| year != 0 && !(first.into()..=last.into()).contains(&year))
+        }),
+    }
 }
 
 fn is_machine_number(text: &str) -> bool {

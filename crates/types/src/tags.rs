@@ -7,11 +7,16 @@ use crate::SqlType;
 const ENGINE: &str = "rowferry.engine";
 const DECLARED: &str = "rowferry.declared";
 const MEANING: &str = "rowferry.meaning";
+const DEFAULT: &str = "rowferry.default";
+const ORIGIN: &str = "rowferry.origin";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     Postgres,
     Sqlite,
+    Mysql,
+    /// Its declared types are JSON, as in a schema.
+    Avro,
 }
 
 impl Engine {
@@ -19,6 +24,8 @@ impl Engine {
         match self {
             Self::Postgres => "postgres",
             Self::Sqlite => "sqlite",
+            Self::Mysql => "mysql",
+            Self::Avro => "avro",
         }
     }
 }
@@ -39,6 +46,18 @@ pub trait Tags: Sized {
 
     /// The type of the values, however they are spelled; none for nested data.
     fn sql_type(&self) -> Option<SqlType>;
+
+    /// Records, as text, what a target's column gets when nothing is linked to it.
+    #[must_use]
+    fn with_default(self, text: Option<&str>) -> Self;
+
+    fn default_text(&self) -> Option<&str>;
+
+    /// Records the step that set a column, and its name there, or forgets them. Only plans do.
+    #[must_use]
+    fn with_origin(self, origin: Option<(&str, &str)>) -> Self;
+
+    fn origin(&self) -> Option<(&str, &str)>;
 }
 
 impl Tags for Field {
@@ -66,5 +85,29 @@ impl Tags for Field {
 
     fn sql_type(&self) -> Option<SqlType> {
         self.meaning().or_else(|| SqlType::holding(self.data_type()))
+    }
+
+    fn with_default(mut self, text: Option<&str>) -> Self {
+        match text {
+            Some(text) => drop(self.metadata_mut().insert(DEFAULT, text)),
+            None => drop(self.metadata_mut().remove(DEFAULT)),
+        }
+        self
+    }
+
+    fn default_text(&self) -> Option<&str> {
+        self.metadata().get(DEFAULT).map(String::as_str)
+    }
+
+    fn with_origin(mut self, origin: Option<(&str, &str)>) -> Self {
+        match origin {
+            Some((step, column)) => drop(self.metadata_mut().insert(ORIGIN, format!("{step}/{column}"))),
+            None => drop(self.metadata_mut().remove(ORIGIN)),
+        }
+        self
+    }
+
+    fn origin(&self) -> Option<(&str, &str)> {
+        self.metadata().get(ORIGIN)?.split_once('/')
     }
 }

@@ -9,5 +9,5 @@ mod segment;
 mod store;
 
 pub use manifest::{Contents, Manifest, SegmentInfo};
-pub use segment::{LARGEST_SEGMENT, Segment, encode};
-pub use store::{WorkStore, WorkTables, scan};
+pub use segment::{LARGEST_SEGMENT, Segment, decode, encode};
+pub use store::{Shelf, TableId, WorkStore, WorkTables, scan};

@@ -15,6 +15,8 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     pub contents: Contents,
+    /// Bad rows that this step and the ones before it kept out of the table.
+    pub rejected: u64,
     /// An Arrow IPC stream without batches. The store keeps it without reading it.
     #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub schema: Vec<u8>,
@@ -29,6 +31,8 @@ pub struct Manifest {
 #[serde(rename_all = "snake_case")]
 pub enum Contents {
     Full,
+    /// What is new since a cursor's position.
+    Delta,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +58,7 @@ impl Manifest {
     pub fn full(schema: &Schema, key: Vec<String>) -> Result<Self> {
         let schema = StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner);
         let schema = schema.or_fault(Code::Unsupported, "store the table's columns")?;
-        Ok(Self { contents: Contents::Full, schema, key, rows: 0, segments: Vec::new() })
+        Ok(Self { contents: Contents::Full, rejected: 0, schema, key, rows: 0, segments: Vec::new() })
     }
 
     pub fn arrow_schema(&self) -> Result<SchemaRef> {

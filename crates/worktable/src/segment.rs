@@ -149,7 +149,7 @@ fn properties(schema: &SchemaRef) -> WriterProperties {
 }
 
 /// Reads the `columns` of `schema`, which are in ascending order, and checks each segment's row count.
-pub(crate) fn decode(
+pub fn decode(
     schema: SchemaRef,
     columns: Vec<usize>,
     batch_rows: usize,

@@ -1,4 +1,5 @@
-//! Where work tables are kept: `RUN/TASK.ATTEMPT/` holds the segments and `manifest.json`.
+//! Where work tables are kept: `RUN/TASK.ATTEMPT/` holds the segments and `manifest.json`, for
+//! rejects below `_rejects/` and for marks below `_marks/`.
 
 use std::sync::Arc;
 
@@ -13,21 +14,71 @@ use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking,
 use crate::segment::decode;
 use crate::{Manifest, Segment, SegmentInfo};
 
+/// The tables that one attempt can write. Each kind is kept for a time of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shelf {
+    Rows,
+    Rejects,
+    /// What a cursor needs to tell the rows that it has read from new ones.
+    Marks,
+}
+
+/// Written as its lease, followed by `/rejects` or `/marks` if it is on one of those shelves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableId {
+    pub lease: Lease,
+    pub shelf: Shelf,
+}
+
+impl Shelf {
+    pub fn of(self, lease: &Lease) -> TableId {
+        TableId { lease: lease.clone(), shelf: self }
+    }
+
+    fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Rows => None,
+            Self::Rejects => Some("rejects"),
+            Self::Marks => Some("marks"),
+        }
+    }
+
+    fn folder(self) -> Path {
+        self.name().map(|name| format!("_{name}")).into_iter().collect()
+    }
+}
+
+impl std::fmt::Display for TableId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.lease)?;
+        self.shelf.name().map_or(Ok(()), |name| write!(f, "/{name}"))
+    }
+}
+
+impl std::str::FromStr for TableId {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let on = |shelf: Shelf| Some((text.strip_suffix(shelf.name()?)?.strip_suffix('/')?, shelf));
+        let (lease, shelf) = on(Shelf::Rejects).or_else(|| on(Shelf::Marks)).unwrap_or((text, Shelf::Rows));
+        Ok(Self { lease: lease.parse()?, shelf })
+    }
+}
+
 /// Work tables as a step sees them, in the store itself or across a link. Every call may be repeated.
-/// A work table is named by the lease under which it is written.
 #[async_trait]
 pub trait WorkTables: Send + Sync {
     /// Returns once the segment is durable.
-    async fn put(&self, table: &Lease, segment: &Segment) -> Result<()>;
-    async fn seal(&self, table: &Lease, manifest: &Manifest) -> Result<()>;
-    async fn manifest(&self, table: &Lease) -> Result<Manifest>;
-    async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment>;
+    async fn put(&self, table: &TableId, segment: &Segment) -> Result<()>;
+    async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()>;
+    async fn manifest(&self, table: &TableId) -> Result<Manifest>;
+    async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment>;
 }
 
 /// Reads `columns`, in ascending order, of a sealed work table, at most `batch_rows` at a time.
 pub fn scan(
     tables: Arc<dyn WorkTables>,
-    table: Lease,
+    table: TableId,
     manifest: &Manifest,
     columns: Vec<usize>,
     batch_rows: usize,
@@ -58,16 +109,17 @@ impl WorkStore {
         Ok(Self(Arc::new(store.with_fsync(true).with_automatic_cleanup(true))))
     }
 
-    /// The runs that have anything in the store.
-    pub async fn runs(&self) -> Result<Vec<RunId>> {
-        let folders = self.0.list_with_delimiter(None).await.map_err(failed)?.common_prefixes;
+    /// The runs that have anything on a shelf.
+    pub async fn runs(&self, shelf: Shelf) -> Result<Vec<RunId>> {
+        let folders =
+            self.0.list_with_delimiter(Some(&shelf.folder())).await.map_err(failed)?.common_prefixes;
         Ok(folders.iter().filter_map(|folder| folder.filename()?.parse().ok()).collect())
     }
 
-    /// Removes all of a run's work tables, sealed or not.
-    pub async fn remove(&self, run: &RunId) -> Result<()> {
+    /// Removes all of a run's tables from a shelf, sealed or not.
+    pub async fn remove(&self, shelf: Shelf, run: &RunId) -> Result<()> {
         let objects: Vec<_> =
-            self.0.list(Some(&Path::from(run.as_str()))).try_collect().await.map_err(failed)?;
+            self.0.list(Some(&shelf.folder().join(run.as_str()))).try_collect().await.map_err(failed)?;
         for object in objects {
             match self.0.delete(&object.location).await {
                 Ok(()) | Err(Error::NotFound { .. }) => {}
@@ -82,16 +134,17 @@ impl WorkStore {
     }
 }
 
-fn path(table: &Lease, file: &str) -> Path {
-    Path::from_iter([table.run.as_str(), &format!("{}.{}", table.task, table.attempt), file])
+fn path(table: &TableId, file: &str) -> Path {
+    let Lease { run, task, attempt } = &table.lease;
+    table.shelf.folder().join(run.as_str()).join(format!("{task}.{attempt}")).join(file)
 }
 
-fn manifest_path(table: &Lease) -> Path {
+fn manifest_path(table: &TableId) -> Path {
     path(table, "manifest.json")
 }
 
 /// The hash is part of the name, so no upload can change a segment that a manifest lists.
-fn segment_path(table: &Lease, info: SegmentInfo) -> Path {
+fn segment_path(table: &TableId, info: SegmentInfo) -> Path {
     path(table, &format!("{:06}-{}.parquet", info.index, blake3::Hash::from(info.hash)))
 }
 
@@ -106,7 +159,7 @@ fn failed(error: Error) -> Fault {
 
 #[async_trait]
 impl WorkTables for WorkStore {
-    async fn put(&self, table: &Lease, segment: &Segment) -> Result<()> {
+    async fn put(&self, table: &TableId, segment: &Segment) -> Result<()> {
         self.0
             .put(&segment_path(table, segment.info()), segment.bytes().clone().into())
             .await
@@ -114,7 +167,7 @@ impl WorkTables for WorkStore {
         Ok(())
     }
 
-    async fn seal(&self, table: &Lease, manifest: &Manifest) -> Result<()> {
+    async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
         manifest.check()?;
         for info in &manifest.segments {
             match self.0.head(&segment_path(table, *info)).await {
@@ -136,11 +189,11 @@ impl WorkTables for WorkStore {
         }
     }
 
-    async fn manifest(&self, table: &Lease) -> Result<Manifest> {
+    async fn manifest(&self, table: &TableId) -> Result<Manifest> {
         Manifest::from_json(&self.read(&manifest_path(table)).await?)
     }
 
-    async fn get(&self, table: &Lease, info: SegmentInfo) -> Result<Segment> {
+    async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
         let bytes = self.read(&segment_path(table, info)).await?;
         blocking(move || Segment::verified(info, bytes)).await
     }
@@ -157,7 +210,7 @@ mod tests {
     struct Written {
         folder: tempfile::TempDir,
         store: WorkStore,
-        table: Lease,
+        table: TableId,
         batch: RecordBatch,
         segment: Segment,
         manifest: Manifest,

@@ -1,4 +1,4 @@
-//! Seeded sequences of loads, on every database, against plain models in memory.
+//! Seeded sequences of loads, on every kind of target, against plain models in memory.
 
 use std::collections::BTreeMap;
 
@@ -6,38 +6,33 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
-use crate::lab::{Lab, Ran};
+use crate::lab::{DATABASES, Kind, TARGETS, Targets};
 
 type Key = (u32, &'static str);
 type Cell = Option<&'static str>;
 /// Inserted, updated, deleted, unchanged, unmatched and skipped.
 type Counts = [u64; 6];
 
-/// The same table `t` in PostgreSQL and in SQLite.
-struct Twins(Lab);
-
-impl Twins {
-    fn new() -> Self {
-        let lab = Lab::new();
-        lab.declare("lite: { url: 'sqlite://out.db', writable: true }");
-        Self(lab)
-    }
-
+impl Targets {
+    /// Loads `t` in every target, and checks their counts.
     #[track_caller]
-    fn load(&self, csv: &str, types: &str, keys: &str, expected: Counts) {
-        self.0.write("files/in.csv", csv);
-        let load = |to| {
-            format!("- {{ load: {to}, to: {to}, table: t, key: [shop, zone], allow_empty: true, {keys} }}")
+    fn load_all(&self, csv: &str, types: &str, keys: &str, expected: Counts) {
+        self.lab.write("files/in.csv", csv);
+        let load = |kind: Kind| {
+            format!(
+                "\n- {{ load: {}, {}, key: [shop, zone], allow_empty: true, {keys} }}",
+                kind.name(),
+                kind.to("t")
+            )
         };
-        let ran: Ran = self
-            .0
+        let ran = self
+            .lab
             .run(&format!(
-                "- {{ transfer: read, from: files, files: in.csv, types: {{ {types} }} }}\n{}\n{}",
-                load("target"),
-                load("lite")
+                "- {{ transfer: read, from: files, files: in.csv, types: {{ {types} }} }}{}",
+                TARGETS.map(load).concat()
             ))
             .succeeded();
-        for step in ["target", "lite"].map(|name| ran.step(name)) {
+        for step in TARGETS.map(|kind| ran.step(&kind.name())) {
             let count = |name: &str| step[name].as_u64().unwrap();
             assert_eq!(
                 ["inserted", "updated", "deleted", "unchanged", "unmatched", "skipped"].map(count),
@@ -49,30 +44,16 @@ impl Twins {
     }
 
     #[track_caller]
-    fn assert_rows(&self, columns: &[&str], mut expected: Vec<String>) {
-        let cells: Vec<_> = columns
-            .iter()
-            .map(|column| format!("coalesce('<' || CAST({column} AS text) || '>', '-')"))
-            .collect();
-        let (query, lite) = (format!("SELECT {} FROM t", cells.join(" || ")), self.0.sqlite("out.db"));
-        let in_sqlite = lite
-            .prepare(&query)
-            .unwrap()
-            .query_map([], |row| row.get(0))
-            .unwrap()
-            .map(Result::unwrap)
-            .collect();
+    fn assert_all(&self, columns: &str, mut expected: Vec<String>) {
         expected.sort();
-        for mut found in [self.0.target.sql(&query).lines().map(String::from).collect::<Vec<_>>(), in_sqlite]
-        {
-            found.sort();
-            assert_eq!(found, expected);
+        for kind in TARGETS {
+            assert_eq!(self.rows(kind, "t", columns), expected, "{kind:?}");
         }
     }
 }
 
 fn shown(cell: Option<impl std::fmt::Display>) -> String {
-    cell.map_or("-".into(), |value| format!("<{value}>"))
+    cell.map_or("-".into(), |value| value.to_string())
 }
 
 fn in_csv(cell: Cell) -> String {
@@ -94,11 +75,11 @@ fn keys(random: &mut StdRng, shops: u32) -> Vec<Key> {
 #[test]
 fn any_sequence_of_loads_ends_as_the_model_does_with_or_without_an_index() {
     for (seed, primary_key) in [(1, ", PRIMARY KEY (shop, zone)"), (2, "")] {
-        let (twins, mut random, mut model) =
-            (Twins::new(), StdRng::seed_from_u64(seed), BTreeMap::<Key, [Cell; 2]>::new());
-        let create = format!("CREATE TABLE t (shop int, zone text, a text, b text{primary_key})");
-        twins.0.target.sql(&create);
-        twins.0.sqlite("out.db").execute_batch(&create).unwrap();
+        let (targets, mut random, mut model) =
+            (Targets::new(), StdRng::seed_from_u64(seed), BTreeMap::<Key, [Cell; 2]>::new());
+        let create = format!("CREATE TABLE t (shop int, zone varchar(9), a text, b text{primary_key})");
+        DATABASES.into_iter().for_each(|kind| targets.execute(kind, &create));
+        targets.load_all("shop,zone,a,b\n", "shop: int", "type: insert", Counts::default());
         let mut kinds = ["upsert", "update", "delete", "insert", "replace"].repeat(3);
         kinds.shuffle(&mut random);
         for (round, kind) in kinds.into_iter().enumerate() {
@@ -141,7 +122,7 @@ fn any_sequence_of_loads_ends_as_the_model_does_with_or_without_an_index() {
             }
             lines.shuffle(&mut random);
             let rest = if is_keyed { "latest_by: seen" } else { "drift: ignore" };
-            twins.load(
+            targets.load_all(
                 &format!("shop,zone,a,b,seen\n{}", lines.concat()),
                 "shop: int, seen: int",
                 &format!("type: {kind}, {rest}"),
@@ -149,8 +130,8 @@ fn any_sequence_of_loads_ends_as_the_model_does_with_or_without_an_index() {
             );
             let expected = model
                 .iter()
-                .map(|((shop, zone), [a, b])| format!("<{shop}><{zone}>{}{}", shown(*a), shown(*b)));
-            twins.assert_rows(&["shop", "zone", "a", "b"], expected.collect());
+                .map(|((shop, zone), [a, b])| format!("{shop}|{zone}|{}|{}", shown(*a), shown(*b)));
+            targets.assert_all("shop zone a b", expected.collect());
         }
     }
 }
@@ -167,8 +148,8 @@ struct Version {
 #[test]
 fn any_sequence_of_snapshots_builds_the_history_that_the_model_does() {
     for seed in [3, 4] {
-        let (twins, mut random, mut model) =
-            (Twins::new(), StdRng::seed_from_u64(seed), BTreeMap::<Key, Vec<Version>>::new());
+        let (targets, mut random, mut model) =
+            (Targets::new(), StdRng::seed_from_u64(seed), BTreeMap::<Key, Vec<Version>>::new());
         for day in 1..=10 {
             let (keys, closes) =
                 (keys(&mut random, if day == 8 && seed == 3 { 6500 } else { 8 }), random.random_bool(0.5));
@@ -203,7 +184,7 @@ fn any_sequence_of_snapshots_builds_the_history_that_the_model_does() {
             let scd = format!(
                 "overwrite: [one], previous: {{ three: before }}, effective: day, version: n, surrogate_key: sk, close_missing: {closes}"
             );
-            twins.load(
+            targets.load_all(
                 &csv,
                 "shop: int",
                 &format!("type: scd, columns: {{ day: null }}, scd: {{ {scd} }}"),
@@ -212,28 +193,19 @@ fn any_sequence_of_snapshots_builds_the_history_that_the_model_does() {
             let date = |day: u32| format!("2025-01-{day:02}");
             let expected = model.iter().flat_map(|((shop, zone), history)| {
                 (1..).zip(history).map(move |(n, Version { cells, previous, from, to })| {
-                    let (cells, flag) = (cells.map(shown).concat(), u8::from(to.is_none()));
+                    let (cells, flag) = (cells.map(shown).join("|"), u8::from(to.is_none()));
                     format!(
-                        "<{shop}><{zone}><{n}>{cells}{}<{}>{}<{flag}>",
+                        "{shop}|{zone}|{n}|{cells}|{}|{}|{}|{flag}",
                         shown(*previous),
                         date(*from),
                         shown(to.map(date))
                     )
                 })
             });
-            let columns = [
-                "shop",
-                "zone",
-                "n",
-                "one",
-                "two",
-                "three",
-                "\"before\"",
-                "valid_from",
-                "valid_to",
-                "CAST(is_current AS int)",
-            ];
-            twins.assert_rows(&columns, expected.collect());
+            targets.assert_all(
+                "shop zone n one two three before valid_from valid_to is_current",
+                expected.collect(),
+            );
         }
     }
 }

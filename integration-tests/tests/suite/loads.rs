@@ -1,4 +1,4 @@
-//! `insert` and `replace` on databases.
+//! Loads that meet what only PostgreSQL and SQLite have, and the star example.
 
 use crate::lab::Lab;
 
@@ -108,36 +108,6 @@ fn loads_side_by_side_share_one_new_table_and_a_rebuilt_target_is_loaded_again()
             assert_eq!(sql("", "SELECT CAST(count(*) AS text) FROM t"), "12");
             sql("DROP TABLE t; DROP TABLE _rowferry_loads", "SELECT ''");
         }
-    });
-}
-
-#[test]
-fn a_null_key_or_a_repeated_one_stops_a_keyed_load_and_nothing_is_lost() {
-    on_each_database(|lab, sql| {
-        let show = "SELECT string_agg(id || v, ' ' ORDER BY id) FROM t";
-        sql("CREATE TABLE t (id int, v text); INSERT INTO t VALUES (9, 'old')", show);
-        let far_apart: String = (10..9000).map(|id| format!("{id},x,1\n")).collect();
-        for (rows, keys, words) in [
-            ("1,a,1\n,b,1\n".into(), "type: upsert, key: [id]", &["column `id`", "row 2", "NULL"][..]),
-            (
-                format!("9,first,1\n{far_apart}9,second,2\n"),
-                "type: upsert, key: [id]",
-                &["rows 1 and 8992", "same key (id)", "`latest_by`"],
-            ),
-            (
-                "9,first,1\n9,second,1\n".into(),
-                "type: update, key: [id], latest_by: seen",
-                &["rows 1 and 2", "the same `seen`"],
-            ),
-            ("9,a,1\n".into(), "type: delete", &["primary key", "`key`"]),
-            ("9,a,1\n".into(), "type: update, key: [idd]", &["did you mean `id`?"]),
-            ("9,a,1\n".into(), "type: scd, key: [id]", &["no column `valid_from`"]),
-            ("9,a,1\n".into(), "type: update, table: other", &["does not exist"]),
-        ] {
-            lab.write("files/in.csv", format!("id,v,seen\n{rows}"));
-            lab.run(&format!("{READ}\n- {{ load: t, to: db, drift: ignore, {keys} }}")).failed(1, words);
-        }
-        assert_eq!(sql("", show), "9old");
     });
 }
 

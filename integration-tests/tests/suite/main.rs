@@ -9,6 +9,7 @@
 )]
 
 mod commands;
+mod cursors;
 mod exactly_once;
 mod failures;
 mod files;
@@ -17,7 +18,11 @@ mod load_model;
 mod loads;
 mod main_job;
 mod maps;
+mod mysql;
 mod permissions;
+mod plans;
 mod protocol;
+mod rejects;
+mod targets;
 mod tls;
 mod values;

@@ -202,9 +202,10 @@ fn an_empty_table_arrives_with_its_columns() {
         ["id", "name", "price"]
     );
     assert_eq!(lab.read("files/t.csv"), "id,name,price\n");
+    let parquet = read_file(&lab.path("files/t.parquet"));
     assert_eq!(
-        read_file(&lab.path("files/t.parquet")),
-        json!({ "rows": [], "columns": { "id": "int32", "name": "string", "price": "decimal128(7, 3)" } })
+        [&parquet["rows"], &parquet["columns"]],
+        [&json!([]), &json!({ "id": "int32", "name": "string", "price": "decimal128(7, 3)" })]
     );
     let avro = read_file(&lab.path("files/t.avro"));
     assert_eq!((&avro["rows"], &avro["columns"]["name"]), (&json!([]), &json!("string")));

@@ -56,7 +56,7 @@ impl Impostor {
     /// Announces [`BYTES`], and sends `bytes`.
     async fn put(&mut self, lease: &str, bytes: &'static [u8]) -> Code {
         let upload =
-            v1::PutSegmentRequest { lease: lease.into(), segment: Some(segment()), chunk: bytes.into() };
+            v1::PutSegmentRequest { work_table: lease.into(), segment: Some(segment()), chunk: bytes.into() };
         code(self.segments.put_segment(stream::iter([upload])).await)
     }
 
@@ -67,7 +67,7 @@ impl Impostor {
             segments: vec![segment()],
             ..Default::default()
         };
-        code(self.segments.seal(v1::SealRequest { lease: lease.into(), manifest: Some(manifest) }).await)
+        code(self.segments.seal(v1::SealRequest { work_table: lease.into(), manifest: Some(manifest) }).await)
     }
 
     async fn read(&mut self, lease: &str, table: &str) -> Code {
@@ -123,7 +123,7 @@ async fn a_stream_that_merely_ends_stores_nothing_and_an_unsealed_success_is_a_f
         lease: lease.clone(),
         phase: v1::LeasePhase::Succeeded.into(),
         counts,
-        error: None,
+        ..Default::default()
     };
     ship.say.send(session_request::Message::Report(v1::Report { leases: vec![claim] })).await.unwrap();
     lab.watch(&run).failed(1, &["not sealed"]);

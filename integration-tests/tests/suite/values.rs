@@ -79,7 +79,7 @@ fn other_postgres_types_keep_their_values_and_their_declared_types() {
 }
 
 #[test]
-fn a_value_that_arrow_would_disguise_is_refused_and_can_travel_as_text() {
+fn a_value_that_arrow_would_disguise_reaches_only_postgres_or_travels_as_text() {
     let lab = Lab::new();
     for (index, (kind, value)) in
         [("numeric(8,2)", "NaN"), ("date", "infinity"), ("timestamptz", "-infinity"), ("time", "24:00:00")]
@@ -94,6 +94,11 @@ fn a_value_that_arrow_would_disguise_is_refused_and_can_travel_as_text() {
         lab.cli(&copy).failed(1, &["column `v`", "row 2", "--types"]);
         lab.cli(&[&copy[..], &["--types", "v=text"]].concat()).succeeded();
         assert_eq!(lab.read("out.csv"), format!("v\n\n{value}\n"));
+
+        // An array makes the load send text, and not the binary form.
+        lab.source.sql(&format!("CREATE TABLE spelled{index} AS SELECT v, ARRAY[v] FROM t{index}"));
+        copy_between_databases(&lab, &table);
+        copy_between_databases(&lab, &format!("spelled{index}"));
     }
 }
 

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 use globset::{GlobBuilder, GlobMatcher};
@@ -34,6 +35,19 @@ impl From<Metadata> for Stamp {
             size: metadata.len(),
             modified: (metadata.mtime(), metadata.mtime_nsec()),
         }
+    }
+}
+
+impl Stamp {
+    /// Stands for this version of the file at `path`. A copy that keeps its time is the same version.
+    pub(super) fn mark(&self, path: &Path) -> u128 {
+        let version = format!("{} {:?} ", self.size, self.modified);
+        rowferry_types::fingerprint([version.as_bytes(), path.as_os_str().as_encoded_bytes()])
+    }
+
+    pub(super) fn age(&self) -> Duration {
+        let changed = UNIX_EPOCH + Duration::from_secs(self.modified.0.try_into().unwrap_or(0));
+        changed.elapsed().unwrap_or_default()
     }
 }
 

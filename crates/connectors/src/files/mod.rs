@@ -8,12 +8,15 @@ mod read;
 mod target;
 
 use std::fs::File;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+pub use avro::avro_columns;
 pub(crate) use folder::Folder;
 use rowferry_job::{Format, Options};
-use rowferry_types::{Fault, Result};
+use rowferry_types::{Fault, Result, Sieve};
+pub(crate) use target::Storing;
 pub use target::{Draft, FileTarget};
 
 /// Where Avro and Parquet files keep their ledger, in their own metadata.
@@ -38,30 +41,44 @@ trait Codec: Send + Sync {
     fn schema(&self, files: EachFile<'_>, alive: &dyn Fn() -> Result<()>) -> Result<Schema>;
 
     /// Reads `columns`, ascending, of a file. The caller converts them to the types of `schema`.
-    fn read(&self, file: File, schema: &Schema, columns: &[usize], emit: Emit<'_>) -> Result<()>;
+    /// A record that cannot be read goes to `sieve`.
+    fn read(
+        &self,
+        file: File,
+        schema: &Schema,
+        columns: &[usize],
+        sieve: &Sieve,
+        emit: Emit<'_>,
+    ) -> Result<()>;
 
     fn summary(&self, file: File) -> Result<Summary>;
 
     /// The type in which a new file stores `field`.
     fn stored_type(&self, field: &Field) -> Result<DataType>;
 
-    /// Writes the rows of `earlier`, if given, and then `batches`.
-    fn write(
-        &self,
-        out: File,
-        earlier: Option<File>,
-        schema: &SchemaRef,
-        ledger: &str,
-        batches: Batches<'_>,
-    ) -> Result<()>;
+    fn write(&self, out: File, version: Version<'_>) -> Result<()>;
 }
 
-fn codec(format: Format, options: Options) -> Result<Box<dyn Codec>> {
+/// A file's next version.
+struct Version<'a> {
+    /// The present version, if the next one builds on it.
+    earlier: Option<File>,
+    /// Whether its rows come first, or only its form is kept.
+    appends: bool,
+    schema: &'a SchemaRef,
+    /// The job's own Avro schema, for a new file.
+    declared: Option<&'a str>,
+    /// Its answer is final only once `batches` has ended.
+    ledger: &'a dyn Fn() -> Result<String>,
+    batches: Batches<'a>,
+}
+
+fn codec(format: Format, options: Options) -> Result<Arc<dyn Codec>> {
     Ok(match format {
-        Format::Avro => Box::new(avro::Avro::new(&options)),
-        Format::Parquet => Box::new(parquet::Parquet::new(&options)),
-        Format::Csv => Box::new(csv::Csv::new(&options, b',')?),
-        Format::Tsv => Box::new(csv::Csv::new(&options, b'\t')?),
+        Format::Avro => Arc::new(avro::Avro::new(&options)),
+        Format::Parquet => Arc::new(parquet::Parquet::new(&options)),
+        Format::Csv => Arc::new(csv::Csv::new(&options, b',')?),
+        Format::Tsv => Arc::new(csv::Csv::new(&options, b'\t')?),
     })
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::datatypes::{
-    DataType, Field, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
+    DataType, Field, Schema, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
 };
 use parquet::arrow::arrow_reader::{
     ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
@@ -15,10 +15,10 @@ use parquet::basic::{Compression, GzipLevel, Type, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use rowferry_job::Options;
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, SqlType, Tags, fault};
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, Sieve, SqlType, Tags, fault};
 
 use super::read::{plain_field, read_as};
-use super::{Batches, Codec, EachFile, Emit, LEDGER_KEY, Summary, shared_schema, unreadable};
+use super::{Codec, EachFile, Emit, LEDGER_KEY, Summary, Version, shared_schema, unreadable};
 
 /// The writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 32 << 20;
@@ -115,7 +115,7 @@ impl Codec for Parquet {
         shared_schema(files, |file| schema_of(&file))
     }
 
-    fn read(&self, file: File, schema: &Schema, columns: &[usize], emit: Emit<'_>) -> Result<()> {
+    fn read(&self, file: File, schema: &Schema, columns: &[usize], _: &Sieve, emit: Emit<'_>) -> Result<()> {
         // The file's own fields, with the units that were chosen for its timestamps.
         let own = open(&file, None)?;
         let typed = own
@@ -147,29 +147,20 @@ impl Codec for Parquet {
         Ok(field.meaning().map_or_else(|| field.data_type().clone(), SqlType::data_type))
     }
 
-    fn write(
-        &self,
-        out: File,
-        earlier: Option<File>,
-        schema: &SchemaRef,
-        ledger: &str,
-        batches: Batches<'_>,
-    ) -> Result<()> {
+    fn write(&self, out: File, version: Version<'_>) -> Result<()> {
+        let Version { earlier, appends, schema, ledger, batches, .. } = version;
         let properties = WriterProperties::builder()
             .set_compression(self.compression)
-            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
-            .set_key_value_metadata(Some(vec![KeyValue::new(LEDGER_KEY.into(), ledger.to_owned())]));
+            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
         let mut writer =
             ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build())).map_err(unwritable)?;
-        if let Some(earlier) = earlier {
-            let (stored, all) = (schema_of(&earlier)?, Vec::from_iter(0..schema.fields().len()));
-            read_as(self, earlier, &stored, &all, schema, &mut |batch| {
-                writer.write(&batch).map_err(unwritable)
-            })?;
+        if let Some(earlier) = earlier.filter(|_| appends) {
+            read_as(self, earlier, schema, &mut |batch| writer.write(&batch).map_err(unwritable))?;
         }
         for batch in batches {
             writer.write(&batch?).map_err(unwritable)?;
         }
+        writer.append_key_value_metadata(KeyValue::new(LEDGER_KEY.into(), ledger()?));
         writer.close().map(drop).map_err(unwritable)
     }
 }

@@ -8,35 +8,46 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use rowferry_job::{Format, Origin, Transfer};
+use rowferry_job::{Format, Origin};
 use rowferry_types::{
-    Code, OrFault, Result, Rows, SqlType, Tags, batch_of, check_distinct, convert, describe, fault,
+    Code, OrFault, Result, Rows, Sieve, SqlType, Tags, batch_of, check_distinct, convert, describe, fault,
     plain_type, produce, to_plain,
 };
 
 use super::folder::Stamp;
-use super::{Codec, Emit, Folder, codec};
-use crate::source::{Reading, SET_TYPES, Source, wanted};
+use super::{Codec, Emit, Folder, codec, unreadable};
+use crate::source::{Reading, Request, SET_TYPES, Source, wanted};
 
 struct Files {
     folder: Folder,
     paths: Vec<(PathBuf, Stamp)>,
-    codec: Box<dyn Codec>,
+    codec: Arc<dyn Codec>,
 }
 
 #[async_trait]
 impl Source for Folder {
-    async fn read(self: Box<Self>, transfer: &Transfer) -> Result<Reading> {
+    async fn read(self: Box<Self>, request: &Request) -> Result<Reading> {
+        let transfer = &request.transfer;
         let (Origin::Files(pattern) | Origin::Table(pattern) | Origin::Query(pattern)) =
             transfer.origin.clone();
         let format = Format::choose(transfer.format, &pattern)?;
         let codec = codec(format, transfer.options.over(&self.connection.options, format)?)?;
+        let (known, min_age) = (Arc::clone(&request.known_files), transfer.min_age);
         let mut surveyed = produce(move |outlet| {
-            let files = Files { paths: self.matching(&pattern)?, folder: *self, codec };
+            let mut paths = self.matching(&pattern)?;
+            let last = paths.last().cloned();
+            paths.retain(|(_, stamp)| stamp.age() >= min_age);
+            let marks: Vec<u128> = paths.iter().map(|(path, stamp)| stamp.mark(path)).collect();
+            paths.retain(|(path, stamp)| !known.contains(&stamp.mark(path)));
+            // With nothing to read, the columns still have to come from somewhere.
+            let is_idle = paths.is_empty();
+            let mut files =
+                Files { paths: if is_idle { Vec::from_iter(last) } else { paths }, folder: *self, codec };
             let schema = files.codec.schema(&|visit| files.each(visit), &|| outlet.check())?;
-            outlet.send((files, schema))
+            files.paths.retain(|_| !is_idle);
+            outlet.send((files, schema, marks))
         });
-        let (files, stored) =
+        let (files, stored, marks) =
             surveyed.try_next().await?.ok_or_else(|| fault!(Internal, "the files were not surveyed"))?;
 
         let columns = wanted(
@@ -44,9 +55,8 @@ impl Source for Folder {
             transfer,
             transfer.filter.as_ref(),
         )?;
-        let is_text = matches!(format, Format::Csv | Format::Tsv);
         let field = |field: &Field| match transfer.types.contains_key(field.name()) {
-            true if is_text => Ok(Field::new(field.name(), DataType::Utf8, true)),
+            true if format.is_text() => Ok(Field::new(field.name(), DataType::Utf8, true)),
             _ => plain_field(field),
         };
         let schema = Arc::new(Schema::new(
@@ -54,15 +64,21 @@ impl Source for Folder {
         ));
         check_distinct(&schema)?;
 
-        let output = Arc::clone(&schema);
+        let (output, sieves) = (Arc::clone(&schema), [request.rejects.sieve(), request.rejects.sieve()]);
         let batches = produce(move |outlet| {
+            let mut before = 0;
             files.each(&mut |file| {
-                read_as(files.codec.as_ref(), file, &stored, &columns, &output, &mut |batch| {
-                    outlet.send(batch)
+                let first = before;
+                files.codec.read(file, &stored, &columns, &sieves[0], &mut |batch| {
+                    sieves[1].sift(&batch, before, &mut |part, before| {
+                        outlet.send(typed(part, &output, before - first)?)
+                    })?;
+                    before += batch.num_rows() as u64;
+                    Ok(())
                 })
             })
         });
-        Ok(Reading { rows: Rows { schema, key: Vec::new(), batches }, filtered: false, expected: 0 })
+        Ok(Reading { files: marks, ..Reading::unfiltered(Rows { schema, key: Vec::new(), batches }) })
     }
 }
 
@@ -84,29 +100,31 @@ impl Files {
     }
 }
 
-/// Reads `columns` of a file whose own schema is `stored`, as the types of `output`.
-pub(super) fn read_as(
-    codec: &dyn Codec,
-    file: File,
-    stored: &Schema,
-    columns: &[usize],
-    output: &SchemaRef,
-    emit: Emit<'_>,
-) -> Result<()> {
-    let mut before = 0;
-    codec.read(file, stored, columns, &mut |batch: RecordBatch| {
-        let typed = |(column, field): (_, &Arc<Field>)| {
-            to_plain(column)
-                .and_then(|plain| convert(&plain, field.data_type()))
-                .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, SET_TYPES))
-        };
-        let typed = batch.columns().iter().zip(output.fields()).map(typed).collect::<Result<_>>()?;
-        before += batch.num_rows() as u64;
-        emit(
-            batch_of(output, typed, batch.num_rows())
-                .or_fault(Code::BadFile, "read the file as its schema describes it")?,
-        )
-    })
+/// Reads all of a file as the types of `output`.
+pub(super) fn read_as(codec: &dyn Codec, file: File, output: &SchemaRef, emit: Emit<'_>) -> Result<()> {
+    let again = || file.try_clone().map_err(unreadable);
+    let (stored, mut before) = (codec.schema(&|visit| visit(again()?), &|| Ok(()))?, 0);
+    codec.read(
+        again()?,
+        &stored,
+        &Vec::from_iter(0..output.fields().len()),
+        &Sieve::default(),
+        &mut |batch| {
+            before += batch.num_rows() as u64;
+            emit(typed(&batch, output, before - batch.num_rows() as u64)?)
+        },
+    )
+}
+
+fn typed(batch: &RecordBatch, output: &SchemaRef, before: u64) -> Result<RecordBatch> {
+    let typed = |(column, field): (_, &Arc<Field>)| {
+        to_plain(column)
+            .and_then(|plain| convert(&plain, field.data_type()))
+            .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, SET_TYPES))
+    };
+    let typed = batch.columns().iter().zip(output.fields()).map(typed).collect::<Result<_>>()?;
+    batch_of(output, typed, batch.num_rows())
+        .or_fault(Code::BadFile, "read the file as its schema describes it")
 }
 
 /// A file's column as a work table holds it.

@@ -10,9 +10,9 @@ use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, SchemaRef, Time64MicrosecondType, TimestampMicrosecondType,
 };
-use rowferry_types::{BATCH_BYTES, Fault, Misfit, Result, batch_of, describe, fault};
+use rowferry_types::{BATCH_BYTES, Fault, Misfit, Result, batch_of, describe, fault, rare};
 
-use super::{COPY_HEADER, COPY_TRAILER, EPOCH_DAYS, EPOCH_MICROS, MICROS_A_DAY, numeric};
+use super::{COPY_HEADER, COPY_TRAILER, EPOCH_DAYS, EPOCH_MICROS, numeric};
 use crate::source::SET_TYPES;
 
 /// Few enough that the rows stay in the processor's cache while each column passes over them.
@@ -93,37 +93,24 @@ impl Decoder {
 
 /// Takes the next field off the front of every row.
 fn column(rows: &mut [&[u8]], data_type: &DataType) -> Result<ArrayRef, Misfit> {
-    const INFINITE: &str = "the value is infinite or out of range";
     match data_type {
-        DataType::Int16 => {
-            primitive::<Int16Type>(rows, data_type, MALFORMED, |v| fixed(v).map(i16::from_be_bytes))
-        }
-        DataType::Int32 => {
-            primitive::<Int32Type>(rows, data_type, MALFORMED, |v| fixed(v).map(i32::from_be_bytes))
-        }
-        DataType::Int64 => {
-            primitive::<Int64Type>(rows, data_type, MALFORMED, |v| fixed(v).map(i64::from_be_bytes))
-        }
-        DataType::Float32 => {
-            primitive::<Float32Type>(rows, data_type, MALFORMED, |v| fixed(v).map(f32::from_be_bytes))
-        }
-        DataType::Float64 => {
-            primitive::<Float64Type>(rows, data_type, MALFORMED, |v| fixed(v).map(f64::from_be_bytes))
-        }
-        DataType::Decimal128(_, scale) => {
-            primitive::<Decimal128Type>(rows, data_type, "the value is NaN", |v| numeric::decode(v, *scale))
-        }
-        // The largest and smallest values stand for infinity.
-        DataType::Date32 => primitive::<Date32Type>(rows, data_type, INFINITE, |v| {
-            fixed(v).map(i32::from_be_bytes).filter(|days| *days != i32::MIN)?.checked_add(EPOCH_DAYS)
+        DataType::Int16 => primitive::<Int16Type>(rows, data_type, |v| fixed(v).map(i16::from_be_bytes)),
+        DataType::Int32 => primitive::<Int32Type>(rows, data_type, |v| fixed(v).map(i32::from_be_bytes)),
+        DataType::Int64 => primitive::<Int64Type>(rows, data_type, |v| fixed(v).map(i64::from_be_bytes)),
+        DataType::Float32 => primitive::<Float32Type>(rows, data_type, |v| fixed(v).map(f32::from_be_bytes)),
+        DataType::Float64 => primitive::<Float64Type>(rows, data_type, |v| fixed(v).map(f64::from_be_bytes)),
+        DataType::Decimal128(precision, scale) => primitive::<Decimal128Type>(rows, data_type, |v| {
+            numeric::decode(v, *scale)
+                .or_else(|| (v.get(4..6)? == &numeric::NAN[4..6]).then(|| rare::not_a_number(*precision)))
         }),
-        DataType::Timestamp(..) => primitive::<TimestampMicrosecondType>(rows, data_type, INFINITE, |v| {
-            fixed(v).map(i64::from_be_bytes).filter(|micros| *micros != i64::MIN)?.checked_add(EPOCH_MICROS)
+        DataType::Date32 => primitive::<Date32Type>(rows, data_type, |v| {
+            Some(i32::from_be_bytes(fixed(v)?).wrapping_add(EPOCH_DAYS))
+        }),
+        DataType::Timestamp(..) => primitive::<TimestampMicrosecondType>(rows, data_type, |v| {
+            Some(i64::from_be_bytes(fixed(v)?).wrapping_add(EPOCH_MICROS))
         }),
         DataType::Time64(_) => {
-            primitive::<Time64MicrosecondType>(rows, data_type, "the value is the end of the day", |v| {
-                fixed(v).map(i64::from_be_bytes).filter(|micros| *micros < MICROS_A_DAY)
-            })
+            primitive::<Time64MicrosecondType>(rows, data_type, |v| fixed(v).map(i64::from_be_bytes))
         }
         DataType::Boolean => {
             let mut values = Vec::with_capacity(rows.len());
@@ -173,11 +160,10 @@ fn each_field(
 fn primitive<T: ArrowPrimitiveType>(
     rows: &mut [&[u8]],
     data_type: &DataType,
-    refusal: &str,
     read: impl Fn(&[u8]) -> Option<T::Native>,
 ) -> Result<ArrayRef, Misfit> {
     let mut values = Vec::with_capacity(rows.len());
-    let nulls = each_field(rows, refusal, |value| {
+    let nulls = each_field(rows, MALFORMED, |value| {
         values.push(value.map_or(Some(T::Native::default()), &read)?);
         Some(())
     })?;

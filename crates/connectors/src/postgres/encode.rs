@@ -1,15 +1,16 @@
 //! Arrow into a COPY stream: binary, or text for a table with a type that only the server can parse.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, RecordBatch, StringArray};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
-    Int64Type, Time64MicrosecondType, TimestampMicrosecondType,
+    Int64Type, Schema, Time64MicrosecondType, TimestampMicrosecondType,
 };
-use rowferry_types::{Misfit, Result, to_text};
+use chrono::{Datelike, NaiveDate};
+use rowferry_types::{Misfit, Result, rare, to_text, uuid};
 
-use super::{EPOCH_DAYS, EPOCH_MICROS, numeric};
+use super::{EPOCH_DAYS, EPOCH_MICROS, MICROS_A_DAY, numeric};
 use crate::TargetColumn;
 
 /// Rows to encode at a time, so that the output stays in the processor's cache while each column is written.
@@ -17,10 +18,13 @@ pub(super) const ROWS: usize = 1024;
 const FIX: &str = "correct the value in a map or at the source";
 const JSONB_VERSION: &[u8] = &[1];
 
-/// Whether values of `data_type` have a binary form for this column.
-pub(super) fn has_binary_form(column: &TargetColumn, data_type: &DataType) -> bool {
+/// Whether every column's values have a binary form.
+pub(super) fn is_binary(columns: &[TargetColumn], schema: &Schema) -> bool {
     const TEXT_LIKE: [&str; 8] = ["text", "varchar", "bpchar", "name", "enum", "json", "jsonb", "uuid"];
-    data_type != &DataType::Utf8 || TEXT_LIKE.contains(&column.base_type.as_str())
+    let mut pairs = columns.iter().zip(schema.fields());
+    pairs.all(|(column, field)| {
+        field.data_type() != &DataType::Utf8 || TEXT_LIKE.contains(&column.base_type.as_str())
+    })
 }
 
 /// One column's share of each row: how long its value is, and how to write it.
@@ -82,38 +86,18 @@ pub(super) fn binary(batch: &RecordBatch, columns: &[TargetColumn], rows_before:
 
 /// Does the part of a column's encoding that can fail, and leaves text as plain bytes.
 fn prepared(array: &ArrayRef, column: &TargetColumn) -> Result<ArrayRef, Misfit> {
-    // Anything earlier would wrap around, or land on the value that stands for minus infinity.
-    let too_early = match array.data_type() {
-        DataType::Date32 => array
-            .as_primitive::<Date32Type>()
-            .iter()
-            .position(|v| v.is_some_and(|v| v <= i32::MIN + EPOCH_DAYS)),
-        DataType::Timestamp(..) => array
-            .as_primitive::<TimestampMicrosecondType>()
-            .iter()
-            .position(|v| v.is_some_and(|v| v <= i64::MIN + EPOCH_MICROS)),
-        DataType::Utf8 if column.base_type == "uuid" => {
-            return Ok(std::sync::Arc::new(uuids(array.as_string())?));
+    match array.as_string_opt::<i32>() {
+        Some(text) if column.base_type == "uuid" => {
+            let cell = |(row, text): (usize, Option<&str>)| {
+                text.map(|text| uuid(text).ok_or_else(|| Misfit::new(row, "the value is not a UUID")))
+                    .transpose()
+            };
+            let cells = text.iter().enumerate().map(cell).collect::<Result<Vec<_>, _>>()?;
+            Ok(Arc::new(cells.into_iter().collect::<BinaryArray>()))
         }
-        DataType::Utf8 => {
-            return Ok(std::sync::Arc::new(BinaryArray::from(array.as_string::<i32>().clone())));
-        }
-        _ => None,
-    };
-    too_early.map_or_else(|| Ok(array.clone()), |row| Err(Misfit::new(row, "the date is out of range")))
-}
-
-fn uuids(text: &StringArray) -> Result<BinaryArray, Misfit> {
-    let parse = |text: &str| {
-        let mut digits = text.trim_matches(['{', '}']).chars().filter(|c| *c != '-');
-        let value = (0..32)
-            .try_fold(0u128, |value, _| Some(value << 4 | u128::from(digits.next()?.to_digit(16)?)))?;
-        digits.next().is_none().then_some(value.to_be_bytes())
-    };
-    let cell = |(row, text): (usize, Option<&str>)| {
-        text.map(|text| parse(text).ok_or_else(|| Misfit::new(row, "the value is not a UUID"))).transpose()
-    };
-    Ok(text.iter().enumerate().map(cell).collect::<Result<Vec<_>, _>>()?.into_iter().collect())
+        Some(text) => Ok(Arc::new(BinaryArray::from(text.clone()))),
+        None => Ok(Arc::clone(array)),
+    }
 }
 
 fn cells<'a>(array: &'a ArrayRef, column: &TargetColumn) -> Box<dyn Cells + 'a> {
@@ -123,11 +107,11 @@ fn cells<'a>(array: &'a ArrayRef, column: &TargetColumn) -> Box<dyn Cells + 'a> 
         DataType::Int64 => fixed::<Int64Type, _>(array, i64::to_be_bytes),
         DataType::Float32 => fixed::<Float32Type, _>(array, f32::to_be_bytes),
         DataType::Float64 => fixed::<Float64Type, _>(array, f64::to_be_bytes),
-        DataType::Date32 => fixed::<Date32Type, _>(array, |days| (days - EPOCH_DAYS).to_be_bytes()),
+        DataType::Date32 => fixed::<Date32Type, _>(array, |days| days.wrapping_sub(EPOCH_DAYS).to_be_bytes()),
         DataType::Time64(_) => fixed::<Time64MicrosecondType, _>(array, i64::to_be_bytes),
-        DataType::Timestamp(..) => {
-            fixed::<TimestampMicrosecondType, _>(array, |micros| (micros - EPOCH_MICROS).to_be_bytes())
-        }
+        DataType::Timestamp(..) => fixed::<TimestampMicrosecondType, _>(array, |micros| {
+            micros.wrapping_sub(EPOCH_MICROS).to_be_bytes()
+        }),
         DataType::Boolean => {
             let values = array.as_boolean();
             Box::new(Column {
@@ -136,12 +120,18 @@ fn cells<'a>(array: &'a ArrayRef, column: &TargetColumn) -> Box<dyn Cells + 'a> 
                 write: |row, out: &mut [u8]| out[0] = values.value(row).into(),
             })
         }
-        DataType::Decimal128(_, scale) => {
+        DataType::Decimal128(precision, scale) => {
             let values = array.as_primitive::<Decimal128Type>().values();
             let largest = values.iter().map(|value| value.unsigned_abs()).max().unwrap_or(0);
             let encoder = numeric::Encoder::new(largest, scale.unsigned_abs());
-            let write = move |row: usize, out: &mut [u8]| encoder.encode(values[row], out);
-            Box::new(Column { array, length: move |_| encoder.width(), write })
+            let nan = rare::not_a_number(*precision);
+            let write = move |row: usize, out: &mut [u8]| match values[row] {
+                value if value == nan => out.copy_from_slice(numeric::NAN),
+                value => encoder.encode(value, out),
+            };
+            let length =
+                move |row: usize| if values[row] == nan { numeric::NAN.len() } else { encoder.width() };
+            Box::new(Column { array, length, write })
         }
         _ => {
             let (values, prefix) =
@@ -171,17 +161,14 @@ fn fixed<'a, T: ArrowPrimitiveType, const N: usize>(
 
 pub(super) fn text(batch: &RecordBatch, columns: &[TargetColumn], rows_before: u64) -> Result<Vec<u8>> {
     let spell = |(array, column): (&ArrayRef, &TargetColumn)| {
-        let text =
-            to_text(array).map_err(|misfit| misfit.at(&column.name, &column.type_name, rows_before, FIX))?;
-        Ok((text, matches!(array.data_type(), DataType::Date32 | DataType::Timestamp(..))))
+        spelled(array).map_err(|misfit| misfit.at(&column.name, &column.type_name, rows_before, FIX))
     };
     let texts = batch.columns().iter().zip(columns).map(spell).collect::<Result<Vec<_>>>()?;
     let mut out = Vec::new();
     for row in 0..batch.num_rows() {
-        for (column, is_date) in &texts {
+        for column in &texts {
             match column.is_valid(row).then(|| column.value(row)) {
                 None => out.extend_from_slice(b"\\N"),
-                Some(date) if *is_date => out.extend_from_slice(with_era(date).as_bytes()),
                 Some(value) => escape(value, &mut out),
             }
             out.push(b'\t');
@@ -204,13 +191,39 @@ fn escape(value: &str, out: &mut Vec<u8>) {
     }
 }
 
-/// ISO 8601 counts years through zero and gives them a sign; PostgreSQL writes BC.
-fn with_era(date: &str) -> Cow<'_, str> {
-    let unsigned = date.trim_start_matches(['+', '-']);
-    match unsigned.split_once('-').map(|(year, rest)| (year.parse::<u32>(), rest)) {
-        Some((Ok(year), rest)) if year == 0 || date.starts_with('-') => {
-            format!("{:04}-{rest} BC", year + 1).into()
+/// In the server's own spelling, which also covers its rare values.
+fn spelled(array: &ArrayRef) -> Result<StringArray, Misfit> {
+    let date = |days: i32| match days.wrapping_sub(EPOCH_DAYS) {
+        i32::MAX => "infinity".into(),
+        i32::MIN => "-infinity".into(),
+        days => moment(days.into(), ""),
+    };
+    let timestamp = |micros: i64| match micros.wrapping_sub(EPOCH_MICROS) {
+        i64::MAX => "infinity".into(),
+        i64::MIN => "-infinity".into(),
+        // The session is in UTC.
+        micros => moment(micros.div_euclid(MICROS_A_DAY), &rare::clock(micros.rem_euclid(MICROS_A_DAY))),
+    };
+    Ok(match array.data_type() {
+        DataType::Date32 => array.as_primitive::<Date32Type>().iter().map(|days| days.map(date)).collect(),
+        DataType::Timestamp(..) => {
+            array.as_primitive::<TimestampMicrosecondType>().iter().map(|at| at.map(timestamp)).collect()
         }
-        _ => unsigned.into(),
-    }
+        _ if rare::check(array).is_err() => {
+            (0..array.len()).map(|row| rowferry_types::show(array, row)).collect()
+        }
+        _ => to_text(array)?,
+    })
+}
+
+/// `days` counts from 2000. The calendar repeats every 400 years, and has no year zero.
+fn moment(days: i64, time: &str) -> String {
+    const CYCLE: i64 = 146_097;
+    let day = i32::try_from(days.rem_euclid(CYCLE))
+        .ok()
+        .and_then(|day| NaiveDate::from_epoch_days(day + EPOCH_DAYS));
+    let day = day.unwrap_or_default();
+    let year = i64::from(day.year()) + days.div_euclid(CYCLE) * 400;
+    let (year, era) = if year > 0 { (year, "") } else { (1 - year, " BC") };
+    format!("{year:04}-{:02}-{:02} {time}{era}", day.month(), day.day())
 }

@@ -2,21 +2,22 @@
 
 mod condition;
 mod decode;
+mod dialect;
 mod encode;
 mod error;
 mod numeric;
 mod read;
 mod session;
-mod tls;
 mod types;
+mod verifier;
 mod write;
 
+use rowferry_types::rare::MICROS_A_DAY;
 pub(crate) use session::Session;
 
 /// The start of a binary COPY stream: signature, flags, and the length of an empty extension.
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const COPY_TRAILER: &[u8] = b"\xff\xff";
-/// PostgreSQL counts from 2000, Arrow from 1970.
+/// PostgreSQL counts from 2000, Arrow from 1970. What wraps around on the way becomes a rare value.
 const EPOCH_DAYS: i32 = 10_957;
 const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * MICROS_A_DAY;
-const MICROS_A_DAY: i64 = 86_400_000_000;

@@ -3,6 +3,7 @@
 
 const POSITIVE: u16 = 0x0000;
 const NEGATIVE: u16 = 0x4000;
+pub(super) const NAN: &[u8] = &[0, 0, 0, 0, 0xc0, 0, 0, 0];
 const BASE: u16 = 10_000;
 
 /// The value times ten to `scale`. `None` for NaN, infinity, or more digits than that holds.

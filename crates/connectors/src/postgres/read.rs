@@ -14,7 +14,7 @@ use super::decode::Decoder;
 use super::error::failed;
 use super::session::Located;
 use super::{Session, condition, types};
-use crate::source::{Reading, Source, wanted};
+use crate::source::{Reading, Request, Source, wanted};
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -27,7 +27,8 @@ struct Relation {
 
 #[async_trait]
 impl Source for Session {
-    async fn read(self: Box<Self>, transfer: &Transfer) -> Result<Reading> {
+    async fn read(self: Box<Self>, request: &Request) -> Result<Reading> {
+        let transfer = &request.transfer;
         self.start_transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
         let relation = match &transfer.origin {
             Origin::Table(table) => self.table(self.find(&table.parse()?).await?).await?,
@@ -46,8 +47,16 @@ impl Source for Session {
         }
         let schema = Arc::new(Schema::new(fields));
         rowferry_types::check_distinct(&schema)?;
-        let condition =
+        let mut condition =
             transfer.filter.as_ref().map_or(Ok("true".into()), |filter| condition::render(filter, &names))?;
+        if let Some((field, bound)) = request.lower_bound(schema.fields().iter().map(AsRef::as_ref)) {
+            let name = quote(field.name());
+            let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
+            condition = format!("{condition} AND ({name} >= {bound}{or_null})");
+        }
+        if request.columns_only {
+            condition += " AND false";
+        }
         let copy = format!(
             "COPY (SELECT {} FROM {} WHERE {condition}) TO STDOUT (FORMAT binary)",
             selected.join(", "),
@@ -66,8 +75,13 @@ impl Source for Session {
             outlet.pull(&mut pin!(stream::once(self.client.batch_execute("ROLLBACK")).map_err(failed)));
             Ok(())
         });
-        let expected = if transfer.filter.is_some() { 0 } else { relation.expected };
-        Ok(Reading { rows: Rows { schema, key: relation.key, batches }, filtered: true, expected })
+        let expected =
+            if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
+        Ok(Reading {
+            filtered: true,
+            expected,
+            ..Reading::unfiltered(Rows { schema, key: relation.key, batches })
+        })
     }
 }
 

@@ -11,7 +11,8 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row};
 
 use super::error::{connecting, failed};
-use super::tls::Tls;
+use super::verifier;
+use crate::tls::Tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped session may take to say goodbye before its socket is closed on it.
@@ -60,12 +61,13 @@ impl Session {
                 "the URL has no clear host; write an `@` in a password as %40, or give it as ${{NAME}}"
             ));
         }
-        config.ssl_mode(tls.negotiation()).keepalives_idle(Duration::from_secs(15));
+        config.ssl_mode(verifier::negotiation(&tls)).keepalives_idle(Duration::from_secs(15));
         config.keepalives_interval(Duration::from_secs(5)).keepalives_retries(3);
         if config.get_application_name().is_none() {
             config.application_name("rowferry");
         }
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(tls.connector()?)).await;
+        let connected =
+            tokio::time::timeout(CONNECT_TIMEOUT, config.connect(verifier::connector(&tls)?)).await;
         let late = |_| {
             fault!(Unreachable, "PostgreSQL did not answer within 30 seconds; check the URL's host and port")
         };

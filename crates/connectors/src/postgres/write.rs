@@ -7,19 +7,19 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Result, Rows, Tags, produce, quote, quote_list};
+use rowferry_types::{Engine, Result, Rows, SqlType, Tags, produce, quote_list};
 use tokio_postgres::Row;
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{Kind, ToSql};
 
+use super::dialect::{Postgres, differs_from};
 use super::error::{committing, copying, failed};
-use super::types::{Postgres, differs_from, type_name};
+use super::types::type_name;
 use super::{COPY_HEADER, COPY_TRAILER, Session, encode};
-use crate::database::nested_is_unsupported;
-use crate::{Database, Dialect, TargetColumn};
+use crate::{Checks, Database, Dialect, TargetColumn};
 
 /// The ledger needs each statement to see what others have committed, and its commit to be durable.
 /// The timeout frees the locks of an agent that froze.
-const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL DEFERRED;
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '5min';
     SELECT pg_catalog.set_config('synchronous_commit', 'local', true) WHERE pg_catalog.current_setting('synchronous_commit') = 'off'";
 
@@ -63,6 +63,7 @@ fn target_column(row: &Row) -> Result<TargetColumn, tokio_postgres::Error> {
         modifier: row.try_get(6)?,
         in_primary_key: row.try_get(7)?,
         collation: row.try_get(8)?,
+        stored: None,
     })
 }
 
@@ -77,8 +78,9 @@ impl Database for Session {
         Ok(self.find(table).await?.name)
     }
 
-    async fn begin(&mut self) -> Result<()> {
-        self.start_transaction(BEGIN).await
+    async fn begin(&mut self, checks: Checks) -> Result<()> {
+        let when = if checks == Checks::AtOnce { "IMMEDIATE" } else { "DEFERRED" };
+        self.start_transaction(&format!("{BEGIN}; SET CONSTRAINTS ALL {when}")).await
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -111,33 +113,37 @@ impl Database for Session {
         self.texts(CASCADES, &[&table.quoted()]).await
     }
 
-    async fn type_for(&mut self, field: &Field) -> Result<String> {
-        // The declared type is used only once this server has read it as a type, and then in its own words.
-        if let Some(declared) = field.declared(Engine::Postgres)
-            && self
-                .first_row("SELECT '' WHERE pg_catalog.to_regtype($1) IS NOT NULL", &[declared])
-                .await?
-                .is_some()
-        {
-            let probe = self.client.prepare(&format!("SELECT NULL::{declared}")).await.map_err(failed)?;
-            if let Some(name) = self.type_names(probe.columns()).await?.pop().filter(|name| name != "record")
-            {
-                return Ok(name);
-            }
-        }
-        field.sql_type().map(type_name).ok_or_else(|| nested_is_unsupported(field, "a database"))
+    async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
+        const NOTE: &str = "SELECT coalesce(pg_catalog.obj_description($1::text::regclass, 'pg_class'), '')";
+        Ok(self.texts(NOTE, &[&table.quoted()]).await?.pop())
     }
 
-    async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName> {
-        let (columns, query) = if definition.starts_with('(') { (definition, "") } else { ("", definition) };
-        self.execute(
-            &format!("CREATE TEMPORARY TABLE {} {columns} ON COMMIT DROP {query}", quote(name)),
-            &[],
-        )
-        .await?;
-        let schema =
-            self.texts("SELECT pg_catalog.pg_my_temp_schema()::regnamespace::text", &[]).await?.pop();
-        Ok(TableName { schema, name: name.to_owned() })
+    async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool> {
+        const MAY: &str = "SELECT '' FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass($1)
+            AND (c.relhassubclass OR c.relhasrules OR c.relrowsecurity
+                OR EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal))";
+        Ok(self.first_row(MAY, &[&table.quoted()]).await?.is_some())
+    }
+
+    async fn column_for(&mut self, field: &Field, _: usize) -> Result<TargetColumn> {
+        const EXISTS: &str =
+            "SELECT '' FROM pg_catalog.pg_type WHERE oid = pg_catalog.to_regtype($1) AND typtype <> 'p'";
+        // The declared type is used only once this server has read it as a type, and then in its own words.
+        let name = match field.declared(Engine::Postgres) {
+            Some(declared) if self.first_row(EXISTS, &[declared]).await?.is_some() => declared.to_owned(),
+            _ => type_name(field.sql_type().unwrap_or(SqlType::Json)),
+        };
+        let probe = self.client.prepare(&format!("SELECT NULL::{name}")).await.map_err(failed)?;
+        let mut column = TargetColumn::new(field, self.type_names(probe.columns()).await?.concat());
+        for found in probe.columns() {
+            column.modifier = found.type_modifier();
+            column.base_type = match (found.type_().kind(), found.type_().schema()) {
+                (Kind::Enum(_), _) => "enum".into(),
+                (_, "pg_catalog") => found.type_().name().into(),
+                _ => String::new(),
+            };
+        }
+        Ok(column)
     }
 
     async fn upsert_by_primary_key(
@@ -146,27 +152,25 @@ impl Database for Session {
         from: &str,
         key: &[String],
         values: &[String],
-    ) -> Result<Option<(u64, u64)>> {
+    ) -> Result<Option<String>> {
         // ON CONFLICT would fire insert triggers for updated rows, and does not see rules, heirs or a deferrable key.
-        const IS_PLAIN: &str = "SELECT '' FROM pg_catalog.pg_class c JOIN pg_catalog.pg_index i ON i.indrelid = c.oid
-            WHERE c.oid = $1::text::regclass AND c.relkind = 'r' AND NOT (c.relhassubclass OR c.relhasrules OR c.relrowsecurity)
-                AND i.indisprimary AND i.indimmediate
-                AND NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)";
-        if values.is_empty() || self.first_row(IS_PLAIN, &[&table.quoted()]).await?.is_none() {
+        const IS_ODD: &str = "SELECT '' FROM pg_catalog.pg_class c LEFT JOIN pg_catalog.pg_index i ON i.indrelid = c.oid AND i.indisprimary
+            WHERE c.oid = pg_catalog.to_regclass($1) AND (c.relkind <> 'r' OR NOT i.indimmediate)";
+        if values.is_empty()
+            || self.may_drop_rows(table).await?
+            || self.first_row(IS_ODD, &[&table.quoted()]).await?.is_some()
+        {
             return Ok(None);
         }
         let (key, set, new) = (quote_list("", key), quote_list("", values), quote_list("excluded.", values));
         // An updated row carries the lock that ON CONFLICT took; a new one has none.
-        let upsert = format!(
-            "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM {from}
+        Ok(Some(format!(
+            "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM {from} AS s
                 ON CONFLICT ({key}) DO UPDATE SET ({set}) = ROW({new}) WHERE {} RETURNING xmax = 0 AS is_new)
             SELECT count(*) FILTER (WHERE is_new), count(*) FILTER (WHERE NOT is_new) FROM written",
             table.quoted(),
             differs_from("excluded", values)
-        );
-        let counts = self.client.query_one(&upsert, &[]).await.map_err(failed)?;
-        let count = |index| counts.try_get(index).map(i64::unsigned_abs).map_err(failed);
-        Ok(Some((count(0)?, count(1)?)))
+        )))
     }
 
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {
@@ -174,22 +178,23 @@ impl Database for Session {
     }
 
     async fn first_row(&mut self, sql: &str, parameters: &[&str]) -> Result<Option<Vec<String>>> {
-        let texts = |row: &Row| (0..row.len()).map(|index| row.try_get(index).map_err(failed)).collect();
+        let texts = |row: &Row| {
+            let whole = |index| {
+                row.try_get::<_, i64>(index).or_else(|_| row.try_get::<_, i32>(index).map(Into::into))
+            };
+            (0..row.len())
+                .map(|index| {
+                    row.try_get(index).or_else(|_| whole(index).map(|n| n.to_string())).map_err(failed)
+                })
+                .collect()
+        };
         self.rows(sql, &bound(parameters)).await?.first().map(texts).transpose()
     }
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
         let names: Vec<String> = columns.iter().map(|column| column.name.clone()).collect();
-        let binary = columns
-            .iter()
-            .zip(rows.schema.fields())
-            .all(|(column, field)| encode::has_binary_form(column, field.data_type()));
-        let list = quote_list("", &names);
-        let copy = format!(
-            "COPY {} ({list}) FROM STDIN (FORMAT {})",
-            table.quoted(),
-            if binary { "binary" } else { "text" }
-        );
+        let (binary, copy) =
+            (encode::is_binary(&columns, &rows.schema), Postgres.append(table, &columns, &rows.schema));
         let mut sink = pin!(self.client.copy_in::<_, Bytes>(&copy).await.map_err(failed)?);
 
         let mut batches = rows.batches;

@@ -1,6 +1,8 @@
 //! SQLite. Any value can stand in any column there, so each one is checked against its column's type.
 
+mod dialect;
 mod read;
+mod scratch;
 mod survey;
 mod types;
 mod write;
@@ -13,6 +15,7 @@ use rowferry_job::{Connection, TableName};
 use rowferry_types::{Fault, Result, fault};
 use rusqlite::limits::Limit;
 use rusqlite::{ErrorCode, InterruptHandle, OpenFlags, OptionalExtension};
+pub use scratch::Scratch;
 use secrecy::{ExposeSecret, SecretString};
 pub(crate) use write::Writer;
 

@@ -1,17 +1,18 @@
 //! A table or a query, out of one read transaction.
 
-use std::fmt::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow::array::{ArrayBuilder, ArrayRef, BinaryBuilder, Float64Builder, Int64Builder, StringBuilder};
-use arrow::datatypes::{DataType, Schema, SchemaRef};
+use arrow::array::{
+    ArrayBuilder, ArrayRef, BinaryBuilder, Float64Builder, Int64Builder, RecordBatch, StringBuilder,
+};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use futures::StreamExt;
-use rowferry_job::{Connection, Origin, Transfer};
+use rowferry_job::{Connection, Origin};
 use rowferry_types::{
-    BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, batch_of, blocking, check_distinct, convert,
-    describe, fault, produce, quote, suggest,
+    BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, Sieve, batch_of, blocking, check_distinct,
+    describe, fault, produce, quote, record_of, suggest,
 };
 use rusqlite::OpenFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
@@ -20,7 +21,7 @@ use secrecy::SecretString;
 
 use super::survey::{self, Column};
 use super::{Interrupter, failed, find, open, texts};
-use crate::source::{Reading, SET_TYPES, Source, wanted};
+use crate::source::{Reading, Request, SET_TYPES, Source, converted, wanted};
 
 pub(crate) struct Reader {
     connection: Arc<Connection>,
@@ -36,16 +37,22 @@ struct Plan {
 #[async_trait]
 impl Source for Reader {
     /// Leaves `where` to the caller: SQLite's own would compare dates as text and decimals as floats.
-    async fn read(mut self: Box<Self>, transfer: &Transfer) -> Result<Reading> {
-        let (interrupter, transfer) = (Interrupter(self.database.get_interrupt_handle()), transfer.clone());
-        let (plan, reader) = blocking(move || Ok((self.plan(&transfer)?, self))).await?;
+    async fn read(mut self: Box<Self>, request: &Request) -> Result<Reading> {
+        let (interrupter, sieve) =
+            (Interrupter(self.database.get_interrupt_handle()), request.rejects.sieve());
+        let (request, rejects) = (request.clone(), request.rejects.clone());
+        let (plan, reader) = blocking(move || Ok((self.plan(&request)?, self))).await?;
         let schema =
             Arc::new(Schema::new(plan.columns.iter().map(|column| column.field.clone()).collect::<Vec<_>>()));
         check_distinct(&schema)?;
-        let (key, output) = (plan.key.clone(), Arc::clone(&schema));
-        let batches = produce(move |outlet| reader.scan(&plan, &output, outlet));
+        let stored = plan.columns.iter().map(|column| {
+            Field::new(column.field.name(), Builder::new(column).finish().data_type().clone(), true)
+        });
+        let (key, stored) = (plan.key.clone(), Arc::new(Schema::new(stored.collect::<Vec<_>>())));
+        let output = Arc::clone(&stored);
+        let batches = produce(move |outlet| reader.scan(&plan, &output, &sieve, outlet));
         let batches = batches.inspect(move |_| _ = &interrupter).boxed();
-        Ok(Reading { rows: Rows { schema, key, batches }, filtered: false, expected: 0 })
+        Ok(Reading::unfiltered(converted(Rows { schema: stored, key, batches }, schema, rejects.sieve())))
     }
 }
 
@@ -61,7 +68,8 @@ impl Reader {
         .await
     }
 
-    fn plan(&mut self, transfer: &Transfer) -> Result<Plan> {
+    fn plan(&mut self, request: &Request) -> Result<Plan> {
+        let transfer = &request.transfer;
         self.database.execute_batch("BEGIN").map_err(failed)?;
         let (sql, key, not_null) = match &transfer.origin {
             Origin::Table(table) => {
@@ -106,7 +114,18 @@ impl Reader {
         for column in &mut columns {
             column.field.set_nullable(!not_null.contains(column.field.name()));
         }
-        Ok(Plan { sql, key, columns })
+        let narrowed =
+            match (&transfer.origin, request.lower_bound(columns.iter().map(|column| &column.field))) {
+                (Origin::Table(_), Some((field, bound))) if field.data_type().is_integer() => {
+                    format!("{sql} WHERE {0} >= {bound} OR {0} IS NULL", quote(field.name()))
+                }
+                // Dates are text here. With a time zone they are typed only if all are in UTC, so their days sort.
+                (Origin::Table(_), Some((field, bound))) if field.data_type().is_temporal() => {
+                    format!("{sql} WHERE {0} >= {bound:.11}' OR {0} IS NULL", quote(field.name()))
+                }
+                _ => sql,
+            };
+        Ok(Plan { sql: narrowed, key, columns })
     }
 
     fn table(&self, table: &str) -> Result<String> {
@@ -126,39 +145,63 @@ impl Reader {
         &self,
         plan: &Plan,
         schema: &SchemaRef,
-        outlet: &Outlet<arrow::array::RecordBatch>,
+        sieve: &Sieve,
+        outlet: &Outlet<RecordBatch>,
     ) -> Result<()> {
         let mut statement = self.database.prepare(&plan.sql).map_err(failed)?;
         let mut rows = statement.query([]).map_err(failed)?;
         let mut builders: Vec<Builder> = plan.columns.iter().map(Builder::new).collect();
-        let (mut before, mut more) = (0, true);
-        while more {
-            let refuse = |column: &Column, misfit: Misfit| {
-                misfit.at(column.field.name(), &describe(column.field.data_type()), before, SET_TYPES)
-            };
-            let (mut count, mut bytes) = (0, 0);
-            while count < BATCH_ROWS && bytes < BATCH_BYTES {
-                let Some(row) = rows.next().map_err(failed)? else {
-                    more = false;
-                    break;
-                };
-                for (column, builder) in plan.columns.iter().zip(&mut builders) {
-                    let value = row.get_ref(column.index).map_err(failed)?;
-                    bytes += builder
-                        .push(value)
-                        .ok_or_else(|| refuse(column, Misfit::new(count, stranger(value))))?;
+        let (mut read, mut count, mut bytes) = (0, 0, 0);
+        loop {
+            let row = rows.next().map_err(failed)?;
+            if let Some(row) = row {
+                read += 1;
+                let cells = plan
+                    .columns
+                    .iter()
+                    .map(|column| (column, row.get_ref(column.index).unwrap_or(ValueRef::Null)));
+                match cells.clone().zip(&builders).find(|((_, value), builder)| !builder.takes(*value)) {
+                    Some(((column, value), _)) => {
+                        let (name, kind) = (column.field.name(), describe(column.field.data_type()));
+                        let record = || {
+                            record_of(
+                                cells.map(|(column, value)| (column.field.name().as_str(), shown(value))),
+                            )
+                        };
+                        sieve.reject(
+                            read,
+                            Misfit::new(0, stranger(value)).at(name, &kind, read - 1, SET_TYPES),
+                            record,
+                        )?;
+                    }
+                    None => {
+                        bytes += cells
+                            .zip(&mut builders)
+                            .map(|((_, value), builder)| builder.push(value))
+                            .sum::<usize>();
+                        count += 1;
+                    }
                 }
-                count += 1;
             }
-            let finish = |(column, builder): (&Column, &mut Builder)| {
-                convert(&builder.finish(), column.field.data_type()).map_err(|misfit| refuse(column, misfit))
-            };
-            let columns = plan.columns.iter().zip(&mut builders).map(finish).collect::<Result<_>>()?;
-            outlet.send(batch_of(schema, columns, count)?)?;
-            before += count as u64;
+            if row.is_none() || count >= BATCH_ROWS || bytes >= BATCH_BYTES {
+                outlet.send(batch_of(schema, builders.iter_mut().map(Builder::finish).collect(), count)?)?;
+                (count, bytes) = (0, 0);
+            }
+            if row.is_none() {
+                return Ok(());
+            }
         }
-        Ok(())
     }
+}
+
+fn shown(value: ValueRef<'_>) -> Option<String> {
+    Some(match value {
+        ValueRef::Null => return None,
+        ValueRef::Integer(number) => number.to_string(),
+        ValueRef::Real(number) => format!("{number:?}"),
+        ValueRef::Text(text) if let Ok(text) = str::from_utf8(text) => text.into(),
+        ValueRef::Text(bytes) | ValueRef::Blob(bytes) => format!("\\x{}", hex::encode(bytes)),
+    })
 }
 
 fn stranger(value: ValueRef<'_>) -> String {
@@ -190,34 +233,38 @@ impl Builder {
         }
     }
 
-    /// Returns the value's size, or `None` if the column cannot hold it.
-    fn push(&mut self, value: ValueRef<'_>) -> Option<usize> {
+    fn takes(&self, value: ValueRef<'_>) -> bool {
         const EXACT_IN_A_FLOAT: u64 = 1 << f64::MANTISSA_DIGITS;
         match (self, value) {
-            (Self::Integer(cells), ValueRef::Null) => cells.append_null(),
-            (Self::Real(cells), ValueRef::Null) => cells.append_null(),
-            (Self::Blob(cells), ValueRef::Null) => cells.append_null(),
-            (Self::Text(cells) | Self::Spelled(cells), ValueRef::Null) => cells.append_null(),
-            (Self::Integer(cells), ValueRef::Integer(number)) => cells.append_value(number),
-            (Self::Real(cells), ValueRef::Real(number)) => cells.append_value(number),
-            (Self::Real(cells), ValueRef::Integer(number)) if number.unsigned_abs() <= EXACT_IN_A_FLOAT => {
-                cells.append_value(number as f64);
-            }
-            (Self::Blob(cells), ValueRef::Blob(bytes) | ValueRef::Text(bytes)) => cells.append_value(bytes),
-            (Self::Text(cells) | Self::Spelled(cells), ValueRef::Text(text))
-            | (Self::Spelled(cells), ValueRef::Blob(text)) => {
-                cells.append_value(str::from_utf8(text).ok()?);
-            }
+            (Self::Real(_), ValueRef::Integer(number)) => number.unsigned_abs() <= EXACT_IN_A_FLOAT,
+            (Self::Text(_) | Self::Spelled(_), ValueRef::Text(text))
+            | (Self::Spelled(_), ValueRef::Blob(text)) => str::from_utf8(text).is_ok(),
+            (_, ValueRef::Null)
+            | (Self::Integer(_), ValueRef::Integer(_))
+            | (Self::Real(_), ValueRef::Real(_))
+            | (Self::Blob(_), ValueRef::Blob(_) | ValueRef::Text(_))
+            | (Self::Spelled(_), _) => true,
+            _ => false,
+        }
+    }
+
+    /// Adds a value that it [takes](Self::takes), and returns its size.
+    fn push(&mut self, value: ValueRef<'_>) -> usize {
+        let bytes = value.as_bytes().ok();
+        match (self, value) {
+            (Self::Integer(cells), _) => cells.append_option(value.as_i64().ok()),
+            (Self::Real(cells), ValueRef::Integer(number)) => cells.append_value(number as f64),
+            (Self::Real(cells), _) => cells.append_option(value.as_f64().ok()),
+            (Self::Blob(cells), _) => cells.append_option(bytes),
             (Self::Spelled(cells), ValueRef::Integer(number)) => {
                 cells.append_value(itoa::Buffer::new().format(number))
             }
-            (Self::Spelled(cells), ValueRef::Real(number)) => {
-                write!(cells, "{number}").ok()?;
-                cells.append_value("");
+            (Self::Spelled(cells), ValueRef::Real(number)) => cells.append_value(number.to_string()),
+            (Self::Text(cells) | Self::Spelled(cells), _) => {
+                cells.append_option(bytes.and_then(|text| str::from_utf8(text).ok()))
             }
-            _ => return None,
         }
-        Some(value.as_bytes().map_or(8, <[u8]>::len))
+        bytes.map_or(8, <[u8]>::len)
     }
 
     fn finish(&mut self) -> ArrayRef {

@@ -2,31 +2,35 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field, Float64Type, Int64Type};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use rowferry_job::{Connection, TableName};
-use rowferry_types::{Code, Number, Result, Rows, blocking, fault, produce, quote, quote_list};
+use rowferry_types::{Code, Fault, Number, Result, Rows, blocking, fault, produce, quote};
 use rusqlite::types::ValueRef;
 use rusqlite::{OpenFlags, OptionalExtension, params_from_iter};
 use secrecy::SecretString;
 use tokio::sync::OwnedMutexGuard;
 
-use super::types::{Declared, Sqlite, type_for};
+use super::dialect::Sqlite;
+use super::types::{Declared, type_for};
 use super::{Interrupter, failed, find, open, texts};
-use crate::{Database, Dialect, TargetColumn};
+use crate::{Checks, Database, Dialect, Intent, TargetColumn};
+
+const WRITE: OpenFlags = OpenFlags::SQLITE_OPEN_READ_WRITE.union(OpenFlags::SQLITE_OPEN_CREATE);
 
 /// SQLite has one writer at a time. This process's loads queue here, where a long one cannot time the others out.
 static TURNS: LazyLock<Mutex<HashMap<PathBuf, Arc<tokio::sync::Mutex<()>>>>> = LazyLock::new(Mutex::default);
 
 pub(crate) struct Writer {
-    connection: Arc<Connection>,
+    /// `None` for a throwaway database.
+    connection: Option<Arc<Connection>>,
     _interrupter: Interrupter,
     database: Arc<Mutex<rusqlite::Connection>>,
-    _turn: OwnedMutexGuard<()>,
+    _turn: Option<OwnedMutexGuard<()>>,
 }
 
 impl Writer {
@@ -34,21 +38,37 @@ impl Writer {
         connection: Arc<Connection>,
         path: PathBuf,
         access_code: Option<SecretString>,
+        intent: Intent,
     ) -> Result<Self> {
         let turns =
             Arc::clone(TURNS.lock().unwrap_or_else(PoisonError::into_inner).entry(path.clone()).or_default());
-        let turn = turns.lock_owned().await;
-        let database = blocking(move || {
-            open(&path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE, access_code)
-        })
-        .await?;
+        let turn = if intent == Intent::Write { Some(turns.lock_owned().await) } else { None };
+        let database = blocking(move || match intent {
+            Intent::Write => open(&path, WRITE, access_code),
+            Intent::Look if path.exists() => open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, access_code),
+            Intent::Look => open(":memory:".as_ref(), WRITE, None),
+        });
+        Ok(Self { connection: Some(connection), _turn: turn, ..Self::over(database.await?) })
+    }
+
+    pub(super) async fn throwaway(path: PathBuf) -> Result<Self> {
+        let settings = Some("PRAGMA synchronous = OFF; PRAGMA cache_size = -32768".into());
+        blocking(move || open(&path, WRITE, settings)).await.map(Self::over)
+    }
+
+    fn over(database: rusqlite::Connection) -> Self {
         let interrupter = Interrupter(database.get_interrupt_handle());
-        Ok(Self {
-            connection,
+        Self {
+            connection: None,
             _interrupter: interrupter,
             database: Arc::new(Mutex::new(database)),
-            _turn: turn,
-        })
+            _turn: None,
+        }
+    }
+
+    /// For a thread that may block.
+    pub(super) fn lock(&self) -> MutexGuard<'_, rusqlite::Connection> {
+        self.database.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn with<T: Send + 'static>(
@@ -71,16 +91,20 @@ impl Database for Writer {
     }
 
     async fn locate(&mut self, table: &TableName) -> Result<TableName> {
-        let (connection, table) = (Arc::clone(&self.connection), table.clone());
+        let Some(connection) = self.connection.clone() else { return Ok(table.clone()) };
+        let table = table.clone();
         self.with(move |database| {
             Ok(TableName { schema: None, name: find(database, &connection, &table)?.0 })
         })
         .await
     }
 
-    async fn begin(&mut self) -> Result<()> {
-        const BEGIN: &str = "PRAGMA foreign_keys = ON; PRAGMA synchronous = EXTRA; BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON";
-        self.with(|database| database.execute_batch(BEGIN).map_err(failed)).await
+    async fn begin(&mut self, checks: Checks) -> Result<()> {
+        let begin = format!(
+            "PRAGMA foreign_keys = ON; PRAGMA synchronous = EXTRA; BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = {}",
+            checks == Checks::AtCommit
+        );
+        self.with(move |database| database.execute_batch(&begin).map_err(failed)).await
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -124,9 +148,8 @@ impl Database for Writer {
                     computed,
                     in_primary_key,
                     type_name,
-                    base_type: String::new(),
-                    modifier: -1,
                     collation,
+                    ..TargetColumn::default()
                 })
             };
             database
@@ -147,14 +170,21 @@ impl Database for Writer {
         self.with(move |database| texts(database, CASCADES, [name])).await
     }
 
-    async fn type_for(&mut self, field: &Field) -> Result<String> {
-        type_for(field)
+    async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
+        let found = self
+            .first_row("SELECT sql FROM sqlite_schema WHERE type = 'table' AND name = ?1", &[&table.name])
+            .await?;
+        Ok(found.and_then(|row| Some(row.first()?.strip_suffix(" */)")?.rsplit_once("/* ")?.1.into())))
     }
 
-    /// It lasts until the connection closes, which is after this one load.
-    async fn create_temporary(&mut self, name: &str, definition: &str) -> Result<TableName> {
-        self.execute(&format!("CREATE TEMPORARY TABLE {} {definition}", quote(name)), &[]).await?;
-        Ok(TableName { schema: None, name: name.to_owned() })
+    async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool> {
+        const MAY: &str =
+            "SELECT '' FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ?1 COLLATE NOCASE";
+        Ok(self.first_row(MAY, &[&table.name]).await?.is_some())
+    }
+
+    async fn column_for(&mut self, field: &Field, _: usize) -> Result<TargetColumn> {
+        Ok(TargetColumn::new(field, type_for(field)))
     }
 
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {
@@ -167,8 +197,11 @@ impl Database for Writer {
 
     async fn first_row(&mut self, sql: &str, parameters: &[&str]) -> Result<Option<Vec<String>>> {
         let (sql, parameters) = owned(sql, parameters);
-        let texts =
-            |row: &rusqlite::Row<'_>| (0..row.as_ref().column_count()).map(|index| row.get(index)).collect();
+        let texts = |row: &rusqlite::Row<'_>| {
+            (0..row.as_ref().column_count())
+                .map(|index| row.get(index).or_else(|_| row.get(index).map(|whole: i64| whole.to_string())))
+                .collect()
+        };
         self.with(move |database| {
             database.query_row(&sql, params_from_iter(parameters), texts).optional().map_err(failed)
         })
@@ -176,9 +209,7 @@ impl Database for Writer {
     }
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
-        let names = quote_list("", columns.iter().map(|column| &column.name));
-        let insert =
-            format!("{} VALUES ({})", Sqlite.insert(table, &names), vec!["?"; columns.len()].join(", "));
+        let insert = Sqlite.append(table, &columns, &rows.schema);
         let (database, mut batches) = (Arc::clone(&self.database), rows.batches);
         let mut inserted = produce(move |outlet| {
             let database = database.lock().unwrap_or_else(PoisonError::into_inner);
@@ -196,14 +227,19 @@ impl Database for Writer {
                     rows += 1;
                     let cells = values.iter().map(|value| value(row));
                     let changed = statement.execute(params_from_iter(cells));
-                    inserted +=
-                        changed.map_err(|error| failed(error).within(format_args!("row {rows}")))? as u64;
+                    inserted += changed.map_err(|error| in_row(failed(error), rows))? as u64;
                 }
             }
             outlet.send(inserted)
         });
         Ok(inserted.try_next().await?.unwrap_or(0))
     }
+}
+
+fn in_row(fault: Fault, row: u64) -> Fault {
+    let cause = fault.message.rsplit_once("; ").map_or(fault.message.as_str(), |(cause, _)| cause).to_owned();
+    let placed = fault.within(format_args!("row {row}"));
+    if placed.code == Code::BadValue { placed.of_row(None, cause) } else { placed }
 }
 
 type Values<'a> = Box<dyn Fn(usize) -> ValueRef<'a> + 'a>;

@@ -1,29 +1,34 @@
 //! A missing table or column, made from the input.
 
 use arrow::datatypes::{DataType, Field, Schema};
-use rowferry_connectors::Database;
+use rowferry_connectors::TargetColumn;
 use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::{Fault, Result, SqlType, fault, find_column, quote, quote_list};
+use rowferry_types::{Fault, Result, SqlType, Tags, fault, find_column, quote, quote_list};
 
 use super::stage;
 use crate::linking;
+use crate::session::Session;
 
-pub(super) async fn table(
-    database: &mut dyn Database,
+pub(crate) async fn table(
+    session: &mut Session<'_>,
     table: &TableName,
     load: &Load,
     input: &Schema,
     input_key: &[String],
-) -> Result<()> {
+    note: Option<&str>,
+) -> Result<Vec<TargetColumn>> {
     if matches!(load.load_type, LoadType::Update | LoadType::Delete) {
         return Err(fault!(
             NotFound,
-            "the table does not exist, so `{}` has no rows to change; check its name",
+            "the target does not exist, so `{}` has no rows to change; check its name",
             load.load_type.name()
         ));
     }
     let mut fields = linking::new_columns(load, input)?;
-    let key = linking::new_key(load, input_key);
+    let mut key = linking::new_key(load, input_key);
+    if load.key.is_empty() && !key.iter().all(|part| fields.iter().any(|field| field.name() == part)) {
+        key.clear();
+    }
     for column in &key {
         let index = find_column(column, fields.iter().map(|field| field.name().as_str()))
             .map_err(|fault| fault.within("`key`"))?;
@@ -35,54 +40,116 @@ pub(super) async fn table(
         add_history(load, input, &mut fields)?;
         primary_key = load.scd.surrogate_key.as_slice();
     }
-
-    database
-        .dialect()
-        .check_names(table, &fields.iter().map(|field| field.name().as_str()).collect::<Vec<_>>())?;
-    let mut parts = Vec::new();
+    let mut columns = Vec::new();
     for field in &fields {
-        let not_null = if field.is_nullable() { "" } else { " NOT NULL" };
-        parts.push(format!("{} {}{not_null}", quote(field.name()), database.type_for(field).await?));
+        let mut column = session
+            .database
+            .column_for(field, if key.contains(field.name()) { key.len() } else { 0 })
+            .await?;
+        column.in_primary_key = primary_key.contains(field.name());
+        columns.push(column);
+    }
+    // Where the table would outlast a failure, what can be refused is refused first.
+    linking::link(load, input, &fields.iter().map(|field| field.name().as_str()).collect::<Vec<_>>())?;
+    let defaults: Vec<_> = fields.iter().map(Tags::default_text).collect();
+    with_columns(session, table, &columns, &defaults, primary_key, note).await?;
+    if load.load_type == LoadType::Scd && !key.is_empty() {
+        let key: Vec<_> =
+            key.iter().flat_map(|part| columns.iter().find(|column| column.name == *part)).collect();
+        session.run(&session.dialect.index_current(table, &key, &load.scd.is_current)).await?;
+    }
+    session.forecast.iter_mut().for_each(|forecast| forecast.creates = true);
+    Ok(columns)
+}
+
+pub(crate) async fn with_columns(
+    session: &mut Session<'_>,
+    table: &TableName,
+    columns: &[TargetColumn],
+    defaults: &[Option<&str>],
+    primary_key: &[String],
+    note: Option<&str>,
+) -> Result<()> {
+    let dialect = session.dialect;
+    dialect.check_names(table, &columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())?;
+    let mut parts = Vec::new();
+    for (column, default) in columns.iter().zip(defaults) {
+        // MySQL may make a timestamp NOT NULL unless it is told otherwise.
+        let null = if !column.nullable {
+            " NOT NULL"
+        } else if column.type_name.starts_with("timestamp(") {
+            " NULL"
+        } else {
+            ""
+        };
+        let default = default.map(|text| dialect.constant(text, column)).transpose()?;
+        let default = default.map(|value| format!(" DEFAULT ({value})")).unwrap_or_default();
+        parts.push(format!("{} {}{null}{default}", quote(&column.name), dialect.type_of(column)));
     }
     if !primary_key.is_empty() {
         parts.push(format!("PRIMARY KEY ({})", quote_list("", primary_key)));
     }
-    database.execute(&format!("CREATE TABLE {} ({})", table.quoted(), parts.join(", ")), &[]).await?;
-    if load.load_type == LoadType::Scd && !key.is_empty() {
-        let (index, key) = (database.dialect().index_name(table), quote_list("", &key));
-        let is_current = quote(&load.scd.is_current);
-        database
-            .execute(
-                &format!(
-                    "CREATE UNIQUE INDEX {index} ON {} ({key}) WHERE {is_current} = TRUE",
-                    table.quoted()
-                ),
-                &[],
-            )
-            .await?;
+    for statement in dialect.create_table(table, &parts.join(", "), note) {
+        session.run(&statement).await?;
     }
     Ok(())
 }
 
+/// Adds the columns that `drift` asks for. The rows that are there already get NULL.
+pub(crate) async fn missing_columns(
+    session: &mut Session<'_>,
+    table: &TableName,
+    load: &Load,
+    input: &Schema,
+    mut columns: Vec<TargetColumn>,
+) -> Result<Vec<TargetColumn>> {
+    let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+    for index in linking::link(load, input, &names)?.to_add {
+        let column = session
+            .database
+            .column_for(&linking::without_default(input.field(index)).with_nullable(true), 0)
+            .await?;
+        session.dialect.check_names(table, &[&column.name])?;
+        let sql_type = session.dialect.type_of(&column);
+        session
+            .run(&format!(
+                "ALTER TABLE {} ADD COLUMN {} {sql_type} NULL",
+                table.quoted(),
+                quote(&column.name)
+            ))
+            .await?;
+        columns.push(column);
+    }
+    Ok(columns)
+}
+
+/// A `schema` may declare some of the history's columns itself.
 fn add_history(load: &Load, input: &Schema, fields: &mut Vec<Field>) -> Result<()> {
     let scd = &load.scd;
-    if let Some(field) = fields.iter().find(|field| load.managed_columns().contains(&field.name().as_str())) {
+    let is_managed = |field: &&Field| load.managed_columns().contains(&field.name().as_str());
+    if let Some(field) = fields.iter().find(is_managed).filter(|_| load.schema.is_none()) {
         return Err(managed_is_fed(field.name()));
     }
+    let mut added = Vec::new();
     for (column, previous) in &scd.previous {
         let index = find_column(column, fields.iter().map(|field| field.name().as_str()))
             .map_err(|fault| fault.within("`previous`"))?;
-        fields.push(fields[index].clone().with_name(previous).with_nullable(true));
+        added.push(linking::without_default(&fields[index]).with_name(previous).with_nullable(true));
     }
     let time = match &scd.effective {
         Some(column) => stage::effective(input, column)?.1,
         None => SqlType::TimestampTz.data_type(),
     };
-    fields.splice(0..0, scd.surrogate_key.iter().map(|name| Field::new(name, DataType::Int64, false)));
-    fields.extend(scd.version.iter().map(|name| Field::new(name, DataType::Int32, false)));
-    fields.push(Field::new(&scd.valid_from, time.clone(), false));
-    fields.push(Field::new(&scd.valid_to, time, true));
-    fields.push(Field::new(&scd.is_current, DataType::Boolean, false));
+    added.extend(scd.version.iter().map(|name| Field::new(name, DataType::Int32, false)));
+    added.push(Field::new(&scd.valid_from, time.clone(), false));
+    added.push(Field::new(&scd.valid_to, time, true));
+    added.push(Field::new(&scd.is_current, DataType::Boolean, false));
+    let is_new = |added: &Field| fields.iter().all(|field| field.name() != added.name());
+    let surrogate =
+        scd.surrogate_key.as_ref().map(|name| Field::new(name, DataType::Int64, false)).filter(is_new);
+    added.retain(is_new);
+    fields.splice(0..0, surrogate);
+    fields.extend(added);
     Ok(())
 }
 
@@ -91,16 +158,4 @@ pub(super) fn managed_is_fed(column: &str) -> Fault {
         SchemaMismatch,
         "the load fills in `{column}` by itself, and the input has it too; unlink it in `columns`, or give it another name in `scd`"
     )
-}
-
-/// The rows that are there already get NULL.
-pub(super) async fn column(database: &mut dyn Database, table: &TableName, field: &Field) -> Result<()> {
-    database.dialect().check_names(table, &[field.name()])?;
-    let add = format!(
-        "ALTER TABLE {} ADD COLUMN {} {}",
-        table.quoted(),
-        quote(field.name()),
-        database.type_for(field).await?
-    );
-    database.execute(&add, &[]).await.map(drop)
 }

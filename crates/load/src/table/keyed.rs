@@ -1,17 +1,88 @@
-//! `update`, `upsert` and `delete`, as set-based statements from the stage.
+//! `update`, `upsert` and `delete`, as set-based statements from the stage, and the search for the
+//! staged rows that a target refuses.
 
 use rowferry_connectors::TargetColumn;
 use rowferry_job::LoadType;
-use rowferry_types::{Result, quote, quote_list};
+use rowferry_types::{Result, Rows, quote, quote_list};
 
-use super::stage::{STAGE, Stage};
-use super::{Target, list};
+use super::Target;
+use super::scd::Dimension;
+use super::stage::{ROW, STAGE, Stage};
 use crate::Receipt;
 
-/// The staged rows whose key the target lacks, as what follows FROM.
-fn without_match(target: &Target<'_>, stage: &Stage) -> String {
+/// Some of the staged rows.
+pub(super) struct Part {
+    /// What follows FROM, before an alias.
+    pub from: String,
+    pub rows: u64,
+}
+
+pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
+    let sieve = target.terms.rejects.sieve();
+    let stage = Stage::fill(target, input).await?;
+    let dimension =
+        (target.load.load_type == LoadType::Scd).then(|| Dimension::new(target, &stage)).transpose()?;
+    let mut receipt = Receipt { skipped: stage.skipped, ..Receipt::default() };
+    if !target.terms.rejects.are_kept() || target.session.rehearses() {
+        receipt +=
+            apply_part(target, &stage, dimension.as_ref(), &Part { from: STAGE.into(), rows: stage.rows })
+                .await?;
+    } else {
+        // The empty range comes first. It makes the temporary tables, which no undoing may then remove.
+        let mut ranges = vec![(1, target.terms.rows), (1, 0)];
+        while let Some((first, last)) = ranges.pop() {
+            let from = format!("(SELECT * FROM {STAGE} WHERE {ROW} BETWEEN {first} AND {last})");
+            let part = Part { rows: target.session.count(&format!("{from} AS s")).await?, from };
+            target.session.start_part().await?;
+            let fault = match apply_part(target, &stage, dimension.as_ref(), &part).await {
+                Err(fault) if !sieve.takes(&fault) || part.rows == 0 => return Err(fault),
+                outcome => outcome.map(|done| receipt += done).err(),
+            };
+            target.session.end_part(fault.is_none()).await?;
+            match fault {
+                Some(_) if first < last => {
+                    ranges.extend([(first.midpoint(last) + 1, last), (first, first.midpoint(last))])
+                }
+                Some(fault) => sieve.reject(first, fault, String::new)?,
+                None => {}
+            }
+        }
+    }
+    if let Some(dimension) = dimension.filter(|_| target.load.scd.close_missing) {
+        receipt.deleted = dimension.close_missing(target).await?;
+    }
+    Ok(receipt)
+}
+
+async fn apply_part(
+    target: &mut Target<'_, '_>,
+    stage: &Stage,
+    dimension: Option<&Dimension<'_>>,
+    part: &Part,
+) -> Result<Receipt> {
+    match (dimension, target.load.load_type) {
+        (Some(dimension), _) => dimension.apply(target, part).await,
+        (None, LoadType::Delete) => delete(target, stage, part).await,
+        (None, _) if let Some(upsert) = &stage.upsert => {
+            let [inserted, updated] = target
+                .session
+                .numbers(&upsert.replacen(
+                    &format!(" FROM {STAGE} AS s"),
+                    &format!(" FROM {} AS s", part.from),
+                    1,
+                ))
+                .await?;
+            Ok(Receipt { inserted, updated, unchanged: part.rows - inserted - updated, ..Receipt::default() })
+        }
+        (None, _) => merge(target, stage, part).await,
+    }
+}
+
+/// The rows of `part` whose key the target lacks, as what follows FROM.
+fn without_match(target: &Target<'_, '_>, stage: &Stage, part: &Part) -> String {
     format!(
-        "{STAGE} AS s LEFT JOIN {} AS t ON {} WHERE {}",
+        "{} AS s LEFT JOIN {} AS t ON {} WHERE {}",
+        part.from,
         target.name.quoted(),
         stage.same_key(),
         stage.unmatched()
@@ -19,65 +90,46 @@ fn without_match(target: &Target<'_>, stage: &Stage) -> String {
 }
 
 /// `update`, and for `upsert` an insert of the rest.
-pub(super) async fn merge(target: &mut Target<'_>, stage: &Stage) -> Result<Receipt> {
-    // An unlinked column's default would be computed for updated rows too, and a sequence would lose numbers.
-    let is_placed = |column: &TargetColumn| match column.in_primary_key {
-        true => stage.key.contains(&column.name),
-        false => column.computed || stage.values.contains(&column.name),
-    };
-    if target.load.load_type == LoadType::Upsert
-        && target.columns.iter().all(is_placed)
-        && let Some((inserted, updated)) =
-            target.database.upsert_by_primary_key(target.name, STAGE, &stage.key, &stage.values).await?
-    {
-        return Ok(Receipt {
-            inserted,
-            updated,
-            unchanged: stage.rows - inserted - updated,
-            ..Receipt::default()
-        });
-    }
-
-    let (dialect, table, mut receipt) = (target.database.dialect(), target.name.quoted(), Receipt::default());
+async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
+    let (dialect, table, mut receipt) = (target.session.dialect, target.name.quoted(), Receipt::default());
     let mut changed_keys = 0;
     if !stage.values.is_empty() {
-        let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.values));
+        let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.columns(&stage.values)));
+        let pairs = format!("{} AS s, {table} AS t WHERE {changed}", part.from);
         // Where the target may have several rows for a key, its rows and the input's are counted apart.
-        let primary: Vec<_> = target.columns.iter().filter(|column| column.in_primary_key).collect();
+        let primary: Vec<&TargetColumn> =
+            target.columns.iter().filter(|column| column.in_primary_key).collect();
         let is_unique = !primary.is_empty() && primary.iter().all(|column| stage.key.contains(&column.name));
         if !is_unique {
-            changed_keys = target
-                .count(&format!(
-                    "(SELECT DISTINCT {} FROM {STAGE} AS s, {table} AS t WHERE {changed}) AS changed",
-                    stage.key_list("s.")
-                ))
-                .await?;
+            changed_keys =
+                target.session.count(&format!("(SELECT DISTINCT s.{ROW} FROM {pairs}) AS changed")).await?;
         }
-        let set = list(&stage.values, |column| format!("{0} = s.{0}", quote(column)));
-        receipt.updated = target
-            .run(&format!("{} AS t SET {set} FROM {STAGE} AS s WHERE {changed}", dialect.update(target.name)))
-            .await?;
+        let set: Vec<_> =
+            stage.values.iter().map(|column| (quote(column), format!("s.{}", quote(column)))).collect();
+        receipt.updated =
+            target.change(&dialect.update(&table, &set, Some(&part.from), &changed), &pairs).await?;
         if is_unique {
             changed_keys = receipt.updated;
         }
     }
-    let new = without_match(target, stage);
+    let new = without_match(target, stage, part);
     if target.load.load_type == LoadType::Upsert {
         let columns = || stage.key.iter().chain(&stage.values);
         let insert = dialect.insert(target.name, &quote_list("", columns()));
-        receipt.inserted =
-            target.run(&format!("{insert} SELECT {} FROM {new}", quote_list("s.", columns()))).await?;
+        receipt.inserted = target
+            .change(&format!("{insert} SELECT {} FROM {new}", quote_list("s.", columns())), &new)
+            .await?;
     } else {
-        receipt.unmatched = target.count(&new).await?;
+        receipt.unmatched = target.session.count(&new).await?;
     }
-    receipt.unchanged = stage.rows.saturating_sub(changed_keys + receipt.inserted + receipt.unmatched);
+    receipt.unchanged = part.rows.saturating_sub(changed_keys + receipt.inserted + receipt.unmatched);
     Ok(receipt)
 }
 
-pub(super) async fn delete(target: &mut Target<'_>, stage: &Stage) -> Result<Receipt> {
-    let (unmatched, key) = (target.count(&without_match(target, stage)).await?, stage.key_list(""));
-    let deleted = target
-        .run(&format!("DELETE FROM {} WHERE ({key}) IN (SELECT {key} FROM {STAGE})", target.name.quoted()))
-        .await?;
+async fn delete(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
+    let unmatched = target.session.count(&without_match(target, stage, part)).await?;
+    let matched = format!("{} AS s, {} AS t WHERE {}", part.from, target.name.quoted(), stage.same_key());
+    let deleted =
+        target.change(&target.session.dialect.delete(target.name, &part.from, &stage.key), &matched).await?;
     Ok(Receipt { deleted, unmatched, ..Receipt::default() })
 }

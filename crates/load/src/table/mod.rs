@@ -1,115 +1,193 @@
-//! A load into a database table, in one transaction. A failure leaves not even a new table or column.
+//! A load into a database table, in one transaction. Where the engine can undo them, a failure leaves
+//! not even a new table or column.
 
-mod create;
+pub(crate) mod create;
 mod keyed;
+mod plain;
 mod scd;
 mod stage;
 
-use std::sync::Arc;
-
-use arrow::datatypes::{Field, Schema};
-use rowferry_connectors::{Database, TargetColumn};
+use arrow::datatypes::Schema;
+use rowferry_connectors::{Checks, TargetColumn};
 use rowferry_job::{Drift, Load, LoadType, TableName};
 use rowferry_types::{Result, Rows, fault, find_column};
-use stage::Stage;
 
 use crate::ledger::{self, TableLedger};
 use crate::linking::Links;
-use crate::{Attempt, Receipt, check_count, linking};
+use crate::session::Session;
+use crate::{Attempt, Entry, Filling, PlannedColumn, Receipt, Terms, check_count, linking, transient_exists};
 
-/// A table that exists, inside the load's transaction.
-struct Target<'a> {
-    database: &'a mut dyn Database,
+/// A table that exists and has the columns that the load needs.
+pub(crate) struct Target<'a, 'b> {
+    session: &'a mut Session<'b>,
     name: &'a TableName,
+    terms: &'a Terms,
     load: &'a Load,
-    columns: Vec<TargetColumn>,
+    pub columns: Vec<TargetColumn>,
+    links: Vec<Link>,
+    /// Whether a statement's own count must be checked against the rows that it was to change.
+    may_drop_rows: bool,
 }
 
 /// A target column with the position of its input column.
 type Link = (TargetColumn, usize);
 
-pub(crate) async fn load(database: &mut dyn Database, name: &TableName, attempt: Attempt) -> Result<Receipt> {
+pub(crate) async fn load(session: &mut Session<'_>, name: &TableName, attempt: Attempt) -> Result<Receipt> {
     if name.name.to_ascii_lowercase().starts_with("_rowferry_") {
         return Err(fault!(
             Denied,
             "names that start with `_rowferry_` are rowferry's own; load another table"
         ));
     }
-    let (entry, load) = (attempt.entry.clone(), attempt.load.clone());
-    let ledger = TableLedger { table: name.sibling(ledger::TABLE), entry: &entry };
-    ledger.create(database).await?;
-    database.begin().await?;
-    if let Some(receipt) = ledger.lock(database).await? {
+    let Attempt { terms, input, leave } = attempt;
+    let checks = if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit };
+    // A transient table starts anew, so a second attempt cannot add to the first.
+    let ledger = (!terms.load.transient)
+        .then(|| TableLedger { table: name.sibling(ledger::TABLE), entry: &terms.entry });
+    if let Some(ledger) = &ledger {
+        ledger.create(session).await?;
+    }
+    let (schema, key) = (input.schema.clone(), input.key.clone());
+    let mut columns = None;
+    if !session.dialect.defines_in_transactions() {
+        columns = Some(define(session, name, &terms, &schema, &key).await?);
+    }
+    session.begin(checks).await?;
+    if let Some(ledger) = &ledger
+        && let Some(receipt) = ledger.lock(session).await?
+    {
         return Ok(receipt);
     }
+    let columns = match columns {
+        Some(columns) => columns,
+        None => define(session, name, &terms, &schema, &key).await?,
+    };
+    let receipt = Target::new(session, name, &terms, columns, &schema).await?.write(input).await?;
+    if let Some(ledger) = &ledger {
+        ledger.advance(session, receipt).await?;
+    }
+    leave.await?;
+    session.commit().await?;
+    Ok(receipt)
+}
 
+/// Makes the table or adds to it as need be, and returns its columns.
+async fn define(
+    session: &mut Session<'_>,
+    name: &TableName,
+    terms: &Terms,
+    input: &Schema,
+    input_key: &[String],
+) -> Result<Vec<TargetColumn>> {
+    let load = &terms.load;
     // Plain inserts may overlap. Anything that looks at the table first must not.
-    let is_plain = load.load_type == LoadType::Insert && !load.require_empty && load.drift != Drift::Add;
-    let mut columns = if is_plain { database.columns(name).await? } else { None };
+    let is_plain = load.load_type == LoadType::Insert
+        && !(load.require_empty || load.transient)
+        && load.drift != Drift::Add;
+    let mut columns = if is_plain { session.database.columns(name).await? } else { None };
     if columns.is_none() {
-        database.lock_name(name).await?;
-        columns = database.columns(name).await?;
+        session.lock_name(name).await?;
+        columns = session.database.columns(name).await?;
+    }
+    if load.transient && columns.take().is_some() && !drop_transient(session, name, &terms.entry).await? {
+        return Err(transient_exists());
     }
     let columns = match columns {
         Some(columns) => columns,
         None => {
-            create::table(database, name, &load, &attempt.input.schema, &attempt.input.key).await?;
-            read_columns(database, name).await?
+            terms.entry.check_may_be_new()?;
+            let note = load.transient.then(|| terms.entry.transient_note());
+            create::table(session, name, load, input, input_key, note.as_deref()).await?
         }
     };
-    let any_row = format!("SELECT '' FROM {} LIMIT 1", name.quoted());
-    if attempt.minds_present_rows() && database.first_row(&any_row, &[]).await?.is_some() {
-        attempt.check_present_rows()?;
-    }
-
-    let receipt = Target { database, name, load: &load, columns }.write(attempt.input, attempt.rows).await?;
-    ledger.advance(database, receipt).await?;
-    attempt.leave.await?;
-    database.commit().await?;
-    Ok(receipt)
+    create::missing_columns(session, name, load, input, columns).await
 }
 
-impl Target<'_> {
-    async fn write(&mut self, input: Rows, rows: u64) -> Result<Receipt> {
-        let links = self.link(&input.schema).await?;
-        if !matches!(self.load.load_type, LoadType::Update | LoadType::Delete) {
-            self.check_required(&links)?;
-        }
-        if !self.load.load_type.is_keyed() {
-            let deleted = if self.load.load_type == LoadType::Replace { self.empty().await? } else { 0 };
-            append(self.database, self.name, links, input, rows).await?;
-            return Ok(Receipt { inserted: rows, deleted, ..Receipt::default() });
-        }
-        let stage = Stage::fill(self, links, input, rows).await?;
-        let receipt = match self.load.load_type {
-            LoadType::Scd => scd::apply(self, &stage).await?,
-            LoadType::Delete => keyed::delete(self, &stage).await?,
-            _ => keyed::merge(self, &stage).await?,
-        };
-        Ok(Receipt { skipped: rows - stage.rows, ..receipt })
+/// False if the table is not the one that this stream made.
+async fn drop_transient(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<bool> {
+    let is_ours = session.database.note(name).await? == Some(entry.transient_note());
+    if is_ours {
+        session.run(&format!("DROP TABLE {}", name.quoted())).await?;
     }
+    Ok(is_ours)
+}
 
-    /// Adds the columns that `drift` asks for, and returns the ones that get values.
-    async fn link(&mut self, input: &Schema) -> Result<Vec<Link>> {
-        let Links { mut sources, to_add } = linking::link(self.load, input, &self.names())?;
-        if !to_add.is_empty() {
-            for index in to_add {
-                create::column(self.database, self.name, input.field(index)).await?;
-            }
-            self.columns = read_columns(self.database, self.name).await?;
-            sources = linking::link(self.load, input, &self.names())?.sources;
-        }
-        let linked = self.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
-        let links: Vec<Link> =
-            linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
-        match links.iter().find(|(column, _)| self.load.managed_columns().contains(&column.name.as_str())) {
-            Some((column, _)) => Err(create::managed_is_fed(&column.name)),
-            None if links.is_empty() => Err(fault!(
+pub(crate) async fn discard(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<()> {
+    session.begin(Checks::AtCommit).await?;
+    session.lock_name(name).await?;
+    if session.database.columns(name).await?.is_some() {
+        drop_transient(session, name, entry).await?;
+    }
+    // Doing it twice does no harm.
+    session.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
+}
+
+impl<'a, 'b> Target<'a, 'b> {
+    pub(crate) async fn new(
+        session: &'a mut Session<'b>,
+        name: &'a TableName,
+        terms: &'a Terms,
+        columns: Vec<TargetColumn>,
+        input: &Schema,
+    ) -> Result<Self> {
+        let (load, may_drop_rows) = (&terms.load, session.database.may_drop_rows(name).await?);
+        let mut target = Self { session, name, terms, load, columns, links: Vec::new(), may_drop_rows };
+        let Links { sources, .. } = linking::link(load, input, &target.names())?;
+        let linked = target.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
+        target.links = linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
+        if let Some((column, _)) = target.links.iter().find(|(column, _)| target.is_managed(column)) {
+            return Err(create::managed_is_fed(&column.name));
+        } else if target.links.is_empty() {
+            return Err(fault!(
                 SchemaMismatch,
                 "no input column is linked to the target; link some with `columns`"
-            )),
-            None => Ok(links),
+            ));
+        } else if !matches!(load.load_type, LoadType::Update | LoadType::Delete) {
+            target.check_required()?;
         }
+        Ok(target)
+    }
+
+    pub(crate) async fn write(&mut self, input: Rows) -> Result<Receipt> {
+        let minds_rows = self.terms.erases() || self.load.require_empty;
+        let any_row = format!("SELECT 1 FROM {} LIMIT 1", self.name.quoted());
+        let had_rows = minds_rows && self.session.first_row(&any_row, &[]).await?.is_some();
+        let objection = |terms: &Terms| if had_rows { terms.objection() } else { Ok(()) };
+        objection(self.terms)?;
+        let schema = input.schema.clone();
+        let receipt = match self.load.load_type.is_keyed() {
+            true => keyed::apply(self, input).await?,
+            false => plain::apply(self, input).await?,
+        };
+        objection(self.terms)?;
+        if self.session.rehearses() {
+            self.describe(&schema)?;
+        }
+        Ok(Receipt { rejected: self.terms.rejects.count(), ..receipt })
+    }
+
+    fn describe(&mut self, input: &Schema) -> Result<()> {
+        let dialect = self.session.dialect;
+        let describe = |column: &TargetColumn| {
+            let filling = match self.links.iter().find(|(linked, _)| linked.name == column.name) {
+                Some((column, source)) => {
+                    let field = input.field(*source).clone();
+                    let risks = dialect
+                        .slot(column, &field)?
+                        .risks(&field, dialect.is_declared_alike(column, &field));
+                    Filling::Input { field, risks }
+                }
+                None if self.is_managed(column) => Filling::Load,
+                None if column.computed => Filling::Database,
+                None => Filling::Unlinked,
+            };
+            Ok(PlannedColumn { name: column.name.clone(), type_name: column.type_name.clone(), filling })
+        };
+        let columns = self.columns.iter().map(describe).collect::<Result<_>>()?;
+        if let Some(forecast) = &mut self.session.forecast {
+            forecast.columns = columns;
+        }
+        Ok(())
     }
 
     fn names(&self) -> Vec<&str> {
@@ -120,12 +198,14 @@ impl Target<'_> {
         Ok(&self.columns[find_column(name, self.names().into_iter())?])
     }
 
+    fn is_managed(&self, column: &TargetColumn) -> bool {
+        self.load.managed_columns().contains(&column.name.as_str())
+    }
+
     /// A new row needs a value for each NOT NULL column that has no default.
-    fn check_required(&self, links: &[Link]) -> Result<()> {
-        let managed = self.load.managed_columns();
+    fn check_required(&self) -> Result<()> {
         let is_filled = |column: &TargetColumn| {
-            managed.contains(&column.name.as_str())
-                || links.iter().any(|(linked, _)| linked.name == column.name)
+            self.is_managed(column) || self.links.iter().any(|(linked, _)| linked.name == column.name)
         };
         let unfed = self
             .columns
@@ -134,55 +214,28 @@ impl Target<'_> {
         unfed.map_or(Ok(()), |column| Err(linking::unfed(&column.name)))
     }
 
-    /// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-    async fn empty(&mut self) -> Result<u64> {
-        let dependants = self.database.cascades(self.name).await?;
-        if !dependants.is_empty() {
-            return Err(fault!(
-                Refused,
-                "`replace` would also change rows of {}, through a foreign key's ON DELETE or by inheritance; use `upsert`",
-                dependants.join(", ")
-            ));
-        }
-        self.run(&format!("DELETE FROM {}", self.name.quoted())).await
+    /// Runs a statement that is to change as many rows as `FROM {rows}` gives before it.
+    async fn change(&mut self, sql: &str, rows: &str) -> Result<u64> {
+        let expected = if self.may_drop_rows { Some(self.session.count(rows).await?) } else { None };
+        let changed = self.session.run(sql).await?;
+        expected.map_or(Ok(()), |expected| check_count(expected, changed)).map(|()| changed)
     }
 
-    async fn run(&mut self, sql: &str) -> Result<u64> {
-        self.database.execute(sql, &[]).await
-    }
-
-    /// The number of rows that `FROM {rows}` gives.
-    async fn count(&mut self, rows: &str) -> Result<u64> {
-        let count =
-            self.database.first_row(&format!("SELECT CAST(count(*) AS TEXT) FROM {rows}"), &[]).await?;
-        count
-            .and_then(|row| row.first()?.parse().ok())
-            .ok_or_else(|| fault!(Internal, "the database gave no count"))
+    /// The input converted for these columns, without the rows that do not fit.
+    fn fit(&self, links: &[Link], input: Rows) -> Result<Rows> {
+        let slot = |(column, source): &Link| self.session.dialect.slot(column, input.schema.field(*source));
+        let slots = links.iter().map(slot).collect::<Result<Vec<_>>>()?;
+        linking::fit(
+            input,
+            slots,
+            links.iter().map(|(_, source)| Some(*source)).collect(),
+            self.terms.rejects.sieve(),
+        )
     }
 }
 
-async fn read_columns(database: &mut dyn Database, table: &TableName) -> Result<Vec<TargetColumn>> {
-    database.columns(table).await?.ok_or_else(|| fault!(Conflict, "the table was dropped during the load"))
-}
-
-/// Converts the input for the linked columns, and adds all its `rows` to `table`.
-async fn append(
-    database: &mut dyn Database,
-    table: &TableName,
-    links: Vec<Link>,
-    input: Rows,
-    rows: u64,
-) -> Result<()> {
-    let slot = |(column, source): &Link| database.dialect().slot(column, input.schema.field(*source));
-    let slots = links.iter().map(slot).collect::<Result<Vec<_>>>()?;
-    let schema = Schema::new(
-        slots.iter().map(|slot| Field::new(&slot.name, slot.data_type.clone(), true)).collect::<Vec<_>>(),
-    );
-    let (columns, sources) = links.into_iter().map(|(column, source)| (column, Some(source))).unzip();
-    check_count(
-        rows,
-        database.append(table, columns, linking::fit(input, Arc::new(schema), slots, sources)?).await?,
-    )
+fn columns_of(links: &[Link]) -> Vec<TargetColumn> {
+    links.iter().map(|(column, _)| column.clone()).collect()
 }
 
 /// Renders each item, with commas between them.

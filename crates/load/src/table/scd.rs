@@ -1,59 +1,40 @@
 //! A slowly changing dimension, as set-based statements from the stage. A closed version never
-//! changes, and the versions of one key never overlap.
+//! changes, and the versions of one key never overlap. No statement names a temporary table twice,
+//! which MySQL forbids.
 
 use arrow::datatypes::{DataType, Field};
-use chrono::Utc;
-use rowferry_connectors::Dialect;
+use chrono::{SubsecRound, Utc};
+use rowferry_connectors::{Dialect, TargetColumn};
 use rowferry_job::Scd;
-use rowferry_types::{Result, fault, find_column, quote};
+use rowferry_types::{Limit, Misfit, Result, SqlType, fault, find_column, quote};
 
+use super::keyed::Part;
 use super::stage::{EFFECTIVE, ROW, STAGE, Stage};
 use super::{Target, list};
 use crate::Receipt;
 
 /// The staged rows that start a version, with the values that the load fills in.
 const VERSIONS: &str = "_rowferry_versions";
+/// For those of them whose key has closed versions, where these end.
+const HISTORY: &str = "_rowferry_history";
+/// One row, with the time at which missing keys are closed.
+const CLOSING: &str = "_rowferry_closing";
 
 /// The pieces of SQL that the statements share.
-struct Dimension<'a> {
+pub(super) struct Dimension<'a> {
     dialect: &'static dyn Dialect,
     scd: &'a Scd,
     stage: &'a Stage,
     table: String,
     valid_from: String,
     valid_to: String,
+    is_current: String,
+    /// The values of that column.
+    yes: String,
+    no: String,
     /// Matches a staged row with its key's current version.
     same_and_current: String,
-    is_current: String,
-    /// The assignment that ends a version's currency.
-    not_current: String,
     now: String,
-}
-
-pub(super) async fn apply(target: &mut Target<'_>, stage: &Stage) -> Result<Receipt> {
-    let dimension = Dimension::new(target, stage)?;
-    let in_place = |column: &String| {
-        dimension.scd.overwrite.contains(column)
-            || dimension.scd.previous.contains_key(column)
-            || stage.dating.contains(column)
-    };
-    let (overwritten, versioned): (Vec<String>, Vec<String>) =
-        stage.values.iter().cloned().partition(in_place);
-
-    dimension.check_order(target).await?;
-    dimension.find_versions(target, &versioned).await?;
-    let superseded = dimension.close_superseded(target).await?;
-    let corrected = dimension.overwrite(target, &overwritten).await?;
-    let opened = dimension.open_versions(target).await?;
-    let deleted = if dimension.scd.close_missing { dimension.close_missing(target).await? } else { 0 };
-    let unchanged = stage.rows.saturating_sub(opened + corrected);
-    Ok(Receipt {
-        inserted: opened.saturating_sub(superseded),
-        updated: superseded + corrected,
-        deleted,
-        unchanged,
-        ..Receipt::default()
-    })
 }
 
 /// The later of two times; `a` if `b` is NULL.
@@ -61,9 +42,23 @@ fn later(a: &str, b: &str) -> String {
     format!("CASE WHEN {b} > {a} THEN {b} ELSE {a} END")
 }
 
+/// The present time in UTC, as finely as the column keeps it.
+fn now(dialect: &dyn Dialect, column: &TargetColumn) -> Result<String> {
+    let slot = dialect.slot(column, &Field::new("", SqlType::TimestampTz.data_type(), false))?;
+    let digits = slot.limits.iter().find_map(|limit| {
+        if let Limit::SecondDigits(digits) = limit { u16::try_from(*digits).ok() } else { None }
+    });
+    let format = match slot.data_type {
+        DataType::Date32 => "%Y-%m-%d",
+        DataType::Timestamp(_, None) => "%Y-%m-%d %H:%M:%S%.6f",
+        _ => "%Y-%m-%d %H:%M:%S%.6f+00:00",
+    };
+    dialect.constant(&Utc::now().trunc_subsecs(digits.unwrap_or(6)).format(format).to_string(), column)
+}
+
 impl<'a> Dimension<'a> {
-    fn new<'t: 'a>(target: &Target<'t>, stage: &'a Stage) -> Result<Self> {
-        let (dialect, scd) = (target.database.dialect(), &target.load.scd);
+    pub(super) fn new<'t: 'a>(target: &Target<'t, '_>, stage: &'a Stage) -> Result<Self> {
+        let (dialect, scd) = (target.session.dialect, &target.load.scd);
         for column in target.load.managed_columns() {
             target.column(column).map_err(|_| {
                 fault!(
@@ -76,9 +71,9 @@ impl<'a> Dimension<'a> {
             find_column(column, stage.values.iter().map(String::as_str))
                 .map_err(|fault| fault.within("`scd`, among the linked columns"))?;
         }
-        let flags =
-            dialect.slot(target.column(&scd.is_current)?, &Field::new("", DataType::Boolean, false))?;
-        if !(flags.data_type == DataType::Boolean || flags.data_type.is_integer()) {
+        let flags = target.column(&scd.is_current)?;
+        let kind = dialect.slot(flags, &Field::new("", DataType::Boolean, false))?.data_type;
+        if !(kind == DataType::Boolean || kind.is_integer()) {
             return Err(fault!(
                 SchemaMismatch,
                 "column `{}` is {}; make it a boolean, or an integer with 0 and 1",
@@ -86,29 +81,61 @@ impl<'a> Dimension<'a> {
                 flags.type_name
             ));
         }
-        let flag = |value| {
-            Ok::<_, rowferry_types::Fault>(format!(
-                "{} = {}",
-                quote(&scd.is_current),
-                dialect.constant(value, target.column(&scd.is_current)?)
-            ))
-        };
-        let now = format!("{}+00:00", Utc::now().format("%Y-%m-%d %H:%M:%S%.6f"));
+        let (is_current, yes) = (quote(&scd.is_current), dialect.constant("1", flags)?);
         Ok(Self {
             table: target.name.quoted(),
             valid_from: quote(&scd.valid_from),
             valid_to: quote(&scd.valid_to),
-            same_and_current: format!("{} AND t.{}", stage.same_key(), flag("1")?),
-            is_current: flag("1")?,
-            not_current: flag("0")?,
-            now: dialect.constant(&now, target.column(&scd.valid_from)?),
+            same_and_current: format!("{} AND t.{is_current} = {yes}", stage.same_key()),
+            no: dialect.constant("0", flags)?,
+            now: now(dialect, target.column(&scd.valid_from)?)?,
+            is_current,
+            yes,
             dialect,
             scd,
             stage,
         })
     }
 
-    async fn check_order(&self, target: &mut Target<'_>) -> Result<()> {
+    pub(super) async fn apply(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Receipt> {
+        let in_place = |column: &String| {
+            self.scd.overwrite.contains(column)
+                || self.scd.previous.contains_key(column)
+                || self.stage.dating.contains(column)
+        };
+        let (overwritten, versioned): (Vec<String>, Vec<String>) =
+            self.stage.values.iter().cloned().partition(in_place);
+        self.check_order(target, part).await?;
+        self.find_versions(target, part, &versioned).await?;
+        let superseded = self
+            .update(target, &self.closing(format!("s.{}", self.valid_from)), VERSIONS, &self.same_and_current)
+            .await?;
+        let corrected = self.overwrite(target, part, &overwritten).await?;
+        let opened = self.open_versions(target).await?;
+        Ok(Receipt {
+            inserted: opened.saturating_sub(superseded),
+            updated: superseded + corrected,
+            unchanged: part.rows.saturating_sub(opened + corrected),
+            ..Receipt::default()
+        })
+    }
+
+    async fn update(
+        &self,
+        target: &mut Target<'_, '_>,
+        set: &[(String, String)],
+        from: &str,
+        condition: &str,
+    ) -> Result<u64> {
+        let pairs = format!("{from} AS s, {} AS t WHERE {condition}", self.table);
+        target.change(&self.dialect.update(&self.table, set, Some(from), condition), &pairs).await
+    }
+
+    fn closing(&self, at: String) -> [(String, String); 2] {
+        [(self.valid_to.clone(), at), (self.is_current.clone(), self.no.clone())]
+    }
+
+    async fn check_order(&self, target: &mut Target<'_, '_>, Part { from, .. }: &Part) -> Result<()> {
         let Self { table, valid_from, same_and_current, .. } = self;
         let Some(column) = &self.scd.effective else { return Ok(()) };
         // A row that changes nothing may be as old as it likes.
@@ -117,53 +144,50 @@ impl<'a> Dimension<'a> {
         let copies = self.stage.dating.iter().filter(|_| self.stage.dating_sorts);
         let earlier: String = copies.map(|column| format!(" OR s.{0} < t.{0}", quote(column))).collect();
         let backwards = format!(
-            "SELECT CAST(s.{ROW} AS TEXT) FROM {STAGE} AS s, {table} AS t WHERE {same_and_current} AND (s.{EFFECTIVE} < t.{valid_from}{earlier}) AND {changed} LIMIT 1"
+            "SELECT s.{ROW} FROM {from} AS s, {table} AS t WHERE {same_and_current} AND (s.{EFFECTIVE} < t.{valid_from}{earlier}) AND {changed} LIMIT 1"
         );
-        match target.database.first_row(&backwards, &[]).await? {
-            Some(row) => Err(fault!(
-                BadValue,
-                "column `{column}`, row {}: the value is earlier than that of its key's current version; load changes in their order",
-                row.concat()
-            )),
-            None => Ok(()),
-        }
+        let [row] = target.session.numbers(&backwards).await?;
+        let misfit = Misfit::new(0, "the value is earlier than that of its key's current version");
+        row.checked_sub(1).map_or(Ok(()), |before| {
+            Err(misfit.at(column, "`effective`", before, "load changes in their order"))
+        })
     }
 
     fn changed(&self, columns: &[String]) -> String {
-        if columns.is_empty() { "FALSE".into() } else { self.dialect.differ(columns) }
+        if columns.is_empty() { "FALSE".into() } else { self.dialect.differ(&self.stage.columns(columns)) }
     }
 
-    /// What a type 3 column's companion becomes.
-    fn previous(&self, column: &String, previous: &str) -> String {
-        format!(
-            "CASE WHEN {} THEN t.{} ELSE t.{} END",
-            self.dialect.differ(std::slice::from_ref(column)),
-            quote(column),
-            quote(previous)
-        )
+    /// Each type 3 column's companion, with what it becomes.
+    fn previous(&self) -> impl Iterator<Item = (String, String)> {
+        self.scd.previous.iter().map(|(column, previous)| {
+            let (changed, previous) = (self.changed(std::slice::from_ref(column)), quote(previous));
+            (previous.clone(), format!("CASE WHEN {changed} THEN t.{} ELSE t.{previous} END", quote(column)))
+        })
     }
 
-    async fn find_versions(&self, target: &mut Target<'_>, versioned: &[String]) -> Result<()> {
-        let Self { scd, stage, table, valid_from, valid_to, same_and_current, not_current, .. } = self;
+    async fn find_versions(
+        &self,
+        target: &mut Target<'_, '_>,
+        Part { from, .. }: &Part,
+        versioned: &[String],
+    ) -> Result<()> {
+        let Self { scd, stage, table, valid_from, valid_to, same_and_current, is_current, no, .. } = self;
         let at = if scd.effective.is_some() { format!("s.{EFFECTIVE}") } else { self.now.clone() };
         let mut filled = vec![format!("{} AS {valid_from}", later(&at, &format!("t.{valid_from}")))];
         filled.extend(
             scd.version.iter().map(|version| format!("coalesce(t.{0}, 0) + 1 AS {0}", quote(version))),
         );
-        filled.extend(
-            scd.previous.iter().map(|(column, previous)| {
-                format!("{} AS {}", self.previous(column, previous), quote(previous))
-            }),
-        );
-        let changed = self.changed(versioned);
+        filled.extend(self.previous().map(|(name, value)| format!("{value} AS {name}")));
         let query = format!(
-            "SELECT s.*, {} FROM {STAGE} AS s LEFT JOIN {table} AS t ON {same_and_current} WHERE {} OR {changed}",
+            "SELECT s.*, {} FROM {from} AS s LEFT JOIN {table} AS t ON {same_and_current} WHERE {} OR {}",
             filled.join(", "),
-            stage.unmatched()
+            stage.unmatched(),
+            self.changed(versioned)
         );
-        let versions = target.database.create_temporary(VERSIONS, &format!("AS {query}")).await?;
-        target.run(&self.dialect.prepare_joins(&versions, &stage.key_list(""))).await?;
+        let key = stage.columns(&stage.key);
+        target.session.fill(VERSIONS, &query, &key).await?;
         if target
+            .session
             .count(&format!("(SELECT 1 AS one FROM {VERSIONS} GROUP BY {ROW} HAVING count(*) > 1) AS twice"))
             .await?
             > 0
@@ -176,54 +200,37 @@ impl<'a> Dimension<'a> {
 
         // A key that comes back after it was closed goes on from its last version.
         let mut last = vec![format!("max(t.{valid_to}) AS {valid_to}")];
-        let mut set =
-            vec![format!("{valid_from} = {}", later(&format!("s.{valid_from}"), &format!("t.{valid_to}")))];
+        let mut set = vec![(valid_from.clone(), later(&format!("t.{valid_from}"), &format!("s.{valid_to}")))];
         for version in scd.version.iter().map(|version| quote(version)) {
             last.push(format!("max(t.{version}) + 1 AS {version}"));
-            set.push(format!("{version} = {}", later(&format!("s.{version}"), &format!("t.{version}"))));
+            set.push((version.clone(), later(&format!("t.{version}"), &format!("s.{version}"))));
         }
-        let (key, same_key) = (stage.key_list("t."), stage.same_key());
+        let (keys, same_key) = (stage.key_list("s."), stage.same_key());
         let history = format!(
-            "SELECT {key}, {} FROM {VERSIONS} AS s, {table} AS t WHERE {same_key} AND t.{not_current} GROUP BY {key}",
+            "SELECT {keys}, {} FROM {VERSIONS} AS s, {table} AS t WHERE {same_key} AND t.{is_current} = {no} GROUP BY {keys}",
             last.join(", ")
         );
-        target
-            .run(&format!(
-                "UPDATE {VERSIONS} AS s SET {} FROM ({history}) AS t WHERE {same_key}",
-                set.join(", ")
-            ))
-            .await
-            .map(drop)
-    }
-
-    async fn close_superseded(&self, target: &mut Target<'_>) -> Result<u64> {
-        let Self { valid_from, valid_to, same_and_current, not_current, .. } = self;
-        let update = self.dialect.update(target.name);
-        target.run(&format!("{update} AS t SET {valid_to} = s.{valid_from}, {not_current} FROM {VERSIONS} AS s WHERE {same_and_current}")).await
+        target.session.fill(HISTORY, &history, &key).await?;
+        target.session.run(&self.dialect.update(VERSIONS, &set, Some(HISTORY), &same_key)).await.map(drop)
     }
 
     /// Changes of type 1 and 3, in the versions that stay current.
-    async fn overwrite(&self, target: &mut Target<'_>, columns: &[String]) -> Result<u64> {
+    async fn overwrite(&self, target: &mut Target<'_, '_>, part: &Part, columns: &[String]) -> Result<u64> {
         if columns.is_empty() {
             return Ok(0);
         }
-        let values = columns.iter().map(|column| format!("{0} = s.{0}", quote(column)));
-        let previous =
-            self.scd.previous.iter().map(|(column, previous)| {
-                format!("{} = {}", quote(previous), self.previous(column, previous))
-            });
-        let (update, set) =
-            (self.dialect.update(target.name), list(values.chain(previous), |assignment| assignment));
-        target
-            .run(&format!(
-                "{update} AS t SET {set} FROM {STAGE} AS s WHERE {} AND {}",
-                self.same_and_current,
-                self.dialect.differ(columns)
-            ))
-            .await
+        let values = columns.iter().map(|column| (quote(column), format!("s.{}", quote(column))));
+        let set: Vec<_> = self.previous().chain(values).collect();
+        self.update(
+            target,
+            &set,
+            &part.from,
+            &format!("{} AND {}", self.same_and_current, self.changed(columns)),
+        )
+        .await
     }
 
-    async fn open_versions(&self, target: &mut Target<'_>) -> Result<u64> {
+    async fn open_versions(&self, target: &mut Target<'_, '_>) -> Result<u64> {
         let Self { scd, stage, table, dialect, .. } = self;
         let copied = stage
             .key
@@ -234,38 +241,32 @@ impl<'a> Dimension<'a> {
             .chain([&scd.valid_from]);
         let mut columns: Vec<_> = copied.map(|column| (column, format!("s.{}", quote(column)))).collect();
         columns.push((&scd.valid_to, "NULL".into()));
-        columns.push((&scd.is_current, dialect.constant("1", target.column(&scd.is_current)?)));
+        columns.push((&scd.is_current, self.yes.clone()));
+        let mut from = format!("{VERSIONS} AS s");
         if let Some(surrogate) = &scd.surrogate_key
             && !target.column(surrogate)?.has_default
         {
-            let next = format!(
-                "(SELECT coalesce(max({}), 0) FROM {table}) + row_number() OVER (ORDER BY s.{ROW})",
-                quote(surrogate)
-            );
-            columns.push((surrogate, next));
+            from += &format!(", (SELECT coalesce(max({}), 0) AS taken FROM {table}) AS t", quote(surrogate));
+            columns.push((surrogate, format!("t.taken + row_number() OVER (ORDER BY s.{ROW})")));
         }
         let insert = dialect.insert(target.name, &list(&columns, |(column, _)| quote(column)));
-        target
-            .run(&format!(
-                "{insert} SELECT {} FROM {VERSIONS} AS s ORDER BY s.{ROW}",
-                list(columns, |(_, value)| value)
-            ))
-            .await
+        let values = list(columns, |(_, value)| value);
+        target.change(&format!("{insert} SELECT {values} FROM {from} ORDER BY s.{ROW}"), VERSIONS).await
     }
 
-    async fn close_missing(&self, target: &mut Target<'_>) -> Result<u64> {
-        let Self { valid_from, valid_to, is_current, not_current, .. } = self;
+    pub(super) async fn close_missing(&self, target: &mut Target<'_, '_>) -> Result<u64> {
+        let Self { valid_from, is_current, yes, now, .. } = self;
         // A dated input shows the world as of its latest row.
-        let at = match self.scd.effective {
-            Some(_) => format!("coalesce((SELECT max({EFFECTIVE}) FROM {STAGE}), {})", self.now),
-            None => self.now.clone(),
+        let closing = match self.scd.effective {
+            Some(_) => format!("SELECT coalesce(max({EFFECTIVE}), {now}) AS moment FROM {STAGE}"),
+            None => format!("SELECT {now} AS moment"),
         };
-        let (update, end) = (self.dialect.update(target.name), later(&at, &format!("t.{valid_from}")));
-        let missing = format!("NOT EXISTS (SELECT 1 FROM {STAGE} AS s WHERE {})", self.stage.same_key());
-        target
-            .run(&format!(
-                "{update} AS t SET {valid_to} = {end}, {not_current} WHERE t.{is_current} AND {missing}"
-            ))
+        target.session.fill(CLOSING, &closing, &[]).await?;
+        let missing = format!(
+            "t.{is_current} = {yes} AND NOT EXISTS (SELECT 1 FROM {STAGE} AS s WHERE {})",
+            self.stage.same_key()
+        );
+        self.update(target, &self.closing(later("s.moment", &format!("t.{valid_from}"))), CLOSING, &missing)
             .await
     }
 }

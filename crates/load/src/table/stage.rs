@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
-use rowferry_connectors::TargetColumn;
+use rowferry_connectors::{TargetColumn, Temporary};
 use rowferry_job::{LoadType, TableName};
-use rowferry_types::{Result, Rows, SqlType, Tags, convert, describe, fault, find_column, quote, quote_list};
+use rowferry_types::{
+    Fault, Result, Rows, Sieve, SqlType, Tags, convert, describe, fault, find_column, quote, quote_list,
+};
 
-use super::{Link, Target, append, list};
+use super::{Link, Target, columns_of, list, plain};
 use crate::linking;
 
 pub(super) const STAGE: &str = "_rowferry_stage";
 /// The row's number in the input.
 pub(super) const ROW: &str = "_rowferry_row";
 pub(super) const EFFECTIVE: &str = "_rowferry_effective";
+const LOSERS: &str = "_rowferry_losers";
 const LATEST: &str = "_rowferry_latest";
 
 /// Names of target columns, which the stage shares.
@@ -27,6 +30,11 @@ pub(super) struct Stage {
     /// False if they may be stored in a spelling that does not sort by time.
     pub dating_sorts: bool,
     pub rows: u64,
+    /// Rows that lost to a later one with their key.
+    pub skipped: u64,
+    /// The engine's own statement for an upsert from the stage, if that can be used.
+    pub upsert: Option<String>,
+    shared: Vec<TargetColumn>,
 }
 
 /// An input column that orders rows, and the type in which it sorts by value and not by spelling.
@@ -52,78 +60,110 @@ pub(super) fn effective(input: &Schema, column: &str) -> Result<(usize, DataType
 }
 
 impl Stage {
-    pub(super) async fn fill(
-        target: &mut Target<'_>,
-        mut links: Vec<Link>,
-        input: Rows,
-        rows: u64,
-    ) -> Result<Self> {
-        let (load, dialect) = (target.load, target.database.dialect());
-        let key = key(target, &links, &input)?;
-        links.retain(|(column, _)| load.load_type != LoadType::Delete || key.contains(&column.name));
-        links.iter_mut().for_each(|(column, _)| column.nullable &= !key.contains(&column.name));
+    pub(super) async fn fill(target: &mut Target<'_, '_>, input: Rows) -> Result<Self> {
+        let (load, dialect) = (target.load, target.session.dialect);
+        let key = key(target, &target.links, &input)?;
+        target.links.retain(|(column, _)| load.load_type != LoadType::Delete || key.contains(&column.name));
+        for (column, _) in target.links.iter_mut().filter(|(column, _)| key.contains(&column.name)) {
+            (column.nullable, column.in_primary_key) = (false, true);
+        }
         let effective =
             load.scd.effective.as_ref().map(|column| effective(&input.schema, column)).transpose()?;
-        let dating_sorts =
-            effective.as_ref().is_some_and(|(index, _)| input.schema.field(*index).meaning().is_none());
-        let mut stage = Self { key, values: Vec::new(), dating: Vec::new(), dating_sorts, rows };
-        for (column, source) in &links {
-            if !stage.key.contains(&column.name) {
-                stage.values.push(column.name.clone());
-                stage.dating.extend(
-                    effective.as_ref().filter(|(index, _)| index == source).map(|_| column.name.clone()),
-                );
-            }
-        }
+        let others = target.links.iter().filter(|(column, _)| !key.contains(&column.name));
+        let dates = |(_, source): &&Link| effective.as_ref().is_some_and(|(index, _)| index == source);
+        let mut stage = Self {
+            values: others.clone().map(|(column, _)| column.name.clone()).collect(),
+            dating: others.filter(dates).map(|(column, _)| column.name.clone()).collect(),
+            dating_sorts: effective
+                .as_ref()
+                .is_some_and(|(index, _)| input.schema.field(*index).meaning().is_none()),
+            shared: columns_of(&target.links),
+            key,
+            rows: 0,
+            skipped: 0,
+            upsert: None,
+        };
+        stage.upsert = stage.own_upsert(target).await?;
 
-        // The stage's own columns, each with its SQL type.
-        let mut own = vec![(Field::new(ROW, DataType::Int64, false), None, "BIGINT".to_owned())];
+        // The stage's own columns, each with the input column that it copies.
+        let number = Field::new(ROW, DataType::Int64, false);
+        let mut own = vec![(target.session.database.column_for(&number, 0).await?, number, None)];
         if let Some(column) = &load.latest_by {
             let (index, data_type) = ordering(&input.schema, "`latest_by`", column)?;
             let field = Field::new(LATEST, data_type, true);
-            let sql_type = target.database.type_for(&field).await?;
-            own.push((field, Some(index), sql_type));
+            own.push((target.session.database.column_for(&field, 0).await?, field, Some(index)));
         }
         if let Some((index, data_type)) = effective {
-            let valid_from = target.column(&load.scd.valid_from).map_err(|fault| fault.within("`scd`"))?;
-            own.push((Field::new(EFFECTIVE, data_type, false), Some(index), dialect.same_type(valid_from)));
+            let mut column =
+                target.column(&load.scd.valid_from).map_err(|fault| fault.within("`scd`"))?.clone();
+            (column.name, column.nullable) = (EFFECTIVE.into(), false);
+            own.push((column, Field::new(EFFECTIVE, data_type, false), Some(index)));
         }
-        let shared =
+        let mut links = target.links.clone();
+        links.extend(own.iter().map(|(column, ..)| column.clone()).zip(input.schema.fields().len()..));
+        let mut definitions =
             list(&links, |(column, _)| format!("{} {}", quote(&column.name), dialect.same_type(column)));
-        let definitions = list(&own, |(field, _, sql_type)| format!("{} {sql_type}", field.name()));
-        let table = target.database.create_temporary(STAGE, &format!("({shared}, {definitions})")).await?;
+        if target.terms.rejects.are_kept() || load.latest_by.is_some() && !dialect.defines_in_transactions() {
+            definitions += &format!(", PRIMARY KEY ({ROW})");
+        }
+        target
+            .session
+            .run(&dialect.create_temporary(
+                STAGE,
+                Temporary::Columns(&definitions),
+                &stage.columns(&stage.key),
+            ))
+            .await?;
 
-        let made = target.database.columns(&table).await?.unwrap_or_default().into_iter().skip(links.len());
-        let own_link = |(place, (mut column, (field, ..))): (usize, (TargetColumn, &(Field, _, _)))| {
-            column.nullable = field.is_nullable();
-            (column, input.schema.fields().len() + place)
-        };
-        links.extend(made.zip(&own).enumerate().map(own_link).collect::<Vec<_>>());
-        let input = extended(input, own.into_iter().map(|(field, source, _)| (field, source)).collect());
-        append(target.database, &table, links, input, rows).await.map_err(|mut fault| {
-            let named = [(EFFECTIVE, &load.scd.effective), (LATEST, &load.latest_by)];
+        let copies = own.into_iter().map(|(_, field, source)| (field, source)).collect();
+        let rows = target.fit(&links, extended(input, copies, target.terms.rejects.sieve()));
+        let named = [(EFFECTIVE, &load.scd.effective), (LATEST, &load.latest_by)];
+        let in_their_names = |mut fault: Fault| {
             named.iter().for_each(|(ours, theirs)| {
                 fault.message = fault.message.replace(ours, theirs.as_deref().unwrap_or(ours))
             });
             fault
-        })?;
-        stage.keep_one_row_per_key(target, &table).await?;
+        };
+        let table = TableName { schema: None, name: STAGE.into() };
+        let staged = plain::append(target, &table, columns_of(&links), rows.map_err(in_their_names)?).await;
+        stage.rows = staged.map_err(in_their_names)?;
+        if stage.upsert.is_none() {
+            target.session.prepare_joins(STAGE, &stage.columns(&stage.key)).await?;
+        }
+        stage.keep_one_row_per_key(target).await?;
         Ok(stage)
     }
 
-    async fn keep_one_row_per_key(&mut self, target: &mut Target<'_>, table: &TableName) -> Result<()> {
+    async fn own_upsert(&self, target: &mut Target<'_, '_>) -> Result<Option<String>> {
+        // An unlinked column's default would be computed for updated rows too, and a sequence would lose numbers.
+        let is_placed = |column: &TargetColumn| match column.in_primary_key {
+            true => self.key.contains(&column.name),
+            false => column.computed || self.values.contains(&column.name),
+        };
+        if target.load.load_type != LoadType::Upsert || !target.columns.iter().all(is_placed) {
+            return Ok(None);
+        }
+        target.session.database.upsert_by_primary_key(target.name, STAGE, &self.key, &self.values).await
+    }
+
+    async fn keep_one_row_per_key(&mut self, target: &mut Target<'_, '_>) -> Result<()> {
         let key = self.key_list("");
-        target.run(&target.database.dialect().prepare_joins(table, &key)).await?;
         if target.load.latest_by.is_some() {
             let ranked = format!(
-                "SELECT {ROW}, rank() OVER (PARTITION BY {key} ORDER BY {LATEST} DESC NULLS LAST) AS place FROM {STAGE}"
+                "SELECT {ROW}, rank() OVER (PARTITION BY {key} ORDER BY {LATEST} IS NULL, {LATEST} DESC) AS place FROM {STAGE}"
             );
-            self.rows -= target.run(&format!("DELETE FROM {STAGE} WHERE {ROW} IN (SELECT {ROW} FROM ({ranked}) AS ranked WHERE place > 1)")).await?;
+            target
+                .session
+                .fill(LOSERS, &format!("SELECT {ROW} FROM ({ranked}) AS ranked WHERE place > 1"), &[])
+                .await?;
+            let stage = TableName { schema: None, name: STAGE.into() };
+            self.skipped =
+                target.session.run(&target.session.dialect.delete(&stage, LOSERS, &[ROW.into()])).await?;
+            self.rows -= self.skipped;
         }
-        let twice = format!(
-            "SELECT CAST(min({ROW}) AS TEXT), CAST(max({ROW}) AS TEXT) FROM {STAGE} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
-        );
-        let Some(rows) = target.database.first_row(&twice, &[]).await? else { return Ok(()) };
+        let twice =
+            format!("SELECT min({ROW}), max({ROW}) FROM {STAGE} GROUP BY {key} HAVING count(*) > 1 LIMIT 1");
+        let Some(rows) = target.session.first_row(&twice, &[]).await? else { return Ok(()) };
         let fix = match &target.load.latest_by {
             Some(column) => format!("and the same `{column}`; choose a `latest_by` that tells them apart"),
             None => "so the load cannot tell which to take; say which wins with `latest_by`, or check `key`"
@@ -135,6 +175,11 @@ impl Stage {
             rows.join(" and "),
             self.key.join(", ")
         ))
+    }
+
+    /// The target's columns with these names.
+    pub(super) fn columns(&self, names: &[String]) -> Vec<&TargetColumn> {
+        names.iter().flat_map(|name| self.shared.iter().find(|column| column.name == *name)).collect()
     }
 
     /// The key's columns, each after `prefix`.
@@ -157,7 +202,7 @@ impl Stage {
 }
 
 /// The stated key, else the target's primary key, else the input's.
-fn key(target: &Target<'_>, links: &[Link], input: &Rows) -> Result<Vec<String>> {
+fn key(target: &Target<'_, '_>, links: &[Link], input: &Rows) -> Result<Vec<String>> {
     let (load, linked) = (target.load, links.iter().map(|(column, _)| column.name.as_str()));
     let primary = target
         .columns
@@ -193,7 +238,7 @@ fn key(target: &Target<'_>, links: &[Link], input: &Rows) -> Result<Vec<String>>
 }
 
 /// The input with more columns: copies of others in the field's type, or else the row's number.
-fn extended(input: Rows, more: Vec<(Field, Option<usize>)>) -> Rows {
+fn extended(input: Rows, more: Vec<(Field, Option<usize>)>, sieve: Sieve) -> Rows {
     let fields = input
         .schema
         .fields()
@@ -201,10 +246,15 @@ fn extended(input: Rows, more: Vec<(Field, Option<usize>)>) -> Rows {
         .cloned()
         .chain(more.iter().map(|(field, _)| Arc::new(field.clone().with_nullable(true))));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    input.map_batches(schema, move |batch, before| {
+    input.sift_batches(schema, sieve, move |batch, before| {
         let added = more.iter().map(|(field, source)| match source {
             Some(index) => convert(batch.column(*index), field.data_type()).map_err(|misfit| {
-                misfit.at(field.name(), &describe(field.data_type()), before, "correct the value")
+                misfit.at(
+                    batch.schema_ref().field(*index).name(),
+                    &describe(field.data_type()),
+                    before,
+                    "correct the value",
+                )
             }),
             None => Ok(Arc::new(Int64Array::from_iter_values(
                 (before.cast_signed() + 1..).take(batch.num_rows()),

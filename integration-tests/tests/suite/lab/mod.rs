@@ -1,7 +1,10 @@
 //! A folder, two databases and as many rowferry processes as a test needs.
 
+mod mysql;
 mod postgres;
 mod proxy;
+mod server;
+mod targets;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,9 +12,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-pub(crate) use postgres::{Database, PASSWORD, server};
+pub(crate) use mysql::{Mysql, server as mysql_server};
+pub(crate) use postgres::{Database, server};
 pub(crate) use proxy::{Proxy, Trap};
 use serde_json::Value;
+pub(crate) use server::PASSWORD;
+pub(crate) use targets::{DATABASES, Kind, TARGETS, Targets};
 
 /// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
 #[track_caller]

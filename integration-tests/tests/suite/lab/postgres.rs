@@ -2,35 +2,20 @@
 //! `psql`, which shares no code with rowferry.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::Value;
 
-use super::{eventually, free_port};
+use super::eventually;
+use super::server::{PASSWORD, Server};
 
-pub(crate) const PASSWORD: &str = "c0rrect-h0rse";
-/// PostgreSQL refuses to run as root.
-const NOBODY: u32 = 65534;
-
-/// The shell waits for the end of its input, which comes when the test binary ends in any way.
 const SERVE: &str = r#"
-"$BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync >log 2>&1 || exit
-"$BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c max_connections=200 -c timezone=Asia/Tokyo -c datestyle=German \
-    -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &
-read -r _; kill -QUIT $!; wait; rm -r "$PWD""#;
-
-pub(crate) struct Server {
-    pub port: u16,
-    /// The authority that signed the server's certificate, which is for `localhost`.
-    pub authority: String,
-    _shell: Child,
-}
+"$ROWFERRY_PG_BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync >log 2>&1 || exit
+"$ROWFERRY_PG_BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c max_connections=200 -c timezone=Asia/Tokyo -c datestyle=German \
+    -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &"#;
 
 fn programs() -> PathBuf {
     std::env::var("ROWFERRY_PG_BIN")
@@ -40,48 +25,13 @@ fn programs() -> PathBuf {
 
 pub(crate) fn server() -> &'static Server {
     static SERVER: LazyLock<Server> = LazyLock::new(|| {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-        let (authority, key) = (
-            CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
-        let certificate =
-            CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &authority).unwrap();
-
-        let (folder, port, mut shell) =
-            (tempfile::tempdir().unwrap().keep(), free_port(), Command::new("sh"));
-        let owner = (folder.metadata().unwrap().uid() == 0).then_some(NOBODY);
-        chown(&folder, owner, None).unwrap();
-        for (name, content) in [
-            ("password", PASSWORD.into()),
-            ("server.crt", certificate.pem()),
-            ("server.key", key.serialize_pem()),
-        ] {
-            std::fs::write(folder.join(name), content).unwrap();
-            std::fs::set_permissions(folder.join(name), PermissionsExt::from_mode(0o600)).unwrap();
-            chown(folder.join(name), owner, None).unwrap();
-        }
-        if let Some(owner) = owner {
-            shell.uid(owner).gid(owner);
-        }
-        shell.args(["-c", SERVE]).env("BIN", programs()).env("PORT", port.to_string()).current_dir(&folder);
-        let mut shell = shell
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .process_group(0)
-            .spawn()
-            .unwrap();
-        eventually("PostgreSQL", || {
-            assert!(shell.try_wait().unwrap().is_none(), "{:?}", std::fs::read_to_string(folder.join("log")));
-            let ready = Command::new(programs().join("pg_isready"))
+        Server::start(SERVE, "QUIT", |port| {
+            Command::new(programs().join("pg_isready"))
                 .args(["-q", "-h", "127.0.0.1", "-p", &port.to_string()])
-                .status();
-            ready.unwrap().success().then_some(())
-        });
-        Server { port, authority: authority.pem(), _shell: shell }
+                .status()
+                .unwrap()
+                .success()
+        })
     });
     &SERVER
 }

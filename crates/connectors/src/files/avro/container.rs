@@ -43,6 +43,17 @@ impl Header {
         Ok(Self { metadata, sync: old.sync(), compression: old.compression().map_err(damaged)? })
     }
 
+    pub(super) fn schema(&self) -> String {
+        self.metadata
+            .get(SCHEMA_METADATA_KEY.as_bytes())
+            .map(|json| String::from_utf8_lossy(json).into())
+            .unwrap_or_default()
+    }
+
+    pub(super) fn set_schema(&mut self, json: String) {
+        self.metadata.insert(SCHEMA_METADATA_KEY.into(), json.into());
+    }
+
     pub(super) fn write(&self, ledger: &str, out: &mut impl Write) -> io::Result<()> {
         let mut metadata = self.metadata.clone();
         metadata.insert(LEDGER_KEY.into(), ledger.into());
@@ -58,10 +69,8 @@ impl Header {
 
     /// `schema` with what the library needs to write blocks that belong under this header.
     pub(super) fn attach_to(&self, schema: &Schema) -> Schema {
-        let json =
-            self.metadata.get(SCHEMA_METADATA_KEY.as_bytes()).map(|json| String::from_utf8_lossy(json));
         let mut schema = schema.clone();
-        schema.metadata.insert(SCHEMA_METADATA_KEY, json.unwrap_or_default());
+        schema.metadata.insert(SCHEMA_METADATA_KEY, self.schema());
         schema.metadata.insert(SYNC_KEY, hex::encode(self.sync));
         schema
     }

@@ -2,47 +2,96 @@
 
 use std::collections::HashSet;
 
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
-use rowferry_types::{Result, SqlType, Tags};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
+use rowferry_types::{Engine, Result, SqlType, Tags, fault};
 use serde_json::{Value, json};
 
-use crate::database::nested_is_unsupported;
-
 /// The attribute of a field that keeps a name which had to be changed.
-const ORIGINAL_NAME: &str = "rowferry.name";
+pub(super) const ORIGINAL_NAME: &str = "rowferry.name";
 
 pub(super) fn stored_type(field: &Field) -> Result<DataType> {
     Ok(match (field.data_type(), field.sql_type()) {
-        (kept @ (DataType::Timestamp(..) | DataType::Decimal256(..)), _) => kept.clone(),
+        (kept @ (DataType::Timestamp(..) | DataType::Decimal256(..) | DataType::FixedSizeBinary(_)), _)
+        | (kept, None) => kept.clone(),
         (_, Some(SqlType::SmallInt)) => DataType::Int32,
         (_, Some(other)) => other.data_type(),
-        (_, None) => return Err(nested_is_unsupported(field, "an Avro file")),
     })
 }
 
-/// The Avro schema as JSON, and the columns under the names that it gives them.
-pub(super) fn for_new_file(schema: &Schema) -> Result<(String, Schema)> {
-    let (mut fields, mut renamed) = (Vec::new(), Vec::new());
-    for (field, name) in schema.fields().iter().zip(valid_names(schema)) {
-        let mut entry = match field.is_nullable() {
-            true => json!({ "name": name, "type": ["null", avro_type(field)?], "default": null }),
-            false => json!({ "name": name, "type": avro_type(field)? }),
-        };
+/// The schema `json`, which may be empty, with a field for each of `columns` that it lacks.
+pub(super) fn extended(json: &str, columns: &Schema) -> Result<String> {
+    let mut record: Value = serde_json::from_str(json)
+        .unwrap_or_else(|_| json!({ "type": "record", "name": "Row", "fields": [] }));
+    let Some(fields) = record["fields"].as_array_mut().filter(|fields| fields.len() < columns.fields().len())
+    else {
+        return Ok(json.into());
+    };
+    let index = |field: &Value| {
+        let name = field[ORIGINAL_NAME].as_str().or(field["name"].as_str());
+        columns.fields().iter().position(|column| Some(column.name().as_str()) == name)
+    };
+    let mut all = entries(columns.fields(), "Row")?;
+    for field in fields.drain(..) {
+        if let Some(index) = index(&field) {
+            all[index] = field;
+        }
+    }
+    *fields = all;
+    Ok(record.to_string())
+}
+
+/// `path` makes the names of the types inside distinct.
+fn entries(fields: &Fields, path: &str) -> Result<Vec<Value>> {
+    let entry = |(index, (field, name)): (usize, (&FieldRef, String))| {
+        let mut entry = json!({ "name": name, "type": nullable_type(field, &format!("{path}_{index}"))? });
+        if field.is_nullable() {
+            entry["default"] = Value::Null;
+        }
         if name != *field.name() {
             entry[ORIGINAL_NAME] = field.name().as_str().into();
         }
-        fields.push(entry);
-        renamed.push(Field::new(name, field.data_type().clone(), field.is_nullable()));
-    }
-    Ok((json!({ "type": "record", "name": "Row", "fields": fields }).to_string(), Schema::new(renamed)))
+        Ok(entry)
+    };
+    fields.iter().zip(valid_names(fields)).enumerate().map(entry).collect()
 }
 
-fn avro_type(field: &Field) -> Result<Value> {
+fn nullable_type(field: &Field, path: &str) -> Result<Value> {
+    let plain = avro_type(field, path)?;
+    Ok(if field.is_nullable() && plain != "null" { json!(["null", plain]) } else { plain })
+}
+
+fn avro_type(field: &Field, path: &str) -> Result<Value> {
     let logical = |base: &str, name: &str| json!({ "type": base, "logicalType": name });
+    let declared: Value =
+        field.declared(Engine::Avro).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    let is_coarse = declared["logicalType"].as_str().is_some_and(|name| name.ends_with("-millis"));
     Ok(match field.data_type() {
+        DataType::Utf8 if declared["type"] == "enum" => {
+            json!({ "type": "enum", "name": path, "symbols": declared["symbols"] })
+        }
+        DataType::Utf8 if field.meaning() == Some(SqlType::Uuid) => logical("string", "uuid"),
+        DataType::Time64(_) if is_coarse => logical("int", "time-millis"),
+        DataType::Null => "null".into(),
+        DataType::FixedSizeBinary(size) => json!({ "type": "fixed", "name": path, "size": size }),
+        DataType::Struct(fields) => {
+            json!({ "type": "record", "name": path, "fields": entries(fields, path)? })
+        }
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            json!({ "type": "array", "items": nullable_type(item, path)? })
+        }
+        DataType::Map(entry, _)
+            if let DataType::Struct(parts) = entry.data_type()
+                && let [key, value] = &parts[..]
+                && key.data_type().is_string() =>
+        {
+            json!({ "type": "map", "values": nullable_type(value, path)? })
+        }
+        DataType::Dictionary(_, values) if values.is_string() => "string".into(),
         DataType::Boolean => "boolean".into(),
-        DataType::Int32 => "int".into(),
-        DataType::Int64 => "long".into(),
+        DataType::Int8 | DataType::Int16 | DataType::Int32 | DataType::UInt8 | DataType::UInt16 => {
+            "int".into()
+        }
+        DataType::Int64 | DataType::UInt32 => "long".into(),
         DataType::Float32 => "float".into(),
         DataType::Float64 => "double".into(),
         DataType::Utf8 => "string".into(),
@@ -51,27 +100,40 @@ fn avro_type(field: &Field) -> Result<Value> {
             json!({ "type": "bytes", "logicalType": "decimal", "precision": precision, "scale": scale })
         }
         DataType::Date32 => logical("int", "date"),
-        DataType::Time64(_) => logical("long", "time-micros"),
+        DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond) => logical("long", "time-micros"),
         DataType::Timestamp(unit, zone) => {
             let (local, unit) = (
                 if zone.is_some() { "" } else { "local-" },
-                if *unit == TimeUnit::Nanosecond { "nanos" } else { "micros" },
+                if *unit == TimeUnit::Nanosecond {
+                    "nanos"
+                } else if is_coarse {
+                    "millis"
+                } else {
+                    "micros"
+                },
             );
             logical("long", &format!("{local}timestamp-{unit}"))
         }
-        _ => return Err(nested_is_unsupported(field, "an Avro file")),
+        _ => {
+            return Err(fault!(
+                Unsupported,
+                "Avro has no type for `{}` ({}); send it as JSON with `types`",
+                field.name(),
+                field.data_type()
+            ));
+        }
     })
 }
 
 /// A name that is valid already never changes.
-fn valid_names(schema: &Schema) -> Vec<String> {
+fn valid_names(fields: &Fields) -> Vec<String> {
     let clean = |name: &str| {
         let lead = if name.starts_with(|c: char| !c.is_ascii_digit()) { "" } else { "_" };
         lead.chars()
             .chain(name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }))
             .collect::<String>()
     };
-    let names = schema.fields().iter().map(|field| field.name());
+    let names = fields.iter().map(|field| field.name());
     let mut taken: HashSet<String> = names.clone().filter(|name| clean(name) == **name).cloned().collect();
     let choose = |name: &String| {
         let base = clean(name);
@@ -83,13 +145,4 @@ fn valid_names(schema: &Schema) -> Vec<String> {
         chosen
     };
     names.map(choose).collect()
-}
-
-pub(super) fn restore_names(schema: &Schema, json: &[u8]) -> Schema {
-    let record: Value = serde_json::from_slice(json).unwrap_or_default();
-    let restore = |(index, field): (usize, &std::sync::Arc<Field>)| {
-        let name = record["fields"][index][ORIGINAL_NAME].as_str().unwrap_or(field.name());
-        Field::new(name, field.data_type().clone(), field.is_nullable())
-    };
-    Schema::new(schema.fields().iter().enumerate().map(restore).collect::<Vec<_>>())
 }

@@ -7,12 +7,11 @@ mod write;
 
 use std::fs::File;
 
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_job::Options;
-use rowferry_types::{Result, Tags, fault};
+use rowferry_types::{Result, Sieve, fault};
 
-use super::{Batches, Codec, EachFile, Emit, Summary};
-use crate::database::nested_is_unsupported;
+use super::{Codec, EachFile, Emit, Summary, Version};
 
 pub(super) struct Csv {
     delimiter: u8,
@@ -56,26 +55,19 @@ impl Codec for Csv {
         read::survey(self, files, alive)
     }
 
-    fn read(&self, file: File, _: &Schema, columns: &[usize], emit: Emit<'_>) -> Result<()> {
-        read::text_batches(self, file, columns, emit)
+    fn read(&self, file: File, _: &Schema, columns: &[usize], sieve: &Sieve, emit: Emit<'_>) -> Result<()> {
+        read::text_batches(self, file, columns, sieve, emit)
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
         Ok(Summary { rows: read::count_rows(self, file)?, ..Summary::default() })
     }
 
-    fn stored_type(&self, field: &Field) -> Result<DataType> {
-        field.sql_type().map(|_| DataType::Utf8).ok_or_else(|| nested_is_unsupported(field, "a text file"))
+    fn stored_type(&self, _: &Field) -> Result<DataType> {
+        Ok(DataType::Utf8)
     }
 
-    fn write(
-        &self,
-        out: File,
-        _: Option<File>,
-        schema: &SchemaRef,
-        _: &str,
-        batches: Batches<'_>,
-    ) -> Result<()> {
-        write::write(self, out, schema, batches)
+    fn write(&self, out: File, version: Version<'_>) -> Result<()> {
+        write::write(self, out, version.schema, version.batches)
     }
 }

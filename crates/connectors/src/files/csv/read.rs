@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayBuilder, StringBuilder};
 use arrow::datatypes::{DataType, Field, Schema};
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Result, Survey, batch_of, fault};
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Result, Sieve, Survey, batch_of, fault, record_of};
 
 use super::Csv;
 use super::parser::{Cell, Parser};
@@ -70,17 +70,32 @@ impl<'a> Table<'a> {
         }
         let (text, cells) = (self.parser.text()?, self.parser.cells());
         if cells.len() != self.names.len() {
-            return Err(self.parser.error(format_args!(
-                "the record has {} fields and the first has {}; correct it, or check `delimiter`, and `skip_rows` for a title above the header",
-                cells.len(),
-                self.names.len()
-            )));
+            let cause =
+                format!("the record has {} fields and the first has {}", cells.len(), self.names.len());
+            let fault = self.parser.error(format_args!(
+                "{cause}; correct it, or check `delimiter`, and `skip_rows` for a title above the header"
+            ));
+            return Err(fault.of_row(None, format!("line {}: {cause}", self.parser.line)));
         }
         for (index, cell) in cells.iter().enumerate() {
             let value = &text[cell.range.clone()];
             take(index, (cell.quoted || !(value.is_empty() || value == self.csv.null)).then_some(value));
         }
         Ok(Some(text.len()))
+    }
+
+    /// The last record as a reject keeps it. Fields beyond the header go by their numbers.
+    fn record(&self) -> String {
+        let (text, cells) = (self.parser.text().unwrap_or_default(), self.parser.cells());
+        let name =
+            |index: usize| self.names.get(index).cloned().unwrap_or_else(|| format!("column_{}", index + 1));
+        let names: Vec<_> = (0..cells.len()).map(name).collect();
+        record_of(
+            names
+                .iter()
+                .map(String::as_str)
+                .zip(cells.iter().map(|cell| text.get(cell.range.clone()).map(Into::into))),
+        )
     }
 }
 
@@ -100,18 +115,27 @@ pub(super) fn survey(csv: &Csv, files: EachFile<'_>, alive: &dyn Fn() -> Result<
         } else if names != table.names {
             return Err(other_columns());
         }
-        while table
-            .next_row(|index, value| value.into_iter().for_each(|value| surveys[index].see(value)))?
-            .is_some()
-        {
-            alive()?;
+        loop {
+            match table.next_row(|index, value| value.into_iter().for_each(|value| surveys[index].see(value)))
+            {
+                Ok(None) => break,
+                // The second pass finds it again, and knows whether to go on.
+                Err(fault) if fault.is_of_row() => {}
+                row => row.and_then(|_| alive())?,
+            }
         }
         Ok(())
     })?;
     Ok(Schema::new(names.iter().zip(&surveys).map(|(name, survey)| survey.field(name)).collect::<Vec<_>>()))
 }
 
-pub(super) fn text_batches(csv: &Csv, file: File, columns: &[usize], emit: Emit<'_>) -> Result<()> {
+pub(super) fn text_batches(
+    csv: &Csv,
+    file: File,
+    columns: &[usize],
+    sieve: &Sieve,
+    emit: Emit<'_>,
+) -> Result<()> {
     let mut table = Table::open(csv, file)?;
     let mut builders: Vec<_> =
         (0..table.names.len()).map(|index| columns.contains(&index).then(StringBuilder::new)).collect();
@@ -119,14 +143,16 @@ pub(super) fn text_batches(csv: &Csv, file: File, columns: &[usize], emit: Emit<
         Arc::new(Schema::new(vec![Field::new("", DataType::Utf8, true); builders.iter().flatten().count()]));
     loop {
         let (mut rows, mut bytes) = (0, 0);
-        while rows < BATCH_ROWS
-            && bytes < BATCH_BYTES
-            && let Some(size) = table.next_row(|index, value| {
+        while rows < BATCH_ROWS && bytes < BATCH_BYTES {
+            match table.next_row(|index, value| {
                 builders[index].iter_mut().for_each(|cells| cells.append_option(value))
-            })?
-        {
-            (rows, bytes) = (rows + 1, bytes + size);
+            }) {
+                Ok(Some(size)) => (rows, bytes) = (rows + 1, bytes + size),
+                Ok(None) => break,
+                Err(fault) => sieve.reject_after(rows as u64, fault, || table.record())?,
+            }
         }
+        sieve.pass(rows as u64);
         if rows == 0 {
             return Ok(());
         }

@@ -1,0 +1,65 @@
+//! The hashes by which a cursor knows the rows that tie with its position, or the files that it has read.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, FixedSizeBinaryArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema};
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_types::{
+    BATCH_ROWS, Code, OrFault, Position, Result, Rows, batch_of, fault, fingerprint, show, to_text,
+};
+use rowferry_worktable::Shelf;
+
+use crate::steps::{Step, whole};
+
+impl Step {
+    /// Sorted.
+    pub(in crate::steps) async fn marks_at(&self, position: &Position) -> Result<Vec<u128>> {
+        let Some(lease) = &position.marks else { return Ok(Vec::new()) };
+        let (mut batches, mut marks) =
+            (whole(self.table("", Shelf::Marks.of(lease)).await?.0)?.batches, Vec::new());
+        while let Some(batch) = batches.try_next().await? {
+            let column = batch.columns().first().and_then(|column| column.as_fixed_size_binary_opt());
+            let column = column
+                .ok_or_else(|| fault!(Corrupt, "cannot read the cursor's marks; run `rowferry reset`"))?;
+            marks.extend(
+                column.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
+            );
+        }
+        marks.sort_unstable();
+        Ok(marks)
+    }
+
+    pub(in crate::steps) async fn keep_marks(&self, marks: Vec<u128>) -> Result<()> {
+        let schema = Arc::new(Schema::new(vec![Field::new("mark", DataType::FixedSizeBinary(16), false)]));
+        let (count, output) = (marks.len(), Arc::clone(&schema));
+        let batches = stream::iter(marks).chunks(BATCH_ROWS).map(move |marks| {
+            let column = FixedSizeBinaryArray::try_from_iter(marks.iter().map(|mark| mark.to_le_bytes()));
+            batch_of(&output, vec![Arc::new(column.or_fault(Code::Internal, "list the marks")?)], marks.len())
+        });
+        self.shelve(Shelf::Marks, Rows { schema, key: Vec::new(), batches: batches.boxed() }, count).await
+    }
+}
+
+/// A mark for each row, from the text of these columns.
+pub(super) fn of_rows(batch: &RecordBatch, columns: &[String]) -> Result<Vec<u128>> {
+    /// No text holds this byte.
+    const NULL: &[u8] = &[0xff];
+    let spell = |name: &String| {
+        let column = batch.column_by_name(name).ok_or_else(|| {
+            fault!(
+                Refused,
+                "column `{name}` is gone, and the cursor knew by it which rows at its position it had read; \
+                 give `rowferry reset --to` the value that `rowferry positions` shows"
+            )
+        })?;
+        Ok(to_text(column).unwrap_or_else(|_| (0..column.len()).map(|row| show(column, row)).collect()))
+    };
+    let texts = columns.iter().map(spell).collect::<Result<Vec<_>>>()?;
+    let mark = |row| {
+        fingerprint(
+            texts.iter().map(|text| if text.is_null(row) { NULL } else { text.value(row).as_bytes() }),
+        )
+    };
+    Ok((0..batch.num_rows()).map(mark).collect())
+}

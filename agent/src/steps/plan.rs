@@ -1,0 +1,110 @@
+//! What a step would do, as far as only its agent knows. The coordinator adds what the job says.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use rowferry_job::{Action, Format, Load, Map, Options, Origin, Transfer, sql};
+use rowferry_load::{Filling, Forecast};
+use rowferry_proto::v1;
+use rowferry_types::{Result, Tags, describe};
+
+use super::Step;
+
+/// A column that does not say where it comes from was set by `step`.
+pub(super) fn with_origins(schema: &Schema, step: &str) -> SchemaRef {
+    let tag = |field: &Arc<Field>| {
+        field.as_ref().clone().with_origin(field.origin().or(Some((step, field.name()))))
+    };
+    Arc::new(Schema::new(schema.fields().iter().map(tag).collect::<Vec<_>>()))
+}
+
+pub(super) fn column(field: &Field) -> v1::PlannedColumn {
+    let (from_step, from_column) = field.origin().unwrap_or_default();
+    v1::PlannedColumn {
+        name: field.name().clone(),
+        r#type: field.meaning().map_or_else(|| describe(field.data_type()), |meaning| meaning.to_string()),
+        filling: v1::Filling::Input.into(),
+        from_step: from_step.into(),
+        from_column: from_column.into(),
+        ..Default::default()
+    }
+}
+
+/// An expression that only names a column says nothing that the column's origin does not.
+fn computed(expression: Option<&String>) -> String {
+    expression.filter(|text| sql::column_name(text).is_none()).cloned().unwrap_or_default()
+}
+
+impl Step {
+    /// `risks` are columns, each with a conversion of it that can fail.
+    pub(super) fn plan_of_rows(
+        &self,
+        schema: &Schema,
+        action: &Action,
+        risks: Vec<(String, String)>,
+    ) -> Result<v1::StepPlan> {
+        let describe = |field: &Arc<Field>| v1::PlannedColumn {
+            expression: if let Action::Map(Map::Shape { set, .. }) = action {
+                computed(set.get(field.name()))
+            } else {
+                String::new()
+            },
+            risks: risks
+                .iter()
+                .filter(|(name, _)| name == field.name())
+                .map(|(_, risk)| risk.clone())
+                .collect(),
+            ..column(field)
+        };
+        let options = match action {
+            Action::Transfer(Transfer {
+                origin: Origin::Files(path), connection, format, options, ..
+            }) => self.options(connection, Format::choose(*format, path)?, options)?,
+            _ => Vec::new(),
+        };
+        Ok(v1::StepPlan {
+            columns: schema.fields().iter().map(describe).collect(),
+            options,
+            ..Default::default()
+        })
+    }
+
+    pub(super) fn plan_of_load(&self, load: &Load, forecast: Forecast) -> Result<v1::StepPlan> {
+        let describe = |planned: rowferry_load::PlannedColumn| {
+            let without_input =
+                |filling: v1::Filling| v1::PlannedColumn { filling: filling.into(), ..Default::default() };
+            let filled = match planned.filling {
+                Filling::Input { field, risks } => {
+                    let origin = field.origin().or(Some((&self.assignment.step, field.name())));
+                    let expression = computed(load.columns.get(field.name()).and_then(Option::as_ref));
+                    v1::PlannedColumn { risks, expression, ..column(&field.clone().with_origin(origin)) }
+                }
+                Filling::Load => without_input(v1::Filling::Load),
+                Filling::Database => without_input(v1::Filling::Database),
+                Filling::Unlinked => without_input(v1::Filling::Unlinked),
+            };
+            v1::PlannedColumn { name: planned.name, r#type: planned.type_name, ..filled }
+        };
+        let options = load.format().ok().map(|format| self.options(&load.connection, format, &load.options));
+        Ok(v1::StepPlan {
+            creates_target: forecast.creates,
+            columns: forecast.columns.into_iter().map(describe).collect(),
+            options: options.transpose()?.unwrap_or_default(),
+            statements: forecast.statements,
+            ..Default::default()
+        })
+    }
+
+    fn options(&self, connection: &str, format: Format, own: &Options) -> Result<Vec<v1::PlannedOption>> {
+        let connection = self.agent.connections.get(connection)?;
+        let describe = |(name, default): (&str, &str)| {
+            let layers = [(own.text(name), "step"), (connection.options.text(name), "connection")];
+            let (value, origin) = layers
+                .into_iter()
+                .find_map(|(value, origin)| Some((value?, origin)))
+                .unwrap_or((default, "default"));
+            v1::PlannedOption { name: name.into(), value: value.into(), origin: origin.into() }
+        };
+        Ok(format.defaults().into_iter().map(describe).collect())
+    }
+}

@@ -1,0 +1,97 @@
+//! `runs rejects`: a run's bad rows, shown or written to a file.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use arrow::array::RecordBatch;
+use futures::TryStreamExt;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use rowferry_proto::Client;
+use rowferry_types::{Code, Fault, OrFault, Result, show};
+use serde_json::{Value, json};
+
+use crate::arguments::Rejects;
+use crate::copy;
+use crate::output::{self, Exit, Output, note};
+
+const HEADER: [&str; 5] = ["step", "row", "column", "reason", "record"];
+/// More than anyone reads in a terminal.
+const MOST_SHOWN: usize = 1000;
+
+pub(crate) async fn run(client: &mut Client, request: Rejects, output: Output) -> Result<Exit> {
+    let folder = tempfile::tempdir().map_err(unwritable)?;
+    let files = download(client, &request, folder.path()).await?;
+    if let (Some(target), false) = (&request.output, files.is_empty()) {
+        let rows = copy::export(&folder.path().join("*.parquet"), target).await?;
+        output.result(
+            &json!({ "rows": rows, "file": target }),
+            format_args!("wrote {rows} rejected rows to {}", target.display()),
+        );
+        return Ok(Exit::Success);
+    }
+    let mut rejects = Vec::new();
+    for file in files {
+        let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(file).map_err(unwritable)?)
+            .and_then(|builder| builder.build());
+        for batch in reader.or_fault(Code::Corrupt, "read the rejects")? {
+            let batch = batch.or_fault(Code::Corrupt, "read the rejects")?;
+            rejects.extend((0..batch.num_rows()).map(|row| object(&batch, row)));
+        }
+    }
+    let row = |reject: &Value| {
+        let text = |name| match &reject[name] {
+            Value::String(text) => output::cell(Some(text)),
+            Value::Null => "-".into(),
+            other => output::cell(Some(&other.to_string())),
+        };
+        HEADER.map(text).to_vec()
+    };
+    let table = output::table(
+        &["STEP", "ROW", "COLUMN", "REASON", "RECORD"],
+        5,
+        rejects.iter().take(MOST_SHOWN).map(row),
+    );
+    let text = if rejects.is_empty() { "the run rejected no rows".into() } else { table };
+    match request.output {
+        Some(_) => output.result(&json!({ "rows": 0, "file": null }), text),
+        None => output.result(&rejects, text),
+    }
+    if rejects.len() > MOST_SHOWN && !output.json {
+        note(format_args!(
+            "showing {MOST_SHOWN} of {} rows; pass --output FILE or --json for all",
+            rejects.len()
+        ));
+    }
+    Ok(Exit::Success)
+}
+
+fn unwritable(error: std::io::Error) -> Fault {
+    Fault::io("use a folder in TMPDIR", &error)
+}
+
+async fn download(client: &mut Client, request: &Rejects, folder: &Path) -> Result<Vec<PathBuf>> {
+    let (mut chunks, mut paths, mut file) =
+        (client.rejects(&request.run, request.step.as_deref()).await?, Vec::new(), None);
+    while let Some(piece) = chunks.try_next().await? {
+        if piece.starts_file {
+            let path = folder.join(format!("{:09}.parquet", paths.len()));
+            file = Some(File::create(&path).map_err(unwritable)?);
+            paths.push(path);
+        }
+        file.iter_mut().try_for_each(|file| file.write_all(&piece.chunk)).map_err(unwritable)?;
+    }
+    Ok(paths)
+}
+
+fn object(batch: &RecordBatch, row: usize) -> Value {
+    let member = |(field, column): (&arrow::datatypes::FieldRef, &arrow::array::ArrayRef)| {
+        let text = show(column, row);
+        let parsed = text
+            .as_deref()
+            .filter(|_| matches!(field.name().as_str(), "row" | "record"))
+            .and_then(|json| serde_json::from_str(json).ok());
+        (field.name().clone(), parsed.unwrap_or_else(|| json!(text)))
+    };
+    batch.schema_ref().fields().iter().zip(batch.columns()).map(member).collect()
+}

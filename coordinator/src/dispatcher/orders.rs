@@ -1,0 +1,84 @@
+//! What agents are told to do, and what they may touch while they do it.
+
+use rowferry_job::StepKind;
+use rowferry_proto::v1::{self, session_response::Message};
+use rowferry_types::{AgentName, Counts, Lease, Result, RunId, fault};
+use rowferry_worktable::{Shelf, TableId};
+
+use super::{Active, Dispatcher};
+use crate::assignment;
+use crate::run::{Duty, Effect, Event};
+
+/// What the holder of a lease may touch in the work store.
+pub struct Grant {
+    /// The shelves on which it may write the lease's own tables.
+    pub writes: Vec<Shelf>,
+    pub reads: Vec<TableId>,
+}
+
+impl Dispatcher {
+    pub(crate) fn grant(&self, agent: &AgentName, lease: &Lease) -> Result<Grant> {
+        let Some(Active { run, .. }) = self.holding(agent, lease) else {
+            return Err(fault!(Denied, "agent `{agent}` does not hold lease {lease}"));
+        };
+        let task = &run.tasks[lease.task];
+        let marks = assignment::position(&self.store, run, task)?.and_then(|position| position.marks);
+        let inputs = run.inputs(task).into_iter().map(|input| Shelf::Rows.of(&input));
+        let shelves = [
+            (Shelf::Rows, task.kind != StepKind::Load && task.duty != Duty::Sample),
+            (Shelf::Rejects, task.policy.reject > 0),
+            (Shelf::Marks, task.fingerprint.is_some()),
+        ];
+        Ok(Grant {
+            writes: shelves.into_iter().filter_map(|(shelf, may)| may.then_some(shelf)).collect(),
+            reads: inputs.chain(marks.map(|marks| Shelf::Marks.of(&marks))).collect(),
+        })
+    }
+
+    /// Returns the end of an attempt that its agent cannot be given.
+    pub(super) fn carry_out(&mut self, id: &RunId, effect: Effect) -> Option<Event> {
+        let active = self.active.get(id)?;
+        let (Effect::Assign(lease) | Effect::Commit(lease) | Effect::Release(lease)) = &effect;
+        let agent = active.run.tasks[lease.task].agent.clone();
+        let order = match &effect {
+            Effect::Commit(_) => Message::Commit(lease.to_string()),
+            Effect::Release(_) => Message::Release(lease.to_string()),
+            Effect::Assign(_) => match self.assignment(active, lease, &self.sessions.get(&agent)?.features) {
+                Ok(assignment) => Message::Assign(assignment),
+                Err(fault) => {
+                    return Some(Event::Finished {
+                        lease: lease.clone(),
+                        counts: Counts::default(),
+                        outcome: Err(fault),
+                    });
+                }
+            },
+        };
+        self.send(&agent, order);
+        None
+    }
+
+    fn assignment(
+        &self,
+        Active { run, job, definition, .. }: &Active,
+        lease: &Lease,
+        able: &[String],
+    ) -> Result<v1::Assignment> {
+        let task = &run.tasks[lease.task];
+        // Rows from the backlog go where their own run would have put them.
+        let step = match &task.duty {
+            Duty::Drain { params } if *params != run.params => {
+                let value =
+                    |(name, now): (&String, &String)| (name.clone(), params.get(name).unwrap_or(now).clone());
+                definition.bind(&run.params.iter().map(value).collect())?.steps.swap_remove(task.step)
+            }
+            _ => job.steps[task.step].clone(),
+        };
+        match step.action.features().into_iter().find(|feature| !able.contains(feature)) {
+            Some(feature) => {
+                Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`; upgrade it", task.agent))
+            }
+            None => assignment::of(&self.store, run, &step, lease),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The tasks of a new run: one for each step, then those that drain the backlog, then those that remove
+//! transient targets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rowferry_job::{Action, Job, Params, StepKind, waits_for};
+use rowferry_types::{Lease, Result, RunId, fault};
+use serde::{Deserialize, Serialize};
+
+use super::task::{Batch, Duty, Input, Task};
+
+/// New rows that a load has yet to take. It is stored as JSON.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Queued {
+    pub load: String,
+    pub batch: Batch,
+    pub params: Params,
+    pub in_doubt: bool,
+    /// For each cursor that feeds the load, by its step's name.
+    pub tables: BTreeMap<String, QueuedTable>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct QueuedTable {
+    pub lease: Lease,
+    pub rows: u64,
+}
+
+/// `backlog` is in the order of its runs.
+pub(super) fn of_run(job: &Job, backlog: &[Queued]) -> Result<Vec<Task>> {
+    let mut tasks: Vec<Task> =
+        job.steps.iter().enumerate().map(|(index, step)| Task::new(index, step)).collect();
+    // For each load, the tasks that take its backlog.
+    let mut drains: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+    for round in backlog.chunk_by(|a, b| a.batch.run == b.batch.run) {
+        for (load, task) in add_round(job, round, &mut tasks)? {
+            let earlier = drains.entry(load).or_default();
+            tasks[task].needs.extend(earlier.last());
+            earlier.push(task);
+        }
+    }
+    for (load, earlier) in drains {
+        tasks[load].needs.extend(earlier.last());
+        for cursor in job.steps[load].moves_with.iter().copied() {
+            let excess = earlier.len().checked_sub(job.steps[cursor].policy.max_backlog as usize);
+            tasks[cursor].needs.extend(excess.map(|excess| earlier[excess]));
+        }
+    }
+    let transient = job
+        .steps
+        .iter()
+        .enumerate()
+        .filter(|(_, step)| matches!(&step.action, Action::Load(load) if load.transient));
+    tasks.extend(transient.map(|(index, step)| Task {
+        duty: Duty::Discard,
+        needs: Vec::new(),
+        inputs: Vec::new(),
+        ..Task::new(index, step)
+    }));
+    Ok(tasks)
+}
+
+/// Adds the loads of one earlier run, with the steps between that run's rows and them. A step that owes
+/// nothing to a cursor runs once, for all rounds. Returns each load's step and task.
+fn add_round(job: &Job, round: &[Queued], tasks: &mut Vec<Task>) -> Result<Vec<(usize, usize)>> {
+    let (steps, mut loads) = (&job.steps, BTreeMap::new());
+    for queued in round {
+        let is_fed_alike = |cursors: &[usize]| {
+            cursors.iter().map(|cursor| &steps[*cursor].name).collect::<BTreeSet<_>>()
+                == queued.tables.keys().collect()
+        };
+        let load = steps.iter().position(|step| {
+            step.name == queued.load && step.action.kind() == StepKind::Load && is_fed_alike(&step.cursors)
+        });
+        loads.insert(load.ok_or_else(|| orphaned(job, queued))?, queued);
+    }
+    let stored = |step: usize| round.iter().find_map(|queued| queued.tables.get(&steps[step].name));
+    let is_bound = |step: usize| {
+        waits_for(steps, step).into_iter().chain([step]).any(|need| !steps[need].cursors.is_empty())
+    };
+    // What had its turn in that run, or has no rows from it, is not waited for.
+    let runs_again = |step: usize| match steps[step].action.kind() {
+        StepKind::Load => loads.contains_key(&step),
+        _ => {
+            !steps[step].cursors.contains(&step)
+                && steps[step].cursors.iter().all(|cursor| stored(*cursor).is_some())
+        }
+    };
+    let (mut wanted, mut open) = (BTreeSet::new(), Vec::from_iter(loads.keys().copied()));
+    while let Some(step) = open.pop() {
+        if is_bound(step) && runs_again(step) && wanted.insert(step) {
+            open.extend(&steps[step].needs);
+        }
+    }
+    let places: BTreeMap<usize, usize> = wanted.iter().copied().zip(tasks.len()..).collect();
+    let place = |step: usize| if is_bound(step) { places.get(&step).copied() } else { Some(step) };
+    for step in wanted {
+        let input = |input: &rowferry_job::Input| match stored(input.step) {
+            Some(table) => Input::Stored(table.lease.clone()),
+            None => Input::Task(place(input.step).unwrap_or(input.step)),
+        };
+        tasks.push(Task {
+            duty: Duty::Drain {
+                params: round.first().map(|queued| queued.params.clone()).unwrap_or_default(),
+            },
+            needs: steps[step].needs.iter().filter_map(|need| place(*need)).collect(),
+            inputs: steps[step].inputs.iter().map(input).collect(),
+            moves_with: Vec::new(),
+            batch: loads.get(&step).map(|queued| queued.batch.clone()),
+            in_doubt: loads.get(&step).is_some_and(|queued| queued.in_doubt),
+            ..Task::new(step, &steps[step])
+        });
+    }
+    Ok(loads.into_keys().filter_map(|load| Some((load, place(load)?))).collect())
+}
+
+fn orphaned(job: &Job, queued: &Queued) -> rowferry_types::Fault {
+    let from: Vec<_> = queued.tables.keys().map(|step| format!("`{step}`")).collect();
+    fault!(
+        Refused,
+        "rows from {} wait for load `{}`, which the job no longer has with just these cursors; \
+         put it back, or give them up with `rowferry reset {}`",
+        from.join(" and "),
+        queued.load,
+        job.name
+    )
+}
+
+/// Tasks that plan every step, without rows.
+pub(super) fn of_plan(job: &Job, run: &RunId) -> Vec<Task> {
+    (0..job.steps.len()).map(|step| trial(job, step, run, Duty::Plan, Some(0))).collect()
+}
+
+/// Tasks that give the first `rows` of step `last`, which is the last task.
+pub(super) fn of_preview(job: &Job, last: usize, rows: u64, run: &RunId) -> Vec<Task> {
+    let steps = &job.steps;
+    // A step that keeps every row in its place needs no more rows than it gives.
+    let mut limits = BTreeMap::from([(last, Some(rows))]);
+    for step in (0..=last).rev().filter(|step| steps[*step].action.kind() != StepKind::Load) {
+        let Some(limit) = limits.get(&step).copied() else { continue };
+        let passes = matches!(steps[step].action, Action::Map(rowferry_job::Map::Shape { filter: None, .. }));
+        for input in &steps[step].inputs {
+            let needed = limit.filter(|_| passes && steps[step].policy.reject == 0);
+            limits.entry(input.step).and_modify(|limit| *limit = None).or_insert(needed);
+        }
+    }
+    let place = |step: usize| limits.keys().position(|other| *other == step);
+    let task = |(step, limit): (&usize, &Option<u64>)| {
+        let needs: Vec<usize> = steps[*step].inputs.iter().filter_map(|input| place(input.step)).collect();
+        let duty = if *step == last { Duty::Sample } else { Duty::Step };
+        Task {
+            inputs: needs.iter().copied().map(Input::Task).collect(),
+            needs,
+            ..trial(job, *step, run, duty, *limit)
+        }
+    };
+    limits.iter().map(task).collect()
+}
+
+/// Someone waits for it, so it is tried once and waits only briefly for its agent.
+fn trial(job: &Job, step: usize, run: &RunId, duty: Duty, limit: Option<u64>) -> Task {
+    let mut task = Task::new(step, &job.steps[step]);
+    (task.policy.retries, task.policy.wait) = (0, task.policy.wait.min(std::time::Duration::from_secs(5)));
+    task.batch = Some(Batch { run: run.clone(), generation: String::new(), number: 1 })
+        .filter(|_| task.kind == StepKind::Load);
+    let needs = job.steps[step].inputs.iter().map(|input| input.step).collect();
+    Task { duty, limit, needs, moves_with: Vec::new(), ..task }
+}

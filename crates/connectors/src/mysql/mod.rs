@@ -1,0 +1,18 @@
+//! MySQL and MariaDB, through prepared statements in both directions.
+
+mod decode;
+mod dialect;
+mod encode;
+mod error;
+mod narrowing;
+mod read;
+mod session;
+mod types;
+mod write;
+
+pub(crate) use session::Session;
+
+/// A name for a reading session, where double quotes keep the meaning that a user's `query` expects.
+fn backquote(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}

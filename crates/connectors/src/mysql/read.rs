@@ -1,0 +1,181 @@
+//! A table or a query, out of one read-only snapshot.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use async_trait::async_trait;
+use futures::{TryStreamExt, stream};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Row, Value};
+use rowferry_job::{Origin, Transfer};
+use rowferry_types::{
+    BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, show, suggest,
+};
+
+use super::error::failed;
+use super::narrowing::{implied, without_zone};
+use super::session::{Located, parts};
+use super::{Session, backquote, decode};
+use crate::source::{Reading, Request, Source, wanted};
+
+/// The driver's rows take much more memory than their values do.
+const ROWS: usize = 2048;
+const BEGIN: &str =
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+
+/// What a SELECT reads from, and what the catalog knows about it.
+#[derive(Default)]
+struct Relation {
+    sql: String,
+    /// All its columns, which `*` would not give if some are invisible.
+    list: String,
+    key: Vec<String>,
+    /// Each column's type, and whether it can be NULL.
+    declared: HashMap<String, (String, bool)>,
+    expected: u64,
+}
+
+#[async_trait]
+impl Source for Session {
+    /// Leaves `where` to the caller.
+    async fn read(mut self: Box<Self>, request: &Request) -> Result<Reading> {
+        let transfer = &request.transfer;
+        self.server.query_drop(BEGIN).await.map_err(failed)?;
+        let relation = match &transfer.origin {
+            Origin::Table(table) => self.table(table).await?,
+            Origin::Query(query) | Origin::Files(query) => self.query(query).await?,
+        };
+        let whole = format!("SELECT {} FROM {}", relation.list, relation.sql);
+        let columns = self.server.prep(whole).await.map_err(failed)?.columns().to_vec();
+        let names: Vec<String> = columns.iter().map(|column| column.name_str().into_owned()).collect();
+        let field = |index: usize| {
+            let sql_type = decode::sql_type(&columns[index]);
+            let (declared, nullable) =
+                relation.declared.get(&names[index]).map_or(("", true), |(text, nullable)| (text, *nullable));
+            Field::new(&names[index], sql_type.data_type(), nullable)
+                .with_meaning(sql_type)
+                .with_declared(Engine::Mysql, declared)
+        };
+        let wanted = wanted(names.iter().map(String::as_str), transfer, transfer.filter.as_ref())?;
+        let fields: Vec<Field> = wanted.into_iter().map(field).collect();
+        let select = select(&relation.sql, &fields, request);
+        let schema = Arc::new(Schema::new(fields));
+        check_distinct(&schema)?;
+
+        let (output, places) = (Arc::clone(&schema), Vec::from_iter(0..schema.fields().len()));
+        let batches = produce(move |outlet| {
+            self.guard.is_busy = true;
+            {
+                let started = stream::once(self.server.exec_stream::<Row, _, _>(select, ()));
+                let mut rows = pin!(started.try_flatten().map_err(failed));
+                let (mut waiting, mut bytes, mut before) = (Vec::new(), 0, 0);
+                loop {
+                    let row = outlet.pull(&mut rows).transpose()?;
+                    let is_last = row.is_none();
+                    bytes += row.as_ref().map_or(0, size);
+                    waiting.extend(row);
+                    if is_last || waiting.len() >= ROWS || bytes >= BATCH_BYTES {
+                        outlet.send(decode::batch(&output, &places, &waiting, before)?)?;
+                        (before, bytes) = (before + waiting.drain(..).len() as u64, 0);
+                    }
+                    if is_last {
+                        break;
+                    }
+                }
+            }
+            self.guard.is_busy = false;
+            Ok(())
+        });
+        let expected =
+            if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
+        let rows = spelled(Rows { schema, key: relation.key, batches }, transfer);
+        Ok(Reading { expected, ..Reading::unfiltered(rows) })
+    }
+}
+
+fn size(row: &Row) -> usize {
+    (0..row.len())
+        .map(|index| if let Some(Value::Bytes(bytes)) = row.as_ref(index) { bytes.len() } else { 8 })
+        .sum()
+}
+
+fn select(from: &str, fields: &[Field], request: &Request) -> String {
+    let as_they_are: Vec<Field> =
+        fields.iter().filter(|field| !request.transfer.types.contains_key(field.name())).cloned().collect();
+    let mut conditions =
+        request.transfer.filter.as_ref().map_or_else(Vec::new, |filter| implied(filter, &as_they_are));
+    if let Some((field, bound)) = request.lower_bound(fields) {
+        let name = backquote(field.name());
+        let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
+        conditions.extend(without_zone(Some(bound)).map(|bound| format!("({name} >= {bound}{or_null})")));
+    }
+    conditions.push(if request.columns_only { "FALSE" } else { "TRUE" }.into());
+    let list: Vec<_> = fields.iter().map(|field| backquote(field.name())).collect();
+    format!("SELECT {} FROM {from} WHERE {}", list.join(", "), conditions.join(" AND "))
+}
+
+/// Dates and times that the job asks for as text, so that zero dates can come too.
+fn spelled(rows: Rows, transfer: &Transfer) -> Rows {
+    let is_asked = |field: &FieldRef| {
+        field.data_type().is_temporal() && transfer.types.get(field.name()) == Some(&SqlType::Text)
+    };
+    if !rows.schema.fields().iter().any(is_asked) {
+        return rows;
+    }
+    let retype = |field: &FieldRef| {
+        if is_asked(field) {
+            Arc::new(Field::new(field.name(), DataType::Utf8, field.is_nullable()))
+        } else {
+            Arc::clone(field)
+        }
+    };
+    let schema = Arc::new(Schema::new(rows.schema.fields().iter().map(retype).collect::<Vec<_>>()));
+    rows.map_batches(Arc::clone(&schema), move |batch, _| {
+        let spell = |(column, field): (&ArrayRef, &FieldRef)| match column.data_type() == field.data_type() {
+            true => Arc::clone(column),
+            false => Arc::new((0..column.len()).map(|row| show(column, row)).collect::<StringArray>()),
+        };
+        Ok(batch.columns().iter().zip(schema.fields()).map(spell).collect())
+    })
+}
+
+impl Session {
+    async fn table(&mut self, table: &str) -> Result<Relation> {
+        const KEY: &str = "SELECT column_name FROM information_schema.statistics
+            WHERE table_schema = ? AND table_name = ? AND index_name = 'PRIMARY' ORDER BY seq_in_index";
+        const COLUMNS: &str = "SELECT column_name, concat(column_type, coalesce(concat(' collate ', collation_name), '')), is_nullable = 'YES'
+            FROM information_schema.columns WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
+        const NEIGHBOURS: &str =
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = ? ORDER BY 1";
+        let Located { name, in_default_schema, rows } = self.find(&table.parse()?).await?;
+        let Some(expected) = rows else {
+            let mut others: Vec<String> = self.rows(NEIGHBOURS, &parts(&name)[..1]).await?;
+            others
+                .retain(|other| self.connection.check_table(&name.sibling(other), in_default_schema).is_ok());
+            return Err(fault!(NotFound, "there is no table `{name}`; {}", suggest(&name.name, others)));
+        };
+        let columns: Vec<(String, String, bool)> = self.rows(COLUMNS, &parts(&name)).await?;
+        Ok(Relation {
+            sql: parts(&name).map(backquote).join("."),
+            list: columns.iter().map(|(name, ..)| backquote(name)).collect::<Vec<_>>().join(", "),
+            key: self.rows(KEY, &parts(&name)).await?,
+            declared: columns
+                .into_iter()
+                .map(|(name, declared, nullable)| (name, (declared, nullable)))
+                .collect(),
+            expected,
+        })
+    }
+
+    async fn query(&mut self, query: &str) -> Result<Relation> {
+        let query = query.trim_end_matches(|c: char| c == ';' || c.is_whitespace());
+        // Text that the server takes as one whole statement cannot close the parenthesis around it.
+        if self.server.prep(query).await.map_err(failed)?.columns().is_empty() {
+            return Err(fault!(BadSql, "the `query` returns no columns; write one SELECT"));
+        }
+        Ok(Relation { sql: format!("(\n{query}\n) AS query"), list: "*".into(), ..Relation::default() })
+    }
+}

@@ -1,0 +1,167 @@
+//! One connection to a server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mysql_async::prelude::{FromRow, Queryable};
+use mysql_async::{ClientIdentity, Conn, DriverError, Error, Opts, OptsBuilder, Params, SslOpts};
+use rowferry_job::{Connection, TableName};
+use rowferry_types::{Result, fault};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::error::{connecting, failed};
+use crate::tls::{Mode, Tls};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The protocol's own limit; the server's setting decides.
+const LARGEST_PACKET: usize = 1 << 30;
+
+/// A parameter of a job is quoted without backslashes. A full spool can hold a result up for long.
+const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, sql_select_limit = DEFAULT,
+    net_write_timeout = 86400, sql_mode = concat(@@sql_mode, ',NO_BACKSLASH_ESCAPES')";
+
+pub(crate) struct Session {
+    pub(super) connection: Arc<Connection>,
+    pub(super) server: Conn,
+    pub(super) is_mariadb: bool,
+    pub(super) guard: Guard,
+    /// The names that [`crate::Database::lock_name`] has taken.
+    pub(super) locks: Vec<String>,
+    database: String,
+}
+
+/// Ends the session on the server if it is dropped during a statement. The driver would read the whole
+/// result first, and the server would keep its locks until the statement ends.
+pub(super) struct Guard {
+    options: Opts,
+    id: u32,
+    pub is_busy: bool,
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let (options, id) = (self.options.clone(), self.id);
+        if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.is_busy) {
+            runtime.spawn(tokio::time::timeout(CONNECT_TIMEOUT, async move {
+                Conn::new(options).await?.query_drop(format!("KILL CONNECTION {id}")).await
+            }));
+        }
+    }
+}
+
+/// Where a table's name leads.
+pub(super) struct Located {
+    pub name: TableName,
+    pub in_default_schema: bool,
+    /// Roughly how many rows it has, if it exists.
+    pub rows: Option<u64>,
+}
+
+impl Session {
+    pub(crate) async fn connect(
+        connection: Arc<Connection>,
+        url: &SecretString,
+        access_code: Option<SecretString>,
+    ) -> Result<Self> {
+        let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
+        // The parser's own message can quote a piece of the password.
+        let parsed = Opts::from_url(&url).ok().filter(|_| url.matches('@').count() <= 1);
+        let (database, parsed) = parsed.and_then(|parsed| Some((parsed.db_name()?.to_owned(), parsed))).ok_or_else(|| {
+            fault!(
+                BadConfig,
+                "cannot read the URL; write mysql://USER:PASSWORD@HOST:PORT/DATABASE, and give a password with \
+                 special characters as ${{NAME}}"
+            )
+        })?;
+        let secure = parsed.ssl_opts().cloned().or(ssl_options(&tls, parsed.socket().is_some())?);
+        let insists = tls.mode > Mode::Prefer || parsed.ssl_opts().is_some();
+        // The driver would otherwise move to whatever local socket the server names.
+        let plain = OptsBuilder::from_opts(parsed)
+            .prefer_socket(false)
+            .client_found_rows(true)
+            .tcp_keepalive(Some(Duration::from_secs(15)))
+            .max_allowed_packet(Some(LARGEST_PACKET));
+        let dial = async {
+            match Conn::new(plain.clone().ssl_opts(secure)).await {
+                Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if !insists => {
+                    Conn::new(plain).await
+                }
+                connected => connected,
+            }
+        };
+        let late =
+            |_| fault!(Unreachable, "MySQL did not answer within 30 seconds; check the URL's host and port");
+        let mut server =
+            tokio::time::timeout(CONNECT_TIMEOUT, dial).await.map_err(late)?.map_err(connecting)?;
+
+        if let Some(sql) = access_code {
+            // The server's message may repeat any part of the statement, with or without quotes.
+            let refused = |error| match error {
+                Error::Server(error) => fault!(BadSql, "the server gave error {}; look it up", error.code),
+                other => failed(other),
+            };
+            server.query_drop(sql.expose_secret()).await.map_err(refused).map_err(crate::in_access_code)?;
+        }
+        server.query_drop(SETTINGS).await.map_err(failed)?;
+        let version: Option<String> = server.query_first("SELECT version()").await.map_err(failed)?;
+        Ok(Self {
+            connection,
+            is_mariadb: version.is_some_and(|version| version.contains("MariaDB")),
+            guard: Guard { options: server.opts().clone(), id: server.id(), is_busy: false },
+            server,
+            locks: Vec::new(),
+            database,
+        })
+    }
+
+    pub(super) async fn rows<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: &str,
+        parameters: &[&str],
+    ) -> Result<Vec<T>> {
+        let rows: Vec<mysql_async::Row> = self.server.exec(sql, bound(parameters)).await.map_err(failed)?;
+        let typed = rows.into_iter().map(T::from_row_opt).collect::<Result<_, _>>();
+        typed.map_err(|_| fault!(Internal, "unexpected answer from MySQL's catalog"))
+    }
+
+    /// Checks `allow` against the names as the server spells them, since it may ignore their case.
+    pub(super) async fn find(&mut self, table: &TableName) -> Result<Located> {
+        const FIND: &str = "SELECT table_schema, table_name, CAST(coalesce(table_rows, 0) AS UNSIGNED)
+            FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
+        let schema = table.schema.clone().unwrap_or_else(|| self.database.clone());
+        let (schema, name, rows) =
+            match self.rows::<(String, String, u64)>(FIND, &[&schema, &table.name]).await?.pop() {
+                Some((schema, name, rows)) => (schema, name, Some(rows)),
+                None => (schema, table.name.clone(), None),
+            };
+        let (in_default_schema, name) = (schema == self.database, TableName { schema: Some(schema), name });
+        self.connection.check_table(&name, in_default_schema)?;
+        Ok(Located { name, in_default_schema, rows })
+    }
+}
+
+pub(super) fn bound(parameters: &[&str]) -> Params {
+    parameters.iter().map(mysql_async::Value::from).collect::<Vec<_>>().into()
+}
+
+/// The parameters of a query on `information_schema`.
+pub(super) fn parts(table: &TableName) -> [&str; 2] {
+    [table.schema.as_deref().unwrap_or_default(), &table.name]
+}
+
+fn ssl_options(tls: &Tls, is_socket: bool) -> Result<Option<SslOpts>> {
+    if tls.mode == Mode::Disable || is_socket {
+        return Ok(None);
+    }
+    let trusted: Vec<_> = tls.trusted()?.iter().map(|certificate| certificate.to_vec().into()).collect();
+    let identity = tls
+        .identity()?
+        .map(|(certificate, key)| ClientIdentity::new(certificate.to_owned().into(), key.to_owned().into()));
+    Ok(Some(
+        SslOpts::default()
+            .with_disable_built_in_roots(tls.root.is_some() && tls.mode >= Mode::VerifyCa)
+            .with_root_certs(trusted)
+            .with_danger_accept_invalid_certs(tls.mode < Mode::VerifyCa)
+            .with_client_identity(identity),
+    ))
+}

@@ -1,0 +1,159 @@
+//! Transfers that read only what is new, and what that means for the steps after them.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use rowferry_types::{Fault, Number, Result, fault};
+use serde_saphyr::Location;
+
+use crate::check::Checked;
+use crate::syntax::{Shorthand, StepEntry};
+use crate::yaml::{JobError, at};
+use crate::{Action, LoadType, Origin, Step, Transfer, parse_duration};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cursor {
+    Column {
+        name: String,
+        lookback: Option<Lookback>,
+    },
+    /// Only new or changed files.
+    Files,
+}
+
+/// How far behind its position a transfer reads again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Lookback {
+    Time(Duration),
+    /// A positive number, as it was written.
+    Amount(String),
+}
+
+/// What a position depends on: each key of the job with its value.
+pub type Fingerprint = BTreeMap<String, String>;
+
+impl FromStr for Lookback {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match Number::parse(text) {
+            Some(number) if number.significant_digits() > 0 && !text.starts_with('-') => {
+                Ok(Self::Amount(text.into()))
+            }
+            Some(_) => Err(fault!(BadJob, "`lookback` must be more than zero; or else leave it out")),
+            None => parse_duration(text).map(Self::Time),
+        }
+    }
+}
+
+impl std::fmt::Display for Lookback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Time(time) => humantime::format_duration(*time).fmt(f),
+            Self::Amount(amount) => f.write_str(amount),
+        }
+    }
+}
+
+impl Cursor {
+    pub(crate) fn check(entry: &StepEntry) -> Checked<Option<Self>> {
+        let Some(cursor) = &entry.cursor else { return Ok(None) };
+        Ok(Some(match &cursor.value {
+            Shorthand::Short(name) if name == "files" && entry.files.is_some() => Self::Files,
+            Shorthand::Short(name) => Self::Column { name: name.clone(), lookback: None },
+            Shorthand::Long(keys) => Self::Column {
+                name: keys.column.clone(),
+                lookback: keys.lookback.as_ref().map(|text| at(text, text.value.parse())).transpose()?,
+            },
+        }))
+    }
+}
+
+impl Transfer {
+    /// `None` without a cursor. If any part changes, the position says nothing about what is new.
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        let cursor = match self.cursor.as_ref()? {
+            Cursor::Column { name, .. } => name,
+            Cursor::Files => "files",
+        };
+        let origin = match &self.origin {
+            Origin::Table(table) => ("table", table.as_str()),
+            Origin::Query(query) => ("query", query.as_str()),
+            Origin::Files(files) => ("files", files.as_str()),
+        };
+        let parts = [("from", self.connection.as_str()), origin, ("cursor", cursor)];
+        let parts = parts.into_iter().chain(self.filter.as_deref().map(|filter| ("where", filter)));
+        Some(parts.map(|(key, value)| (key.into(), value.trim().into())).collect())
+    }
+}
+
+/// Refuses a load that would take only new rows for all of them.
+pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Checked<()> {
+    let Action::Load(load) = &step.action else { return Ok(()) };
+    for source in step.cursors.iter().map(|index| &earlier[*index]) {
+        let looks_back = matches!(
+            &source.action,
+            Action::Transfer(Transfer { cursor: Some(Cursor::Column { lookback: Some(_), .. }), .. })
+        );
+        let problem = if load.load_type == LoadType::Replace {
+            "`replace` would erase the others; use `upsert` or `insert`, or remove the cursor"
+        } else if load.scd.close_missing {
+            "`close_missing` would close the others; remove one of the two"
+        } else if load.transient {
+            "a `transient` target would lose them; remove one of the two"
+        } else if looks_back && !load.load_type.is_keyed() {
+            "its `lookback` sends some again, which `insert` would double; use `upsert`"
+        } else {
+            continue;
+        };
+        let name = &source.name;
+        return Err(JobError::new(
+            place,
+            format!("transfer `{name}` has a `cursor`, so this load gets only new rows, and {problem}"),
+        ));
+    }
+    Ok(())
+}
+
+/// Cursors that feed one load move together or not at all: otherwise a failure of one would leave a
+/// join of the two with rows that never meet. So their loads wait for all of them.
+pub(crate) fn tie_together(steps: &mut [Step], places: &[Location]) -> Checked<()> {
+    let is_load = |step: &Step| matches!(step.action, Action::Load(_));
+    let mut groups: Vec<Vec<usize>> = Vec::new();
+    for load in steps.iter().filter(|step| is_load(step) && !step.cursors.is_empty()) {
+        let joined = groups.extract_if(.., |group| group.iter().any(|member| load.cursors.contains(member)));
+        let mut group: Vec<usize> = joined.flatten().chain(load.cursors.iter().copied()).collect();
+        group.sort_unstable();
+        group.dedup();
+        groups.push(group);
+    }
+    for step in steps.iter_mut() {
+        let group = groups.iter().find(|group| step.cursors.iter().any(|cursor| group.contains(cursor)));
+        step.moves_with = group.cloned().unwrap_or_default();
+        if is_load(step) {
+            step.needs.extend(&step.moves_with);
+            step.needs.sort_unstable();
+            step.needs.dedup();
+        }
+    }
+    let looks_ahead = |index: &usize| steps[*index].needs.iter().any(|need| need > index);
+    match (0..steps.len()).filter(looks_ahead).find(|index| waits_for(steps, *index).contains(index)) {
+        Some(index) => Err(JobError::new(
+            places[index],
+            "this load's cursor moves together with another that is `after` this load; remove that `after`, or split the job",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Every step that must succeed before step `index` starts.
+pub fn waits_for(steps: &[Step], index: usize) -> std::collections::BTreeSet<usize> {
+    let (mut found, mut open) = (std::collections::BTreeSet::new(), steps[index].needs.clone());
+    while let Some(need) = open.pop() {
+        if found.insert(need) {
+            open.extend(&steps[need].needs);
+        }
+    }
+    found
+}

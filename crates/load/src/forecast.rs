@@ -1,0 +1,30 @@
+//! What a load would do, for `plan`.
+
+use arrow::datatypes::Field;
+
+#[derive(Default)]
+pub struct Forecast {
+    /// Whether the target would be made.
+    pub creates: bool,
+    pub columns: Vec<PlannedColumn>,
+    pub statements: Vec<String>,
+}
+
+pub struct PlannedColumn {
+    pub name: String,
+    pub type_name: String,
+    pub filling: Filling,
+}
+
+pub enum Filling {
+    /// From this column of the input, unless a value runs into one of the risks.
+    Input {
+        field: Field,
+        risks: Vec<String>,
+    },
+    /// It is part of a dimension's history.
+    Load,
+    /// The database computes it.
+    Database,
+    Unlinked,
+}

@@ -1,0 +1,207 @@
+//! Bad rows that a step keeps aside instead of failing.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arrow::array::RecordBatch;
+
+use crate::{Code, Fault, Result, fault, show};
+
+/// Rejected rows wait in memory until their step ends.
+const MOST_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reject {
+    /// From 1, among the rows that the step read.
+    pub row: u64,
+    pub column: Option<String>,
+    pub reason: String,
+    /// The row as a JSON object, with each value as text or null.
+    pub record: String,
+}
+
+/// One attempt's bad rows. The default keeps none, so that the first one fails the step.
+#[derive(Clone, Default)]
+pub struct Rejects(Option<Arc<Mutex<Kept>>>);
+
+#[derive(Default)]
+struct Kept {
+    limit: u64,
+    rows: Vec<Reject>,
+    bytes: usize,
+    /// For each stage and each row that it dropped, how many rows it had let through before.
+    dropped: Vec<Vec<u64>>,
+}
+
+/// Where one stage of a step puts its bad rows. Later stages no longer see those, and so count
+/// differently; a sieve turns its stage's numbers back into the step's.
+#[derive(Clone, Default)]
+pub struct Sieve {
+    rejects: Rejects,
+    stage: usize,
+    /// For a reader that leaves the counting to the sieve: its rows so far, good and bad.
+    seen: Arc<AtomicU64>,
+}
+
+impl Rejects {
+    pub fn up_to(limit: u64) -> Self {
+        Self((limit > 0).then(|| Arc::new(Mutex::new(Kept { limit, ..Kept::default() }))))
+    }
+
+    fn kept(&self) -> Option<MutexGuard<'_, Kept>> {
+        Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn are_kept(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.kept().map_or(0, |kept| kept.rows.len() as u64)
+    }
+
+    /// In the order of their rows.
+    pub fn sorted(&self) -> Vec<Reject> {
+        let mut rows = self.kept().map(|kept| kept.rows.clone()).unwrap_or_default();
+        rows.sort_by_key(|reject| reject.row);
+        rows
+    }
+
+    /// For the next stage. Stages must take theirs in the order in which rows pass them.
+    pub fn sieve(&self) -> Sieve {
+        let stage = self.kept().map_or(0, |mut kept| {
+            kept.dropped.push(Vec::new());
+            kept.dropped.len() - 1
+        });
+        Sieve { rejects: self.clone(), stage, seen: Arc::default() }
+    }
+}
+
+impl Sieve {
+    /// Whether this fault is a bad row's that may be kept aside.
+    pub fn takes(&self, fault: &Fault) -> bool {
+        self.rejects.are_kept() && (fault.is_of_row() || fault.code == Code::BadValue)
+    }
+
+    /// Keeps the stage's row `row`, from 1, aside, or else gives the fault back. Rows come in order.
+    pub fn reject(&self, row: u64, fault: Fault, record: impl FnOnce() -> String) -> Result<()> {
+        let Some(mut kept) = self.takes(&fault).then(|| self.rejects.kept()).flatten() else {
+            return Err(fault);
+        };
+        let in_step = kept.dropped[..self.stage]
+            .iter()
+            .rev()
+            .fold(row, |row, dropped| row + dropped.partition_point(|passed| *passed < row) as u64);
+        let (column, reason) = match fault.spot {
+            Some(spot) => (spot.column, spot.cause),
+            None => {
+                (None, fault.message.rsplit_once("; ").map_or(&*fault.message, |(cause, _)| cause).into())
+            }
+        };
+        if kept.rows.len() as u64 >= kept.limit {
+            let column = column.map(|name| format!("column `{name}`, ")).unwrap_or_default();
+            return Err(fault!(
+                LimitExceeded,
+                "more than {} bad rows, the next at {column}row {in_step}: {reason}; see `rowferry runs rejects`, then correct them or raise `reject`",
+                kept.limit
+            ));
+        }
+        let record = record();
+        kept.bytes += record.len() + reason.len();
+        if kept.bytes > MOST_BYTES {
+            return Err(fault!(
+                LimitExceeded,
+                "the bad rows take more than 256 MiB; correct them at the source"
+            ));
+        }
+        let dropped = &mut kept.dropped[self.stage];
+        dropped.push((row - 1).saturating_sub(dropped.len() as u64));
+        kept.rows.push(Reject { row: in_step, column, reason, record });
+        Ok(())
+    }
+
+    /// Counts good rows, for [`Self::reject_after`].
+    pub fn pass(&self, rows: u64) {
+        self.seen.fetch_add(rows, Ordering::Relaxed);
+    }
+
+    /// Rejects the row that follows those counted so far and `pending` more.
+    pub fn reject_after(&self, pending: u64, fault: Fault, record: impl FnOnce() -> String) -> Result<()> {
+        self.reject(self.seen.fetch_add(1, Ordering::Relaxed) + pending + 1, fault, record)
+    }
+
+    /// Gives `work` the batch, or else, by halving it, every part that has no bad row, in order.
+    /// `work` also gets the number of rows before its part, and must leave no trace when it fails.
+    pub fn sift(
+        &self,
+        batch: &RecordBatch,
+        before: u64,
+        work: &mut dyn FnMut(&RecordBatch, u64) -> Result<()>,
+    ) -> Result<()> {
+        let rows = batch.num_rows();
+        match work(batch, before) {
+            Err(fault) if rows == 1 => self.reject(before + 1, fault, || record(batch, 0)),
+            Err(fault) if rows > 1 && self.takes(&fault) => {
+                self.sift(&batch.slice(0, rows / 2), before, work)?;
+                self.sift(&batch.slice(rows / 2, rows - rows / 2), before + (rows / 2) as u64, work)
+            }
+            done => done,
+        }
+    }
+}
+
+/// One row as the `record` of a [`Reject`].
+pub fn record(batch: &RecordBatch, row: usize) -> String {
+    let names = batch.schema_ref().fields().iter().map(|field| field.name().as_str());
+    record_of(names.zip(batch.columns().iter().map(|column| show(column, row))))
+}
+
+pub fn record_of<'a>(cells: impl Iterator<Item = (&'a str, Option<String>)>) -> String {
+    let member = |(name, value): (&str, Option<String>)| {
+        format!("{}:{}", serde_json::Value::from(name), serde_json::Value::from(value))
+    };
+    format!("{{{}}}", cells.map(member).collect::<Vec<_>>().join(","))
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{ArrayRef, AsArray, Int64Array};
+    use arrow::datatypes::Int64Type;
+
+    use super::*;
+
+    /// Lets through the numbers that `divisor` does not divide.
+    fn without_multiples(sieve: &Sieve, numbers: Vec<i64>, divisor: i64) -> Result<Vec<i64>> {
+        let batch =
+            RecordBatch::try_from_iter([("n", Arc::new(Int64Array::from(numbers)) as ArrayRef)]).unwrap();
+        let mut passed = Vec::new();
+        sieve.sift(&batch, 0, &mut |part, _| {
+            let values = part.column(0).as_primitive::<Int64Type>().values();
+            if values.iter().any(|value| value % divisor == 0) {
+                return Err(fault!(BadValue, "a multiple; fix it"));
+            }
+            passed.extend(values);
+            Ok(())
+        })?;
+        Ok(passed)
+    }
+
+    #[test]
+    fn rows_keep_their_numbers_through_stages_that_drop_some() {
+        let rejects = Rejects::up_to(22);
+        let mut numbers: Vec<i64> = (1..=30).collect();
+        for divisor in [3, 2, 5] {
+            numbers = without_multiples(&rejects.sieve(), numbers, divisor).unwrap();
+        }
+        assert_eq!(numbers, [1, 7, 11, 13, 17, 19, 23, 29]);
+        assert_eq!(rejects.count(), 22);
+        for reject in rejects.sorted() {
+            assert_eq!(
+                (reject.record, &*reject.reason),
+                (format!(r#"{{"n":"{}"}}"#, reject.row), "a multiple")
+            );
+        }
+        let past = without_multiples(&rejects.sieve(), numbers, 7).unwrap_err();
+        assert!(past.message.contains("more than 22 bad rows, the next at row 7"), "{past}");
+    }
+}

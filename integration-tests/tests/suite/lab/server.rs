@@ -1,0 +1,67 @@
+//! What the throwaway database servers share: a certificate, a folder, and a life that ends with the tests.
+
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+
+use super::{eventually, free_port};
+
+pub(crate) const PASSWORD: &str = "c0rrect-h0rse";
+/// The servers refuse to run as root.
+const NOBODY: u32 = 65534;
+
+pub(crate) struct Server {
+    pub port: u16,
+    /// The authority that signed the server's certificate, which is for `localhost`.
+    pub authority: String,
+    _shell: Child,
+}
+
+impl Server {
+    /// `script` starts the server in the background, on `$PORT`, in a folder with `password`, `server.crt`,
+    /// `server.key` and `authority.crt`, and writes to `log`. The shell then waits for the end of its input,
+    /// which comes when the test binary ends in any way.
+    pub(super) fn start(script: &str, stop_signal: &str, is_ready: impl Fn(u16) -> bool) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
+        let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let certificate =
+            CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &authority).unwrap();
+
+        let (folder, port, mut shell) =
+            (tempfile::tempdir().unwrap().keep(), free_port(), Command::new("sh"));
+        let owner = (folder.metadata().unwrap().uid() == 0).then_some(NOBODY);
+        chown(&folder, owner, None).unwrap();
+        for (name, content) in [
+            ("password", PASSWORD.into()),
+            ("authority.crt", authority.pem()),
+            ("server.crt", certificate.pem()),
+            ("server.key", key.serialize_pem()),
+        ] {
+            std::fs::write(folder.join(name), content).unwrap();
+            std::fs::set_permissions(folder.join(name), PermissionsExt::from_mode(0o600)).unwrap();
+            chown(folder.join(name), owner, None).unwrap();
+        }
+        if let Some(owner) = owner {
+            shell.uid(owner).gid(owner);
+        }
+        let script = format!("{script}\nread -r _; kill -{stop_signal} $!; wait; rm -r \"$PWD\"");
+        shell.args(["-c", &script]).env("PORT", port.to_string()).env("HOME", &folder).current_dir(&folder);
+        let mut shell = shell
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        eventually("a server to start", || {
+            assert!(shell.try_wait().unwrap().is_none(), "{:?}", std::fs::read_to_string(folder.join("log")));
+            is_ready(port).then_some(())
+        });
+        Self { port, authority: authority.pem(), _shell: shell }
+    }
+}
