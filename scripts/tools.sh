@@ -42,6 +42,19 @@ need_mariadb() {
     export ROWFERRY_MYSQL_PATH
 }
 
+# Sets ROWFERRY_MINIO to MinIO's server, from the PATH or else from conda-forge.
+need_minio() {
+    ROWFERRY_MINIO=${ROWFERRY_MINIO:-$(command -v minio || echo "$cache/minio/bin/minio")}
+    if [ ! -x "$ROWFERRY_MINIO" ]; then
+        if ! command -v micromamba >/dev/null; then
+            echo "install minio, or micromamba to fetch it with, then run this again" >&2
+            exit 1
+        fi
+        micromamba create --quiet --yes --prefix "$cache/minio" --override-channels --channel conda-forge minio-server
+    fi
+    export ROWFERRY_MINIO
+}
+
 # Installs a requirements file into a Python environment of the project's own, and sets ROWFERRY_PYTHON.
 need_python() {
     export ROWFERRY_PYTHON=$cache/python/bin/python

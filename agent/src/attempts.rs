@@ -47,14 +47,18 @@ impl Attempts {
 
     pub(crate) fn report(&self) -> v1::Report {
         let describe = |(lease, attempt): (&String, &Attempt)| {
-            let Findings { position, plan, sample } = attempt.outcome.clone().unwrap_or_default();
+            let Findings { position, plans, sample } = attempt.outcome.clone().unwrap_or_default();
+            let tables =
+                if attempt.phase == LeasePhase::Succeeded { attempt.meter.tables() } else { Vec::new() };
             v1::LeaseReport {
                 lease: lease.clone(),
                 phase: attempt.phase.into(),
                 counts: Some(attempt.meter.counts().into()),
                 error: attempt.outcome.as_ref().err().cloned().map(Into::into),
                 position: position.map(Into::into),
-                plan,
+                plans,
+                tables: tables.into_iter().map(|(name, counts)| (name, counts.into())).collect(),
+                notes: attempt.meter.notes(),
                 sample,
             }
         };

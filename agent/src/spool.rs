@@ -40,11 +40,14 @@ impl Spool {
     }
 
     /// The same segments, drawn from `segments` as fast as the spool has room for them.
-    pub(crate) fn buffer(&self, mut segments: Flow<Segment>) -> Flow<Segment> {
+    pub(crate) fn buffer(&self, mut segments: Flow<(usize, Segment)>) -> Flow<(usize, Segment)> {
         let (spool, (queue, mut waiting)) = (self.clone(), mpsc::channel(self.units as usize));
         let fill = async move {
-            while let Some(segment) = segments.try_next().await? {
-                queue.send(spool.keep(segment).await?).await.or_fault(Code::Cancelled, "queue a segment")?;
+            while let Some((table, segment)) = segments.try_next().await? {
+                queue
+                    .send((table, spool.keep(segment).await?))
+                    .await
+                    .or_fault(Code::Cancelled, "queue a segment")?;
             }
             Ok::<_, Fault>(())
         };
@@ -54,7 +57,7 @@ impl Spool {
             ending.or_fault(Code::Internal, "fill the spool").flatten().err().map(Err)
         });
         let spooled = stream::poll_fn(move |context| waiting.poll_recv(context))
-            .then(|spooled| blocking(move || spooled.take()));
+            .then(|(table, spooled)| blocking(move || Ok((table, spooled.take()?))));
         stream::select(ending, spooled).boxed()
     }
 
@@ -99,8 +102,9 @@ mod tests {
     async fn reading_runs_ahead_of_the_link_up_to_the_limit_and_no_further() {
         let (folder, segment) = (tempfile::tempdir().unwrap(), segment().await);
         let (count, mut counted) = tokio::sync::watch::channel(0);
-        let source =
-            stream::repeat(Ok(segment)).take(10).inspect(move |_| count.send_modify(|count| *count += 1));
+        let source = stream::repeat(Ok((0, segment)))
+            .take(10)
+            .inspect(move |_| count.send_modify(|count| *count += 1));
         let spool = Spool::new(folder.path().into(), 3 * UNIT);
         let buffered = spool.buffer(source.boxed());
 

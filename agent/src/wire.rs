@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use rowferry_proto::v1;
 use rowferry_types::{Result, blocking, fault};
-use rowferry_worktable::{Contents, LARGEST_SEGMENT, Manifest, Segment, SegmentInfo};
+use rowferry_worktable::{Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segment, SegmentInfo};
 
 const CHUNK: usize = 256 << 10;
 
@@ -51,15 +51,11 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
         Contents::Full => v1::Contents::Full,
         Contents::Delta => v1::Contents::Delta,
     };
-    let segments = manifest.segments.into_iter().map(from_info).collect();
-    v1::Manifest {
-        contents: contents.into(),
-        schema: manifest.schema.into(),
-        key: manifest.key,
-        rows: manifest.rows,
-        rejected: manifest.rejected,
-        segments,
-    }
+    let table = |Part { name, gaps: Gaps { rejected, withheld }, schema, key, rows, segments }| {
+        let segments = segments.into_iter().map(from_info).collect();
+        v1::ManifestTable { name, schema: schema.into(), key, rows, segments, rejected, withheld }
+    };
+    v1::Manifest { contents: contents.into(), tables: manifest.parts.into_iter().map(table).collect() }
 }
 
 pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
@@ -71,13 +67,9 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
             return Err(fault!(Unsupported, "the work table is of an unknown kind; upgrade rowferry"));
         }
     };
-    let segments = manifest.segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;
-    Ok(Manifest {
-        contents,
-        schema: manifest.schema.into(),
-        key: manifest.key,
-        rows: manifest.rows,
-        rejected: manifest.rejected,
-        segments,
-    })
+    let part = |v1::ManifestTable { name, schema, key, rows, segments, rejected, withheld }| {
+        let segments = segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;
+        Ok(Part { name, gaps: Gaps { rejected, withheld }, schema: schema.into(), key, rows, segments })
+    };
+    Ok(Manifest { contents, parts: manifest.tables.into_iter().map(part).collect::<Result<_>>()? })
 }

@@ -41,7 +41,7 @@ pub(crate) struct Arguments {
 pub(crate) enum Command {
     /// Run a job through a coordinator and two agents on this machine, with sample data
     Demo(Demo),
-    /// Copy one table or file, without a job file
+    /// Copy tables or files, without a job file
     Copy(Copy),
     /// Run a job file in this process, with every step on `local`
     Run(Run),
@@ -66,13 +66,16 @@ pub(crate) struct Demo {
 
 #[derive(Args, Default)]
 pub(crate) struct Copy {
-    /// postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, or a file; ${NAME} reads the environment
+    /// postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, s3://BUCKET/KEY, a file, or a folder that ends in /; ${NAME} reads the environment
     pub source: String,
     /// As SOURCE
     pub target: String,
     /// The table to read
     #[arg(long, conflicts_with = "query")]
     pub table: Option<String>,
+    /// Instead, all the tables that these patterns choose, such as 'public.*,!public.log'
+    #[arg(long, value_name = "PATTERNS", value_delimiter = ',', conflicts_with_all = ["table", "query"])]
+    pub tables: Vec<String>,
     /// The query to read, in the source's own SQL
     #[arg(long, value_name = "SQL")]
     pub query: Option<String>,
@@ -139,6 +142,9 @@ pub(crate) enum Inspect {
         job: JobChoice,
         /// The step's name
         step: String,
+        /// Which of the step's several tables [default: the first]
+        #[arg(long)]
+        table: Option<String>,
         /// The most rows to show
         #[arg(long, value_name = "N", default_value_t = 20)]
         rows: u32,

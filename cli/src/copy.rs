@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry_job::{Connection, Connections, Definition, Job, Place, TableName};
+use rowferry_job::{Bucket, Connection, Connections, Definition, Job, Place, TableName, split_compression};
 use rowferry_types::{Fault, Result, fault, quote};
 use serde_json::{Map, Value, json};
 
@@ -33,22 +33,29 @@ impl Side {
             Place::Folder(path) => {
                 // Whoever runs the command may follow their own links.
                 let path = path.canonicalize().unwrap_or(path);
-                let file = path
-                    .file_name()
-                    .and_then(|file| file.to_str())
-                    .filter(|_| !path.is_dir() && !text.ends_with('/'));
-                let file = file.ok_or_else(|| {
-                    fault!(BadUsage, "the {name} is a folder; name a file, or a database's URL")
-                })?;
-                (
-                    Place::Folder(path.parent().map_or_else(|| PathBuf::from("."), Path::to_owned)),
-                    Some(file.to_owned()),
-                )
+                let (root, file) = split(&path, text.ends_with('/') || path.is_dir())?;
+                (Place::Folder(if root.as_os_str().is_empty() { ".".into() } else { root }), Some(file))
+            }
+            Place::Bucket(bucket) => {
+                let file = if bucket.prefix.is_empty() { "./".into() } else { bucket.prefix.clone() };
+                (Place::Bucket(Bucket { prefix: String::new(), ..bucket }), Some(file))
             }
             database => (database, None),
         };
         Ok(Self { connection: Connection::new(name, place, here), file })
     }
+}
+
+/// The folder above a path's last part or its first pattern, and the rest.
+fn split(path: &Path, is_folder: bool) -> Result<(PathBuf, String)> {
+    let is_plain = |above: &&Path| above.exists() || !above.to_string_lossy().contains(['*', '?', '[', '{']);
+    let root = path.ancestors().skip(1).find(is_plain).unwrap_or(path);
+    let rest = path
+        .strip_prefix(root)
+        .ok()
+        .and_then(Path::to_str)
+        .ok_or_else(|| fault!(BadUsage, "the path is not UTF-8; rename it"))?;
+    Ok((root.into(), if is_folder { format!("./{rest}/").replace("//", "/") } else { rest.into() }))
 }
 
 pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
@@ -58,10 +65,10 @@ pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
 /// Copies files to a new one, and returns the number of rows.
 pub(crate) async fn export(files: &Path, target: &Path) -> Result<u64> {
     let (source, target) = (files.display().to_string(), target.display().to_string());
-    let steps = execute(Copy { source, target, ..Copy::default() }).await?.steps;
+    let steps = execute(Copy { source, target: target.clone(), ..Copy::default() }).await?.steps;
     match steps.iter().find_map(|step| step.error.clone()) {
         Some(error) if error.code == "refused" => {
-            Err(fault!(Refused, "the file has rows already; name a new one"))
+            Err(fault!(Refused, "{target} has rows already; name a new file"))
         }
         Some(error) => Err(error.into()),
         None => Ok(steps.last().and_then(|load| load.counts).unwrap_or_default().written),
@@ -92,6 +99,7 @@ async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
         .iter_mut()
         .filter_map(|step| step.error.as_mut())
         .for_each(|error| error.message = in_flags(&error.message));
+    run.steps.iter_mut().flat_map(|step| &mut step.notes).for_each(|note| *note = in_flags(note));
     Ok(run)
 }
 
@@ -104,7 +112,7 @@ fn in_flags(message: &str) -> String {
         ),
         ("set `allow_empty`", "pass --allow-empty"),
         ("`types`", "--types COLUMN=TYPE"),
-        ("set the option `delimiter`", "pass --option delimiter=CHARACTER"),
+        ("set the option", "pass the --option"),
         ("`skip_rows`", "--option skip_rows=N"),
         ("set `format`", "pass --option format=FORMAT (--to-option for the target)"),
         (
@@ -119,16 +127,20 @@ fn transfer(copy: &Copy, source: &Side) -> Result<Value> {
     let mut step =
         json!({ "transfer": "read", "from": "source", "retries": 1, "types": object(&copy.types) });
     match (&source.file, &copy.table, &copy.query) {
-        (Some(file), None, None) => step["files"] = json!(file),
+        (None, None, None) if !copy.tables.is_empty() => step["tables"] = json!(copy.tables),
+        (Some(file), None, None) if copy.tables.is_empty() => step["files"] = json!(file),
         (Some(_), ..) => {
-            return Err(fault!(BadUsage, "--table and --query read a database; leave them out for a file"));
+            return Err(fault!(
+                BadUsage,
+                "--table, --tables and --query read a database; leave them out for a file"
+            ));
         }
         (None, Some(table), _) => step["table"] = json!(table),
         (None, None, Some(query)) => step["query"] = json!(query),
         (None, None, None) => {
             return Err(fault!(
                 BadUsage,
-                "the source is a database; say what to read with --table or --query"
+                "the source is a database; say what to read with --table, --tables or --query"
             ));
         }
     }
@@ -150,6 +162,7 @@ fn load(copy: &Copy, source: &Side, target: &Side) -> Result<Value> {
             return Err(fault!(BadUsage, "--to-table writes a database; leave it out for a file"));
         }
         (None, Some(table)) => step["table"] = json!(table),
+        (None, None) if !copy.tables.is_empty() => {}
         (None, None) => step["table"] = json!(default_table(copy, source, target)?),
     }
     if !copy.key.is_empty() {
@@ -159,7 +172,8 @@ fn load(copy: &Copy, source: &Side, target: &Side) -> Result<Value> {
 }
 
 fn default_table(copy: &Copy, source: &Side, target: &Side) -> Result<String> {
-    let stem = source.file.as_deref().and_then(|file| Path::new(file).file_stem()?.to_str());
+    let stem =
+        source.file.as_deref().and_then(|file| Path::new(split_compression(file).0).file_stem()?.to_str());
     let name = match (&copy.table, stem.filter(|stem| !stem.contains(['*', '?']))) {
         (Some(table), _)
             if matches!(

@@ -37,10 +37,17 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
             let request = v1::PlanJobRequest { job: Some(job), params: param.into_iter().collect() };
             return Ok(plan::show(&client.plan(request).await?, output));
         }
-        Inspect::Preview { step, rows, param, .. } => {
-            let request =
-                v1::PreviewStepRequest { job: Some(job), params: param.into_iter().collect(), step, rows };
-            show_sample(&client.preview(request).await?, output);
+        Inspect::Preview { step, table, rows, param, .. } => {
+            let request = v1::PreviewStepRequest {
+                job: Some(job),
+                params: param.into_iter().collect(),
+                step,
+                table: table.unwrap_or_default(),
+                rows,
+            };
+            let preview = client.preview(request).await?;
+            show_sample(&preview.sample.unwrap_or_default(), output);
+            preview.notes.iter().for_each(|text| note(format_args!("note: {text}")));
         }
         Inspect::Positions { .. } => {
             let positions = client.positions(job).await?;
@@ -99,6 +106,7 @@ fn position(position: &v1::CursorPosition) -> Value {
     json!({
         "step": position.step,
         "agent": position.agent,
+        "table": Some(&position.table).filter(|table| !table.is_empty()),
         "cursor": position.cursor,
         "position": position.value,
         "updated_at": output::time(position.updated_at),
@@ -108,12 +116,16 @@ fn position(position: &v1::CursorPosition) -> Value {
 
 fn table(positions: &[v1::CursorPosition]) -> String {
     let backlog = |load: &v1::Backlog| {
-        format!("{}: {} rows in {} batches", load.load, HumanCount(load.rows), load.batches)
+        format!("{} (rows: {}, batches: {})", load.load, HumanCount(load.rows), load.batches)
     };
     let row = |position: &v1::CursorPosition| {
         let backlog = position.backlog.iter().map(backlog).collect::<Vec<_>>().join("; ");
         vec![
-            position.step.clone(),
+            if position.table.is_empty() {
+                position.step.clone()
+            } else {
+                format!("{}: {}", position.step, position.table)
+            },
             position.agent.clone(),
             position.cursor.clone(),
             position.value.as_deref().map_or("-".into(), |value| output::cell(Some(value))),

@@ -34,6 +34,8 @@ const STACK: usize = 16 << 20;
 
 fn main() -> ExitCode {
     rowferry_identity::install_crypto();
+    // A load keeps a file open for each of its tables. The old limit does for most.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() => {

@@ -50,6 +50,7 @@ fn step(step: &v1::StepPlan) -> Value {
         "columns": step.columns.iter().map(column).collect::<Vec<_>>(),
         "options": step.options.iter().map(option).collect::<Vec<_>>(),
         "sql": step.statements,
+        "notes": step.notes,
         "error": step.error.as_ref().map(|error| json!({ "code": error.code, "message": error.message })),
     })
 }
@@ -57,7 +58,7 @@ fn step(step: &v1::StepPlan) -> Value {
 fn describe(step: &v1::StepPlan) -> String {
     let v1::StepPlan { name, agent, connection, .. } = step;
     let place = given(&step.table)
-        .map_or(format!("a query on `{connection}`"), |table| format!("`{table}` in `{connection}`"));
+        .map_or(format!("rows from `{connection}`"), |table| format!("`{table}` in `{connection}`"));
     let inputs = step.inputs.iter().map(|input| format!("`{input}`")).collect::<Vec<_>>().join(", ");
     let rows = if step.delta { "new rows" } else { "all rows" };
     let does = match step.kind() {
@@ -86,6 +87,7 @@ fn describe(step: &v1::StepPlan) -> String {
             .iter()
             .map(|option| format!("option {}: {} ({})", option.name, json!(option.value), option.origin)),
     );
+    lines.extend(step.notes.iter().map(|note| format!("note: {note}")));
     lines.extend(step.statements.iter().map(|statement| format!("{statement};")));
     lines.join("\n  ")
 }

@@ -44,6 +44,7 @@ struct Step<'a> {
     seconds: f64,
     attempts: u32,
     waiting_for: Option<&'a str>,
+    notes: &'a [String],
     error: Option<Error<'a>>,
 }
 
@@ -117,6 +118,7 @@ fn step(step: &v1::StepReceipt) -> Step<'_> {
         seconds: step.seconds,
         attempts: step.attempts,
         waiting_for: Some(step.waiting_for.as_str()).filter(|what| !what.is_empty()),
+        notes: &step.notes,
         error: step.error.as_ref().map(|error| Error { code: &error.code, message: &error.message }),
     }
 }
@@ -144,6 +146,9 @@ pub(crate) fn conclude_with(run: &v1::Run, flags: &str, output: Output) -> Exit 
             "some rows were rejected; see them with `rowferry runs rejects {}{flags}`",
             run.run
         ));
+    }
+    for (step, note) in run.steps.iter().flat_map(|step| step.notes.iter().map(move |note| (step, note))) {
+        output::note(format_args!("note: step `{}`: {note}", step.name));
     }
     run.steps.iter().filter_map(problem).for_each(|problem| output::note(format_args!("error: {problem}")));
     if run.state() == v1::RunState::Succeeded { Exit::Success } else { Exit::Failure }
@@ -216,5 +221,12 @@ fn changes(step: &Step<'_>) -> Option<String> {
         .filter(|(count, _)| *count > 0)
         .map(|(count, what)| format!("{} {what}", HumanCount(*count)))
         .collect();
-    (!done.is_empty()).then(|| format!("\nload `{}`: {}", step.name, done.join(", ")))
+    (!done.is_empty()).then(|| {
+        format!(
+            "\nload `{}`, into {}: {}",
+            step.name,
+            output::printable(step.table.unwrap_or_default()),
+            done.join(", ")
+        )
+    })
 }

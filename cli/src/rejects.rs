@@ -15,7 +15,7 @@ use crate::arguments::Rejects;
 use crate::copy;
 use crate::output::{self, Exit, Output, note};
 
-const HEADER: [&str; 5] = ["step", "row", "column", "reason", "record"];
+const HEADER: [&str; 6] = ["step", "table", "row", "column", "reason", "record"];
 /// More than anyone reads in a terminal.
 const MOST_SHOWN: usize = 1000;
 
@@ -48,8 +48,8 @@ pub(crate) async fn run(client: &mut Client, request: Rejects, output: Output) -
         HEADER.map(text).to_vec()
     };
     let table = output::table(
-        &["STEP", "ROW", "COLUMN", "REASON", "RECORD"],
-        5,
+        &["STEP", "TABLE", "ROW", "COLUMN", "REASON", "RECORD"],
+        6,
         rejects.iter().take(MOST_SHOWN).map(row),
     );
     let text = if rejects.is_empty() { "the run rejected no rows".into() } else { table };

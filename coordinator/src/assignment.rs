@@ -43,6 +43,7 @@ pub(crate) fn of(store: &Store, run: &Run, step: &Step, lease: &Lease) -> Result
         ledger: load.unwrap_or(task).batch.as_ref().map(entry).transpose()?,
         purpose: purpose.into(),
         limit: task.limit,
+        only: task.only.clone(),
         reject: task.policy.reject,
         position: position(store, run, task)?.map(Into::into),
         was_loaded: load.is_some_and(|load| load.phase == Phase::Succeeded),

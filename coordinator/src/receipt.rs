@@ -9,7 +9,9 @@ use crate::time::Timestamp;
 
 pub(crate) fn of(run: &Run, now: Timestamp) -> v1::Run {
     let tasks: Vec<&Task> = run.in_order().map(|index| &run.tasks[index]).collect();
-    let steps = tasks.chunk_by(|a, b| a.step == b.step).filter_map(|tasks| step(run, tasks, now));
+    let steps = tasks
+        .chunk_by(|a, b| a.step == b.step)
+        .flat_map(|tasks| step(run, tasks, now).map(|step| by_table(step, tasks)).unwrap_or_default());
     v1::Run { steps: steps.collect(), ..outline(run, now) }
 }
 
@@ -80,8 +82,35 @@ fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
         attempts: task.attempt,
         error: error.map(Into::into),
         waiting_for: waiting_for(run, task),
+        notes: task.notes.clone(),
         backlog_batches: working.filter(is_drained).count() as u64,
     })
+}
+
+/// An entry for each table, once the step has succeeded. What belongs to none of them goes with the first.
+fn by_table(step: v1::StepReceipt, tasks: &[&Task]) -> Vec<v1::StepReceipt> {
+    let mut tables = std::collections::BTreeMap::<&String, Counts>::new();
+    for (name, counts) in tasks.iter().flat_map(|task| &task.tables) {
+        let sum = tables.entry(name).or_default();
+        *sum = sum.plus(*counts);
+    }
+    if tables.is_empty() || step.state() != v1::StepState::Succeeded {
+        return vec![step];
+    }
+    let shared = step
+        .counts
+        .unwrap_or_default()
+        .wire_bytes
+        .saturating_sub(tables.values().map(|counts| counts.wire_bytes).sum());
+    let entry = |(index, (name, counts)): (usize, (&String, Counts))| v1::StepReceipt {
+        table: name.clone(),
+        counts: Some(
+            Counts { wire_bytes: counts.wire_bytes + if index == 0 { shared } else { 0 }, ..counts }.into(),
+        ),
+        notes: if index == 0 { step.notes.clone() } else { Vec::new() },
+        ..step.clone()
+    };
+    tables.into_iter().enumerate().map(entry).collect()
 }
 
 fn waiting_for(run: &Run, task: &Task) -> String {

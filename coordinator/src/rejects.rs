@@ -54,7 +54,7 @@ impl Coordinator {
             let table = Shelf::Rejects.of(&Lease { attempt, ..last.clone() });
             match self.0.work.manifest(&table).await {
                 Ok(manifest) => {
-                    return Ok(manifest.segments.into_iter().map(|info| (table.clone(), info)).collect());
+                    return Ok(manifest.segments().map(|info| (table.clone(), info)).collect());
                 }
                 Err(fault) if fault.code != Code::NotFound => return Err(fault),
                 Err(_) => {}

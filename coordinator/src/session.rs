@@ -106,7 +106,7 @@ impl Coordinator {
         {
             let sealed = match self.0.work.manifest(&Shelf::Rows.of(&lease)).await {
                 Err(fault) if fault.code == Code::Storage => return Err(fault),
-                manifest => manifest.ok().map(|manifest| manifest.rows),
+                manifest => manifest.ok().map(|manifest| manifest.rows()),
             };
             if sealed != Some(report.counts.unwrap_or_default().written) {
                 report.set_phase(v1::LeasePhase::Failed);

@@ -16,7 +16,7 @@ pub(crate) type Findings = std::collections::BTreeMap<usize, v1::LeaseReport>;
 
 pub(crate) enum Trial {
     Plan,
-    Preview { step: String, rows: u32 },
+    Preview { step: String, table: String, rows: u32 },
 }
 
 impl Coordinator {
@@ -25,19 +25,26 @@ impl Coordinator {
         let describe = |(index, (task, step)): (usize, (&crate::run::Task, &rowferry_job::Step))| {
             let unplanned = (task.phase == Phase::Skipped)
                 .then(|| fault!(Refused, "its input could not be planned; see above"));
-            v1::StepPlan {
+            let plans =
+                findings.remove(&index).map_or_else(|| vec![v1::StepPlan::default()], |report| report.plans);
+            let complete = |plan: v1::StepPlan| v1::StepPlan {
                 name: task.name.clone(),
                 kind: crate::receipt::kind(task.kind).into(),
                 agent: task.agent.to_string(),
                 connection: step.action.connection().unwrap_or_default().into(),
-                table: task.table.clone().unwrap_or_default(),
+                table: Some(plan.table.clone())
+                    .filter(|table| !table.is_empty())
+                    .or(task.table.clone())
+                    .unwrap_or_default(),
+                notes: task.notes.clone(),
                 inputs: step.inputs.iter().map(|input| job.steps[input.step].name.clone()).collect(),
                 delta: !step.cursors.is_empty(),
-                error: task.error.clone().or(unplanned).map(Into::into),
-                ..findings.remove(&index).and_then(|report| report.plan).unwrap_or_default()
-            }
+                error: task.error.clone().or(unplanned.clone()).map(Into::into),
+                ..plan
+            };
+            plans.into_iter().map(complete).collect::<Vec<_>>()
         };
-        let steps = run.tasks.iter().zip(&job.steps).enumerate().map(describe).collect();
+        let steps = run.tasks.iter().zip(&job.steps).enumerate().flat_map(describe).collect();
         Ok(v1::PlanJobResponse { job: run.job, steps })
     }
 
@@ -45,12 +52,16 @@ impl Coordinator {
         if request.rows > MOST_ROWS {
             return Err(fault!(BadUsage, "a preview has up to {MOST_ROWS} rows; load a file for more"));
         }
-        let trial = Trial::Preview { step: request.step, rows: request.rows };
+        let trial = Trial::Preview { step: request.step, table: request.table, rows: request.rows };
         let (run, _, mut findings) = self.try_out(request.job, request.params, trial).await?;
         if let Some((task, fault)) = run.tasks.iter().find_map(|task| Some((task, task.error.clone()?))) {
             return Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.agent)));
         }
-        Ok(v1::PreviewStepResponse { sample: findings.pop_last().and_then(|(_, report)| report.sample) })
+        let notes = run.tasks.iter().flat_map(|task| task.notes.clone()).collect();
+        Ok(v1::PreviewStepResponse {
+            notes,
+            sample: findings.pop_last().and_then(|(_, report)| report.sample),
+        })
     }
 
     async fn try_out(

@@ -18,6 +18,8 @@ impl From<Action> for v1::Action {
                     Origin::Table(table) => v1::transfer::Origin::Table(table),
                     Origin::Query(query) => v1::transfer::Origin::Query(query),
                     Origin::Files(files) => v1::transfer::Origin::Files(files),
+                    Origin::Tables(patterns) => v1::transfer::Origin::Tables(v1::TablePatterns { patterns }),
+                    Origin::Output => v1::transfer::Origin::Output(true),
                 }),
                 columns: transfer.columns,
                 filter: transfer.filter,
@@ -196,6 +198,8 @@ impl TryFrom<v1::Action> for Action {
                     v1::transfer::Origin::Table(table) => Origin::Table(table),
                     v1::transfer::Origin::Query(query) => Origin::Query(query),
                     v1::transfer::Origin::Files(files) => Origin::Files(files),
+                    v1::transfer::Origin::Tables(tables) => Origin::Tables(tables.patterns),
+                    v1::transfer::Origin::Output(_) => Origin::Output,
                 },
                 columns: transfer.columns,
                 filter: transfer.filter,
@@ -269,7 +273,9 @@ steps:
   - { transfer: a, from: f, files: x.txt, format: csv, options: { header: false }, columns: [b, a], where: a > 1,
       types: { a: 'numeric(5,2)' } }
   - { transfer: b, from: d, query: select 1, access_code: false }
-  - { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
+  - { transfer: b0, from: d, tables: [a.*, '!a.b'] }
+- { transfer: b1, from: p }
+- { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
   - { transfer: b3, from: f, files: x.csv, cursor: files, min_age: 5s }
   - { load: b4, input: b, to: d, type: insert, transient: true, schema: { a: bigint not null, b: text } }
   - { map: c, input: b, set: { z: a, y: b }, where: b < 2 }

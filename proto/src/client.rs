@@ -47,8 +47,8 @@ impl Client {
     }
 
     /// As long as [`Self::plan`].
-    pub async fn preview(&mut self, request: v1::PreviewStepRequest) -> Result<v1::Sample> {
-        Ok(self.0.preview_step(request).await.map_err(from_status)?.into_inner().sample.unwrap_or_default())
+    pub async fn preview(&mut self, request: v1::PreviewStepRequest) -> Result<v1::PreviewStepResponse> {
+        self.0.preview_step(request).await.map(Response::into_inner).map_err(from_status)
     }
 
     pub async fn positions(&mut self, job: v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {

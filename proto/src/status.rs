@@ -66,16 +66,25 @@ impl From<v1::Error> for Fault {
 }
 
 impl From<Position> for v1::Position {
-    fn from(Position { value, marks, columns }: Position) -> Self {
-        Self { value, marks: marks.map(Into::into), columns }
+    fn from(Position { value, marks, columns, tables }: Position) -> Self {
+        Self {
+            value,
+            marks: marks.map(Into::into),
+            columns,
+            tables: tables.into_iter().map(|(name, own)| (name, own.into())).collect(),
+        }
     }
 }
 
 impl TryFrom<v1::Position> for Position {
     type Error = Fault;
 
-    fn try_from(v1::Position { value, marks, columns }: v1::Position) -> Result<Self, Fault> {
-        Ok(Self { value, marks: marks.map(TryInto::try_into).transpose()?, columns })
+    fn try_from(v1::Position { value, marks, columns, tables }: v1::Position) -> Result<Self, Fault> {
+        let tables = tables
+            .into_iter()
+            .map(|(name, own)| Ok((name, own.try_into()?)))
+            .collect::<Result<_, Fault>>()?;
+        Ok(Self { value, marks: marks.map(TryInto::try_into).transpose()?, columns, tables })
     }
 }
 

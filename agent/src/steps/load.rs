@@ -1,76 +1,105 @@
 //! A load, its plan, a look at its target, or the removal of a transient one.
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use rowferry_connectors::{Intent, Request};
-use rowferry_job::{Action, Destination, Load, Map, Origin, Transfer};
-use rowferry_load::{Attempt, Entry, Receipt, Terms};
+use rowferry_job::{Destination, Load, LoadType, Map, Origin, Transfer};
+use rowferry_load::{Attempt, Entry, Input, Receipt, Terms};
 use rowferry_mapping::Table;
 use rowferry_proto::v1::Purpose;
-use rowferry_types::{Counts, Result, Rows, fault};
+use rowferry_types::{Code, Counts, Rejects, Result, Rows, fault};
+use rowferry_worktable::Contents;
 
-use super::{Findings, Step, sample, whole};
+use super::shelves::{Stored, whole};
+use super::{Findings, Step, sample};
+
+/// The load of one of its input's tables.
+pub(super) fn of_table(load: &Load, table: Option<&str>) -> Result<Load> {
+    let Some(table) = table else { return Ok(load.clone()) };
+    Ok(Load { destination: load.destination.of(&table.parse()?)?, ..load.clone() })
+}
 
 impl Step {
     pub(super) async fn load(&self, load: &Load, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
         let (connection, purpose) =
             (self.agent.connections.get(&load.connection)?, self.assignment.purpose());
+        let scratch = &self.agent.mapper.spill_folder;
         if purpose == Purpose::Sample {
-            let rows = rowferry_connectors::read(connection, &Request::new(read_back(load))).await?.rows;
-            let sample = sample::of(rows.first(self.assignment.limit.unwrap_or_default())).await?;
-            return Ok(Findings { sample: Some(sample), ..Findings::default() });
+            return self.sample_target(load).await;
         }
         let intent = if purpose == Purpose::Plan { Intent::Look } else { Intent::Write };
-        let (target, mut entry) =
-            (rowferry_connectors::target(connection, load, intent).await?, self.entry()?);
+        let target = rowferry_connectors::target(connection, load, intent, scratch).await?;
         if purpose == Purpose::Discard {
-            return rowferry_load::discard(target, &entry, self.assignment.was_loaded)
+            return rowferry_load::discard(target, load, &self.entry()?, self.assignment.was_loaded)
                 .await
                 .map(|()| Findings::default());
         }
-        let (mut tables, gaps) = self.inputs().await?;
-        let table = tables.pop().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
-        if gaps.is_delta && (load.load_type == rowferry_job::LoadType::Replace || load.scd.close_missing) {
+        let (mut steps, mut inputs) = (Vec::new(), Vec::new());
+        for stored in self.inputs().await?.pop().unwrap_or_default() {
+            let load = of_table(load, stored.name.as_deref())?;
+            let step = self.of_table(stored.name.as_ref().map(|_| load.destination.name()));
+            inputs.push(step.input(load, stored).await.map_err(|fault| step.blame(fault))?);
+            steps.push(step);
+        }
+        if purpose == Purpose::Plan {
+            let forecast =
+                rowferry_load::plan(target, Attempt { inputs, leave: async { Ok(()) }.boxed() }).await?;
+            return Ok(Findings { plans: self.plans_of_load(load, forecast)?, ..Findings::default() });
+        }
+        // No row is left out of a commit before it is kept elsewhere.
+        let step = self.clone();
+        let leave = async move { step.keep_rejects().await.and(Ok(leave))?.await }.boxed();
+        let sizes: Vec<u64> = inputs.iter().map(|input| input.terms.rows).collect();
+        let receipts = rowferry_load::run(target, Attempt { inputs, leave }).await?;
+        for ((step, read), receipt) in steps.iter().zip(sizes).zip(receipts) {
+            let Receipt { skipped, rejected, inserted, updated, deleted, unchanged, unmatched } = receipt;
+            let written = read.saturating_sub(skipped + rejected);
+            step.meter.update(|counts| {
+                *counts = Counts {
+                    read,
+                    written,
+                    skipped,
+                    rejected,
+                    inserted,
+                    updated,
+                    deleted,
+                    unchanged,
+                    unmatched,
+                    ..*counts
+                }
+            });
+        }
+        Ok(Findings::default())
+    }
+
+    async fn input(&self, load: Load, Stored { name, table, gaps, contents }: Stored) -> Result<Input> {
+        let (mut entry, erases) =
+            (self.entry()?, load.load_type == LoadType::Replace || load.scd.close_missing);
+        if erases && contents != Contents::Full {
             return Err(fault!(
                 Refused,
                 "the input has only new rows, and the load would erase the others; use `upsert`"
             ));
         }
-        entry.follows = entry.follows.filter(|_| gaps.is_delta);
-        let rows = table.rows;
-        self.meter.update(|counts| counts.expected = rows);
-        let input =
-            self.computed(table, load).await.map_err(|fault| fault.within("`columns`"))?.metered(&self.meter);
+        entry.follows = entry.follows.filter(|_| contents != Contents::Full);
+        let count = table.rows;
+        self.meter.update(|counts| counts.expected = count);
+        let rows = self
+            .computed(table, &load)
+            .await
+            .map_err(|fault| fault.within("`columns`"))?
+            .metered(&self.meter);
         let (scratch, rejects) = (self.agent.mapper.spill_folder.clone(), self.rejects.clone());
-        let terms =
-            Terms { load: load.clone(), entry, rows, rejected_upstream: gaps.rejected, rejects, scratch };
-        // No row is left out of a commit before it is kept elsewhere.
-        let (step, action) = (self.clone(), Action::Load(load.clone()));
-        let leave = async move { step.keep_rejects(&action).await.and(Ok(leave))?.await }.boxed();
-        let attempt = Attempt { terms, input, leave };
-        if purpose == Purpose::Plan {
-            let forecast =
-                rowferry_load::plan(target, Attempt { leave: async { Ok(()) }.boxed(), ..attempt }).await?;
-            return Ok(Findings { plan: Some(self.plan_of_load(load, forecast)?), ..Findings::default() });
-        }
-        let Receipt { skipped, rejected, inserted, updated, deleted, unchanged, unmatched } =
-            rowferry_load::run(target, attempt).await?;
-        self.meter.update(|counts| {
-            let written = rows.saturating_sub(skipped + rejected);
-            *counts = Counts {
-                read: rows,
-                written,
-                skipped,
-                rejected,
-                inserted,
-                updated,
-                deleted,
-                unchanged,
-                unmatched,
-                ..*counts
-            };
-        });
-        Ok(Findings::default())
+        let terms = Terms {
+            load,
+            entry,
+            rows: count,
+            rejected_upstream: gaps.rejected,
+            withheld: gaps.withheld,
+            rejects,
+            scratch,
+        };
+        Ok(Input::new(name, terms, rows))
     }
 
     fn entry(&self) -> Result<Entry> {
@@ -89,31 +118,71 @@ impl Step {
     /// A load's input, with the expressions of its `columns` as columns of their targets' names.
     async fn computed(&self, table: Table, load: &Load) -> Result<Rows> {
         if load.columns.values().all(Option::is_none) {
-            return whole(table);
+            return Ok(whole(table));
         }
         let set = load
             .columns
             .iter()
             .filter_map(|(column, source)| Some((column.clone(), source.clone()?)))
             .collect();
-        let (key, map) = (table.key.clone(), Map::Shape { set, filter: None });
-        Ok(Rows { key, ..self.agent.mapper.run(&map, vec![table], &self.rejects).await? })
+        let (key, map, mapper) =
+            (table.key.clone(), Map::Shape { set, filter: None }, self.agent.mapper.clone());
+        let start = async move |table, rejects: Rejects| mapper.run(&map, vec![table], &rejects).await;
+        if self.table.is_none() {
+            return Ok(Rows { key, ..start(table, self.rejects.clone()).await? });
+        }
+        // One of many starts again when its turn has come.
+        let (schema, rejects) = (
+            start(table.clone(), Rejects::up_to(self.assignment.reject)).await?.schema,
+            self.rejects.clone(),
+        );
+        Ok(Rows {
+            schema,
+            key,
+            batches: async move { Ok(start(table, rejects).await?.batches) }.try_flatten_stream().boxed(),
+        })
     }
-}
 
-fn read_back(load: &Load) -> Transfer {
-    let origin = match &load.destination {
-        Destination::Table(table) => Origin::Table(table.clone()),
-        Destination::File(file) => Origin::Files(file.clone()),
-    };
-    let mut options = load.options.clone();
-    if matches!(origin, Origin::Files(_)) && load.format().is_ok_and(|format| format.is_text()) {
-        options.0.insert("skip_rows".into(), "0".into());
-    }
-    Transfer {
-        access_code: load.access_code,
-        format: load.format,
-        options,
-        ..Transfer::whole(&load.connection, origin)
+    async fn sample_target(&self, load: &Load) -> Result<Findings> {
+        let table = self.assignment.only.as_deref();
+        if table == Some("") {
+            return Err(fault!(
+                BadUsage,
+                "the load has several tables; say whose target to show with --table"
+            ));
+        }
+        let load = of_table(load, table)?;
+        let (origin, mut options) = (load.destination.name().to_owned(), load.options.clone());
+        let origin = if matches!(load.destination, Destination::Table(_)) {
+            Origin::Table(origin)
+        } else {
+            Origin::Files(origin)
+        };
+        if let Ok(format) = load.format() {
+            options = options.for_own_files(format);
+        }
+        let transfer = Transfer {
+            access_code: load.access_code,
+            format: load.format,
+            options,
+            ..Transfer::whole(&load.connection, origin)
+        };
+        let read = async {
+            let source = rowferry_connectors::source(
+                self.agent.connections.get(&load.connection)?,
+                &transfer,
+                &self.agent.mapper.spill_folder,
+            )
+            .await?;
+            source.read(&Request::new(transfer.clone())).await
+        };
+        let missing = |fault: rowferry_types::Fault| match fault.code {
+            Code::NotFound => {
+                fault!(NotFound, "the target does not exist yet; preview the load's input, or see its `plan`")
+            }
+            _ => fault,
+        };
+        let rows = read.await.map_err(missing)?.rows.first(self.assignment.limit.unwrap_or_default());
+        Ok(Findings { sample: Some(sample::of(rows).await?), ..Findings::default() })
     }
 }

@@ -2,32 +2,34 @@
 
 mod cursor;
 mod load;
+mod map;
 mod plan;
 mod rejects;
 mod sample;
+mod shelves;
 mod transfer;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use futures::future::{BoxFuture, try_join_all};
-use futures::{StreamExt, TryStreamExt};
-use rowferry_job::{Action, Map};
-use rowferry_mapping::Table;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use rowferry_job::{Action, TableName};
 use rowferry_proto::v1::{self, Purpose};
-use rowferry_types::{BATCH_ROWS, Lease, Meter, Position, Rejects, Result, Rows, fault};
-use rowferry_worktable::{Contents, Manifest, Shelf, TableId, WorkTables, encode, scan};
+use rowferry_types::{Fault, Lease, Meter, Position, Rejects, Result, Rows, fault, suggest};
+use rowferry_worktable::{Contents, Gaps, Manifest, Part, Shelf, WorkTables, encode};
 
 use crate::Agent;
 
-/// While one segment waits for its acknowledgement, the next keeps the link busy.
-const SEGMENTS_IN_FLIGHT: usize = 2;
-
+/// The attempt, or its work on one of several tables.
 #[derive(Clone)]
 struct Step {
     agent: Arc<Agent>,
     assignment: Arc<v1::Assignment>,
+    action: Arc<Action>,
     lease: Lease,
     tables: Arc<dyn WorkTables>,
+    /// Which of the several it is.
+    table: Option<String>,
     meter: Meter,
     rejects: Rejects,
 }
@@ -36,16 +38,21 @@ struct Step {
 #[derive(Clone, Default)]
 pub(crate) struct Findings {
     pub position: Option<Position>,
-    pub plan: Option<v1::StepPlan>,
+    pub plans: Vec<v1::StepPlan>,
     pub sample: Option<v1::Sample>,
 }
 
-/// How a table falls short of being all of its sources' rows.
-#[derive(Clone, Copy, Default)]
-struct Gaps {
-    is_delta: bool,
-    rejected: u64,
+/// The rows that a transfer or a map gives for one table.
+struct Feed {
+    rows: Rows,
+    /// Those of its inputs.
+    gaps: Gaps,
+    /// For a plan: columns, each with a conversion of it that can fail.
+    risks: Vec<(String, String)>,
 }
+
+/// Nothing is read until it is polled.
+type Feeding = (Step, BoxFuture<'static, Result<Feed>>);
 
 impl Agent {
     pub(crate) async fn run_step(
@@ -55,134 +62,172 @@ impl Agent {
         leave: BoxFuture<'static, Result<()>>,
     ) -> Result<Findings> {
         let lease: Lease = assignment.lease.parse()?;
-        let action = Action::try_from(assignment.action.clone().unwrap_or_default())?;
+        let action = Arc::new(Action::try_from(assignment.action.clone().unwrap_or_default())?);
         if assignment.purpose() == Purpose::Unspecified {
             return Err(fault!(Unsupported, "this agent does not understand the step; upgrade it"));
         }
         self.connections.check(&action)?;
         let (tables, rejects) = (self.link.work_tables(&lease, &meter), Rejects::up_to(assignment.reject));
-        let step =
-            Step { agent: Arc::clone(self), assignment: Arc::new(assignment), lease, tables, meter, rejects };
-        let done = match &action {
+        let (agent, assignment) = (Arc::clone(self), Arc::new(assignment));
+        let step = Step { agent, assignment, action, lease, tables, table: None, meter, rejects };
+        let done = match &*step.action {
             Action::Transfer(transfer) => step.transfer(transfer).await,
             Action::Map(map) => step.map(map).await,
             Action::Load(load) => step.load(load, leave).await,
         };
         // They show why a step failed, too. Its own fault comes first.
-        if done.is_err() && step.keep_rejects(&action).await.is_ok() {
-            step.meter.update(|counts| counts.rejected = step.rejects.count());
+        if done.is_err() && step.keep_rejects().await.is_ok() {
+            step.each_table()
+                .for_each(|step| step.meter.update(|counts| counts.rejected = step.rejects.count()));
         }
-        done.map_err(|fault| match (action.connection(), action.table()) {
-            (Some(connection), Some(table)) => fault.within(format_args!("`{table}` in `{connection}`")),
-            (Some(connection), None) => fault.within(format_args!("query on `{connection}`")),
-            (None, _) => fault,
+        done.and_then(plan::within_limit).map_err(|fault| {
+            match (step.action.connection(), step.action.table()) {
+                (Some(connection), Some(table)) => fault.within(format_args!("`{table}` in `{connection}`")),
+                (Some(connection), None) => fault.within(format_args!("reading `{connection}`")),
+                (None, _) => fault,
+            }
         })
     }
 }
 
 impl Step {
-    async fn map(&self, map: &Map) -> Result<Findings> {
-        let (tables, gaps) = self.inputs().await?;
-        let read: u64 = tables.iter().map(|table| table.rows).sum();
-        let rows = self.agent.mapper.run(map, tables, &self.rejects).await?;
-        let findings = self.deliver(rows, gaps, &Action::Map(map.clone()), Vec::new()).await?;
-        // A query may scan an input twice or stop early; what it was given is what it read.
-        self.meter.update(|counts| {
-            let dropped = read.saturating_sub(counts.written + counts.rejected);
-            (counts.read, counts.skipped) =
-                (read, if matches!(map, Map::Shape { .. }) { dropped } else { 0 });
-        });
-        Ok(findings)
+    fn of_table(&self, table: Option<&str>) -> Self {
+        let Some(name) = table else { return self.clone() };
+        Self {
+            table: Some(name.into()),
+            meter: self.meter.of_table(name),
+            rejects: self.rejects.of_table(name),
+            ..self.clone()
+        }
     }
 
-    /// Does with the rows of a transfer or a map what they were asked for. `risks` are for a plan.
+    /// The step itself, and its work on each table that may have rejects.
+    fn each_table(&self) -> impl Iterator<Item = Self> {
+        [self.clone()]
+            .into_iter()
+            .chain(self.rejects.tables().into_keys().map(|name| self.of_table(Some(&name))))
+    }
+
+    fn blame(&self, fault: Fault) -> Fault {
+        self.table.iter().fold(fault, |fault, table| fault.within(format_args!("table `{table}`")))
+    }
+
+    /// All of `tables`, or the one that a preview wants.
+    fn wanted<T>(&self, mut tables: Vec<T>, name: impl Fn(&T) -> Option<&str>) -> Result<Vec<T>> {
+        let Some(only) =
+            self.assignment.only.as_deref().filter(|_| tables.iter().any(|table| name(table).is_some()))
+        else {
+            return Ok(tables);
+        };
+        let place = if only.is_empty() { 0 } else { find_table(only, tables.iter().filter_map(&name))? };
+        if only.is_empty() && tables.len() > 1 {
+            self.meter.note(format!(
+                "this is `{}`, the first of {} tables; choose another with --table",
+                name(&tables[0]).unwrap_or_default(),
+                tables.len()
+            ));
+        }
+        Ok(vec![tables.swap_remove(place)])
+    }
+
+    /// Does with the rows of a transfer or a map what they were asked for, `at_once` tables at a time.
     async fn deliver(
         &self,
-        rows: Rows,
-        gaps: Gaps,
-        action: &Action,
-        risks: Vec<(String, String)>,
+        mut feedings: Vec<Feeding>,
+        at_once: usize,
+        contents: Contents,
     ) -> Result<Findings> {
-        if rows.schema.fields().is_empty() {
-            return Err(fault!(Unsupported, "the table has no columns; select at least one"));
+        if self.assignment.purpose() == Purpose::Sample
+            && let Some((step, feeding)) = feedings.pop()
+        {
+            let rows = step.limited(feeding.await?.rows)?;
+            return Ok(Findings { sample: Some(sample::of(rows).await?), ..Findings::default() });
         }
-        let mut rows = match self.assignment.limit {
+        let steps: Vec<Step> = feedings.iter().map(|(step, _)| step.clone()).collect();
+        let described = Arc::new(Mutex::new(vec![None; steps.len()]));
+        let segments = |(index, (step, feeding)): (usize, Feeding)| {
+            let (described, blamed) = (Arc::clone(&described), step.clone());
+            let started = feeding.map(move |feed| {
+                let Feed { rows, gaps, risks } = feed?;
+                let (mut rows, mut plan) = (step.limited(rows)?, None);
+                if step.assignment.purpose() == Purpose::Plan {
+                    rows.schema = plan::with_origins(&rows.schema, &step.assignment.step);
+                    plan = Some(step.plan_of_rows(&rows.schema, risks)?);
+                }
+                let part = Part { gaps, ..Part::new(step.table.clone(), &rows.schema, rows.key.clone())? };
+                described.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some((part, plan));
+                Ok(encode(rows.metered(&step.meter)))
+            });
+            started
+                .try_flatten_stream()
+                .map_ok(move |segment| (index, segment))
+                .map_err(move |fault| blamed.blame(fault))
+                .boxed()
+        };
+        let flows: Vec<_> = feedings.into_iter().enumerate().map(segments).collect();
+        let (id, merged) =
+            (Shelf::Rows.of(&self.lease), futures::stream::iter(flows).flatten_unordered(at_once).boxed());
+        let stored = self.put(&id, merged, |index, info| self.count_stored(&steps[index], info)).await?;
+        self.keep_rejects().await?;
+
+        let described = std::mem::take(&mut *described.lock().unwrap_or_else(PoisonError::into_inner));
+        let (mut parts, plans): (Vec<Part>, Vec<_>) = described.into_iter().flatten().unzip();
+        stored.into_iter().for_each(|(index, info)| parts[index].segments.push(info));
+        for (part, step) in parts.iter_mut().zip(&steps) {
+            (part.rows, part.gaps.rejected) =
+                (step.meter.counts().read, part.gaps.rejected + step.rejects.count());
+        }
+        self.tables.seal(&id, &Manifest { contents, parts }).await?;
+        for step in steps {
+            let rejected = step.rejects.count();
+            step.meter.update(|counts| {
+                (counts.read, counts.rejected) = (counts.read + counts.skipped + rejected, rejected)
+            });
+        }
+        Ok(Findings { plans: plans.into_iter().flatten().collect(), ..Findings::default() })
+    }
+
+    /// The link counts for the whole step, so a table takes its share from there.
+    fn count_stored(&self, step: &Self, info: rowferry_worktable::SegmentInfo) {
+        let mut bytes = 0;
+        self.meter.update(|counts| {
+            bytes = counts.wire_bytes.min(info.bytes);
+            counts.wire_bytes -= bytes;
+        });
+        step.meter.update(|counts| {
+            (counts.written, counts.wire_bytes) = (counts.written + info.rows, counts.wire_bytes + bytes)
+        });
+    }
+
+    fn limited(&self, rows: Rows) -> Result<Rows> {
+        if rows.schema.fields().is_empty() {
+            return Err(fault!(
+                Unsupported,
+                "the table has no columns; select at least one, or leave it out"
+            ));
+        }
+        Ok(match self.assignment.limit {
             Some(limit) => rows.first(limit),
             None => rows,
-        };
-        let mut findings = Findings::default();
-        match self.assignment.purpose() {
-            Purpose::Sample => return Ok(Findings { sample: Some(sample::of(rows).await?), ..findings }),
-            Purpose::Plan => {
-                rows.schema = plan::with_origins(&rows.schema, &self.assignment.step);
-                findings.plan = Some(self.plan_of_rows(&rows.schema, action, risks)?);
-            }
-            _ => {}
-        }
-        let (rows, table) = (rows.metered(&self.meter), Shelf::Rows.of(&self.lease));
-        let manifest =
-            self.put(&table, rows, |rows| self.meter.update(|counts| counts.written += rows)).await?;
-        let (rejected, contents) =
-            (self.rejects.count(), if gaps.is_delta { Contents::Delta } else { Contents::Full });
-        self.keep_rejects(action).await?;
-        let rows = self.meter.counts().read;
-        self.tables
-            .seal(&table, &Manifest { rows, contents, rejected: gaps.rejected + rejected, ..manifest })
-            .await?;
-        self.meter.update(|counts| (counts.read, counts.rejected) = (rows + rejected, rejected));
-        Ok(findings)
-    }
-
-    async fn inputs(&self) -> Result<(Vec<Table>, Gaps)> {
-        let input = async |input: &v1::StepInput| self.table(&input.name, input.work_table.parse()?).await;
-        let (tables, gaps): (Vec<_>, Vec<_>) =
-            try_join_all(self.assignment.inputs.iter().map(input)).await?.into_iter().unzip();
-        let is_delta = gaps.iter().any(|gaps| gaps.is_delta);
-        Ok((
-            tables,
-            Gaps { is_delta, rejected: gaps.iter().fold(0, |sum, gaps| sum.saturating_add(gaps.rejected)) },
-        ))
-    }
-
-    async fn table(&self, name: &str, id: TableId) -> Result<(Table, Gaps)> {
-        let (manifest, tables) = (self.tables.manifest(&id).await?, Arc::clone(&self.tables));
-        let (schema, key, bytes, rows) =
-            (manifest.arrow_schema()?, manifest.key.clone(), manifest.decoded_bytes(), manifest.rows);
-        let gaps = Gaps { is_delta: manifest.contents != Contents::Full, rejected: manifest.rejected };
-        let scan = Arc::new(move |columns, batch_rows| {
-            scan(Arc::clone(&tables), id.clone(), &manifest, columns, batch_rows)
-        });
-        Ok((Table { name: name.into(), schema, key, rows, bytes, scan }, gaps))
-    }
-
-    /// Stores the segments of a table, telling `stored` the rows of each. The manifest is not sealed yet.
-    async fn put(&self, table: &TableId, rows: Rows, stored: impl Fn(u64)) -> Result<Manifest> {
-        let manifest = Manifest::full(&rows.schema, rows.key.clone())?;
-        let segments = match &self.agent.spool {
-            Some(spool) => spool.buffer(encode(rows)),
-            None => encode(rows),
-        };
-        let put = async |segment: Result<rowferry_worktable::Segment>| {
-            let segment = segment?;
-            self.tables.put(table, &segment).await?;
-            stored(segment.info().rows);
-            Ok::<_, rowferry_types::Fault>(segment.info())
-        };
-        Ok(Manifest {
-            segments: segments.map(put).buffered(SEGMENTS_IN_FLIGHT).try_collect().await?,
-            ..manifest
         })
-    }
-
-    /// Stores and seals a table of `count` rows that is not the step's result.
-    async fn shelve(&self, shelf: Shelf, rows: Rows, count: usize) -> Result<()> {
-        let table = shelf.of(&self.lease);
-        let manifest = self.put(&table, rows, drop).await?;
-        self.tables.seal(&table, &Manifest { rows: count as u64, ..manifest }).await
     }
 }
 
-fn whole(table: Table) -> Result<Rows> {
-    let batches = (table.scan)((0..table.schema.fields().len()).collect(), BATCH_ROWS)?;
-    Ok(Rows { schema: table.schema, key: table.key, batches })
+/// The place of the table with this whole name, or else of the only one that has it after its schema.
+fn find_table<'a>(wanted: &str, names: impl Iterator<Item = &'a str> + Clone) -> Result<usize> {
+    let parsed: Vec<TableName> = names.clone().map(str::parse).collect::<Result<_>>()?;
+    let alike: Vec<usize> = (0..parsed.len()).filter(|place| parsed[*place].name == wanted).collect();
+    match (parsed.iter().position(|name| name.to_string() == wanted), &alike[..]) {
+        (Some(place), _) | (None, &[place]) => Ok(place),
+        (None, []) => Err(fault!(
+            NotFound,
+            "there is no table `{wanted}`; {}",
+            suggest(wanted, parsed.iter().map(|name| &name.name))
+        )),
+        (None, [first, ..]) => Err(fault!(
+            BadSql,
+            "several schemas have a table `{wanted}`; write it like \"{}\"",
+            parsed[*first]
+        )),
+    }
 }

@@ -6,9 +6,19 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use rowferry_job::{Action, Format, Load, Map, Options, Origin, Transfer, sql};
 use rowferry_load::{Filling, Forecast};
 use rowferry_proto::v1;
-use rowferry_types::{Result, Tags, describe};
+use rowferry_types::{Result, Tags, describe, fault};
 
-use super::Step;
+use super::{Findings, Step};
+
+/// A report must fit into one message.
+pub(super) fn within_limit(findings: Findings) -> Result<Findings> {
+    match findings.plans.iter().map(prost::Message::encoded_len).sum::<usize>() > 3 << 20 {
+        true => {
+            Err(fault!(LimitExceeded, "the step's plan is larger than 3 MiB; plan it with narrower `tables`"))
+        }
+        false => Ok(findings),
+    }
+}
 
 /// A column that does not say where it comes from was set by `step`.
 pub(super) fn with_origins(schema: &Schema, step: &str) -> SchemaRef {
@@ -37,12 +47,8 @@ fn computed(expression: Option<&String>) -> String {
 
 impl Step {
     /// `risks` are columns, each with a conversion of it that can fail.
-    pub(super) fn plan_of_rows(
-        &self,
-        schema: &Schema,
-        action: &Action,
-        risks: Vec<(String, String)>,
-    ) -> Result<v1::StepPlan> {
+    pub(super) fn plan_of_rows(&self, schema: &Schema, risks: Vec<(String, String)>) -> Result<v1::StepPlan> {
+        let action = &*self.action;
         let describe = |field: &Arc<Field>| v1::PlannedColumn {
             expression: if let Action::Map(Map::Shape { set, .. }) = action {
                 computed(set.get(field.name()))
@@ -59,17 +65,20 @@ impl Step {
         let options = match action {
             Action::Transfer(Transfer {
                 origin: Origin::Files(path), connection, format, options, ..
-            }) => self.options(connection, Format::choose(*format, path)?, options)?,
+            }) if let Ok(format) = Format::choose(*format, path) => {
+                self.options(connection, format, options, true)?
+            }
             _ => Vec::new(),
         };
         Ok(v1::StepPlan {
+            table: self.table.clone().unwrap_or_default(),
             columns: schema.fields().iter().map(describe).collect(),
             options,
             ..Default::default()
         })
     }
 
-    pub(super) fn plan_of_load(&self, load: &Load, forecast: Forecast) -> Result<v1::StepPlan> {
+    pub(super) fn plans_of_load(&self, load: &Load, forecast: Forecast) -> Result<Vec<v1::StepPlan>> {
         let describe = |planned: rowferry_load::PlannedColumn| {
             let without_input =
                 |filling: v1::Filling| v1::PlannedColumn { filling: filling.into(), ..Default::default() };
@@ -85,26 +94,45 @@ impl Step {
             };
             v1::PlannedColumn { name: planned.name, r#type: planned.type_name, ..filled }
         };
-        let options = load.format().ok().map(|format| self.options(&load.connection, format, &load.options));
-        Ok(v1::StepPlan {
-            creates_target: forecast.creates,
-            columns: forecast.columns.into_iter().map(describe).collect(),
-            options: options.transpose()?.unwrap_or_default(),
-            statements: forecast.statements,
+        let options =
+            load.format().ok().map(|format| self.options(&load.connection, format, &load.options, false));
+        let options = options.transpose()?.unwrap_or_default();
+        let plan = |table: rowferry_load::PlannedTable| v1::StepPlan {
+            table: table.name,
+            creates_target: table.creates,
+            columns: table.columns.into_iter().map(describe).collect(),
+            options: options.clone(),
             ..Default::default()
-        })
+        };
+        let mut plans: Vec<_> = forecast.tables.into_iter().map(plan).collect();
+        if let Some(last) = plans.last_mut() {
+            last.statements = forecast.statements;
+        }
+        Ok(plans)
     }
 
-    fn options(&self, connection: &str, format: Format, own: &Options) -> Result<Vec<v1::PlannedOption>> {
+    fn options(
+        &self,
+        connection: &str,
+        format: Format,
+        own: &Options,
+        reads: bool,
+    ) -> Result<Vec<v1::PlannedOption>> {
         let connection = self.agent.connections.get(connection)?;
         let describe = |(name, default): (&str, &str)| {
-            let layers = [(own.text(name), "step"), (connection.options.text(name), "connection")];
+            let layers = [
+                (own.text(name), "step"),
+                (
+                    connection.options.text(name).filter(|value| format.check_option(name, value).is_ok()),
+                    "connection",
+                ),
+            ];
             let (value, origin) = layers
                 .into_iter()
                 .find_map(|(value, origin)| Some((value?, origin)))
                 .unwrap_or((default, "default"));
             v1::PlannedOption { name: name.into(), value: value.into(), origin: origin.into() }
         };
-        Ok(format.defaults().into_iter().map(describe).collect())
+        Ok(format.defaults(reads).into_iter().map(describe).collect())
     }
 }

@@ -4,30 +4,40 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use futures::TryStreamExt;
-use rowferry_job::Action;
+use rowferry_job::{Action, Load};
 use rowferry_proto::v1::Purpose;
 use rowferry_types::{Code, OrFault, Reject, Result, Rows, record};
 use rowferry_worktable::Shelf;
 
-use super::{Step, whole};
+use super::shelves::whole;
+use super::{Step, load};
 
 impl Step {
-    pub(super) async fn keep_rejects(&self, action: &Action) -> Result<()> {
-        let mut rejects = self.rejects.sorted();
-        if rejects.is_empty() || self.assignment.purpose() != Purpose::Run {
-            return Ok(());
+    pub(super) async fn keep_rejects(&self) -> Result<()> {
+        let mut tables = Vec::new();
+        for step in self
+            .each_table()
+            .filter(|step| step.rejects.count() > 0 && self.assignment.purpose() == Purpose::Run)
+        {
+            let batch = step.listed_rejects().await?;
+            tables.push((step.table, Rows::of(batch.schema(), vec![batch.clone()]), batch.num_rows()));
         }
-        if matches!(action, Action::Load(_)) {
-            self.restore_records(&mut rejects).await?;
+        if tables.is_empty() { Ok(()) } else { self.shelve(Shelf::Rejects, tables).await }
+    }
+
+    async fn listed_rejects(&self) -> Result<RecordBatch> {
+        let mut rejects = self.rejects.sorted();
+        if let Action::Load(load) = &*self.action {
+            self.restore_records(load, &mut rejects).await?;
         }
         let same = |text: Option<&str>| Arc::new(StringArray::from(vec![text; rejects.len()])) as ArrayRef;
         let each = |text: fn(&Reject) -> Option<&str>| {
             Arc::new(rejects.iter().map(text).collect::<StringArray>()) as ArrayRef
         };
-        let batch = RecordBatch::try_from_iter_with_nullable([
+        RecordBatch::try_from_iter_with_nullable([
             ("step", same(Some(&self.assignment.step)), false),
             ("agent", same(Some(&self.assignment.agent)), false),
-            ("table", same(action.table()), true),
+            ("table", same(self.table.clone().or_else(|| self.action.table()).as_deref()), true),
             (
                 "row",
                 Arc::new(rejects.iter().map(|reject| reject.row.cast_signed()).collect::<Int64Array>()),
@@ -37,14 +47,19 @@ impl Step {
             ("reason", each(|reject| Some(&reject.reason)), false),
             ("record", each(|reject| Some(&reject.record)), false),
         ])
-        .or_fault(Code::Internal, "list the rejected rows")?;
-        self.shelve(Shelf::Rejects, Rows::of(batch.schema(), vec![batch]), rejects.len()).await
+        .or_fault(Code::Internal, "list the rejected rows")
     }
 
     /// A load finds bad rows after it has converted them, or in the database. This gives them as they came.
-    async fn restore_records(&self, rejects: &mut [Reject]) -> Result<()> {
-        let Some(table) = self.inputs().await?.0.pop() else { return Ok(()) };
-        let (mut batches, mut open, mut before) = (whole(table)?.batches, rejects.iter_mut().peekable(), 0);
+    async fn restore_records(&self, load: &Load, rejects: &mut [Reject]) -> Result<()> {
+        let feeds = |name| {
+            load::of_table(load, name)
+                .is_ok_and(|load| self.table.as_deref().is_none_or(|table| table == load.destination.name()))
+        };
+        let tables = self.inputs().await?.pop().unwrap_or_default();
+        let Some(stored) = tables.iter().find(|stored| feeds(stored.name.as_deref())) else { return Ok(()) };
+        let (mut batches, mut open, mut before) =
+            (whole(stored.table.clone()).batches, rejects.iter_mut().peekable(), 0);
         while open.peek().is_some()
             && let Some(batch) = batches.try_next().await?
         {

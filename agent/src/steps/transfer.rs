@@ -1,32 +1,118 @@
 //! A transfer: the source's rows through `types`, `where`, `cursor` and `columns`, into a work table.
 
-use std::sync::{Arc, PoisonError};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use arrow::datatypes::{Field, FieldRef, Schema};
-use futures::StreamExt;
-use rowferry_connectors::{Reading, Request};
-use rowferry_job::{Action, Cursor, Transfer};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use futures::{FutureExt, StreamExt};
+use rowferry_connectors::{Reading, Request, Source};
+use rowferry_job::{Cursor, Origin, TableName, Transfer};
 use rowferry_types::{
-    Code, OrFault, Position, Result, Rows, Sieve, Tags, always_converts, convert, convertible, describe,
-    fault, find_column,
+    Code, Limit, OrFault, Position, Result, Rows, Sieve, SqlType, Tags, always_converts, convert,
+    convertible, describe, fault, find_column, respelled,
 };
+use rowferry_worktable::{Contents, Gaps};
 
-use super::{Findings, Gaps, Step, cursor};
+use super::cursor::{self, Marks};
+use super::{Feed, Findings, Step};
+
+/// What reading one table leaves behind, besides its rows.
+struct Trail {
+    table: Option<String>,
+    columns: SchemaRef,
+    progress: Progress,
+}
+
+enum Progress {
+    Column(Arc<Mutex<cursor::Tracker>>),
+    Files(Option<cursor::Moved>),
+}
 
 impl Step {
     pub(super) async fn transfer(&self, transfer: &Transfer) -> Result<Findings> {
         let position: Position =
             self.assignment.position.clone().map(TryInto::try_into).transpose()?.unwrap_or_default();
-        let known = self.marks_at(&position).await?;
-        let mut request = Request {
-            columns_only: self.assignment.limit == Some(0),
-            rejects: self.rejects.clone(),
-            ..Request::new(transfer.clone())
+        let marks = self.marks_at(&position).await?;
+        let source = rowferry_connectors::source(
+            self.agent.connections.get(&transfer.connection)?,
+            transfer,
+            &self.agent.mapper.spill_folder,
+        )
+        .await?;
+        let tables = match transfer.origin {
+            Origin::Tables(_) => source.tables().iter().map(TableName::written).map(Some).collect(),
+            _ => vec![None],
         };
+        let trails = Arc::new(Mutex::new(Vec::new()));
+        let feeding = |table: Option<String>| {
+            let mut request = Request {
+                columns_only: self.assignment.limit == Some(0),
+                last_columns: marks.columns.clone(),
+                is_one_of_many: table.is_some(),
+                ..Request::new(transfer.clone())
+            };
+            request.transfer.origin = table.clone().map_or(request.transfer.origin, Origin::Table);
+            // What `reset --to` has set holds for every table.
+            let own = table.as_ref().and_then(|table| position.tables.get(table)).unwrap_or(&position);
+            let (own, known) = (
+                Position { value: own.value.clone(), columns: own.columns.clone(), ..Position::default() },
+                marks.of_tables.get(&table).cloned(),
+            );
+            let (step, source, trails) =
+                (self.of_table(table.as_deref()), Arc::clone(&source), Arc::clone(&trails));
+            (
+                step.clone(),
+                async move {
+                    let (feed, trail) = step.read(source.as_ref(), request, own, known).await?;
+                    trails.lock().unwrap_or_else(PoisonError::into_inner).push(trail);
+                    Ok(feed)
+                }
+                .boxed(),
+            )
+        };
+        let (feedings, lanes) =
+            (self.wanted(tables, Option::as_deref)?.into_iter().map(feeding).collect(), source.lanes());
+        // The snapshot ends with the last table's reading, however long the link then takes.
+        drop(source);
+        let findings = self
+            .deliver(
+                feedings,
+                lanes,
+                if transfer.cursor.is_some() { Contents::Delta } else { Contents::Full },
+            )
+            .await?;
+        let trails = std::mem::take(&mut *trails.lock().unwrap_or_else(PoisonError::into_inner));
+        if matches!(transfer.origin, Origin::Tables(_)) && self.assignment.only.is_none() {
+            let names: BTreeSet<&str> = trails
+                .iter()
+                .flat_map(|trail| trail.columns.fields())
+                .map(|field| field.name().as_str())
+                .collect();
+            transfer
+                .types
+                .keys()
+                .try_for_each(|column| find_column(column, names.iter().copied()).map(drop))
+                .map_err(|fault| fault.within("`types`"))?;
+        }
+        if transfer.cursor.is_none() || self.assignment.limit.is_some() {
+            return Ok(findings);
+        }
+        Ok(Findings { position: Some(self.keep_position(position, marks, trails).await?), ..findings })
+    }
+
+    /// `known` are the marks at the table's `position`.
+    async fn read(
+        &self,
+        source: &dyn Source,
+        mut request: Request,
+        position: Position,
+        known: Option<Vec<u128>>,
+    ) -> Result<(Feed, Trail)> {
+        let transfer = request.transfer.clone();
+        (request.rejects, request.meter) = (self.rejects.clone(), self.meter.clone());
         let column = match transfer.cursor.clone() {
-            Some(Cursor::Column { name, lookback }) => {
-                Some(cursor::Column { name, lookback, position: position.clone() })
-            }
+            Some(Cursor::Column { name, lookback }) => Some(cursor::Column { name, lookback, position }),
             _ => None,
         };
         match &column {
@@ -35,17 +121,15 @@ impl Step {
                 request.transfer.columns.extend(is_left_out.then(|| column.name.clone()));
                 request.since = column.since();
             }
-            None => request.known_files = Arc::new(known.iter().copied().collect()),
+            None => request.known_files = Arc::new(known.iter().flatten().copied().collect()),
         }
-        let Reading { mut rows, filtered, expected, files } =
-            rowferry_connectors::read(self.agent.connections.get(&transfer.connection)?, &request).await?;
+        let Reading { mut rows, filtered, expected, files, withheld } = source.read(&request).await?;
         self.meter.update(|counts| counts.expected = expected);
-
-        let risks = risks(&rows.schema, transfer);
+        let (risks, columns) = (risks(&rows.schema, &transfer), Arc::clone(&rows.schema));
         if let Some(column) = column.as_ref().filter(|_| self.rejects.are_kept()) {
             rows = column.without_old(rows, transfer.types.get(&column.name).copied())?;
         }
-        rows = retyped(rows, transfer, self.rejects.sieve())?;
+        rows = retyped(rows, &transfer, self.rejects.sieve())?;
         if let Some(filter) = transfer.filter.as_ref().filter(|_| !filtered) {
             rows = self
                 .agent
@@ -54,32 +138,54 @@ impl Step {
                 .await
                 .map_err(|fault| fault.within("`where`"))?;
         }
-        let mut tracker = None;
-        if let Some(column) = column {
-            let tracked = column.track(rows, known, self.rejects.sieve())?;
-            (rows, tracker) = (tracked.0, Some(tracked.1));
-        }
-        let gaps = Gaps { is_delta: transfer.cursor.is_some(), rejected: 0 };
-        let findings = self
-            .deliver(selected(rows, &transfer.columns)?, gaps, &Action::Transfer(transfer.clone()), risks)
-            .await?;
-        if transfer.cursor.is_none() || self.assignment.limit.is_some() {
-            return Ok(findings);
-        }
-        let moved = match tracker {
-            Some(tracker) => tracker.lock().unwrap_or_else(PoisonError::into_inner).moved()?,
-            None => with_files(&request, files),
+        let (rows, progress) = match column {
+            Some(column) => column
+                .track(rows, known, self.rejects.sieve())
+                .map(|(rows, tracker)| (rows, Progress::Column(tracker)))?,
+            None => (rows, Progress::Files(with_files(&request, files))),
         };
-        Ok(Findings { position: Some(self.keep_position(moved).await?.unwrap_or(position)), ..findings })
+        let feed =
+            Feed { rows: selected(rows, &transfer.columns)?, gaps: Gaps { rejected: 0, withheld }, risks };
+        Ok((feed, Trail { table: self.table.clone(), columns, progress }))
     }
 
-    async fn keep_position(&self, moved: Option<cursor::Moved>) -> Result<Option<Position>> {
-        let Some((position, marks)) = moved else { return Ok(None) };
-        if marks.is_empty() {
-            return Ok(Some(position));
+    async fn keep_position(
+        &self,
+        mut position: Position,
+        mut marks: Marks,
+        trails: Vec<Trail>,
+    ) -> Result<Position> {
+        let (mut has_moved, shared) = (false, position.value.clone());
+        for Trail { table, columns, progress } in trails {
+            let moved = match progress {
+                Progress::Column(tracker) => {
+                    tracker.lock().unwrap_or_else(PoisonError::into_inner).moved()?
+                }
+                Progress::Files(moved) => moved.inspect(|_| marks.columns = Some(columns)),
+            };
+            let own = match &table {
+                Some(table) => {
+                    position.value = None;
+                    position
+                        .tables
+                        .entry(table.clone())
+                        .or_insert_with(|| Position { value: shared.clone(), ..Position::default() })
+                }
+                None => &mut position,
+            };
+            if let Some((Position { value, columns, .. }, ties)) = moved {
+                (own.value, own.columns, has_moved) = (value, columns, true);
+                marks.of_tables.insert(table, ties);
+            }
         }
-        self.keep_marks(marks).await?;
-        Ok(Some(Position { marks: Some(self.lease.clone()), ..position }))
+        marks.of_tables.retain(|_, ties| !ties.is_empty());
+        if has_moved {
+            position.marks = (!marks.of_tables.is_empty()).then(|| self.lease.clone());
+            if position.marks.is_some() {
+                self.keep_marks(marks).await?;
+            }
+        }
+        Ok(position)
     }
 }
 
@@ -103,7 +209,7 @@ fn risks(schema: &Schema, transfer: &Transfer) -> Vec<(String, String)> {
 }
 
 fn retyped(rows: Rows, transfer: &Transfer, sieve: Sieve) -> Result<Rows> {
-    if transfer.types.is_empty() {
+    if !rows.schema.fields().iter().any(|field| transfer.types.contains_key(field.name())) {
         return Ok(rows);
     }
     let retype = |field: &FieldRef| match transfer.types.get(field.name()) {
@@ -119,13 +225,20 @@ fn retyped(rows: Rows, transfer: &Transfer, sieve: Sieve) -> Result<Rows> {
         )),
     };
     let schema = Arc::new(Schema::new(rows.schema.fields().iter().map(retype).collect::<Result<Vec<_>>>()?));
-    Ok(rows.sift_batches(Arc::clone(&schema), sieve, move |batch, before| {
-        let converted = |(column, field): (_, &FieldRef)| {
-            convert(column, field.data_type()).map_err(|misfit| {
-                misfit.at(field.name(), &describe(field.data_type()), before, "correct the value, or `types`")
+    let (input, types) = (Arc::clone(&rows.schema), transfer.types.clone());
+    Ok(rows.sift_batches(schema, sieve, move |batch, before| {
+        let converted = |(column, field): (&ArrayRef, &FieldRef)| {
+            let Some(to) = types.get(field.name()) else { return Ok(Arc::clone(column)) };
+            let values = if *to == SqlType::Text { Ok(Arc::clone(column)) } else { respelled(column, field) };
+            let values = values.and_then(|values| convert(&values, &to.data_type()));
+            let checked = values.and_then(|values| {
+                Limit::of_meaning(*to).map_or(Ok(()), |limit| limit.check(&values)).map(|()| values)
+            });
+            checked.map_err(|misfit| {
+                misfit.at(field.name(), &to.to_string(), before, "correct the value, or `types`")
             })
         };
-        batch.columns().iter().zip(schema.fields()).map(converted).collect()
+        batch.columns().iter().zip(input.fields()).map(converted).collect()
     }))
 }
 

@@ -99,7 +99,11 @@ impl Dispatcher {
                 continue;
             }
             let (run, counts) = (lease.run.clone(), report.counts.unwrap_or_default().into());
-            self.active.entry(run.clone()).and_modify(|active| active.run.note_progress(&lease, counts));
+            let tables =
+                report.tables.iter().map(|(name, counts)| (name.clone(), (*counts).into())).collect();
+            self.active
+                .entry(run.clone())
+                .and_modify(|active| active.run.note_progress(&lease, counts, tables, report.notes.clone()));
             match report.phase() {
                 LeasePhase::Running | LeasePhase::Unspecified => self.changes.send_replace(()),
                 LeasePhase::Prepared

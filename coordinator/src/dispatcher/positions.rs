@@ -61,7 +61,8 @@ impl Dispatcher {
                     }
                 }
             }
-            v1::CursorPosition {
+            let whole = v1::CursorPosition {
+                table: String::new(),
                 step: step.into(),
                 agent: agent.to_string(),
                 cursor: place
@@ -71,7 +72,16 @@ impl Dispatcher {
                 value: place.and_then(|place| place.position.value.clone()),
                 updated_at: place.map(|place| place.updated.into()),
                 backlog: loads,
-            }
+            };
+            let of_table = |(index, (table, own)): (usize, (&String, &Position))| v1::CursorPosition {
+                table: table.clone(),
+                value: own.value.clone(),
+                backlog: if index == 0 { whole.backlog.clone() } else { Vec::new() },
+                ..whole.clone()
+            };
+            let tables: Vec<_> =
+                place.iter().flat_map(|place| &place.position.tables).enumerate().map(of_table).collect();
+            if tables.is_empty() { vec![whole] } else { tables }
         };
         let stored = places.iter().map(|place| {
             let step = job.steps.iter().find(|step| step.name == place.step);
@@ -86,7 +96,7 @@ impl Dispatcher {
         let unread = unread.filter_map(|step| {
             Some(describe(&step.name, &step.agent, fingerprint(step)?.remove("cursor"), None))
         });
-        Ok(stored.chain(unread).collect())
+        Ok(stored.chain(unread).flatten().collect())
     }
 
     pub(crate) fn reset(&mut self, request: &v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {

@@ -21,7 +21,7 @@ impl Dispatcher {
         self.check_positions(&job)?;
         let run = match trial {
             Trial::Plan => Run::plan(id.clone(), &job, Timestamp::now()),
-            Trial::Preview { step, rows } => {
+            Trial::Preview { step, table, rows } => {
                 let index = job.steps.iter().position(|known| known.name == *step).ok_or_else(|| {
                     fault!(
                         BadUsage,
@@ -29,7 +29,7 @@ impl Dispatcher {
                         suggest(step, job.steps.iter().map(|step| &step.name))
                     )
                 })?;
-                Run::preview(id.clone(), &job, index, (*rows).into(), Timestamp::now())
+                Run::preview(id.clone(), &job, index, table, (*rows).into(), Timestamp::now())
             }
         };
         self.active.insert(id.clone(), Active { run, job, definition, trial: Some(Findings::new()) });

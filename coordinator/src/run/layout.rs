@@ -132,7 +132,7 @@ pub(super) fn of_plan(job: &Job, run: &RunId) -> Vec<Task> {
 }
 
 /// Tasks that give the first `rows` of step `last`, which is the last task.
-pub(super) fn of_preview(job: &Job, last: usize, rows: u64, run: &RunId) -> Vec<Task> {
+pub(super) fn of_preview(job: &Job, last: usize, table: &str, rows: u64, run: &RunId) -> Vec<Task> {
     let steps = &job.steps;
     // A step that keeps every row in its place needs no more rows than it gives.
     let mut limits = BTreeMap::from([(last, Some(rows))]);
@@ -151,6 +151,7 @@ pub(super) fn of_preview(job: &Job, last: usize, rows: u64, run: &RunId) -> Vec<
         Task {
             inputs: needs.iter().copied().map(Input::Task).collect(),
             needs,
+            only: steps[last].has_tables.then(|| table.into()),
             ..trial(job, *step, run, duty, *limit)
         }
     };

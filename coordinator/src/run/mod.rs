@@ -7,7 +7,7 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use bookings::{Booking, fingerprint};
 pub(crate) use layout::Queued;
@@ -96,8 +96,8 @@ impl Run {
         Self::of(id.clone(), job, layout::of_plan(job, &id), now)
     }
 
-    pub(crate) fn preview(id: RunId, job: &Job, step: usize, rows: u64, now: Timestamp) -> Self {
-        Self::of(id.clone(), job, layout::of_preview(job, step, rows, &id), now)
+    pub(crate) fn preview(id: RunId, job: &Job, step: usize, table: &str, rows: u64, now: Timestamp) -> Self {
+        Self::of(id.clone(), job, layout::of_preview(job, step, table, rows, &id), now)
     }
 
     fn of(id: RunId, job: &Job, tasks: Vec<Task>, now: Timestamp) -> Self {
@@ -153,9 +153,16 @@ impl Run {
     }
 
     /// Progress decides nothing, and need not be stored.
-    pub(crate) fn note_progress(&mut self, lease: &Lease, counts: Counts) {
+    pub(crate) fn note_progress(
+        &mut self,
+        lease: &Lease,
+        counts: Counts,
+        tables: BTreeMap<String, Counts>,
+        notes: Vec<String>,
+    ) {
         if self.leased(lease).is_some() {
-            self.tasks[lease.task].counts = counts;
+            let task = &mut self.tasks[lease.task];
+            (task.counts, task.tables, task.notes) = (counts, tables, notes);
         }
     }
 

@@ -1,5 +1,6 @@
 //! One step on one agent, through its attempts.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rowferry_job::{Fingerprint, Params, Policy, Step, StepKind};
@@ -34,6 +35,8 @@ pub(crate) struct Task {
     pub target: String,
     /// The most rows that a plan or a preview needs.
     pub limit: Option<u64>,
+    /// The one of several tables that a preview shows; empty for the first.
+    pub only: Option<String>,
     pub policy: Policy,
     /// What a load commits. It never changes, which is why a retry cannot load twice.
     pub batch: Option<Batch>,
@@ -49,6 +52,9 @@ pub(crate) struct Task {
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     pub counts: Counts,
+    /// Those of each table, once a step with several has succeeded.
+    pub tables: BTreeMap<String, Counts>,
+    pub notes: Vec<String>,
     pub error: Option<Fault>,
 }
 
@@ -106,7 +112,7 @@ impl Task {
             name: step.name.clone(),
             kind: step.action.kind(),
             agent: step.agent.clone(),
-            table: step.action.table().map(str::to_owned),
+            table: step.action.table(),
             duty: Duty::Step,
             needs: step.needs.clone(),
             inputs: step.inputs.iter().map(|input| Input::Task(input.step)).collect(),
@@ -116,6 +122,7 @@ impl Task {
             position: None,
             target: crate::assignment::target(&step.agent, &step.action),
             limit: None,
+            only: None,
             policy: step.policy,
             batch: None,
             phase: Phase::Pending,
@@ -127,6 +134,8 @@ impl Task {
             started: None,
             ended: None,
             counts: Counts::default(),
+            tables: BTreeMap::new(),
+            notes: Vec::new(),
             error: None,
         }
     }
@@ -256,6 +265,7 @@ impl Task {
 
     pub(super) fn reopen(&mut self) {
         (self.phase, self.failures, self.error, self.counts) = (Phase::Pending, 0, None, Counts::default());
+        self.tables.clear();
         (self.deadline, self.offline_since, self.started, self.ended) = (None, None, None, None);
     }
 }

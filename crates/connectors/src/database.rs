@@ -22,6 +22,8 @@ pub struct TargetColumn {
     /// The engine's name for the type underneath, and its size or precision in the engine's encoding.
     pub(crate) base_type: String,
     pub(crate) modifier: i32,
+    /// How the database prints that type, if the column has a domain over it.
+    pub(crate) underlying: Option<String>,
     /// As SQL writes it, where it decides which values are equal.
     pub(crate) collation: Option<String>,
     /// For a file's column, how the file holds it.
@@ -75,7 +77,10 @@ pub trait Database: Send {
     async fn note(&mut self, table: &TableName) -> Result<Option<String>>;
 
     /// The other tables whose rows would change if this one's were deleted.
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<String>>;
+    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>>;
+
+    /// The tables that this one's foreign keys refer to.
+    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>>;
 
     /// Whether a trigger, rule or policy could make a statement pass over a row without an error.
     async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool>;

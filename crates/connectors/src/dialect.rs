@@ -30,6 +30,16 @@ pub trait Dialect: Send + Sync {
         "TEXT"
     }
 
+    /// The type for rowferry's own texts of any length.
+    fn text_type(&self) -> &'static str {
+        "TEXT"
+    }
+
+    /// Whether two tables may have names that differ only in case.
+    fn tells_case_apart(&self) -> bool {
+        false
+    }
+
     /// What makes an INSERT pass over a row whose key is taken. `column` is any of the table's.
     fn unless_present(&self, _column: &str) -> String {
         "ON CONFLICT DO NOTHING".into()
@@ -97,6 +107,10 @@ pub trait Dialect: Send + Sync {
 
     /// What readies a temporary table for those joins, once it is filled.
     fn prepare_joins(&self, name: &str, key: &[&TargetColumn]) -> Option<String>;
+
+    fn drop_temporary(&self, name: &str) -> String {
+        format!("DROP TABLE {name}")
+    }
 
     fn clear_temporary(&self, name: &str) -> String {
         format!("DELETE FROM {name}")

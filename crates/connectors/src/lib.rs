@@ -9,37 +9,44 @@ mod dialect;
 mod files;
 mod mysql;
 mod postgres;
+mod snapshot;
 mod source;
 mod sqlite;
 mod tls;
 
+use std::path::Path;
 use std::sync::Arc;
 
 pub use database::{Checks, Database, TargetColumn};
 pub use dialect::{Assignments, Dialect, Temporary};
-pub use files::{Draft, FileTarget, avro_columns};
-use rowferry_job::{Connection, Destination, Load, Place, TableName};
-use rowferry_types::{Fault, Result, blocking, fault, hide_values};
-use source::Source;
-pub use source::{Reading, Request, Since};
+pub use files::{Alive, Draft, FileTarget, FileTargets, avro_columns};
+use rowferry_job::{Connection, Load, Place, Transfer};
+use rowferry_types::{Fault, Result, blocking, hide_values};
+pub use source::{Reading, Request, Since, Source};
 pub use sqlite::Scratch;
 
-/// Starts to read what a transfer asks for.
-pub async fn read(connection: Arc<Connection>, request: &Request) -> Result<Reading> {
-    connection.check_read(&request.transfer.origin)?;
-    let (code, shared) = (connection.access_code(request.transfer.access_code)?, Arc::clone(&connection));
-    let source: Box<dyn Source> = match &connection.place {
-        Place::Postgres(url) => Box::new(postgres::Session::connect(shared, url, code).await?),
-        Place::Mysql(url) => Box::new(mysql::Session::connect(shared, url, code).await?),
-        Place::Sqlite(path) => Box::new(sqlite::Reader::open(shared, path.clone(), code).await?),
-        Place::Folder(path) => Box::new(files::Folder::open(shared, path)?),
-    };
-    source.read(request).await
+/// Opens what a transfer reads. `scratch` is a folder for files that go when it is done.
+pub async fn source(
+    connection: Arc<Connection>,
+    transfer: &Transfer,
+    scratch: &Path,
+) -> Result<Arc<dyn Source>> {
+    connection.check_read(&transfer.origin)?;
+    let (code, shared, origin) =
+        (connection.access_code(transfer.access_code)?, Arc::clone(&connection), &transfer.origin);
+    match &connection.place {
+        Place::Postgres(url) => postgres::open(shared, url, code, origin).await,
+        Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.snapshot(origin).await,
+        Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, origin.clone()).await,
+        Place::Folder(_) | Place::Bucket(_) | Place::Program(..) => {
+            Ok(Arc::new(files::Files { connection: shared, scratch: scratch.into() }))
+        }
+    }
 }
 
 pub enum Target {
-    Table(Box<dyn Database>, TableName),
-    File(FileTarget),
+    Tables(Box<dyn Database>),
+    Files(FileTargets),
 }
 
 /// What a target is opened for.
@@ -51,29 +58,24 @@ pub enum Intent {
 }
 
 /// Opens what a load writes.
-pub async fn target(connection: Arc<Connection>, load: &Load, intent: Intent) -> Result<Target> {
+pub async fn target(
+    connection: Arc<Connection>,
+    load: &Load,
+    intent: Intent,
+    scratch: &Path,
+) -> Result<Target> {
     connection.check_write(&load.destination)?;
     let (code, shared) = (connection.access_code(load.access_code)?, Arc::clone(&connection));
-    let (mut database, table): (Box<dyn Database>, _) = match (&connection.place, &load.destination) {
-        (Place::Postgres(url), Destination::Table(table)) => {
-            (Box::new(postgres::Session::connect(shared, url, code).await?), table)
+    Ok(Target::Tables(match &connection.place {
+        Place::Postgres(url) => Box::new(postgres::Session::connect(shared, url, code).await?),
+        Place::Mysql(url) => Box::new(mysql::Session::connect(shared, url, code).await?.for_loads().await?),
+        Place::Sqlite(path) => Box::new(sqlite::Writer::open(shared, path.clone(), code, intent).await?),
+        Place::Folder(_) | Place::Bucket(_) | Place::Program(..) => {
+            let scratch = scratch.to_owned();
+            let storage = blocking(move || files::open_storage(shared, Some(intent), &scratch)).await?;
+            return Ok(Target::Files(FileTargets { connection, storage }));
         }
-        (Place::Mysql(url), Destination::Table(table)) => {
-            (Box::new(mysql::Session::connect(shared, url, code).await?.for_loads().await?), table)
-        }
-        (Place::Sqlite(path), Destination::Table(table)) => {
-            (Box::new(sqlite::Writer::open(shared, path.clone(), code, intent).await?), table)
-        }
-        (Place::Folder(path), Destination::File(file)) => {
-            let (path, file, load) = (path.clone(), file.clone(), load.clone());
-            return blocking(move || FileTarget::open(shared, &path, &file, &load, intent))
-                .await
-                .map(Target::File);
-        }
-        _ => return Err(fault!(Internal, "the connection does not fit the load")),
-    };
-    let table = database.locate(&table.parse()?).await?;
-    Ok(Target::Table(database, table))
+    }))
 }
 
 /// The server's message can quote the access code, which may hold a key.

@@ -5,16 +5,28 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use async_trait::async_trait;
-use rowferry_job::{Transfer, sql};
-use rowferry_types::{Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, find_column};
+use rowferry_job::{TableName, Transfer, sql};
+use rowferry_types::{
+    Meter, Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, find_column,
+};
 
 /// How a source says that a value cannot travel as its column's type.
 pub(crate) const SET_TYPES: &str =
     "correct the value, or give the column another type with `types`, such as text";
 
 #[async_trait]
-pub(crate) trait Source: Send {
-    async fn read(self: Box<Self>, request: &Request) -> Result<Reading>;
+pub trait Source: Send + Sync {
+    /// What the transfer's `tables` has chosen. Each is read by a request of its own.
+    fn tables(&self) -> &[TableName] {
+        &[]
+    }
+
+    /// How many reads can run at once.
+    fn lanes(&self) -> usize {
+        1
+    }
+
+    async fn read(&self, request: &Request) -> Result<Reading>;
 }
 
 #[derive(Clone)]
@@ -24,6 +36,12 @@ pub struct Request {
     pub since: Option<Since>,
     /// With `cursor: files`, the files that earlier runs have read.
     pub known_files: Arc<HashSet<u128>>,
+    /// Their columns, for a run that finds no file to read.
+    pub last_columns: Option<SchemaRef>,
+    /// Its `types` are for several tables, of which this one need not have them all.
+    pub is_one_of_many: bool,
+    /// For the rows that a source skips, and its notes.
+    pub meter: Meter,
     /// Nobody will look at the rows.
     pub columns_only: bool,
     pub rejects: Rejects,
@@ -45,6 +63,8 @@ pub struct Reading {
     pub expected: u64,
     /// What stands for each file that has been read, now or before, in its present version.
     pub files: Vec<u128>,
+    /// Some files were too young to be read.
+    pub withheld: bool,
 }
 
 impl Request {
@@ -53,6 +73,9 @@ impl Request {
             transfer,
             since: None,
             known_files: Arc::default(),
+            last_columns: None,
+            is_one_of_many: false,
+            meter: Meter::default(),
             columns_only: false,
             rejects: Rejects::default(),
         }
@@ -96,7 +119,7 @@ pub(crate) fn comparable(field: &Field, value: &str) -> Option<String> {
 
 impl Reading {
     pub(crate) fn unfiltered(rows: Rows) -> Self {
-        Self { rows, filtered: false, expected: 0, files: Vec::new() }
+        Self { rows, filtered: false, expected: 0, files: Vec::new(), withheld: false }
     }
 }
 
@@ -115,10 +138,11 @@ pub(crate) fn converted(rows: Rows, schema: SchemaRef, sieve: Sieve) -> Rows {
 /// to its caller.
 pub(crate) fn wanted<'a>(
     names: impl Iterator<Item = &'a str> + Clone,
-    transfer: &Transfer,
+    request: &Request,
     filter: Option<&String>,
 ) -> Result<Vec<usize>> {
-    for column in transfer.columns.iter().chain(transfer.types.keys()) {
+    let transfer = &request.transfer;
+    for column in transfer.columns.iter().chain(transfer.types.keys().filter(|_| !request.is_one_of_many)) {
         find_column(column, names.clone())?;
     }
     let words = filter.map(|filter| sql::words(filter)).unwrap_or_default();

@@ -10,6 +10,7 @@ use serde_saphyr::{Location, Spanned};
 use crate::cursor::{self, Cursor};
 use crate::params::Binder;
 use crate::syntax::{Columns, JobFile, Shorthand, StepEntry, Text, Versioned};
+use crate::tables::check_patterns;
 use crate::yaml::{self, JobError, at, parse_duration};
 use crate::{
     Action, Definition, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind,
@@ -70,11 +71,14 @@ impl Planner<'_> {
         let (action, inputs) = match kind {
             StepKind::Transfer => (Action::Transfer(transfer(entry, name)?), Vec::new()),
             StepKind::Map => self.map(entry, name)?,
-            StepKind::Load => (
-                Action::Load(Load::check(entry, name, self.definition)?),
-                vec![self.default_input(entry, name)?],
-            ),
+            StepKind::Load => {
+                let input = self.default_input(entry, name)?;
+                let has_tables = self.steps[input.step].has_tables;
+                (Action::Load(Load::check(entry, name, self.definition, has_tables)?), vec![input])
+            }
         };
+        let has_tables = entry.tables.is_some()
+            || entry.sql.is_none() && inputs.iter().any(|input| self.steps[input.step].has_tables);
         let mut needs: Vec<usize> = inputs.iter().map(|input| input.step).collect();
         for earlier in entry.after.iter().flat_map(|after| &after.value) {
             needs.push(self.earlier_step(earlier)?);
@@ -94,7 +98,8 @@ impl Planner<'_> {
         cursors.sort_unstable();
         cursors.dedup();
         let (name, policy) = (name.value.clone(), policy(entry)?);
-        let step = Step { name, agent, inputs, needs, cursors, moves_with: Vec::new(), policy, action };
+        let step =
+            Step { name, agent, inputs, needs, cursors, moves_with: Vec::new(), has_tables, policy, action };
         cursor::check_load(&step, &self.steps, entry.load_type.as_ref().map_or(place, |key| key.referenced))?;
         self.steps.push(step);
         Ok(())
@@ -144,15 +149,30 @@ impl Planner<'_> {
         let shapes = entry.set.is_some() || entry.filter.is_some();
         match &entry.sql {
             Some(query) if !shapes => {
-                let input = |table: String| match table.as_str() {
-                    LAST => self.default_input(entry, name),
-                    _ => Ok(Input { step: self.work_table(&table, query.referenced)?, name: table }),
+                let input = |read: sql::TableRead| {
+                    let input = match read.step.as_str() {
+                        LAST => self.default_input(entry, name)?,
+                        step => Input { step: self.work_table(step, query.referenced)?, name: step.into() },
+                    };
+                    let step = &input.name;
+                    let problem = match (self.steps[input.step].has_tables, read.table) {
+                        (true, None) => {
+                            format!("`{step}` holds several tables; name one, like `{step}.orders`")
+                        }
+                        (false, Some(table)) => format!("`{step}` is one table; write it without `.{table}`"),
+                        _ => return Ok(input),
+                    };
+                    Err(JobError::new(query.referenced, problem))
                 };
                 if entry.input.is_some() {
                     self.default_input(entry, name)?;
                 }
-                let inputs = at(query, sql::tables_read(&query.value))?.into_iter().map(input);
-                Ok((Action::Map(Map::Sql(query.value.clone())), inputs.collect::<Checked<_>>()?))
+                let mut inputs = Vec::new();
+                for read in at(query, sql::tables_read(&query.value))? {
+                    let input = input(read)?;
+                    inputs.extend(Some(input).filter(|input| !inputs.contains(input)));
+                }
+                Ok((Action::Map(Map::Sql(query.value.clone())), inputs))
             }
             None if shapes => {
                 let mut set = IndexMap::new();
@@ -172,12 +192,21 @@ impl Planner<'_> {
 }
 
 fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
-    let origin = match (&entry.table, &entry.query, &entry.files) {
-        (Some(table), None, None) => Origin::Table(table_name(table)?),
-        (None, Some(query), None) => Origin::Query(query.value.clone()),
-        (None, None, Some(files)) => Origin::Files(files.value.clone()),
+    let origin = match (&entry.table, &entry.query, &entry.files, &entry.tables) {
+        (Some(table), None, None, None) => Origin::Table(table_name(table)?),
+        (None, Some(query), None, None) => Origin::Query(query.value.clone()),
+        (None, None, Some(files), None) => Origin::Files(files.value.clone()),
+        (None, None, None, Some(tables)) => {
+            let patterns = match &tables.value {
+                Shorthand::Short(pattern) => vec![pattern.clone()],
+                Shorthand::Long(patterns) => patterns.clone(),
+            };
+            at(tables, check_patterns(&patterns)).map(|()| Origin::Tables(patterns))?
+        }
+        (None, None, None, None) => Origin::Output,
         _ => {
-            let message = "a transfer reads exactly one of `table`, `query` and `files`; give it one";
+            let message =
+                "a transfer reads only one of `table`, `tables`, `query` and `files`; remove the others";
             return Err(JobError::new(name.referenced, message));
         }
     };
@@ -191,7 +220,14 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
         }
         None => None,
     };
-    let (format, options) = file_settings(entry, entry.files.as_ref())?;
+    // A program's connection, or the files in a folder, may give the format.
+    let format = match &entry.files {
+        Some(files) if !files.value.ends_with('/') => {
+            Some(at(files, Format::choose(value(&entry.format), &files.value))?)
+        }
+        _ => value(&entry.format),
+    };
+    let options = file_options(entry, matches!(origin, Origin::Files(_) | Origin::Output), format)?;
     only_if(&entry.min_age, entry.files.is_some(), "`min_age` applies to `files` only; remove it")?;
     only_if(
         &entry.max_backlog,
@@ -210,7 +246,7 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
             .min_age
             .as_ref()
             .map_or(Ok(Duration::ZERO), |age| at(age, parse_duration(&age.value)))?,
-        format,
+        format: value(&entry.format),
         options,
     })
 }
@@ -261,27 +297,21 @@ pub(crate) fn column_list(list: Option<(&Vec<Text>, Location)>) -> Checked<Vec<S
     Ok(list.iter().map(|column| column.value.clone()).collect())
 }
 
-pub(crate) fn file_settings(entry: &StepEntry, path: Option<&Text>) -> Checked<(Option<Format>, Options)> {
-    let Some(path) = path else {
-        let stray = entry
-            .format
-            .as_ref()
-            .map(|key| key.referenced)
-            .or(entry.options.as_ref().map(|key| key.referenced));
-        return match stray {
-            Some(place) => {
-                Err(JobError::new(place, "`format` and `options` apply to files only; remove this key"))
-            }
-            None => Ok((None, Options::default())),
-        };
-    };
-    let format = at(path, Format::choose(value(&entry.format), &path.value))?;
+pub(crate) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Format>) -> Checked<Options> {
+    only_if(&entry.format, has_files, "`format` applies to files only; remove it")?;
+    only_if(&entry.options, has_files, "`options` apply to files only; remove them")?;
     let mut options = Options::default();
     for (key, setting) in entry.options.iter().flat_map(|options| &options.value) {
-        at(setting, format.check_option(key, &setting.value))?;
+        at(
+            setting,
+            match format {
+                Some(format) => format.check_option(key, &setting.value),
+                None => Format::check_any_option(key, &setting.value),
+            },
+        )?;
         options.0.insert(key.clone(), setting.value.clone());
     }
-    Ok((value(&entry.format), options))
+    Ok(options)
 }
 
 fn policy(entry: &StepEntry) -> Checked<Policy> {
@@ -380,7 +410,13 @@ mod tests {
             ),
             ("  - { load: l, to: w, type: insert, schema: { a: bigint nut null } }", 6, "unknown type"),
             ("  - { load: l, to: w, type: delete, transient: true }", 6, "starts empty"),
-            ("version: 2\nnovelty: 1", 6, "upgrade rowferry"),
+            ("  - { transfer: b, from: s, tables: ['!x'] }", 6, "takes some in"),
+("  - { transfer: b, from: s, tables: '*' }\n  - { load: l, to: w, type: insert, table: one }", 7, "{table}"),
+("  - { transfer: b, from: s, tables: '*' }\n  - { map: m, sql: select * from b }", 7, "several tables"),
+("  - { load: l, to: w, type: insert, file: '{table}.csv' }", 6, "`tables`"),
+("  - { load: l, to: w, type: upsert, file: out/, format: avro }", 6, "a folder takes"),
+("  - { load: l, to: w, type: insert, file: a.xlsx }", 6, "only reads"),
+("version: 2\nnovelty: 1", 6, "upgrade rowferry"),
         ] {
             let error = Job::parse(&format!("{START}{rest}\n")).unwrap_err();
             assert!(error.message.contains(words) && error.line == line, "{rest}: {error:?}");

@@ -9,8 +9,9 @@ use rowferry_types::{Code, OrFault, Result, check_name, fault, suggest};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
+use crate::tables::Pattern;
 use crate::variables::expand;
-use crate::{Action, Destination, Options, Origin, TableName, read_settings};
+use crate::{Action, Destination, Format, Options, Origin, Place, TableName, read_settings};
 
 #[derive(Debug)]
 pub struct Connection {
@@ -26,14 +27,6 @@ pub struct Connection {
     pub base: PathBuf,
 }
 
-#[derive(Debug)]
-pub enum Place {
-    Postgres(SecretString),
-    Mysql(SecretString),
-    Sqlite(PathBuf),
-    Folder(PathBuf),
-}
-
 /// The tables or files that steps may touch.
 #[derive(Clone, Debug, Default)]
 pub struct Allowed(Option<Patterns>);
@@ -41,14 +34,17 @@ pub struct Allowed(Option<Patterns>);
 #[derive(Clone, Debug)]
 struct Patterns {
     files: GlobSet,
-    /// With `/` between schema and table, which a `*` cannot cross.
-    tables: GlobSet,
+    tables: Vec<Pattern>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    url: SecretString,
+    url: Option<SecretString>,
+    command: Option<Vec<SecretString>>,
+    format: Option<Format>,
+    #[serde(default)]
+    storage: IndexMap<String, SecretString>,
     #[serde(default)]
     writable: bool,
     #[serde(default)]
@@ -134,42 +130,41 @@ impl Connections {
 impl Entry {
     fn resolve(self, name: &str, base: &Path) -> Result<Connection> {
         let fill = |value: &String| expand(value, base, |name| std::env::var(name).ok());
-        self.options.check_keys()?;
-        let options = self.options.0.iter().map(|(key, value)| Ok((key.clone(), fill(value)?)));
+        let secret = |value: &SecretString| fill(&value.expose_secret().to_owned()).map(SecretString::from);
+        let options = self.options.0.iter().map(|(key, value)| {
+            let value = fill(value)?;
+            Format::check_any_option(key, &value).map_err(|fault| fault!(BadConfig, "{fault}"))?;
+            Ok((key.clone(), value))
+        });
+        let mut place = match (&self.url, &self.command) {
+            (Some(url), None) if self.format.is_none() => Place::parse(url.expose_secret(), base)?,
+            (None, Some(command)) if !command.is_empty() => {
+                Place::Program(command.iter().map(secret).collect::<Result<_>>()?, self.format)
+            }
+            _ => {
+                return Err(fault!(
+                    BadConfig,
+                    "a connection has either `url`, or `command` and its `format`; give it one of the two"
+                ));
+            }
+        };
+        for (key, value) in &self.storage {
+            let Place::Bucket(bucket) = &mut place else {
+                return Err(fault!(BadConfig, "`storage` applies to a bucket's URL only; remove it"));
+            };
+            bucket.settings.insert(key.clone(), secret(value)?);
+        }
         let allow =
             self.allow.map(|patterns| patterns.iter().map(fill).collect::<Result<Vec<_>>>()).transpose()?;
         Ok(Connection {
-            on_connect: self
-                .on_connect
-                .map(|sql| fill(&sql.expose_secret().to_owned()).map(Into::into))
-                .transpose()?,
+            on_connect: self.on_connect.as_ref().map(secret).transpose()?,
             on_connect_optional: self.on_connect_optional,
             writable: self.writable,
             allow_sql: self.allow_sql,
             allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
             options: Options(options.collect::<Result<_>>()?),
-            ..Connection::new(name, Place::parse(self.url.expose_secret(), base)?, base)
+            ..Connection::new(name, place, base)
         })
-    }
-}
-
-impl Place {
-    /// Reads a URL or a folder's path, with its variables.
-    pub fn parse(url: &str, base: &Path) -> Result<Self> {
-        let url = expand(url, base, |name| std::env::var(name).ok())?;
-        match url.split_once("://") {
-            Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(url.into())),
-            Some(("mysql" | "mariadb", rest)) => Ok(Self::Mysql(format!("mysql://{rest}").into())),
-            Some(("sqlite", path)) if !path.is_empty() => Ok(Self::Sqlite(base.join(path))),
-            // A mistyped URL would otherwise show up, password and all, as a missing folder.
-            None if !(url.contains("password=") || url.contains(':') && url.contains('@')) => {
-                Ok(Self::Folder(base.join(url)))
-            }
-            _ => Err(fault!(
-                BadConfig,
-                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, or a path"
-            )),
-        }
     }
 }
 
@@ -203,13 +198,18 @@ impl Connection {
 
     pub fn check_read(&self, origin: &Origin) -> Result<()> {
         let name = &self.name;
-        match (origin, matches!(self.place, Place::Folder(_))) {
-            (Origin::Files(_), false) => {
-                Err(fault!(BadJob, "connection `{name}` is a database; read it with `table` or `query`"))
-            }
-            (Origin::Table(_) | Origin::Query(_), true) => {
-                Err(fault!(BadJob, "connection `{name}` is a folder; read it with `files`"))
-            }
+        match (origin, self.place.has_files()) {
+            (Origin::Output, _) if matches!(self.place, Place::Program(..)) => Ok(()),
+            _ if matches!(self.place, Place::Program(..)) => Err(fault!(
+                BadJob,
+                "connection `{name}` is a program, whose output is read whole; remove `table`, `tables`, `query` and `files`"
+            )),
+            (Origin::Files(_) | Origin::Output, false) => Err(fault!(
+                BadJob,
+                "connection `{name}` is a database; read it with `table`, `tables` or `query`"
+            )),
+            (Origin::Files(_), true) => Ok(()),
+            (_, true) => Err(fault!(BadJob, "connection `{name}` is a folder; read it with `files`")),
             (Origin::Query(_), _) if !self.allow_sql => Err(fault!(
                 Denied,
                 "connection `{name}` does not permit `query`; use `table`, or set `allow_sql: true` on the connection"
@@ -220,7 +220,10 @@ impl Connection {
 
     pub fn check_write(&self, destination: &Destination) -> Result<()> {
         let name = &self.name;
-        match (destination, matches!(self.place, Place::Folder(_))) {
+        match (destination, self.place.has_files()) {
+            _ if matches!(self.place, Place::Program(..)) => {
+                Err(fault!(BadJob, "connection `{name}` is a program, which can only be read; load another"))
+            }
             _ if !self.writable => {
                 Err(fault!(Denied, "connection `{name}` is read-only; set `writable: true` on it"))
             }
@@ -240,10 +243,8 @@ impl Connection {
 
     /// A pattern without a schema matches only tables of the default one.
     pub fn check_table(&self, table: &TableName, in_default_schema: bool) -> Result<()> {
-        let part = |name: &str| name.replace('/', "\0");
-        let (schema, name) = (part(table.schema.as_deref().unwrap_or("main")), part(&table.name));
-        self.check_allowed(table, |Patterns { tables, .. }| {
-            tables.is_match(format!("{schema}/{name}")) || in_default_schema && tables.is_match(&name)
+        self.check_allowed(table, |patterns| {
+            patterns.tables.iter().any(|pattern| pattern.matches(table, in_default_schema))
         })
     }
 
@@ -265,16 +266,21 @@ impl Connection {
 
 impl Allowed {
     fn only(patterns: &[String]) -> Result<Self> {
-        let compile = |adapt: fn(&str) -> String| {
-            let mut set = GlobSetBuilder::new();
-            for pattern in patterns {
-                set.add(GlobBuilder::new(&adapt(pattern)).literal_separator(true).build()?);
-            }
-            set.build()
-        };
-        let files = compile(str::to_owned).or_fault(Code::BadConfig, "read `allow`")?;
-        let tables =
-            compile(|pattern| pattern.replacen('.', "/", 1)).or_fault(Code::BadConfig, "read `allow`")?;
+        let mut files = GlobSetBuilder::new();
+        for pattern in patterns {
+            files.add(
+                GlobBuilder::new(pattern)
+                    .literal_separator(true)
+                    .build()
+                    .or_fault(Code::BadConfig, "read `allow`")?,
+            );
+        }
+        let files = files.build().or_fault(Code::BadConfig, "read `allow`")?;
+        let tables = patterns
+            .iter()
+            .map(|pattern| Pattern::new(pattern))
+            .collect::<Result<_>>()
+            .or_fault(Code::BadConfig, "read `allow`")?;
         Ok(Self(Some(Patterns { files, tables })))
     }
 }

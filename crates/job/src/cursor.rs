@@ -81,6 +81,9 @@ impl Transfer {
             Origin::Table(table) => ("table", table.as_str()),
             Origin::Query(query) => ("query", query.as_str()),
             Origin::Files(files) => ("files", files.as_str()),
+            // Each table has a position of its own, so the patterns may change.
+            Origin::Tables(_) => ("tables", "patterns"),
+            Origin::Output => ("from", self.connection.as_str()),
         };
         let parts = [("from", self.connection.as_str()), origin, ("cursor", cursor)];
         let parts = parts.into_iter().chain(self.filter.as_deref().map(|filter| ("where", filter)));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use rowferry_types::{Result, fault, suggest};
+use rowferry_types::{Notation, Result, fault, suggest};
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -13,12 +13,53 @@ pub enum Format {
     Parquet,
     Csv,
     Tsv,
+    Jsonl,
+    Xlsx,
 }
 
-const TEXT_OPTIONS: &[&str] = &["delimiter", "quote", "escape", "header", "skip_rows", "null"];
+const DELIMITED: &[&str] = &[
+    "delimiter",
+    "quote",
+    "escape",
+    "header",
+    "header_rows",
+    "skip_rows",
+    "skip_last_rows",
+    "empty_rows",
+    "trim",
+    "null",
+    "encoding",
+    "decimal",
+    "date_format",
+    "compression",
+    "file_column",
+];
+const SHEET: &[&str] = &[
+    "sheet",
+    "header",
+    "header_rows",
+    "skip_rows",
+    "skip_last_rows",
+    "empty_rows",
+    "trim",
+    "null",
+    "date_format",
+    "file_column",
+];
+/// They say what to pass over in other programs' files. A file that rowferry writes has none of it.
+const FOR_READING: [&str; 5] = ["header_rows", "skip_rows", "skip_last_rows", "empty_rows", "trim"];
+
+/// A name without the ending of its compression, and the value of the option that this stands for.
+pub fn split_compression(path: &str) -> (&str, Option<&'static str>) {
+    match path.rsplit_once('.') {
+        Some((name, ending)) if ending.eq_ignore_ascii_case("gz") => (name, Some("gzip")),
+        Some((name, ending)) if ending.eq_ignore_ascii_case("zst") => (name, Some("zstd")),
+        _ => (path, None),
+    }
+}
 
 impl Format {
-    pub const ALL: [Self; 4] = [Self::Avro, Self::Parquet, Self::Csv, Self::Tsv];
+    pub const ALL: [Self; 6] = [Self::Avro, Self::Parquet, Self::Csv, Self::Tsv, Self::Jsonl, Self::Xlsx];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -26,44 +67,73 @@ impl Format {
             Self::Parquet => "parquet",
             Self::Csv => "csv",
             Self::Tsv => "tsv",
+            Self::Jsonl => "jsonl",
+            Self::Xlsx => "xlsx",
         }
     }
 
+    /// Whether its files declare no types, and have no place for a ledger.
     pub fn is_text(self) -> bool {
-        matches!(self, Self::Csv | Self::Tsv)
+        !matches!(self, Self::Avro | Self::Parquet)
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|format| name.eq_ignore_ascii_case(format.name()))
     }
 
+    pub fn of_file(path: &str) -> Option<Self> {
+        match Path::new(split_compression(path).0).extension()?.to_str()? {
+            _ if path.ends_with('/') => None,
+            ending if ending.eq_ignore_ascii_case("ndjson") => Some(Self::Jsonl),
+            ending => Self::from_name(ending),
+        }
+    }
+
     /// The stated format, else the one that the extension gives.
     pub fn choose(stated: Option<Self>, path: &str) -> Result<Self> {
-        stated.or_else(|| Self::from_name(Path::new(path).extension()?.to_str()?)).ok_or_else(|| {
-            fault!(BadJob, "cannot tell the format of `{path}`; end its name in .avro, .parquet, .csv or .tsv, or set `format`")
+        stated.or_else(|| Self::of_file(path)).ok_or_else(|| {
+            let by_name = if path.ends_with('/') {
+                ""
+            } else {
+                "end its name in .avro, .parquet, .csv, .tsv, .jsonl or .xlsx, or "
+            };
+            fault!(BadJob, "cannot tell the format of `{path}`; {by_name}set `format`")
         })
     }
 
     fn options(self) -> &'static [&'static str] {
         match self {
-            Self::Avro | Self::Parquet => &["compression"],
-            Self::Csv | Self::Tsv => TEXT_OPTIONS,
+            Self::Avro | Self::Parquet => &["compression", "file_column"],
+            Self::Csv | Self::Tsv => DELIMITED,
+            Self::Jsonl => &["encoding", "compression", "file_column"],
+            Self::Xlsx => SHEET,
         }
     }
 
     /// Each option with the value that it has if nobody sets it.
-    pub fn defaults(self) -> Vec<(&'static str, &'static str)> {
+    pub fn defaults(self, reads: bool) -> Vec<(&'static str, &'static str)> {
         let default = |key| match (key, self) {
+            ("delimiter" | "skip_rows" | "decimal" | "date_format" | "sheet" | "compression", _) if reads => {
+                "as the file shows"
+            }
             ("delimiter", Self::Tsv) => "\\t",
             ("delimiter", _) => ",",
             ("quote" | "escape", _) => "\"",
             ("header", _) => "true",
-            ("skip_rows", _) => "0",
+            ("header_rows", _) => "1",
+            ("skip_last_rows", _) => "0",
+            ("empty_rows", _) => "skip",
+            ("trim", _) => "false",
+            ("encoding", _) => "utf-8",
+            ("decimal", _) => ".",
+            ("date_format", _) => "%Y-%m-%d",
             ("compression", Self::Avro) => "deflate",
             ("compression", Self::Parquet) => "zstd",
+            ("compression", _) => "as the name says",
             _ => "",
         };
-        self.options().iter().map(|key| (*key, default(*key))).collect()
+        let applies = |key: &&&str| reads || !FOR_READING.contains(key) && **key != "file_column";
+        self.options().iter().filter(applies).map(|key| (*key, default(*key))).collect()
     }
 
     pub fn check_option(self, key: &str, value: &str) -> Result<()> {
@@ -79,18 +149,41 @@ impl Format {
             ("delimiter" | "quote" | "escape", _) => {
                 (byte(value).is_some(), "one ASCII character, other than a line break")
             }
-            ("header", _) => (value.parse::<bool>().is_ok(), "true or false"),
+            ("header" | "trim", _) => (value.parse::<bool>().is_ok(), "true or false"),
             ("skip_rows", _) => (value.parse::<u64>().is_ok(), "a number of lines"),
+            ("header_rows", _) => (matches!(value.parse(), Ok(1..=50)), "a number of rows from 1 to 50"),
+            ("skip_last_rows", _) => (matches!(value.parse(), Ok(0..=1000)), "a number of rows up to 1000"),
+            ("empty_rows", _) => (matches!(value, "skip" | "keep"), "skip or keep"),
+            ("decimal", _) => (matches!(value, "." | ","), "\".\" or \",\""),
+            ("date_format", _) => {
+                (Notation::date_format(value).is_some(), "a whole date, like DD.MM.YYYY or \"%m/%d/%Y\"")
+            }
+            ("encoding", _) => {
+                (encoding(value).is_some(), "a name like utf-8, windows-1252, utf-16le or shift_jis")
+            }
             ("compression", Self::Avro) => (
                 matches!(value, "null" | "none" | "deflate" | "snappy" | "zstd"),
                 "null, deflate, snappy or zstd",
             ),
-            ("compression", _) => {
+            ("compression", Self::Parquet) => {
                 (matches!(value, "null" | "none" | "gzip" | "snappy" | "zstd"), "none, gzip, snappy or zstd")
             }
+            ("compression", _) => (matches!(value, "null" | "none" | "gzip" | "zstd"), "none, gzip or zstd"),
             _ => (!value.contains(['\r', '\n']), "text on one line"),
         };
         if valid { Ok(()) } else { Err(fault!(BadJob, "option `{key}` must be {expected}")) }
+    }
+
+    /// For an option whose format is not known yet.
+    pub(crate) fn check_any_option(key: &str, value: &str) -> Result<()> {
+        let formats = Self::ALL.into_iter().filter(|format| format.options().contains(&key));
+        formats.map(|format| format.check_option(key, value)).reduce(Result::or).unwrap_or_else(|| {
+            Err(fault!(
+                BadJob,
+                "unknown option `{key}`; {}",
+                suggest(key, DELIMITED.iter().chain(&["sheet"]))
+            ))
+        })
     }
 }
 
@@ -102,6 +195,10 @@ fn byte(value: &str) -> Option<u8> {
     }
 }
 
+fn encoding(name: &str) -> Option<&'static encoding_rs::Encoding> {
+    encoding_rs::Encoding::for_label_no_replacement(name.replace("latin-", "latin").as_bytes())
+}
+
 /// File options by name, as they were written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Options(pub BTreeMap<String, String>);
@@ -110,19 +207,20 @@ impl Options {
     /// A step's options over those of its connection's that apply to `format`, all checked.
     pub fn over(&self, connection: &Self, format: Format) -> Result<Self> {
         let mut merged = connection.0.clone();
-        merged.retain(|key, _| format.options().contains(&key.as_str()));
+        merged.retain(|key, value| format.check_option(key, value).is_ok());
         merged.extend(self.0.clone());
         merged.iter().try_for_each(|(key, value)| format.check_option(key, value))?;
         Ok(Self(merged))
     }
 
-    /// Refuses a key that no format has.
-    pub(crate) fn check_keys(&self) -> Result<()> {
-        let known: Vec<_> = TEXT_OPTIONS.iter().chain(Format::Avro.options()).copied().collect();
-        match self.0.keys().find(|key| !known.contains(&key.as_str())) {
-            Some(key) => Err(fault!(BadConfig, "unknown option `{key}`; {}", suggest(key, known))),
-            None => Ok(()),
+    /// With what it takes to read a file of rowferry's own just as it was written.
+    #[must_use]
+    pub fn for_own_files(mut self, format: Format) -> Self {
+        if matches!(format, Format::Csv | Format::Tsv) {
+            let values = FOR_READING.into_iter().zip(["1", "0", "0", "keep", "false"]);
+            self.0.extend(values.map(|(key, value)| (key.into(), value.into())));
         }
+        self
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {
@@ -135,5 +233,16 @@ impl Options {
 
     pub fn parsed<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
         self.text(key)?.parse().ok()
+    }
+
+    pub fn encoding(&self) -> &'static encoding_rs::Encoding {
+        self.text("encoding").and_then(encoding).unwrap_or(encoding_rs::UTF_8)
+    }
+
+    pub fn notation(&self) -> Notation {
+        Notation {
+            decimal: self.parsed("decimal"),
+            date: self.text("date_format").and_then(Notation::date_format),
+        }
     }
 }

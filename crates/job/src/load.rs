@@ -4,8 +4,9 @@ use indexmap::IndexMap;
 use rowferry_types::{Fault, SqlType};
 use serde::Deserialize;
 
-use crate::check::{Checked, column_list, connection, file_settings, only_if, table_name, value};
+use crate::check::{Checked, column_list, connection, file_options, only_if, table_name, value};
 use crate::syntax::{Columns, Shorthand, StepEntry, Text};
+use crate::tables::TABLE;
 use crate::yaml::{JobError, at};
 use crate::{Definition, Format, Options, sql};
 
@@ -162,31 +163,24 @@ impl Load {
         all.filter(|_| self.load_type == LoadType::Scd).map(String::as_str).collect()
     }
 
-    pub(crate) fn check(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<Self> {
+    pub(crate) fn check(
+        entry: &StepEntry,
+        name: &Text,
+        definition: &Definition,
+        has_tables: bool,
+    ) -> Checked<Self> {
         let load_type = entry.load_type.as_ref().ok_or_else(|| {
             let message =
                 "this load has no `type`; add one of insert, replace, update, upsert, delete and scd";
             JobError::new(name.referenced, message)
         })?;
-        let destination = match (&entry.table, &entry.file) {
-            (table, None) => Destination::Table(table_name(table.as_ref().unwrap_or(name))?),
-            (None, Some(file))
-                if load_type.value.is_keyed()
-                    && at(file, Format::choose(value(&entry.format), &file.value))?.is_text() =>
-            {
-                return Err(JobError::new(
-                    load_type.referenced,
-                    "a text file takes `insert` and `replace`; use one, or load an Avro or Parquet file",
-                ));
-            }
-            (None, Some(file)) => Destination::File(file.value.clone()),
-            (Some(_), Some(file)) => {
-                return Err(JobError::new(
-                    file.referenced,
-                    "a load writes `table` or `file`, not both; remove one",
-                ));
-            }
-        };
+        let (destination, format) = destination(entry, name, load_type, has_tables)?;
+        only_if(&entry.transient, !has_tables, "a load of `tables` cannot be transient; remove this key")?;
+        only_if(
+            &entry.schema,
+            !has_tables,
+            "`schema` describes one table, and this load has several; remove it",
+        )?;
         only_if(
             &entry.scd,
             load_type.value == LoadType::Scd,
@@ -197,7 +191,7 @@ impl Load {
             load_type.value.is_keyed(),
             "`latest_by` applies to loads that match rows by key; remove it",
         )?;
-        let (format, options) = file_settings(entry, entry.file.as_ref())?;
+        let options = file_options(entry, format.is_some(), format)?;
         let load = Self {
             connection: connection(entry.to.as_ref(), "to", name)?,
             destination,
@@ -213,7 +207,7 @@ impl Load {
             transient: value(&entry.transient).unwrap_or(false),
             allow_empty: value(&entry.allow_empty).unwrap_or(false),
             require_empty: value(&entry.require_empty).unwrap_or(false),
-            format,
+            format: value(&entry.format),
             options,
         };
         let needs_rows = load.transient && matches!(load.load_type, LoadType::Update | LoadType::Delete);
@@ -238,6 +232,48 @@ impl Load {
         let fed = self.key.iter().chain(&self.scd.overwrite).chain(self.scd.previous.keys());
         let mut seen = std::collections::HashSet::new();
         fed.map(String::as_str).chain(self.managed_columns()).find(|column| !seen.insert(*column))
+    }
+}
+
+/// With the format, if it is a file.
+fn destination(
+    entry: &StepEntry,
+    name: &Text,
+    load_type: &serde_saphyr::Spanned<LoadType>,
+    has_tables: bool,
+) -> Checked<(Destination, Option<Format>)> {
+    let written = entry.file.as_ref().or(entry.table.as_ref()).unwrap_or(name);
+    let refuse = |message: &str| Err(JobError::new(written.referenced, message));
+    match (has_tables, written.value.contains(TABLE)) {
+        (true, false) if entry.file.is_none() && entry.table.is_none() => {
+            return Ok((Destination::Table(TABLE.into()), None));
+        }
+        (true, false) => {
+            return refuse("the input has several tables; put {table} into this name, in quotes");
+        }
+        (false, true) => {
+            return refuse(
+                "{table} stands for each of a transfer's `tables`, and the input is one table; write its name",
+            );
+        }
+        _ => {}
+    }
+    let Some(file) = &entry.file else { return Ok((Destination::Table(table_name(written)?), None)) };
+    let format = at(file, Format::choose(value(&entry.format), &file.value))?;
+    let not_keyed = |what: &str| {
+        let message =
+            format!("{what} takes `insert` and `replace`; use one, or load a single Avro or Parquet file");
+        Err(JobError::new(load_type.referenced, message))
+    };
+    match format {
+        _ if entry.table.is_some() => refuse("a load writes `table` or `file`, not both; remove one"),
+        Format::Xlsx => refuse("rowferry only reads xlsx; write a .csv file, which spreadsheets open"),
+        _ if !format.is_text() && crate::split_compression(&file.value).1.is_some() => refuse(
+            "Avro and Parquet files are compressed inside; drop the last ending, and set the option `compression`",
+        ),
+        _ if load_type.value.is_keyed() && file.value.ends_with('/') => not_keyed("a folder"),
+        _ if load_type.value.is_keyed() && format.is_text() => not_keyed("a text file"),
+        _ => Ok((Destination::File(file.value.clone()), Some(format))),
     }
 }
 

@@ -6,7 +6,7 @@ use rowferry_types::{Result, check_name, fault, suggest};
 use sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::tokenizer::{Token, Tokenizer};
 
-use crate::syntax::{Columns, StepEntry};
+use crate::syntax::{Columns, Shorthand, StepEntry};
 use crate::yaml::{JobError, at};
 
 pub type Params = BTreeMap<String, String>;
@@ -35,6 +35,18 @@ impl<'a> Binder<'a> {
                     name,
                     self.split(&name.value, stand_in).map(|(pieces, values)| join(&pieces, values)),
                 )?;
+            }
+        }
+        if let Some(tables) = &mut step.tables {
+            let place = tables.referenced;
+            let patterns = match &mut tables.value {
+                Shorthand::Short(pattern) => std::slice::from_mut(pattern),
+                Shorthand::Long(patterns) => patterns,
+            };
+            for pattern in patterns {
+                let (pieces, values) =
+                    self.split(pattern, "x").map_err(|fault| JobError::new(place, fault))?;
+                *pattern = join(&pieces, values);
             }
         }
         let mapped = step.columns.iter_mut().filter_map(|columns| match &mut columns.value {

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, SqlType};
 use serde::{Deserialize, Serialize};
 
-use crate::{Cursor, Destination, Format, Load, Options};
+use crate::{Cursor, Format, Load, Options};
 
 /// A map's name for its default input.
 pub const LAST: &str = "_last_";
@@ -41,6 +41,8 @@ pub struct Step {
     pub cursors: Vec<usize>,
     /// Those and the others whose positions move with them. Empty if no load takes their rows.
     pub moves_with: Vec<usize>,
+    /// Whether it works on each of the `tables` of a transfer.
+    pub has_tables: bool,
     pub policy: Policy,
     pub action: Action,
 }
@@ -118,6 +120,10 @@ pub enum Origin {
     Table(String),
     Query(String),
     Files(String),
+    /// Patterns. One that starts with `!` leaves tables out.
+    Tables(Vec<String>),
+    /// What the connection's program writes.
+    Output,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -177,12 +183,13 @@ impl Action {
     }
 
     /// The table or file that the step reads or writes, for its receipt.
-    pub fn table(&self) -> Option<&str> {
+    pub fn table(&self) -> Option<String> {
         match self {
-            Self::Transfer(Transfer { origin: Origin::Table(name) | Origin::Files(name), .. })
-            | Self::Load(Load { destination: Destination::Table(name) | Destination::File(name), .. }) => {
-                Some(name)
+            Self::Transfer(Transfer { origin: Origin::Table(name) | Origin::Files(name), .. }) => {
+                Some(name.clone())
             }
+            Self::Transfer(Transfer { origin: Origin::Tables(patterns), .. }) => Some(patterns.join(", ")),
+            Self::Load(load) => Some(load.destination.name().into()),
             Self::Transfer(_) | Self::Map(_) => None,
         }
     }

@@ -89,6 +89,18 @@ pub fn column_name(text: &str) -> Option<String> {
     if let Ok(Expr::Identifier(name)) = expression(text) { Some(name.value) } else { None }
 }
 
+/// The columns that an expression names.
+pub fn column_names(text: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    for whole in expression(text).iter() {
+        let _ = visit_expressions(whole, |part| {
+            names.extend(if let Expr::Identifier(name) = part { Some(name.value.clone()) } else { None });
+            ControlFlow::<()>::Continue(())
+        });
+    }
+    names
+}
+
 /// Every word of `text` that could name a column.
 pub fn words(text: &str) -> Vec<String> {
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
@@ -98,8 +110,15 @@ pub fn words(text: &str) -> Vec<String> {
         .collect()
 }
 
+/// A work table that a query names: `step`, or `step.table` for one of several.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableRead {
+    pub step: String,
+    pub table: Option<String>,
+}
+
 /// The work tables that a map's query reads, each once.
-pub fn tables_read(text: &str) -> Result<Vec<String>> {
+pub fn tables_read(text: &str) -> Result<Vec<TableRead>> {
     let statements = parser(text)?.parse_statements().map_err(unparsable)?;
     check_depth(&statements)?;
     let [Statement::Query(query)] = statements.as_slice() else { return Err(not_a_select()) };
@@ -116,7 +135,7 @@ fn not_a_select() -> Fault {
 
 #[derive(Default)]
 struct TableFinder {
-    tables: Vec<String>,
+    tables: Vec<TableRead>,
     /// For each enclosing query, the names that its WITH has defined so far.
     scopes: Vec<Scope>,
 }
@@ -173,17 +192,21 @@ impl Visitor for TableFinder {
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<Fault> {
         let TableFactor::Table { name, args, .. } = factor else { return ControlFlow::Continue(()) };
+        let text = |part: &sqlparser::ast::ObjectNamePart| {
+            part.as_ident().map_or_else(|| part.to_string(), |ident| ident.value.clone())
+        };
         let table = match name.0.as_slice() {
-            [only] => only.as_ident().map_or_else(|| name.to_string(), |ident| ident.value.clone()),
+            [only] => TableRead { step: text(only), table: None },
+            [step, table] => TableRead { step: text(step), table: Some(text(table)) },
             _ => {
                 let fault =
                     fault!(BadSql, "a map reads work tables, not `{name}`; use the name of a step above it");
                 return ControlFlow::Break(fault);
             }
         };
-        let generated = args.is_some() && TABLE_FUNCTIONS.contains(&table.as_str());
-        let defined = self.scopes.iter().any(|scope| scope.names[..scope.visible].contains(&table));
-        if !generated && !defined && !self.tables.contains(&table) {
+        let generated = args.is_some() && TABLE_FUNCTIONS.contains(&table.step.as_str());
+        let defined = self.scopes.iter().any(|scope| scope.names[..scope.visible].contains(&table.step));
+        if (table.table.is_some() || !generated && !defined) && !self.tables.contains(&table) {
             self.tables.push(table);
         }
         ControlFlow::Continue(())
@@ -196,10 +219,12 @@ mod tests {
 
     #[test]
     fn a_with_name_hides_a_work_table_only_after_its_definition() {
-        let tables =
-            tables_read("with a as (select * from a), b as (select * from a) select * from b, \"C\"");
-        assert_eq!(tables.unwrap(), ["a", "C"]);
-        assert_eq!(tables_read("with recursive r as (select * from r, t) select * from r").unwrap(), ["t"]);
+        let steps = |sql| tables_read(sql).unwrap().into_iter().map(|read| read.step).collect::<Vec<_>>();
+        assert_eq!(
+            steps("with a as (select * from a), b as (select * from a) select * from b, \"C\""),
+            ["a", "C"]
+        );
+        assert_eq!(steps("with recursive r as (select * from r, t) select * from r"), ["t"]);
     }
 
     #[test]

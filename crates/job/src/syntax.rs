@@ -63,7 +63,7 @@ impl<'de> Deserialize<'de> for Columns {
     }
 }
 
-/// A key that takes a word, or else keys of its own.
+/// A key that takes a word, or else a list or keys of its own.
 pub(crate) enum Shorthand<T> {
     Short(String),
     Long(T),
@@ -77,11 +77,15 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
             type Value = Shorthand<T>;
 
             fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str("one name, or pairs like `{ key: value }`")
+                f.write_str("one name, a list like `[a, b]`, or pairs like `{ key: value }`")
             }
 
             fn visit_str<E>(self, word: &str) -> Result<Self::Value, E> {
                 Ok(Shorthand::Short(word.into()))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(SeqAccessDeserializer::new(list)).map(Shorthand::Long)
             }
 
             fn visit_map<A: MapAccess<'de>>(self, pairs: A) -> Result<Self::Value, A::Error> {
@@ -145,6 +149,7 @@ step_keys! {
     access_code "access_code": bool, [Transfer Load];
     from "from": String, [Transfer];
     table "table": String, [Transfer Load];
+    tables "tables": Shorthand<Vec<String>>, [Transfer];
     query "query": String, [Transfer];
     files "files": String, [Transfer];
     columns "columns": Columns, [Transfer Load];

@@ -21,6 +21,16 @@ impl TableName {
         Self { schema: self.schema.clone(), name: name.to_owned() }
     }
 
+    /// Whether it is one of those that rowferry keeps for itself.
+    pub fn is_reserved(&self) -> bool {
+        self.name.to_ascii_lowercase().starts_with("_rowferry_")
+    }
+
+    /// As a job would write it.
+    pub fn written(&self) -> String {
+        if self.to_string().parse().as_ref() == Ok(self) { self.to_string() } else { self.quoted() }
+    }
+
     /// The name for use in standard SQL.
     pub fn quoted(&self) -> String {
         self.schema.iter().chain([&self.name]).map(|part| quote(part)).collect::<Vec<_>>().join(".")

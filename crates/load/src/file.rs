@@ -1,20 +1,21 @@
-//! A load into one file, by writing its next version.
+//! A load into files, by writing the next version of each.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use futures::future::BoxFuture;
-use futures::{TryStreamExt, stream};
-use rowferry_connectors::{Checks, FileTarget, Scratch};
+use futures::FutureExt;
+use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Scratch};
 use rowferry_job::{Load, TableName};
-use rowferry_types::{Outlet, Result, Rows, Tags, blocking, fault, produce};
+use rowferry_types::{Fault, Outlet, Result, Rows, Tags, fault};
 
 use crate::ledger::FileLedger;
 use crate::linking::Links;
 use crate::session::Session;
 use crate::table::{Target, create};
 use crate::{
-    Attempt, Entry, Filling, Forecast, PlannedColumn, Receipt, Terms, check_count, linking, transient_exists,
+    Attempt, Entry, Filling, Forecast, Input, PlannedColumn, PlannedTable, Receipt, Terms, check_count,
+    collision, linking, transient_exists,
 };
 
 /// The rows of the file's next version.
@@ -26,30 +27,84 @@ struct Next {
     receipt: Option<Receipt>,
 }
 
-pub(crate) async fn load(target: FileTarget, Attempt { terms, input, leave }: Attempt) -> Result<Receipt> {
-    let target = Arc::new(target);
-    if !terms.load.transient
-        && let Some(receipt) =
-            FileLedger::read(target.ledger(), &terms.entry)?.committed(terms.load.load_type)?
-    {
-        return Ok(receipt);
+/// Every target is written before any is put into place.
+pub(crate) fn load<T>(
+    files: &FileTargets,
+    Attempt { inputs, leave }: Attempt,
+    outlet: &Outlet<T>,
+) -> Result<Vec<Receipt>> {
+    let (targets, alive) = (open(files, &inputs, outlet)?, || outlet.check());
+    let mut written = Vec::new();
+    for (target, input) in targets.iter().zip(&inputs) {
+        let rows = input.take_rows();
+        written.push(write(target, input, rows, outlet).map_err(|fault| input.blame(fault))?);
     }
-    let refusal = objection(&target, &terms);
+    let (leave, mut has_begun) = (leave.shared(), written.iter().any(|(draft, _)| draft.is_none()));
+    let (drafts, receipts): (Vec<_>, Vec<_>) = written.into_iter().unzip();
+    for (draft, input) in drafts.into_iter().zip(&inputs).filter_map(|(draft, input)| Some((draft?, input))) {
+        // Once one is in place, only another attempt can bring the rest.
+        let doubt = |fault: Fault| {
+            if has_begun {
+                fault!(CommitUnknown, "only some of the files are in place: {fault}")
+            } else {
+                fault
+            }
+        };
+        draft.commit(&alive, &|| outlet.wait(leave.clone())).map_err(|fault| doubt(input.blame(fault)))?;
+        has_begun = true;
+    }
+    Ok(receipts)
+}
+
+fn open<T>(files: &FileTargets, inputs: &[Input], outlet: &Outlet<T>) -> Result<Vec<Arc<FileTarget>>> {
+    let mut taken = HashMap::new();
+    let open = |input| match taken.insert(Input::target_name(input).to_lowercase(), input) {
+        Some(other) => Err(collision(other, input)),
+        None => files
+            .open(&input.terms.load, &input.schema, &|| outlet.check())
+            .map(Arc::new)
+            .map_err(|fault| input.blame(fault)),
+    };
+    inputs.iter().map(open).collect()
+}
+
+/// There is no draft if the target has this batch already.
+fn write<'a, T>(
+    target: &'a Arc<FileTarget>,
+    Input { terms, source, .. }: &Input,
+    input: Rows,
+    outlet: &Outlet<T>,
+) -> Result<(Option<Draft<'a>>, Receipt)> {
+    // One of several tables may have just joined the others.
+    let must_exist = terms.load.load_type.is_keyed() && source.is_none();
+    if !terms.load.transient
+        && let Some(receipt) = FileLedger::read(target.ledger(), &terms.entry)?.committed(must_exist)?
+    {
+        return Ok((None, receipt));
+    }
+    let refusal = objection(target, terms);
     // A text file has no ledger. After a doubt, its rows may be this batch's own.
     if !terms.entry.in_doubt || target.schema().is_some() {
         refusal.clone()?;
     }
-    let next = match goes_through_sql(&target, &terms.load, &input.schema)? {
-        true => merged(&target, &terms, input).await?,
+    let next = match goes_through_sql(target, &terms.load, &input.schema)? {
+        true => outlet.wait(merged(target, terms, input))?,
         false => {
-            let kept = kept_schema(&target, &terms.load);
-            Next { rows: fitted(&target, &terms, kept, input)?, appends: kept.is_some(), receipt: None }
+            let kept = kept_schema(target, &terms.load);
+            Next { rows: fitted(target, terms, kept, input)?, appends: kept.is_some(), receipt: None }
         }
     };
-    let written = produce(move |outlet| outlet.send(rewrite(&target, &terms, next, refusal, leave, outlet)?))
-        .try_next()
-        .await?;
-    written.ok_or_else(|| fault!(Internal, "the load ended without a receipt"))
+    let (draft, receipt) = rewrite(target, terms, next, outlet)?;
+    match refusal {
+        Err(refusal) => {
+            if draft.is_in_place(&|| outlet.check())? {
+                Ok((None, receipt))
+            } else {
+                Err(refusal)
+            }
+        }
+        Ok(()) => objection(target, terms).map(|()| (Some(draft), receipt)),
+    }
 }
 
 /// The columns of the file, if the load keeps its rows.
@@ -60,8 +115,14 @@ fn kept_schema<'a>(target: &'a FileTarget, load: &Load) -> Option<&'a SchemaRef>
 /// Rows can be added as they come. Matching them, or adding a column to the old ones, needs a database.
 fn goes_through_sql(target: &FileTarget, load: &Load, input: &Schema) -> Result<bool> {
     let grows = |kept: &SchemaRef| Ok(!linking::link(load, input, &names(kept))?.to_add.is_empty());
-    Ok(load.load_type.is_keyed()
-        || kept_schema(target, load).map_or(Ok::<_, rowferry_types::Fault>(false), grows)?)
+    let grows = kept_schema(target, load).map_or(Ok::<_, Fault>(false), grows)?;
+    if grows && target.is_folder() {
+        return Err(fault!(
+            SchemaMismatch,
+            "the parts of a folder share their columns, so `drift` cannot add one; use `replace`, or a new folder"
+        ));
+    }
+    Ok(load.load_type.is_keyed() || grows)
 }
 
 fn names(schema: &Schema) -> Vec<&str> {
@@ -82,19 +143,17 @@ fn objection(target: &FileTarget, terms: &Terms) -> Result<()> {
     target.schema().map(drop).ok_or_else(|| {
         fault!(
             Refused,
-            "`insert` cannot add to a text file that has rows; use `replace`, a new name, or Avro or Parquet"
+            "`insert` cannot add to a text file that has rows; use `replace`, a folder, or Avro or Parquet"
         )
     })
 }
 
-fn rewrite(
-    target: &FileTarget,
+fn rewrite<'a, T>(
+    target: &'a FileTarget,
     terms: &Terms,
     Next { mut rows, appends, receipt }: Next,
-    refusal: Result<()>,
-    leave: BoxFuture<'static, Result<()>>,
-    outlet: &Outlet<Receipt>,
-) -> Result<Receipt> {
+    outlet: &Outlet<T>,
+) -> Result<(Draft<'a>, Receipt)> {
     let ledger = FileLedger::read(target.ledger(), &terms.entry)?;
     let deleted = if terms.replaces() && !terms.load.transient { target.rows().unwrap_or(0) } else { 0 };
     // How many rows are rejected is known only once all have been written.
@@ -112,22 +171,12 @@ fn rewrite(
     let batches =
         batches.inspect(|batch| written += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
     let keeps_columns = kept_schema(target, &terms.load).is_some();
-    let draft = target.draft(
-        appends,
-        keeps_columns,
-        &rows.schema,
-        &|| ledger.advanced(final_receipt(), terms.load.transient),
-        batches,
-    )?;
+    let ledger = || ledger.advanced(final_receipt(), terms.load.transient);
+    let draft = target.draft((appends, keeps_columns), &rows.schema, &ledger, &|| outlet.check(), batches)?;
     if receipt.is_none() {
         check_count(terms.good_rows(), written)?;
     }
-    if let Err(refusal) = refusal {
-        return if draft.is_in_place()? { Ok(final_receipt()) } else { Err(refusal) };
-    }
-    objection(target, terms)?;
-    draft.commit(|| outlet.check(), || outlet.pull(&mut stream::once(leave)).transpose().map(drop))?;
-    Ok(final_receipt())
+    Ok((draft, final_receipt()))
 }
 
 /// The columns of the file that the input joins, or else of a new file, each with its input column.
@@ -224,7 +273,8 @@ async fn through_sql(
     // A file has no primary key, so its first load must not go by one either.
     columns.iter_mut().for_each(|column| column.in_primary_key = false);
     let mut table = Target::new(session, &name, terms, columns, &schema).await?;
-    Ok((table.write(input).await?, table.columns))
+    let cleared = table.clear(&[]).await?;
+    Ok((table.write(input, cleared).await?, table.columns))
 }
 
 async fn merged(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -> Result<Next> {
@@ -233,17 +283,34 @@ async fn merged(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -> Result<
     Ok(Next { rows: scratch.rows(&scratch_table(), &columns)?, appends: false, receipt: Some(receipt) })
 }
 
-pub(crate) async fn plan(target: FileTarget, Attempt { terms, input, .. }: Attempt) -> Result<Forecast> {
-    let target = Arc::new(target);
-    let (kept, creates) = (kept_schema(&target, &terms.load), !target.exists());
-    if goes_through_sql(&target, &terms.load, &input.schema)? {
-        let mut scratch = Scratch::open(&terms.scratch, &target).await?;
+pub(crate) fn plan<T>(files: &FileTargets, inputs: Vec<Input>, outlet: &Outlet<T>) -> Result<Forecast> {
+    let plan = |(target, input): (Arc<FileTarget>, Input)| {
+        let rows = input.take_rows();
+        let columns =
+            outlet.wait(planned_columns(&target, &input.terms, rows)).map_err(|fault| input.blame(fault))?;
+        Ok(PlannedTable { name: input.target_name().into(), creates: !target.exists(), columns })
+    };
+    // The statements of a keyed load are rowferry's own affair.
+    Ok(Forecast {
+        tables: open(files, &inputs, outlet)?.into_iter().zip(inputs).map(plan).collect::<Result<_>>()?,
+        statements: Vec::new(),
+    })
+}
+
+async fn planned_columns(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -> Result<Vec<PlannedColumn>> {
+    if goes_through_sql(target, &terms.load, &input.schema)? {
+        let mut scratch = Scratch::open(&terms.scratch, target).await?;
         let mut session = Session::rehearsal(&mut scratch);
-        through_sql(&mut session, &target, &terms, input).await?;
-        // The statements are rowferry's own affair.
-        return Ok(Forecast { creates, statements: Vec::new(), ..session.forecast.unwrap_or_default() });
+        through_sql(&mut session, target, terms, input).await?;
+        return Ok(session
+            .forecast
+            .into_iter()
+            .flat_map(|forecast| forecast.tables)
+            .flat_map(|table| table.columns)
+            .collect());
     }
-    let (schema, links) = linked(&target, &terms.load, kept, &input.schema)?;
+    let kept = kept_schema(target, &terms.load);
+    let (schema, links) = linked(target, &terms.load, kept, &input.schema)?;
     let describe = |(column, link): (&Arc<Field>, Option<usize>)| {
         let slot = FileTarget::slot(column);
         let fed = |field: &Field| Filling::Input { risks: slot.risks(field, false), field: field.clone() };
@@ -251,16 +318,13 @@ pub(crate) async fn plan(target: FileTarget, Attempt { terms, input, .. }: Attem
         PlannedColumn { name: slot.name, type_name: slot.type_name, filling }
     };
     let columns = schema.fields().iter().zip(links).map(describe).collect();
-    fitted(&target, &terms, kept, input).map(|_| Forecast { creates, columns, statements: Vec::new() })
+    fitted(target, terms, kept, input).map(|_| columns)
 }
 
-pub(crate) async fn discard(target: FileTarget, entry: Entry, was_loaded: bool) -> Result<()> {
-    blocking(move || {
-        let is_ours = match target.schema() {
-            Some(_) => FileLedger::read(target.ledger(), &entry)?.is_transient(),
-            None => was_loaded,
-        };
-        if is_ours { target.remove() } else { Ok(()) }
-    })
-    .await
+pub(crate) fn discard(target: &FileTarget, entry: &Entry, was_loaded: bool) -> Result<()> {
+    let is_ours = match target.schema() {
+        Some(_) => FileLedger::read(target.ledger(), entry)?.is_transient(),
+        None => was_loaded,
+    };
+    if is_ours { target.remove() } else { Ok(()) }
 }

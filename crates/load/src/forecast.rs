@@ -4,10 +4,16 @@ use arrow::datatypes::Field;
 
 #[derive(Default)]
 pub struct Forecast {
-    /// Whether the target would be made.
+    /// In the order in which they would be written.
+    pub tables: Vec<PlannedTable>,
+    pub statements: Vec<String>,
+}
+
+pub struct PlannedTable {
+    pub name: String,
+    /// Whether it would be made.
     pub creates: bool,
     pub columns: Vec<PlannedColumn>,
-    pub statements: Vec<String>,
 }
 
 pub struct PlannedColumn {

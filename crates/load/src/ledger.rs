@@ -1,8 +1,10 @@
 //! The ledger: a target's own record of the last batch that each stream committed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use chrono::{SecondsFormat, Utc};
 use rowferry_connectors::Checks;
-use rowferry_job::{LoadType, TableName};
+use rowferry_job::TableName;
 use rowferry_types::{Code, OrFault, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +30,35 @@ pub struct Entry {
     pub follows: Option<u64>,
 }
 
+/// A batch's receipt, with that of each table if it had several.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Booked {
+    #[serde(flatten)]
+    pub total: Receipt,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    tables: BTreeMap<String, Receipt>,
+}
+
+impl Booked {
+    pub(crate) fn of(sources: &[Option<String>], receipts: &[Receipt]) -> Self {
+        let mut booked = Self::default();
+        for (source, receipt) in sources.iter().zip(receipts) {
+            booked.total += *receipt;
+            booked.tables.extend(source.clone().map(|name| (name, *receipt)));
+        }
+        booked
+    }
+
+    pub(crate) fn split(&self, sources: &[Option<String>]) -> Vec<Receipt> {
+        sources
+            .iter()
+            .map(|source| {
+                source.as_ref().map_or(self.total, |name| self.tables.get(name).copied().unwrap_or_default())
+            })
+            .collect()
+    }
+}
+
 /// One stream's row in the ledger.
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -36,7 +67,7 @@ struct Record {
     generation: String,
     batch: u64,
     run: String,
-    receipt: Receipt,
+    receipt: Booked,
     /// The file goes when the run ends.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     transient: bool,
@@ -74,7 +105,7 @@ impl Entry {
     }
 
     /// The receipt, if `last` shows that this batch is committed.
-    fn committed_as(&self, last: &Record) -> Result<Option<Receipt>> {
+    fn committed_as(&self, last: &Record) -> Result<Option<Booked>> {
         if last.version != VERSION {
             Err(fault!(
                 Unsupported,
@@ -83,7 +114,7 @@ impl Entry {
         } else if last.batch < self.batch {
             self.check_follows(last.batch).map(|()| None)
         } else if last.batch == self.batch && last.run == self.run.as_str() {
-            Ok(Some(last.receipt))
+            Ok(Some(last.receipt.clone()))
         } else {
             Err(fault!(
                 LedgerMismatch,
@@ -115,8 +146,9 @@ impl TableLedger<'_> {
         if session.database.columns(&self.table).await?.is_none() {
             let columns = format!(
                 "stream {0} NOT NULL, generation {0} NOT NULL, version INTEGER NOT NULL, batch BIGINT NOT NULL, \
-                 run TEXT NOT NULL, receipt TEXT NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation)",
-                session.dialect.name_type()
+                 run TEXT NOT NULL, receipt {1} NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation)",
+                session.dialect.name_type(),
+                session.dialect.text_type()
             );
             for create in session.dialect.create_table(&self.table, &columns, None) {
                 session
@@ -130,7 +162,7 @@ impl TableLedger<'_> {
     }
 
     /// Locks the stream's row, which waits for any other attempt to end, and then reads it.
-    pub(crate) async fn lock(&self, session: &mut Session<'_>) -> Result<Option<Receipt>> {
+    pub(crate) async fn lock(&self, session: &mut Session<'_>) -> Result<Option<Booked>> {
         let (table, dialect) = (self.table.quoted(), session.dialect);
         let [stream, generation] = [1, 2].map(|number| dialect.parameter(number));
         let key = [self.entry.stream.as_str(), &self.entry.generation];
@@ -175,7 +207,19 @@ impl TableLedger<'_> {
         self.entry.committed_as(&record)
     }
 
-    pub(crate) async fn advance(&self, session: &mut Session<'_>, receipt: Receipt) -> Result<()> {
+    /// The tables of the stream's last batch.
+    pub(crate) async fn tables(&self, session: &mut Session<'_>) -> Result<BTreeSet<String>> {
+        let [stream, generation] = [1, 2].map(|number| session.dialect.parameter(number));
+        let select = format!(
+            "SELECT receipt FROM {} WHERE stream = {stream} AND generation = {generation}",
+            self.table.quoted()
+        );
+        let row = session.first_row(&select, &[&self.entry.stream, &self.entry.generation]).await?;
+        let booked: Booked = row.and_then(|row| serde_json::from_str(row.first()?).ok()).unwrap_or_default();
+        Ok(booked.tables.into_keys().collect())
+    }
+
+    pub(crate) async fn advance(&self, session: &mut Session<'_>, receipt: &Booked) -> Result<()> {
         let [run, figures, time, stream, generation] =
             [1, 2, 3, 4, 5].map(|number| session.dialect.parameter(number));
         let update = format!(
@@ -183,7 +227,7 @@ impl TableLedger<'_> {
             self.table.quoted(),
             self.entry.batch
         );
-        let receipt = serde_json::to_string(&receipt).or_fault(Code::Internal, "write a receipt")?;
+        let receipt = serde_json::to_string(receipt).or_fault(Code::Internal, "write a receipt")?;
         let now = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
         match session
             .execute(
@@ -229,15 +273,15 @@ impl<'a> FileLedger<'a> {
     }
 
     /// New rows may start a new file, since whoever reads it may have taken the last one away.
-    pub(crate) fn committed(&self, load_type: LoadType) -> Result<Option<Receipt>> {
+    pub(crate) fn committed(&self, must_exist: bool) -> Result<Option<Receipt>> {
         match self.records.iter().find(|record| self.is_ours(record)) {
-            Some(last) => self.entry.committed_as(last),
+            Some(last) => Ok(self.entry.committed_as(last)?.map(|booked| booked.total)),
             None if self.entry.follows == Some(0)
                 && self.records.iter().any(|record| record.stream == self.entry.stream) =>
             {
                 Err(self.entry.foreign())
             }
-            None if load_type.is_keyed() => self.entry.check_follows(0).map(|()| None),
+            None if must_exist => self.entry.check_follows(0).map(|()| None),
             None => Ok(None),
         }
     }
@@ -245,8 +289,15 @@ impl<'a> FileLedger<'a> {
     /// The ledger for the new version of the file.
     pub(crate) fn advanced(&self, receipt: Receipt, transient: bool) -> Result<String> {
         let Entry { stream, generation, batch, run, .. } = self.entry.clone();
-        let ours =
-            Record { version: VERSION, stream, generation, batch, run: run.to_string(), receipt, transient };
+        let ours = Record {
+            version: VERSION,
+            stream,
+            generation,
+            batch,
+            run: run.to_string(),
+            receipt: Booked { total: receipt, ..Booked::default() },
+            transient,
+        };
         let records: Vec<_> =
             self.records.iter().filter(|record| !self.is_ours(record)).chain([&ours]).collect();
         serde_json::to_string(&records[records.len().saturating_sub(STREAMS_IN_A_FILE)..])

@@ -13,26 +13,38 @@ mod session;
 mod table;
 
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
-pub use forecast::{Filling, Forecast, PlannedColumn};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+pub use forecast::{Filling, Forecast, PlannedColumn, PlannedTable};
 use futures::future::BoxFuture;
 pub use ledger::Entry;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
-use rowferry_types::{Rejects, Result, Rows, fault};
+use rowferry_types::{Fault, Flow, Rejects, Result, Rows, compute, fault};
 use serde::{Deserialize, Serialize};
 use session::Session;
 
 /// One attempt at a load.
 pub struct Attempt {
-    pub terms: Terms,
-    /// With the expressions of `columns` computed, each under its target's name, and the source's own key.
-    pub input: Rows,
+    pub inputs: Vec<Input>,
     /// Asks for leave to commit when it is first polled, and waits for it.
     pub leave: BoxFuture<'static, Result<()>>,
 }
 
-/// What an attempt is to do with its input.
+/// The rows for one target.
+pub struct Input {
+    /// Which of several tables it is.
+    source: Option<String>,
+    pub terms: Terms,
+    schema: SchemaRef,
+    /// The source's own.
+    key: Vec<String>,
+    batches: Mutex<Flow<RecordBatch>>,
+}
+
+/// What an attempt is to do with one input.
 #[derive(Clone)]
 pub struct Terms {
     pub load: Load,
@@ -41,6 +53,8 @@ pub struct Terms {
     pub rows: u64,
     /// Bad rows that earlier steps kept out of the input.
     pub rejected_upstream: u64,
+    /// Files of its sources were too young to be read.
+    pub withheld: bool,
     pub rejects: Rejects,
     /// A folder for files that go when the attempt ends.
     pub scratch: PathBuf,
@@ -51,48 +65,100 @@ pub struct Terms {
 #[serde(default)]
 pub struct Receipt {
     /// Input rows that lost to a later one with the same key.
+    #[serde(skip_serializing_if = "is_zero")]
     pub skipped: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub rejected: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub inserted: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub updated: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub deleted: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub unchanged: u64,
+    #[serde(skip_serializing_if = "is_zero")]
     pub unmatched: u64,
 }
 
-pub async fn run(target: Target, attempt: Attempt) -> Result<Receipt> {
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+/// Gives a receipt for each input.
+pub async fn run(target: Target, attempt: Attempt) -> Result<Vec<Receipt>> {
     match target {
-        Target::Table(mut database, name) => {
-            table::load(&mut Session::new(database.as_mut()), &name, attempt).await
-        }
-        Target::File(file) => file::load(file, attempt).await,
+        Target::Tables(mut database) => table::load(&mut Session::new(database.as_mut()), attempt).await,
+        Target::Files(files) => compute(move |outlet| file::load(&files, attempt, outlet)).await,
     }
 }
 
 /// What [`run`] would do. It changes nothing, and takes no lock.
 pub async fn plan(target: Target, attempt: Attempt) -> Result<Forecast> {
     match target {
-        Target::Table(mut database, name) => {
+        Target::Tables(mut database) => {
             let mut session = Session::rehearsal(database.as_mut());
-            table::load(&mut session, &name, attempt).await?;
+            table::load(&mut session, attempt).await?;
             Ok(session.forecast.unwrap_or_default())
         }
-        Target::File(file) => file::plan(file, attempt).await,
+        Target::Files(files) => compute(move |outlet| file::plan(&files, attempt.inputs, outlet)).await,
     }
 }
 
 /// Removes the target of a transient load, if that load made it. `was_loaded` says that it has in this run.
-pub async fn discard(target: Target, entry: &Entry, was_loaded: bool) -> Result<()> {
+pub async fn discard(target: Target, load: &Load, entry: &Entry, was_loaded: bool) -> Result<()> {
     match target {
-        Target::Table(mut database, name) => {
+        Target::Tables(mut database) => {
+            let name = database.locate(&load.destination.name().parse()?).await?;
             table::discard(&mut Session::new(database.as_mut()), &name, entry).await
         }
-        Target::File(file) => file::discard(file, entry.clone(), was_loaded).await,
+        Target::Files(files) => {
+            let (load, entry) = (load.clone(), entry.clone());
+            compute(move |outlet| {
+                file::discard(&files.open(&load, &Schema::empty(), &|| outlet.check())?, &entry, was_loaded)
+            })
+            .await
+        }
     }
+}
+
+impl Input {
+    /// `rows` have the expressions of `columns` computed, each under its target's name.
+    pub fn new(source: Option<String>, terms: Terms, Rows { schema, key, batches }: Rows) -> Self {
+        Self { source, terms, schema, key, batches: Mutex::new(batches) }
+    }
+
+    fn target_name(&self) -> &str {
+        self.terms.load.destination.name()
+    }
+
+    fn blame(&self, fault: Fault) -> Fault {
+        self.source
+            .iter()
+            .fold(fault, |fault, _| fault.within(format_args!("table `{}`", self.target_name())))
+    }
+
+    /// A second call gives none.
+    fn take_rows(&self) -> Rows {
+        let mut rows = Rows { key: self.key.clone(), ..Rows::of(self.schema.clone(), Vec::new()) };
+        std::mem::swap(&mut rows.batches, &mut self.batches.lock().unwrap_or_else(PoisonError::into_inner));
+        rows
+    }
+}
+
+fn collision(one: &Input, other: &Input) -> Fault {
+    let [first, second] = [one, other].map(|input| input.source.as_deref().unwrap_or_default());
+    fault!(
+        Refused,
+        "`{first}` and `{second}` would both go to `{}`; put {{schema}} into the name, or leave one out with `!`",
+        other.target_name()
+    )
 }
 
 impl std::ops::AddAssign for Receipt {
     fn add_assign(&mut self, part: Self) {
+        self.skipped += part.skipped;
+        self.rejected += part.rejected;
         self.inserted += part.inserted;
         self.updated += part.updated;
         self.deleted += part.deleted;
@@ -109,6 +175,10 @@ impl Terms {
     /// Whether the load removes or closes the target's rows for not being in the input.
     fn erases(&self) -> bool {
         self.replaces() || self.load.scd.close_missing
+    }
+
+    fn minds_rows(&self) -> bool {
+        self.erases() || self.load.require_empty
     }
 
     /// The input's rows, less those that have been rejected so far.
@@ -131,6 +201,11 @@ impl Terms {
                 "rows of the input were rejected, and the load would erase their good versions in the target; \
                  correct them (see `rowferry runs rejects`), or use `upsert`"
             ))
+        } else if self.erases() && self.withheld {
+            Err(fault!(
+                Refused,
+                "some files are younger than `min_age`, and the load would erase their rows in the target; run again later"
+            ))
         } else if self.erases() && self.good_rows() == 0 && !self.load.allow_empty {
             Err(fault!(
                 Refused,
@@ -152,7 +227,7 @@ fn check_count(expected: u64, written: u64) -> Result<()> {
     ))
 }
 
-fn transient_exists() -> rowferry_types::Fault {
+fn transient_exists() -> Fault {
     fault!(
         Refused,
         "the target exists and is not this step's own, and `transient` would remove it; use another name, or remove it"

@@ -8,7 +8,7 @@ use rowferry_connectors::avro_columns;
 use rowferry_job::{Drift, Load, LoadType, NewColumn, TargetSchema, sql};
 use rowferry_types::{
     Fault, Result, Rows, Sieve, Slot, Tags, batch_of, convertible, describe, fault, find_column, fit_batch,
-    suggest,
+    respelled, suggest,
 };
 
 /// What a load's keys make of one input column. The expressions of `columns` have been computed
@@ -180,18 +180,20 @@ pub(crate) fn fit(input: Rows, slots: Vec<Slot>, links: Vec<Option<usize>>, siev
         }
         fields.push(Field::new(&slot.name, from.clone(), true));
     }
-    let linked = Arc::new(Schema::new(fields));
+    let (linked, spelled) = (Arc::new(Schema::new(fields)), Arc::clone(&input.schema));
     let schema = Schema::new(
         slots.iter().map(|slot| Field::new(&slot.name, slot.data_type.clone(), true)).collect::<Vec<_>>(),
     );
     Ok(input.sift_batches(Arc::new(schema), sieve, move |batch, before| {
-        let column = |link: &Option<usize>| {
-            link.map_or_else(
-                || new_null_array(&DataType::Null, batch.num_rows()),
-                |index| batch.column(index).clone(),
-            )
+        let column = |(link, slot): (&Option<usize>, &Slot)| match link {
+            None => Ok(new_null_array(&DataType::Null, batch.num_rows())),
+            Some(index) if slot.is_text => Ok(batch.column(*index).clone()),
+            Some(index) => respelled(batch.column(*index), spelled.field(*index)).map_err(|misfit| {
+                misfit.at(&slot.name, &slot.type_name, before, "correct the value, or the option")
+            }),
         };
-        fit_batch(&slots, &batch_of(&linked, links.iter().map(column).collect(), batch.num_rows())?, before)
+        let columns = links.iter().zip(&slots).map(column).collect::<Result<_>>()?;
+        fit_batch(&slots, &batch_of(&linked, columns, batch.num_rows())?, before)
     }))
 }
 

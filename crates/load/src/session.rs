@@ -1,7 +1,7 @@
 //! A load's way to its database. In a rehearsal the catalog is read as usual, and everything else is
 //! only written down.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use rowferry_connectors::{Checks, Database, Dialect, TargetColumn, Temporary};
 use rowferry_job::TableName;
@@ -14,12 +14,20 @@ pub(crate) struct Session<'a> {
     pub database: &'a mut dyn Database,
     pub dialect: &'static dyn Dialect,
     pub forecast: Option<Forecast>,
-    temporaries: HashSet<&'static str>,
+    /// The tables that it has made, or would have.
+    pub created: Vec<TableName>,
+    temporaries: BTreeSet<&'static str>,
 }
 
 impl<'a> Session<'a> {
     pub(crate) fn new(database: &'a mut dyn Database) -> Self {
-        Self { dialect: database.dialect(), database, forecast: None, temporaries: HashSet::new() }
+        Self {
+            dialect: database.dialect(),
+            database,
+            forecast: None,
+            created: Vec::new(),
+            temporaries: BTreeSet::new(),
+        }
     }
 
     pub(crate) fn rehearsal(database: &'a mut dyn Database) -> Self {
@@ -85,6 +93,24 @@ impl<'a> Session<'a> {
         self.database.append(table, columns, rows).await
     }
 
+    pub(crate) async fn create_temporary(
+        &mut self,
+        name: &'static str,
+        content: Temporary<'_>,
+        key: &[&TargetColumn],
+    ) -> Result<()> {
+        self.temporaries.insert(name);
+        self.run(&self.dialect.create_temporary(name, content, key)).await.map(drop)
+    }
+
+    /// Frees their names for the next table.
+    pub(crate) async fn drop_temporaries(&mut self) -> Result<()> {
+        while let Some(name) = self.temporaries.pop_first() {
+            self.run(&self.dialect.drop_temporary(name)).await?;
+        }
+        Ok(())
+    }
+
     /// Makes a temporary table hold the rows of `query`, and no others.
     pub(crate) async fn fill(
         &mut self,
@@ -92,8 +118,8 @@ impl<'a> Session<'a> {
         query: &str,
         key: &[&TargetColumn],
     ) -> Result<()> {
-        if self.temporaries.insert(name) {
-            self.run(&self.dialect.create_temporary(name, Temporary::Query(query), key)).await?;
+        if !self.temporaries.contains(name) {
+            self.create_temporary(name, Temporary::Query(query), key).await?;
         } else {
             self.run(&self.dialect.clear_temporary(name)).await?;
             self.run(&format!("INSERT INTO {name} {query}")).await?;

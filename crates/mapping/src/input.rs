@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::TableReference;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
@@ -14,7 +15,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
-    BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert, describe, fault, rare,
+    BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert_column, describe, fault,
+    rare, respelled,
 };
 
 use crate::{Table, error};
@@ -93,6 +95,14 @@ impl Input {
         Ok(())
     }
 
+    pub(crate) fn reference(&self) -> TableReference {
+        let name = self.table.name.as_str();
+        self.table
+            .within
+            .as_deref()
+            .map_or_else(|| TableReference::bare(name), |step| TableReference::partial(step, name))
+    }
+
     /// The work table's column behind the one that SQL calls `name`.
     pub(crate) fn origin(&self, name: &str) -> Option<&Field> {
         self.columns
@@ -116,7 +126,9 @@ impl Input {
                     ) as ArrayRef);
                 }
                 (if *form == Form::Examined { rare::check(stored) } else { Ok(()) })
-                    .and_then(|()| convert(stored, field.data_type()))
+                    .and_then(|()| {
+                        convert_column(stored, input.table.schema.field(*source), field.data_type())
+                    })
                     .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, FIX))
             };
             input.columns.iter().map(typed).collect()
@@ -130,7 +142,9 @@ async fn decimal_for(table: &Table, source: usize, sifts: bool) -> Result<DataTy
     let name = table.schema.field(source).name();
     let (mut batches, mut before, mut whole, mut scale) = ((table.scan)(vec![source], BATCH_ROWS)?, 0, 0, 0);
     while let Some(batch) = batches.try_next().await? {
-        for (row, text) in batch.column(0).as_string::<i32>().iter().enumerate() {
+        let texts = respelled(batch.column(0), table.schema.field(source))
+            .map_err(|misfit| misfit.at(name, "numeric", before, FIX))?;
+        for (row, text) in texts.as_string::<i32>().iter().enumerate() {
             let Some(text) = text else { continue };
             let misfit = |cause| Misfit::new(row, cause).at(name, "numeric", before, FIX);
             match Number::parse(text)

@@ -33,6 +33,8 @@ pub type Scan = Arc<dyn Fn(Vec<usize>, usize) -> Result<Flow<RecordBatch>> + Sen
 /// One input of a map.
 #[derive(Clone)]
 pub struct Table {
+    /// The step, if SQL calls it `step.name`.
+    pub within: Option<String>,
     pub name: String,
     pub schema: SchemaRef,
     pub key: Vec<String>,
@@ -88,6 +90,7 @@ impl Mapper {
             Ok(batches.and_then(move |batch| std::future::ready(project(batch))).boxed())
         };
         let table = Table {
+            within: None,
             name: LAST.into(),
             schema: rows.schema,
             key: rows.key,

@@ -18,7 +18,7 @@ pub(crate) fn origin<'a>(plan: &LogicalPlan, index: usize, inputs: &'a [Input]) 
     };
     match plan {
         LogicalPlan::TableScan(scan) => {
-            let input = inputs.iter().find(|input| input.table.name == scan.table_name.table())?;
+            let input = inputs.iter().find(|input| input.reference() == scan.table_name)?;
             input.origin(scan.projected_schema.field(index).name())
         }
         LogicalPlan::Projection(projection) => through(projection.expr.get(index)?),

@@ -36,6 +36,7 @@ pub(crate) fn schema(query: &Query, plan: &LogicalPlan, results: &Schema) -> Res
             return origin
                 .clone()
                 .with_origin(origin.origin().filter(|_| !unites))
+                .with_notation(origin.notation().filter(|_| data_type == DataType::Utf8).as_ref())
                 .with_name(name)
                 .with_nullable(origin.is_nullable() || query.shape.is_none());
         }
@@ -59,7 +60,9 @@ pub(crate) fn store(results: Rows, schema: SchemaRef, sieve: Sieve) -> Rows {
     results.sift_batches(Arc::clone(&schema), sieve, move |batch, before| {
         let store = |(column, field): (&ArrayRef, &Arc<Field>)| {
             // It was only passed on, with any rare values that it has.
-            if field.declared(Engine::Postgres).is_some() && column.data_type() == field.data_type() {
+            if field.declared(Engine::Postgres).or(field.declared(Engine::Mysql)).is_some()
+                && column.data_type() == field.data_type()
+            {
                 return Ok(Arc::clone(column));
             }
             to_plain(column).and_then(|plain| convert(&plain, field.data_type())).map_err(|misfit| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::TableReference;
+use datafusion::catalog::MemorySchemaProvider;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
@@ -86,6 +86,8 @@ impl Query {
             .map(|input| input.table.bytes / input.table.rows.max(1))
             .fold(0, u64::saturating_add);
         let mut config = SessionConfig::new()
+            // No step has this name.
+            .with_default_catalog_and_schema("datafusion", "_")
             .with_target_partitions(if self.shape.is_some() { 1 } else { PARTITIONS })
             // Keeps the order of rows where the query does nothing to change it.
             .with_round_robin_repartition(false)
@@ -109,8 +111,12 @@ impl Query {
         let context =
             SessionContext::new_with_state(state.with_type_planner(Arc::new(rewrite::Types)).build());
         for input in &self.inputs {
-            context
-                .register_table(TableReference::bare(input.table.name.as_str()), Arc::new(input.clone()))?;
+            if let Some((step, catalog)) = input.table.within.as_ref().zip(context.catalog("datafusion"))
+                && catalog.schema(step).is_none()
+            {
+                catalog.register_schema(step, Arc::new(MemorySchemaProvider::new()))?;
+            }
+            context.register_table(input.reference(), Arc::new(input.clone()))?;
         }
         Ok(context.state())
     }

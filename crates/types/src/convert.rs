@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, new_empty_array, new_null_array};
 use arrow::compute::kernels::cmp::distinct;
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, FieldRef, Fields};
 
 use crate::parse::from_text;
-use crate::{Fault, describe, fault, rare, to_text};
+use crate::{Fault, describe, fault, plain_type, rare, to_text};
 
 /// The first row of a column that would not arrive unchanged.
 #[derive(Debug, PartialEq, Eq)]
@@ -93,7 +93,36 @@ pub fn convert(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Misfit> {
         (Date32, Timestamp(_, None)) | (Timestamp(_, None), Date32) | (Time64(_), Time64(_)) => {
             from_text(&to_text(array)?, to)
         }
+        _ if from.is_nested() && is_shaped_alike(from, to) => {
+            cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
+                .map_err(|_| Misfit::new(0, "the value holds a NULL where the column's type takes none"))
+        }
         _ => Err(unconvertible(from, to)),
+    }
+}
+
+/// Formats differ in what they call a list's items or a map's entries, and in what may be NULL.
+fn is_shaped_alike(from: &DataType, to: &DataType) -> bool {
+    use DataType::{FixedSizeList, Int32, Int64, LargeList, List, Map, Struct};
+    let pairs = |a: &Fields, b: &Fields, by_name: bool| {
+        let is_alike = |(a, b): (&FieldRef, &FieldRef)| {
+            (!by_name || a.name() == b.name()) && is_shaped_alike(a.data_type(), b.data_type())
+        };
+        a.len() == b.len() && a.iter().zip(b).all(is_alike)
+    };
+    match (from, to) {
+        (List(a) | LargeList(a) | FixedSizeList(a, _), List(b) | LargeList(b)) => {
+            is_shaped_alike(a.data_type(), b.data_type())
+        }
+        (Struct(a), Struct(b)) => pairs(a, b, true),
+        (Map(a, _), Map(b, _)) => {
+            matches!((a.data_type(), b.data_type()), (Struct(a), Struct(b)) if pairs(a, b, false))
+        }
+        _ => {
+            plain_type(from) == plain_type(to) && !from.is_temporal()
+                || from == to
+                || (from, to) == (&Int32, &Int64)
+        }
     }
 }
 

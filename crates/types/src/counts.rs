@@ -1,6 +1,7 @@
 //! What a step has done so far: the numbers of a receipt.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,16 +35,52 @@ impl Counts {
     }
 }
 
-/// Counts that the stages of a step update, once per batch, while the agent reports them.
+/// What the stages of a step update, once per batch, while the agent reports it.
 #[derive(Clone, Debug, Default)]
-pub struct Meter(Arc<Mutex<Counts>>);
+pub struct Meter(Arc<Mutex<Readings>>);
+
+#[derive(Debug, Default)]
+struct Readings {
+    counts: Counts,
+    notes: Vec<String>,
+    tables: BTreeMap<String, Meter>,
+}
 
 impl Meter {
-    pub fn update(&self, change: impl FnOnce(&mut Counts)) {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner));
+    fn lock(&self) -> MutexGuard<'_, Readings> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn update(&self, change: impl FnOnce(&mut Counts)) {
+        change(&mut self.lock().counts);
+    }
+
+    /// With those of its tables.
     pub fn counts(&self) -> Counts {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        let readings = self.lock();
+        readings.tables.values().map(Self::counts).fold(readings.counts, Counts::plus)
+    }
+
+    /// The meter for one of a step's several tables.
+    #[must_use]
+    pub fn of_table(&self, name: &str) -> Self {
+        self.lock().tables.entry(name.into()).or_default().clone()
+    }
+
+    pub fn tables(&self) -> Vec<(String, Counts)> {
+        self.lock().tables.iter().map(|(name, meter)| (name.clone(), meter.counts())).collect()
+    }
+
+    /// Tells the user what the step made of its input, once.
+    pub fn note(&self, text: String) {
+        const MOST: usize = 20;
+        let notes = &mut self.lock().notes;
+        if notes.len() < MOST && !notes.contains(&text) {
+            notes.push(text);
+        }
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        self.lock().notes.clone()
     }
 }

@@ -194,9 +194,14 @@ fn hide_in_line(line: &str) -> String {
     {
         line.replace_range(colon + 1..host, "***");
     }
-    if let Some(start) = line.find("password=").map(|key| key + "password=".len()) {
-        let end = line[start..].find(['&', '\n']).map_or(line.len(), |at| start + at);
-        line.replace_range(start..end, "***");
+    for key in ["password=", "secret=", "key=", "token=", "base64=", "sig="] {
+        let starts: Vec<usize> = line.rmatch_indices(key).map(|(at, _)| at + key.len()).collect();
+        for start in starts {
+            if key == "password=" || line[..start].contains('?') {
+                let end = line[start..].find(['&', '\n']).map_or(line.len(), |at| start + at);
+                line.replace_range(start..end, "***");
+            }
+        }
     }
     line
 }

@@ -127,6 +127,11 @@ impl<T> Outlet<T> {
         if self.sender.is_closed() { Err(stopped()) } else { Ok(()) }
     }
 
+    /// Waits for `work`, but not after this flow's reader has gone.
+    pub fn wait<I>(&self, work: impl Future<Output = Result<I>>) -> Result<I> {
+        self.pull(&mut std::pin::pin!(stream::once(work))).unwrap_or_else(|| Err(stopped()))
+    }
+
     /// Waits for the next item of another stream, but not after this flow's reader has gone.
     pub fn pull<I>(&self, input: &mut (impl Stream<Item = Result<I>> + Unpin)) -> Option<Result<I>> {
         // Entering the runtime costs more than a short row does.
@@ -154,6 +159,13 @@ pub fn produce<T: Send + 'static>(work: impl FnOnce(&Outlet<T>) -> Result<()> + 
     let ending = blocking(move || work(&outlet));
     let items = stream::poll_fn(move |context| receiver.poll_recv(context).map(|item| item.map(Ok)));
     items.chain(stream::once(ending).filter_map(async |ending| ending.err().map(Err))).boxed()
+}
+
+/// Runs `work` on a thread of its own, with a way to learn that nobody waits for its result any more.
+pub async fn compute<T: Send + 'static>(
+    work: impl FnOnce(&Outlet<T>) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    produce(|outlet| outlet.send(work(outlet)?)).try_next().await?.ok_or_else(stopped)
 }
 
 /// Starts `work` off the runtime at once, inside the caller's span.

@@ -17,7 +17,6 @@ use crate::convert::{Misfit, unconvertible};
 
 type Parsed<T> = Result<T, &'static str>;
 
-const NOT_A_NUMBER: &str = "the value is not a number";
 const TOO_LARGE: &str = "the number is too large";
 const TOO_FINE: &str = "the value has more fractional digits than the type keeps";
 const NANOS_A_DAY: i128 = 86_400_000_000_000;
@@ -82,6 +81,13 @@ fn primitive<T: ArrowPrimitiveType>(
     Ok(Arc::new(values.into_iter().collect::<PrimitiveArray<T>>().with_data_type(to.clone())))
 }
 
+pub(crate) fn not_a_number(text: &str) -> &'static str {
+    match text.contains(',') && !text.contains(char::is_alphabetic) {
+        true => "the value is not a plain number (a file's option `decimal` says what its comma means)",
+        false => "the value is not a number",
+    }
+}
+
 fn boolean(text: &str) -> Parsed<bool> {
     let among = |words: [&str; 4]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
     if among(["true", "t", "1", "yes"]) {
@@ -111,6 +117,12 @@ pub fn uuid(text: &str) -> Option<[u8; 16]> {
     digits.next().is_none().then_some(value.to_be_bytes())
 }
 
+/// A UUID's bytes in its usual spelling.
+pub fn uuid_text(bytes: &[u8; 16]) -> String {
+    let hex = hex::encode(bytes);
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}
+
 fn decimal(text: &str, precision: u8, scale: i8) -> Parsed<i128> {
     fitting(text, precision, scale)?.scaled(scale).ok_or(TOO_LARGE)
 }
@@ -120,7 +132,7 @@ fn wide_decimal(text: &str, precision: u8, scale: i8) -> Parsed<i256> {
 }
 
 fn fitting(text: &str, precision: u8, scale: i8) -> Parsed<Number<'_>> {
-    let number = Number::parse(text).ok_or(NOT_A_NUMBER)?;
+    let number = Number::parse(text).ok_or_else(|| not_a_number(text))?;
     if number.fits(precision.into(), scale.into()) {
         Ok(number)
     } else if number.scale() > scale.into() {
@@ -131,7 +143,7 @@ fn fitting(text: &str, precision: u8, scale: i8) -> Parsed<Number<'_>> {
 }
 
 fn float<F: FromStr + LowerExp + Copy + Into<f64>>(text: &str) -> Parsed<F> {
-    let value: F = text.parse().map_err(|_| NOT_A_NUMBER)?;
+    let value: F = text.parse().map_err(|_| not_a_number(text))?;
     let exact = match Number::parse(text) {
         Some(number) => {
             // A single that was stored as a double is spelled with a double's digits.
@@ -164,7 +176,7 @@ fn time(text: &str) -> Parsed<i128> {
 
 fn timestamp(text: &str, zoned: bool) -> Parsed<i128> {
     let moment =
-        Moment::parse(text).ok_or("the value is not a date like 2025-03-31 or 2025-03-31 14:30:00")?;
+        Moment::parse(text).ok_or("the value is not a date like 2025-03-31 or 2025-03-31 14:30:00 (a file's option `date_format` reads others)")?;
     match (moment.has_offset, zoned) {
         (true, false) => Err("the value has a time zone and the type has none"),
         (false, true) => Err("the value has no time zone offset and the type needs one"),

@@ -1,5 +1,7 @@
 //! How far a transfer with a cursor has read. It is stored as JSON in the coordinator's state.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Lease;
@@ -12,6 +14,9 @@ pub struct Position {
     pub marks: Option<Lease>,
     /// The columns that those hashes cover.
     pub columns: Vec<String>,
+    /// For `tables`, the position of each by its name. Their hashes are all with `marks`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, Position>,
 }
 
 /// The mark of a row or a file, from its parts. Stored marks depend on it.

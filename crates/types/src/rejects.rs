@@ -1,5 +1,6 @@
 //! Bad rows that a step keeps aside instead of failing.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -8,7 +9,7 @@ use arrow::array::RecordBatch;
 use crate::{Code, Fault, Result, fault, show};
 
 /// Rejected rows wait in memory until their step ends.
-const MOST_BYTES: usize = 256 << 20;
+const MOST_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reject {
@@ -28,7 +29,9 @@ pub struct Rejects(Option<Arc<Mutex<Kept>>>);
 struct Kept {
     limit: u64,
     rows: Vec<Reject>,
-    bytes: usize,
+    /// The rows and the bytes that the whole step has kept.
+    used: Arc<[AtomicU64; 2]>,
+    tables: BTreeMap<String, Rejects>,
     /// For each stage and each row that it dropped, how many rows it had let through before.
     dropped: Vec<Vec<u64>>,
 }
@@ -50,6 +53,18 @@ impl Rejects {
 
     fn kept(&self) -> Option<MutexGuard<'_, Kept>> {
         Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// For one of a step's several tables, which count their rows apart and share the limit.
+    #[must_use]
+    pub fn of_table(&self, name: &str) -> Self {
+        let Some(mut kept) = self.kept() else { return Self(None) };
+        let new = Kept { limit: kept.limit, used: Arc::clone(&kept.used), ..Kept::default() };
+        kept.tables.entry(name.into()).or_insert(Self(Some(Arc::new(Mutex::new(new))))).clone()
+    }
+
+    pub fn tables(&self) -> BTreeMap<String, Self> {
+        self.kept().map(|kept| kept.tables.clone()).unwrap_or_default()
     }
 
     pub fn are_kept(&self) -> bool {
@@ -98,7 +113,7 @@ impl Sieve {
                 (None, fault.message.rsplit_once("; ").map_or(&*fault.message, |(cause, _)| cause).into())
             }
         };
-        if kept.rows.len() as u64 >= kept.limit {
+        if kept.used[0].fetch_add(1, Ordering::Relaxed) >= kept.limit {
             let column = column.map(|name| format!("column `{name}`, ")).unwrap_or_default();
             return Err(fault!(
                 LimitExceeded,
@@ -107,8 +122,8 @@ impl Sieve {
             ));
         }
         let record = record();
-        kept.bytes += record.len() + reason.len();
-        if kept.bytes > MOST_BYTES {
+        let size = (record.len() + reason.len()) as u64;
+        if kept.used[1].fetch_add(size, Ordering::Relaxed) + size > MOST_BYTES {
             return Err(fault!(
                 LimitExceeded,
                 "the bad rows take more than 256 MiB; correct them at the source"

@@ -21,6 +21,8 @@ pub struct Slot {
     pub limits: Vec<Limit>,
     /// Whether the column holds its input's [rare](crate::rare) values, as one of the same engine does.
     pub takes_rare: bool,
+    /// Whether it holds text as such, and not a number or a date that is sent as text.
+    pub is_text: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +48,9 @@ pub enum Limit {
     ExactBytes(usize),
     NoTrailingSpace,
     Uuid,
+    Json,
+    /// Text that is a number of any length, NaN or infinity.
+    Numeric,
     /// One of these texts.
     OneOf(Vec<String>),
     /// Some of these texts, in this order, with commas between them.
@@ -108,8 +113,26 @@ pub fn fit_batch(slots: &[Slot], batch: &RecordBatch, rows_before: u64) -> Resul
 }
 
 impl Limit {
-    fn check(&self, array: &ArrayRef) -> Result<(), Misfit> {
+    /// What text must be to spell a value of this type.
+    pub fn of_meaning(meaning: crate::SqlType) -> Option<Self> {
+        use crate::SqlType::{Json, Numeric, Uuid};
+        match meaning {
+            Json => Some(Self::Json),
+            Numeric => Some(Self::Numeric),
+            Uuid => Some(Self::Uuid),
+            _ => None,
+        }
+    }
+
+    pub fn check(&self, array: &ArrayRef) -> Result<(), Misfit> {
+        let text = |row| array.as_string_opt::<i32>().map_or("", |texts| texts.value(row));
         match self.first_breach(array) {
+            Some(row)
+                if matches!(self, Self::Numeric | Self::MachineNumber)
+                    && Number::parse(text(row).trim_ascii()).is_none() =>
+            {
+                Err(Misfit::new(row, crate::parse::not_a_number(text(row))))
+            }
             Some(row) => Err(Misfit::new(row, self.cause())),
             None => Ok(()),
         }
@@ -129,6 +152,12 @@ impl Limit {
             }
             Self::NoTrailingSpace => first_text(array, |text| text.ends_with(' ')),
             Self::Uuid => first_text(array, |text| crate::uuid(text).is_none()),
+            Self::Json => {
+                first_text(array, |text| serde_json::from_str::<&serde_json::value::RawValue>(text).is_err())
+            }
+            Self::Numeric => first_text(array, |text| {
+                Number::parse(text.trim_ascii()).is_none() && text.trim_ascii().parse::<f64>().is_err()
+            }),
             Self::OneOf(ref known) => first_text(array, |text| !known.iter().any(|known| known == text)),
             Self::SomeOf(ref known) => first_text(array, |text| {
                 let mut known = known.iter();
@@ -171,6 +200,8 @@ impl Limit {
             Self::ExactBytes(length) => format!("the value is not {length} bytes long"),
             Self::NoTrailingSpace => "the text ends in a space, which the column would drop".into(),
             Self::Uuid => "the value is not a UUID".into(),
+            Self::Json => "the text is not JSON".into(),
+            Self::Numeric => "the value is not a number".into(),
             Self::OneOf(_) => "the text is not one of the type's values".into(),
             Self::SomeOf(_) => "the text is not a list of the type's values, in their order".into(),
             Self::Years(first, last) => format!("the year is not from {first} to {last}"),

@@ -122,7 +122,17 @@ impl SqlType {
 
 /// An Arrow type in the words that users know.
 pub fn describe(data_type: &DataType) -> String {
-    SqlType::holding(data_type).map_or_else(|| data_type.to_string(), |known| known.to_string())
+    SqlType::holding(data_type).map_or_else(
+        || match data_type {
+            DataType::Struct(_) => "record".into(),
+            DataType::Map(..) => "map".into(),
+            DataType::List(item) | DataType::LargeList(item) => {
+                format!("list of {}", describe(item.data_type()))
+            }
+            other => other.to_string(),
+        },
+        |known| known.to_string(),
+    )
 }
 
 impl Display for SqlType {

@@ -22,20 +22,51 @@ enum Kind {
 const TEXT: Kind = Kind::Other(SqlType::Text);
 
 impl Survey {
+    pub(crate) const TEXT: Self = Self { kind: Some(TEXT), respelled: false };
+
     pub fn see(&mut self, value: &str) {
-        if self.kind == Some(TEXT) {
-            return;
+        if !self.is_text() {
+            let (kind, canonical) = classify(value);
+            *self = self.and(Self { kind: Some(kind), respelled: !canonical });
         }
-        let (kind, canonical) = classify(value);
-        self.respelled |= !canonical;
-        self.kind = Some(match (self.kind.unwrap_or(kind), kind) {
-            (Kind::Number { whole: w1, scale: s1 }, Kind::Number { whole: w2, scale: s2 }) => {
-                self.respelled |= s1 != s2;
-                Kind::Number { whole: w1.max(w2), scale: s1.max(s2) }
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        use SqlType::{Date, Timestamp};
+        let (kind, respelled) = match (self.kind, other.kind) {
+            (Some(Kind::Number { whole: w1, scale: s1 }), Some(Kind::Number { whole: w2, scale: s2 })) => {
+                (Some(Kind::Number { whole: w1.max(w2), scale: s1.max(s2) }), s1 != s2)
             }
-            (before, now) if before == now => now,
-            _ => TEXT,
-        });
+            (Some(a), Some(b)) if a == b => (Some(a), false),
+            (Some(Kind::Other(Date | Timestamp)), Some(Kind::Other(Date | Timestamp))) => {
+                (Some(Kind::Other(Timestamp)), true)
+            }
+            (Some(_), Some(_)) => (Some(TEXT), false),
+            (a, b) => (a.or(b), false),
+        };
+        Self { kind, respelled: respelled || self.respelled || other.respelled }
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.kind == Some(TEXT)
+    }
+
+    pub(crate) fn has_fractions(&self) -> bool {
+        matches!(self.kind, Some(Kind::Number { scale: 1.., .. }))
+    }
+
+    pub(crate) fn respelled(self) -> Self {
+        Self { respelled: true, ..self }
+    }
+
+    /// The same numbers, if their points stand between thousands.
+    pub(crate) fn without_points(self) -> Self {
+        match self.kind {
+            Some(Kind::Number { whole, scale }) => {
+                Self { kind: Some(Kind::Number { whole: whole + scale, scale: 0 }), ..self }
+            }
+            _ => self,
+        }
     }
 
     /// The type of the values, if there were any.

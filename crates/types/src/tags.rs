@@ -2,12 +2,15 @@
 
 use arrow::datatypes::{DataType, Field};
 
-use crate::SqlType;
+use crate::{Notation, SqlType};
 
 const ENGINE: &str = "rowferry.engine";
 const DECLARED: &str = "rowferry.declared";
+const DOMAIN: &str = "rowferry.domain";
 const MEANING: &str = "rowferry.meaning";
 const DEFAULT: &str = "rowferry.default";
+const DECIMAL: &str = "rowferry.decimal";
+const DATE_FORMAT: &str = "rowferry.date_format";
 const ORIGIN: &str = "rowferry.origin";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +20,8 @@ pub enum Engine {
     Mysql,
     /// Its declared types are JSON, as in a schema.
     Avro,
+    /// Its declared types are the kinds of value, such as `number`.
+    Json,
 }
 
 impl Engine {
@@ -26,6 +31,7 @@ impl Engine {
             Self::Sqlite => "sqlite",
             Self::Mysql => "mysql",
             Self::Avro => "avro",
+            Self::Json => "json",
         }
     }
 }
@@ -38,6 +44,10 @@ pub trait Tags: Sized {
     /// The declared type, if `engine` declared it. It comes from another host: never paste it into SQL.
     fn declared(&self, engine: Engine) -> Option<&str>;
 
+    /// Records the source's domain over the declared type.
+    #[must_use]
+    fn with_domain(self, domain: Option<&str>) -> Self;
+    fn domain(&self) -> Option<&str>;
     /// Records that a text column spells values of another type.
     #[must_use]
     fn with_meaning(self, meaning: SqlType) -> Self;
@@ -46,6 +56,12 @@ pub trait Tags: Sized {
 
     /// The type of the values, however they are spelled; none for nested data.
     fn sql_type(&self) -> Option<SqlType>;
+
+    /// Records how a text column spells numbers and dates, or forgets that.
+    #[must_use]
+    fn with_notation(self, notation: Option<&Notation>) -> Self;
+
+    fn notation(&self) -> Option<Notation>;
 
     /// Records, as text, what a target's column gets when nothing is linked to it.
     #[must_use]
@@ -72,11 +88,17 @@ impl Tags for Field {
         self.metadata().get(DECLARED).filter(|_| same_engine).map(String::as_str)
     }
 
-    fn with_meaning(mut self, meaning: SqlType) -> Self {
-        if self.data_type() == &DataType::Utf8 && meaning != SqlType::Text {
-            self.metadata_mut().insert(MEANING, meaning.to_string());
-        }
-        self
+    fn with_domain(self, domain: Option<&str>) -> Self {
+        tagged(self, DOMAIN, domain.map(Into::into))
+    }
+
+    fn domain(&self) -> Option<&str> {
+        self.metadata().get(DOMAIN).map(String::as_str)
+    }
+
+    fn with_meaning(self, meaning: SqlType) -> Self {
+        let spells = self.data_type() == &DataType::Utf8 && meaning != SqlType::Text;
+        tagged(self, MEANING, spells.then(|| meaning.to_string()))
     }
 
     fn meaning(&self) -> Option<SqlType> {
@@ -87,27 +109,39 @@ impl Tags for Field {
         self.meaning().or_else(|| SqlType::holding(self.data_type()))
     }
 
-    fn with_default(mut self, text: Option<&str>) -> Self {
-        match text {
-            Some(text) => drop(self.metadata_mut().insert(DEFAULT, text)),
-            None => drop(self.metadata_mut().remove(DEFAULT)),
-        }
-        self
+    fn with_notation(self, notation: Option<&Notation>) -> Self {
+        let Notation { decimal, date } = notation.cloned().unwrap_or_default();
+        tagged(tagged(self, DECIMAL, decimal.map(Into::into)), DATE_FORMAT, date)
+    }
+
+    fn notation(&self) -> Option<Notation> {
+        let (decimal, date) = (self.metadata().get(DECIMAL), self.metadata().get(DATE_FORMAT));
+        decimal
+            .or(date)
+            .map(|_| Notation { decimal: decimal.and_then(|mark| mark.parse().ok()), date: date.cloned() })
+    }
+
+    fn with_default(self, text: Option<&str>) -> Self {
+        tagged(self, DEFAULT, text.map(Into::into))
     }
 
     fn default_text(&self) -> Option<&str> {
         self.metadata().get(DEFAULT).map(String::as_str)
     }
 
-    fn with_origin(mut self, origin: Option<(&str, &str)>) -> Self {
-        match origin {
-            Some((step, column)) => drop(self.metadata_mut().insert(ORIGIN, format!("{step}/{column}"))),
-            None => drop(self.metadata_mut().remove(ORIGIN)),
-        }
-        self
+    fn with_origin(self, origin: Option<(&str, &str)>) -> Self {
+        tagged(self, ORIGIN, origin.map(|(step, column)| format!("{step}/{column}")))
     }
 
     fn origin(&self) -> Option<(&str, &str)> {
         self.metadata().get(ORIGIN)?.split_once('/')
     }
+}
+
+fn tagged(mut field: Field, key: &str, value: Option<String>) -> Field {
+    match value {
+        Some(value) => drop(field.metadata_mut().insert(key, value)),
+        None => drop(field.metadata_mut().remove(key)),
+    }
+    field
 }

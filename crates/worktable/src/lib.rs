@@ -8,6 +8,6 @@ mod manifest;
 mod segment;
 mod store;
 
-pub use manifest::{Contents, Manifest, SegmentInfo};
+pub use manifest::{Contents, Gaps, Manifest, Part, SegmentInfo};
 pub use segment::{LARGEST_SEGMENT, Segment, decode, encode};
 pub use store::{Shelf, TableId, WorkStore, WorkTables, scan};

@@ -15,8 +15,36 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     pub contents: Contents,
-    /// Bad rows that this step and the ones before it kept out of the table.
+    /// One without a name, or one for each of a transfer's `tables`.
+    #[serde(rename = "tables")]
+    pub parts: Vec<Part>,
+}
+
+/// Rows of its sources that a table lacks, beyond what its contents say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gaps {
+    /// Bad rows that this step and the ones before it kept out.
     pub rejected: u64,
+    /// Some files were too young to be read.
+    pub withheld: bool,
+}
+
+impl Gaps {
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            rejected: self.rejected.saturating_add(other.rejected),
+            withheld: self.withheld || other.withheld,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    /// As a job would write the source's table.
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     /// An Arrow IPC stream without batches. The store keeps it without reading it.
     #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub schema: Vec<u8>,
@@ -53,12 +81,12 @@ struct Stored<T> {
     manifest: T,
 }
 
-impl Manifest {
-    /// The manifest of a whole table, before any segment.
-    pub fn full(schema: &Schema, key: Vec<String>) -> Result<Self> {
+impl Part {
+    /// Before any segment.
+    pub fn new(name: Option<String>, schema: &Schema, key: Vec<String>) -> Result<Self> {
         let schema = StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner);
         let schema = schema.or_fault(Code::Unsupported, "store the table's columns")?;
-        Ok(Self { contents: Contents::Full, rejected: 0, schema, key, rows: 0, segments: Vec::new() })
+        Ok(Self { name, gaps: Gaps::default(), schema, key, rows: 0, segments: Vec::new() })
     }
 
     pub fn arrow_schema(&self) -> Result<SchemaRef> {
@@ -71,7 +99,7 @@ impl Manifest {
     }
 
     /// Refuses a list with a gap, or whose rows do not add up.
-    pub(crate) fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         let in_order = (0..).zip(&self.segments).all(|(index, segment)| segment.index == index);
         let rows = self.segments.iter().try_fold(0u64, |sum, segment| sum.checked_add(segment.rows));
         if in_order && rows == Some(self.rows) {
@@ -82,6 +110,23 @@ impl Manifest {
                 "the segments do not hold the {} rows that were read; run the step again",
                 self.rows
             ))
+        }
+    }
+}
+
+impl Manifest {
+    pub fn rows(&self) -> u64 {
+        self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.rows))
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = SegmentInfo> {
+        self.parts.iter().flat_map(|part| part.segments.iter().copied())
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.parts.is_empty() {
+            true => Err(fault!(Corrupt, "the manifest lists no table; run the step again")),
+            false => self.parts.iter().try_for_each(Part::check),
         }
     }
 

@@ -12,7 +12,7 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
 
 use crate::segment::decode;
-use crate::{Manifest, Segment, SegmentInfo};
+use crate::{Manifest, Part, Segment, SegmentInfo};
 
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,11 +79,11 @@ pub trait WorkTables: Send + Sync {
 pub fn scan(
     tables: Arc<dyn WorkTables>,
     table: TableId,
-    manifest: &Manifest,
+    part: &Part,
     columns: Vec<usize>,
     batch_rows: usize,
 ) -> Result<Flow<RecordBatch>> {
-    let listed = stream::iter(manifest.segments.clone());
+    let listed = stream::iter(part.segments.clone());
     let mut fetched = listed
         .then(move |info| {
             let (tables, table) = (Arc::clone(&tables), table.clone());
@@ -94,7 +94,7 @@ pub fn scan(
     let ahead = rowferry_types::produce(move |outlet| {
         std::iter::from_fn(|| outlet.pull(&mut fetched)).try_for_each(|segment| outlet.send(segment?))
     });
-    Ok(decode(manifest.arrow_schema()?, columns, batch_rows, ahead))
+    Ok(decode(part.arrow_schema()?, columns, batch_rows, ahead))
 }
 
 #[derive(Clone)]
@@ -169,8 +169,8 @@ impl WorkTables for WorkStore {
 
     async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
         manifest.check()?;
-        for info in &manifest.segments {
-            match self.0.head(&segment_path(table, *info)).await {
+        for info in manifest.segments().collect::<Vec<_>>() {
+            match self.0.head(&segment_path(table, info)).await {
                 Ok(stored) if stored.size == info.bytes => {}
                 Ok(_) | Err(Error::NotFound { .. }) => {
                     return Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index));
@@ -225,11 +225,12 @@ mod tests {
         let rows =
             Rows { schema: batch.schema(), key: vec![], batches: stream::iter([Ok(batch.clone())]).boxed() };
         let segment = encode(rows).try_next().await.unwrap().unwrap();
-        let manifest = Manifest {
+        let part = Part {
             rows: 3,
             segments: vec![segment.info()],
-            ..Manifest::full(&batch.schema(), vec![]).unwrap()
+            ..Part::new(None, &batch.schema(), vec![]).unwrap()
         };
+        let manifest = Manifest { contents: crate::Contents::Full, parts: vec![part] };
         let folder = tempfile::tempdir().unwrap();
         let store = WorkStore::in_folder(folder.path()).unwrap();
         Written { folder, store, table: "run.0.1".parse().unwrap(), batch, segment, manifest }
@@ -238,21 +239,25 @@ mod tests {
     #[tokio::test]
     async fn only_a_complete_table_seals_and_then_it_never_changes() {
         let Written { folder: _folder, store, table, batch, segment, manifest } = three_rows().await;
+        let with = |part| Manifest { parts: vec![part], ..manifest.clone() };
         assert_eq!(store.seal(&table, &manifest).await.unwrap_err().code, Code::Corrupt);
         store.put(&table, &segment).await.unwrap();
         assert_eq!(
-            store.seal(&table, &Manifest { rows: 4, ..manifest.clone() }).await.unwrap_err().code,
+            store.seal(&table, &with(Part { rows: 4, ..manifest.parts[0].clone() })).await.unwrap_err().code,
             Code::Corrupt
         );
         assert_eq!(store.manifest(&table).await.unwrap_err().code, Code::NotFound);
 
         store.seal(&table, &manifest).await.unwrap();
         store.seal(&table, &manifest).await.unwrap();
-        let emptied = Manifest { rows: 0, segments: vec![], ..manifest.clone() };
+        let emptied = with(Part { rows: 0, segments: vec![], ..manifest.parts[0].clone() });
         assert_eq!(store.seal(&table, &emptied).await.unwrap_err().code, Code::Refused);
 
-        let read: Vec<_> =
-            scan(Arc::new(store), table, &manifest, vec![0], 9).unwrap().try_collect().await.unwrap();
+        let read: Vec<_> = scan(Arc::new(store), table, &manifest.parts[0], vec![0], 9)
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap();
         assert_eq!(read, [batch]);
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{Lab, python, read_file};
+use crate::lab::{Lab, read_file};
 
 #[test]
 fn a_csv_column_gets_a_type_only_if_every_value_survives_it() {
@@ -73,10 +73,10 @@ fn a_damaged_or_ambiguous_file_is_refused_with_its_cause() {
     for (name, content, words) in [
         ("a.csv", b"a,b\n1,\"cut".to_vec(), &["line 2", "never closes"][..]),
         ("a.csv", b"a,b\n1,2\n3\n".to_vec(), &["line 3", "1 fields"]),
-        ("a.csv", b"a;b\n1;2\n".to_vec(), &["separated by `;`", "--option delimiter"]),
+        ("a.csv", b"a;b,c\n1;2,3\n".to_vec(), &["`;`", "--option `delimiter`"]),
         ("a.csv", b"a,b\n1,gr\xf6\xdfe\n".to_vec(), &["line 2", "UTF-8"]),
         ("a.csv", b"a,a\n1,2\n".to_vec(), &["two columns are named `a`"]),
-        ("a.csv", b"Report,,\na,b,c\n1,2,3\n".to_vec(), &["column 2 has no name", "--option skip_rows"]),
+        ("a.csv", b"Report,,\na,b,c\nx,y,z\n".to_vec(), &["column 2 has no name", "--option skip_rows"]),
         ("a.csv", Vec::new(), &["empty"]),
         ("a.avro", cut("whole.avro"), &["cut short"]),
         ("a.parquet", cut("whole.parquet"), &["not a readable Parquet file"]),
@@ -100,7 +100,7 @@ spark = pyarrow.table({"at": [datetime.datetime(9999, 12, 31, 1, 2, 3, 4)]})
 pyarrow.parquet.write_table(spark, "spark.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
 "#;
     let lab = Lab::new();
-    assert!(python().args(["-c", WRITE]).current_dir(lab.path("")).status().unwrap().success());
+    lab.python(WRITE);
     lab.write("new.csv", "at,ID\n2024-01-01 10:00:00.250+00:00,2\n");
     lab.write("large.csv", "id\n3000000000\n");
     for file in ["t.avro", "t.parquet"] {
@@ -131,7 +131,7 @@ fn a_glob_follows_links_inside_the_folder_and_loses_no_file() {
     }
     let steps = |glob: &str| {
         format!(
-            "- {{ transfer: read, from: files, files: '{glob}' }}\n- {{ load: out, to: files, file: all.tsv, type: replace }}"
+            "- {{ transfer: read, from: files, files: '{glob}', retries: 0 }}\n- {{ load: out, to: files, file: all.tsv, type: replace }}"
         )
     };
     for glob in ["in/*/*.csv", "in/**/*.csv"] {
@@ -139,7 +139,7 @@ fn a_glob_follows_links_inside_the_folder_and_loses_no_file() {
         assert_eq!(lab.read("files/all.tsv"), "id\n1\n2\n", "{glob}");
     }
     std::os::unix::fs::symlink("gone.csv", lab.path("files/in/a/dangling.csv")).unwrap();
-    lab.run(&steps("in/*/*.csv")).failed(1, &["in/a/dangling.csv", "no such file"]);
+    lab.run(&steps("in/*/*.csv")).failed(1, &["in/a/dangling.csv", "broken link"]);
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn replace_never_reaches_another_table() {
         );
         lab.write("files/in.csv", "id\n2\n");
         let steps = format!("{READ}\n- {{ load: parent, to: db, type: replace }}");
-        lab.run(&steps).failed(1, &["would also change rows of child"]);
+        lab.run(&steps).failed(1, &["would also change rows of", "child"]);
         assert_eq!(sql("", children), "1");
 
         // A deferred key is checked at the commit, and that refusal leaves no doubt.
@@ -79,7 +79,7 @@ fn replace_empties_partitions_but_not_heirs() {
     );
     lab.write("files/in.csv", "id\n1\n");
     lab.run(&format!("{READ}\n- {{ load: parent, to: target, type: replace }}"))
-        .failed(1, &["would also change rows of heir"]);
+        .failed(1, &["would also change rows of public.heir"]);
     lab.run(&format!("{READ}\n- {{ load: whole, to: target, type: replace }}")).succeeded();
     assert_eq!(lab.target.sql("TABLE part"), "1");
 }

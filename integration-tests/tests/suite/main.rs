@@ -8,11 +8,14 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod buckets;
 mod commands;
+mod corpus;
 mod cursors;
 mod exactly_once;
 mod failures;
 mod files;
+mod folders;
 mod lab;
 mod load_model;
 mod loads;
@@ -23,6 +26,9 @@ mod permissions;
 mod plans;
 mod protocol;
 mod rejects;
+mod round_trips;
+mod saved_files;
+mod tables;
 mod targets;
 mod tls;
 mod values;

@@ -1,10 +1,8 @@
 //! Remote tables, through a map, into a database and a file.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, read_file};
+use crate::lab::{Lab, corpus, read_file};
 
 const RENTAL_TABLES: &str = "
 CREATE TABLE rental (rental_id int PRIMARY KEY, rental_date timestamptz NOT NULL, inventory_id int NOT NULL,
@@ -15,10 +13,6 @@ CREATE TABLE payment_0 PARTITION OF payment FOR VALUES WITH (MODULUS 2, REMAINDE
 CREATE TABLE payment_1 PARTITION OF payment FOR VALUES WITH (MODULUS 2, REMAINDER 1);";
 
 const JOIN: &str = "select p.payment_id, p.amount, p.payment_date, r.* from payment p join rental r on r.rental_id = p.rental_id";
-
-fn corpus(path: &str) -> PathBuf {
-    PathBuf::from(std::env::var("ROWFERRY_CORPUS").unwrap()).join(path)
-}
 
 /// Returns the number of joined rows and the sum of their amounts.
 fn join_rentals_and_payments(lab: &Lab) -> String {
@@ -140,15 +134,6 @@ fn generated_sqlite_tables_land_in_postgres_with_their_types_and_keys() {
          Weight double precision\nPRIMARY KEY (\"SaleId\")"
     );
     assert!(lab.target.definition("\"Line\"").ends_with("PRIMARY KEY (\"Place\", \"SaleId\")"));
-}
-
-#[test]
-#[ignore = "needs ROWFERRY_CORPUS"]
-fn chinook_lands_in_postgres() {
-    let mut lab = Lab::new();
-    lab.write("shop.db", std::fs::read(corpus("chinook/Chinook_Sqlite.sqlite")).unwrap());
-    assert_eq!(land_sqlite_tables(&mut lab), 15_607);
-    assert_eq!(lab.target.sql("SELECT sum(\"Total\") FROM \"Invoice\""), "2328.60");
 }
 
 #[test]

@@ -116,7 +116,9 @@ fn a_table_that_cannot_roll_back_or_tell_names_apart_is_refused() {
     targets.mysql.sql(
         "ALTER TABLE t ADD PRIMARY KEY (id), ENGINE InnoDB; CREATE TABLE child (id int, FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE)",
     );
-    targets.load_csv(Kind::Mysql, "id\n1\n", "type: replace").failed(1, &["would also change rows of child"]);
+    targets
+        .load_csv(Kind::Mysql, "id\n1\n", "type: replace")
+        .failed(1, &["would also change rows of", "child"]);
 }
 
 #[test]

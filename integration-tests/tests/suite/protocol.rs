@@ -63,9 +63,7 @@ impl Impostor {
     async fn seal(&mut self, lease: &str) -> Code {
         let manifest = v1::Manifest {
             contents: v1::Contents::Full.into(),
-            rows: 1,
-            segments: vec![segment()],
-            ..Default::default()
+            tables: vec![v1::ManifestTable { rows: 1, segments: vec![segment()], ..Default::default() }],
         };
         code(self.segments.seal(v1::SealRequest { work_table: lease.into(), manifest: Some(manifest) }).await)
     }
@@ -76,9 +74,9 @@ impl Impostor {
             .segments
             .get_manifest(v1::GetManifestRequest { lease: lease.clone(), work_table: work_table.clone() })
             .await;
-        let segment = manifest
-            .as_ref()
-            .map_or(segment(), |found| found.get_ref().manifest.as_ref().unwrap().segments[0].clone());
+        let segment = manifest.as_ref().map_or(segment(), |found| {
+            found.get_ref().manifest.as_ref().unwrap().tables[0].segments[0].clone()
+        });
         assert_eq!(
             code(
                 self.segments

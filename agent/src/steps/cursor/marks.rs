@@ -1,43 +1,69 @@
 //! The hashes by which a cursor knows the rows that tie with its position, or the files that it has read.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, FixedSizeBinaryArray, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
     BATCH_ROWS, Code, OrFault, Position, Result, Rows, batch_of, fault, fingerprint, show, to_text,
 };
 use rowferry_worktable::Shelf;
 
-use crate::steps::{Step, whole};
+use crate::steps::Step;
+use crate::steps::shelves::whole;
+
+/// The name of the table without rows that keeps the columns of the last files. No source's is written so.
+const COLUMNS: &str = ".";
+
+/// What a position keeps in the work store.
+#[derive(Default)]
+pub(in crate::steps) struct Marks {
+    /// Sorted, by the name of their table if there are several.
+    pub of_tables: BTreeMap<Option<String>, Vec<u128>>,
+    pub columns: Option<SchemaRef>,
+}
 
 impl Step {
-    /// Sorted.
-    pub(in crate::steps) async fn marks_at(&self, position: &Position) -> Result<Vec<u128>> {
-        let Some(lease) = &position.marks else { return Ok(Vec::new()) };
-        let (mut batches, mut marks) =
-            (whole(self.table("", Shelf::Marks.of(lease)).await?.0)?.batches, Vec::new());
-        while let Some(batch) = batches.try_next().await? {
-            let column = batch.columns().first().and_then(|column| column.as_fixed_size_binary_opt());
-            let column = column
-                .ok_or_else(|| fault!(Corrupt, "cannot read the cursor's marks; run `rowferry reset`"))?;
-            marks.extend(
-                column.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
-            );
+    pub(in crate::steps) async fn marks_at(&self, position: &Position) -> Result<Marks> {
+        let (Some(lease), mut all) = (&position.marks, Marks::default()) else { return Ok(Marks::default()) };
+        for stored in self.stored("", Shelf::Marks.of(lease)).await? {
+            if stored.name.as_deref() == Some(COLUMNS) {
+                all.columns = Some(stored.table.schema);
+                continue;
+            }
+            let (mut batches, marks) =
+                (whole(stored.table).batches, all.of_tables.entry(stored.name).or_default());
+            while let Some(batch) = batches.try_next().await? {
+                let column = batch.columns().first().and_then(|column| column.as_fixed_size_binary_opt());
+                let column = column
+                    .ok_or_else(|| fault!(Corrupt, "cannot read the cursor's marks; run `rowferry reset`"))?;
+                marks.extend(
+                    column.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
+                );
+            }
+            marks.sort_unstable();
         }
-        marks.sort_unstable();
-        Ok(marks)
+        Ok(all)
     }
 
-    pub(in crate::steps) async fn keep_marks(&self, marks: Vec<u128>) -> Result<()> {
+    pub(in crate::steps) async fn keep_marks(&self, all: Marks) -> Result<()> {
         let schema = Arc::new(Schema::new(vec![Field::new("mark", DataType::FixedSizeBinary(16), false)]));
-        let (count, output) = (marks.len(), Arc::clone(&schema));
-        let batches = stream::iter(marks).chunks(BATCH_ROWS).map(move |marks| {
-            let column = FixedSizeBinaryArray::try_from_iter(marks.iter().map(|mark| mark.to_le_bytes()));
-            batch_of(&output, vec![Arc::new(column.or_fault(Code::Internal, "list the marks")?)], marks.len())
-        });
-        self.shelve(Shelf::Marks, Rows { schema, key: Vec::new(), batches: batches.boxed() }, count).await
+        let table = |(name, marks): (Option<String>, Vec<u128>)| {
+            let (count, output) = (marks.len(), Arc::clone(&schema));
+            let batches = stream::iter(marks).chunks(BATCH_ROWS).map(move |marks| {
+                let column = FixedSizeBinaryArray::try_from_iter(marks.iter().map(|mark| mark.to_le_bytes()));
+                batch_of(
+                    &output,
+                    vec![Arc::new(column.or_fault(Code::Internal, "list the marks")?)],
+                    marks.len(),
+                )
+            });
+            (name, Rows { schema: Arc::clone(&schema), key: Vec::new(), batches: batches.boxed() }, count)
+        };
+        let columns = all.columns.map(|schema| (Some(COLUMNS.into()), Rows::of(schema, Vec::new()), 0));
+        self.shelve(Shelf::Marks, all.of_tables.into_iter().map(table).chain(columns).collect()).await
     }
 }
 

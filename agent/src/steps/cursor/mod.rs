@@ -12,11 +12,12 @@ use arrow::compute::{SortOptions, filter_record_batch, sort_limit};
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::error::ArrowError;
 use futures::{StreamExt, TryStreamExt};
+pub(super) use marks::Marks;
 use rowferry_connectors::Since;
 use rowferry_job::Lookback;
 use rowferry_types::{
-    Fault, Misfit, Position, Result, Rows, Sieve, SqlType, Tags, convert, describe, fault, find_column,
-    produce, rare,
+    Fault, Misfit, Position, Result, Rows, Sieve, SqlType, Tags, convert_column, describe, fault,
+    find_column, produce, rare,
 };
 
 /// At 16 bytes each.
@@ -32,8 +33,10 @@ pub(super) struct Column {
 /// What a transfer has seen of its cursor so far.
 pub(super) struct Tracker {
     cursor: Column,
-    /// The marks at the position, each with whether a row of this run has matched it.
-    known: Vec<(u128, bool)>,
+    /// The marks at the position, each with whether a row of this run has matched it. Without any, no row there is new.
+    known: Option<Vec<(u128, bool)>>,
+    /// With a key, a row that differs from a known one may have replaced it.
+    has_key: bool,
     columns: Vec<String>,
     greatest: Option<ArrayRef>,
     /// The marks of the rows that have the greatest value.
@@ -66,7 +69,7 @@ impl Column {
             let kind = if kind.is_numeric() { "number".into() } else { describe(kind) };
             fault!(
                 Refused,
-                "the position of cursor `{}` is no {kind}, as its values are; set it with `rowferry reset`",
+                "the position of cursor `{}` is no {kind}; give `rowferry reset --to` one",
                 self.name
             )
         })?;
@@ -87,10 +90,10 @@ impl Column {
             || rows.schema.field(index).clone(),
             |to| Field::new("", to.data_type(), true).with_meaning(to),
         );
-        let kind = order::type_for(&field)?;
+        let (kind, spelled) = (order::type_for(&field)?, rows.schema.field(index).clone());
         let Ok(Some((_, least))) = self.bounds(&kind) else { return Ok(rows) };
         let is_old = move |values: &ArrayRef| {
-            let values = rare::check(values).and_then(|()| convert(values, &kind)).ok()?;
+            let values = rare::check(values).and_then(|()| convert_column(values, &spelled, &kind)).ok()?;
             lt(&values, &Scalar::new(&least)).ok()
         };
         let narrow = move |batch: RecordBatch| {
@@ -112,14 +115,15 @@ impl Column {
     pub(super) fn track(
         self,
         rows: Rows,
-        known: Vec<u128>,
+        known: Option<Vec<u128>>,
         sieve: Sieve,
     ) -> Result<(Rows, Arc<Mutex<Tracker>>)> {
         let index = self.locate(&rows.schema)?;
         let kind = order::type_for(rows.schema.field(index))?;
         let tracker = Arc::new(Mutex::new(Tracker {
             cursor: self,
-            known: known.into_iter().map(|mark| (mark, false)).collect(),
+            known: known.map(|known| known.into_iter().map(|mark| (mark, false)).collect()),
+            has_key: !rows.key.is_empty(),
             columns: rows.schema.fields().iter().map(|field| field.name().clone()).collect(),
             greatest: None,
             ties: Vec::new(),
@@ -132,7 +136,12 @@ impl Column {
                 let mut tracker = shared.lock().unwrap_or_else(PoisonError::into_inner);
                 if batch.num_rows() > 0 {
                     sieve.sift(&batch, before, &mut |part, before| {
-                        let values = tracker.values(part.column(index), &kind, before)?;
+                        let values = tracker.values(
+                            part.column(index),
+                            part.schema_ref().field(index),
+                            &kind,
+                            before,
+                        )?;
                         outlet.send(tracker.new_rows(part, &values)?)
                     })?;
                 }
@@ -145,14 +154,14 @@ impl Column {
 }
 
 impl Tracker {
-    fn values(&self, column: &ArrayRef, kind: &DataType, before: u64) -> Result<ArrayRef> {
+    fn values(&self, column: &ArrayRef, field: &Field, kind: &DataType, before: u64) -> Result<ArrayRef> {
         let refuse = |misfit: Misfit, fix| misfit.at(&self.cursor.name, "the cursor", before, fix);
         if let Some(row) = column.logical_nulls().and_then(|nulls| nulls.iter().position(|valid| !valid)) {
             let misfit = Misfit::new(row, "the value is NULL, so no run can tell whether the row is new");
             return Err(refuse(misfit, "fill it in, or leave such rows out with `where`"));
         }
         let values = rare::check(column)
-            .and_then(|()| convert(column, kind))
+            .and_then(|()| convert_column(column, field, kind))
             .map_err(|misfit| refuse(misfit, "correct the value"))?;
         if let Some(floats) = values.as_primitive_opt::<arrow::datatypes::Float64Type>()
             && let Some(row) = floats.values().iter().position(|value| !value.is_finite())
@@ -184,7 +193,7 @@ impl Tracker {
                 let mut keep: Vec<bool> =
                     gt(values, &Scalar::new(&saved)).map_err(internal)?.values().iter().collect();
                 let ties = eq(values, &Scalar::new(&saved)).map_err(internal)?;
-                if self.cursor.position.marks.is_some() && ties.true_count() > 0 {
+                if self.known.is_some() && ties.true_count() > 0 {
                     let tying = filter_record_batch(batch, &ties).map_err(internal)?;
                     for (row, mark) in ties
                         .values()
@@ -203,8 +212,9 @@ impl Tracker {
 
     /// A mark stands for one row, so that a second row just like it is new.
     fn take_known(&mut self, mark: u128) -> bool {
-        let first_free = self.known.partition_point(|(other, taken)| (*other, !*taken) < (mark, true));
-        self.known
+        let known = self.known.get_or_insert_default();
+        let first_free = known.partition_point(|(other, taken)| (*other, !*taken) < (mark, true));
+        known
             .get_mut(first_free)
             .filter(|(other, _)| *other == mark)
             .map(|(_, taken)| *taken = true)
@@ -242,13 +252,13 @@ impl Tracker {
         match self.cursor.bounds(greatest.data_type())? {
             Some((saved, _)) if lt(&greatest, &saved).map_err(internal)?.value(0) => return Ok(None),
             // A row that was not there this time is still not new if it comes back.
-            Some((saved, _)) if *saved == *greatest => {
-                ties.extend(self.known.iter().filter(|known| !known.1).map(|known| known.0))
+            Some((saved, _)) if *saved == *greatest && !self.has_key => {
+                ties.extend(self.known.iter().flatten().filter(|known| !known.1).map(|known| known.0))
             }
             _ => {}
         }
         Ok(Some((
-            Position { value: order::spell(&greatest), marks: None, columns: self.columns.clone() },
+            Position { value: order::spell(&greatest), columns: self.columns.clone(), ..Position::default() },
             ties,
         )))
     }

@@ -1,11 +1,17 @@
-//! Files in a folder, in any format that implements [`Codec`].
+//! Files in any [`Storage`], in any format that implements [`Codec`].
 
 mod avro;
 mod csv;
-mod folder;
+mod grid;
+mod jsonl;
+mod limits;
 mod parquet;
+mod parts;
 mod read;
+mod storage;
 mod target;
+mod text;
+mod xlsx;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -13,11 +19,13 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 pub use avro::avro_columns;
-pub(crate) use folder::Folder;
+use indexmap::IndexMap;
+pub(crate) use read::Files;
 use rowferry_job::{Format, Options};
-use rowferry_types::{Fault, Result, Sieve};
+use rowferry_types::{Fault, Meter, Result, Sieve, SqlType, fault};
+pub(crate) use storage::open_storage;
 pub(crate) use target::Storing;
-pub use target::{Draft, FileTarget};
+pub use target::{Draft, FileTarget, FileTargets};
 
 /// Where Avro and Parquet files keep their ledger, in their own metadata.
 const LEDGER_KEY: &str = "rowferry.ledger";
@@ -26,6 +34,28 @@ type Batches<'a> = &'a mut dyn Iterator<Item = Result<RecordBatch>>;
 type Emit<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
 /// Calls its argument with each file in turn.
 type EachFile<'a> = &'a dyn Fn(&mut dyn FnMut(File) -> Result<()>) -> Result<()>;
+/// Fails once nobody waits for the work any more.
+pub type Alive<'a> = &'a dyn Fn() -> Result<()>;
+
+/// The step for which files are read.
+struct Reader<'a> {
+    alive: Alive<'a>,
+    /// Takes the records that cannot be read.
+    sieve: Sieve,
+    meter: Meter,
+    types: IndexMap<String, SqlType>,
+}
+
+impl<'a> Reader<'a> {
+    /// For a target's own file.
+    fn plain(alive: Alive<'a>) -> Self {
+        Self { alive, sieve: Sieve::default(), meter: Meter::default(), types: IndexMap::new() }
+    }
+
+    fn asked(&self, column: &str) -> Option<SqlType> {
+        self.types.get(column).copied()
+    }
+}
 
 /// What a load needs to know about the file that it is about to replace.
 #[derive(Default)]
@@ -37,26 +67,31 @@ struct Summary {
 }
 
 trait Codec: Send + Sync {
-    /// The columns that all the files share. `alive` fails once nobody waits for the answer.
-    fn schema(&self, files: EachFile<'_>, alive: &dyn Fn() -> Result<()>) -> Result<Schema>;
+    /// The columns that all the files share.
+    fn schema(&self, files: EachFile<'_>, reader: &Reader<'_>) -> Result<Schema>;
 
     /// Reads `columns`, ascending, of a file. The caller converts them to the types of `schema`.
-    /// A record that cannot be read goes to `sieve`.
     fn read(
         &self,
         file: File,
         schema: &Schema,
         columns: &[usize],
-        sieve: &Sieve,
+        reader: &Reader<'_>,
         emit: Emit<'_>,
     ) -> Result<()>;
 
-    fn summary(&self, file: File) -> Result<Summary>;
+    fn summary(&self, _file: File) -> Result<Summary> {
+        Err(read_only())
+    }
 
     /// The type in which a new file stores `field`.
-    fn stored_type(&self, field: &Field) -> Result<DataType>;
+    fn stored_type(&self, _field: &Field) -> Result<DataType> {
+        Err(read_only())
+    }
 
-    fn write(&self, out: File, version: Version<'_>) -> Result<()>;
+    fn write(&self, _out: File, _version: Version<'_>) -> Result<()> {
+        Err(read_only())
+    }
 }
 
 /// A file's next version.
@@ -73,12 +108,14 @@ struct Version<'a> {
     batches: Batches<'a>,
 }
 
-fn codec(format: Format, options: Options) -> Result<Arc<dyn Codec>> {
+fn codec(format: Format, options: &Options) -> Result<Arc<dyn Codec>> {
     Ok(match format {
-        Format::Avro => Arc::new(avro::Avro::new(&options)),
-        Format::Parquet => Arc::new(parquet::Parquet::new(&options)),
-        Format::Csv => Arc::new(csv::Csv::new(&options, b',')?),
-        Format::Tsv => Arc::new(csv::Csv::new(&options, b'\t')?),
+        Format::Avro => Arc::new(avro::Avro::new(options)),
+        Format::Parquet => Arc::new(parquet::Parquet::new(options)),
+        Format::Csv => Arc::new(csv::Csv::new(options, b',')?),
+        Format::Tsv => Arc::new(csv::Csv::new(options, b'\t')?),
+        Format::Jsonl => Arc::new(jsonl::Jsonl::new(options)),
+        Format::Xlsx => Arc::new(xlsx::Xlsx::new(options)),
     })
 }
 
@@ -108,15 +145,33 @@ fn shared_schema(files: EachFile<'_>, schema_of: impl Fn(File) -> Result<Schema>
     Ok(shared.unwrap_or_else(Schema::empty))
 }
 
+/// The place of the name itself, else of the only one that differs from it in case.
+fn place_of<'a>(name: &str, names: impl Iterator<Item = &'a String> + Clone) -> Option<usize> {
+    let mut alike =
+        names.clone().enumerate().filter(|(_, other)| other.to_lowercase() == name.to_lowercase());
+    names
+        .clone()
+        .position(|other| other == name)
+        .or_else(|| Some(alike.next().filter(|_| alike.next().is_none())?.0))
+}
+
 fn other_columns() -> Fault {
-    rowferry_types::fault!(
+    fault!(
         SchemaMismatch,
         "its columns differ from those of the first file; read it in a transfer of its own"
     )
 }
 
+fn read_only() -> Fault {
+    fault!(Unsupported, "rowferry only reads this format; load another")
+}
+
+/// An error that does not come from the system is a decompressor's.
 fn unreadable(error: std::io::Error) -> Fault {
-    Fault::io("read the file", &error)
+    match error.raw_os_error() {
+        Some(_) => Fault::io("read the file", &error),
+        None => fault!(BadFile, "the file is cut short or damaged ({error}); check that it is complete"),
+    }
 }
 
 fn unwritable(error: std::io::Error) -> Fault {

@@ -1,124 +1,292 @@
-//! Files as a source.
+//! Files, or a program's output, as a source.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
-use futures::TryStreamExt;
-use rowferry_job::{Format, Origin};
+use rowferry_job::{Connection, Cursor, Format, Options, Origin, Place, Transfer, sql};
 use rowferry_types::{
-    Code, OrFault, Result, Rows, Sieve, SqlType, Tags, batch_of, check_distinct, convert, describe, fault,
-    plain_type, produce, to_plain,
+    Code, OrFault, Result, Rows, SqlType, Tags, batch_of, check_distinct, compute, convert, describe, fault,
+    plain_type, produce, to_json, to_plain, uuid_text,
 };
 
-use super::folder::Stamp;
-use super::{Codec, Emit, Folder, codec, unreadable};
+use super::limits::{check_schema, inner_types};
+use super::parts::Parts;
+use super::storage::{Found, Storage, changed_while_read, open_storage, output_of, rewound};
+use super::{Alive, Codec, Emit, Reader, codec, place_of};
 use crate::source::{Reading, Request, SET_TYPES, Source, wanted};
 
-struct Files {
-    folder: Folder,
-    paths: Vec<(PathBuf, Stamp)>,
+/// Arrow's own mark for 16 bytes that are a UUID.
+pub(super) const UUID: (&str, &str) = ("ARROW:extension:name", "arrow.uuid");
+
+pub(crate) struct Files {
+    pub connection: Arc<Connection>,
+    pub scratch: PathBuf,
+}
+
+/// What one transfer reads.
+enum Input {
+    /// With the path or glob that named them.
+    Stored(Arc<dyn Storage>, Vec<Found>, String),
+    Output(File),
+}
+
+/// The files, their format, and what a first look at them has shown.
+struct Surveyed {
+    input: Input,
     codec: Arc<dyn Codec>,
+    /// `None` if there is no file to read.
+    stored: Option<Schema>,
+    format: Format,
+    options: Options,
+    marks: Vec<u128>,
+    withheld: bool,
 }
 
 #[async_trait]
-impl Source for Folder {
-    async fn read(self: Box<Self>, request: &Request) -> Result<Reading> {
-        let transfer = &request.transfer;
-        let (Origin::Files(pattern) | Origin::Table(pattern) | Origin::Query(pattern)) =
-            transfer.origin.clone();
-        let format = Format::choose(transfer.format, &pattern)?;
-        let codec = codec(format, transfer.options.over(&self.connection.options, format)?)?;
-        let (known, min_age) = (Arc::clone(&request.known_files), transfer.min_age);
-        let mut surveyed = produce(move |outlet| {
-            let mut paths = self.matching(&pattern)?;
-            let last = paths.last().cloned();
-            paths.retain(|(_, stamp)| stamp.age() >= min_age);
-            let marks: Vec<u128> = paths.iter().map(|(path, stamp)| stamp.mark(path)).collect();
-            paths.retain(|(path, stamp)| !known.contains(&stamp.mark(path)));
-            // With nothing to read, the columns still have to come from somewhere.
-            let is_idle = paths.is_empty();
-            let mut files =
-                Files { paths: if is_idle { Vec::from_iter(last) } else { paths }, folder: *self, codec };
-            let schema = files.codec.schema(&|visit| files.each(visit), &|| outlet.check())?;
-            files.paths.retain(|_| !is_idle);
-            outlet.send((files, schema, marks))
-        });
-        let (files, stored, marks) =
-            surveyed.try_next().await?.ok_or_else(|| fault!(Internal, "the files were not surveyed"))?;
-
-        let columns = wanted(
-            stored.fields().iter().map(|field| field.name().as_str()),
-            transfer,
-            transfer.filter.as_ref(),
-        )?;
-        let field = |field: &Field| match transfer.types.contains_key(field.name()) {
-            true if format.is_text() => Ok(Field::new(field.name(), DataType::Utf8, true)),
-            _ => plain_field(field),
+impl Source for Files {
+    async fn read(&self, request: &Request) -> Result<Reading> {
+        let output = match &self.connection.place {
+            Place::Program(command, _) => {
+                Some(output_of(command, &self.connection.base, &self.scratch).await?)
+            }
+            _ => None,
         };
-        let schema = Arc::new(Schema::new(
-            columns.iter().map(|index| field(stored.field(*index))).collect::<Result<Vec<_>>>()?,
-        ));
+        let (connection, scratch, asked) =
+            (Arc::clone(&self.connection), self.scratch.clone(), request.clone());
+        let sieves = [request.rejects.sieve(), request.rejects.sieve()];
+        let sieve = sieves[0].clone();
+        let surveyed =
+            compute(move |outlet| survey(&connection, &scratch, output, &asked, sieve, &|| outlet.check()))
+                .await?;
+        let Surveyed { input, codec, stored, format, options, marks, withheld } = surveyed;
+        let reading = |rows| Reading { files: marks, withheld, ..Reading::unfiltered(rows) };
+        let Some(stored) = stored else {
+            return Ok(reading(Rows::of(
+                request.last_columns.clone().unwrap_or_else(|| Arc::new(Schema::empty())),
+                Vec::new(),
+            )));
+        };
+        let transfer = &request.transfer;
+        let (names, file_column) =
+            (names_in_job(&stored, transfer, format), options.text("file_column").map(str::to_owned));
+        let mut columns =
+            wanted(names.iter().chain(&file_column).map(String::as_str), request, transfer.filter.as_ref())?;
+        let file_column = columns.pop_if(|index| *index == names.len()).and(file_column);
+        let field = |index: &usize| {
+            source_field(
+                &stored.field(*index).clone().with_name(&names[*index]),
+                transfer.types.get(&names[*index]),
+                format,
+            )
+        };
+        let read = Arc::new(Schema::new(columns.iter().map(field).collect::<Result<Vec<_>>>()?));
+        let added = file_column.iter().map(|name| Arc::new(Field::new(name, DataType::Utf8, false)));
+        let schema = Arc::new(Schema::new(read.fields().iter().cloned().chain(added).collect::<Vec<_>>()));
         check_distinct(&schema)?;
-
-        let (output, sieves) = (Arc::clone(&schema), [request.rejects.sieve(), request.rejects.sieve()]);
-        let batches = produce(move |outlet| {
-            let mut before = 0;
-            files.each(&mut |file| {
-                let first = before;
-                files.codec.read(file, &stored, &columns, &sieves[0], &mut |batch| {
-                    sieves[1].sift(&batch, before, &mut |part, before| {
-                        outlet.send(typed(part, &output, before - first)?)
-                    })?;
-                    before += batch.num_rows() as u64;
-                    Ok(())
+        if request.columns_only {
+            return Ok(reading(Rows::of(schema, Vec::new())));
+        }
+        let (output, meter, types) = (Arc::clone(&schema), request.meter.clone(), transfer.types.clone());
+        let batches =
+            produce(move |outlet| {
+                let (alive, mut before) = (|| outlet.check(), 0);
+                let reader = Reader { alive: &alive, sieve: sieves[0].clone(), meter, types };
+                input.each(&alive, &mut |file, path| {
+                    let first = before;
+                    codec.read(file, &stored, &columns, &reader, &mut |batch| {
+                        sieves[1].sift(&batch, before, &mut |part, before| {
+                            let mut arrays = typed(part, &read, before - first)?.columns().to_vec();
+                            arrays.extend(file_column.iter().map(|_| {
+                                Arc::new(StringArray::new_repeated(path, part.num_rows())) as ArrayRef
+                            }));
+                            outlet.send(batch_of(&output, arrays, part.num_rows())?)
+                        })?;
+                        before += batch.num_rows() as u64;
+                        Ok(())
+                    })
                 })
-            })
-        });
-        Ok(Reading { files: marks, ..Reading::unfiltered(Rows { schema, key: Vec::new(), batches }) })
+            });
+        Ok(reading(Rows { schema, key: Vec::new(), batches }))
     }
 }
 
-impl Files {
-    fn each(&self, visit: &mut dyn FnMut(File) -> Result<()>) -> Result<()> {
-        for (path, stamp) in &self.paths {
-            let mut outcome = self.folder.file(path).and_then(&mut *visit);
-            // What looked like damage may have been a file that was still being written.
-            if self.folder.stamp(path)? != Some(*stamp) {
-                outcome = Err(fault!(
-                    Conflict,
-                    "the file changed while it was being read; run again when it is complete"
+fn survey(
+    connection: &Arc<Connection>,
+    scratch: &Path,
+    output: Option<File>,
+    request: &Request,
+    sieve: rowferry_types::Sieve,
+    alive: Alive<'_>,
+) -> Result<Surveyed> {
+    let (transfer, mut marks, mut withheld, mut is_own) = (&request.transfer, Vec::new(), false, false);
+    let (input, format) = match (output, &transfer.origin, &connection.place) {
+        (Some(file), _, Place::Program(_, format)) => {
+            let missing = || {
+                fault!(
+                    BadConfig,
+                    "the format of the program's output is not known; set `format` on its connection"
+                )
+            };
+            (Input::Output(file), transfer.format.or(*format).ok_or_else(missing)?)
+        }
+        (_, Origin::Files(pattern), _) => {
+            let storage = open_storage(Arc::clone(connection), None, scratch)?;
+            let (mut files, mut format) = (Vec::new(), transfer.format);
+            if pattern.ends_with('/') {
+                let parts = Parts::open(storage.as_ref(), Path::new(pattern), alive)?;
+                files.extend(parts.files(storage.as_ref())?);
+                is_own = parts.manifest.is_some();
+                format = parts.manifest.and_then(|manifest| Format::from_name(&manifest.format)).or(format);
+                format = format.or_else(|| {
+                    files
+                        .iter()
+                        .map(|file| Format::of_file(file.name()))
+                        .reduce(|a, b| a.filter(|_| a == b))?
+                });
+            } else {
+                files.extend(storage.named(pattern)?);
+            }
+            if files.is_empty() && request.last_columns.is_none() {
+                return Err(fault!(
+                    NotFound,
+                    "there is no such file in the connection's folder; check the name"
                 ));
             }
-            outcome
-                .map_err(|fault| if self.paths.len() > 1 { fault.within(path.display()) } else { fault })?;
+            let (format, sample) = (
+                if files.is_empty() { Format::Csv } else { Format::choose(format, pattern)? },
+                files.last().cloned(),
+            );
+            withheld = files.extract_if(.., |file| file.age() < transfer.min_age).count() > 0;
+            marks.extend(files.iter().map(Found::mark));
+            files.retain(|file| !request.known_files.contains(&file.mark()));
+            if files.is_empty() && request.last_columns.is_none() {
+                // With nothing to read, the columns still have to come from somewhere.
+                let input = Input::Stored(Arc::clone(&storage), Vec::from_iter(sample), pattern.clone());
+                let surveyed = look(
+                    input,
+                    format,
+                    transfer.options.over(&connection.options, format)?,
+                    request,
+                    sieve,
+                    alive,
+                )?;
+                return Ok(Surveyed {
+                    input: Input::Stored(storage, files, pattern.clone()),
+                    marks,
+                    withheld,
+                    ..surveyed
+                });
+            }
+            (Input::Stored(storage, files, pattern.clone()), format)
+        }
+        _ => return Err(fault!(Internal, "the connection does not fit the transfer")),
+    };
+    let options = if input.is_empty() {
+        Options::default()
+    } else {
+        transfer.options.over(&connection.options, format)?
+    };
+    let options = if is_own { options.for_own_files(format) } else { options };
+    Ok(Surveyed { marks, withheld, ..look(input, format, options, request, sieve, alive)? })
+}
+
+fn look(
+    input: Input,
+    format: Format,
+    options: Options,
+    request: &Request,
+    sieve: rowferry_types::Sieve,
+    alive: Alive<'_>,
+) -> Result<Surveyed> {
+    let codec = codec(format, &options)?;
+    let reader = Reader { alive, sieve, meter: request.meter.clone(), types: request.transfer.types.clone() };
+    let stored = (!input.is_empty())
+        .then(|| codec.schema(&|visit| input.each(alive, &mut |file, _| visit(file)), &reader))
+        .transpose()?;
+    stored.iter().try_for_each(check_schema)?;
+    Ok(Surveyed { input, codec, stored, format, options, marks: Vec::new(), withheld: false })
+}
+
+impl Input {
+    fn is_empty(&self) -> bool {
+        matches!(self, Self::Stored(_, files, _) if files.is_empty())
+    }
+
+    /// Calls `visit` with each file and its path.
+    fn each(&self, alive: Alive<'_>, visit: &mut dyn FnMut(File, &str) -> Result<()>) -> Result<()> {
+        let (storage, files, pattern) = match self {
+            Self::Output(file) => return visit(rewound(file)?, ""),
+            Self::Stored(storage, files, pattern) => (storage, files, pattern),
+        };
+        for file in files {
+            let path = file.path.to_string_lossy();
+            let outcome = storage.open(file, alive).and_then(|opened| visit(opened, &path));
+            // What looked like damage may have been a file that was still being written.
+            let outcome = if storage.has_changed(file)? { Err(changed_while_read()) } else { outcome };
+            outcome.map_err(|fault| if path == *pattern { fault } else { fault.within(&path) })?;
         }
         Ok(())
     }
 }
 
+/// A header that differs only in case from a name in the transfer goes by that name.
+fn names_in_job(stored: &Schema, transfer: &Transfer, format: Format) -> Vec<String> {
+    let mut names: Vec<String> = stored.fields().iter().map(|field| field.name().clone()).collect();
+    let cursor = if let Some(Cursor::Column { name, .. }) = &transfer.cursor { Some(name) } else { None };
+    let words = transfer.filter.as_deref().map(sql::column_names).unwrap_or_default();
+    let used = transfer.columns.iter().chain(transfer.types.keys()).chain(cursor).chain(&words);
+    for name in used.filter(|_| format.is_text() && format != Format::Jsonl) {
+        if let Some(place) = place_of(name, names.iter()) {
+            names[place].clone_from(name);
+        }
+    }
+    names
+}
+
+/// A file's column as a transfer reads it. `asked` is its entry in `types`.
+fn source_field(field: &Field, asked: Option<&SqlType>, format: Format) -> Result<Field> {
+    let text = Field::new(field.name(), DataType::Utf8, field.is_nullable());
+    match asked {
+        Some(_) if format.is_text() => Ok(text.with_notation(field.notation().as_ref())),
+        Some(SqlType::Json | SqlType::Text) if holds_union(field.data_type()) => Ok(text.with_nullable(true)),
+        _ if holds_union(field.data_type()) => Err(fault!(
+            Unsupported,
+            "column `{}` holds a union of several types; make it json with `types`, or leave it out with `columns`",
+            field.name()
+        )),
+        None | Some(SqlType::Uuid | SqlType::Text)
+            if field.metadata().get(UUID.0).is_some_and(|name| name == UUID.1) =>
+        {
+            Ok(text.with_meaning(SqlType::Uuid))
+        }
+        _ => plain_field(field),
+    }
+}
+
 /// Reads all of a file as the types of `output`.
-pub(super) fn read_as(codec: &dyn Codec, file: File, output: &SchemaRef, emit: Emit<'_>) -> Result<()> {
-    let again = || file.try_clone().map_err(unreadable);
-    let (stored, mut before) = (codec.schema(&|visit| visit(again()?), &|| Ok(()))?, 0);
-    codec.read(
-        again()?,
-        &stored,
-        &Vec::from_iter(0..output.fields().len()),
-        &Sieve::default(),
-        &mut |batch| {
-            before += batch.num_rows() as u64;
-            emit(typed(&batch, output, before - batch.num_rows() as u64)?)
-        },
-    )
+pub(super) fn read_as(codec: &dyn Codec, file: &File, output: &SchemaRef, emit: Emit<'_>) -> Result<()> {
+    let (reader, mut before) = (Reader::plain(&|| Ok(())), 0);
+    let stored = codec.schema(&|visit| visit(rewound(file)?), &reader)?;
+    codec.read(rewound(file)?, &stored, &Vec::from_iter(0..output.fields().len()), &reader, &mut |batch| {
+        before += batch.num_rows() as u64;
+        emit(typed(&batch, output, before - batch.num_rows() as u64)?)
+    })
 }
 
 fn typed(batch: &RecordBatch, output: &SchemaRef, before: u64) -> Result<RecordBatch> {
-    let typed = |(column, field): (_, &Arc<Field>)| {
-        to_plain(column)
+    let typed = |(column, field): (&ArrayRef, &Arc<Field>)| {
+        let plain = match column.as_fixed_size_binary_opt() {
+            Some(ids) if field.meaning() == Some(SqlType::Uuid) => Ok(Arc::new(
+                ids.iter().map(|id| Some(uuid_text(id?.try_into().ok()?))).collect::<StringArray>(),
+            ) as ArrayRef),
+            _ if holds_union(column.data_type()) => to_json(column).map(|json| Arc::new(json) as ArrayRef),
+            _ => to_plain(column),
+        };
+        plain
             .and_then(|plain| convert(&plain, field.data_type()))
             .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, SET_TYPES))
     };
@@ -132,7 +300,7 @@ pub(super) fn plain_field(field: &Field) -> Result<Field> {
     if holds_union(field.data_type()) {
         return Err(fault!(
             Unsupported,
-            "column `{}` holds a union of several types; leave it out with `columns`",
+            "column `{}` holds a union of several types, which rowferry cannot write; give it one type",
             field.name()
         ));
     }
@@ -142,13 +310,5 @@ pub(super) fn plain_field(field: &Field) -> Result<Field> {
 }
 
 fn holds_union(data_type: &DataType) -> bool {
-    match data_type {
-        DataType::Union(..) => true,
-        DataType::List(item)
-        | DataType::LargeList(item)
-        | DataType::FixedSizeList(item, _)
-        | DataType::Map(item, _) => holds_union(item.data_type()),
-        DataType::Struct(fields) => fields.iter().any(|field| holds_union(field.data_type())),
-        _ => false,
-    }
+    matches!(data_type, DataType::Union(..)) || inner_types(data_type).into_iter().any(holds_union)
 }

@@ -1,34 +1,47 @@
-//! One file as a load's target: written without a name, then renamed into place under a lock.
+//! A file, or a folder of parts, as a load's target: written without a name, then put into place.
 
-use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Seek};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, make_array, new_null_array};
-use arrow::datatypes::{DataType, Field, SchemaRef};
-use cap_tempfile::TempFile;
-use rowferry_job::{Connection, Format, Load, TargetSchema};
-use rowferry_types::{Fault, Limit, Result, Rows, Slot, SqlType, Tags, convert, describe, fault, produce};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use rowferry_job::{Connection, Format, Load, LoadType, TargetSchema, split_compression};
+use rowferry_types::{
+    Limit, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault, produce, random_hex,
+};
 
-use super::folder::{Stamp, failed};
+use super::parts::{Manifest, Part, Parts};
 use super::read::read_as;
-use super::{Codec, Folder, Summary, Version, avro, codec, unreadable, unwritable};
-use crate::Intent;
+use super::storage::{Found, Storage, Unnamed};
+use super::{Alive, Codec, Summary, Version, avro, codec, place_of, unreadable};
+
+/// Of rows in memory.
+const PART_BYTES: usize = 256 << 20;
+
+/// A writable connection with files.
+pub struct FileTargets {
+    pub(crate) connection: Arc<Connection>,
+    pub(crate) storage: Arc<dyn Storage>,
+}
 
 pub struct FileTarget {
-    folder: Folder,
-    path: PathBuf,
+    storage: Arc<dyn Storage>,
+    format: Format,
     codec: Arc<dyn Codec>,
     /// The job's own Avro schema.
     declared: Option<String>,
-    /// Stands in for a folder that a plan must not make.
-    _stand_in: Option<tempfile::TempDir>,
-    /// The file as it was found. Everything decided from it holds only while it is still so.
-    stamp: Option<Stamp>,
+    form: Form,
+    /// The file as it was found, or a folder's last part. Everything decided from it holds only while it is still so.
+    found: Option<Found>,
     /// An error if it is not of its format, which does not stop it from being replaced.
     summary: Result<Summary>,
+}
+
+enum Form {
+    File(PathBuf),
+    /// With the ending of its parts' names.
+    Folder(Parts, String),
 }
 
 /// Gives a column the type in which a new file stores it.
@@ -37,58 +50,122 @@ pub(crate) type Storing = Arc<dyn Fn(&Field) -> Result<Field> + Send + Sync>;
 /// A complete new version of the target. Dropping it, or a crash, leaves nothing behind.
 pub struct Draft<'a> {
     target: &'a FileTarget,
-    file: TempFile<'a>,
+    files: Vec<Box<dyn Unnamed + 'a>>,
+    manifest: Option<Manifest>,
+}
+
+impl FileTargets {
+    /// It blocks. `input` has the columns that are to be loaded.
+    pub fn open(&self, load: &Load, input: &Schema, alive: Alive<'_>) -> Result<FileTarget> {
+        let (name, format, storage) = (load.destination.name(), load.format()?, Arc::clone(&self.storage));
+        let mut options = load.options.over(&self.connection.options, format)?.for_own_files(format);
+        if format.is_text() && !name.ends_with('/') {
+            let by_name = split_compression(name).1.or(load.options.text("compression")).unwrap_or("none");
+            options.0.insert("compression".into(), by_name.into());
+        }
+        if format.is_text() && format != Format::Jsonl && options.text("delimiter").is_none() {
+            options.0.insert("delimiter".into(), if format == Format::Tsv { "\t" } else { "," }.into());
+        }
+        let (form, found) = if name.ends_with('/') {
+            let parts = Parts::open(storage.as_ref(), Path::new(name), alive)?;
+            let compressed = match options.text("compression").filter(|_| format.is_text()) {
+                Some("gzip") => ".gz",
+                Some("zstd") => ".zst",
+                _ => "",
+            };
+            let last = parts.last(storage.as_ref())?;
+            (Form::Folder(parts, format!("{}{compressed}", format.name())), last)
+        } else {
+            storage.find(Path::new(name)).map(|(path, found)| (Form::File(path), found))?
+        };
+        let declared =
+            if let Some(TargetSchema::Avro(json)) = &load.schema { Some(json.clone()) } else { None };
+        let mut target = FileTarget {
+            storage,
+            format,
+            codec: codec(format, &options)?,
+            declared,
+            form,
+            found,
+            summary: Ok(Summary::default()),
+        };
+        target.summary = target.look(load, input, alive)?;
+        Ok(target)
+    }
 }
 
 impl FileTarget {
-    pub(crate) fn open(
-        connection: Arc<Connection>,
-        root: &Path,
-        file: &str,
-        load: &Load,
-        intent: Intent,
-    ) -> Result<Self> {
-        if file.ends_with('/') {
-            return Err(fault!(BadJob, "`file` names a folder; name one file"));
+    fn look(&self, load: &Load, input: &Schema, alive: Alive<'_>) -> Result<Result<Summary>> {
+        let of_file = || match self.found.as_ref().filter(|file| file.size > 0) {
+            Some(file) => self.storage.open(file, alive).map(|file| self.codec.summary(file)),
+            None => Ok(Ok(Summary::default())),
+        };
+        let Form::Folder(parts, _) = &self.form else { return of_file() };
+        let Some(manifest) = &parts.manifest else {
+            return match parts.files(self.storage.as_ref())?.first() {
+                Some(file) => Err(fault!(
+                    Refused,
+                    "the folder has files that rowferry did not write, such as {}; move them, or name a new folder",
+                    file.name()
+                )),
+                None => Ok(Ok(Summary::default())),
+            };
+        };
+        let is_same_format = manifest.format == self.format.name();
+        if !is_same_format && load.load_type != LoadType::Replace {
+            return Err(fault!(
+                Refused,
+                "the folder's parts are {} files; set `format` to that, or use `replace`",
+                manifest.format
+            ));
         }
-        let format = Format::choose(load.format, file)?;
-        let mut options = load.options.over(&connection.options, format)?;
-        // No lines are written above the header, so skipping any would hide rows that are there.
-        options.0.remove("skip_rows");
-        let codec = codec(format, options)?;
-        let stand_in = (intent == Intent::Look && !root.exists())
-            .then(tempfile::tempdir)
-            .transpose()
-            .map_err(unwritable)?;
-        let root = stand_in.as_ref().map_or(root, tempfile::TempDir::path);
-        std::fs::create_dir_all(root)
-            .map_err(|error| Fault::io(format_args!("create {}", root.display()), &error))?;
-        let folder = Folder::open(connection, root)?;
-        let path = folder.resolve(Path::new(file))?;
-        let stamp = folder.stamp(&path)?;
-        let is_empty =
-            stamp.is_none() || folder.root.metadata(&path).is_ok_and(|metadata| metadata.len() == 0);
-        let summary = if is_empty { Ok(Summary::default()) } else { codec.summary(folder.file(&path)?) };
-        let declared =
-            if let Some(TargetSchema::Avro(json)) = &load.schema { Some(json.clone()) } else { None };
-        Ok(Self { folder, path, codec, declared, _stand_in: stand_in, stamp, summary })
+        let mut schema = if self.format.is_text() || !is_same_format { None } else { of_file()??.schema };
+        if schema.is_none() {
+            let column = |name: &String| match place_of(name, input.fields().iter().map(|field| field.name()))
+            {
+                Some(place) => self.stored(&input.field(place).clone().with_name(name)),
+                None => Ok(Field::new(name, DataType::Utf8, true)),
+            };
+            schema =
+                Some(Arc::new(Schema::new(manifest.columns.iter().map(column).collect::<Result<Vec<_>>>()?)));
+        }
+        Ok(Ok(Summary {
+            rows: manifest.parts.iter().map(|part| part.rows).sum(),
+            ledger: Some(manifest.ledger.get().into()),
+            schema,
+        }))
     }
 
     pub fn exists(&self) -> bool {
-        self.stamp.is_some()
+        self.found.is_some() || self.ledger().is_some()
     }
 
+    pub fn is_folder(&self) -> bool {
+        matches!(self.form, Form::Folder(..))
+    }
+
+    /// It blocks.
     pub fn remove(&self) -> Result<()> {
-        if self.exists() { self.folder.root.remove_file(&self.path).map_err(unwritable) } else { Ok(()) }
+        match &self.form {
+            Form::File(path) => self.storage.remove(path),
+            Form::Folder(parts, _) => parts.remove(self.storage.as_ref()),
+        }
     }
 
-    /// The rows of a file that has a [schema](Self::schema).
+    /// The rows of a single file that has a [schema](Self::schema).
     pub fn present_rows(&self) -> Result<Rows> {
-        let schema = self.schema().cloned().ok_or_else(|| fault!(Internal, "the file has no columns"))?;
-        let (codec, file, output) =
-            (Arc::clone(&self.codec), self.folder.file(&self.path)?, Arc::clone(&schema));
-        let batches =
-            produce(move |outlet| read_as(codec.as_ref(), file, &output, &mut |batch| outlet.send(batch)));
+        let (schema, found) = self
+            .schema()
+            .cloned()
+            .zip(self.found.clone())
+            .ok_or_else(|| fault!(Internal, "the file has no columns"))?;
+        let (codec, storage, output) =
+            (Arc::clone(&self.codec), Arc::clone(&self.storage), Arc::clone(&schema));
+        let batches = produce(move |outlet| {
+            read_as(codec.as_ref(), &storage.open(&found, &|| outlet.check())?, &output, &mut |batch| {
+                outlet.send(batch)
+            })
+        });
         Ok(Rows { schema, key: Vec::new(), batches })
     }
 
@@ -96,7 +173,8 @@ impl FileTarget {
     pub fn slot(column: &Field) -> Slot {
         let (name, data_type) = (column.name().clone(), column.data_type().clone());
         let mut limits = avro::layout::limits(column);
-        limits.extend((column.meaning() == Some(SqlType::Uuid) && limits.is_empty()).then_some(Limit::Uuid));
+        limits.extend(column.meaning().and_then(Limit::of_meaning).filter(|limit| !limits.contains(limit)));
+        let is_text = column.sql_type() == Some(SqlType::Text);
         Slot {
             name,
             type_name: describe(&data_type),
@@ -104,6 +182,7 @@ impl FileTarget {
             nullable: column.is_nullable(),
             limits,
             takes_rare: false,
+            is_text,
         }
     }
 
@@ -132,20 +211,23 @@ impl FileTarget {
 
     pub(crate) fn storing(&self) -> Storing {
         let codec = Arc::clone(&self.codec);
-        Arc::new(move |field| Ok(field.clone().with_data_type(codec.stored_type(field)?)))
+        Arc::new(move |field| {
+            let stored = field.clone().with_data_type(codec.stored_type(field)?).with_notation(None);
+            Ok(stored.with_meaning(field.sql_type().unwrap_or(SqlType::Json)))
+        })
     }
 
-    /// The rows that the file has now.
+    /// The rows that the target has now.
     pub fn rows(&self) -> Result<u64> {
         self.summary.as_ref().map(|summary| summary.rows).map_err(Clone::clone)
     }
 
-    /// What the last load left in the file's metadata.
+    /// What the last load left in the file's metadata, or in the folder's manifest.
     pub fn ledger(&self) -> Option<&str> {
         self.summary.as_ref().ok()?.ledger.as_deref()
     }
 
-    /// The columns of an existing file that can take more rows.
+    /// The columns of an existing target that can take more rows.
     pub fn schema(&self) -> Option<&SchemaRef> {
         self.summary.as_ref().ok()?.schema.as_ref()
     }
@@ -155,49 +237,78 @@ impl FileTarget {
         self.storing()(field)
     }
 
-    /// Writes `batches`, after the file's present rows if it `appends`. With `keeps_columns`, `schema`
-    /// starts with the file's own.
+    /// Writes `batches`, after the target's present rows if it `appends`. With `keeps_columns`, `schema`
+    /// starts with the target's own.
     pub fn draft(
         &self,
-        appends: bool,
-        keeps_columns: bool,
+        (appends, keeps_columns): (bool, bool),
         schema: &SchemaRef,
         ledger: &dyn Fn() -> Result<String>,
-        mut batches: impl Iterator<Item = Result<RecordBatch>>,
+        alive: Alive<'_>,
+        batches: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<Draft<'_>> {
-        let file = TempFile::new(&self.folder.root).map_err(unwritable)?;
-        let earlier = keeps_columns.then(|| self.folder.file(&self.path)).transpose()?;
-        self.codec.write(
-            handle(&file)?,
-            Version {
+        let write = |appends, ledger: &dyn Fn() -> Result<String>, batches: super::Batches<'_>| {
+            let earlier = self.found.as_ref().filter(|_| keeps_columns && !self.format.is_text());
+            let (earlier, file) =
+                (earlier.map(|file| self.storage.open(file, alive)).transpose()?, self.storage.draft()?);
+            let version = Version {
                 earlier,
                 appends,
                 schema,
                 declared: self.declared.as_deref(),
                 ledger,
-                batches: &mut batches,
-            },
-        )?;
-        if let Ok(old) = self.folder.root.metadata(&self.path) {
-            file.as_file().set_permissions(old.permissions()).map_err(unwritable)?;
+                batches: &mut &mut *batches,
+            };
+            self.codec.write(file.handle()?, version).map(|()| file)
+        };
+        let mut batches =
+            batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)).peekable();
+        let Form::Folder(folder, ending) = &self.form else {
+            return Ok(Draft {
+                target: self,
+                files: vec![write(appends, ledger, &mut batches)?],
+                manifest: None,
+            });
+        };
+        let mut parts = folder
+            .manifest
+            .as_ref()
+            .filter(|_| appends)
+            .map(|manifest| manifest.parts.clone())
+            .unwrap_or_default();
+        let (mut files, attempt) = (Vec::new(), random_hex::<8>());
+        // Even without rows there is a part, which has the columns.
+        while batches.peek().is_some() || parts.is_empty() {
+            let (mut rows, mut bytes) = (0, 0);
+            let mut some = std::iter::from_fn(|| {
+                let batch = batches.next_if(|_| bytes < PART_BYTES)?;
+                batch.iter().for_each(|batch| {
+                    (rows, bytes) = (rows + batch.num_rows() as u64, bytes + batch_bytes(batch))
+                });
+                Some(batch)
+            });
+            let file = write(false, &|| Ok("[]".into()), &mut some)?;
+            let bytes = file.handle()?.metadata().map_err(unreadable)?.len();
+            parts.push(Part { file: folder.name(&attempt, files.len(), ending), rows, bytes });
+            files.push(file);
         }
-        file.as_file().sync_all().map_err(unwritable)?;
-        Ok(Draft { target: self, file })
+        let columns = schema.fields().iter().map(|field| field.name().clone()).collect();
+        Ok(Draft {
+            target: self,
+            files,
+            manifest: Some(Parts::next(self.format.name(), columns, parts, ledger()?)?),
+        })
     }
 }
 
-fn handle(file: &TempFile<'_>) -> Result<File> {
-    file.as_file().try_clone().map(cap_std::fs::File::into_std).map_err(unwritable)
-}
-
 impl Draft<'_> {
-    /// Whether the target already holds exactly these bytes.
-    pub fn is_in_place(&self) -> Result<bool> {
-        let (mut new, mut old) = (
-            BufReader::new(handle(&self.file)?),
-            BufReader::new(self.target.folder.file(&self.target.path)?),
-        );
-        new.rewind().map_err(unreadable)?;
+    /// Whether the target is a file that already holds exactly these bytes.
+    pub fn is_in_place(&self, alive: Alive<'_>) -> Result<bool> {
+        let (Some(found), [file], None) = (&self.target.found, &self.files[..], &self.manifest) else {
+            return Ok(false);
+        };
+        let (mut new, mut old) =
+            (BufReader::new(file.handle()?), BufReader::new(self.target.storage.open(found, alive)?));
         loop {
             let (ours, theirs) = (new.fill_buf().map_err(unreadable)?, old.fill_buf().map_err(unreadable)?);
             let shared = ours.len().min(theirs.len());
@@ -209,28 +320,16 @@ impl Draft<'_> {
         }
     }
 
-    /// Asks for `leave` under the lock, so that no attempt that had leave before can still rename.
-    /// `alive` fails once nobody waits for the commit.
-    pub fn commit(self, alive: impl Fn() -> Result<()>, leave: impl FnOnce() -> Result<()>) -> Result<()> {
-        let FileTarget { folder, path, stamp, .. } = self.target;
-        let parent = Path::new(".").join(path.parent().unwrap_or(Path::new("")));
-        folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
-        // The lock is the folder's, because the rename replaces the file that a lock would be on.
-        let lock = folder.file(&parent)?;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::WouldBlock) => {
-                    alive().map(|()| std::thread::sleep(Duration::from_millis(10)))?
-                }
-                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
+    /// Asks for `leave` at the last moment, when no attempt that had leave before can still commit as well.
+    pub fn commit(mut self, alive: Alive<'_>, leave: Alive<'_>) -> Result<()> {
+        match (&self.target.form, &self.manifest) {
+            (Form::Folder(parts, _), Some(manifest)) => {
+                parts.commit(self.target.storage.as_ref(), manifest, self.files, alive, leave)
             }
+            (Form::File(path), _) if let Some(file) = self.files.pop() => {
+                file.publish(path, self.target.found.as_ref(), alive, leave)
+            }
+            _ => Err(fault!(Internal, "the draft does not fit its target")),
         }
-        if folder.stamp(path)? != *stamp {
-            return Err(fault!(Conflict, "another writer changed the file during the load; run it again"));
-        }
-        leave()?;
-        self.file.replace(path).map_err(unwritable)?;
-        lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
     }
 }

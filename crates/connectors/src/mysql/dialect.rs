@@ -54,6 +54,14 @@ impl Dialect for Mysql {
         "VARCHAR(190) COLLATE utf8mb4_bin"
     }
 
+    fn text_type(&self) -> &'static str {
+        "LONGTEXT"
+    }
+
+    fn drop_temporary(&self, name: &str) -> String {
+        format!("DROP TEMPORARY TABLE {name}")
+    }
+
     fn unless_present(&self, column: &str) -> String {
         format!("ON DUPLICATE KEY UPDATE {column} = {column}")
     }
@@ -112,6 +120,7 @@ impl Dialect for Mysql {
             nullable: column.nullable,
             limits,
             takes_rare,
+            is_text: declared.is_text(),
         })
     }
 

@@ -10,15 +10,18 @@ use async_trait::async_trait;
 use futures::{TryStreamExt, stream};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Row, Value};
-use rowferry_job::{Origin, Transfer};
+use rowferry_job::{Listed, Origin, TableName, Transfer, choose_tables};
 use rowferry_types::{
     BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, show, suggest,
 };
+
+use tokio::sync::OwnedMutexGuard;
 
 use super::error::failed;
 use super::narrowing::{implied, without_zone};
 use super::session::{Located, parts};
 use super::{Session, backquote, decode};
+use crate::snapshot::{Lane, Snapshot};
 use crate::source::{Reading, Request, Source, wanted};
 
 /// The driver's rows take much more memory than their values do.
@@ -39,17 +42,17 @@ struct Relation {
 }
 
 #[async_trait]
-impl Source for Session {
+impl Lane for Session {
     /// Leaves `where` to the caller.
-    async fn read(mut self: Box<Self>, request: &Request) -> Result<Reading> {
+    async fn read(mut lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
         let transfer = &request.transfer;
-        self.server.query_drop(BEGIN).await.map_err(failed)?;
         let relation = match &transfer.origin {
-            Origin::Table(table) => self.table(table).await?,
-            Origin::Query(query) | Origin::Files(query) => self.query(query).await?,
+            Origin::Table(table) => lane.table(table).await?,
+            Origin::Query(query) => lane.query(query).await?,
+            _ => return Err(fault!(Internal, "the request names no one table")),
         };
         let whole = format!("SELECT {} FROM {}", relation.list, relation.sql);
-        let columns = self.server.prep(whole).await.map_err(failed)?.columns().to_vec();
+        let columns = lane.server.prep(whole).await.map_err(failed)?.columns().to_vec();
         let names: Vec<String> = columns.iter().map(|column| column.name_str().into_owned()).collect();
         let field = |index: usize| {
             let sql_type = decode::sql_type(&columns[index]);
@@ -59,17 +62,23 @@ impl Source for Session {
                 .with_meaning(sql_type)
                 .with_declared(Engine::Mysql, declared)
         };
-        let wanted = wanted(names.iter().map(String::as_str), transfer, transfer.filter.as_ref())?;
+        let wanted = wanted(names.iter().map(String::as_str), request, transfer.filter.as_ref())?;
         let fields: Vec<Field> = wanted.into_iter().map(field).collect();
         let select = select(&relation.sql, &fields, request);
         let schema = Arc::new(Schema::new(fields));
         check_distinct(&schema)?;
 
+        if request.columns_only {
+            return Ok(Reading::unfiltered(spelled(
+                Rows { key: relation.key, ..Rows::of(schema, Vec::new()) },
+                transfer,
+            )));
+        }
         let (output, places) = (Arc::clone(&schema), Vec::from_iter(0..schema.fields().len()));
         let batches = produce(move |outlet| {
-            self.guard.is_busy = true;
+            lane.guard.is_busy = true;
             {
-                let started = stream::once(self.server.exec_stream::<Row, _, _>(select, ()));
+                let started = stream::once(lane.server.exec_stream::<Row, _, _>(select, ()));
                 let mut rows = pin!(started.try_flatten().map_err(failed));
                 let (mut waiting, mut bytes, mut before) = (Vec::new(), 0, 0);
                 loop {
@@ -86,7 +95,7 @@ impl Source for Session {
                     }
                 }
             }
-            self.guard.is_busy = false;
+            lane.guard.is_busy = false;
             Ok(())
         });
         let expected =
@@ -112,7 +121,7 @@ fn select(from: &str, fields: &[Field], request: &Request) -> String {
         let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
         conditions.extend(without_zone(Some(bound)).map(|bound| format!("({name} >= {bound}{or_null})")));
     }
-    conditions.push(if request.columns_only { "FALSE" } else { "TRUE" }.into());
+    conditions.push("TRUE".into());
     let list: Vec<_> = fields.iter().map(|field| backquote(field.name())).collect();
     format!("SELECT {} FROM {from} WHERE {}", list.join(", "), conditions.join(" AND "))
 }
@@ -143,6 +152,26 @@ fn spelled(rows: Rows, transfer: &Transfer) -> Rows {
 }
 
 impl Session {
+    /// MySQL cannot share a snapshot between sessions without stopping its writers.
+    pub(crate) async fn snapshot(mut self, origin: &Origin) -> Result<Arc<dyn Source>> {
+        const ALL: &str = "SELECT table_schema, table_name, table_schema = database() FROM information_schema.tables
+            WHERE table_type IN ('BASE TABLE', 'VIEW', 'SYSTEM VERSIONED')
+            AND (table_schema = database() OR table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema'))";
+        self.server.query_drop(BEGIN).await.map_err(failed)?;
+        let Origin::Tables(patterns) = origin else { return Ok(Snapshot::of([self], Vec::new())) };
+        let listed = |(schema, name, in_default_schema)| Listed {
+            name: TableName { schema: Some(schema), name },
+            in_default_schema,
+            is_partition: false,
+        };
+        let tables = choose_tables(
+            patterns,
+            self.rows(ALL, &[]).await?.into_iter().map(listed).collect(),
+            &self.connection,
+        )?;
+        Ok(Snapshot::of([self], tables))
+    }
+
     async fn table(&mut self, table: &str) -> Result<Relation> {
         const KEY: &str = "SELECT column_name FROM information_schema.statistics
             WHERE table_schema = ? AND table_name = ? AND index_name = 'PRIMARY' ORDER BY seq_in_index";

@@ -53,6 +53,15 @@ impl Session {
         }
     }
 
+    async fn related(&mut self, query: &str, table: &TableName) -> Result<Vec<TableName>> {
+        Ok(self
+            .rows(query, &parts(table))
+            .await?
+            .into_iter()
+            .map(|(schema, name)| TableName { schema, name })
+            .collect())
+    }
+
     /// The first of these collations that the server has.
     async fn collation(&mut self, wanted: Option<&str>) -> Result<String> {
         const HAS: &str = "SELECT 1 FROM information_schema.collations WHERE collation_name = ?";
@@ -144,11 +153,16 @@ impl Database for Session {
         Ok(self.rows(NOTE, &parts(table)).await?.pop())
     }
 
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<String>> {
-        const CASCADES: &str = "SELECT DISTINCT table_name FROM information_schema.referential_constraints
-            WHERE unique_constraint_schema = ? AND referenced_table_name = ? AND delete_rule NOT IN ('RESTRICT', 'NO ACTION')
-                AND NOT (constraint_schema = unique_constraint_schema AND table_name = referenced_table_name) ORDER BY 1";
-        self.rows(CASCADES, &parts(table)).await
+    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        const CASCADES: &str = "SELECT DISTINCT constraint_schema, table_name FROM information_schema.referential_constraints
+            WHERE unique_constraint_schema = ? AND referenced_table_name = ? AND delete_rule NOT IN ('RESTRICT', 'NO ACTION') ORDER BY 1, 2";
+        self.related(CASCADES, table).await
+    }
+
+    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        const PARENTS: &str = "SELECT DISTINCT unique_constraint_schema, referenced_table_name FROM information_schema.referential_constraints
+            WHERE constraint_schema = ? AND table_name = ?";
+        self.related(PARENTS, table).await
     }
 
     /// A trigger here can only raise an error.

@@ -33,7 +33,7 @@ fn may_round(column: &TargetColumn, input: &Field) -> bool {
         is_nested && declared.is_some_and(|declared| declared.ends_with("[]") || declared.ends_with("range"));
     LOSSY.contains(&element)
         && (is_nested || matches!(element, "interval" | "timetz"))
-        && declared != Some(&column.type_name)
+        && !Postgres.is_declared_alike(column, input)
         && (column.modifier >= 0 || is_other_nested_type && element != "numeric")
 }
 
@@ -54,6 +54,10 @@ impl Dialect for Postgres {
         format!("${number}")
     }
 
+    fn tells_case_apart(&self) -> bool {
+        true
+    }
+
     fn check_names(&self, table: &TableName, columns: &[&str]) -> Result<()> {
         let unusable = |name: &&str| name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0');
         match columns.iter().copied().chain([table.name.as_str()]).find(unusable) {
@@ -66,7 +70,7 @@ impl Dialect for Postgres {
     }
 
     fn is_declared_alike(&self, column: &TargetColumn, input: &Field) -> bool {
-        input.declared(Engine::Postgres) == Some(&column.type_name)
+        input.declared(Engine::Postgres) == Some(column.underlying.as_ref().unwrap_or(&column.type_name))
     }
 
     fn constant(&self, text: &str, column: &TargetColumn) -> Result<String> {
@@ -123,7 +127,7 @@ impl Dialect for Postgres {
                 limits.extend(usize::try_from(modifier - MODIFIER_OFFSET).map(Limit::Chars))
             }
             "name" => limits.push(Limit::Bytes(LONGEST_NAME)),
-            "char" => limits.push(Limit::Bytes(1)),
+            "char" if !self.is_declared_alike(column, input) => limits.push(Limit::Bytes(1)),
             "uuid" => limits.push(Limit::Uuid),
             "money" => limits.push(Limit::Digits(19, 2)),
             "time" | "timestamp" | "timestamptz" => {
@@ -146,8 +150,10 @@ impl Dialect for Postgres {
             _ => {}
         }
         if data_type == DataType::Utf8 {
+            limits.extend((base == "numeric").then_some(Limit::Numeric));
             limits.push(Limit::NoNul);
         }
+        let is_text = data_type == DataType::Utf8 && !matches!(base, "numeric" | "money");
         Ok(Slot {
             name: column.name.clone(),
             type_name: column.type_name.clone(),
@@ -155,6 +161,7 @@ impl Dialect for Postgres {
             nullable: column.nullable,
             limits,
             takes_rare: input.declared(Engine::Postgres).is_some(),
+            is_text,
         })
     }
 }

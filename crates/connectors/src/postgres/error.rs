@@ -88,6 +88,10 @@ fn from_server(error: &DbError, place: &str) -> Fault {
             fault!(Unreachable, "PostgreSQL says: {message}; check the server")
         }
         ("40", _) | (_, "55P03") => fault!(Conflict, "{message}; try again when the other session is done"),
+        (_, "53200") if message.contains("shared memory") => fault!(
+            LimitExceeded,
+            "the step needs more locks than PostgreSQL has; raise `max_locks_per_transaction`, or split its tables"
+        ),
         (_, "57014") => fault!(Timeout, "{message}; raise `statement_timeout` for the connection's user"),
         // What a function raises is free text, and often quotes the row.
         ("P0", _) => fault!(

@@ -8,12 +8,14 @@ mod error;
 mod numeric;
 mod read;
 mod session;
+mod snapshot;
 mod types;
 mod verifier;
 mod write;
 
 use rowferry_types::rare::MICROS_A_DAY;
 pub(crate) use session::Session;
+pub(crate) use snapshot::open;
 
 /// The start of a binary COPY stream: signature, flags, and the length of an empty extension.
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";

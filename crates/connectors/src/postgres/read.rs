@@ -1,20 +1,23 @@
 //! A table or a query, out of one read-only snapshot.
 
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use async_trait::async_trait;
-use futures::{TryStreamExt, stream};
+use futures::TryStreamExt;
 use rowferry_job::{Origin, Transfer};
 use rowferry_types::{Engine, Result, Rows, SqlType, Tags, fault, produce, quote, suggest};
+use tokio::sync::OwnedMutexGuard;
 use tokio_postgres::Column;
 
 use super::decode::Decoder;
 use super::error::failed;
 use super::session::Located;
 use super::{Session, condition, types};
-use crate::source::{Reading, Request, Source, wanted};
+use crate::snapshot::Lane;
+use crate::source::{Reading, Request, wanted};
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -22,26 +25,29 @@ struct Relation {
     sql: String,
     key: Vec<String>,
     not_null: Vec<String>,
+    /// By the names of their columns.
+    domains: HashMap<String, String>,
     expected: u64,
 }
 
 #[async_trait]
-impl Source for Session {
-    async fn read(self: Box<Self>, request: &Request) -> Result<Reading> {
+impl Lane for Session {
+    async fn read(lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
         let transfer = &request.transfer;
-        self.start_transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
         let relation = match &transfer.origin {
-            Origin::Table(table) => self.table(self.find(&table.parse()?).await?).await?,
-            Origin::Query(query) | Origin::Files(query) => self.query(query).await?,
+            Origin::Table(table) => lane.table(lane.find(&table.parse()?).await?).await?,
+            Origin::Query(query) => lane.query(query).await?,
+            _ => return Err(fault!(Internal, "the request names no one table")),
         };
         let statement =
-            self.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(failed)?;
-        let (columns, declared) = (statement.columns(), self.type_names(statement.columns()).await?);
+            lane.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(failed)?;
+        let (columns, declared) = (statement.columns(), lane.type_names(statement.columns()).await?);
         let names: Vec<&str> = columns.iter().map(Column::name).collect();
 
         let (mut fields, mut selected) = (Vec::new(), Vec::new());
-        for index in wanted(names.iter().copied(), transfer, None)? {
+        for index in wanted(names.iter().copied(), request, None)? {
             let (field, expression) = describe(&columns[index], &declared[index], transfer);
+            let field = field.with_domain(relation.domains.get(names[index]).map(String::as_str));
             fields.push(field.with_nullable(!relation.not_null.iter().any(|name| name == names[index])));
             selected.push(expression);
         }
@@ -55,14 +61,21 @@ impl Source for Session {
             condition = format!("{condition} AND ({name} >= {bound}{or_null})");
         }
         if request.columns_only {
-            condition += " AND false";
+            lane.client
+                .prepare(&format!("SELECT FROM {} WHERE {condition}", relation.sql))
+                .await
+                .map_err(failed)?;
+            return Ok(Reading {
+                filtered: true,
+                ..Reading::unfiltered(Rows { key: relation.key, ..Rows::of(schema, Vec::new()) })
+            });
         }
         let copy = format!(
             "COPY (SELECT {} FROM {} WHERE {condition}) TO STDOUT (FORMAT binary)",
             selected.join(", "),
             relation.sql
         );
-        let messages = self.client.copy_out(&copy).await.map_err(failed)?.map_err(failed);
+        let messages = lane.client.copy_out(&copy).await.map_err(failed)?.map_err(failed);
 
         let mut decoder = Decoder::new(Arc::clone(&schema));
         let batches = produce(move |outlet| {
@@ -70,10 +83,7 @@ impl Source for Session {
             while let Some(message) = outlet.pull(&mut messages).transpose()? {
                 decoder.push(&message)?.map_or(Ok(()), |batch| outlet.send(batch))?;
             }
-            decoder.finish()?;
-            // The rows are complete, so a failure to end the snapshot politely changes nothing.
-            outlet.pull(&mut pin!(stream::once(self.client.batch_execute("ROLLBACK")).map_err(failed)));
-            Ok(())
+            decoder.finish().map(|()| drop(lane))
         });
         let expected =
             if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
@@ -112,6 +122,9 @@ impl Session {
             WHERE c.conrelid = $1 AND c.contype = 'p' ORDER BY k.place";
         const NOT_NULL: &str =
             "SELECT attname::text FROM pg_catalog.pg_attribute WHERE attrelid = $1 AND attnotnull";
+        const DOMAINS: &str =
+            "SELECT attname::text, pg_catalog.format_type(atttypid, NULL) FROM pg_catalog.pg_attribute
+            JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd' WHERE attrelid = $1";
         const ESTIMATE: &str = "SELECT reltuples::bigint::text FROM pg_catalog.pg_class WHERE oid = $1";
         const NEIGHBOURS: &str =
             "SELECT table_name::text FROM information_schema.tables WHERE table_schema = $1::text ORDER BY 1";
@@ -122,9 +135,16 @@ impl Session {
             return Err(fault!(NotFound, "there is no table `{name}`; {}", suggest(&name.name, others)));
         };
         Ok(Relation {
-            sql: name.quoted(),
+            sql: format!("{}{}", if self.family.contains(&oid) { "ONLY " } else { "" }, name.quoted()),
             key: self.texts(KEY, &[&oid]).await?,
             not_null: self.texts(NOT_NULL, &[&oid]).await?,
+            domains: self
+                .rows(DOMAINS, &[&oid])
+                .await?
+                .iter()
+                .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
+                .collect::<Result<_, _>>()
+                .map_err(failed)?,
             expected: self
                 .texts(ESTIMATE, &[&oid])
                 .await?

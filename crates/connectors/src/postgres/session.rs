@@ -29,6 +29,8 @@ const SETTINGS: &str = "SELECT pg_catalog.set_config(name, wanted, true) FROM pg
 pub(crate) struct Session {
     pub(super) connection: Arc<Connection>,
     pub(super) client: Client,
+    /// The tables that are read without their heirs, since those are read too.
+    pub(super) family: Vec<u32>,
     _open: oneshot::Sender<()>,
 }
 
@@ -83,7 +85,7 @@ impl Session {
         if let Some(sql) = access_code {
             client.batch_execute(sql.expose_secret()).await.map_err(failed).map_err(crate::in_access_code)?;
         }
-        Ok(Self { connection, client, _open: open })
+        Ok(Self { connection, client, family: Vec::new(), _open: open })
     }
 
     /// `start` opens the transaction. Settings last only for it, which also suits a pooler.

@@ -35,18 +35,41 @@ const COLUMNS: &str = "WITH RECURSIVE layer AS (
         CASE WHEN t.typtype = 'e' THEN 'enum' WHEN t.typnamespace = 'pg_catalog'::regnamespace THEN t.typname::text ELSE '' END,
         modifier,
         EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE conrelid = $1 AND contype = 'p' AND a.attnum = ANY (conkey)),
-        (SELECT oid::regcollation::text FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic)
+        (SELECT oid::regcollation::text FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
+        CASE WHEN t.oid <> a.atttypid THEN pg_catalog.format_type(t.oid, modifier) END
     FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype <> 'd'
     JOIN pg_catalog.pg_attribute a ON a.attrelid = $1 AND a.attnum = layer.attnum ORDER BY a.attnum";
 
 /// A delete from a parent also empties its partitions, which are its own, and its heirs, which are not.
 const CASCADES: &str = "WITH RECURSIVE family AS (
         SELECT $1::text::regclass::oid AS member UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = member)
-    SELECT DISTINCT conrelid::regclass::text FROM pg_catalog.pg_constraint
+    , changed AS (SELECT conrelid AS oid FROM pg_catalog.pg_constraint
     WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
         AND confrelid IN (SELECT member FROM family) AND conrelid NOT IN (SELECT member FROM family)
-    UNION SELECT member::regclass::text FROM family JOIN pg_catalog.pg_class c ON c.oid = member
-    WHERE NOT c.relispartition AND member <> $1::text::regclass::oid ORDER BY 1";
+    UNION SELECT member FROM family JOIN pg_catalog.pg_class c ON c.oid = member
+    WHERE NOT c.relispartition AND member <> $1::text::regclass::oid) SELECT oid FROM changed";
+
+/// Partitions may have foreign keys of their own.
+const PARENTS: &str = "SELECT confrelid AS oid FROM pg_catalog.pg_constraint WHERE contype = 'f'
+    AND (conrelid = pg_catalog.to_regclass($1) OR conrelid IN (SELECT relid FROM pg_catalog.pg_partition_tree(pg_catalog.to_regclass($1))))";
+
+impl Session {
+    /// The tables that a query about `table` selects by their `oid`. A partition stands for its whole table.
+    async fn related(&self, query: &str, table: &TableName) -> Result<Vec<TableName>> {
+        let names = format!(
+            "SELECT DISTINCT nspname::text, relname::text FROM ({query}) AS found
+            JOIN pg_catalog.pg_class c ON c.oid = coalesce(pg_catalog.pg_partition_root(found.oid), found.oid)
+            JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace ORDER BY 1, 2"
+        );
+        let name = |row: &Row| Ok(TableName { schema: row.try_get(0)?, name: row.try_get(1)? });
+        self.rows(&names, &[&table.quoted()])
+            .await?
+            .iter()
+            .map(name)
+            .collect::<Result<_, _>>()
+            .map_err(failed)
+    }
+}
 
 fn bound<'a>(parameters: &'a [&'a str]) -> Vec<&'a (dyn ToSql + Sync)> {
     parameters.iter().map(|parameter| parameter as _).collect()
@@ -63,6 +86,7 @@ fn target_column(row: &Row) -> Result<TargetColumn, tokio_postgres::Error> {
         modifier: row.try_get(6)?,
         in_primary_key: row.try_get(7)?,
         collation: row.try_get(8)?,
+        underlying: row.try_get(9)?,
         stored: None,
     })
 }
@@ -109,8 +133,12 @@ impl Database for Session {
             .map_err(failed)
     }
 
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<String>> {
-        self.texts(CASCADES, &[&table.quoted()]).await
+    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        self.related(CASCADES, table).await
+    }
+
+    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        self.related(PARENTS, table).await
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
@@ -142,6 +170,13 @@ impl Database for Session {
                 (_, "pg_catalog") => found.type_().name().into(),
                 _ => String::new(),
             };
+        }
+        const DOMAIN: &str = "SELECT pg_catalog.format_type(oid, NULL) FROM pg_catalog.pg_type
+            WHERE oid = pg_catalog.to_regtype($1) AND pg_catalog.format_type(typbasetype, typtypmod) = $2 AND NOT typnotnull";
+        if let Some(domain) = field.domain()
+            && let Some(domain) = self.texts(DOMAIN, &[&domain, &column.type_name]).await?.pop()
+        {
+            column.underlying = Some(std::mem::replace(&mut column.type_name, domain));
         }
         Ok(column)
     }

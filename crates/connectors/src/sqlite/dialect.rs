@@ -139,6 +139,9 @@ impl Dialect for Sqlite {
             nullable: column.nullable,
             limits,
             takes_rare: false,
+            is_text: declared.meaning.is_none()
+                && declared.affinity != Affinity::Integer
+                && declared.affinity != Affinity::Real,
         })
     }
 }

@@ -22,11 +22,21 @@ pub(crate) use write::Writer;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Ends the statement in progress when the step that runs it is dropped.
-struct Interrupter(InterruptHandle);
+struct Interrupter(Option<InterruptHandle>);
+
+impl Interrupter {
+    fn of(database: &rusqlite::Connection) -> Self {
+        Self(Some(database.get_interrupt_handle()))
+    }
+
+    fn disarm(mut self) {
+        self.0 = None;
+    }
+}
 
 impl Drop for Interrupter {
     fn drop(&mut self) {
-        self.0.interrupt();
+        self.0.iter().for_each(InterruptHandle::interrupt);
     }
 }
 

@@ -1,7 +1,7 @@
 //! A table or a query, out of one read transaction.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use arrow::array::{
     ArrayBuilder, ArrayRef, BinaryBuilder, Float64Builder, Int64Builder, RecordBatch, StringBuilder,
@@ -9,7 +9,7 @@ use arrow::array::{
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use futures::StreamExt;
-use rowferry_job::{Connection, Origin};
+use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
 use rowferry_types::{
     BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, Sieve, batch_of, blocking, check_distinct,
     describe, fault, produce, quote, record_of, suggest,
@@ -18,9 +18,11 @@ use rusqlite::OpenFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::types::ValueRef;
 use secrecy::SecretString;
+use tokio::sync::OwnedMutexGuard;
 
 use super::survey::{self, Column};
 use super::{Interrupter, failed, find, open, texts};
+use crate::snapshot::{Lane, Snapshot};
 use crate::source::{Reading, Request, SET_TYPES, Source, converted, wanted};
 
 pub(crate) struct Reader {
@@ -35,13 +37,13 @@ struct Plan {
 }
 
 #[async_trait]
-impl Source for Reader {
+impl Lane for Reader {
     /// Leaves `where` to the caller: SQLite's own would compare dates as text and decimals as floats.
-    async fn read(mut self: Box<Self>, request: &Request) -> Result<Reading> {
-        let (interrupter, sieve) =
-            (Interrupter(self.database.get_interrupt_handle()), request.rejects.sieve());
+    async fn read(mut lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
+        let (interrupter, sieve) = (Interrupter::of(&lane.database), request.rejects.sieve());
         let (request, rejects) = (request.clone(), request.rejects.clone());
-        let (plan, reader) = blocking(move || Ok((self.plan(&request)?, self))).await?;
+        let (columns_only, (plan, reader)) =
+            (request.columns_only, blocking(move || Ok((lane.plan(&request)?, lane))).await?);
         let schema =
             Arc::new(Schema::new(plan.columns.iter().map(|column| column.field.clone()).collect::<Vec<_>>()));
         check_distinct(&schema)?;
@@ -50,8 +52,19 @@ impl Source for Reader {
         });
         let (key, stored) = (plan.key.clone(), Arc::new(Schema::new(stored.collect::<Vec<_>>())));
         let output = Arc::clone(&stored);
-        let batches = produce(move |outlet| reader.scan(&plan, &output, &sieve, outlet));
-        let batches = batches.inspect(move |_| _ = &interrupter).boxed();
+        // Once the scan has ended, an interrupt would hit the next table's.
+        let armed = Arc::new(Mutex::new(Some(interrupter)));
+        let (owner, disarm) = (Arc::downgrade(&armed), |armed: Arc<Mutex<Option<Interrupter>>>| {
+            armed.lock().ok()?.take().map(Interrupter::disarm)
+        });
+        if columns_only {
+            disarm(armed);
+            return Ok(Reading::unfiltered(Rows { key, ..Rows::of(schema, Vec::new()) }));
+        }
+        let batches = produce(move |outlet| {
+            reader.scan(&plan, &output, &sieve, outlet).map(|()| _ = owner.upgrade().and_then(disarm))
+        });
+        let batches = batches.inspect(move |_| _ = &armed).boxed();
         Ok(Reading::unfiltered(converted(Rows { schema: stored, key, batches }, schema, rejects.sieve())))
     }
 }
@@ -61,16 +74,32 @@ impl Reader {
         connection: Arc<Connection>,
         path: PathBuf,
         access_code: Option<SecretString>,
-    ) -> Result<Self> {
+        origin: Origin,
+    ) -> Result<Arc<dyn Source>> {
+        const ALL: &str = "SELECT name FROM pragma_table_list WHERE schema = 'main' AND type <> 'shadow' AND name NOT GLOB 'sqlite_*'";
         blocking(move || {
-            Ok(Self { connection, database: open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, access_code)? })
+            let database = open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, access_code)?;
+            database.execute_batch("BEGIN").map_err(failed)?;
+            let listed = |name| Listed {
+                name: TableName { schema: None, name },
+                in_default_schema: true,
+                is_partition: false,
+            };
+            let tables = match origin {
+                Origin::Tables(patterns) => choose_tables(
+                    &patterns,
+                    texts(&database, ALL, [])?.into_iter().map(listed).collect(),
+                    &connection,
+                )?,
+                _ => Vec::new(),
+            };
+            Ok(Snapshot::of([Self { connection, database }], tables))
         })
         .await
     }
 
     fn plan(&mut self, request: &Request) -> Result<Plan> {
         let transfer = &request.transfer;
-        self.database.execute_batch("BEGIN").map_err(failed)?;
         let (sql, key, not_null) = match &transfer.origin {
             Origin::Table(table) => {
                 let name = self.table(table)?;
@@ -86,7 +115,10 @@ impl Reader {
                 )?;
                 (format!("SELECT * FROM {}", quote(&name)), key, not_null)
             }
-            Origin::Query(query) | Origin::Files(query) => {
+            Origin::Files(_) | Origin::Tables(_) | Origin::Output => {
+                return Err(fault!(Internal, "the request names no one table"));
+            }
+            Origin::Query(query) => {
                 let only_reads = |context: AuthContext<'_>| match context.action {
                     AuthAction::Select
                     | AuthAction::Read { .. }
@@ -109,7 +141,7 @@ impl Reader {
             return Err(not_a_select());
         }
         let names: Vec<&str> = statement.column_names().collect();
-        let wanted = wanted(names.into_iter(), transfer, transfer.filter.as_ref())?;
+        let wanted = wanted(names.into_iter(), request, transfer.filter.as_ref())?;
         let mut columns = survey::columns(&mut statement, &wanted, |name| transfer.types.get(name).copied())?;
         for column in &mut columns {
             column.field.set_nullable(!not_null.contains(column.field.name()));

@@ -170,7 +170,11 @@ impl Database for Scratch {
         Ok(None)
     }
 
-    async fn cascades(&mut self, _: &TableName) -> Result<Vec<String>> {
+    async fn cascades(&mut self, _: &TableName) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    async fn parents(&mut self, _: &TableName) -> Result<Vec<TableName>> {
         Ok(Vec::new())
     }
 

@@ -57,13 +57,23 @@ impl Writer {
     }
 
     fn over(database: rusqlite::Connection) -> Self {
-        let interrupter = Interrupter(database.get_interrupt_handle());
+        let interrupter = Interrupter::of(&database);
         Self {
             connection: None,
             _interrupter: interrupter,
             database: Arc::new(Mutex::new(database)),
             _turn: None,
         }
+    }
+
+    async fn related(&self, query: &'static str, table: &TableName) -> Result<Vec<TableName>> {
+        let name = table.name.clone();
+        Ok(self
+            .with(move |database| texts(database, query, [name]))
+            .await?
+            .into_iter()
+            .map(|name| TableName { schema: None, name })
+            .collect())
     }
 
     /// For a thread that may block.
@@ -161,13 +171,17 @@ impl Database for Writer {
         Ok(Some(columns).filter(|columns| !columns.is_empty()))
     }
 
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<String>> {
+    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
         const CASCADES: &str =
             "SELECT DISTINCT t.name FROM sqlite_schema t, pragma_foreign_key_list(t.name) k
             WHERE t.type = 'table' AND t.name <> ?1 AND k.\"table\" = ?1 COLLATE NOCASE
                 AND k.on_delete IN ('CASCADE', 'SET NULL', 'SET DEFAULT') ORDER BY 1";
-        let name = table.name.clone();
-        self.with(move |database| texts(database, CASCADES, [name])).await
+        self.related(CASCADES, table).await
+    }
+
+    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        const PARENTS: &str = "SELECT DISTINCT t.name FROM pragma_foreign_key_list(?1) k JOIN sqlite_schema t ON t.name = k.\"table\" COLLATE NOCASE";
+        self.related(PARENTS, table).await
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {

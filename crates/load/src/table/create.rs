@@ -58,7 +58,7 @@ pub(crate) async fn table(
             key.iter().flat_map(|part| columns.iter().find(|column| column.name == *part)).collect();
         session.run(&session.dialect.index_current(table, &key, &load.scd.is_current)).await?;
     }
-    session.forecast.iter_mut().for_each(|forecast| forecast.creates = true);
+    session.created.push(table.clone());
     Ok(columns)
 }
 

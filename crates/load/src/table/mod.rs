@@ -2,20 +2,24 @@
 //! not even a new table or column.
 
 pub(crate) mod create;
+mod family;
 mod keyed;
 mod plain;
 mod scd;
 mod stage;
 
 use arrow::datatypes::Schema;
+pub(crate) use family::load;
 use rowferry_connectors::{Checks, TargetColumn};
 use rowferry_job::{Drift, Load, LoadType, TableName};
 use rowferry_types::{Result, Rows, fault, find_column};
 
-use crate::ledger::{self, TableLedger};
 use crate::linking::Links;
 use crate::session::Session;
-use crate::{Attempt, Entry, Filling, PlannedColumn, Receipt, Terms, check_count, linking, transient_exists};
+use crate::{
+    Entry, Filling, Input, PlannedColumn, PlannedTable, Receipt, Terms, check_count, linking,
+    transient_exists,
+};
 
 /// A table that exists and has the columns that the load needs.
 pub(crate) struct Target<'a, 'b> {
@@ -32,52 +36,20 @@ pub(crate) struct Target<'a, 'b> {
 /// A target column with the position of its input column.
 type Link = (TargetColumn, usize);
 
-pub(crate) async fn load(session: &mut Session<'_>, name: &TableName, attempt: Attempt) -> Result<Receipt> {
-    if name.name.to_ascii_lowercase().starts_with("_rowferry_") {
-        return Err(fault!(
-            Denied,
-            "names that start with `_rowferry_` are rowferry's own; load another table"
-        ));
-    }
-    let Attempt { terms, input, leave } = attempt;
-    let checks = if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit };
-    // A transient table starts anew, so a second attempt cannot add to the first.
-    let ledger = (!terms.load.transient)
-        .then(|| TableLedger { table: name.sibling(ledger::TABLE), entry: &terms.entry });
-    if let Some(ledger) = &ledger {
-        ledger.create(session).await?;
-    }
-    let (schema, key) = (input.schema.clone(), input.key.clone());
-    let mut columns = None;
-    if !session.dialect.defines_in_transactions() {
-        columns = Some(define(session, name, &terms, &schema, &key).await?);
-    }
-    session.begin(checks).await?;
-    if let Some(ledger) = &ledger
-        && let Some(receipt) = ledger.lock(session).await?
-    {
-        return Ok(receipt);
-    }
-    let columns = match columns {
-        Some(columns) => columns,
-        None => define(session, name, &terms, &schema, &key).await?,
-    };
-    let receipt = Target::new(session, name, &terms, columns, &schema).await?.write(input).await?;
-    if let Some(ledger) = &ledger {
-        ledger.advance(session, receipt).await?;
-    }
-    leave.await?;
-    session.commit().await?;
-    Ok(receipt)
+/// What a load has found in a table, and removed from it, before it writes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cleared {
+    had_rows: bool,
+    deleted: u64,
 }
 
-/// Makes the table or adds to it as need be, and returns its columns.
+/// Makes the table or adds to it as need be, and returns its columns. It `is_known` unless it has just
+/// joined the load's tables.
 async fn define(
     session: &mut Session<'_>,
     name: &TableName,
-    terms: &Terms,
-    input: &Schema,
-    input_key: &[String],
+    Input { terms, schema: input, key: input_key, .. }: &Input,
+    is_known: bool,
 ) -> Result<Vec<TargetColumn>> {
     let load = &terms.load;
     // Plain inserts may overlap. Anything that looks at the table first must not.
@@ -95,7 +67,9 @@ async fn define(
     let columns = match columns {
         Some(columns) => columns,
         None => {
-            terms.entry.check_may_be_new()?;
+            if is_known {
+                terms.entry.check_may_be_new()?;
+            }
             let note = load.transient.then(|| terms.entry.transient_note());
             create::table(session, name, load, input, input_key, note.as_deref()).await?
         }
@@ -148,22 +122,36 @@ impl<'a, 'b> Target<'a, 'b> {
         Ok(target)
     }
 
-    pub(crate) async fn write(&mut self, input: Rows) -> Result<Receipt> {
-        let minds_rows = self.terms.erases() || self.load.require_empty;
+    /// `family` are all the tables that the load empties.
+    pub(crate) async fn clear(&mut self, family: &[TableName]) -> Result<Cleared> {
         let any_row = format!("SELECT 1 FROM {} LIMIT 1", self.name.quoted());
-        let had_rows = minds_rows && self.session.first_row(&any_row, &[]).await?.is_some();
-        let objection = |terms: &Terms| if had_rows { terms.objection() } else { Ok(()) };
-        objection(self.terms)?;
+        let had_rows = self.terms.minds_rows() && self.session.first_row(&any_row, &[]).await?.is_some();
+        if had_rows {
+            self.terms.objection()?;
+        }
+        Ok(Cleared {
+            had_rows,
+            deleted: if self.terms.replaces() { plain::empty(self, family).await? } else { 0 },
+        })
+    }
+
+    pub(crate) async fn write(&mut self, input: Rows, cleared: Cleared) -> Result<Receipt> {
         let schema = input.schema.clone();
         let receipt = match self.load.load_type.is_keyed() {
             true => keyed::apply(self, input).await?,
             false => plain::apply(self, input).await?,
         };
-        objection(self.terms)?;
+        if cleared.had_rows {
+            self.terms.objection()?;
+        }
         if self.session.rehearses() {
             self.describe(&schema)?;
         }
-        Ok(Receipt { rejected: self.terms.rejects.count(), ..receipt })
+        Ok(Receipt {
+            rejected: self.terms.rejects.count(),
+            deleted: receipt.deleted + cleared.deleted,
+            ..receipt
+        })
     }
 
     fn describe(&mut self, input: &Schema) -> Result<()> {
@@ -184,8 +172,9 @@ impl<'a, 'b> Target<'a, 'b> {
             Ok(PlannedColumn { name: column.name.clone(), type_name: column.type_name.clone(), filling })
         };
         let columns = self.columns.iter().map(describe).collect::<Result<_>>()?;
+        let (name, creates) = (self.load.destination.name().into(), self.session.created.contains(self.name));
         if let Some(forecast) = &mut self.session.forecast {
-            forecast.columns = columns;
+            forecast.tables.push(PlannedTable { name, creates, columns });
         }
         Ok(())
     }

@@ -9,10 +9,9 @@ use super::{Target, columns_of};
 use crate::{Receipt, check_count};
 
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
-    let deleted = if target.terms.replaces() { empty(target).await? } else { 0 };
     let rows = target.fit(&target.links, input)?;
     let inserted = append(target, target.name, columns_of(&target.links), rows).await?;
-    Ok(Receipt { inserted, deleted, ..Receipt::default() })
+    Ok(Receipt { inserted, ..Receipt::default() })
 }
 
 /// Adds all of the input's rows that are not rejected to `table`, and returns their number.
@@ -30,9 +29,13 @@ pub(super) async fn append(
 }
 
 /// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-async fn empty(target: &mut Target<'_, '_>) -> Result<u64> {
-    let is_new = target.session.forecast.as_ref().is_some_and(|forecast| forecast.creates);
-    let dependants = if is_new { Vec::new() } else { target.session.database.cascades(target.name).await? };
+pub(super) async fn empty(target: &mut Target<'_, '_>, family: &[TableName]) -> Result<u64> {
+    if target.session.created.contains(target.name) {
+        return Ok(0);
+    }
+    let dependants = target.session.database.cascades(target.name).await?;
+    let dependants: Vec<_> =
+        dependants.iter().filter(|table| !family.contains(table)).map(ToString::to_string).collect();
     if !dependants.is_empty() {
         return Err(fault!(
             Refused,

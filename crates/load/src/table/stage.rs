@@ -8,7 +8,8 @@ use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::{TargetColumn, Temporary};
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::{
-    Fault, Result, Rows, Sieve, SqlType, Tags, convert, describe, fault, find_column, quote, quote_list,
+    Fault, Result, Rows, Sieve, SqlType, Tags, convert_column, describe, fault, find_column, quote,
+    quote_list,
 };
 
 use super::{Link, Target, columns_of, list, plain};
@@ -108,13 +109,8 @@ impl Stage {
         }
         target
             .session
-            .run(&dialect.create_temporary(
-                STAGE,
-                Temporary::Columns(&definitions),
-                &stage.columns(&stage.key),
-            ))
+            .create_temporary(STAGE, Temporary::Columns(&definitions), &stage.columns(&stage.key))
             .await?;
-
         let copies = own.into_iter().map(|(_, field, source)| (field, source)).collect();
         let rows = target.fit(&links, extended(input, copies, target.terms.rejects.sieve()));
         let named = [(EFFECTIVE, &load.scd.effective), (LATEST, &load.latest_by)];
@@ -248,14 +244,17 @@ fn extended(input: Rows, more: Vec<(Field, Option<usize>)>, sieve: Sieve) -> Row
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
     input.sift_batches(schema, sieve, move |batch, before| {
         let added = more.iter().map(|(field, source)| match source {
-            Some(index) => convert(batch.column(*index), field.data_type()).map_err(|misfit| {
-                misfit.at(
-                    batch.schema_ref().field(*index).name(),
-                    &describe(field.data_type()),
-                    before,
-                    "correct the value",
-                )
-            }),
+            Some(index) => {
+                convert_column(batch.column(*index), batch.schema_ref().field(*index), field.data_type())
+                    .map_err(|misfit| {
+                        misfit.at(
+                            batch.schema_ref().field(*index).name(),
+                            &describe(field.data_type()),
+                            before,
+                            "correct the value",
+                        )
+                    })
+            }
             None => Ok(Arc::new(Int64Array::from_iter_values(
                 (before.cast_signed() + 1..).take(batch.num_rows()),
             )) as ArrayRef),

@@ -1,5 +1,6 @@
 //! A folder, two databases and as many rowferry processes as a test needs.
 
+mod bucket;
 mod mysql;
 mod postgres;
 mod proxy;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub(crate) use bucket::{Bucket, server as bucket_server};
 pub(crate) use mysql::{Mysql, server as mysql_server};
 pub(crate) use postgres::{Database, server};
 pub(crate) use proxy::{Proxy, Trap};
@@ -42,6 +44,11 @@ pub(crate) fn binary() -> PathBuf {
 
 pub(crate) fn python() -> Command {
     Command::new(std::env::var("ROWFERRY_PYTHON").expect("run the tests with scripts/test"))
+}
+
+/// A file of the public data sets.
+pub(crate) fn corpus(path: &str) -> PathBuf {
+    PathBuf::from(std::env::var("ROWFERRY_CORPUS").unwrap()).join(path)
 }
 
 /// An Avro or Parquet file as fastavro or pyarrow reads it: `columns` and `rows`.
@@ -149,6 +156,14 @@ impl Lab {
             .collect();
         names.sort();
         names
+    }
+
+    /// Runs a Python program in the lab's folder, and gives its output.
+    #[track_caller]
+    pub(crate) fn python(&self, program: &str) -> String {
+        let output = python().args(["-c", program]).current_dir(self.path("")).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
     }
 
     pub(crate) fn sqlite(&self, name: &str) -> rusqlite::Connection {

@@ -13,6 +13,8 @@ pub(crate) enum Trap {
     AfterBytes(usize),
     /// Lets a load's COMMIT reach PostgreSQL, and keeps its answer.
     AfterCommit,
+    /// Answers every HTTP request that holds this text with an error.
+    Refusing(&'static str),
 }
 
 pub(crate) struct Proxy {
@@ -57,12 +59,16 @@ fn relay(client: TcpStream, server: TcpStream, trap: Trap, state: Arc<State>) {
     let committing = Arc::new(AtomicBool::new(false));
     let (has_committed, shared) = (Arc::clone(&committing), Arc::clone(&state));
     pump(&server, &client, Arc::clone(&state), move |_| has_committed.load(SeqCst));
-    let (mut sent, mut loaded) = (0, false);
+    let (mut sent, mut loaded, mut answers) = (0, false, client.try_clone().unwrap());
     pump(&client, &server, state, move |bytes| {
         let holds = |text: &[u8]| bytes.windows(text.len()).any(|window| window == text);
         sent += bytes.len();
         match trap {
             Trap::AfterBytes(limit) => sent > limit && !shared.sprung.swap(true, SeqCst),
+            Trap::Refusing(text) => {
+                let refusal = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+                holds(text.as_bytes()) && answers.write_all(refusal).is_ok()
+            }
             Trap::AfterCommit => {
                 loaded |= holds(b"FROM STDIN");
                 committing

@@ -24,6 +24,16 @@ impl Server {
     /// `server.key` and `authority.crt`, and writes to `log`. The shell then waits for the end of its input,
     /// which comes when the test binary ends in any way.
     pub(super) fn start(script: &str, stop_signal: &str, is_ready: impl Fn(u16) -> bool) -> Self {
+        Self::start_as(Some(NOBODY), script, stop_signal, is_ready)
+    }
+
+    /// `user` stands in for root.
+    pub(super) fn start_as(
+        user: Option<u32>,
+        script: &str,
+        stop_signal: &str,
+        is_ready: impl Fn(u16) -> bool,
+    ) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
@@ -34,7 +44,7 @@ impl Server {
 
         let (folder, port, mut shell) =
             (tempfile::tempdir().unwrap().keep(), free_port(), Command::new("sh"));
-        let owner = (folder.metadata().unwrap().uid() == 0).then_some(NOBODY);
+        let owner = user.filter(|_| folder.metadata().unwrap().uid() == 0);
         chown(&folder, owner, None).unwrap();
         for (name, content) in [
             ("password", PASSWORD.into()),

@@ -13,6 +13,7 @@ use arrow_avro::writer::format::AvroFormat;
 use rowferry_types::Result;
 
 use super::damaged;
+use crate::files::limits::{LARGEST_RECORD, too_large};
 use crate::files::{LEDGER_KEY, unreadable};
 
 /// Carries the sync marker to [`Blocks`], which the library builds without arguments.
@@ -103,26 +104,66 @@ pub(super) fn first_block(mut file: &File) -> Result<u64> {
     Ok(read_header_info(BufReader::new(file)).map_err(damaged)?.header_len())
 }
 
-/// Walks from block to block, which also proves that the last one is whole.
-pub(super) fn count_rows(file: &File) -> Result<u64> {
-    let start = first_block(file)?;
+/// The rows, and about how many bytes they take. It walks from block to block, which also proves that the last
+/// one is whole, and that none unpacks to more than the limit: the library would take any size into memory.
+pub(super) fn measure(mut file: &File) -> Result<(u64, u64)> {
+    file.rewind().map_err(unreadable)?;
+    let header = read_header_info(BufReader::new(file)).map_err(damaged)?;
+    let (codec, limit) = (header.compression().map_err(damaged)?, LARGEST_RECORD as u64);
     let walk = || {
-        let (mut input, mut rows) = (BufReader::new(file), 0u64);
-        let (mut sync, mut marker) = ([0; 16], [0; 16]);
-        input.seek(io::SeekFrom::Start(start - 16))?;
-        input.read_exact(&mut sync)?;
+        let (mut input, mut rows, mut bytes, mut marker) = (BufReader::new(file), 0u64, 0u64, [0; 16]);
+        let mut growth = None;
+        input.seek(io::SeekFrom::Start(header.header_len()))?;
         while !input.fill_buf()?.is_empty() {
             rows = rows.saturating_add(read_count(&mut input)?.unsigned_abs());
-            let size = read_count(&mut input)?;
-            input.seek_relative(size)?;
+            let mut block = read_count(&mut input).map(|size| input.by_ref().take(size.unsigned_abs()))?;
+            let size = block.limit();
+            let unpacked = match growth {
+                // Neither of these shrinks anything to less than a thousandth.
+                Some(growth)
+                    if matches!(codec, Some(CompressionCodec::Deflate | CompressionCodec::Snappy))
+                        && size < limit >> 11 =>
+                {
+                    size * growth
+                }
+                _ => unpacked_size(&mut block, codec, limit)?,
+            };
+            if unpacked.max(size) > limit {
+                return Ok(None);
+            }
+            growth = growth.or(Some(unpacked.div_ceil(size.max(1))));
+            bytes += unpacked;
+            let rest = block.limit().cast_signed();
+            input.seek_relative(rest)?;
             input.read_exact(&mut marker)?;
-            if marker != sync {
+            if marker != header.sync() {
                 return Err(io::ErrorKind::InvalidData.into());
             }
         }
-        Ok::<_, io::Error>(rows)
+        Ok::<_, io::Error>(Some((rows, bytes)))
     };
-    walk().map_err(|_| damaged("a block is cut short or damaged"))
+    let measured = walk().map_err(|_| damaged("a block is cut short or damaged"))?;
+    measured.ok_or_else(|| {
+        too_large("a block of records, once it is unpacked,", "write the file with smaller blocks")
+    })
+}
+
+/// Stops soon after `limit`.
+fn unpacked_size(
+    block: &mut io::Take<impl BufRead>,
+    codec: Option<CompressionCodec>,
+    limit: u64,
+) -> io::Result<u64> {
+    let unpacked: Box<dyn Read + '_> = match codec {
+        None => return Ok(block.limit()),
+        // It starts with its size, seven bits at a time.
+        Some(CompressionCodec::Snappy) => return read_varint(block),
+        Some(CompressionCodec::Deflate) => Box::new(flate2::bufread::DeflateDecoder::new(block)),
+        Some(CompressionCodec::ZStandard) => Box::new(zstd::Decoder::with_buffer(block)?),
+        Some(CompressionCodec::Bzip2) => Box::new(bzip2::bufread::BzDecoder::new(block)),
+        Some(CompressionCodec::Xz) => Box::new(liblzma::bufread::XzDecoder::new(block)),
+    };
+    io::copy(&mut unpacked.take(limit + 1), &mut io::sink())
 }
 
 /// Avro's integers are zigzag varints: a count is doubled, and written seven bits at a time.
@@ -136,13 +177,18 @@ fn write_count(count: usize, out: &mut impl Write) -> io::Result<()> {
 }
 
 fn read_count(input: &mut impl Read) -> io::Result<i64> {
-    let mut doubled = 0i64;
+    let doubled = read_varint(input)?;
+    if doubled & 1 == 0 { Ok((doubled >> 1).cast_signed()) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+fn read_varint(input: &mut impl Read) -> io::Result<u64> {
+    let mut number = 0;
     for shift in (0..63).step_by(7) {
         let mut byte = [0];
         input.read_exact(&mut byte)?;
-        doubled |= i64::from(byte[0] & 0x7f) << shift;
-        if byte[0] < 0x80 && doubled & 1 == 0 {
-            return Ok(doubled >> 1);
+        number |= u64::from(byte[0] & 0x7f) << shift;
+        if byte[0] < 0x80 {
+            return Ok(number);
         }
     }
     Err(io::ErrorKind::InvalidData.into())

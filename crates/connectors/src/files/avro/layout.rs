@@ -7,11 +7,14 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::util::display::FormatOptions;
 use arrow_avro::reader::ReaderBuilder;
-use rowferry_types::{Code, Engine, Limit, OrFault, Result, SqlType, Tags, fault, plain_type, show};
+use rowferry_types::{
+    Code, Engine, Limit, OrFault, Result, SqlType, Tags, fault, plain_type, show, uuid_text,
+};
 use serde_json::Value;
 
 use super::container::Header;
 use super::schema::ORIGINAL_NAME;
+use crate::files::read::UUID;
 
 const STRICT: CastOptions<'static> = CastOptions { safe: false, format_options: FormatOptions::new() };
 
@@ -41,6 +44,15 @@ pub(super) fn described(layout: &Schema, json: &[u8]) -> Schema {
         let name = entry[ORIGINAL_NAME].as_str().unwrap_or(field.name());
         let column = match is_uuid_text(declared) {
             true => Field::new(name, DataType::Utf8, field.is_nullable()).with_meaning(SqlType::Uuid),
+            false
+                if declared["logicalType"] == "uuid"
+                    && *field.data_type() == DataType::FixedSizeBinary(16) =>
+            {
+                Field::new(name, field.data_type().clone(), field.is_nullable()).with_metadata([UUID])
+            }
+            false if declared["sqlType"] == "JSON" => {
+                Field::new(name, field.data_type().clone(), field.is_nullable()).with_meaning(SqlType::Json)
+            }
             false => Field::new(name, field.data_type().clone(), field.is_nullable()),
         };
         let column = match field.metadata().get(arrow_avro::schema::AVRO_ENUM_SYMBOLS_METADATA_KEY) {
@@ -143,13 +155,9 @@ pub(super) fn lay_out(values: &ArrayRef, column: &Field, layout: &DataType) -> R
 
 /// The library reads the text of a UUID as its bytes.
 pub(super) fn as_read(values: &ArrayRef, column: &Field) -> ArrayRef {
-    let spell = |bytes: &[u8]| {
-        let hex = hex::encode(bytes);
-        [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
-    };
     match values.as_fixed_size_binary_opt() {
         Some(ids) if ids.value_length() == 16 && column.data_type() == &DataType::Utf8 => {
-            Arc::new(ids.iter().map(|id| id.map(spell)).collect::<StringArray>())
+            Arc::new(ids.iter().map(|id| Some(uuid_text(id?.try_into().ok()?))).collect::<StringArray>())
         }
         _ => Arc::clone(values),
     }

@@ -11,21 +11,23 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow_avro::compression::CompressionCodec;
-use arrow_avro::reader::{Reader, ReaderBuilder};
+use arrow_avro::reader::ReaderBuilder;
 use arrow_avro::schema::SCHEMA_METADATA_KEY;
 use arrow_avro::writer::WriterBuilder;
 use container::{Blocks, Header};
 pub use layout::avro_columns;
 use rowferry_job::Options;
-use rowferry_types::{Code, Fault, OrFault, Result, Sieve, batch_of, fault};
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Code, Fault, OrFault, Result, batch_of, fault};
 
 use super::{
-    Codec, EachFile, Emit, LEDGER_KEY, Summary, Version, read::plain_field, shared_schema, unreadable,
-    unwritable,
+    Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, read::plain_field, shared_schema,
+    unreadable, unwritable,
 };
 
 /// More than the digits that a count of rejects can add.
 const LEDGER_GROWTH: usize = 32;
+
+type Container = arrow_avro::reader::Reader<BufReader<File>>;
 
 pub(super) struct Avro {
     compression: Option<CompressionCodec>,
@@ -48,25 +50,39 @@ impl Avro {
     }
 }
 
-fn reader(mut file: File) -> Result<Reader<BufReader<File>>> {
+fn reader(file: File) -> Result<Container> {
+    batched(file, 1)
+}
+
+fn batched(mut file: File, rows: usize) -> Result<Container> {
     file.rewind().map_err(unreadable)?;
-    ReaderBuilder::new().build(BufReader::new(file)).map_err(damaged)
+    ReaderBuilder::new().with_batch_size(rows).build(BufReader::new(file)).map_err(damaged)
 }
 
 /// The file's columns under their original names.
-fn schema_of(reader: &Reader<BufReader<File>>) -> Schema {
+fn schema_of(reader: &Container) -> Schema {
     layout::described(&reader.schema(), reader.avro_header().get(SCHEMA_METADATA_KEY).unwrap_or_default())
 }
 
 impl Codec for Avro {
-    fn schema(&self, files: EachFile<'_>, _: &dyn Fn() -> Result<()>) -> Result<Schema> {
+    fn schema(&self, files: EachFile<'_>, _: &Reader<'_>) -> Result<Schema> {
         shared_schema(files, |file| Ok(schema_of(&reader(file)?)))
     }
 
-    fn read(&self, file: File, schema: &Schema, columns: &[usize], _: &Sieve, emit: Emit<'_>) -> Result<()> {
+    fn read(
+        &self,
+        file: File,
+        schema: &Schema,
+        columns: &[usize],
+        _: &Reader<'_>,
+        emit: Emit<'_>,
+    ) -> Result<()> {
         // The library takes a file that ends inside a block as complete.
-        container::count_rows(&file)?;
-        for batch in reader(file)? {
+        let (rows, bytes) = container::measure(&file)?;
+        let batch_rows = usize::try_from(rows.saturating_mul(BATCH_BYTES as u64) / bytes.max(1))
+            .unwrap_or(usize::MAX)
+            .clamp(1, BATCH_ROWS);
+        for batch in batched(file, batch_rows)? {
             let batch = batch.map_err(damaged)?;
             let column = |index: &usize| {
                 (schema.field(*index).name(), layout::as_read(batch.column(*index), schema.field(*index)))
@@ -77,7 +93,7 @@ impl Codec for Avro {
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
-        let rows = container::count_rows(&file)?;
+        let (rows, _) = container::measure(&file)?;
         let reader = reader(file)?;
         let ledger =
             reader.avro_header().get(LEDGER_KEY).map(|ledger| String::from_utf8_lossy(ledger).into_owned());

@@ -43,7 +43,8 @@ pub(super) fn extended(json: &str, columns: &Schema) -> Result<String> {
 /// `path` makes the names of the types inside distinct.
 fn entries(fields: &Fields, path: &str) -> Result<Vec<Value>> {
     let entry = |(index, (field, name)): (usize, (&FieldRef, String))| {
-        let mut entry = json!({ "name": name, "type": nullable_type(field, &format!("{path}_{index}"))? });
+        let kind = nullable_type(field, &format!("{path}_{index}"));
+        let mut entry = json!({ "name": name, "type": kind.map_err(|fault| fault.within(format_args!("`{}`", field.name())))? });
         if field.is_nullable() {
             entry["default"] = Value::Null;
         }
@@ -70,6 +71,10 @@ fn avro_type(field: &Field, path: &str) -> Result<Value> {
             json!({ "type": "enum", "name": path, "symbols": declared["symbols"] })
         }
         DataType::Utf8 if field.meaning() == Some(SqlType::Uuid) => logical("string", "uuid"),
+        // As BigQuery marks it.
+        DataType::Utf8 if field.meaning() == Some(SqlType::Json) => {
+            json!({ "type": "string", "sqlType": "JSON" })
+        }
         DataType::Time64(_) if is_coarse => logical("int", "time-millis"),
         DataType::Null => "null".into(),
         DataType::FixedSizeBinary(size) => json!({ "type": "fixed", "name": path, "size": size }),
@@ -92,6 +97,7 @@ fn avro_type(field: &Field, path: &str) -> Result<Value> {
             "int".into()
         }
         DataType::Int64 | DataType::UInt32 => "long".into(),
+        DataType::UInt64 => json!({ "type": "bytes", "logicalType": "decimal", "precision": 20, "scale": 0 }),
         DataType::Float32 => "float".into(),
         DataType::Float64 => "double".into(),
         DataType::Utf8 => "string".into(),
@@ -114,12 +120,16 @@ fn avro_type(field: &Field, path: &str) -> Result<Value> {
             );
             logical("long", &format!("{local}timestamp-{unit}"))
         }
-        _ => {
+        DataType::Map(..) => {
             return Err(fault!(
                 Unsupported,
-                "Avro has no type for `{}` ({}); send it as JSON with `types`",
-                field.name(),
-                field.data_type()
+                "Avro's maps take only text keys; send the column as json with `types`"
+            ));
+        }
+        other => {
+            return Err(fault!(
+                Unsupported,
+                "Avro has no type for {other}; send the column as json with `types`"
             ));
         }
     })

@@ -2,65 +2,84 @@
 //! libraries lose; they also read a file that ends inside a quote as complete. Hence a parser of our own.
 
 mod parser;
-mod read;
+mod sniff;
 mod write;
 
 use std::fs::File;
 
 use arrow::datatypes::{DataType, Field, Schema};
+use parser::{Marks, Parser};
 use rowferry_job::Options;
-use rowferry_types::{Result, Sieve, fault};
+use rowferry_types::{Meter, Result, fault};
 
-use super::{Codec, EachFile, Emit, Summary, Version};
+use super::grid::{self, Gridded, Layout, Records};
+use super::text::Text;
+use super::{Codec, EachFile, Emit, Reader, Summary, Version};
 
 pub(super) struct Csv {
-    delimiter: u8,
+    marks: Marks,
     /// Whether the job or the connection chose the delimiter.
     delimiter_is_stated: bool,
-    quote: u8,
-    /// Inside quotes, makes the next quote or escape an ordinary character.
-    escape: u8,
-    header: bool,
-    skip_rows: u64,
-    /// Unquoted, this is NULL as the empty field is.
-    null: String,
+    layout: Layout,
+    text: Text,
 }
 
 impl Csv {
     pub(super) fn new(options: &Options, delimiter: u8) -> Result<Self> {
-        let quote = options.byte("quote").unwrap_or(b'"');
-        let csv = Self {
-            delimiter: options.byte("delimiter").unwrap_or(delimiter),
-            delimiter_is_stated: options.byte("delimiter").is_some(),
-            quote,
-            escape: options.byte("escape").unwrap_or(quote),
-            header: options.parsed("header").unwrap_or(true),
-            skip_rows: options.parsed("skip_rows").unwrap_or(0),
-            null: options.text("null").unwrap_or_default().to_owned(),
-        };
-        if [csv.quote, csv.escape].contains(&csv.delimiter)
-            || csv.null.bytes().any(|b| b == csv.delimiter || b == csv.quote)
-        {
+        let (quote, layout) = (options.byte("quote").unwrap_or(b'"'), Layout::new(options, false));
+        let (stated, escape) = (options.byte("delimiter"), options.byte("escape").unwrap_or(quote));
+        let delimiter = stated.unwrap_or(delimiter);
+        if [quote, escape].contains(&delimiter) || layout.null.bytes().any(|b| b == delimiter || b == quote) {
             return Err(fault!(
                 BadJob,
                 "the options `delimiter`, `quote` and `null` share a character; change one"
             ));
         }
-        Ok(csv)
+        let marks = Marks { delimiter, quote, escape, skips_spaces: layout.trim == Some(true) };
+        Ok(Self { marks, delimiter_is_stated: stated.is_some(), layout, text: Text::new(options) })
+    }
+}
+
+impl Gridded for Csv {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn records(
+        &self,
+        file: File,
+        meter: &Meter,
+        visit: &mut dyn FnMut(Records<'_>, bool) -> Result<()>,
+    ) -> Result<()> {
+        let mut lines = self.text.open(file)?;
+        while lines.count < self.layout.skip_rows.unwrap_or(0) && lines.read(&mut Vec::new())?.is_some() {}
+        let marks = sniff::marks(self, &mut lines)?;
+        if marks.delimiter != self.marks.delimiter {
+            meter.note(format!("took `{}` as the delimiter", marks.delimiter.escape_ascii()));
+        }
+        let mut parser = Parser::new(marks, lines);
+        visit(&mut |record| parser.advance(record), marks.delimiter == b';')
     }
 }
 
 impl Codec for Csv {
-    fn schema(&self, files: EachFile<'_>, alive: &dyn Fn() -> Result<()>) -> Result<Schema> {
-        read::survey(self, files, alive)
+    fn schema(&self, files: EachFile<'_>, reader: &Reader<'_>) -> Result<Schema> {
+        grid::survey(self, files, reader)
     }
 
-    fn read(&self, file: File, _: &Schema, columns: &[usize], sieve: &Sieve, emit: Emit<'_>) -> Result<()> {
-        read::text_batches(self, file, columns, sieve, emit)
+    fn read(
+        &self,
+        file: File,
+        schema: &Schema,
+        columns: &[usize],
+        reader: &Reader<'_>,
+        emit: Emit<'_>,
+    ) -> Result<()> {
+        grid::read(self, file, schema, columns, reader, emit)
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
-        Ok(Summary { rows: read::count_rows(self, file)?, ..Summary::default() })
+        Ok(Summary { rows: grid::count_rows(self, file)?, ..Summary::default() })
     }
 
     fn stored_type(&self, _: &Field) -> Result<DataType> {
@@ -68,6 +87,6 @@ impl Codec for Csv {
     }
 
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        write::write(self, out, version.schema, version.batches)
+        self.text.write(out, |put| write::write(self, version.schema, version.batches, put))
     }
 }

@@ -1,145 +1,115 @@
-//! Bytes to records. Lines end in LF, CRLF or CR.
-
-use std::io::BufRead;
-use std::ops::Range;
+//! Lines to records.
 
 use memchr::{memchr, memchr2};
-use rowferry_types::{Fault, Result, fault};
+use rowferry_types::{Result, fault};
 
-use super::Csv;
-use crate::files::unreadable;
+use crate::files::grid::{Cell, Record};
+use crate::files::limits::{MOST_COLUMNS, too_wide};
+use crate::files::text::{Lines, not_in};
 
-/// Also how far an unclosed quote is followed.
-const LARGEST_RECORD: usize = 256 << 20;
-
-#[derive(Clone)]
-pub(super) struct Cell {
-    pub range: Range<usize>,
-    pub quoted: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Marks {
+    pub delimiter: u8,
+    pub quote: u8,
+    /// Inside quotes, makes the next quote or escape an ordinary character.
+    pub escape: u8,
+    /// Spaces after a delimiter, or after a closing quote, belong to no field.
+    pub skips_spaces: bool,
 }
 
-pub(super) struct Parser<'a, R> {
-    csv: &'a Csv,
-    input: R,
-    /// The record's lines. Quoted fields are unescaped in place.
-    bytes: Vec<u8>,
-    cells: Vec<Cell>,
-    lines_read: u64,
-    /// The line on which the record starts.
-    pub line: u64,
+pub(super) struct Parser {
+    marks: Marks,
+    lines: Lines,
+    /// Whether spaces were skipped before each of the last record's values but the first.
+    pub is_spaced: bool,
 }
 
-impl<'a, R: BufRead> Parser<'a, R> {
-    pub(super) fn new(csv: &'a Csv, mut input: R) -> Result<Self> {
-        match input.fill_buf().map_err(unreadable)? {
-            [0xef, 0xbb, 0xbf, ..] => input.consume(3),
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                return Err(fault!(BadFile, "the file is UTF-16; save it as UTF-8"));
-            }
-            _ => {}
+impl Parser {
+    pub(super) fn new(marks: Marks, lines: Lines) -> Self {
+        Self {
+            marks: Marks { skips_spaces: marks.skips_spaces && marks.delimiter != b' ', ..marks },
+            lines,
+            is_spaced: true,
         }
-        let mut parser = Self { csv, input, bytes: Vec::new(), cells: Vec::new(), lines_read: 0, line: 1 };
-        while parser.lines_read < csv.skip_rows && parser.read_line()?.is_some() {
-            parser.bytes.clear();
-        }
-        Ok(parser)
     }
 
-    pub(super) fn error(&self, problem: impl std::fmt::Display) -> Fault {
-        fault!(BadFile, "line {}: {problem}", self.line)
-    }
-
-    /// Reads the next record; false at the end of the file.
-    pub(super) fn advance(&mut self) -> Result<bool> {
-        self.bytes.clear();
-        self.cells.clear();
-        self.line = self.lines_read + 1;
-        let Some(mut end) = self.read_line()? else { return Ok(false) };
+    /// Reads the next record; false at the end of the file. Quoted fields are unescaped in place.
+    pub(super) fn advance(&mut self, record: &mut Record) -> Result<bool> {
+        let (Marks { delimiter, quote, skips_spaces, .. }, line) = (self.marks, self.lines.count + 1);
+        let mut bytes = std::mem::take(&mut record.text).into_bytes();
+        bytes.clear();
+        record.cells.clear();
+        (record.line, self.is_spaced) = (line, true);
+        let Some(mut end) = self.lines.read(&mut bytes)? else { return Ok(false) };
+        let spaces = |bytes: &[u8]| {
+            if skips_spaces { bytes.iter().take_while(|byte| **byte == b' ').count() } else { 0 }
+        };
         let mut at = 0;
         loop {
-            let (start, quoted) = (at, at < end && self.bytes[at] == self.csv.quote);
+            let (start, quoted) = (at, at < end && bytes[at] == quote);
             let value_end;
             if quoted {
-                (value_end, at) = self.unquote(start, &mut end)?;
+                (value_end, at) = self.unquote(&mut bytes, start, &mut end, line)?;
+                at += spaces(&bytes[at.min(end)..end]);
             } else {
-                at = memchr(self.csv.delimiter, &self.bytes[at..end]).map_or(end, |length| at + length);
+                at = memchr(delimiter, &bytes[at..end]).map_or(end, |length| at + length);
                 value_end = at;
             }
-            self.cells.push(Cell { range: start..value_end, quoted });
+            record.cells.push(Cell { range: start..value_end, quoted });
             if at >= end {
-                return Ok(true);
+                break;
+            } else if bytes[at] != delimiter {
+                return Err(fault!(
+                    BadFile,
+                    "line {line}: text follows a closing quote; double the quotes inside a field, or check `delimiter` and `escape`"
+                ));
+            } else if record.cells.len() >= MOST_COLUMNS {
+                return Err(too_wide().within(format_args!("line {line}")));
             }
-            if self.bytes[at] != self.csv.delimiter {
-                return Err(self.error("text follows a closing quote; double the quotes inside a field, or check `delimiter` and `escape`"));
-            }
-            at += 1;
+            let skipped = spaces(&bytes[at + 1..end]);
+            at += 1 + skipped;
+            self.is_spaced &= skipped > 0 || at == end || bytes[at] == delimiter;
         }
-    }
-
-    pub(super) fn cells(&self) -> &[Cell] {
-        &self.cells
-    }
-
-    pub(super) fn text(&self) -> Result<&str> {
-        str::from_utf8(&self.bytes).map_err(|_| self.error("the text is not UTF-8; save the file as UTF-8"))
+        record.text = String::from_utf8(bytes).map_err(|_| not_in(encoding_rs::UTF_8, line))?;
+        Ok(true)
     }
 
     /// Moves a quoted field's value to `start`. Returns where the value ends and where the field did.
     /// `end` is where the current line's text ends, and moves on if the field holds line breaks.
-    fn unquote(&mut self, start: usize, end: &mut usize) -> Result<(usize, usize)> {
-        let (quote, escape) = (self.csv.quote, self.csv.escape);
+    fn unquote(
+        &mut self,
+        bytes: &mut Vec<u8>,
+        start: usize,
+        end: &mut usize,
+        line: u64,
+    ) -> Result<(usize, usize)> {
+        let Marks { quote, escape, .. } = self.marks;
         let (mut written, mut at) = (start, start + 1);
         loop {
-            let mark = memchr2(quote, escape, &self.bytes[at..]).map(|length| at + length);
-            let plain_end = mark.unwrap_or(self.bytes.len());
-            self.bytes.copy_within(at..plain_end, written);
+            let mark = memchr2(quote, escape, &bytes[at..]).map(|length| at + length);
+            let plain_end = mark.unwrap_or(bytes.len());
+            bytes.copy_within(at..plain_end, written);
             (written, at) = (written + plain_end - at, plain_end);
             if mark.is_none() {
-                let unclosed = "a quote opens here and never closes; check that the file is complete";
-                *end = self.read_line()?.ok_or_else(|| self.error(unclosed))?;
+                let unclosed = || {
+                    fault!(
+                        BadFile,
+                        "line {line}: a quote opens here and never closes; check that the file is complete"
+                    )
+                };
+                *end = self.lines.read(bytes)?.ok_or_else(unclosed)?;
                 continue;
             }
-            let (this, next) = (self.bytes[at], self.bytes.get(at + 1).copied());
+            let (this, next) = (bytes[at], bytes.get(at + 1).copied());
             let escaped = next.filter(|next| this == escape && (*next == quote || *next == escape));
             if escaped.is_none() && this == quote {
                 // What the move left behind could be half a character.
-                self.bytes[written..at].fill(b' ');
+                bytes[written..at].fill(b' ');
                 return Ok((written, at + 1));
             }
-            self.bytes[written] = escaped.unwrap_or(this);
+            bytes[written] = escaped.unwrap_or(this);
             (written, at) = (written + 1, at + 1 + usize::from(escaped.is_some()));
         }
-    }
-
-    /// Adds a line with its line break, and returns where the break starts.
-    fn read_line(&mut self) -> Result<Option<usize>> {
-        let start = self.bytes.len();
-        let end = loop {
-            let buffer = self.input.fill_buf().map_err(unreadable)?;
-            let found = memchr2(b'\n', b'\r', buffer);
-            let taken = found.map_or(buffer.len(), |at| at + 1);
-            self.bytes.extend_from_slice(&buffer[..taken]);
-            self.input.consume(taken);
-            match found {
-                _ if self.bytes.len() > LARGEST_RECORD => {
-                    let fault =
-                        self.error("the record is longer than 256 MiB; check for a quote that never closes");
-                    return Err(fault!(LimitExceeded, "{fault}"));
-                }
-                Some(_) => break self.bytes.len() - 1,
-                None if taken > 0 => {}
-                None if self.bytes.len() == start => return Ok(None),
-                None => break self.bytes.len(),
-            }
-        };
-        if self.bytes.get(end) == Some(&b'\r')
-            && self.input.fill_buf().map_err(unreadable)?.first() == Some(&b'\n')
-        {
-            self.bytes.push(b'\n');
-            self.input.consume(1);
-        }
-        self.lines_read += 1;
-        Ok(Some(end))
     }
 }
 
@@ -147,46 +117,38 @@ impl<'a, R: BufRead> Parser<'a, R> {
 mod tests {
     use std::io::BufReader;
 
-    use rowferry_job::Options;
-
     use super::*;
 
     /// Quoted fields are shown in brackets. A tiny buffer puts a boundary everywhere.
-    fn parse(text: &str, options: &[(&str, &str)]) -> Result<Vec<String>> {
-        let csv =
-            Csv::new(&Options(options.iter().map(|(k, v)| ((*k).into(), (*v).into())).collect()), b',')?;
-        let (mut parser, mut records) =
-            (Parser::new(&csv, BufReader::with_capacity(3, text.as_bytes()))?, Vec::new());
-        while parser.advance()? {
-            let text = parser.text()?;
+    fn parse(text: &'static str, escape: u8) -> Result<Vec<String>> {
+        let marks = Marks { delimiter: b',', quote: b'"', escape, skips_spaces: false };
+        let mut parser = Parser::new(marks, Lines::over(BufReader::with_capacity(3, text.as_bytes())));
+        let (mut record, mut records) = (Record::default(), Vec::new());
+        while parser.advance(&mut record)? {
             let show = |cell: &Cell| {
-                if cell.quoted {
-                    format!("[{}]", &text[cell.range.clone()])
-                } else {
-                    text[cell.range.clone()].into()
-                }
+                let text = &record.text[cell.range.clone()];
+                if cell.quoted { format!("[{text}]") } else { text.into() }
             };
-            records.push(parser.cells().iter().map(show).collect::<Vec<_>>().join("|"));
+            records.push(record.cells.iter().map(show).collect::<Vec<_>>().join("|"));
         }
         Ok(records)
     }
 
     #[test]
     fn quoting_and_line_ends_are_read_exactly() {
-        let text = "\u{feff}a,\"\",\r\n\"C:\\tmp\\\",\"say \"\"hé\"\" é\",5\" pipe\r\"x\r\ny\n\",\"é\"";
+        let text = "a,\"\",\r\n\"C:\\tmp\\\",\"say \"\"hé\"\" é\",5\" pipe\r\"x\r\ny\n\",\"é\"";
         assert_eq!(
-            parse(text, &[]).unwrap(),
+            parse(text, b'"').unwrap(),
             ["a|[]|", "[C:\\tmp\\]|[say \"hé\" é]|5\" pipe", "[x\r\ny\n]|[é]"]
         );
-        let options = [("escape", "\\"), ("delimiter", ";"), ("skip_rows", "1")];
-        assert_eq!(parse("a \"title\n\"a\\\"b\\\\\\n\";c\n", &options).unwrap(), ["[a\"b\\\\n]|c"]);
+        assert_eq!(parse("\"a\\\"b\\\\\\n\",c\n", b'\\').unwrap(), ["[a\"b\\\\n]|c"]);
     }
 
     #[test]
     fn broken_quoting_is_refused_with_its_line() {
         assert!(
-            parse("a\n\"b\nc\"\n\"cut\noff", &[]).unwrap_err().message.starts_with("line 4: a quote opens")
+            parse("a\n\"b\nc\"\n\"cut\noff", b'"').unwrap_err().message.starts_with("line 4: a quote opens")
         );
-        assert!(parse("a\n\"b\"c\n", &[]).unwrap_err().message.starts_with("line 2: text follows"));
+        assert!(parse("a\n\"b\"c\n", b'"').unwrap_err().message.starts_with("line 2: text follows"));
     }
 }

@@ -1,24 +1,31 @@
 //! Parquet files.
 
+mod footer;
+
 use std::fs::File;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{
     DataType, Field, Schema, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
 };
 use parquet::arrow::arrow_reader::{
-    ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
 use parquet::arrow::{ArrowWriter, ProjectionMask};
-use parquet::basic::{Compression, GzipLevel, Type, ZstdLevel};
+use parquet::basic::{Compression, GzipLevel, LogicalType, Type, ZstdLevel};
 use parquet::file::metadata::KeyValue;
+use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::file::properties::WriterProperties;
 use rowferry_job::Options;
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, Sieve, SqlType, Tags, fault};
+use rowferry_types::{
+    BATCH_BYTES, BATCH_ROWS, Fault, Misfit, Result, SqlType, Tags, batch_of, fault, to_plain,
+};
 
-use super::read::{plain_field, read_as};
-use super::{Codec, EachFile, Emit, LEDGER_KEY, Summary, Version, shared_schema, unreadable};
+use super::limits::{LARGEST_RECORD, too_large};
+use super::read::{UUID, plain_field, read_as};
+use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unreadable};
 
 /// The writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 32 << 20;
@@ -26,7 +33,7 @@ const ROW_GROUP_BYTES: usize = 32 << 20;
 type Builder = ParquetRecordBatchReaderBuilder<File>;
 
 pub(super) struct Parquet {
-    compression: Compression,
+    compression: Option<Compression>,
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {
@@ -39,12 +46,12 @@ fn unwritable(error: parquet::errors::ParquetError) -> Fault {
 
 impl Parquet {
     pub(super) fn new(options: &Options) -> Self {
-        let compression = match options.text("compression") {
-            Some("null" | "none") => Compression::UNCOMPRESSED,
-            Some("gzip") => Compression::GZIP(GzipLevel::default()),
-            Some("snappy") => Compression::SNAPPY,
+        let compression = options.text("compression").map(|name| match name {
+            "null" | "none" => Compression::UNCOMPRESSED,
+            "gzip" => Compression::GZIP(GzipLevel::default()),
+            "snappy" => Compression::SNAPPY,
             _ => Compression::ZSTD(ZstdLevel::default()),
-        };
+        });
         Self { compression }
     }
 }
@@ -52,7 +59,11 @@ impl Parquet {
 fn open(file: &File, schema: Option<&Schema>) -> Result<Builder> {
     let options = ArrowReaderOptions::new();
     let options = schema.map_or(options.clone(), |schema| options.with_schema(Arc::new(schema.clone())));
-    Builder::try_new_with_options(file.try_clone().map_err(unreadable)?, options).map_err(damaged)
+    let metadata = ArrowReaderMetadata::load(file, options.clone()).or_else(|error| {
+        let footer = ParquetMetaDataReader::decode_metadata(&footer::mended(file).ok_or(error)?)?;
+        ArrowReaderMetadata::try_new(Arc::new(footer), options)
+    });
+    Ok(Builder::new_with_metadata(file.try_clone().map_err(unreadable)?, metadata.map_err(damaged)?))
 }
 
 fn reader(builder: Builder, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
@@ -62,6 +73,9 @@ fn reader(builder: Builder, columns: &[usize]) -> Result<ParquetRecordBatchReade
         .iter()
         .map(|group| group.total_byte_size() / group.num_rows().max(1))
         .max();
+    if row_bytes.is_some_and(|bytes| bytes.unsigned_abs() > LARGEST_RECORD as u64) {
+        return Err(too_large("a row, once it is unpacked,", "split its largest values"));
+    }
     let rows = BATCH_BYTES / usize::try_from(row_bytes.unwrap_or(1)).unwrap_or(1).max(1);
     let mask = ProjectionMask::roots(builder.parquet_schema(), columns.iter().copied());
     builder.with_projection(mask).with_batch_size(rows.clamp(1, BATCH_ROWS)).build().map_err(damaged)
@@ -73,6 +87,13 @@ fn schema_of(file: &File) -> Result<Schema> {
     let builder = open(file, None)?;
     let (found, leaves) = (Arc::clone(builder.schema()), builder.parquet_schema());
     let mut fields: Vec<Field> = found.fields().iter().map(|field| field.as_ref().clone()).collect();
+    for (field, stored) in fields.iter_mut().zip(leaves.root_schema().get_fields()) {
+        match stored.get_basic_info().logical_type_ref() {
+            Some(LogicalType::Json) => *field = field.clone().with_meaning(SqlType::Json),
+            Some(LogicalType::Uuid) => drop(field.metadata_mut().insert(UUID.0, UUID.1)),
+            _ => {}
+        }
+    }
     for leaf in (0..leaves.num_columns()).filter(|leaf| leaves.column(*leaf).physical_type() == Type::INT96) {
         let index = leaves.get_column_root_idx(leaf);
         let name = found.field(index).name();
@@ -111,11 +132,18 @@ fn schema_of(file: &File) -> Result<Schema> {
 }
 
 impl Codec for Parquet {
-    fn schema(&self, files: EachFile<'_>, _: &dyn Fn() -> Result<()>) -> Result<Schema> {
+    fn schema(&self, files: EachFile<'_>, _: &Reader<'_>) -> Result<Schema> {
         shared_schema(files, |file| schema_of(&file))
     }
 
-    fn read(&self, file: File, schema: &Schema, columns: &[usize], _: &Sieve, emit: Emit<'_>) -> Result<()> {
+    fn read(
+        &self,
+        file: File,
+        schema: &Schema,
+        columns: &[usize],
+        _: &Reader<'_>,
+        emit: Emit<'_>,
+    ) -> Result<()> {
         // The file's own fields, with the units that were chosen for its timestamps.
         let own = open(&file, None)?;
         let typed = own
@@ -149,18 +177,70 @@ impl Codec for Parquet {
 
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
         let Version { earlier, appends, schema, ledger, batches, .. } = version;
+        let (mut layout, mut compression, mut notes) =
+            (schema.as_ref().clone(), self.compression, Vec::new());
+        if let Some(earlier) = &earlier {
+            let (own, builder) = (schema_of(earlier)?, open(earlier, None)?);
+            layout = Schema::new(
+                own.fields()
+                    .iter()
+                    .chain(schema.fields().iter().skip(own.fields().len()))
+                    .cloned()
+                    .collect::<Vec<_>>(),
+            );
+            let first = builder.metadata().row_groups().iter().flat_map(|group| group.columns()).next();
+            compression = compression.or(first.map(|column| column.compression()));
+            notes.extend(
+                builder.metadata().file_metadata().key_value_metadata().into_iter().flatten().cloned(),
+            );
+            notes.retain(|note| note.key != LEDGER_KEY && note.key != parquet::arrow::ARROW_SCHEMA_META_KEY);
+        }
+        // Readers such as pyarrow take the file's metadata from its Arrow schema.
+        layout.metadata.extend(notes.iter().filter_map(|note| Some((note.key.clone(), note.value.clone()?))));
         let properties = WriterProperties::builder()
-            .set_compression(self.compression)
+            .set_compression(compression.unwrap_or(Compression::ZSTD(ZstdLevel::default())))
+            .set_key_value_metadata(Some(notes))
             .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
+        let (layout, mut before) = (Arc::new(layout), 0);
         let mut writer =
-            ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build())).map_err(unwritable)?;
+            ArrowWriter::try_new(out, Arc::clone(&layout), Some(properties.build())).map_err(unwritable)?;
+        let mut write = |batch: RecordBatch| {
+            let column = |(values, field): (_, &Arc<Field>)| {
+                laid_out(values, field.data_type()).map_err(|misfit| {
+                    misfit.at(
+                        field.name(),
+                        &field.data_type().to_string(),
+                        before,
+                        "correct the value, or load a new file",
+                    )
+                })
+            };
+            let columns = batch.columns().iter().zip(layout.fields()).map(column).collect::<Result<_>>()?;
+            before += batch.num_rows() as u64;
+            writer.write(&batch_of(&layout, columns, batch.num_rows())?).map_err(unwritable)
+        };
         if let Some(earlier) = earlier.filter(|_| appends) {
-            read_as(self, earlier, schema, &mut |batch| writer.write(&batch).map_err(unwritable))?;
+            read_as(self, &earlier, schema, &mut write)?;
         }
         for batch in batches {
-            writer.write(&batch?).map_err(unwritable)?;
+            write(batch?)?;
         }
         writer.append_key_value_metadata(KeyValue::new(LEDGER_KEY.into(), ledger()?));
         writer.close().map(drop).map_err(unwritable)
+    }
+}
+
+/// Plain values in a file's own layout, if they read back the same.
+fn laid_out(values: &ArrayRef, layout: &DataType) -> Result<ArrayRef, Misfit> {
+    if values.data_type() == layout {
+        return Ok(Arc::clone(values));
+    }
+    let stored = cast_with_options(values, layout, &CastOptions::default())
+        .map_err(|_| Misfit::new(0, "rowferry cannot write this type"))?;
+    let read = to_plain(&stored)?;
+    let rows = if *read == **values { 0 } else { values.len() };
+    match (0..rows).find(|row| *read.slice(*row, 1) != *values.slice(*row, 1)) {
+        Some(row) => Err(Misfit::new(row, "the file's own type cannot hold the value exactly")),
+        None => Ok(stored),
     }
 }

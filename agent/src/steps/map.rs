@@ -1,0 +1,85 @@
+//! A map: one query over its inputs, or `set` and `where` on each table of its input.
+
+use futures::FutureExt;
+use rowferry_job::{Map, sql};
+use rowferry_types::{Result, fault};
+use rowferry_worktable::{Contents, Gaps};
+
+use super::shelves::Stored;
+use super::{Feed, Findings, Step, find_table};
+
+impl Step {
+    pub(super) async fn map(&self, map: &Map) -> Result<Findings> {
+        let mut inputs = self.inputs().await?;
+        let partial = inputs
+            .iter()
+            .filter(|tables| tables.iter().any(|stored| stored.contents != Contents::Full))
+            .count();
+        let groups: Vec<(Step, Vec<Stored>)> = match map {
+            Map::Sql(query) => vec![(self.clone(), self.named_in(query, &inputs)?)],
+            Map::Shape { .. } => {
+                let tables =
+                    self.wanted(inputs.pop().unwrap_or_default(), |stored| stored.name.as_deref())?;
+                tables
+                    .into_iter()
+                    .map(|stored| (self.of_table(stored.name.as_deref()), vec![stored]))
+                    .collect()
+            }
+        };
+        if partial > 1 {
+            self.meter.note(
+                "several inputs have only new rows, so a join of them does not find the rows of earlier runs"
+                    .into(),
+            );
+        }
+        let feeding = |(step, inputs): &(Step, Vec<Stored>)| {
+            let gaps = inputs.iter().map(|input| input.gaps).fold(Gaps::default(), Gaps::and);
+            let (own, map, tables) =
+                (step.clone(), map.clone(), inputs.iter().map(|input| input.table.clone()).collect());
+            let feed = async move {
+                Ok(Feed {
+                    rows: own.agent.mapper.run(&map, tables, &own.rejects).await?,
+                    gaps,
+                    risks: Vec::new(),
+                })
+            };
+            (step.clone(), feed.boxed())
+        };
+        let findings = self
+            .deliver(
+                groups.iter().map(feeding).collect(),
+                2,
+                if partial > 0 { Contents::Delta } else { Contents::Full },
+            )
+            .await?;
+        // A query may scan an input twice or stop early; what it was given is what it read.
+        for (step, inputs) in groups {
+            let read: u64 = inputs.iter().map(|input| input.table.rows).sum();
+            step.meter.update(|counts| {
+                let dropped = read.saturating_sub(counts.written + counts.rejected);
+                (counts.read, counts.skipped) =
+                    (read, if matches!(map, Map::Shape { .. }) { dropped } else { 0 });
+            });
+        }
+        Ok(findings)
+    }
+
+    /// The tables that a query reads, each under the name that it uses.
+    fn named_in(&self, query: &str, inputs: &[Vec<Stored>]) -> Result<Vec<Stored>> {
+        let find = |read: sql::TableRead| {
+            let place = self.assignment.inputs.iter().position(|input| input.name == read.step);
+            let tables = place
+                .map(|place| &inputs[place])
+                .ok_or_else(|| fault!(Internal, "the map lacks its input `{}`", read.step))?;
+            let Some(name) = read.table else {
+                return tables.first().cloned().ok_or_else(|| fault!(Corrupt, "the work table is empty"));
+            };
+            let found = find_table(&name, tables.iter().filter_map(|stored| stored.name.as_deref()));
+            let mut stored =
+                tables[found.map_err(|fault| fault.within(format_args!("`{}`", read.step)))?].clone();
+            (stored.table.within, stored.table.name) = (Some(read.step), name);
+            Ok(stored)
+        };
+        sql::tables_read(query)?.into_iter().map(find).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! The type of one key, from all its values.
+
+use std::borrow::Cow;
+
+use arrow::datatypes::{DataType, Field};
+use rowferry_types::{Engine, Number, SqlType, Survey, Tags};
+
+use super::nested::Shape;
+use super::unquoted;
+
+/// JSON has no numbers for these, so rowferry writes them as strings.
+const BEYOND: [&str; 3] = ["\"NaN\"", "\"Infinity\"", "\"-Infinity\""];
+const NESTED: &str = "nested";
+
+#[derive(Default)]
+pub(super) struct Column {
+    /// That of the first value. A value of another is a bad row.
+    kind: Option<&'static str>,
+    survey: Survey,
+    /// Some number is more than a 64-bit float holds, or is a whole one.
+    exceeds_floats: bool,
+    has_non_numbers: bool,
+    shape: Shape,
+}
+
+fn kind_of(json: &str) -> &'static str {
+    match json.as_bytes().first() {
+        Some(b'"') => "string",
+        Some(b't' | b'f') => "boolean",
+        Some(b'{' | b'[') => NESTED,
+        _ => "number",
+    }
+}
+
+impl Column {
+    pub(super) fn see(&mut self, json: &str) {
+        self.shape.see(json, 0);
+        if BEYOND.contains(&json) {
+            self.has_non_numbers = true;
+        } else if kind_of(json) == NESTED {
+            self.kind = Some(NESTED);
+        } else if json != "null" && *self.kind.get_or_insert(kind_of(json)) == kind_of(json) {
+            self.survey.see(&unquoted(json).unwrap_or_default());
+            if self.kind == Some("number") && !self.exceeds_floats {
+                self.exceeds_floats = !is_float(json);
+            }
+        }
+    }
+
+    pub(super) fn field(&self, name: &str, asked: Option<SqlType>) -> Field {
+        use SqlType::{BigInt, Date, Decimal, Timestamp, TimestampTz};
+        let text = |meaning| Field::new(name, DataType::Utf8, true).with_meaning(meaning);
+        let Some(kind) = self.kind.filter(|_| asked.is_none()) else {
+            return text(asked.filter(|asked| *asked == SqlType::Json).unwrap_or(SqlType::Text));
+        };
+        let field = match (kind, self.survey.sql_type().filter(|_| !self.has_non_numbers)) {
+            (NESTED, _) => {
+                return self
+                    .shape
+                    .data_type()
+                    .map_or_else(|| text(SqlType::Json), |nested| Field::new(name, nested, true));
+            }
+            ("boolean", _)
+            | ("string", Some(Date | Timestamp | TimestampTz))
+            | ("number", Some(BigInt | Decimal(..))) => self.survey.field(name),
+            ("number", _) if self.exceeds_floats => text(SqlType::Numeric),
+            ("number", _) => Field::new(name, DataType::Float64, true),
+            _ => text(SqlType::Text),
+        };
+        field.with_declared(Engine::Json, kind)
+    }
+}
+
+/// Whether a 64-bit float holds the number. A long whole one is more likely an identifier, whatever its digits.
+pub(super) fn is_float(json: &str) -> bool {
+    let is_long = json.len() > 15 && !json.contains(['.', 'e', 'E']);
+    !is_long
+        && Number::parse(json)
+            .zip(json.parse::<f64>().ok())
+            .is_some_and(|(number, float)| number.survives_as(float))
+}
+
+/// How a column's values are read.
+pub(super) enum Form<'a> {
+    Json,
+    /// Strings without their quotes, and of this kind only if there is one.
+    Plain(Option<&'a str>),
+}
+
+impl<'a> Form<'a> {
+    pub(super) fn of(field: &'a Field) -> Self {
+        match field.data_type().is_nested() || field.meaning() == Some(SqlType::Json) {
+            true => Self::Json,
+            false => Self::Plain(field.declared(Engine::Json)),
+        }
+    }
+
+    /// The value's text, or the cause and the fix.
+    pub(super) fn cell<'j>(&self, json: &'j str) -> Result<Option<Cow<'j, str>>, (String, &'static str)> {
+        match (self, kind_of(json)) {
+            _ if json == "null" => Ok(None),
+            (Self::Json, _) => Ok(Some(json.into())),
+            (Self::Plain(Some(usual)), kind)
+                if kind != *usual && !(*usual == "number" && BEYOND.contains(&json)) =>
+            {
+                Err((
+                    format!("the value is a {kind}, and the column's first is a {usual}"),
+                    "correct it, or make the column text or json with `types`",
+                ))
+            }
+            (Self::Plain(_), _) => unquoted(json)
+                .map(Some)
+                .ok_or(("the string has half of a character".into(), "correct its \\u escape")),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Object storage. An object is written by a conditional put, or by parts that only a conditional request joins.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path as Key;
+use object_store::{
+    Error, GetOptions, HeaderMap, HeaderValue, ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion,
+};
+use rowferry_job::{Cloud, Connection};
+use rowferry_types::{Code, Fault, Result, fault};
+use tempfile::{NamedTempFile, TempPath};
+use tokio::runtime::Handle;
+
+use super::cloud::{Remote, client, failed};
+use super::glob::{Pattern, relative};
+use super::{Found, Storage, Unnamed, changed_by_another, changed_while_read, in_scratch, rewound};
+use crate::files::Alive;
+
+const PART: u64 = 8 << 20;
+const MOST_PARTS: u64 = 10_000;
+const PARTS_IN_FLIGHT: usize = 3;
+
+pub(super) struct Bucket {
+    connection: Arc<Connection>,
+    place: rowferry_job::Bucket,
+    remote: Arc<dyn Remote>,
+    runtime: Handle,
+    scratch: PathBuf,
+    /// A file is read more than once, and fetched only the first time.
+    fetched: Mutex<HashMap<u128, TempPath>>,
+}
+
+struct Draft<'a> {
+    bucket: &'a Bucket,
+    file: File,
+}
+
+impl Bucket {
+    pub(super) fn open(
+        connection: Arc<Connection>,
+        place: &rowferry_job::Bucket,
+        scratch: &Path,
+    ) -> Result<Self> {
+        let (remote, runtime) = (client(place, HeaderMap::new())?, Handle::current());
+        Ok(Self {
+            connection,
+            place: place.clone(),
+            remote,
+            runtime,
+            scratch: scratch.into(),
+            fetched: Mutex::default(),
+        })
+    }
+
+    fn key(&self, path: &Path) -> Result<Key> {
+        Key::parse(Path::new(&self.place.prefix).join(path).to_string_lossy())
+            .map_err(|error| failed(error.into()))
+    }
+
+    fn found(path: PathBuf, object: ObjectMeta) -> Found {
+        Found {
+            path,
+            size: object.size,
+            modified: object.last_modified.into(),
+            tags: [object.version, object.e_tag],
+        }
+    }
+
+    /// Gives up soon after nobody waits any more.
+    fn wait<T>(&self, alive: Alive<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.runtime.block_on(async {
+            let mut work = std::pin::pin!(work);
+            loop {
+                match tokio::time::timeout(Duration::from_millis(200), &mut work).await {
+                    Ok(done) => break done,
+                    Err(_) => alive()?,
+                }
+            }
+        })
+    }
+
+    fn download(&self, file: &Found, alive: Alive<'_>) -> Result<TempPath> {
+        let mut copy = NamedTempFile::new_in(&self.scratch).map_err(in_scratch)?;
+        let options = GetOptions { if_match: file.tags[1].clone(), ..GetOptions::default() };
+        let lost = |error| match failed(error) {
+            fault if matches!(fault.code, Code::Conflict | Code::NotFound) => changed_while_read(),
+            fault => fault,
+        };
+        self.wait(alive, async {
+            let (mut chunks, mut size) =
+                (self.remote.get_opts(&self.key(&file.path)?, options).await.map_err(lost)?.into_stream(), 0);
+            while let Some(chunk) = chunks.try_next().await.map_err(lost)? {
+                copy.write_all(&chunk).map_err(in_scratch)?;
+                size += chunk.len() as u64;
+            }
+            if size == file.size { Ok(()) } else { Err(changed_while_read()) }
+        })?;
+        Ok(copy.into_temp_path())
+    }
+
+    fn check_unchanged(&self, path: &Path, old: Option<&Found>) -> Result<()> {
+        let tag = |file: &Found| file.tags[1].clone();
+        if self.find(path)?.1.as_ref().map(tag) == old.map(tag) { Ok(()) } else { Err(changed_by_another()) }
+    }
+
+    /// The library cannot put a condition on joining parts, but S3 takes one as a header. Elsewhere, only
+    /// the look just before guards against another writer.
+    fn joiner(&self, old: Option<&Found>) -> Result<Arc<dyn Remote>> {
+        let mut headers = HeaderMap::new();
+        match old.map(|old| old.tags[1].as_deref().and_then(|tag| HeaderValue::from_str(tag).ok())) {
+            _ if self.place.cloud != Cloud::S3 => {}
+            Some(tag) => tag.into_iter().for_each(|tag| drop(headers.insert("if-match", tag))),
+            None => drop(headers.insert("if-none-match", HeaderValue::from_static("*"))),
+        }
+        client(&self.place, headers)
+    }
+}
+
+impl Storage for Bucket {
+    fn find(&self, path: &Path) -> Result<(PathBuf, Option<Found>)> {
+        let path = relative(path)?;
+        self.connection.check_file(&path)?;
+        match self.runtime.block_on(self.remote.head(&self.key(&path)?)) {
+            Err(Error::NotFound { .. }) => Ok((path, None)),
+            object => Ok((path.clone(), Some(Self::found(path, object.map_err(failed)?)))),
+        }
+    }
+
+    fn matching(&self, pattern: &Path) -> Result<Vec<Found>> {
+        let (pattern, root) = (Pattern::new(pattern)?, self.key(Path::new(""))?);
+        let matched = |object: ObjectMeta| {
+            let path: PathBuf =
+                object.location.prefix_match(&root)?.map(|part| part.as_ref().to_owned()).collect();
+            // Consoles make an empty object for each folder.
+            (pattern.matches(&path) && (object.size > 0 || path.extension().is_some()))
+                .then(|| Self::found(path, object))
+        };
+        let listed = self
+            .remote
+            .list(Some(&self.key(pattern.start())?))
+            .try_filter_map(|object| std::future::ready(Ok(matched(object))));
+        let mut files: Vec<Found> = self.runtime.block_on(listed.try_collect()).map_err(failed)?;
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        files.iter().try_for_each(|file| self.connection.check_file(&file.path)).map(|()| files)
+    }
+
+    fn open(&self, file: &Found, alive: Alive<'_>) -> Result<File> {
+        let mut fetched = self.fetched.lock().unwrap_or_else(PoisonError::into_inner);
+        let copy = fetched.remove(&file.mark()).map_or_else(|| self.download(file, alive), Ok)?;
+        File::open(fetched.entry(file.mark()).or_insert(copy)).map_err(in_scratch)
+    }
+
+    /// A download is of one version.
+    fn has_changed(&self, _: &Found) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn draft(&self) -> Result<Box<dyn Unnamed + '_>> {
+        Ok(Box::new(Draft { bucket: self, file: tempfile::tempfile_in(&self.scratch).map_err(in_scratch)? }))
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        match self.runtime.block_on(self.remote.delete(&self.key(path)?)) {
+            Err(Error::NotFound { .. }) => Ok(()),
+            done => done.map_err(failed),
+        }
+    }
+}
+
+/// The library repeats a request that got no answer, so even a failed condition may mean that the first one worked.
+fn committing(error: Error) -> Fault {
+    match failed(error) {
+        fault
+            if matches!(fault.code, Code::AuthFailed | Code::Storage | Code::BadConfig)
+                || fault.message.contains("NoSuchBucket") =>
+        {
+            fault
+        }
+        fault => fault!(CommitUnknown, "{fault}"),
+    }
+}
+
+impl Unnamed for Draft<'_> {
+    fn handle(&self) -> Result<File> {
+        rewound(&self.file)
+    }
+
+    fn publish(
+        self: Box<Self>,
+        path: &Path,
+        old: Option<&Found>,
+        alive: Alive<'_>,
+        leave: Alive<'_>,
+    ) -> Result<()> {
+        let (bucket, mut file) = (self.bucket, self.handle()?);
+        let (remote, key, size) =
+            (&bucket.remote, bucket.key(path)?, file.metadata().map_err(in_scratch)?.len());
+        let part_size = PART.max(size.div_ceil(MOST_PARTS));
+        let mut next_part = || {
+            let mut bytes = Vec::new();
+            Read::by_ref(&mut file).take(part_size).read_to_end(&mut bytes).map(|_| bytes).map_err(in_scratch)
+        };
+        if size <= PART {
+            let update = |old: &Found| {
+                PutMode::Update(UpdateVersion { e_tag: old.tags[1].clone(), version: old.tags[0].clone() })
+            };
+            let bytes = next_part()?;
+            bucket.check_unchanged(path, old).and_then(|()| leave())?;
+            let put = remote.put_opts(&key, bytes.into(), old.map_or(PutMode::Create, update).into());
+            return bucket.runtime.block_on(put).map(drop).map_err(committing);
+        }
+        let upload = bucket.runtime.block_on(remote.create_multipart(&key)).map_err(failed)?;
+        let send = async |(index, bytes): (usize, Result<Vec<u8>>)| {
+            remote.put_part(&key, &upload, index, bytes?.into()).await.map_err(failed)
+        };
+        let parts = stream::iter((0..size.div_ceil(part_size)).map(|_| next_part()).enumerate()).map(send);
+        let joined = bucket.wait(alive, parts.buffered(PARTS_IN_FLIGHT).try_collect()).and_then(|parts| {
+            let joiner = bucket.joiner(old)?;
+            bucket.check_unchanged(path, old).and_then(|()| leave())?;
+            bucket
+                .runtime
+                .block_on(joiner.complete_multipart(&key, &upload, parts))
+                .map(drop)
+                .map_err(committing)
+        });
+        if joined.is_err() {
+            // The parts are no object, so a failure to remove them costs only storage.
+            let _ = bucket.runtime.block_on(remote.abort_multipart(&key, &upload));
+        }
+        joined
+    }
+}

@@ -1,0 +1,152 @@
+//! A client for a bucket, from its connection's settings.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::multipart::MultipartStore;
+use object_store::{ClientOptions, Error, HeaderMap, ObjectStore, RetryConfig};
+use rowferry_job::{Bucket, Cloud};
+use rowferry_types::{Fault, Result, fault};
+use secrecy::ExposeSecret;
+
+/// The setting that lets the library ask the machine's metadata service for credentials.
+const INSTANCE: &str = "instance_credentials";
+/// The end of the name of a setting that says how to log in.
+const LOGINS: [&str; 9] = [
+    "key",
+    "key_id",
+    "token",
+    "token_file",
+    "secret",
+    "account",
+    "credentials",
+    "account_path",
+    "skip_signature",
+];
+
+pub(super) trait Remote: ObjectStore + MultipartStore {}
+
+impl<T: ObjectStore + MultipartStore> Remote for T {}
+
+/// `headers` go with every request.
+pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remote>> {
+    let (from_environment, stated) = settings(bucket)?;
+    let is_plain = from_environment
+        .iter()
+        .chain(&stated)
+        .any(|(key, value)| key.contains("endpoint") && value.starts_with("http://"));
+    // A slow download may take as long as it likes, as long as it moves.
+    let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_mins(5));
+    let options = options
+        .with_connect_timeout(Duration::from_secs(30))
+        .with_allow_http(is_plain)
+        .with_default_headers(headers);
+    let retry = RetryConfig { max_retries: 3, ..RetryConfig::default() };
+    macro_rules! build {
+        ($builder:expr) => {{
+            let mut builder = $builder.with_client_options(options).with_retry(retry);
+            for (key, value) in from_environment.into_iter().filter_map(|(key, value)| Some((key.parse().ok()?, value))) {
+                builder = builder.with_config(key, value);
+            }
+            for (key, value) in stated {
+                let unknown = |_| fault!(BadConfig, "unknown key `{key}` in `storage`; the usual ones are endpoint, region, access_key_id and secret_access_key");
+                builder = builder.with_config(key.parse().map_err(unknown)?, value);
+            }
+            // The library's message may quote a setting.
+            Arc::new(builder.build().map_err(|_| fault!(BadConfig, "the settings in `storage` are incomplete or do not fit together; check them"))?)
+        }};
+    }
+    Ok(match bucket.cloud {
+        Cloud::S3 => build!(AmazonS3Builder::new().with_bucket_name(&bucket.name)),
+        Cloud::Google => build!(GoogleCloudStorageBuilder::new().with_bucket_name(&bucket.name)),
+        Cloud::Azure => build!(MicrosoftAzureBuilder::new().with_container_name(&bucket.name)),
+    })
+}
+
+type Settings = BTreeMap<String, String>;
+
+/// The provider's usual variables count only where the connection has no credentials of its own.
+fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
+    let mut stated: Settings = bucket
+        .settings
+        .iter()
+        .map(|(key, value)| (key.to_lowercase(), value.expose_secret().into()))
+        .collect();
+    let asks_instance = stated.remove(INSTANCE).is_some_and(|value| value == "true");
+    let logs_in = |settings: &Settings| {
+        settings
+            .iter()
+            .any(|(key, value)| value != "false" && LOGINS.iter().any(|ending| key.ends_with(ending)))
+    };
+    let prefix = match bucket.cloud {
+        Cloud::S3 => "AWS_",
+        Cloud::Google => "GOOGLE_",
+        Cloud::Azure => "AZURE_",
+    };
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let variables = variables.filter(|(name, _)| name.starts_with(prefix) && !logs_in(&stated));
+    let variables: Settings = variables.map(|(name, value)| (name.to_lowercase(), value)).collect();
+    let has =
+        |key: &str| stated.keys().chain(variables.keys()).any(|name| name.trim_start_matches("aws_") == key);
+    let may_log_in = match bucket.cloud {
+        Cloud::S3 => {
+            has("access_key_id") && has("secret_access_key")
+                || has("web_identity_token_file") && has("role_arn")
+                || stated.get("skip_signature").is_some_and(|value| value == "true")
+        }
+        _ => logs_in(&stated) || logs_in(&variables),
+    };
+    if !may_log_in && !asks_instance {
+        return Err(fault!(
+            BadConfig,
+            "the bucket has no credentials; give access_key_id and secret_access_key in the connection's `storage` or as {prefix} variables, or set `{INSTANCE}: true` there"
+        ));
+    }
+    Ok((variables, stated))
+}
+
+/// The library's messages quote requests and answers, which are not passed on.
+pub(super) fn failed(error: Error) -> Fault {
+    let text = error.to_string();
+    let code =
+        text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
+    let code: String = code.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
+    let status = text.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse::<u16>().ok());
+    let says =
+        status.map(|status| format!(" ({})", format!("{status} {code}").trim_end())).unwrap_or_default();
+    match (&error, status) {
+        (Error::PermissionDenied { .. } | Error::Unauthenticated { .. }, _) | (_, Some(401 | 403)) => {
+            fault!(
+                AuthFailed,
+                "the storage service refused the request{says}; check the connection's keys, and their rights on the bucket"
+            )
+        }
+        (Error::NotFound { .. }, _) | (_, Some(404)) => {
+            fault!(NotFound, "the bucket or the object does not exist{says}; check the connection's URL")
+        }
+        (Error::Precondition { .. } | Error::AlreadyExists { .. }, _) | (_, Some(409 | 412)) => {
+            super::changed_by_another()
+        }
+        (Error::InvalidPath { .. }, _) => fault!(
+            BadJob,
+            "the name is not one that an object can have; leave out control characters and empty parts"
+        ),
+        (_, Some(408 | 429 | 500..)) => fault!(Unreachable, "the storage service failed{says}; check it"),
+        (_, Some(_)) => fault!(
+            Storage,
+            "the storage service refused the request{says}; check `endpoint` and `region`, and its log"
+        ),
+        _ if text.contains("redirect") => {
+            fault!(BadConfig, "the bucket is in another region; set `region` in the connection's `storage`")
+        }
+        _ => fault!(
+            Unreachable,
+            "cannot reach the storage service, or lost the link to it; check `endpoint`, its certificate and the network"
+        ),
+    }
+}

@@ -1,0 +1,214 @@
+//! A connection's folder. Every path is opened relative to its handle, so neither `..` nor a link
+//! leads out of it, even one that appears between a check and its use.
+
+use std::collections::HashSet;
+use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use cap_std::fs::{Dir, MetadataExt};
+use cap_tempfile::TempFile;
+use rowferry_job::Connection;
+use rowferry_types::{Code, Fault, OrFault, Result, fault};
+
+use super::glob::{Pattern, outside, relative};
+use super::{Found, Storage, Unnamed, changed_by_another, rewound};
+use crate::Intent;
+use crate::files::{Alive, unwritable};
+
+pub(super) struct Folder {
+    connection: Arc<Connection>,
+    root: Dir,
+    /// Stands in for a folder that a plan must not make.
+    _stand_in: Option<tempfile::TempDir>,
+}
+
+struct Draft<'a> {
+    folder: &'a Folder,
+    file: TempFile<'a>,
+}
+
+impl Folder {
+    pub(super) fn open(connection: Arc<Connection>, path: &Path, intent: Option<Intent>) -> Result<Self> {
+        let stand_in = (intent == Some(Intent::Look) && !path.exists())
+            .then(tempfile::tempdir)
+            .transpose()
+            .map_err(unwritable)?;
+        let path = stand_in.as_ref().map_or(path, tempfile::TempDir::path);
+        let made = if intent.is_some() { std::fs::create_dir_all(path) } else { Ok(()) };
+        let root = made.and_then(|()| Dir::open_ambient_dir(path, cap_std::ambient_authority()));
+        let root =
+            root.map_err(|error| Fault::io(format_args!("open the folder {}", path.display()), &error))?;
+        Ok(Self { connection, root, _stand_in: stand_in })
+    }
+
+    /// Where `path` leads once its links are followed, if the connection permits both. It need not exist.
+    fn resolve(&self, path: &Path) -> Result<PathBuf> {
+        let written = relative(path)?;
+        self.connection.check_file(&written)?;
+        let mut existing = written.as_path();
+        let real = loop {
+            match (self.root.canonicalize(Path::new(".").join(existing)), existing.parent()) {
+                (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => existing = parent,
+                (found, _) => break found.map_err(|error| failed(path, &error))?,
+            }
+        };
+        let real =
+            relative(&real.join(written.strip_prefix(existing).or_fault(Code::Internal, "split a path")?))?;
+        self.connection.check_file(&real)?;
+        Ok(real)
+    }
+
+    fn stat(&self, path: &Path) -> Result<Option<Found>> {
+        match self.root.metadata(path) {
+            Ok(metadata) if metadata.is_file() => Ok(Some(Found {
+                path: path.into(),
+                size: metadata.len(),
+                modified: metadata.modified().map_or(UNIX_EPOCH, cap_std::time::SystemTime::into_std),
+                tags: [Some(metadata.ino().to_string()), None],
+            })),
+            Ok(_) => Err(fault!(
+                BadJob,
+                "`{}` is not an ordinary file; name a file, or end a folder's name in `/`",
+                path.display()
+            )),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed(path, &error)),
+        }
+    }
+
+    fn file(&self, path: &Path) -> Result<File> {
+        self.root.open(path).map(cap_std::fs::File::into_std).map_err(|error| failed(path, &error))
+    }
+
+    fn walk(
+        &self,
+        folder: &Path,
+        pattern: &Pattern,
+        seen: &mut HashSet<PathBuf>,
+        found: &mut Vec<PathBuf>,
+    ) -> Result<()> {
+        let here = Path::new(".").join(folder);
+        match self.root.canonicalize(&here) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            real => {
+                if !seen.insert(real.map_err(|error| failed(folder, &error))?) {
+                    return Ok(());
+                }
+            }
+        }
+        for entry in self.root.read_dir(here).map_err(|error| failed(folder, &error))? {
+            let path = folder.join(entry.map_err(|error| failed(folder, &error))?.file_name());
+            let (is_match, leads_on) = (pattern.matches(&path), pattern.leads_through(&path));
+            if !is_match && !leads_on {
+                continue;
+            }
+            let is_folder = match self.root.metadata(&path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(failed(&path, &error)),
+                metadata => metadata.is_ok_and(|metadata| metadata.is_dir()),
+            };
+            if is_folder && leads_on {
+                self.walk(&path, pattern, seen, found)?;
+            } else if !is_folder && is_match {
+                found.push(path);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Storage for Folder {
+    fn find(&self, path: &Path) -> Result<(PathBuf, Option<Found>)> {
+        let real = self.resolve(path)?;
+        self.stat(&real).map(|found| (real, found))
+    }
+
+    fn matching(&self, pattern: &Path) -> Result<Vec<Found>> {
+        let (pattern, mut paths) = (Pattern::new(pattern)?, Vec::new());
+        self.walk(pattern.start(), &pattern, &mut HashSet::new(), &mut paths)?;
+        paths.sort();
+        let (mut files, mut seen) = (Vec::new(), HashSet::new());
+        for path in paths {
+            let gone =
+                || fault!(Conflict, "`{}` has just gone, or is a broken link; check it", path.display());
+            let file = self.find(&path)?.1.ok_or_else(gone)?;
+            // A file is read once, however many links lead to it.
+            files.extend(seen.insert(file.path.clone()).then_some(file));
+        }
+        Ok(files)
+    }
+
+    fn open(&self, file: &Found, _: Alive<'_>) -> Result<File> {
+        self.file(&file.path)
+    }
+
+    fn has_changed(&self, file: &Found) -> Result<bool> {
+        Ok(self.stat(&file.path)?.as_ref() != Some(file))
+    }
+
+    fn draft(&self) -> Result<Box<dyn Unnamed + '_>> {
+        Ok(Box::new(Draft { folder: self, file: TempFile::new(&self.root).map_err(unwritable)? }))
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        match self.root.remove_file(path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(unwritable(error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Unnamed for Draft<'_> {
+    fn handle(&self) -> Result<File> {
+        rewound(&self.file.as_file().try_clone().map_err(unwritable)?.into_std())
+    }
+
+    fn publish(
+        self: Box<Self>,
+        path: &Path,
+        old: Option<&Found>,
+        alive: Alive<'_>,
+        leave: Alive<'_>,
+    ) -> Result<()> {
+        let Self { folder, file } = *self;
+        if let Ok(old) = folder.root.metadata(path) {
+            file.as_file().set_permissions(old.permissions()).map_err(unwritable)?;
+        }
+        file.as_file().sync_all().map_err(unwritable)?;
+        let parent = Path::new(".").join(path.parent().unwrap_or(Path::new("")));
+        if !folder.root.exists(&parent) {
+            folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
+            for above in parent.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty()) {
+                folder.file(above)?.sync_all().map_err(unwritable)?;
+            }
+        }
+        // The lock is the folder's, because the rename replaces the file that a lock would be on.
+        let lock = folder.file(&parent)?;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::WouldBlock) => {
+                    alive().map(|()| std::thread::sleep(Duration::from_millis(10)))?
+                }
+                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
+            }
+        }
+        if folder.stat(path)?.as_ref() != old {
+            return Err(changed_by_another());
+        }
+        leave()?;
+        file.replace(path).map_err(unwritable)?;
+        lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
+    }
+}
+
+fn failed(path: &Path, error: &std::io::Error) -> Fault {
+    // An escape is the one refusal that does not come from the kernel.
+    if error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none() {
+        outside(path)
+    } else {
+        Fault::io(format_args!("open `{}`", path.display()), error)
+    }
+}

@@ -1,0 +1,71 @@
+//! Paths and patterns inside a connection.
+
+use std::path::{Component, Path, PathBuf};
+
+use globset::{GlobBuilder, GlobMatcher};
+use rowferry_types::{Code, Fault, OrFault, Result, fault};
+
+pub(super) const MARKS: [char; 4] = ['*', '?', '[', '{'];
+
+pub(super) struct Pattern {
+    literal: PathBuf,
+    whole: GlobMatcher,
+    /// One for each of the pattern's folders, matching the path up to it.
+    folders: Vec<GlobMatcher>,
+}
+
+impl Pattern {
+    pub(super) fn new(pattern: &Path) -> Result<Self> {
+        let compile = |part: &Path| {
+            let glob = GlobBuilder::new(&part.to_string_lossy()).literal_separator(true).build();
+            glob.map(|glob| glob.compile_matcher()).or_fault(Code::BadJob, "read `files`")
+        };
+        let folders = pattern
+            .ancestors()
+            .skip(usize::from(!pattern.ends_with("**")))
+            .map(compile)
+            .collect::<Result<_>>()?;
+        Ok(Self { literal: pattern.to_owned(), whole: compile(pattern)?, folders })
+    }
+
+    pub(super) fn matches(&self, path: &Path) -> bool {
+        self.whole.is_match(path) && !self.hides(path)
+    }
+
+    pub(super) fn leads_through(&self, path: &Path) -> bool {
+        self.folders.iter().any(|folder| folder.is_match(path)) && !self.hides(path)
+    }
+
+    /// A wildcard passes over names that start with `.` or `~$`: files still being written, and Excel's locks.
+    fn hides(&self, path: &Path) -> bool {
+        let is_hidden = |part: &Path| {
+            part.file_name()
+                .is_some_and(|name| matches!(name.as_encoded_bytes(), [b'.', ..] | [b'~', b'$', ..]))
+        };
+        path.ancestors().any(|part| is_hidden(part) && !self.literal.starts_with(part))
+    }
+
+    /// The folder below which all matches lie.
+    pub(super) fn start(&self) -> &Path {
+        self.literal
+            .ancestors()
+            .skip(1)
+            .find(|part| !part.to_string_lossy().contains(MARKS))
+            .unwrap_or(Path::new(""))
+    }
+}
+
+pub(super) fn relative(path: &Path) -> Result<PathBuf> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts
+        .map(|part| if matches!(part, Component::Normal(_)) { Ok(part) } else { Err(outside(path)) })
+        .collect()
+}
+
+pub(super) fn outside(path: &Path) -> Fault {
+    fault!(
+        Denied,
+        "`{}` leads outside the connection's folder; use a path inside it, without `..` or an absolute link",
+        path.display()
+    )
+}

@@ -1,0 +1,134 @@
+//! Where files are kept. Formats work on local files, so a bucket's pass through the agent's scratch folder.
+//! Every method blocks.
+
+mod bucket;
+mod cloud;
+mod folder;
+mod glob;
+mod program;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+pub(super) use program::output_of;
+use rowferry_job::{Connection, Place};
+use rowferry_types::{Fault, Result, fault};
+
+use super::Alive;
+use crate::Intent;
+
+/// One version of a file.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Found {
+    /// Within the connection, with links followed.
+    pub path: PathBuf,
+    pub size: u64,
+    modified: SystemTime,
+    /// What else tells it from another version: an inode, or an entity tag and a generation.
+    tags: [Option<String>; 2],
+}
+
+pub(crate) trait Storage: Send + Sync {
+    /// Where `path` leads, if the connection permits it, and the file there.
+    fn find(&self, path: &Path) -> Result<(PathBuf, Option<Found>)>;
+
+    /// The files that a glob matches, in order of their names.
+    fn matching(&self, pattern: &Path) -> Result<Vec<Found>>;
+
+    /// Gives the version that was found, or else fails, or [`Self::has_changed`] says so afterwards.
+    fn open(&self, file: &Found, alive: Alive<'_>) -> Result<File>;
+
+    fn has_changed(&self, file: &Found) -> Result<bool>;
+
+    /// A file without a name. Dropping it, or a crash, leaves nothing behind.
+    fn draft(&self) -> Result<Box<dyn Unnamed + '_>>;
+
+    fn remove(&self, path: &Path) -> Result<()>;
+}
+
+pub(crate) trait Unnamed {
+    /// From its start.
+    fn handle(&self) -> Result<File>;
+
+    /// Gives it its name if that still leads to `old`, and if `leave` agrees at the last moment. Of two
+    /// writers that found the same `old`, only one succeeds.
+    fn publish(
+        self: Box<Self>,
+        path: &Path,
+        old: Option<&Found>,
+        alive: Alive<'_>,
+        leave: Alive<'_>,
+    ) -> Result<()>;
+}
+
+/// `intent` is `None` for a source.
+pub(crate) fn open_storage(
+    connection: Arc<Connection>,
+    intent: Option<Intent>,
+    scratch: &Path,
+) -> Result<Arc<dyn Storage>> {
+    Ok(match &connection.place {
+        Place::Folder(path) => Arc::new(folder::Folder::open(Arc::clone(&connection), path, intent)?),
+        Place::Bucket(place) => Arc::new(bucket::Bucket::open(Arc::clone(&connection), place, scratch)?),
+        _ => return Err(fault!(Internal, "the connection has no files")),
+    })
+}
+
+impl dyn Storage {
+    /// The file with this very name, or else those that it matches as a glob.
+    pub(super) fn named(&self, pattern: &str) -> Result<Vec<Found>> {
+        let (path, is_glob) = (glob::relative(Path::new(pattern))?, pattern.contains(glob::MARKS));
+        match self.find(&path) {
+            Ok((_, Some(file))) => Ok(vec![file]),
+            _ if is_glob => self.matching(&path),
+            found => found.map(|_| Vec::new()),
+        }
+    }
+
+    /// The files directly in `folder` whose names match a glob.
+    pub(super) fn list(&self, folder: &Path, names: &str) -> Result<Vec<Found>> {
+        self.matching(&glob::relative(&Path::new(&globset::escape(&folder.to_string_lossy())).join(names))?)
+    }
+}
+
+impl Found {
+    /// Stands for this version of the file. A copy that keeps its time is the same version.
+    pub(super) fn mark(&self) -> u128 {
+        let since = self.modified.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let version = format!("{} {}", self.size, since.as_nanos());
+        // A bucket's times have whole seconds only.
+        let tag = self.tags[1].as_deref().unwrap_or_default();
+        rowferry_types::fingerprint([
+            version.as_bytes(),
+            tag.as_bytes(),
+            self.path.as_os_str().as_encoded_bytes(),
+        ])
+    }
+
+    pub(super) fn age(&self) -> Duration {
+        self.modified.elapsed().unwrap_or_default()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+}
+
+pub(super) fn changed_by_another() -> Fault {
+    fault!(Conflict, "another writer changed the file during the load; run it again")
+}
+
+pub(super) fn changed_while_read() -> Fault {
+    fault!(Conflict, "the file changed while it was being read; run again when it is complete")
+}
+
+fn in_scratch(error: std::io::Error) -> Fault {
+    Fault::io("keep a copy in the agent's data folder", &error)
+}
+
+pub(super) fn rewound(file: &File) -> Result<File> {
+    let mut file = file.try_clone().map_err(super::unreadable)?;
+    std::io::Seek::rewind(&mut file).map(|()| file).map_err(super::unreadable)
+}

@@ -1,0 +1,46 @@
+//! A program's output, as a file. None of it counts until the program has ended well.
+
+use std::fs::File;
+use std::path::Path;
+use std::process::Stdio;
+
+use rowferry_types::{Fault, Result, fault};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::in_scratch;
+
+/// It runs in `base`. What it writes to stderr goes to this process's.
+pub(in crate::files) async fn output_of(
+    command: &[SecretString],
+    base: &Path,
+    scratch: &Path,
+) -> Result<File> {
+    let mut words = command.iter().map(ExposeSecret::expose_secret);
+    let name = words.next().unwrap_or_default();
+    let program = if name.contains('/') { base.join(name) } else { name.into() };
+    let mut command = Command::new(program);
+    command
+        .args(words)
+        .current_dir(base)
+        .env_remove("ROWFERRY_JOIN")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped());
+    let failed = |error| Fault::io(format_args!("run {name}"), &error);
+    let mut child = command.kill_on_drop(true).spawn().map_err(failed)?;
+    let mut output = tokio::fs::File::from_std(tempfile::tempfile_in(scratch).map_err(in_scratch)?);
+    if let Some(pipe) = child.stdout.take() {
+        tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(1 << 18, pipe), &mut output)
+            .await
+            .map_err(in_scratch)?;
+    }
+    output.flush().await.map_err(in_scratch)?;
+    match child.wait().await.map_err(failed)? {
+        status if status.success() => Ok(output.into_std().await),
+        status => Err(fault!(
+            BadFile,
+            "the program {name} ended with {status}, so its output was not used; see what it wrote to the agent's stderr"
+        )),
+    }
+}

@@ -1,0 +1,118 @@
+//! The sessions that share a transfer's snapshot.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
+use rowferry_types::{Result, fault};
+use secrecy::SecretString;
+
+use super::Session;
+use super::error::failed;
+use crate::dialect::literal;
+use crate::snapshot::Snapshot;
+use crate::source::Source;
+
+const LANES: usize = 3;
+const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+
+pub(crate) async fn open(
+    connection: Arc<Connection>,
+    url: &SecretString,
+    code: Option<SecretString>,
+    origin: &Origin,
+) -> Result<Arc<dyn Source>> {
+    let connect = || Session::connect(Arc::clone(&connection), url, code.clone());
+    let mut leader = connect().await?;
+    let tables = match origin {
+        Origin::Tables(patterns) => choose_tables(patterns, leader.list().await?, &connection)?,
+        Origin::Table(table) => vec![leader.find(&table.parse()?).await?.name],
+        _ => Vec::new(),
+    };
+    // A table that is truncated or rewritten after the snapshot starts would look empty in it.
+    let lock = leader.lock_statement(&tables).await?;
+    leader
+        .start_transaction(&format!(
+            "{BEGIN}{}",
+            lock.as_ref().map(|lock| format!("; {lock}")).unwrap_or_default()
+        ))
+        .await?;
+    leader.family = leader.with_heirs_among(&tables).await?;
+    let mut followers = Vec::new();
+    if tables.len() > 1 {
+        let snapshot = leader.texts("SELECT pg_catalog.pg_export_snapshot()", &[]).await?.pop();
+        let snapshot = literal(&snapshot.ok_or_else(|| fault!(Internal, "PostgreSQL exported no snapshot"))?);
+        // Waiting behind a session that waits for the leader would never end.
+        let start = format!(
+            "{BEGIN}; SET TRANSACTION SNAPSHOT {snapshot}{}",
+            lock.map(|lock| format!("; {lock} NOWAIT")).unwrap_or_default()
+        );
+        let follow = async |_| {
+            let mut follower = connect().await.ok()?;
+            follower.family.clone_from(&leader.family);
+            follower.start_transaction(&start).await.ok().map(|()| follower)
+        };
+        // The leader can do it alone, if the server has no more connections or a table is being waited for.
+        followers.extend(
+            try_join_all(
+                (1..tables.len().min(LANES))
+                    .map(async |lane| Ok::<_, rowferry_types::Fault>(follow(lane).await)),
+            )
+            .await?
+            .into_iter()
+            .flatten(),
+        );
+    }
+    Ok(Snapshot::of([leader].into_iter().chain(followers), tables))
+}
+
+fn parts(tables: &[TableName]) -> (Vec<Option<&str>>, Vec<&str>) {
+    tables.iter().map(|table| (table.schema.as_deref(), table.name.as_str())).unzip()
+}
+
+/// The catalog's rows for the tables whose [`parts`] are the parameters.
+const CHOSEN: &str = "WITH chosen AS (SELECT c.oid, c.relkind, pg_catalog.format('%I.%I', nspname, relname) AS name
+    FROM ROWS FROM (pg_catalog.unnest($1::text[]), pg_catalog.unnest($2::text[])) AS t (space, name)
+    JOIN pg_catalog.pg_namespace n ON nspname = space JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = t.name)";
+
+impl Session {
+    async fn list(&self) -> Result<Vec<Listed>> {
+        const ALL: &str = r"SELECT nspname::text, relname::text, coalesce(nspname = pg_catalog.current_schema(), false), relispartition
+            FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+            WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname <> 'information_schema' AND nspname !~ '^pg_'
+            AND (relkind <> 'm' OR relispopulated) AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend
+                WHERE classid = 'pg_catalog.pg_class'::regclass AND objid = c.oid AND deptype = 'e')";
+        let listed = |row: &tokio_postgres::Row| {
+            let name = TableName { schema: row.try_get(0)?, name: row.try_get(1)? };
+            Ok(Listed { name, in_default_schema: row.try_get(2)?, is_partition: row.try_get(3)? })
+        };
+        self.rows(ALL, &[]).await?.iter().map(listed).collect::<Result<_, _>>().map_err(failed)
+    }
+
+    /// A user with rights on some columns only may not lock their table.
+    async fn lock_statement(&self, tables: &[TableName]) -> Result<Option<String>> {
+        let (schemas, names) = parts(tables);
+        let lockable = format!(
+            "{CHOSEN} SELECT name FROM chosen WHERE relkind IN ('r', 'p') AND pg_catalog.has_table_privilege(oid, 'SELECT') ORDER BY 1"
+        );
+        let names = self.texts(&lockable, &[&schemas, &names]).await?;
+        Ok((!names.is_empty()).then(|| format!("LOCK TABLE {} IN ACCESS SHARE MODE", names.join(", "))))
+    }
+
+    /// The tables that would otherwise also give the rows of others among `tables`.
+    async fn with_heirs_among(&self, tables: &[TableName]) -> Result<Vec<u32>> {
+        if tables.len() < 2 {
+            return Ok(Vec::new());
+        }
+        let (schemas, names) = parts(tables);
+        let parents = format!(
+            "{CHOSEN} SELECT inhparent FROM pg_catalog.pg_inherits JOIN chosen ON oid = inhparent AND relkind = 'r'
+            GROUP BY 1 HAVING bool_and(inhrelid IN (SELECT oid FROM chosen))"
+        );
+        self.rows(&parents, &[&schemas, &names])
+            .await?
+            .iter()
+            .map(|row| row.try_get(0).map_err(failed))
+            .collect()
+    }
+}

@@ -1,0 +1,189 @@
+//! All the tables of one load, in one transaction with its ledger row: children are emptied first, and parents
+//! filled first.
+
+use std::collections::HashMap;
+
+use rowferry_connectors::{Checks, TargetColumn};
+use rowferry_job::{LoadType, TableName};
+use rowferry_types::{Code, Fault, Result, fault};
+
+use super::{Cleared, Target, define};
+use crate::ledger::{self, TableLedger};
+use crate::session::Session;
+use crate::{Attempt, Input, Receipt, collision};
+
+pub(crate) async fn load(
+    session: &mut Session<'_>,
+    Attempt { inputs, leave }: Attempt,
+) -> Result<Vec<Receipt>> {
+    let names = locate(session, &inputs).await?;
+    let Some((first, terms)) =
+        names.iter().min_by_key(|name| &name.schema).zip(inputs.first().map(|input| input.terms.clone()))
+    else {
+        return Err(fault!(Internal, "a load needs an input"));
+    };
+    // A transient table starts anew, so a second attempt cannot add to the first.
+    let ledger = (!terms.load.transient)
+        .then(|| TableLedger { table: first.sibling(ledger::TABLE), entry: &terms.entry });
+    let sources: Vec<Option<String>> = inputs.iter().map(|input| input.source.clone()).collect();
+    let mut loaded_before = None;
+    if let Some(ledger) = &ledger {
+        ledger.create(session).await?;
+        if terms.entry.follows > Some(0) && sources.iter().any(Option::is_some) {
+            loaded_before = Some(ledger.tables(session).await?);
+        }
+    }
+    let define_all = async |session: &mut Session<'_>| {
+        let mut all = Vec::new();
+        for (name, input) in names.iter().zip(&inputs) {
+            let is_known = loaded_before
+                .as_ref()
+                .zip(input.source.as_ref())
+                .is_none_or(|(before, source)| before.contains(source));
+            all.push(define(session, name, input, is_known).await.map_err(|fault| input.blame(fault))?);
+        }
+        Ok::<Vec<Vec<TargetColumn>>, Fault>(all)
+    };
+    let mut columns = None;
+    if !session.dialect.defines_in_transactions() {
+        columns = Some(define_all(session).await?);
+    }
+    session.begin(if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit }).await?;
+    if let Some(ledger) = &ledger
+        && let Some(booked) = ledger.lock(session).await?
+    {
+        return Ok(booked.split(&sources));
+    }
+    let columns = match columns {
+        Some(columns) => columns,
+        None => define_all(session).await?,
+    };
+    let receipts = write(session, &names, inputs, columns).await?;
+    if let Some(ledger) = &ledger {
+        ledger.advance(session, &ledger::Booked::of(&sources, &receipts)).await?;
+    }
+    leave.await?;
+    session.commit().await?;
+    Ok(receipts)
+}
+
+async fn locate(session: &mut Session<'_>, inputs: &[Input]) -> Result<Vec<TableName>> {
+    let (mut names, mut taken) = (Vec::new(), HashMap::new());
+    for input in inputs {
+        let name = session
+            .database
+            .locate(&input.target_name().parse()?)
+            .await
+            .map_err(|fault| input.blame(fault))?;
+        if name.is_reserved() {
+            return Err(fault!(
+                Denied,
+                "names that start with `_rowferry_` are rowferry's own; load another table"
+            ));
+        }
+        let spelled =
+            if session.dialect.tells_case_apart() { name.quoted() } else { name.quoted().to_lowercase() };
+        if let Some(other) = taken.insert(spelled, input) {
+            return Err(collision(other, input));
+        }
+        names.push(name);
+    }
+    Ok(names)
+}
+
+async fn write(
+    session: &mut Session<'_>,
+    names: &[TableName],
+    inputs: Vec<Input>,
+    columns: Vec<Vec<TargetColumn>>,
+) -> Result<Vec<Receipt>> {
+    let mut parents = vec![Vec::new(); names.len()];
+    for (name, parents) in names.iter().zip(&mut parents).filter(|_| names.len() > 1) {
+        let found = session.database.parents(name).await?;
+        parents.extend(
+            found
+                .iter()
+                .filter(|parent| *parent != name)
+                .filter_map(|parent| names.iter().position(|name| name == parent)),
+        );
+    }
+    let (mut order, circle) = parents_first(&parents);
+    let explain = |input: &Input, index: usize, mut fault: Fault| {
+        if fault.code == Code::BadValue
+            && circle.contains(&index)
+            && fault.message.to_lowercase().contains("foreign key")
+        {
+            let cause = fault.message.rsplit_once("; ").map_or(&*fault.message, |(cause, _)| cause);
+            fault = fault!(
+                BadValue,
+                "{cause}; foreign keys lead in a circle here, so make one of them DEFERRABLE, or drop it"
+            );
+        }
+        input.blame(fault)
+    };
+    let mut cleared = vec![Cleared::default(); names.len()];
+    for index in order.iter().rev().copied().filter(|index| inputs[*index].terms.minds_rows()) {
+        let input = &inputs[index];
+        let clear = async {
+            Target::new(session, &names[index], &input.terms, columns[index].clone(), &input.schema)
+                .await?
+                .clear(names)
+                .await
+        };
+        cleared[index] = clear.await.map_err(|fault| explain(input, index, fault))?;
+    }
+    if inputs.iter().any(|input| input.terms.load.load_type == LoadType::Delete) {
+        order.reverse();
+    }
+    let mut receipts = vec![Receipt::default(); names.len()];
+    let mut waiting: Vec<_> = inputs.into_iter().zip(columns).map(Some).collect();
+    for (index, (input, columns)) in
+        order.into_iter().filter_map(|index| Some((index, waiting[index].take()?)))
+    {
+        let rows = input.take_rows();
+        let write = async {
+            let receipt = Target::new(session, &names[index], &input.terms, columns, &rows.schema.clone())
+                .await?
+                .write(rows, cleared[index])
+                .await?;
+            if names.len() > 1 {
+                session.drop_temporaries().await?;
+            }
+            Ok(receipt)
+        };
+        receipts[index] = write.await.map_err(|fault| explain(&input, index, fault))?;
+    }
+    Ok(receipts)
+}
+
+/// Each table after its parents as far as that can be, and the tables for which it cannot.
+fn parents_first(parents: &[Vec<usize>]) -> (Vec<usize>, Vec<usize>) {
+    let (mut order, mut circle, mut is_seen) = (Vec::new(), Vec::new(), vec![false; parents.len()]);
+    for start in 0..parents.len() {
+        let mut path = Vec::from_iter((!std::mem::replace(&mut is_seen[start], true)).then_some(start));
+        while let Some(&table) = path.last() {
+            match parents[table].iter().find(|parent| !is_seen[**parent]) {
+                Some(&parent) => {
+                    is_seen[parent] = true;
+                    path.push(parent);
+                }
+                None => {
+                    circle.extend(path.iter().skip_while(|above| !parents[table].contains(above)));
+                    order.extend(path.pop());
+                }
+            }
+        }
+    }
+    (order, circle)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parents_come_first_and_a_circle_is_named() {
+        assert_eq!(parents_first(&[vec![2, 1], vec![2], vec![], vec![0]]), (vec![2, 1, 0, 3], vec![]));
+        assert_eq!(parents_first(&[vec![1], vec![2], vec![1, 3], vec![]]), (vec![3, 2, 1, 0], vec![1, 2]));
+    }
+}
