@@ -32,6 +32,7 @@ fn every_way_of_saving_a_table_gives_the_same_rows() {
     for (bytes, options) in [
         (format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")).into_bytes(), &[][..]),
         (german.into(), &[]),
+        (CLEAN.replace(',', ", ").replace(" \"a,  b", "\"a, b").into(), &[]),
         (format!("sep=;\n{german}").into(), &[]),
         (utf16, &[]),
         (latin, &["encoding=windows-1252"]),
@@ -70,6 +71,8 @@ fn what_could_be_read_in_two_ways_is_never_guessed() {
     }
     lab.write("in.csv", format!("{CLEAN}Total,,1227.75,\n"));
     load(&lab, "in.csv", &[]).failed(1, &["line 5", "skip_last_rows"]);
+    lab.write("in.csv", CLEAN.replace("day\n", "day\n,,EUR,\n"));
+    load(&lab, "in.csv", &[]).failed(1, &["line 2", "header_rows"]);
 }
 
 #[test]

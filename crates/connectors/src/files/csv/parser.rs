@@ -20,8 +20,8 @@ pub(super) struct Marks {
 pub(super) struct Parser {
     marks: Marks,
     lines: Lines,
-    /// Whether spaces were skipped before each of the last record's values but the first.
-    pub is_spaced: bool,
+    /// Whether spaces were skipped before the last record's values but the first. Empty and quoted ones need none.
+    pub is_spaced: Option<bool>,
 }
 
 impl Parser {
@@ -29,7 +29,7 @@ impl Parser {
         Self {
             marks: Marks { skips_spaces: marks.skips_spaces && marks.delimiter != b' ', ..marks },
             lines,
-            is_spaced: true,
+            is_spaced: None,
         }
     }
 
@@ -39,7 +39,7 @@ impl Parser {
         let mut bytes = std::mem::take(&mut record.text).into_bytes();
         bytes.clear();
         record.cells.clear();
-        (record.line, self.is_spaced) = (line, true);
+        (record.line, self.is_spaced) = (line, None);
         let Some(mut end) = self.lines.read(&mut bytes)? else { return Ok(false) };
         let spaces = |bytes: &[u8]| {
             if skips_spaces { bytes.iter().take_while(|byte| **byte == b' ').count() } else { 0 }
@@ -68,7 +68,9 @@ impl Parser {
             }
             let skipped = spaces(&bytes[at + 1..end]);
             at += 1 + skipped;
-            self.is_spaced &= skipped > 0 || at == end || bytes[at] == delimiter;
+            if skipped > 0 || at < end && bytes[at] != delimiter && bytes[at] != quote {
+                self.is_spaced = Some(skipped > 0 && self.is_spaced != Some(false));
+            }
         }
         record.text = String::from_utf8(bytes).map_err(|_| not_in(encoding_rs::UTF_8, line))?;
         Ok(true)

@@ -95,6 +95,7 @@ fn trial(csv: &Csv, delimiter: u8, start: &[u8], is_whole: bool) -> Trial {
         width,
         rows: rows.clone().count(),
         matching: rows.filter(|row| row.cells.len() >= named && row.width() <= width).count(),
-        is_spaced: named > 1 && spaced.iter().take(sample.len()).skip(index).all(|spaced| *spaced),
+        is_spaced: spaced.get(index) == Some(&Some(true))
+            && !spaced[index..sample.len()].contains(&Some(false)),
     }
 }

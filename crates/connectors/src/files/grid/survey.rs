@@ -108,7 +108,8 @@ fn findings(grid: &mut Grid<'_>, reader: &Reader<'_>) -> Result<Vec<Finding>> {
         && layout.header_rows.is_none()
         && rows > 2
         && !first.iter().flatten().any(|value| looks_typed(value))
-        && (0..columns.len()).filter(breaks).count() > 1
+        && (0..columns.len()).filter(breaks).count()
+            > usize::from(columns.len() < 2 || first.iter().flatten().count() > 1)
     {
         return Err(layout.error(
             grid.header_line + 1,

@@ -1,16 +1,34 @@
-//! Dremio keeps a list of its own in the footer, under the number that the format later gave to the length of
-//! a Bloom filter. Other readers pass over a field of the wrong type; the library fails.
+//! A file's metadata, with two habits of some writers that other readers forgive and the library does not.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// The field numbers from the file's metadata, through row groups and column chunks, to that list.
+use parquet::errors::Result;
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+
+pub(super) fn read(file: &File) -> Result<ParquetMetaData> {
+    let read = ParquetMetaDataReader::new().parse_and_finish(file);
+    let mut footer = read
+        .or_else(|error| ParquetMetaDataReader::decode_metadata(&mended(file).ok_or(error)?))?
+        .into_builder();
+    let mut groups = footer.take_row_groups();
+    for column in groups.iter_mut().flat_map(|group| group.columns_mut()) {
+        // It stands for no dictionary.
+        if column.dictionary_page_offset() == Some(0) {
+            *column = column.clone().into_builder().set_dictionary_page_offset(None).build()?;
+        }
+    }
+    Ok(footer.set_row_groups(groups).build())
+}
+
+/// Dremio keeps a list of its own under the number that the format later gave to the length of a Bloom filter.
+/// These are the field numbers from the file's metadata, through row groups and column chunks, to that list.
 const PATH: [u8; 4] = [4, 1, 3, 15];
 const LIST: u8 = 9;
 const STRUCT: u8 = 12;
 
 /// The file's footer, with those lists under a number that means nothing. `None` if it has none.
-pub(super) fn mended(file: &File) -> Option<Vec<u8>> {
+fn mended(file: &File) -> Option<Vec<u8>> {
     let (end, mut length) = (file.metadata().ok()?.len().checked_sub(8)?, [0; 4]);
     file.read_exact_at(&mut length, end).ok()?;
     let start = end.checked_sub(u32::from_le_bytes(length).into())?;

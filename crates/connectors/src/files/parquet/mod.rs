@@ -16,7 +16,6 @@ use parquet::arrow::arrow_reader::{
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, GzipLevel, LogicalType, Type, ZstdLevel};
 use parquet::file::metadata::KeyValue;
-use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::file::properties::WriterProperties;
 use rowferry_job::Options;
 use rowferry_types::{
@@ -59,10 +58,8 @@ impl Parquet {
 fn open(file: &File, schema: Option<&Schema>) -> Result<Builder> {
     let options = ArrowReaderOptions::new();
     let options = schema.map_or(options.clone(), |schema| options.with_schema(Arc::new(schema.clone())));
-    let metadata = ArrowReaderMetadata::load(file, options.clone()).or_else(|error| {
-        let footer = ParquetMetaDataReader::decode_metadata(&footer::mended(file).ok_or(error)?)?;
-        ArrowReaderMetadata::try_new(Arc::new(footer), options)
-    });
+    let metadata =
+        footer::read(file).and_then(|footer| ArrowReaderMetadata::try_new(Arc::new(footer), options));
     Ok(Builder::new_with_metadata(file.try_clone().map_err(unreadable)?, metadata.map_err(damaged)?))
 }
 
