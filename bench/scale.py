@@ -18,12 +18,16 @@ def measure(what: str, command: list[str | Path]) -> None:
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit(f"{what} failed")
-    print(f"{what:24} {time.perf_counter() - started:6.1f} s, peak {usage.ru_maxrss / 1024:.0f} MiB", flush=True)
+    print(
+        f"{what:24} {time.perf_counter() - started:6.1f} s, peak {usage.ru_maxrss / 1024:.0f} MiB", flush=True
+    )
 
 
 def large_file(binary: Path, folder: Path, gigabytes: float) -> None:
     source, target = folder / "large.csv", folder / f"{gigabytes}.parquet"
-    line = '{0},{1}.{2:02},2024-{3:02}-{4:02},"Order {0}, placed by customer {5:x} at the branch in town {1}"\n'
+    line = (
+        '{0},{1}.{2:02},2024-{3:02}-{4:02},"Order {0}, placed by customer {5:x} at the branch in town {1}"\n'
+    )
     rows = (line.format(n, n % 9973, n % 100, n % 12 + 1, n % 28 + 1, n * 2654435761) for n in range(BLOCK))
     block = "".join(rows).encode()
     blocks = round(gigabytes * 1e9 / len(block))
@@ -44,7 +48,9 @@ def many_tables(binary: Path, database: servers.Postgres, count: int) -> None:
     database.sql("postgres", f"CREATE DATABASE {source}", f"CREATE DATABASE {target}")
     for number in range(count):
         rows = f"SELECT n AS id, md5((n + {number})::text) AS note FROM generate_series(1, 10000) n"
-        database.sql(source, f"CREATE TABLE t{number} AS {rows}", f"ALTER TABLE t{number} ADD PRIMARY KEY (id)")
+        database.sql(
+            source, f"CREATE TABLE t{number} AS {rows}", f"ALTER TABLE t{number} ADD PRIMARY KEY (id)"
+        )
     measure(f"{count} tables", [binary, "copy", database.url(source), database.url(target), "--tables", "*"])
     sums = [f"SELECT count(*), sum(hashtext(t::text)) FROM t{number} t" for number in range(count)]
     if database.sql(source, *sums) != database.sql(target, *sums):

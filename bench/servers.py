@@ -72,15 +72,15 @@ class Postgres:
 
 
 @contextmanager
-def postgres() -> Iterator[Postgres]:
-    """A server with default settings, so with fsync on."""
+def postgres(*settings: str) -> Iterator[Postgres]:
+    """A server with default settings, so with fsync on, but for these."""
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
         if SERVER_USER is not None:
             os.chown(folder, SERVER_USER, -1)
         initdb: list[str | Path] = [POSTGRES / "initdb", "-D", folder / "data", "-U", "bench", "-A", "trust"]
         subprocess.check_output([*initdb, "-E", "UTF8", "--no-locale"], user=SERVER_USER, cwd="/")
-        options = ["-p", str(port), "-h", "127.0.0.1", "-k", ""]
+        options = ["-p", str(port), "-h", "127.0.0.1", "-k", "", *(f"--{setting}" for setting in settings)]
         with running([POSTGRES / "postgres", "-D", folder / "data", *options], folder / "log", SERVER_USER):
             ready: list[str | Path] = [POSTGRES / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
             wait_until("PostgreSQL", lambda: subprocess.call(ready) == 0)
@@ -111,7 +111,7 @@ def fleet(binary: Path, folder: Path, source: str, target: str) -> Iterator[Flee
     hub, site = folder / "hub", folder / "site"
     for data, connections in [
         (hub, {"target": {"url": target, "writable": True}}),
-        (site, {"source": {"url": source}}),
+        (site, {"source": {"url": source, "journal": True}}),
     ]:
         data.mkdir()
         (data / "connections.yaml").write_text(json.dumps(connections))

@@ -1,4 +1,4 @@
-"""Has rowferry copy each file to Parquet and to Avro, and compares all three as pyarrow and fastavro read them."""
+"""Has rowferry copy each file to Parquet and to Avro, and compares all three with pyarrow and fastavro."""
 
 import os
 import struct
@@ -22,7 +22,10 @@ for unit, nanos in [("millis", 10**6), ("micros", 10**3), ("nanos", 1)]:
     for kind in ["timestamp", "local-timestamp"]:
         fastavro.read.LOGICAL_READERS[f"long-{kind}-{unit}"] = lambda count, *_, nanos=nanos: count * nanos
 fastavro.read.LOGICAL_READERS["fixed-duration"] = lambda span, *_: "P{}M{}DT{:g}S".format(
-    *(count / unit if unit > 1 else count for count, unit in zip(struct.unpack("<3I", span), [1, 1, 1000], strict=True))
+    *(
+        count / unit if unit > 1 else count
+        for count, unit in zip(struct.unpack("<3I", span), [1, 1, 1000], strict=True)
+    )
 )
 
 
@@ -58,7 +61,10 @@ def difference(source, target):
     if copy.returncode:
         return copy.stderr
     is_spark = source.endswith("int96_from_spark.parquet")
-    theirs, ours = [[micros and micros * 1000] for micros in SPARK] if is_spark else read(source), read(target)
+    theirs, ours = (
+        [[micros and micros * 1000] for micros in SPARK] if is_spark else read(source),
+        read(target),
+    )
     return next(((a, b) for a, b in zip(theirs, ours, strict=True) if a != b), None)
 
 

@@ -24,4 +24,6 @@ else:
     columns = {field.name: str(field.type) for field in table.schema}
 # As text, so that no JSON parser can round them.
 rows = [{name: repr(v) if isinstance(v, float) else v for name, v in row.items()} for row in rows]
-json.dump({"name": record, "order": list(columns), "columns": columns, "rows": rows}, sys.stdout, default=spell)
+json.dump(
+    {"name": record, "order": list(columns), "columns": columns, "rows": rows}, sys.stdout, default=spell
+)

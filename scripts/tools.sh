@@ -42,16 +42,22 @@ need_mariadb() {
     export ROWFERRY_MYSQL_PATH
 }
 
-# Sets ROWFERRY_MINIO to MinIO's server, from the PATH or else from conda-forge.
-need_minio() {
-    ROWFERRY_MINIO=${ROWFERRY_MINIO:-$(command -v minio || echo "$cache/minio/bin/minio")}
-    if [ ! -x "$ROWFERRY_MINIO" ]; then
+# Prints the path of a program: from the PATH, or else from a package of conda-forge.
+from_conda() {
+    local program=$1 package=$2 path
+    path=$(command -v "$program" || echo "$cache/$program/bin/$program")
+    if [ ! -x "$path" ]; then
         if ! command -v micromamba >/dev/null; then
-            echo "install minio, or micromamba to fetch it with, then run this again" >&2
+            echo "install $program, or micromamba to fetch it with, then run this again" >&2
             exit 1
         fi
-        micromamba create --quiet --yes --prefix "$cache/minio" --override-channels --channel conda-forge minio-server
+        micromamba create --quiet --yes --prefix "$cache/$program" --override-channels --channel conda-forge "$package" >&2
     fi
+    echo "$path"
+}
+
+need_minio() {
+    ROWFERRY_MINIO=${ROWFERRY_MINIO:-$(from_conda minio minio-server)}
     export ROWFERRY_MINIO
 }
 

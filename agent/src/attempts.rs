@@ -47,7 +47,7 @@ impl Attempts {
 
     pub(crate) fn report(&self) -> v1::Report {
         let describe = |(lease, attempt): (&String, &Attempt)| {
-            let Findings { position, plans, sample } = attempt.outcome.clone().unwrap_or_default();
+            let Findings { position, plans, sample, gauge } = attempt.outcome.clone().unwrap_or_default();
             let tables =
                 if attempt.phase == LeasePhase::Succeeded { attempt.meter.tables() } else { Vec::new() };
             v1::LeaseReport {
@@ -59,6 +59,7 @@ impl Attempts {
                 plans,
                 tables: tables.into_iter().map(|(name, counts)| (name, counts.into())).collect(),
                 notes: attempt.meter.notes(),
+                gauge,
                 sample,
             }
         };
@@ -111,7 +112,8 @@ impl Agent {
         meter: Meter,
         given: oneshot::Receiver<()>,
     ) {
-        let lease = assignment.lease.clone();
+        // A continuous job has several attempts a second.
+        let (lease, is_quiet) = (assignment.lease.clone(), assignment.patience.is_some());
         let timeout =
             assignment.timeout.and_then(|timeout| Duration::try_from(timeout).ok()).unwrap_or_default()
                 + GRACE;
@@ -122,7 +124,9 @@ impl Agent {
         };
         let work = async {
             let _slot = self.slots.acquire().await;
-            tracing::info!("attempt started");
+            if !is_quiet {
+                tracing::info!("attempt started");
+            }
             self.run_step(assignment, meter.clone(), leave.boxed()).await
         };
         let outcome = match tokio::time::timeout(timeout, AssertUnwindSafe(work).catch_unwind()).await {
@@ -131,6 +135,7 @@ impl Agent {
             Err(_) => Err(fault!(Timeout, "the step's time is up; raise its `timeout`")),
         };
         match &outcome {
+            Ok(_) if is_quiet => {}
             Ok(_) => tracing::info!(rows = meter.counts().written, "attempt succeeded"),
             Err(fault) => tracing::warn!(code = %fault.code, "attempt failed: {fault}"),
         }

@@ -7,6 +7,7 @@
 mod attempts;
 mod back_off;
 mod join;
+mod journals;
 mod remote;
 mod segment_service;
 mod session;
@@ -63,6 +64,7 @@ pub struct Agent {
     spool: Option<Spool>,
     slots: Semaphore,
     attempts: attempts::Attempts,
+    journals: journals::Parked,
 }
 
 impl Agent {
@@ -85,6 +87,7 @@ impl Agent {
             spool,
             slots: Semaphore::new(limits.steps),
             attempts: attempts::Attempts::default(),
+            journals: journals::Parked::default(),
         }))
     }
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use rowferry_proto::v1;
+use rowferry_types::changes::{Provenance, Span};
 use rowferry_types::{Result, blocking, fault};
 use rowferry_worktable::{Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segment, SegmentInfo};
 
@@ -50,11 +51,29 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
     let contents = match manifest.contents {
         Contents::Full => v1::Contents::Full,
         Contents::Delta => v1::Contents::Delta,
+        Contents::Changes => v1::Contents::Changes,
     };
-    let table = |Part { name, gaps: Gaps { rejected, withheld }, schema, key, rows, segments }| {
-        let segments = segments.into_iter().map(from_info).collect();
-        v1::ManifestTable { name, schema: schema.into(), key, rows, segments, rejected, withheld }
-    };
+    let table =
+        |Part { name, gaps: Gaps { rejected, withheld }, provenance, schema, key, rows, segments }| {
+            let Provenance { run: source_run, table: source_table, agents } = provenance;
+            let spans = agents
+                .into_iter()
+                .map(|(agent, Span { reloads, truncated })| (agent, v1::Span { reloads, truncated }))
+                .collect();
+            let segments = segments.into_iter().map(from_info).collect();
+            v1::ManifestTable {
+                name,
+                schema: schema.into(),
+                key,
+                rows,
+                segments,
+                rejected,
+                withheld,
+                source_run,
+                source_table,
+                spans,
+            }
+        };
     v1::Manifest { contents: contents.into(), tables: manifest.parts.into_iter().map(table).collect() }
 }
 
@@ -63,13 +82,39 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
     let contents = match manifest.contents() {
         v1::Contents::Full => Contents::Full,
         v1::Contents::Delta => Contents::Delta,
+        v1::Contents::Changes => Contents::Changes,
         v1::Contents::Unspecified => {
             return Err(fault!(Unsupported, "the work table is of an unknown kind; upgrade rowferry"));
         }
     };
-    let part = |v1::ManifestTable { name, schema, key, rows, segments, rejected, withheld }| {
+    let part = |table: v1::ManifestTable| {
+        let v1::ManifestTable {
+            name,
+            schema,
+            key,
+            rows,
+            segments,
+            rejected,
+            withheld,
+            source_run,
+            source_table,
+            spans,
+        } = table;
+        let agents = spans
+            .into_iter()
+            .map(|(agent, v1::Span { reloads, truncated })| (agent, Span { reloads, truncated }))
+            .collect();
+        let provenance = Provenance { run: source_run, table: source_table, agents };
         let segments = segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;
-        Ok(Part { name, gaps: Gaps { rejected, withheld }, schema: schema.into(), key, rows, segments })
+        Ok(Part {
+            name,
+            provenance,
+            gaps: Gaps { rejected, withheld },
+            schema: schema.into(),
+            key,
+            rows,
+            segments,
+        })
     };
     Ok(Manifest { contents, parts: manifest.tables.into_iter().map(part).collect::<Result<_>>()? })
 }

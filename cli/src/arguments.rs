@@ -74,7 +74,7 @@ pub(crate) struct Copy {
     #[arg(long, conflicts_with = "query")]
     pub table: Option<String>,
     /// Instead, all the tables that these patterns choose, such as 'public.*,!public.log'
-    #[arg(long, value_name = "PATTERNS", value_delimiter = ',', conflicts_with_all = ["table", "query"])]
+    #[arg(long, value_name = "PATTERNS", conflicts_with_all = ["table", "query"])]
     pub tables: Vec<String>,
     /// The query to read, in the source's own SQL
     #[arg(long, value_name = "SQL")]
@@ -148,11 +148,14 @@ pub(crate) enum Inspect {
         /// The most rows to show
         #[arg(long, value_name = "N", default_value_t = 20)]
         rows: u32,
+        /// Show each record's buffers before and after the step's script, and its verdict
+        #[arg(long)]
+        trace: bool,
         /// A value for the job's ${param.NAME}; may be repeated
         #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
         param: Vec<(String, String)>,
     },
-    /// Show where the job's cursors stand, and what its loads have yet to take
+    /// Show where the job's cursors and journals stand, each script's X, and what its loads have yet to take
     Positions {
         #[command(flatten)]
         job: JobChoice,
@@ -172,6 +175,25 @@ pub(crate) enum Inspect {
         /// Still load the rows that wait in the backlog
         #[arg(long)]
         keep_backlog: bool,
+        /// Go on even if a journal's source cannot be reached to drop its slot
+        #[arg(long)]
+        force: bool,
+    },
+    /// Set the buffer X of a step's script
+    SetX {
+        #[command(flatten)]
+        job: JobChoice,
+        /// The step's name
+        step: String,
+        /// An object, such as '{"serial": 100}'
+        #[arg(value_name = "JSON")]
+        x: String,
+        /// Which of the step's several tables
+        #[arg(long)]
+        table: Option<String>,
+        /// Which of the step's agents
+        #[arg(long, value_name = "NAME")]
+        agent: Option<String>,
     },
 }
 
@@ -198,6 +220,9 @@ pub(crate) enum Fleet {
         #[arg(value_name = "JOB.yaml")]
         job: PathBuf,
     },
+    /// List, show, pause and delete stored jobs
+    #[command(subcommand)]
+    Jobs(Jobs),
     /// Start a stored job
     Start {
         /// The job's name
@@ -239,6 +264,35 @@ pub(crate) enum Agents {
     },
     /// List the agents, and whether they are online
     List,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Jobs {
+    /// List the jobs, with their schedules and last runs
+    List,
+    /// Show a job, its next run times and its file
+    Show {
+        /// The job's name
+        name: String,
+    },
+    /// Keep a job's schedule from starting it; an active run goes on
+    Pause {
+        /// The job's name
+        name: String,
+    },
+    /// Let a job's schedule start it again
+    Resume {
+        /// The job's name
+        name: String,
+    },
+    /// Remove a job, its positions, and what its journals have made on their sources; its runs stay
+    Delete {
+        /// The job's name
+        name: String,
+        /// Go on even if rows wait in its backlog, or a journal's source cannot be reached
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(Subcommand)]

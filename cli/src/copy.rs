@@ -112,9 +112,9 @@ fn in_flags(message: &str) -> String {
         ),
         ("set `allow_empty`", "pass --allow-empty"),
         ("`types`", "--types COLUMN=TYPE"),
-        ("set the option", "pass the --option"),
+        ("set the option", "set --option"),
         ("`skip_rows`", "--option skip_rows=N"),
-        ("set `format`", "pass --option format=FORMAT (--to-option for the target)"),
+        ("set `format`", "set --option format (--to-option for the target)"),
         (
             "retry this run before you start another: that reads the ledger, and never loads twice",
             "look at the target before you copy again",
@@ -127,7 +127,9 @@ fn transfer(copy: &Copy, source: &Side) -> Result<Value> {
     let mut step =
         json!({ "transfer": "read", "from": "source", "retries": 1, "types": object(&copy.types) });
     match (&source.file, &copy.table, &copy.query) {
-        (None, None, None) if !copy.tables.is_empty() => step["tables"] = json!(copy.tables),
+        (None, None, None) if !copy.tables.is_empty() => {
+            step["tables"] = json!(copy.tables.iter().flat_map(|list| patterns(list)).collect::<Vec<_>>())
+        }
         (Some(file), None, None) if copy.tables.is_empty() => step["files"] = json!(file),
         (Some(_), ..) => {
             return Err(fault!(
@@ -145,6 +147,16 @@ fn transfer(copy: &Copy, source: &Side) -> Result<Value> {
         }
     }
     Ok(with_options(step, &copy.option))
+}
+
+/// A comma inside braces belongs to its pattern.
+fn patterns(list: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    let separates = move |mark| {
+        depth += i32::from(mark == '{') - i32::from(mark == '}');
+        mark == ',' && depth == 0
+    };
+    list.split(separates).map(str::trim)
 }
 
 fn load(copy: &Copy, source: &Side, target: &Side) -> Result<Value> {

@@ -61,6 +61,7 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
         Fleet::Runs(Runs::List { job, limit }) => {
             return Ok(list_runs(&client.runs(job.as_deref(), limit).await?, output));
         }
+        Fleet::Jobs(command) => return crate::jobs::run(&mut client, command, output).await,
         Fleet::Agents(Agents::List) => return Ok(list_agents(&client.agents().await?, output)),
         Fleet::Agents(Agents::Invite { name, expires }) => {
             return Ok(invited(&client.invite(&name, expires).await?, output));

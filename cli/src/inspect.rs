@@ -1,9 +1,7 @@
-//! `plan`, `preview`, `positions` and `reset`, for a job file in this process or a stored job.
+//! `plan`, `preview`, `positions`, `reset` and `set-x`, for a job file in this process or a stored job.
 
 use std::path::Path;
 
-use indicatif::HumanCount;
-use rowferry_job::Connections;
 use rowferry_proto::v1::{self, job_choice::Job};
 use rowferry_types::{Result, fault};
 use serde_json::{Value, json};
@@ -12,13 +10,14 @@ use crate::arguments::{Inspect, JobChoice};
 use crate::fleet::Remote;
 use crate::local::{self, Quiet};
 use crate::output::{self, Exit, Output, note};
-use crate::plan;
+use crate::{plan, positions};
 
 pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Result<Exit> {
     let (Inspect::Plan { job, .. }
     | Inspect::Preview { job, .. }
     | Inspect::Positions { job }
-    | Inspect::Reset { job, .. }) = &command;
+    | Inspect::Reset { job, .. }
+    | Inspect::SetX { job, .. }) = &command;
     let (_host, mut client, job) = if job.job.ends_with(".yaml") || job.job.ends_with(".yml") {
         let (host, definition) = open(job, &command).await?;
         let client = host.client();
@@ -37,26 +36,33 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
             let request = v1::PlanJobRequest { job: Some(job), params: param.into_iter().collect() };
             return Ok(plan::show(&client.plan(request).await?, output));
         }
-        Inspect::Preview { step, table, rows, param, .. } => {
+        Inspect::Preview { step, table, rows, trace, param, .. } => {
             let request = v1::PreviewStepRequest {
                 job: Some(job),
                 params: param.into_iter().collect(),
                 step,
                 table: table.unwrap_or_default(),
                 rows,
+                trace,
             };
             let preview = client.preview(request).await?;
-            show_sample(&preview.sample.unwrap_or_default(), output);
+            (if trace { show_trace } else { show_sample })(&preview.sample.unwrap_or_default(), output);
             preview.notes.iter().for_each(|text| note(format_args!("note: {text}")));
         }
-        Inspect::Positions { .. } => {
-            let positions = client.positions(job).await?;
-            output.result(&positions.iter().map(position).collect::<Vec<_>>(), table(&positions));
+        Inspect::Positions { .. } => positions::show(&client.positions(job).await?, output),
+        Inspect::SetX { step, x, table, agent, .. } => {
+            let (table, agent) = (table.unwrap_or_default(), agent.unwrap_or_default());
+            positions::show(
+                &client.set_buffer(v1::SetBufferRequest { job: Some(job), step, agent, table, x }).await?,
+                output,
+            );
         }
-        Inspect::Reset { step, agent, to, keep_backlog, .. } => {
+        Inspect::Reset { step, agent, to, keep_backlog, force, .. } => {
             let (step, agent) = (step.unwrap_or_default(), agent.unwrap_or_default());
-            show_reset(
-                &client.reset(v1::ResetJobRequest { job: Some(job), step, agent, to, keep_backlog }).await?,
+            positions::show_reset(
+                &client
+                    .reset(v1::ResetJobRequest { job: Some(job), step, agent, to, keep_backlog, force })
+                    .await?,
                 output,
             );
         }
@@ -71,10 +77,11 @@ async fn open(choice: &JobChoice, command: &Inspect) -> Result<(Quiet, rowferry_
         Inspect::Plan { .. } | Inspect::Preview { .. } => {
             local::connections(path, choice.connections.as_deref())?
         }
-        Inspect::Positions { .. } | Inspect::Reset { .. } => Connections::default(),
+        // Only a journal keeps anything on its source.
+        _ => local::connections_if_present(path, choice.connections.as_deref())?,
     };
     let data = local::data_folder(path, choice.data.as_deref(), &job.name);
-    let is_kept = data.exists() || matches!(command, Inspect::Reset { .. });
+    let is_kept = data.exists() || matches!(command, Inspect::Reset { .. } | Inspect::SetX { .. });
     Ok((Quiet::open(Some(data.as_path()).filter(|_| is_kept), connections).await?, definition))
 }
 
@@ -100,57 +107,29 @@ fn show_sample(sample: &v1::Sample, output: Output) {
     }
 }
 
-fn position(position: &v1::CursorPosition) -> Value {
-    let backlog =
-        |load: &v1::Backlog| json!({ "load": load.load, "batches": load.batches, "rows": load.rows });
-    json!({
-        "step": position.step,
-        "agent": position.agent,
-        "table": Some(&position.table).filter(|table| !table.is_empty()),
-        "cursor": position.cursor,
-        "position": position.value,
-        "updated_at": output::time(position.updated_at),
-        "backlog": position.backlog.iter().map(backlog).collect::<Vec<_>>(),
-    })
-}
-
-fn table(positions: &[v1::CursorPosition]) -> String {
-    let backlog = |load: &v1::Backlog| {
-        format!("{} (rows: {}, batches: {})", load.load, HumanCount(load.rows), load.batches)
-    };
-    let row = |position: &v1::CursorPosition| {
-        let backlog = position.backlog.iter().map(backlog).collect::<Vec<_>>().join("; ");
-        vec![
-            if position.table.is_empty() {
-                position.step.clone()
-            } else {
-                format!("{}: {}", position.step, position.table)
-            },
-            position.agent.clone(),
-            position.cursor.clone(),
-            position.value.as_deref().map_or("-".into(), |value| output::cell(Some(value))),
-            output::time(position.updated_at).unwrap_or_else(|| "never".into()),
-            if backlog.is_empty() { "none".into() } else { backlog },
-        ]
-    };
-    output::table(
-        &["STEP", "AGENT", "CURSOR", "POSITION", "UPDATED", "BACKLOG"],
-        6,
-        positions.iter().map(row),
-    )
-}
-
-fn show_reset(reset: &v1::ResetJobResponse, output: Output) {
-    let v1::ResetJobResponse { positions, dropped_batches, dropped_rows } = reset;
-    let listed: Vec<_> = positions.iter().map(position).collect();
-    output.result(
-        &json!({ "positions": listed, "dropped_batches": dropped_batches, "dropped_rows": dropped_rows }),
-        table(positions),
-    );
-    if *dropped_batches > 0 {
-        note(format_args!(
-            "dropped {} rows from the backlog; the next run reads the source from its start",
-            HumanCount(*dropped_rows)
+fn show_trace(sample: &v1::Sample, output: Output) {
+    let (mut records, mut lines) = (Vec::new(), Vec::new());
+    for row in &sample.rows {
+        let [record, verdict, reason, before, after] =
+            [0, 1, 2, 3, 4].map(|place| row.cells.get(place).and_then(|cell| cell.text.as_deref()));
+        let [record, before, after] = [record, before, after].map(|text| {
+            text.map_or(Value::Null, |text| serde_json::from_str(text).unwrap_or_else(|_| text.into()))
+        });
+        lines.push(format!(
+            "record {record}: {}{}",
+            verdict.unwrap_or_default(),
+            reason.map(|reason| format!(", {reason}")).unwrap_or_default()
         ));
+        for (buffer, start) in before.as_object().into_iter().flatten() {
+            lines.push(format!("  {buffer}  {start}"));
+            lines.extend(after.get(buffer).filter(|end| *end != start).map(|end| format!("  -> {end}")));
+        }
+        records.push(json!({ "record": record, "verdict": verdict, "reason": reason, "before": before, "after": after }));
+    }
+    output.result(&json!({ "records": records, "cut": sample.cut }), lines.join("\n"));
+    if sample.cut {
+        note(
+            "warning: buffers over 16 KiB, or records beyond 2 MiB, were cut; narrow the step with `columns`",
+        );
     }
 }

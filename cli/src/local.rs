@@ -30,6 +30,10 @@ pub(crate) fn connections(job: &Path, given: Option<&Path>) -> Result<Connection
     Connections::read(&given.map_or_else(|| beside(job, "connections.yaml"), Into::into))
 }
 
+pub(crate) fn connections_if_present(job: &Path, given: Option<&Path>) -> Result<Connections> {
+    given.map_or_else(|| Connections::read_if_present(&beside(job, "connections.yaml")), Connections::read)
+}
+
 /// A folder for each job, so that different jobs can run at once.
 pub(crate) fn data_folder(job: &Path, given: Option<&Path>, name: &str) -> PathBuf {
     given.map_or_else(|| beside(job, DATA), Into::into).join("jobs").join(name)
@@ -66,6 +70,7 @@ fn engine() -> Result<Settings> {
         placement: Placement::AllLocal,
         retention: settings::retention(None)?,
         takes_up_runs: true,
+        keeps_schedules: false,
     })
 }
 

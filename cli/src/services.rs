@@ -42,6 +42,7 @@ pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> 
     let engine = Settings {
         placement: Placement::AsWritten,
         takes_up_runs: true,
+        keeps_schedules: true,
         retention: settings::retention(settings.retention.as_deref())?,
     };
     let host = Host::open(data, connections(data, settings.connections.as_deref())?, &engine, limits)?;

@@ -73,7 +73,7 @@ impl ClientApi {
     }
 
     async fn runs(&self, request: v1::ListRunsRequest) -> Result<v1::ListRunsResponse> {
-        let size = if request.page_size == 0 { PAGE } else { request.page_size.min(LARGEST_PAGE) };
+        let size = size_of_page(request.page_size);
         let before = match request.page_token.as_str() {
             "" => i64::MAX,
             token => token
@@ -96,6 +96,10 @@ impl ClientApi {
             runs: runs.iter().map(|(_, run)| receipt::outline(run, Timestamp::now())).collect(),
         })
     }
+}
+
+fn size_of_page(asked: u32) -> u32 {
+    if asked == 0 { PAGE } else { asked.min(LARGEST_PAGE) }
 }
 
 fn answer<T>(result: Result<T>) -> Answer<T> {
@@ -127,13 +131,52 @@ impl CoordinatorService for ClientApi {
         &self,
         request: Request<v1::ListPositionsRequest>,
     ) -> Answer<v1::ListPositionsResponse> {
-        let job = request.into_inner().job.unwrap_or_default();
-        let positions = self.coordinator.with(move |dispatcher| dispatcher.positions(&job)).await;
+        let positions = self.coordinator.positions(request.into_inner().job.unwrap_or_default()).await;
         answer(positions.map(|positions| v1::ListPositionsResponse { positions }))
     }
 
     async fn reset_job(&self, request: Request<v1::ResetJobRequest>) -> Answer<v1::ResetJobResponse> {
-        answer(self.coordinator.with(move |dispatcher| dispatcher.reset(request.get_ref())).await)
+        answer(self.coordinator.reset(request.into_inner()).await)
+    }
+
+    async fn set_buffer(&self, request: Request<v1::SetBufferRequest>) -> Answer<v1::SetBufferResponse> {
+        answer(
+            self.coordinator
+                .set_buffer(request.into_inner())
+                .await
+                .map(|positions| v1::SetBufferResponse { positions }),
+        )
+    }
+
+    async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<v1::ListJobsResponse> {
+        let v1::ListJobsRequest { page_size, page_token } = request.into_inner();
+        answer(
+            self.coordinator
+                .with(move |dispatcher| dispatcher.jobs(&page_token, size_of_page(page_size) as usize))
+                .await,
+        )
+    }
+
+    async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Answer<v1::GetJobResponse> {
+        answer(self.coordinator.with(move |dispatcher| dispatcher.job(&request.get_ref().job)).await)
+    }
+
+    async fn pause_job(&self, request: Request<v1::PauseJobRequest>) -> Answer<v1::PauseJobResponse> {
+        let job =
+            self.coordinator.with(move |dispatcher| dispatcher.pause(&request.get_ref().job, true)).await;
+        answer(job.map(|job| v1::PauseJobResponse { job }))
+    }
+
+    async fn resume_job(&self, request: Request<v1::ResumeJobRequest>) -> Answer<v1::ResumeJobResponse> {
+        let job =
+            self.coordinator.with(move |dispatcher| dispatcher.pause(&request.get_ref().job, false)).await;
+        answer(job.map(|job| v1::ResumeJobResponse { job }))
+    }
+
+    async fn delete_job(&self, request: Request<v1::DeleteJobRequest>) -> Answer<v1::DeleteJobResponse> {
+        answer(
+            self.coordinator.delete(request.into_inner()).await.map(|notes| v1::DeleteJobResponse { notes }),
+        )
     }
 
     type GetRejectsStream = BoxStream<'static, Result<v1::GetRejectsResponse, Status>>;

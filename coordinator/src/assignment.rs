@@ -8,8 +8,17 @@ use crate::run::{Duty, Phase, Run, Task};
 use crate::store::Store;
 use crate::time::Timestamp;
 
+/// How long a continuous journal waits for a change before it reports only how far the log has come.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+
 /// `step` is the task's, with the parameters of the run whose rows it takes.
-pub(crate) fn of(store: &Store, run: &Run, step: &Step, lease: &Lease) -> Result<v1::Assignment> {
+pub(crate) fn of(
+    store: &Store,
+    run: &Run,
+    step: &Step,
+    lease: &Lease,
+    trial: bool,
+) -> Result<v1::Assignment> {
     let task = &run.tasks[lease.task];
     let input = |(input, table): (&rowferry_job::Input, Lease)| v1::StepInput {
         name: input.name.clone(),
@@ -29,7 +38,10 @@ pub(crate) fn of(store: &Store, run: &Run, step: &Step, lease: &Lease) -> Result
         Duty::Step | Duty::Drain { .. } => Purpose::Run,
         Duty::Discard => Purpose::Discard,
         Duty::Plan => Purpose::Plan,
-        Duty::Sample => Purpose::Sample,
+        Duty::Sample | Duty::Trace => Purpose::Sample,
+        Duty::Release => Purpose::Release,
+        Duty::Gauge => Purpose::Gauge,
+        Duty::Forget => Purpose::Forget,
     };
     let load = run.tasks.get(task.step).filter(|_| task.duty == Duty::Discard);
     Ok(v1::Assignment {
@@ -44,6 +56,14 @@ pub(crate) fn of(store: &Store, run: &Run, step: &Step, lease: &Lease) -> Result
         purpose: purpose.into(),
         limit: task.limit,
         only: task.only.clone(),
+        trial,
+        trace: task.duty == Duty::Trace,
+        journal: if step.action.is_journal() {
+            journal_name(store, &run.job, &step.name, &task.agent)?
+        } else {
+            String::new()
+        },
+        patience: PATIENCE.try_into().ok().filter(|_| run.continuous),
         reject: task.policy.reject,
         position: position(store, run, task)?.map(Into::into),
         was_loaded: load.is_some_and(|load| load.phase == Phase::Succeeded),
@@ -55,10 +75,28 @@ pub(crate) fn position(store: &Store, run: &Run, task: &Task) -> Result<Option<P
     if task.fingerprint.is_none() {
         return Ok(None);
     }
-    Ok(store.places(&run.job)?.into_iter().find(|place| place.step == task.name).map(|place| place.position))
+    Ok(store
+        .places(&run.job)?
+        .into_iter()
+        .find(|place| place.step == task.name && (place.agent == task.agent || place.position.has_read()))
+        .map(|place| place.position))
 }
 
 /// Tells one target of a load from another that it has had.
 pub(crate) fn target(agent: &rowferry_types::AgentName, action: &Action) -> String {
     format!("{agent}/{}/{}", action.connection().unwrap_or_default(), action.table().unwrap_or_default())
+}
+
+/// The name of a journal's slot and publication. It must never change.
+pub(crate) fn journal_name(
+    store: &Store,
+    job: &str,
+    step: &str,
+    agent: &rowferry_types::AgentName,
+) -> Result<String> {
+    let mark =
+        rowferry_types::fingerprint([&store.instance()?, job, step, agent.as_str()].map(str::as_bytes));
+    let plain =
+        job.chars().take(24).map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '_' });
+    Ok(format!("rowferry_{}_{:016x}", plain.collect::<String>(), mark >> 64))
 }

@@ -8,6 +8,7 @@ mod api;
 mod assignment;
 mod dispatcher;
 mod enrolment;
+mod positions;
 mod receipt;
 mod rejects;
 mod retention;
@@ -43,6 +44,8 @@ pub struct Settings {
     pub retention: Duration,
     /// False to only look at the state, and leave runs that were cut off as they are.
     pub takes_up_runs: bool,
+    /// Whether jobs start by themselves.
+    pub keeps_schedules: bool,
 }
 
 #[derive(Clone)]
@@ -97,13 +100,16 @@ impl Coordinator {
         let (job, definition) = blocking(move || Ok((definition.check()?, definition))).await?;
         self.with(move |dispatcher| {
             let (version, changed) = dispatcher.store.save_job(&job.name, &definition, Timestamp::now())?;
+            if changed {
+                dispatcher.wind(&job.name, true)?;
+            }
             Ok(v1::ApplyJobResponse { job: job.name, version, changed })
         })
         .await
     }
 
     pub async fn start(&self, job: String, params: Params) -> Result<v1::Run> {
-        self.with(move |dispatcher| dispatcher.start(&job, &params)).await
+        self.with(move |dispatcher| dispatcher.start(&job, &params, false)).await
     }
 
     /// Takes up the job's last run, if it was cut off or left a load in doubt: starting anew could

@@ -8,7 +8,8 @@ use crate::run::{Duty, Phase, Run, State, Task};
 use crate::time::Timestamp;
 
 pub(crate) fn of(run: &Run, now: Timestamp) -> v1::Run {
-    let tasks: Vec<&Task> = run.in_order().map(|index| &run.tasks[index]).collect();
+    let tasks: Vec<&Task> =
+        run.in_order().map(|index| &run.tasks[index]).filter(|task| task.duty != Duty::Release).collect();
     let steps = tasks
         .chunk_by(|a, b| a.step == b.step)
         .flat_map(|tasks| step(run, tasks, now).map(|step| by_table(step, tasks)).unwrap_or_default());

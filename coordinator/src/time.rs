@@ -36,3 +36,9 @@ impl From<Timestamp> for prost_types::Timestamp {
         }
     }
 }
+
+impl From<Timestamp> for chrono::DateTime<chrono::Utc> {
+    fn from(time: Timestamp) -> Self {
+        Self::from_timestamp_millis(time.0).unwrap_or_default()
+    }
+}

@@ -7,7 +7,7 @@ use rowferry_types::{Result, RunId, fault};
 use tokio::sync::oneshot;
 
 use crate::Coordinator;
-use crate::run::{Phase, Run};
+use crate::run::{Duty, Phase, Run};
 
 const MOST_ROWS: u32 = 10_000;
 
@@ -16,7 +16,14 @@ pub(crate) type Findings = std::collections::BTreeMap<usize, v1::LeaseReport>;
 
 pub(crate) enum Trial {
     Plan,
-    Preview { step: String, table: String, rows: u32 },
+    Preview {
+        step: String,
+        table: String,
+        rows: u32,
+        trace: bool,
+    },
+    /// Something for these journals, which the job need not have any more.
+    Journals(Duty, Vec<rowferry_job::Step>),
 }
 
 impl Coordinator {
@@ -52,7 +59,12 @@ impl Coordinator {
         if request.rows > MOST_ROWS {
             return Err(fault!(BadUsage, "a preview has up to {MOST_ROWS} rows; load a file for more"));
         }
-        let trial = Trial::Preview { step: request.step, table: request.table, rows: request.rows };
+        let trial = Trial::Preview {
+            step: request.step,
+            table: request.table,
+            rows: request.rows,
+            trace: request.trace,
+        };
         let (run, _, mut findings) = self.try_out(request.job, request.params, trial).await?;
         if let Some((task, fault)) = run.tasks.iter().find_map(|task| Some((task, task.error.clone()?))) {
             return Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.agent)));
@@ -64,7 +76,7 @@ impl Coordinator {
         })
     }
 
-    async fn try_out(
+    pub(crate) async fn try_out(
         &self,
         job: Option<v1::JobChoice>,
         params: Params,

@@ -1,8 +1,7 @@
 //! A step's action on the wire.
 
 use rowferry_job::{
-    Action, Cursor, Definition, Destination, Drift, Format, Load, LoadType, Map, Options, Origin, Scd,
-    TargetSchema, Transfer,
+    Action, Definition, Destination, Drift, Format, Load, LoadType, Map, Options, Scd, TargetSchema,
 };
 use rowferry_types::{Fault, Result, fault};
 
@@ -12,34 +11,7 @@ impl From<Action> for v1::Action {
     fn from(action: Action) -> Self {
         let setting = |column, value| v1::ColumnSetting { column, value };
         let kind = match action {
-            Action::Transfer(transfer) => v1::action::Kind::Transfer(v1::Transfer {
-                connection: transfer.connection,
-                origin: Some(match transfer.origin {
-                    Origin::Table(table) => v1::transfer::Origin::Table(table),
-                    Origin::Query(query) => v1::transfer::Origin::Query(query),
-                    Origin::Files(files) => v1::transfer::Origin::Files(files),
-                    Origin::Tables(patterns) => v1::transfer::Origin::Tables(v1::TablePatterns { patterns }),
-                    Origin::Output => v1::transfer::Origin::Output(true),
-                }),
-                columns: transfer.columns,
-                filter: transfer.filter,
-                types: transfer
-                    .types
-                    .into_iter()
-                    .map(|(column, to)| setting(column, to.to_string()))
-                    .collect(),
-                format: transfer.format.map(|format| format.name().into()),
-                options: transfer.options.0,
-                skip_access_code: !transfer.access_code,
-                cursor: transfer.cursor.map(|cursor| match cursor {
-                    Cursor::Column { name, lookback } => v1::Cursor {
-                        column: Some(name),
-                        lookback: lookback.map(|lookback| lookback.to_string()),
-                    },
-                    Cursor::Files => v1::Cursor::default(),
-                }),
-                min_age: transfer.min_age.try_into().ok(),
-            }),
+            Action::Transfer(transfer) => v1::action::Kind::Transfer(transfer.into()),
             Action::Map(Map::Sql(sql)) => {
                 v1::action::Kind::Map(v1::Map { sql: Some(sql), ..v1::Map::default() })
             }
@@ -60,6 +32,7 @@ impl From<Action> for v1::Action {
                     LoadType::Upsert => v1::LoadType::Upsert,
                     LoadType::Delete => v1::LoadType::Delete,
                     LoadType::Scd => v1::LoadType::Scd,
+                    LoadType::Apply => v1::LoadType::Apply,
                 }
                 .into(),
                 key: load.key,
@@ -90,6 +63,8 @@ impl From<Action> for v1::Action {
                 avro_schema: if let Some(TargetSchema::Avro(json)) = load.schema { Some(json) } else { None },
                 transient: load.transient,
                 latest_by: load.latest_by,
+                of_changes: load.of_changes,
+                script: load.script.map(|script| (*script).into()),
                 scd: (load.load_type == LoadType::Scd).then(|| load.scd.into()),
             }),
         };
@@ -154,17 +129,12 @@ impl From<v1::Scd> for Scd {
     }
 }
 
-fn too_new() -> Fault {
+pub(crate) fn too_new() -> Fault {
     fault!(Unsupported, "this agent does not understand the step; upgrade it to the coordinator's release")
 }
 
-fn format(name: Option<String>) -> Result<Option<Format>> {
+pub(crate) fn format(name: Option<String>) -> Result<Option<Format>> {
     name.map(|name| Format::from_name(&name).ok_or_else(too_new)).transpose()
-}
-
-fn cursor(v1::Cursor { column, lookback }: v1::Cursor) -> Result<Cursor> {
-    let lookback = lookback.map(|text| text.parse()).transpose()?;
-    Ok(column.map_or(Cursor::Files, |name| Cursor::Column { name, lookback }))
 }
 
 fn schema(avro: Option<String>, columns: Vec<v1::ColumnSetting>) -> Result<Option<TargetSchema>> {
@@ -192,28 +162,7 @@ impl TryFrom<v1::Action> for Action {
 
     fn try_from(action: v1::Action) -> Result<Self> {
         Ok(match action.kind.ok_or_else(too_new)? {
-            v1::action::Kind::Transfer(transfer) => Self::Transfer(Transfer {
-                connection: transfer.connection,
-                origin: match transfer.origin.ok_or_else(too_new)? {
-                    v1::transfer::Origin::Table(table) => Origin::Table(table),
-                    v1::transfer::Origin::Query(query) => Origin::Query(query),
-                    v1::transfer::Origin::Files(files) => Origin::Files(files),
-                    v1::transfer::Origin::Tables(tables) => Origin::Tables(tables.patterns),
-                    v1::transfer::Origin::Output(_) => Origin::Output,
-                },
-                columns: transfer.columns,
-                filter: transfer.filter,
-                types: transfer
-                    .types
-                    .into_iter()
-                    .map(|to| Ok((to.column, to.value.parse()?)))
-                    .collect::<Result<_>>()?,
-                format: format(transfer.format)?,
-                options: Options(transfer.options),
-                access_code: !transfer.skip_access_code,
-                cursor: transfer.cursor.map(cursor).transpose()?,
-                min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
-            }),
+            v1::action::Kind::Transfer(transfer) => Self::Transfer(transfer.try_into()?),
             v1::action::Kind::Map(v1::Map { sql: Some(sql), .. }) => Self::Map(Map::Sql(sql)),
             v1::action::Kind::Map(v1::Map { sql: None, set, filter }) => Self::Map(Map::Shape {
                 set: set.into_iter().map(|set| (set.column, set.value)).collect(),
@@ -227,6 +176,7 @@ impl TryFrom<v1::Action> for Action {
                     v1::LoadType::Upsert => LoadType::Upsert,
                     v1::LoadType::Delete => LoadType::Delete,
                     v1::LoadType::Scd => LoadType::Scd,
+                    v1::LoadType::Apply => LoadType::Apply,
                     v1::LoadType::Unspecified => return Err(too_new()),
                 },
                 drift: match load.drift() {
@@ -256,6 +206,8 @@ impl TryFrom<v1::Action> for Action {
                 format: format(load.format)?,
                 options: Options(load.options),
                 access_code: !load.skip_access_code,
+                of_changes: load.of_changes,
+                script: crate::transfer::script(load.script)?,
             }),
         })
     }

@@ -59,6 +59,38 @@ impl Client {
         answer(self.0.reset_job(request)).await
     }
 
+    pub async fn set_buffer(&mut self, request: v1::SetBufferRequest) -> Result<Vec<v1::CursorPosition>> {
+        Ok(answer(self.0.set_buffer(request)).await?.positions)
+    }
+
+    pub async fn jobs(&mut self) -> Result<Vec<v1::Job>> {
+        let (mut jobs, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let page = answer(self.0.list_jobs(v1::ListJobsRequest { page_size: 0, page_token })).await?;
+            jobs.extend(page.jobs);
+            if page.next_page_token.is_empty() {
+                return Ok(jobs);
+            }
+            page_token = page.next_page_token;
+        }
+    }
+
+    pub async fn job(&mut self, job: &str) -> Result<v1::GetJobResponse> {
+        answer(self.0.get_job(v1::GetJobRequest { job: job.into() })).await
+    }
+
+    pub async fn pause(&mut self, job: &str) -> Result<v1::Job> {
+        Ok(answer(self.0.pause_job(v1::PauseJobRequest { job: job.into() })).await?.job.unwrap_or_default())
+    }
+
+    pub async fn resume(&mut self, job: &str) -> Result<v1::Job> {
+        Ok(answer(self.0.resume_job(v1::ResumeJobRequest { job: job.into() })).await?.job.unwrap_or_default())
+    }
+
+    pub async fn delete(&mut self, job: &str, force: bool) -> Result<v1::DeleteJobResponse> {
+        answer(self.0.delete_job(v1::DeleteJobRequest { job: job.into(), force })).await
+    }
+
     pub async fn rejects(&mut self, run: &str, step: Option<&str>) -> Result<Flow<v1::GetRejectsResponse>> {
         let request = v1::GetRejectsRequest { run: run.into(), step: step.unwrap_or_default().into() };
         Ok(answer(self.0.get_rejects(request)).await?.map_err(from_status).boxed())

@@ -7,6 +7,7 @@ mod action;
 mod client;
 mod link;
 mod status;
+mod transfer;
 
 pub use client::Client;
 pub use link::{KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, server};

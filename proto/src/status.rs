@@ -66,9 +66,12 @@ impl From<v1::Error> for Fault {
 }
 
 impl From<Position> for v1::Position {
-    fn from(Position { value, marks, columns, tables }: Position) -> Self {
+    fn from(Position { value, marks, columns, tables, journal, x, overrides }: Position) -> Self {
         Self {
             value,
+            journal: journal.and_then(|bookmark| serde_json::to_string(&bookmark).ok()),
+            x,
+            overrides,
             marks: marks.map(Into::into),
             columns,
             tables: tables.into_iter().map(|(name, own)| (name, own.into())).collect(),
@@ -79,12 +82,26 @@ impl From<Position> for v1::Position {
 impl TryFrom<v1::Position> for Position {
     type Error = Fault;
 
-    fn try_from(v1::Position { value, marks, columns, tables }: v1::Position) -> Result<Self, Fault> {
+    fn try_from(
+        v1::Position { value, marks, columns, tables, journal, x, overrides }: v1::Position,
+    ) -> Result<Self, Fault> {
+        let journal = journal
+            .map(|json| serde_json::from_str(&json))
+            .transpose()
+            .map_err(|_| fault!(Corrupt, "cannot read the journal's position"))?;
         let tables = tables
             .into_iter()
             .map(|(name, own)| Ok((name, own.try_into()?)))
             .collect::<Result<_, Fault>>()?;
-        Ok(Self { value, marks: marks.map(TryInto::try_into).transpose()?, columns, tables })
+        Ok(Self {
+            value,
+            marks: marks.map(TryInto::try_into).transpose()?,
+            columns,
+            tables,
+            journal,
+            x,
+            overrides,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt};
-use rowferry_connectors::{Intent, Request};
+use rowferry_connectors::Intent;
 use rowferry_job::{Destination, Load, LoadType, Map, Origin, Transfer};
 use rowferry_load::{Attempt, Entry, Input, Receipt, Terms};
 use rowferry_mapping::Table;
@@ -10,8 +10,10 @@ use rowferry_proto::v1::Purpose;
 use rowferry_types::{Code, Counts, Rejects, Result, Rows, fault};
 use rowferry_worktable::Contents;
 
+use super::script::Scripts;
 use super::shelves::{Stored, whole};
-use super::{Findings, Step, sample};
+use super::{Findings, Step, changes, sample};
+use indexmap::IndexMap;
 
 /// The load of one of its input's tables.
 pub(super) fn of_table(load: &Load, table: Option<&str>) -> Result<Load> {
@@ -25,7 +27,11 @@ impl Step {
             (self.agent.connections.get(&load.connection)?, self.assignment.purpose());
         let scratch = &self.agent.mapper.spill_folder;
         if purpose == Purpose::Sample {
-            return self.sample_target(load).await;
+            return if self.assignment.trace {
+                self.trace(load).await
+            } else {
+                self.sample_target(load).await
+            };
         }
         let intent = if purpose == Purpose::Plan { Intent::Look } else { Intent::Write };
         let target = rowferry_connectors::target(connection, load, intent, scratch).await?;
@@ -34,11 +40,20 @@ impl Step {
                 .await
                 .map(|()| Findings::default());
         }
-        let (mut steps, mut inputs) = (Vec::new(), Vec::new());
-        for stored in self.inputs().await?.pop().unwrap_or_default() {
+        let (mut steps, mut inputs, scripts) = (Vec::new(), Vec::new(), self.scripts().await?);
+        let (tables, mut entry) = (self.inputs().await?.pop().unwrap_or_default(), self.entry()?);
+        let reloads = |stored: &Stored| {
+            load.load_type.is_keyed() && stored.provenance.agents.values().all(|span| span.reloads)
+        };
+        entry.follows = entry
+            .follows
+            .filter(|_| !tables.iter().all(|stored| stored.contents == Contents::Full || reloads(stored)));
+        for stored in tables {
             let load = of_table(load, stored.name.as_deref())?;
             let step = self.of_table(stored.name.as_ref().map(|_| load.destination.name()));
-            inputs.push(step.input(load, stored).await.map_err(|fault| step.blame(fault))?);
+            inputs.push(
+                step.input(load, entry.clone(), stored, &scripts).await.map_err(|fault| step.blame(fault))?,
+            );
             steps.push(step);
         }
         if purpose == Purpose::Plan {
@@ -69,19 +84,36 @@ impl Step {
                 }
             });
         }
-        Ok(Findings::default())
+        let position = self.position()?;
+        Ok(Findings {
+            position: self.action.keeps_x().then(|| scripts.remembered(position)),
+            ..Findings::default()
+        })
     }
 
-    async fn input(&self, load: Load, Stored { name, table, gaps, contents }: Stored) -> Result<Input> {
-        let (mut entry, erases) =
-            (self.entry()?, load.load_type == LoadType::Replace || load.scd.close_missing);
+    async fn trace(&self, load: &Load) -> Result<Findings> {
+        let tables =
+            self.wanted(self.inputs().await?.pop().unwrap_or_default(), |stored| stored.name.as_deref())?;
+        let Stored { name, table, provenance, .. } =
+            tables.into_iter().next().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
+        let rows = self.scripts().await?.apply(
+            self,
+            name.as_deref(),
+            &provenance,
+            self.computed(table, load).await?,
+        )?;
+        Ok(Findings { sample: Some(sample::of(self.limited(rows)?).await?), ..Findings::default() })
+    }
+
+    async fn input(&self, load: Load, entry: Entry, stored: Stored, scripts: &Scripts) -> Result<Input> {
+        let Stored { name, table, gaps, contents, provenance } = stored;
+        let erases = load.load_type == LoadType::Replace || load.scd.close_missing;
         if erases && contents != Contents::Full {
             return Err(fault!(
                 Refused,
                 "the input has only new rows, and the load would erase the others; use `upsert`"
             ));
         }
-        entry.follows = entry.follows.filter(|_| contents != Contents::Full);
         let count = table.rows;
         self.meter.update(|counts| counts.expected = count);
         let rows = self
@@ -89,6 +121,7 @@ impl Step {
             .await
             .map_err(|fault| fault.within("`columns`"))?
             .metered(&self.meter);
+        let rows = scripts.apply(self, name.as_deref(), &provenance, rows)?;
         let (scratch, rejects) = (self.agent.mapper.spill_folder.clone(), self.rejects.clone());
         let terms = Terms {
             load,
@@ -97,6 +130,10 @@ impl Step {
             rejected_upstream: gaps.rejected,
             withheld: gaps.withheld,
             rejects,
+            provenance,
+            meter: self.meter.clone(),
+            memory: self.action.keeps_x().then(|| scripts.memory(name.as_deref())),
+            overrides: self.position()?.of(name.as_deref()).is_some_and(|position| position.overrides),
             scratch,
         };
         Ok(Input::new(name, terms, rows))
@@ -120,22 +157,22 @@ impl Step {
         if load.columns.values().all(Option::is_none) {
             return Ok(whole(table));
         }
-        let set = load
+        let set: IndexMap<String, String> = load
             .columns
             .iter()
             .filter_map(|(column, source)| Some((column.clone(), source.clone()?)))
             .collect();
-        let (key, map, mapper) =
-            (table.key.clone(), Map::Shape { set, filter: None }, self.agent.mapper.clone());
-        let start = async move |table, rejects: Rejects| mapper.run(&map, vec![table], &rejects).await;
+        let (key, mapper, of_changes) = (table.key.clone(), self.agent.mapper.clone(), load.of_changes);
+        let start = async move |table, rejects: Rejects| match of_changes {
+            true => changes::shaped(&mapper, table, set.clone(), None, &rejects).await,
+            false => mapper.run(&Map::Shape { set: set.clone(), filter: None }, vec![table], &rejects).await,
+        };
         if self.table.is_none() {
             return Ok(Rows { key, ..start(table, self.rejects.clone()).await? });
         }
         // One of many starts again when its turn has come.
-        let (schema, rejects) = (
-            start(table.clone(), Rejects::up_to(self.assignment.reject)).await?.schema,
-            self.rejects.clone(),
-        );
+        let schema = start(table.clone(), Rejects::up_to(self.assignment.reject)).await?.schema;
+        let rejects = self.rejects.reserve();
         Ok(Rows {
             schema,
             key,
@@ -167,22 +204,17 @@ impl Step {
             options,
             ..Transfer::whole(&load.connection, origin)
         };
-        let read = async {
-            let source = rowferry_connectors::source(
-                self.agent.connections.get(&load.connection)?,
-                &transfer,
-                &self.agent.mapper.spill_folder,
-            )
-            .await?;
-            source.read(&Request::new(transfer.clone())).await
-        };
         let missing = |fault: rowferry_types::Fault| match fault.code {
             Code::NotFound => {
                 fault!(NotFound, "the target does not exist yet; preview the load's input, or see its `plan`")
             }
             _ => fault,
         };
-        let rows = read.await.map_err(missing)?.rows.first(self.assignment.limit.unwrap_or_default());
+        let rows = self
+            .read_aside(&transfer)
+            .await
+            .map_err(missing)?
+            .first(self.assignment.limit.unwrap_or_default());
         Ok(Findings { sample: Some(sample::of(rows).await?), ..Findings::default() })
     }
 }

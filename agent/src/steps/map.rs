@@ -6,7 +6,8 @@ use rowferry_types::{Result, fault};
 use rowferry_worktable::{Contents, Gaps};
 
 use super::shelves::Stored;
-use super::{Feed, Findings, Step, find_table};
+use super::{Feed, Findings, Step, changes, find_table};
+use rowferry_types::changes::Span;
 
 impl Step {
     pub(super) async fn map(&self, map: &Map) -> Result<Findings> {
@@ -32,26 +33,37 @@ impl Step {
                     .into(),
             );
         }
+        let of_changes = matches!(map, Map::Shape { .. })
+            && groups.iter().flat_map(|(_, inputs)| inputs).any(|input| input.contents == Contents::Changes);
         let feeding = |(step, inputs): &(Step, Vec<Stored>)| {
             let gaps = inputs.iter().map(|input| input.gaps).fold(Gaps::default(), Gaps::and);
-            let (own, map, tables) =
-                (step.clone(), map.clone(), inputs.iter().map(|input| input.table.clone()).collect());
+            let provenance = match (map, &inputs[..]) {
+                (Map::Shape { .. }, [input]) => input.provenance.clone(),
+                _ => step.provenance(None, Span::default()),
+            };
+            let (own, map, mut tables) = (
+                step.clone(),
+                map.clone(),
+                inputs.iter().map(|input| input.table.clone()).collect::<Vec<_>>(),
+            );
             let feed = async move {
-                Ok(Feed {
-                    rows: own.agent.mapper.run(&map, tables, &own.rejects).await?,
-                    gaps,
-                    risks: Vec::new(),
-                })
+                let rows = match map {
+                    Map::Shape { set, filter } if let Some(table) = tables.pop_if(|_| of_changes) => {
+                        changes::shaped(&own.agent.mapper, table, set, filter.as_deref(), &own.rejects)
+                            .await?
+                    }
+                    map => own.agent.mapper.run(&map, tables, &own.rejects).await?,
+                };
+                Ok(Feed { rows, gaps, provenance, risks: Vec::new() })
             };
             (step.clone(), feed.boxed())
         };
-        let findings = self
-            .deliver(
-                groups.iter().map(feeding).collect(),
-                2,
-                if partial > 0 { Contents::Delta } else { Contents::Full },
-            )
-            .await?;
+        let contents = match partial {
+            0 => Contents::Full,
+            _ if of_changes => Contents::Changes,
+            _ => Contents::Delta,
+        };
+        let findings = self.deliver(groups.iter().map(feeding).collect(), 2, contents).await?;
         // A query may scan an input twice or stop early; what it was given is what it read.
         for (step, inputs) in groups {
             let read: u64 = inputs.iter().map(|input| input.table.rows).sum();

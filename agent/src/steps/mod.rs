@@ -1,11 +1,14 @@
 //! One attempt at a transfer, a map or a load.
 
+mod changes;
 mod cursor;
+mod journal;
 mod load;
 mod map;
 mod plan;
 mod rejects;
 mod sample;
+mod script;
 mod shelves;
 mod transfer;
 
@@ -15,6 +18,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use rowferry_job::{Action, TableName};
 use rowferry_proto::v1::{self, Purpose};
+use rowferry_types::changes::Provenance;
 use rowferry_types::{Fault, Lease, Meter, Position, Rejects, Result, Rows, fault, suggest};
 use rowferry_worktable::{Contents, Gaps, Manifest, Part, Shelf, WorkTables, encode};
 
@@ -40,6 +44,7 @@ pub(crate) struct Findings {
     pub position: Option<Position>,
     pub plans: Vec<v1::StepPlan>,
     pub sample: Option<v1::Sample>,
+    pub gauge: Option<v1::LogGauge>,
 }
 
 /// The rows that a transfer or a map gives for one table.
@@ -47,6 +52,7 @@ struct Feed {
     rows: Rows,
     /// Those of its inputs.
     gaps: Gaps,
+    provenance: Provenance,
     /// For a plan: columns, each with a conversion of it that can fail.
     risks: Vec<(String, String)>,
 }
@@ -71,6 +77,7 @@ impl Agent {
         let (agent, assignment) = (Arc::clone(self), Arc::new(assignment));
         let step = Step { agent, assignment, action, lease, tables, table: None, meter, rejects };
         let done = match &*step.action {
+            Action::Transfer(transfer) if transfer.is_journal() => step.journal(transfer).await,
             Action::Transfer(transfer) => step.transfer(transfer).await,
             Action::Map(map) => step.map(map).await,
             Action::Load(load) => step.load(load, leave).await,
@@ -81,9 +88,9 @@ impl Agent {
                 .for_each(|step| step.meter.update(|counts| counts.rejected = step.rejects.count()));
         }
         done.and_then(plan::within_limit).map_err(|fault| {
-            match (step.action.connection(), step.action.table()) {
+            match (step.action.connection(), step.action.table().filter(|name| !name.contains("{table}"))) {
                 (Some(connection), Some(table)) => fault.within(format_args!("`{table}` in `{connection}`")),
-                (Some(connection), None) => fault.within(format_args!("reading `{connection}`")),
+                (Some(connection), None) => fault.within(format_args!("in `{connection}`")),
                 (None, _) => fault,
             }
         })
@@ -106,6 +113,10 @@ impl Step {
         [self.clone()]
             .into_iter()
             .chain(self.rejects.tables().into_keys().map(|name| self.of_table(Some(&name))))
+    }
+
+    fn position(&self) -> Result<Position> {
+        self.assignment.position.clone().map_or_else(|| Ok(Position::default()), TryInto::try_into)
     }
 
     fn blame(&self, fault: Fault) -> Fault {
@@ -148,13 +159,17 @@ impl Step {
         let segments = |(index, (step, feeding)): (usize, Feeding)| {
             let (described, blamed) = (Arc::clone(&described), step.clone());
             let started = feeding.map(move |feed| {
-                let Feed { rows, gaps, risks } = feed?;
+                let Feed { rows, gaps, provenance, risks } = feed?;
                 let (mut rows, mut plan) = (step.limited(rows)?, None);
                 if step.assignment.purpose() == Purpose::Plan {
                     rows.schema = plan::with_origins(&rows.schema, &step.assignment.step);
                     plan = Some(step.plan_of_rows(&rows.schema, risks)?);
                 }
-                let part = Part { gaps, ..Part::new(step.table.clone(), &rows.schema, rows.key.clone())? };
+                let part = Part {
+                    gaps,
+                    provenance,
+                    ..Part::new(step.table.clone(), &rows.schema, rows.key.clone())?
+                };
                 described.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some((part, plan));
                 Ok(encode(rows.metered(&step.meter)))
             });

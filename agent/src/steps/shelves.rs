@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_mapping::Table;
+use rowferry_types::changes::Provenance;
 use rowferry_types::{BATCH_ROWS, Fault, Flow, Result, Rows};
 use rowferry_worktable::{
     Contents, Gaps, Manifest, Part, Segment, SegmentInfo, Shelf, TableId, encode, scan,
@@ -23,6 +24,7 @@ pub(super) struct Stored {
     pub table: Table,
     pub gaps: Gaps,
     pub contents: Contents,
+    pub provenance: Provenance,
 }
 
 impl Step {
@@ -45,6 +47,7 @@ impl Step {
                 (Arc::clone(&self.tables), id.clone(), part.name.clone(), part.gaps);
             let (schema, key, bytes, rows) =
                 (part.arrow_schema()?, part.key.clone(), part.decoded_bytes(), part.rows);
+            let provenance = part.provenance.clone();
             let scan = Arc::new(move |columns, batch_rows| {
                 scan(Arc::clone(&tables), id.clone(), &part, columns, batch_rows)
             });
@@ -53,6 +56,7 @@ impl Step {
                 table: Table { within: None, name: called.into(), schema, key, rows, bytes, scan },
                 gaps,
                 contents,
+                provenance,
             })
         };
         parts.into_iter().map(open).collect()

@@ -3,11 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::script::Scripts;
 use arrow::array::ArrayRef;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use futures::{FutureExt, StreamExt};
+use indexmap::IndexMap;
 use rowferry_connectors::{Reading, Request, Source};
 use rowferry_job::{Cursor, Origin, TableName, Transfer};
+use rowferry_mapping::Table;
+use rowferry_types::changes::{self, Provenance, Span};
 use rowferry_types::{
     Code, Limit, OrFault, Position, Result, Rows, Sieve, SqlType, Tags, always_converts, convert,
     convertible, describe, fault, find_column, respelled,
@@ -31,15 +35,29 @@ enum Progress {
 
 impl Step {
     pub(super) async fn transfer(&self, transfer: &Transfer) -> Result<Findings> {
-        let position: Position =
-            self.assignment.position.clone().map(TryInto::try_into).transpose()?.unwrap_or_default();
+        let (connection, scratch) =
+            (self.agent.connections.get(&transfer.connection)?, &self.agent.mapper.spill_folder);
+        let scripts = self.scripts().await?;
+        self.read_all(rowferry_connectors::source(connection, transfer, scratch).await?, transfer, scripts)
+            .await
+    }
+
+    pub(super) fn provenance(&self, table: Option<String>, span: Span) -> Provenance {
+        Provenance {
+            run: self.lease.run.to_string(),
+            table,
+            agents: [(self.assignment.agent.clone(), span)].into(),
+        }
+    }
+
+    pub(super) async fn read_all(
+        &self,
+        source: Arc<dyn Source>,
+        transfer: &Transfer,
+        scripts: Scripts,
+    ) -> Result<Findings> {
+        let position = self.position()?;
         let marks = self.marks_at(&position).await?;
-        let source = rowferry_connectors::source(
-            self.agent.connections.get(&transfer.connection)?,
-            transfer,
-            &self.agent.mapper.spill_folder,
-        )
-        .await?;
         let tables = match transfer.origin {
             Origin::Tables(_) => source.tables().iter().map(TableName::written).map(Some).collect(),
             _ => vec![None],
@@ -56,15 +74,21 @@ impl Step {
             // What `reset --to` has set holds for every table.
             let own = table.as_ref().and_then(|table| position.tables.get(table)).unwrap_or(&position);
             let (own, known) = (
-                Position { value: own.value.clone(), columns: own.columns.clone(), ..Position::default() },
+                Position {
+                    value: own.value.clone().or(position.value.clone()),
+                    columns: own.columns.clone(),
+                    ..Position::default()
+                },
                 marks.of_tables.get(&table).cloned(),
             );
+            let scripts = scripts.clone();
             let (step, source, trails) =
                 (self.of_table(table.as_deref()), Arc::clone(&source), Arc::clone(&trails));
             (
                 step.clone(),
                 async move {
-                    let (feed, trail) = step.read(source.as_ref(), request, own, known).await?;
+                    let (mut feed, trail) = step.read(source.as_ref(), request, own, known).await?;
+                    feed.rows = scripts.apply(&step, step.table.as_deref(), &feed.provenance, feed.rows)?;
                     trails.lock().unwrap_or_else(PoisonError::into_inner).push(trail);
                     Ok(feed)
                 }
@@ -75,13 +99,12 @@ impl Step {
             (self.wanted(tables, Option::as_deref)?.into_iter().map(feeding).collect(), source.lanes());
         // The snapshot ends with the last table's reading, however long the link then takes.
         drop(source);
-        let findings = self
-            .deliver(
-                feedings,
-                lanes,
-                if transfer.cursor.is_some() { Contents::Delta } else { Contents::Full },
-            )
-            .await?;
+        let contents = match transfer.cursor {
+            None => Contents::Full,
+            Some(Cursor::Journal) => Contents::Changes,
+            Some(_) => Contents::Delta,
+        };
+        let findings = self.deliver(feedings, lanes, contents).await?;
         let trails = std::mem::take(&mut *trails.lock().unwrap_or_else(PoisonError::into_inner));
         if matches!(transfer.origin, Origin::Tables(_)) && self.assignment.only.is_none() {
             let names: BTreeSet<&str> = trails
@@ -95,10 +118,22 @@ impl Step {
                 .try_for_each(|column| find_column(column, names.iter().copied()).map(drop))
                 .map_err(|fault| fault.within("`types`"))?;
         }
-        if transfer.cursor.is_none() || self.assignment.limit.is_some() {
-            return Ok(findings);
-        }
-        Ok(Findings { position: Some(self.keep_position(position, marks, trails).await?), ..findings })
+        let position = match contents {
+            _ if self.assignment.limit.is_some() => return Ok(findings),
+            Contents::Full if !self.action.keeps_x() => return Ok(findings),
+            Contents::Delta => self.keep_position(position, marks, trails).await?,
+            _ => position,
+        };
+        Ok(Findings { position: Some(scripts.remembered(position)), ..findings })
+    }
+
+    /// Rows that are not the step's own, of which none may be bad.
+    pub(super) async fn read_aside(&self, transfer: &Transfer) -> Result<Rows> {
+        let connection = self.agent.connections.get(&transfer.connection)?;
+        let source =
+            rowferry_connectors::source(connection, transfer, &self.agent.mapper.spill_folder).await?;
+        let rows = source.read(&Request::new(transfer.clone())).await?.rows;
+        selected(retyped(rows, transfer, Sieve::default())?, &transfer.columns)
     }
 
     /// `known` are the marks at the table's `position`.
@@ -123,7 +158,7 @@ impl Step {
             }
             None => request.known_files = Arc::new(known.iter().flatten().copied().collect()),
         }
-        let Reading { mut rows, filtered, expected, files, withheld } = source.read(&request).await?;
+        let Reading { mut rows, filtered, expected, files, withheld, span } = source.read(&request).await?;
         self.meter.update(|counts| counts.expected = expected);
         let (risks, columns) = (risks(&rows.schema, &transfer), Arc::clone(&rows.schema));
         if let Some(column) = column.as_ref().filter(|_| self.rejects.are_kept()) {
@@ -131,12 +166,15 @@ impl Step {
         }
         rows = retyped(rows, &transfer, self.rejects.sieve())?;
         if let Some(filter) = transfer.filter.as_ref().filter(|_| !filtered) {
-            rows = self
-                .agent
-                .mapper
-                .filter(rows, filter, &self.rejects)
-                .await
-                .map_err(|fault| fault.within("`where`"))?;
+            let (mapper, rejects) = (&self.agent.mapper, &self.rejects);
+            let kept = match transfer.is_journal() {
+                true => {
+                    super::changes::shaped(mapper, Table::once(rows), IndexMap::new(), Some(filter), rejects)
+                        .await
+                }
+                false => mapper.filter(rows, filter, rejects).await,
+            };
+            rows = kept.map_err(|fault| fault.within("`where`"))?;
         }
         let (rows, progress) = match column {
             Some(column) => column
@@ -144,8 +182,13 @@ impl Step {
                 .map(|(rows, tracker)| (rows, Progress::Column(tracker)))?,
             None => (rows, Progress::Files(with_files(&request, files))),
         };
+        let mut wanted = transfer.columns.clone();
+        if transfer.is_journal() && !wanted.is_empty() {
+            wanted.extend(changes::COLUMNS.map(String::from));
+        }
+        let provenance = self.provenance(self.table.clone().or_else(|| self.action.table()), span);
         let feed =
-            Feed { rows: selected(rows, &transfer.columns)?, gaps: Gaps { rejected: 0, withheld }, risks };
+            Feed { rows: selected(rows, &wanted)?, gaps: Gaps { rejected: 0, withheld }, provenance, risks };
         Ok((feed, Trail { table: self.table.clone(), columns, progress }))
     }
 
@@ -166,10 +209,9 @@ impl Step {
             let own = match &table {
                 Some(table) => {
                     position.value = None;
-                    position
-                        .tables
-                        .entry(table.clone())
-                        .or_insert_with(|| Position { value: shared.clone(), ..Position::default() })
+                    let own = position.of_mut(Some(table));
+                    own.value = own.value.take().or(shared.clone());
+                    own
                 }
                 None => &mut position,
             };
@@ -215,7 +257,9 @@ fn retyped(rows: Rows, transfer: &Transfer, sieve: Sieve) -> Result<Rows> {
     let retype = |field: &FieldRef| match transfer.types.get(field.name()) {
         None => Ok(field.as_ref().clone()),
         Some(to) if convertible(field.data_type(), &to.data_type()) => {
-            Ok(Field::new(field.name(), to.data_type(), field.is_nullable()).with_meaning(*to))
+            Ok(Field::new(field.name(), to.data_type(), field.is_nullable())
+                .with_meaning(*to)
+                .lacking_before(field.lacks_before()))
         }
         Some(to) => Err(fault!(
             SchemaMismatch,

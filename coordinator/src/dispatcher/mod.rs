@@ -1,8 +1,11 @@
 //! Feeds events to the active runs, stores what they decide, and only then tells the agents.
 
 mod agents;
+mod jobs;
 mod orders;
 mod positions;
+mod reset;
+mod schedules;
 mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -44,6 +47,10 @@ pub(crate) struct Dispatcher {
     active: BTreeMap<RunId, Active>,
     sessions: BTreeMap<AgentName, Session>,
     sessions_opened: u64,
+    /// For each job with a schedule, unless this coordinator keeps none.
+    timers: Option<BTreeMap<String, schedules::Timer>>,
+    /// Jobs whose positions are being changed, with how many callers do so.
+    held: BTreeMap<String, u32>,
     changes: watch::Sender<()>,
     run_ended: Arc<Notify>,
 }
@@ -57,11 +64,16 @@ impl Dispatcher {
             active,
             sessions,
             sessions_opened: 0,
+            timers: settings.keeps_schedules.then(BTreeMap::new),
+            held: BTreeMap::new(),
             changes,
             run_ended: Arc::default(),
         };
         for run in dispatcher.store.active_runs()?.into_iter().filter(|_| settings.takes_up_runs) {
             dispatcher.take_up(run, Event::Restarted)?;
+        }
+        for name in dispatcher.store.job_names()? {
+            dispatcher.wind(&name, false)?;
         }
         Ok(dispatcher)
     }
@@ -71,10 +83,16 @@ impl Dispatcher {
         (self.changes.subscribe(), Arc::clone(&self.run_ended))
     }
 
-    pub(crate) fn start(&mut self, name: &str, params: &Params) -> Result<v1::Run> {
-        if let Some(Active { run, .. }) =
-            self.active.values().find(|active| active.run.job == name && active.trial.is_none())
-        {
+    fn running(&self, job: &str) -> Option<&Run> {
+        self.active
+            .values()
+            .find(|active| active.run.job == job && active.trial.is_none())
+            .map(|active| &active.run)
+    }
+
+    pub(crate) fn start(&mut self, name: &str, params: &Params, continuous: bool) -> Result<v1::Run> {
+        self.check_not_held(name)?;
+        if let Some(run) = self.running(name) {
             return Err(fault!(
                 Refused,
                 "job `{name}` is running already; wait for it, or stop it with `rowferry cancel {}`",
@@ -96,11 +114,14 @@ impl Dispatcher {
             version,
             params.clone(),
             &backlog,
+            continuous,
             Timestamp::now(),
         )?;
         self.store.add_run(&mut run)?;
         let id = run.id.clone();
-        tracing::info!(job = name, run = %id, version, "run started");
+        if !continuous {
+            tracing::info!(job = name, run = %id, version, "run started");
+        }
         self.active.insert(id.clone(), Active { run, job, definition, trial: None });
         self.advance(&id, Event::Tick)?;
         self.receipt(&id)
@@ -132,6 +153,7 @@ impl Dispatcher {
 
     pub(crate) fn retry(&mut self, id: &RunId) -> Result<v1::Run> {
         let run = self.run(id)?;
+        self.check_not_held(&run.job)?;
         if let Some(later) = self.store.latest_run(&run.job)?.filter(|latest| latest.id != *id) {
             return Err(fault!(
                 Refused,
@@ -140,7 +162,9 @@ impl Dispatcher {
             ));
         }
         match run.state {
-            _ if run.superseded => Err(fault!(Refused, "the job was reset after run {id}; start a new run")),
+            _ if run.superseded => {
+                Err(fault!(Refused, "the job was reset or deleted after run {id}; start a new run"))
+            }
             State::Running => {
                 Err(fault!(Refused, "run {id} is still running; follow it with `rowferry runs watch {id}`"))
             }
@@ -154,7 +178,8 @@ impl Dispatcher {
     }
 
     pub(crate) fn tick(&mut self) -> Result<()> {
-        self.tell_all(&Event::Tick)
+        self.tell_all(&Event::Tick)?;
+        self.start_due()
     }
 
     pub(crate) fn receipt(&self, id: &RunId) -> Result<v1::Run> {
@@ -201,6 +226,11 @@ impl Dispatcher {
         }
     }
 
+    /// For whatever does not depend on parameters.
+    pub(crate) fn chosen(&self, choice: &v1::JobChoice) -> Result<Job> {
+        Ok(self.placed(self.definition_of(choice)?.check()?))
+    }
+
     fn placed(&self, mut job: Job) -> Job {
         if self.placement == Placement::AllLocal {
             job.steps.iter_mut().for_each(|step| step.agent = AgentName::local());
@@ -243,7 +273,9 @@ impl Dispatcher {
             .get(id)
             .is_some_and(|active| active.run.state != State::Running && active.trial.is_none())
         {
-            self.active.remove(id);
+            if let Some(Active { run, .. }) = self.active.remove(id) {
+                self.note_end(&run);
+            }
             self.run_ended.notify_one();
         }
         refused.into_iter().try_for_each(|event| self.advance(id, event))
@@ -257,6 +289,7 @@ fn log_changes(before: &Run, after: &Run) {
     {
         let (step, agent) = (&task.name, &task.agent);
         match (task.phase, &task.error) {
+            (Phase::Succeeded, _) if after.continuous || task.duty == crate::run::Duty::Release => {}
             (Phase::Succeeded, _) => {
                 tracing::info!(step, %agent, rows = task.counts.written, "step succeeded")
             }
@@ -269,7 +302,7 @@ fn log_changes(before: &Run, after: &Run) {
             _ => {}
         }
     }
-    if before.state != after.state {
+    if before.state != after.state && !(after.continuous && after.state == State::Succeeded) {
         tracing::info!("run is now {}", format!("{:?}", after.state).to_lowercase());
     }
 }

@@ -25,7 +25,11 @@ impl Dispatcher {
         let marks = assignment::position(&self.store, run, task)?.and_then(|position| position.marks);
         let inputs = run.inputs(task).into_iter().map(|input| Shelf::Rows.of(&input));
         let shelves = [
-            (Shelf::Rows, task.kind != StepKind::Load && task.duty != Duty::Sample),
+            (
+                Shelf::Rows,
+                task.kind != StepKind::Load
+                    && matches!(task.duty, Duty::Step | Duty::Drain { .. } | Duty::Plan),
+            ),
             (Shelf::Rejects, task.policy.reject > 0),
             (Shelf::Marks, task.fingerprint.is_some()),
         ];
@@ -60,7 +64,7 @@ impl Dispatcher {
 
     fn assignment(
         &self,
-        Active { run, job, definition, .. }: &Active,
+        Active { run, job, definition, trial }: &Active,
         lease: &Lease,
         able: &[String],
     ) -> Result<v1::Assignment> {
@@ -78,7 +82,7 @@ impl Dispatcher {
             Some(feature) => {
                 Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`; upgrade it", task.agent))
             }
-            None => assignment::of(&self.store, run, &step, lease),
+            None => assignment::of(&self.store, run, &step, lease, trial.is_some()),
         }
     }
 }

@@ -1,15 +1,16 @@
-//! The dispatcher's side of cursors: whether a job still fits its positions, showing them, resetting them.
+//! Whether a job still fits its positions, and how they are shown.
 
-use rowferry_job::{Action, Cursor, Fingerprint, Job, Step, StepKind, Transfer};
+use std::time::Duration;
+
+use rowferry_job::{Action, Cursor, Fingerprint, Job, Origin, Policy, Step, Transfer};
 use rowferry_proto::v1;
-use rowferry_types::{AgentName, Position, Result, fault, suggest};
+use rowferry_types::{AgentName, Position, Result, fault};
 
 use super::Dispatcher;
-use crate::run::{Queued, fingerprint};
-use crate::store::{Place, Reset};
-use crate::time::Timestamp;
+use crate::run::fingerprint;
+use crate::store::Place;
 
-fn cursor(step: &Step) -> Option<&Cursor> {
+pub(super) fn cursor(step: &Step) -> Option<&Cursor> {
     if let Action::Transfer(Transfer { cursor, .. }) = &step.action { cursor.as_ref() } else { None }
 }
 
@@ -27,9 +28,15 @@ fn change(before: &Fingerprint, now: &Fingerprint) -> Option<String> {
 impl Dispatcher {
     /// Refuses a job for which its positions would skip rows or repeat them.
     pub(super) fn check_positions(&self, job: &Job) -> Result<()> {
-        for place in self.store.places(&job.name)? {
-            let problem = match job.steps.iter().find(|step| step.name == place.step).and_then(fingerprint) {
-                None => Some("the job has no such step with a `cursor` any more".into()),
+        for place in self.store.places(&job.name)?.into_iter().filter(|place| place.position.has_read()) {
+            let problem = match job
+                .steps
+                .iter()
+                .find(|step| step.name == place.step)
+                .and_then(fingerprint)
+                .filter(|keys| !keys.is_empty())
+            {
+                None => Some("the job has no such step with a `cursor` or a journal any more".into()),
                 Some(_) if place.fingerprint.is_empty() => None,
                 Some(now) => change(&place.fingerprint, &now),
             };
@@ -46,8 +53,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(crate) fn positions(&self, job: &v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {
-        let job = self.placed(self.definition_of(job)?.check()?);
+    pub(crate) fn positions(&self, job: &Job) -> Result<Vec<v1::CursorPosition>> {
         let (places, backlog) = (self.store.places(&job.name)?, self.store.backlog(&job.name)?);
         let describe = |step: &str, agent: &AgentName, cursor: Option<String>, place: Option<&Place>| {
             let mut loads: Vec<v1::Backlog> = Vec::new();
@@ -62,20 +68,19 @@ impl Dispatcher {
                 }
             }
             let whole = v1::CursorPosition {
-                table: String::new(),
                 step: step.into(),
                 agent: agent.to_string(),
-                cursor: place
-                    .and_then(|place| place.fingerprint.get("cursor").cloned())
-                    .or(cursor)
-                    .unwrap_or_default(),
+                cursor: place.and_then(|place| cursor_of(&place.fingerprint)).or(cursor).unwrap_or_default(),
                 value: place.and_then(|place| place.position.value.clone()),
                 updated_at: place.map(|place| place.updated.into()),
                 backlog: loads,
+                x: place.and_then(|place| place.position.x.clone()),
+                ..Default::default()
             };
             let of_table = |(index, (table, own)): (usize, (&String, &Position))| v1::CursorPosition {
                 table: table.clone(),
-                value: own.value.clone(),
+                value: own.value.clone().or(whole.value.clone()),
+                x: own.x.clone(),
                 backlog: if index == 0 { whole.backlog.clone() } else { Vec::new() },
                 ..whole.clone()
             };
@@ -88,122 +93,55 @@ impl Dispatcher {
             describe(
                 &place.step,
                 &place.agent,
-                step.and_then(fingerprint).and_then(|mut keys| keys.remove("cursor")),
+                step.and_then(fingerprint).and_then(|keys| cursor_of(&keys)),
                 Some(place),
             )
         });
         let unread = job.steps.iter().filter(|step| places.iter().all(|place| place.step != step.name));
-        let unread = unread.filter_map(|step| {
-            Some(describe(&step.name, &step.agent, fingerprint(step)?.remove("cursor"), None))
-        });
+        let unread = unread
+            .filter_map(|step| Some(describe(&step.name, &step.agent, cursor_of(&fingerprint(step)?), None)));
         Ok(stored.chain(unread).flatten().collect())
     }
 
-    pub(crate) fn reset(&mut self, request: &v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
-        let job = self.placed(self.definition_of(&request.job.clone().unwrap_or_default())?.check()?);
-        let mut latest = self.store.latest_run(&job.name)?;
-        if let Some(run) = latest.as_ref().filter(|run| run.ended.is_none() || run.is_in_doubt()) {
-            return Err(fault!(
-                Refused,
-                "run {} of the job is not settled; finish or cancel it first",
-                run.id
-            ));
+    /// A step for each journal that the job has or had, which says no more than where its source is.
+    pub(crate) fn journals(&self, job: &Job) -> Result<Vec<Step>> {
+        let bare = |name: &str, agent: &AgentName, connection: &str, access_code| Step {
+            name: name.into(),
+            agent: agent.clone(),
+            inputs: Vec::new(),
+            needs: Vec::new(),
+            cursors: Vec::new(),
+            moves_with: Vec::new(),
+            has_tables: false,
+            has_changes: true,
+            policy: Policy { timeout: Duration::from_secs(30), ..Policy::default() },
+            action: Action::Transfer(Transfer {
+                cursor: Some(Cursor::Journal),
+                access_code,
+                ..Transfer::whole(connection, Origin::Tables(Vec::new()))
+            }),
+        };
+        let present = job.steps.iter().filter_map(|step| match &step.action {
+            Action::Transfer(transfer) if transfer.is_journal() => {
+                Some(bare(&step.name, &step.agent, &transfer.connection, transfer.access_code))
+            }
+            _ => None,
+        });
+        let mut steps: Vec<Step> = present.collect();
+        for Place { step, agent, fingerprint, .. } in self.store.places(&job.name)? {
+            if let Some(from) = fingerprint.get("from").filter(|_| fingerprint.contains_key("mode"))
+                && !steps.iter().any(|known| {
+                    known.name == step && known.agent == agent && known.action.connection() == Some(from)
+                })
+            {
+                steps.push(bare(&step, &agent, from, true));
+            }
         }
-        let reset = resolve(&job, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)?;
-        latest.iter_mut().for_each(|run| run.superseded = true);
-        self.store.reset(&job.name, &reset, latest.as_ref())?;
-        tracing::info!(job = job.name, step = request.step, "positions were reset");
-        self.run_ended.notify_one();
-        Ok(v1::ResetJobResponse {
-            positions: self.positions(&request.job.clone().unwrap_or_default())?,
-            dropped_batches: reset.drop.len() as u64,
-            dropped_rows: reset
-                .drop
-                .iter()
-                .flat_map(|queued| queued.tables.values())
-                .map(|table| table.rows)
-                .sum(),
-        })
+        Ok(steps)
     }
 }
 
-fn resolve(
-    job: &Job,
-    places: Vec<Place>,
-    backlog: Vec<Queued>,
-    request: &v1::ResetJobRequest,
-) -> Result<Reset> {
-    let in_job = job.steps.iter().filter(|step| cursor(step).is_some());
-    let known: Vec<(&String, &AgentName)> = in_job
-        .clone()
-        .map(|step| (&step.name, &step.agent))
-        .chain(places.iter().map(|place| (&place.step, &place.agent)))
-        .collect();
-    let is_meant = |step: &String, agent: &AgentName| {
-        (request.step.is_empty() || request.step == *step)
-            && (request.agent.is_empty() || request.agent == agent.as_str())
-    };
-    let meant: Vec<&String> =
-        known.iter().filter(|(step, agent)| is_meant(step, agent)).map(|(step, _)| *step).collect();
-    if meant.is_empty() {
-        return Err(match known.iter().find(|(step, _)| request.step.is_empty() || request.step == **step) {
-            Some((step, agent)) => {
-                fault!(NotFound, "agent `{}` has no position; `{step}` runs on `{agent}`", request.agent)
-            }
-            None if known.is_empty() => {
-                fault!(NotFound, "job `{}` has no `cursor`, so there is nothing to reset", job.name)
-            }
-            None => fault!(
-                NotFound,
-                "step `{}` has no position; {}",
-                request.step,
-                suggest(&request.step, known.iter().map(|known| known.0))
-            ),
-        });
-    }
-    let mut reset = Reset::default();
-    if let Some(value) = &request.to {
-        let steps: Vec<&Step> = in_job.filter(|step| meant.contains(&&step.name)).collect();
-        let [step] = steps[..] else {
-            return Err(fault!(BadUsage, "--to sets one position; name a step that has a `cursor`"));
-        };
-        if cursor(step) == Some(&Cursor::Files) {
-            return Err(fault!(
-                BadUsage,
-                "`cursor: files` has no value to go on from; reset it without --to"
-            ));
-        }
-        let position = Position { value: Some(value.clone()), ..Position::default() };
-        let (step, agent) = (step.name.clone(), step.agent.clone());
-        reset.set.push(Place {
-            step,
-            agent,
-            fingerprint: Fingerprint::new(),
-            position,
-            updated: Timestamp::now(),
-        });
-    } else if !request.keep_backlog {
-        reset.drop = backlog
-            .into_iter()
-            .filter(|queued| queued.tables.keys().any(|step| meant.contains(&step)))
-            .collect();
-        if let Some(other) =
-            reset.drop.iter().flat_map(|queued| queued.tables.keys()).find(|step| !meant.contains(step))
-        {
-            return Err(fault!(
-                Refused,
-                "the backlog also holds rows of `{other}`; reset the whole job, or pass --keep-backlog"
-            ));
-        }
-    }
-    let is_fed = |step: &&Step| step.cursors.iter().any(|cursor| meant.contains(&&job.steps[*cursor].name));
-    reset.restart = job
-        .steps
-        .iter()
-        .filter(|step| step.action.kind() == StepKind::Load)
-        .filter(is_fed)
-        .map(|step| step.name.clone())
-        .collect();
-    reset.forget = places.iter().filter(|place| is_meant(&place.step, &place.agent)).cloned().collect();
-    Ok(reset)
+/// The cursor's column, or its kind.
+fn cursor_of(keys: &Fingerprint) -> Option<String> {
+    keys.get("cursor").or(keys.get("mode")).cloned()
 }

@@ -5,7 +5,7 @@ use rowferry_proto::v1;
 use rowferry_types::{Result, RunId, fault, suggest};
 
 use super::{Active, Dispatcher};
-use crate::run::{Event, Run};
+use crate::run::{Duty, Event, Run};
 use crate::time::Timestamp;
 use crate::trial::{Findings, Trial};
 
@@ -17,11 +17,20 @@ impl Dispatcher {
         trial: &Trial,
     ) -> Result<RunId> {
         let definition = self.definition_of(job)?;
-        let (job, id) = (self.placed(definition.bind(params)?), RunId::new(chrono::Utc::now()));
-        self.check_positions(&job)?;
+        let mut job = self.placed(if let Trial::Journals(..) = trial {
+            definition.check()?
+        } else {
+            definition.bind(params)?
+        });
+        let id = RunId::new(chrono::Utc::now());
+        match trial {
+            Trial::Journals(_, steps) => job.steps.clone_from(steps),
+            _ => self.check_positions(&job)?,
+        }
         let run = match trial {
-            Trial::Plan => Run::plan(id.clone(), &job, Timestamp::now()),
-            Trial::Preview { step, table, rows } => {
+            Trial::Plan => Run::each(id.clone(), &job, &Duty::Plan, Timestamp::now()),
+            Trial::Journals(duty, _) => Run::each(id.clone(), &job, duty, Timestamp::now()),
+            Trial::Preview { step, table, rows, trace } => {
                 let index = job.steps.iter().position(|known| known.name == *step).ok_or_else(|| {
                     fault!(
                         BadUsage,
@@ -29,7 +38,21 @@ impl Dispatcher {
                         suggest(step, job.steps.iter().map(|step| &step.name))
                     )
                 })?;
-                Run::preview(id.clone(), &job, index, table, (*rows).into(), Timestamp::now())
+                if *trace && job.steps[index].action.script().is_none() {
+                    return Err(fault!(
+                        BadUsage,
+                        "step `{step}` has no script to trace; preview it without --trace"
+                    ));
+                }
+                Run::preview(
+                    id.clone(),
+                    &job,
+                    index,
+                    if *trace { &Duty::Trace } else { &Duty::Sample },
+                    table,
+                    (*rows).into(),
+                    Timestamp::now(),
+                )
             }
         };
         self.active.insert(id.clone(), Active { run, job, definition, trial: Some(Findings::new()) });

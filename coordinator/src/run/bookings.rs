@@ -23,10 +23,15 @@ pub(crate) enum Booking {
     },
 }
 
-/// What the position of a step depends on; `None` if it has no cursor.
+/// What the position of a step depends on. It is empty for a step that only keeps X, and `None` if there is none.
 pub(crate) fn fingerprint(step: &Step) -> Option<Fingerprint> {
-    let rowferry_job::Action::Transfer(transfer) = &step.action else { return None };
-    Some(transfer.fingerprint()?.into_iter().chain([("agent".into(), step.agent.to_string())]).collect())
+    match &step.action {
+        rowferry_job::Action::Transfer(transfer) if let Some(mut keys) = transfer.fingerprint() => {
+            keys.insert("agent".into(), step.agent.to_string());
+            Some(keys)
+        }
+        action => action.keeps_x().then(Fingerprint::new),
+    }
 }
 
 impl Run {
@@ -38,9 +43,13 @@ impl Run {
         let mut bookings = Vec::new();
         for (task, earlier) in self.tasks.iter().zip(&before.tasks) {
             let moves = has_read(self, task) && !has_read(before, task);
-            if let (true, Some(fingerprint), Some(position)) =
-                (moves, task.fingerprint.clone(), task.position.clone())
-            {
+            let has_succeeded = task.phase == Phase::Succeeded && earlier.phase != Phase::Succeeded;
+            let only_keeps_x = task.fingerprint.as_ref().is_some_and(Fingerprint::is_empty);
+            if let (true, Some(fingerprint), Some(position)) = (
+                if only_keeps_x { has_succeeded } else { moves },
+                task.fingerprint.clone(),
+                task.position.clone(),
+            ) {
                 let (step, agent) = (task.name.clone(), task.agent.clone());
                 bookings.push(Booking::Move(Place { step, agent, fingerprint, position, updated: now }));
             }
@@ -62,7 +71,7 @@ impl Run {
                     in_doubt: false,
                     tables,
                 }));
-            } else if task.phase == Phase::Succeeded && earlier.phase != Phase::Succeeded {
+            } else if has_succeeded {
                 bookings.push(Booking::Loaded { load, batch: batch.number, target: task.target.clone() });
             } else if task.in_doubt && !earlier.in_doubt {
                 bookings.push(Booking::Doubt { load, batch: batch.number });

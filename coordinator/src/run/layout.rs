@@ -1,5 +1,5 @@
 //! The tasks of a new run: one for each step, then those that drain the backlog, then those that remove
-//! transient targets.
+//! transient targets and release logs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +27,7 @@ pub(crate) struct QueuedTable {
 }
 
 /// `backlog` is in the order of its runs.
-pub(super) fn of_run(job: &Job, backlog: &[Queued]) -> Result<Vec<Task>> {
+pub(super) fn of_run(job: &Job, backlog: &[Queued], continuous: bool) -> Result<Vec<Task>> {
     let mut tasks: Vec<Task> =
         job.steps.iter().enumerate().map(|(index, step)| Task::new(index, step)).collect();
     // For each load, the tasks that take its backlog.
@@ -56,6 +56,13 @@ pub(super) fn of_run(job: &Job, backlog: &[Queued]) -> Result<Vec<Task>> {
         needs: Vec::new(),
         inputs: Vec::new(),
         ..Task::new(index, step)
+    }));
+    // An open stream releases as it goes.
+    let journals = job.steps.iter().enumerate().filter(|(_, step)| step.action.is_journal() && !continuous);
+    tasks.extend(journals.map(|(index, step)| Task {
+        duty: Duty::Release,
+        needs: step.moves_with.clone(),
+        ..Task::new(index, step).hurried()
     }));
     Ok(tasks)
 }
@@ -126,19 +133,31 @@ fn orphaned(job: &Job, queued: &Queued) -> rowferry_types::Fault {
     )
 }
 
-/// Tasks that plan every step, without rows.
-pub(super) fn of_plan(job: &Job, run: &RunId) -> Vec<Task> {
-    (0..job.steps.len()).map(|step| trial(job, step, run, Duty::Plan, Some(0))).collect()
+/// Tasks that do the same for every step, without rows.
+pub(super) fn of_each(job: &Job, duty: &Duty, run: &RunId) -> Vec<Task> {
+    (0..job.steps.len()).map(|step| trial(job, step, run, duty.clone(), Some(0))).collect()
 }
 
 /// Tasks that give the first `rows` of step `last`, which is the last task.
-pub(super) fn of_preview(job: &Job, last: usize, table: &str, rows: u64, run: &RunId) -> Vec<Task> {
+pub(super) fn of_preview(
+    job: &Job,
+    last: usize,
+    duty: &Duty,
+    table: &str,
+    rows: u64,
+    run: &RunId,
+) -> Vec<Task> {
     let steps = &job.steps;
     // A step that keeps every row in its place needs no more rows than it gives.
     let mut limits = BTreeMap::from([(last, Some(rows))]);
-    for step in (0..=last).rev().filter(|step| steps[*step].action.kind() != StepKind::Load) {
+    for step in
+        (0..=last).rev().filter(|step| steps[*step].action.kind() != StepKind::Load || *duty == Duty::Trace)
+    {
         let Some(limit) = limits.get(&step).copied() else { continue };
-        let passes = matches!(steps[step].action, Action::Map(rowferry_job::Map::Shape { filter: None, .. }));
+        let passes = matches!(
+            steps[step].action,
+            Action::Map(rowferry_job::Map::Shape { filter: None, .. }) | Action::Load(_)
+        );
         for input in &steps[step].inputs {
             let needed = limit.filter(|_| passes && steps[step].policy.reject == 0);
             limits.entry(input.step).and_modify(|limit| *limit = None).or_insert(needed);
@@ -147,7 +166,7 @@ pub(super) fn of_preview(job: &Job, last: usize, table: &str, rows: u64, run: &R
     let place = |step: usize| limits.keys().position(|other| *other == step);
     let task = |(step, limit): (&usize, &Option<u64>)| {
         let needs: Vec<usize> = steps[*step].inputs.iter().filter_map(|input| place(input.step)).collect();
-        let duty = if *step == last { Duty::Sample } else { Duty::Step };
+        let duty = if *step == last { duty.clone() } else { Duty::Step };
         Task {
             inputs: needs.iter().copied().map(Input::Task).collect(),
             needs,
@@ -158,12 +177,10 @@ pub(super) fn of_preview(job: &Job, last: usize, table: &str, rows: u64, run: &R
     limits.iter().map(task).collect()
 }
 
-/// Someone waits for it, so it is tried once and waits only briefly for its agent.
 fn trial(job: &Job, step: usize, run: &RunId, duty: Duty, limit: Option<u64>) -> Task {
-    let mut task = Task::new(step, &job.steps[step]);
-    (task.policy.retries, task.policy.wait) = (0, task.policy.wait.min(std::time::Duration::from_secs(5)));
+    let mut task = Task::new(step, &job.steps[step]).hurried();
     task.batch = Some(Batch { run: run.clone(), generation: String::new(), number: 1 })
         .filter(|_| task.kind == StepKind::Load);
     let needs = job.steps[step].inputs.iter().map(|input| input.step).collect();
-    Task { duty, limit, needs, moves_with: Vec::new(), ..task }
+    Task { duty, limit, needs, ..task }
 }

@@ -27,6 +27,8 @@ pub(crate) struct Run {
     pub state: State,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
+    /// A continuous schedule has started it.
+    pub continuous: bool,
     cancelling: bool,
     /// Someone has chosen to leave its doubts unsettled.
     abandoned: bool,
@@ -51,6 +53,7 @@ pub(crate) struct World<'a> {
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "events are few, and are not kept")]
 pub(crate) enum Event {
     /// Time has passed, or an agent has gone.
     Tick,
@@ -87,17 +90,31 @@ impl Run {
         job_version: u32,
         params: Params,
         backlog: &[Queued],
+        continuous: bool,
         now: Timestamp,
     ) -> Result<Self> {
-        Ok(Self { job_version, params, ..Self::of(id, job, layout::of_run(job, backlog)?, now) })
+        Ok(Self {
+            job_version,
+            params,
+            continuous,
+            ..Self::of(id, job, layout::of_run(job, backlog, continuous)?, now)
+        })
     }
 
-    pub(crate) fn plan(id: RunId, job: &Job, now: Timestamp) -> Self {
-        Self::of(id.clone(), job, layout::of_plan(job, &id), now)
+    pub(crate) fn each(id: RunId, job: &Job, duty: &Duty, now: Timestamp) -> Self {
+        Self::of(id.clone(), job, layout::of_each(job, duty, &id), now)
     }
 
-    pub(crate) fn preview(id: RunId, job: &Job, step: usize, table: &str, rows: u64, now: Timestamp) -> Self {
-        Self::of(id.clone(), job, layout::of_preview(job, step, table, rows, &id), now)
+    pub(crate) fn preview(
+        id: RunId,
+        job: &Job,
+        step: usize,
+        duty: &Duty,
+        table: &str,
+        rows: u64,
+        now: Timestamp,
+    ) -> Self {
+        Self::of(id.clone(), job, layout::of_preview(job, step, duty, table, rows, &id), now)
     }
 
     fn of(id: RunId, job: &Job, tasks: Vec<Task>, now: Timestamp) -> Self {
@@ -109,11 +126,16 @@ impl Run {
             state: State::Running,
             started: now,
             ended: None,
+            continuous: false,
             cancelling: false,
             abandoned: false,
             superseded: false,
             tasks,
         }
+    }
+
+    pub(crate) fn superseded(self) -> Self {
+        Self { superseded: true, ..self }
     }
 
     /// The tasks by step, and those of one step in the order in which they run.
@@ -236,8 +258,9 @@ impl Run {
 
     /// A transient target has gone, so it is loaded again for whatever is still to run.
     fn reopen(&mut self) {
-        let has_work =
-            self.tasks.iter().any(|task| task.duty != Duty::Discard && task.phase != Phase::Succeeded);
+        let has_work = self.tasks.iter().any(|task| {
+            !matches!(task.duty, Duty::Discard | Duty::Release) && task.phase != Phase::Succeeded
+        });
         let discards = self.tasks.iter().filter(|task| task.duty == Duty::Discard && has_work);
         let transient: Vec<usize> = discards.map(|task| task.step).collect();
         let is_due = |task: &&mut Task| task.phase != Phase::Succeeded || transient.contains(&task.step);
@@ -262,7 +285,8 @@ impl Run {
                         matches!(self.tasks[*need].duty, Duty::Drain { .. })
                             && self.tasks[*need].phase != Phase::Succeeded
                     };
-                    let is_held = task.fingerprint.is_some() && task.needs.iter().any(is_stuck);
+                    let is_held =
+                        task.kind == rowferry_job::StepKind::Transfer && task.needs.iter().any(is_stuck);
                     self.tasks[index].meet(fate, is_held, world.now);
                 }
                 let task = &mut self.tasks[index];
@@ -272,7 +296,11 @@ impl Run {
         if self.tasks.iter().all(Task::has_ended) {
             let any = |phase| self.tasks.iter().any(|task| task.phase == phase);
             self.ended = Some(world.now);
-            self.state = match self.tasks.iter().all(|task| task.phase == Phase::Succeeded) {
+            self.state = match self
+                .tasks
+                .iter()
+                .all(|task| task.phase == Phase::Succeeded || task.duty == Duty::Release)
+            {
                 true => State::Succeeded,
                 false if self.cancelling && !any(Phase::Unknown) => State::Cancelled,
                 false => State::Failed,

@@ -28,7 +28,7 @@ pub(crate) struct Task {
     /// The tasks with a cursor whose rows reach it, and those whose positions move with theirs.
     pub cursors: Vec<usize>,
     pub moves_with: Vec<usize>,
-    /// For a transfer with a cursor: what its position depends on, and where it stands after these rows.
+    /// For a step with a cursor or with X: what its position depends on, and where it stands after these rows.
     pub fingerprint: Option<Fingerprint>,
     pub position: Option<Position>,
     /// For a load, what tells its target from others.
@@ -68,8 +68,16 @@ pub(crate) enum Duty {
     },
     /// Removing a transient load's target, however the run went.
     Discard,
+    /// Letting a journal's source drop its log. If that fails, the next run does it.
+    Release,
     Plan,
     Sample,
+    /// A sample of what the step's script does.
+    Trace,
+    /// Measuring a journal's log.
+    Gauge,
+    /// Removing what a journal has made on its source.
+    Forget,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +146,12 @@ impl Task {
             notes: Vec::new(),
             error: None,
         }
+    }
+
+    /// Someone waits for it, or nothing depends on it: it is tried once, and waits only briefly for its agent.
+    pub(super) fn hurried(mut self) -> Self {
+        (self.policy.retries, self.policy.wait) = (0, self.policy.wait.min(Duration::from_secs(5)));
+        Self { moves_with: Vec::new(), ..self }
     }
 
     pub(crate) fn is_leased(&self) -> bool {

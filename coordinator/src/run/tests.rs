@@ -29,9 +29,16 @@ fn lease(task: usize, attempt: u32) -> Lease {
 
 impl Story {
     fn new() -> Self {
-        let run =
-            Run::new("r".parse().unwrap(), &Job::parse(JOB).unwrap(), 1, Params::new(), &[], Timestamp(0))
-                .unwrap();
+        let run = Run::new(
+            "r".parse().unwrap(),
+            &Job::parse(JOB).unwrap(),
+            1,
+            Params::new(),
+            &[],
+            false,
+            Timestamp(0),
+        )
+        .unwrap();
         Self { run, now: Timestamp(0), online: [ship(), AgentName::local()].into() }
     }
 

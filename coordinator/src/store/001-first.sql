@@ -1,5 +1,16 @@
 -- Times are milliseconds since 1970.
 
+-- One row. It tells what this coordinator makes on sources from what another does.
+CREATE TABLE instance (id TEXT NOT NULL) STRICT;
+INSERT INTO instance VALUES (lower(hex(randomblob(16))));
+
+CREATE TABLE schedules (
+    job TEXT PRIMARY KEY,
+    paused INTEGER NOT NULL,
+    -- When it is next to start, unless it is continuous.
+    due INTEGER
+) STRICT;
+
 CREATE TABLE jobs (
     name TEXT NOT NULL,
     version INTEGER NOT NULL,
@@ -16,10 +27,13 @@ CREATE TABLE runs (
     id TEXT NOT NULL UNIQUE,
     job TEXT NOT NULL,
     active INTEGER NOT NULL,
+    -- A continuous run of which nothing needs keeping.
+    fleeting INTEGER NOT NULL DEFAULT 0,
     -- The state machine's whole state, as JSON.
     record TEXT NOT NULL
 ) STRICT;
 CREATE INDEX runs_of_a_job ON runs (job, sequence);
+CREATE INDEX fleeting_runs ON runs (job, sequence) WHERE fleeting;
 CREATE UNIQUE INDEX one_active_run ON runs (job) WHERE active;
 
 -- The last batch number that each load step was given.

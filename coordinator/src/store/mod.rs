@@ -1,6 +1,7 @@
 //! The coordinator's state, in one SQLite file. Every method is one durable transaction.
 
 mod agents;
+mod jobs;
 mod positions;
 mod runs;
 
@@ -8,11 +9,8 @@ use std::path::Path;
 
 pub(crate) use agents::Enrolled;
 pub(crate) use positions::{Place, Reset};
-use rowferry_job::Definition;
 use rowferry_types::{Fault, Result, fault};
-use rusqlite::{Connection, OptionalExtension};
-
-use crate::time::Timestamp;
+use rusqlite::Connection;
 
 /// The file's `user_version` says how many of these it has had. Only ever add to the end.
 const MIGRATIONS: &[&str] = &[include_str!("001-first.sql")];
@@ -45,31 +43,8 @@ impl Store {
         Ok(Self(database))
     }
 
-    /// Returns the job's newest version, and whether this call made it.
-    pub(crate) fn save_job(&mut self, name: &str, job: &Definition, now: Timestamp) -> Result<(u32, bool)> {
-        let version = match self.job(name, None)? {
-            Some((version, stored)) if stored.text == job.text && stored.attachments == job.attachments => {
-                return Ok((version, false));
-            }
-            newest => newest.map_or(1, |(version, _)| version + 1),
-        };
-        let row = (name, version, &job.text, serde_json::to_string(&job.attachments).map_err(failed)?, now.0);
-        self.0.execute("INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)", row).map_err(failed)?;
-        Ok((version, true))
-    }
-
-    /// One version of a job, or else its newest.
-    pub(crate) fn job(&self, name: &str, version: Option<u32>) -> Result<Option<(u32, Definition)>> {
-        const JOB: &str = "SELECT version, source, attachments FROM jobs WHERE name = ?1 AND version = coalesce(?2, version) ORDER BY version DESC";
-        let found: Option<(u32, String, String)> =
-            self.0.query_row(JOB, (name, version), |row| row.try_into()).optional().map_err(failed)?;
-        let Some((version, text, attachments)) = found else { return Ok(None) };
-        let attachments = serde_json::from_str(&attachments).map_err(failed)?;
-        Ok(Some((version, Definition { file_name: name.into(), text, attachments })))
-    }
-
-    pub(crate) fn job_names(&self) -> Result<Vec<String>> {
-        self.all("SELECT DISTINCT name FROM jobs ORDER BY name", (), |row| row.get(0))
+    pub(crate) fn instance(&self) -> Result<String> {
+        self.0.query_row("SELECT id FROM instance", (), |row| row.get(0)).map_err(failed)
     }
 
     fn all<T>(
@@ -87,6 +62,8 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
+    use crate::time::Timestamp;
+    use rowferry_job::Definition;
     use rowferry_types::Code;
 
     use super::*;

@@ -7,15 +7,30 @@ use super::{Store, failed};
 use crate::run::{Batch, Booking, Duty, Run, State};
 
 pub(super) fn write(database: &rusqlite::Connection, run: &Run) -> Result<()> {
-    let row = (run.id.as_str(), run.state == State::Running, serde_json::to_string(run).map_err(failed)?);
-    database.execute("UPDATE runs SET active = ?2, record = ?3 WHERE id = ?1", row).map(drop).map_err(failed)
+    let is_fleeting = run.continuous
+        && run.state == State::Succeeded
+        && run.tasks.iter().all(|task| task.counts.rejected == 0);
+    let row = (
+        run.id.as_str(),
+        run.state == State::Running,
+        is_fleeting,
+        serde_json::to_string(run).map_err(failed)?,
+    );
+    database
+        .execute("UPDATE runs SET active = ?2, fleeting = ?3, record = ?4 WHERE id = ?1", row)
+        .map(drop)
+        .map_err(failed)
 }
 
 impl Store {
     /// Stores a new run, and gives each of its loads the next batch of its stream.
     pub(crate) fn add_run(&mut self, run: &mut Run) -> Result<()> {
         const NEXT: &str = "INSERT INTO streams VALUES (?1, ?2, ?3, 1, 0, NULL) ON CONFLICT DO UPDATE SET batch = batch + 1 RETURNING generation, batch";
+        const PRUNE: &str = "DELETE FROM runs WHERE job = ?1 AND fleeting
+            AND sequence <= (SELECT sequence FROM runs WHERE job = ?1 AND fleeting ORDER BY sequence DESC LIMIT 1 OFFSET 1000)
+            AND id NOT IN (SELECT marks_run FROM positions WHERE marks_run IS NOT NULL)";
         let transaction = self.0.transaction().map_err(failed)?;
+        transaction.execute(PRUNE, [&run.job]).map_err(failed)?;
         for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load && task.duty == Duty::Step)
         {
             let next =

@@ -82,6 +82,11 @@ pub trait Database: Send {
     /// The tables that this one's foreign keys refer to.
     async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>>;
 
+    /// The columns by which the table refers to itself, where they must be cleared before its rows can be deleted.
+    async fn self_references(&mut self, _table: &TableName) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// Whether a trigger, rule or policy could make a statement pass over a row without an error.
     async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool>;
 

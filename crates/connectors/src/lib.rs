@@ -7,6 +7,7 @@
 mod database;
 mod dialect;
 mod files;
+mod journal;
 mod mysql;
 mod postgres;
 mod snapshot;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 pub use database::{Checks, Database, TargetColumn};
 pub use dialect::{Assignments, Dialect, Temporary};
 pub use files::{Alive, Draft, FileTarget, FileTargets, avro_columns};
+pub use journal::{Batch, Gauge, Journal, Resend};
 use rowferry_job::{Connection, Load, Place, Transfer};
 use rowferry_types::{Fault, Result, blocking, hide_values};
 pub use source::{Reading, Request, Since, Source};

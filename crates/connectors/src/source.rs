@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use async_trait::async_trait;
 use rowferry_job::{TableName, Transfer, sql};
+use rowferry_types::changes::Span;
 use rowferry_types::{
     Meter, Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, find_column,
 };
@@ -34,6 +35,8 @@ pub struct Request {
     pub transfer: Transfer,
     /// A source may leave out the rows that are certainly before this. It need not.
     pub since: Option<Since>,
+    /// For a journal: only these rows.
+    pub resend: Option<crate::Resend>,
     /// With `cursor: files`, the files that earlier runs have read.
     pub known_files: Arc<HashSet<u128>>,
     /// Their columns, for a run that finds no file to read.
@@ -65,6 +68,8 @@ pub struct Reading {
     pub files: Vec<u128>,
     /// Some files were too young to be read.
     pub withheld: bool,
+    /// For a journal.
+    pub span: Span,
 }
 
 impl Request {
@@ -72,6 +77,7 @@ impl Request {
         Self {
             transfer,
             since: None,
+            resend: None,
             known_files: Arc::default(),
             last_columns: None,
             is_one_of_many: false,
@@ -119,7 +125,7 @@ pub(crate) fn comparable(field: &Field, value: &str) -> Option<String> {
 
 impl Reading {
     pub(crate) fn unfiltered(rows: Rows) -> Self {
-        Self { rows, filtered: false, expected: 0, files: Vec::new(), withheld: false }
+        Self { rows, filtered: false, expected: 0, files: Vec::new(), withheld: false, span: Span::default() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use rowferry_types::{AgentName, check_name, suggest};
+use rowferry_types::{AgentName, changes, check_name, suggest};
 use serde_saphyr::{Location, Spanned};
 
 use crate::cursor::{self, Cursor};
@@ -41,7 +41,15 @@ impl Job {
         file.steps.iter().try_for_each(|entry| planner.add(&entry.value, entry.referenced))?;
         let places: Vec<_> = file.steps.iter().map(|entry| entry.referenced).collect();
         cursor::tie_together(&mut planner.steps, &places)?;
-        Ok(Self { name: file.name.value, steps: planner.steps })
+        let schedule = file.schedule.as_ref().map(crate::Schedule::check).transpose()?;
+        only_if(
+            &file.schedule,
+            !binder.has_parameters(),
+            "nobody gives a scheduled run its parameters; remove them, or the schedule",
+        )?;
+        let [description, owner, administrator] =
+            [file.description, file.owner, file.administrator].map(Option::unwrap_or_default);
+        Ok(Self { name: file.name.value, description, owner, administrator, schedule, steps: planner.steps })
     }
 }
 
@@ -69,16 +77,30 @@ impl Planner<'_> {
         }
         self.check_new(name)?;
         let (action, inputs) = match kind {
-            StepKind::Transfer => (Action::Transfer(transfer(entry, name)?), Vec::new()),
+            StepKind::Transfer => (Action::Transfer(transfer(entry, name, self.definition)?), Vec::new()),
             StepKind::Map => self.map(entry, name)?,
             StepKind::Load => {
                 let input = self.default_input(entry, name)?;
-                let has_tables = self.steps[input.step].has_tables;
-                (Action::Load(Load::check(entry, name, self.definition, has_tables)?), vec![input])
+                (
+                    Action::Load(Load::check(entry, name, self.definition, &self.steps[input.step])?),
+                    vec![input],
+                )
             }
         };
         let has_tables = entry.tables.is_some()
             || entry.sql.is_none() && inputs.iter().any(|input| self.steps[input.step].has_tables);
+        let has_changes = action.is_journal()
+            || entry.sql.is_none() && inputs.iter().any(|input| self.steps[input.step].has_changes);
+        let sets_change_column = entry
+            .set
+            .iter()
+            .flat_map(|set| set.value.keys())
+            .any(|name| changes::COLUMNS.contains(&name.as_str()));
+        only_if(
+            &entry.set,
+            !(has_changes && sets_change_column),
+            "a journal's change columns cannot be set; use another name",
+        )?;
         let mut needs: Vec<usize> = inputs.iter().map(|input| input.step).collect();
         for earlier in entry.after.iter().flat_map(|after| &after.value) {
             needs.push(self.earlier_step(earlier)?);
@@ -94,12 +116,22 @@ impl Planner<'_> {
         }
         let mut cursors: Vec<usize> =
             inputs.iter().flat_map(|input| self.steps[input.step].cursors.clone()).collect();
-        cursors.extend(entry.cursor.as_ref().map(|_| self.steps.len()));
+        cursors.extend((entry.cursor.is_some() || action.is_journal()).then_some(self.steps.len()));
         cursors.sort_unstable();
         cursors.dedup();
         let (name, policy) = (name.value.clone(), policy(entry)?);
-        let step =
-            Step { name, agent, inputs, needs, cursors, moves_with: Vec::new(), has_tables, policy, action };
+        let step = Step {
+            name,
+            agent,
+            inputs,
+            needs,
+            cursors,
+            moves_with: Vec::new(),
+            has_tables,
+            has_changes,
+            policy,
+            action,
+        };
         cursor::check_load(&step, &self.steps, entry.load_type.as_ref().map_or(place, |key| key.referenced))?;
         self.steps.push(step);
         Ok(())
@@ -191,7 +223,7 @@ impl Planner<'_> {
     }
 }
 
-fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
+fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<Transfer> {
     let origin = match (&entry.table, &entry.query, &entry.files, &entry.tables) {
         (Some(table), None, None, None) => Origin::Table(table_name(table)?),
         (None, Some(query), None, None) => Origin::Query(query.value.clone()),
@@ -229,10 +261,11 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
     };
     let options = file_options(entry, matches!(origin, Origin::Files(_) | Origin::Output), format)?;
     only_if(&entry.min_age, entry.files.is_some(), "`min_age` applies to `files` only; remove it")?;
+    let cursor = Cursor::check(entry)?;
     only_if(
         &entry.max_backlog,
-        entry.cursor.is_some(),
-        "only a transfer with a `cursor` has a backlog; remove this key",
+        cursor.is_some(),
+        "only a transfer with a `cursor` or a journal has a backlog; remove this key",
     )?;
     Ok(Transfer {
         connection: connection(entry.from.as_ref(), "from", name)?,
@@ -241,7 +274,8 @@ fn transfer(entry: &StepEntry, name: &Text) -> Checked<Transfer> {
         columns: column_list(columns)?,
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
-        cursor: Cursor::check(entry)?,
+        cursor,
+        script: crate::Script::check(entry, definition, rowferry_script::Side::Source)?,
         min_age: entry
             .min_age
             .as_ref()

@@ -19,6 +19,7 @@ pub struct Connection {
     pub place: Place,
     pub writable: bool,
     pub allow_sql: bool,
+    pub journal: bool,
     pub allowed: Allowed,
     pub options: Options,
     on_connect: Option<SecretString>,
@@ -49,6 +50,8 @@ struct Entry {
     writable: bool,
     #[serde(default)]
     allow_sql: bool,
+    #[serde(default)]
+    journal: bool,
     // Not an `Option` to serde: `allow:` with nothing after it must not read as "everything".
     #[serde(default, deserialize_with = "patterns")]
     allow: Option<Vec<String>>,
@@ -119,7 +122,14 @@ impl Connections {
     /// Checks what can be known without connecting: that the step's connection exists, is of the
     /// right kind, and permits it.
     pub fn check(&self, action: &Action) -> Result<()> {
+        for (name, lookup) in action.script().into_iter().flat_map(|script| &script.lookups) {
+            self.check(&Action::Transfer(lookup.transfer.clone()))
+                .map_err(|fault| fault.within(format_args!("lookup `{name}`")))?;
+        }
         match action {
+            Action::Transfer(transfer) if transfer.is_journal() => {
+                self.get(&transfer.connection)?.check_journal()
+            }
             Action::Transfer(transfer) => self.get(&transfer.connection)?.check_read(&transfer.origin),
             Action::Load(load) => self.get(&load.connection)?.check_write(&load.destination),
             Action::Map(_) => Ok(()),
@@ -161,6 +171,7 @@ impl Entry {
             on_connect_optional: self.on_connect_optional,
             writable: self.writable,
             allow_sql: self.allow_sql,
+            journal: self.journal,
             allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
             options: Options(options.collect::<Result<_>>()?),
             ..Connection::new(name, place, base)
@@ -178,6 +189,7 @@ impl Connection {
             on_connect_optional: false,
             writable: false,
             allow_sql: false,
+            journal: false,
             allowed: Allowed::default(),
             options: Options::default(),
             base: base.to_owned(),
@@ -215,6 +227,22 @@ impl Connection {
                 "connection `{name}` does not permit `query`; use `table`, or set `allow_sql: true` on the connection"
             )),
             _ => Ok(()),
+        }
+    }
+
+    pub fn check_journal(&self) -> Result<()> {
+        match self.place {
+            Place::Postgres(_) | Place::Mysql(_) if self.journal => Ok(()),
+            Place::Postgres(_) | Place::Mysql(_) => Err(fault!(
+                Denied,
+                "connection `{}` does not permit a journal; set `journal: true` on it",
+                self.name
+            )),
+            _ => Err(fault!(
+                Unsupported,
+                "only PostgreSQL and MySQL have a log to follow; use a `cursor` on connection `{}`",
+                self.name
+            )),
         }
     }
 

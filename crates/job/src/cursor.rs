@@ -7,7 +7,7 @@ use std::time::Duration;
 use rowferry_types::{Fault, Number, Result, fault};
 use serde_saphyr::Location;
 
-use crate::check::Checked;
+use crate::check::{Checked, only_if};
 use crate::syntax::{Shorthand, StepEntry};
 use crate::yaml::{JobError, at};
 use crate::{Action, LoadType, Origin, Step, Transfer, parse_duration};
@@ -20,6 +20,8 @@ pub enum Cursor {
     },
     /// Only new or changed files.
     Files,
+    /// The database's own log.
+    Journal,
 }
 
 /// How far behind its position a transfer reads again.
@@ -58,6 +60,15 @@ impl std::fmt::Display for Lookback {
 
 impl Cursor {
     pub(crate) fn check(entry: &StepEntry) -> Checked<Option<Self>> {
+        if entry.mode.as_ref().is_some_and(|mode| mode.value == crate::syntax::Mode::Journal) {
+            only_if(&entry.cursor, false, "a journal knows by itself what is new; remove `cursor`")?;
+            only_if(
+                &entry.mode,
+                entry.table.is_some() || entry.tables.is_some(),
+                "a journal follows a `table` or `tables`; name them",
+            )?;
+            return Ok(Some(Self::Journal));
+        }
         let Some(cursor) = &entry.cursor else { return Ok(None) };
         Ok(Some(match &cursor.value {
             Shorthand::Short(name) if name == "files" && entry.files.is_some() => Self::Files,
@@ -74,8 +85,9 @@ impl Transfer {
     /// `None` without a cursor. If any part changes, the position says nothing about what is new.
     pub fn fingerprint(&self) -> Option<Fingerprint> {
         let cursor = match self.cursor.as_ref()? {
-            Cursor::Column { name, .. } => name,
-            Cursor::Files => "files",
+            Cursor::Column { name, .. } => ("cursor", name.as_str()),
+            Cursor::Files => ("cursor", "files"),
+            Cursor::Journal => ("mode", "journal"),
         };
         let origin = match &self.origin {
             Origin::Table(table) => ("table", table.as_str()),
@@ -85,7 +97,7 @@ impl Transfer {
             Origin::Tables(_) => ("tables", "patterns"),
             Origin::Output => ("from", self.connection.as_str()),
         };
-        let parts = [("from", self.connection.as_str()), origin, ("cursor", cursor)];
+        let parts = [("from", self.connection.as_str()), origin, cursor];
         let parts = parts.into_iter().chain(self.filter.as_deref().map(|filter| ("where", filter)));
         Some(parts.map(|(key, value)| (key.into(), value.trim().into())).collect())
     }
@@ -94,6 +106,26 @@ impl Transfer {
 /// Refuses a load that would take only new rows for all of them.
 pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Checked<()> {
     let Action::Load(load) = &step.action else { return Ok(()) };
+    let misfit = match (step.has_changes, load.load_type) {
+        (false, LoadType::Apply) => Some(
+            "`apply` takes a journal's changes; set `mode: journal` on the transfer, and shape them with `set` and `where` only",
+        ),
+        (true, LoadType::Replace | LoadType::Update | LoadType::Upsert | LoadType::Delete) => {
+            Some("the input is a journal's changes; use `apply`, `scd`, or `insert` for an audit trail")
+        }
+        (true, _) if load.latest_by.is_some() || load.scd.effective.is_some() => {
+            Some("the log orders and dates a journal's changes; remove `latest_by` and `effective`")
+        }
+        (true, _)
+            if load.columns.iter().any(|(name, source)| {
+                source.is_some() && rowferry_types::changes::COLUMNS.contains(&name.as_str())
+            }) =>
+        {
+            Some("a journal's change columns cannot be computed; give the target's column another name")
+        }
+        _ => None,
+    };
+    misfit.map_or(Ok(()), |message| Err(JobError::new(place, message)))?;
     for source in step.cursors.iter().map(|index| &earlier[*index]) {
         let looks_back = matches!(
             &source.action,
@@ -113,7 +145,9 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
         let name = &source.name;
         return Err(JobError::new(
             place,
-            format!("transfer `{name}` has a `cursor`, so this load gets only new rows, and {problem}"),
+            format!(
+                "transfer `{name}` has a `cursor` or a journal, so this load gets only new rows, and {problem}"
+            ),
         ));
     }
     Ok(())
@@ -139,6 +173,13 @@ pub(crate) fn tie_together(steps: &mut [Step], places: &[Location]) -> Checked<(
             step.needs.sort_unstable();
             step.needs.dedup();
         }
+    }
+    if let Some(index) = steps.iter().position(|step| step.action.is_journal() && step.moves_with.is_empty())
+    {
+        return Err(JobError::new(
+            places[index],
+            "no load takes this journal's changes, so the source would keep its log for ever; add one",
+        ));
     }
     let looks_ahead = |index: &usize| steps[*index].needs.iter().any(|need| need > index);
     match (0..steps.len()).filter(looks_ahead).find(|index| waits_for(steps, *index).contains(index)) {

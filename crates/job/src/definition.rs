@@ -7,7 +7,7 @@ use rowferry_types::Result;
 
 use crate::params::Binder;
 use crate::syntax::{JobFile, Shorthand};
-use crate::yaml::{self, at};
+use crate::yaml;
 use crate::{Job, Params, read_text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,11 +28,16 @@ impl Definition {
         let mut definition = Self::new(&path.display().to_string(), &read_text(path)?);
         // A file that does not parse is left to `check`, which knows more ways in which it can be wrong.
         for step in yaml::parse::<JobFile>(&definition.text).into_iter().flat_map(|file| file.steps) {
-            if let Some(schema) = step.value.schema
-                && let Shorthand::Short(name) = &schema.value
-            {
-                let text = at(&schema, read_text(&path.with_file_name("").join(name)))
-                    .map_err(|error| error.in_file(&definition.file_name, &definition.text))?;
+            let schema = step.value.schema.as_ref().and_then(|key| {
+                if let Shorthand::Short(name) = &key.value { Some((name, key.referenced)) } else { None }
+            });
+            let script = step.value.script.as_ref().and_then(|key| {
+                if let Shorthand::Long(keys) = &key.value { Some((&keys.file, key.referenced)) } else { None }
+            });
+            for (name, place) in schema.into_iter().chain(script) {
+                let text = read_text(&path.with_file_name("").join(name)).map_err(|fault| {
+                    yaml::JobError::new(place, fault).in_file(&definition.file_name, &definition.text)
+                })?;
                 definition.attachments.insert(name.clone(), text);
             }
         }

@@ -223,6 +223,17 @@ impl Options {
         self
     }
 
+    /// Those that say how values are written in text.
+    pub fn spelling(&self) -> BTreeMap<String, String> {
+        const KEYS: [&str; 8] =
+            ["delimiter", "quote", "escape", "header", "null", "encoding", "decimal", "date_format"];
+        self.0
+            .iter()
+            .filter(|(key, _)| KEYS.contains(&key.as_str()))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
     }

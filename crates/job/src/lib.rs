@@ -13,6 +13,8 @@ mod load;
 mod params;
 mod place;
 mod plan;
+mod schedule;
+mod script;
 pub mod sql;
 mod syntax;
 mod table_name;
@@ -28,6 +30,8 @@ pub use load::{Destination, Drift, Load, LoadType, NewColumn, Scd, TargetSchema}
 pub use params::Params;
 pub use place::{Bucket, Cloud, Place};
 pub use plan::{Action, FEATURES, Input, Job, LAST, Map, Origin, Policy, Step, StepKind, Transfer};
+pub use schedule::Schedule;
+pub use script::{Lookup, Script};
 pub use table_name::TableName;
-pub use tables::{Listed, choose_tables};
+pub use tables::{Listed, choose_tables, patterns_take};
 pub use yaml::{JobError, parse_duration, read_settings, read_text};

@@ -17,6 +17,9 @@ pub struct Load {
     /// Whether to run the connection's `on_connect`.
     pub access_code: bool,
     pub load_type: LoadType,
+    /// Whether its input is a journal's changes.
+    pub of_changes: bool,
+    pub script: Option<Box<crate::Script>>,
     /// Target columns. Empty for the target's primary key, else the input's.
     pub key: Vec<String>,
     /// Target columns with their expressions. `None` unlinks one.
@@ -82,6 +85,7 @@ pub enum LoadType {
     Upsert,
     Delete,
     Scd,
+    Apply,
 }
 
 /// What to do with an input column that the target lacks.
@@ -137,6 +141,7 @@ impl LoadType {
             Self::Upsert => "upsert",
             Self::Delete => "delete",
             Self::Scd => "scd",
+            Self::Apply => "apply",
         }
     }
 
@@ -167,11 +172,12 @@ impl Load {
         entry: &StepEntry,
         name: &Text,
         definition: &Definition,
-        has_tables: bool,
+        input: &crate::Step,
     ) -> Checked<Self> {
+        let has_tables = input.has_tables;
         let load_type = entry.load_type.as_ref().ok_or_else(|| {
             let message =
-                "this load has no `type`; add one of insert, replace, update, upsert, delete and scd";
+                "this load has no `type`; add one of insert, replace, update, upsert, delete, scd and apply";
             JobError::new(name.referenced, message)
         })?;
         let (destination, format) = destination(entry, name, load_type, has_tables)?;
@@ -197,6 +203,8 @@ impl Load {
             destination,
             access_code: value(&entry.access_code).unwrap_or(true),
             load_type: load_type.value,
+            of_changes: input.has_changes,
+            script: crate::Script::check(entry, definition, rowferry_script::Side::Target)?,
             key: column_list(entry.key.as_ref().map(|key| (&key.value, key.referenced)))?,
             columns: mapping(entry)?,
             automap: value(&entry.automap).unwrap_or(true),
@@ -215,6 +223,14 @@ impl Load {
             &entry.transient,
             !needs_rows,
             "a transient target starts empty, so this `type` would do nothing; use `insert`",
+        )?;
+        let has_ledger = !load.transient
+            && !matches!(&load.destination, Destination::File(file) if !file.ends_with('/') && format.is_some_and(Format::is_text));
+        let keeps_x = load.script.as_ref().is_some_and(|script| script.program.keeps_x());
+        only_if(
+            &entry.script,
+            has_ledger || !keeps_x,
+            "this target has no ledger to keep X in; use V, or move the script to the transfer",
         )?;
         let links_something = load.automap || load.columns.values().any(Option::is_some);
         only_if(&entry.automap, links_something, "with `automap: false` nothing is linked; add `columns`")?;

@@ -61,6 +61,10 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
+    pub(crate) fn has_parameters(&self) -> bool {
+        !self.used.is_empty()
+    }
+
     /// Refuses a value that the job has no use for, since its name is probably a slip.
     pub(crate) fn finish(self) -> Result<()> {
         match self.values.into_iter().flat_map(Params::keys).find(|name| !self.used.contains(*name)) {

@@ -22,11 +22,18 @@ pub const FEATURES: &[&str] = &[
     "load.upsert",
     "load.delete",
     "load.scd",
+    "load.apply",
+    "journal",
+    "script",
 ];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub name: String,
+    pub description: String,
+    pub owner: String,
+    pub administrator: String,
+    pub schedule: Option<crate::Schedule>,
     pub steps: Vec<Step>,
 }
 
@@ -43,6 +50,8 @@ pub struct Step {
     pub moves_with: Vec<usize>,
     /// Whether it works on each of the `tables` of a transfer.
     pub has_tables: bool,
+    /// Whether its rows are a journal's changes.
+    pub has_changes: bool,
     pub policy: Policy,
     pub action: Action,
 }
@@ -109,6 +118,7 @@ pub struct Transfer {
     pub filter: Option<String>,
     pub types: IndexMap<String, SqlType>,
     pub cursor: Option<Cursor>,
+    pub script: Option<Box<crate::Script>>,
     /// Files that changed more recently are passed over.
     pub min_age: Duration,
     pub format: Option<Format>,
@@ -147,6 +157,10 @@ impl StepKind {
 }
 
 impl Transfer {
+    pub fn is_journal(&self) -> bool {
+        self.cursor == Some(Cursor::Journal)
+    }
+
     /// All of a table or file, as it is.
     pub fn whole(connection: &str, origin: Origin) -> Self {
         Self {
@@ -157,6 +171,7 @@ impl Transfer {
             filter: None,
             types: IndexMap::new(),
             cursor: None,
+            script: None,
             min_age: Duration::ZERO,
             format: None,
             options: Options::default(),
@@ -194,11 +209,33 @@ impl Action {
         }
     }
 
+    pub fn script(&self) -> Option<&crate::Script> {
+        match self {
+            Self::Transfer(Transfer { script, .. }) | Self::Load(Load { script, .. }) => script.as_deref(),
+            Self::Map(_) => None,
+        }
+    }
+
+    pub fn is_journal(&self) -> bool {
+        matches!(self, Self::Transfer(transfer) if transfer.is_journal())
+    }
+
+    /// Whether its script keeps anything between runs.
+    pub fn keeps_x(&self) -> bool {
+        self.script().is_some_and(|script| script.program.keeps_x())
+    }
+
     /// What an agent must be able to do to be given this step.
     pub fn features(&self) -> Vec<String> {
-        match self {
-            Self::Load(load) => vec![format!("load.{}", load.load_type.name())],
-            Self::Transfer(_) | Self::Map(_) => vec![self.kind().name().into()],
-        }
+        let kind = if let Self::Load(load) = self {
+            format!("load.{}", load.load_type.name())
+        } else {
+            self.kind().name().into()
+        };
+        let more = [("journal", self.is_journal()), ("script", self.script().is_some())];
+        [kind]
+            .into_iter()
+            .chain(more.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.into()))
+            .collect()
     }
 }

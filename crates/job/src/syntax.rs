@@ -9,6 +9,9 @@ use serde_saphyr::{Location, Spanned};
 
 use crate::{Drift, Format, LoadType, Scd, StepKind};
 
+use crate::schedule::ScheduleKeys;
+use crate::script::{LookupKeys, ScriptFile};
+
 pub(crate) type Text = Spanned<String>;
 
 #[derive(Deserialize)]
@@ -17,12 +20,10 @@ pub(crate) struct JobFile {
     #[serde(rename = "version")]
     _version: Option<u32>,
     pub name: Text,
-    #[serde(rename = "description")]
-    _description: Option<String>,
-    #[serde(rename = "owner")]
-    _owner: Option<String>,
-    #[serde(rename = "administrator")]
-    _administrator: Option<String>,
+    pub description: Option<String>,
+    pub owner: Option<String>,
+    pub administrator: Option<String>,
+    pub schedule: Option<Spanned<Shorthand<ScheduleKeys>>>,
     pub steps: Vec<Spanned<StepEntry>>,
 }
 
@@ -110,6 +111,13 @@ pub(crate) struct OnError {
     pub reject: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Mode {
+    Extract,
+    Journal,
+}
+
 /// Declares each key of a step once, with the kinds of step that take it.
 macro_rules! step_keys {
     ($($field:ident $key:literal: $type:ty, [$($kind:ident)+];)+) => {
@@ -155,6 +163,10 @@ step_keys! {
     columns "columns": Columns, [Transfer Load];
     types "types": IndexMap<String, SqlType>, [Transfer];
     cursor "cursor": Shorthand<CursorKeys>, [Transfer];
+    mode "mode": Mode, [Transfer];
+    script "script": Shorthand<ScriptFile>, [Transfer Load];
+    output "output": rowferry_script::Output, [Transfer Load];
+    lookups "lookups": IndexMap<String, LookupKeys>, [Transfer Load];
     max_backlog "max_backlog": std::num::NonZeroU32, [Transfer];
     min_age "min_age": String, [Transfer];
     filter "where": String, [Transfer Map];

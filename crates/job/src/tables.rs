@@ -36,8 +36,8 @@ impl Pattern {
 pub struct Listed {
     pub name: TableName,
     pub in_default_schema: bool,
-    /// Its rows are also those of another table.
-    pub is_partition: bool,
+    /// No wildcard takes it: its rows are also those of another table, or a journal cannot follow it.
+    pub needs_naming: bool,
 }
 
 pub(crate) fn check_patterns(patterns: &[String]) -> Result<()> {
@@ -63,7 +63,7 @@ pub fn choose_tables(
         let (pattern, is_name, mut is_used) = (Pattern::new(text)?, !text.contains(['*', '?', '[']), false);
         for (table, is_chosen) in all.iter().zip(&mut is_chosen) {
             if pattern.matches(&table.name, table.in_default_schema)
-                && (is_name || !table.is_partition && permitted(table).is_ok())
+                && (is_name || !table.needs_naming && permitted(table).is_ok())
             {
                 permitted(table)?;
                 (*is_chosen, is_used) = (true, true);
@@ -93,6 +93,13 @@ pub fn choose_tables(
         return Err(fault!(NotFound, "the patterns with `!` leave no table; correct them"));
     }
     Ok(chosen)
+}
+
+/// Whether `patterns` would choose the table, if it were there.
+pub fn patterns_take(patterns: &[String], table: &TableName) -> bool {
+    let matches = |text: &str| Pattern::new(text).is_ok_and(|pattern| pattern.matches(table, true));
+    patterns.iter().any(|text| matches(text))
+        && !patterns.iter().filter_map(|text| text.strip_prefix('!')).any(matches)
 }
 
 impl Destination {

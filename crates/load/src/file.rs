@@ -7,7 +7,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::FutureExt;
 use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Scratch};
 use rowferry_job::{Load, TableName};
-use rowferry_types::{Fault, Outlet, Result, Rows, Tags, fault};
+use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault};
 
 use crate::ledger::FileLedger;
 use crate::linking::Links;
@@ -77,10 +77,13 @@ fn write<'a, T>(
 ) -> Result<(Option<Draft<'a>>, Receipt)> {
     // One of several tables may have just joined the others.
     let must_exist = terms.load.load_type.is_keyed() && source.is_none();
-    if !terms.load.transient
-        && let Some(receipt) = FileLedger::read(target.ledger(), &terms.entry)?.committed(must_exist)?
-    {
-        return Ok((None, receipt));
+    if !terms.load.transient {
+        let ledger = FileLedger::read(target.ledger(), &terms.entry)?;
+        let committed = ledger.committed(must_exist)?;
+        ledger.last().remind(None, terms, committed.is_some());
+        if let Some(receipt) = committed {
+            return Ok((None, receipt));
+        }
     }
     let refusal = objection(target, terms);
     // A text file has no ledger. After a doubt, its rows may be this batch's own.
@@ -160,6 +163,7 @@ fn rewrite<'a, T>(
     let final_receipt = || {
         receipt.unwrap_or(Receipt {
             inserted: terms.good_rows(),
+            skipped: terms.skipped(),
             rejected: terms.rejects.count(),
             deleted,
             ..Receipt::default()
@@ -171,7 +175,14 @@ fn rewrite<'a, T>(
     let batches =
         batches.inspect(|batch| written += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
     let keeps_columns = kept_schema(target, &terms.load).is_some();
-    let ledger = || ledger.advanced(final_receipt(), terms.load.transient);
+    // An Avro file's ledger is measured before the rows, when X may still grow.
+    let has_ended = std::cell::Cell::new(false);
+    let batches = batches.chain(std::iter::from_fn(|| {
+        has_ended.set(true);
+        None
+    }));
+    let room = || if terms.memory.is_some() && !has_ended.get() { 2 * Memory::LARGEST } else { 0 };
+    let ledger = || Ok(ledger.advanced(final_receipt(), terms)? + &" ".repeat(room()));
     let draft = target.draft((appends, keeps_columns), &rows.schema, &ledger, &|| outlet.check(), batches)?;
     if receipt.is_none() {
         check_count(terms.good_rows(), written)?;

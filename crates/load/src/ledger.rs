@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use chrono::{SecondsFormat, Utc};
 use rowferry_connectors::Checks;
 use rowferry_job::TableName;
-use rowferry_types::{Code, OrFault, Result, RunId, fault};
+use rowferry_types::{Code, Memory, OrFault, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
-use crate::Receipt;
 use crate::session::Session;
+use crate::{Receipt, Terms};
 
 pub(crate) const TABLE: &str = "_rowferry_loads";
 const VERSION: u32 = 1;
@@ -37,16 +37,32 @@ pub(crate) struct Booked {
     pub total: Receipt,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     tables: BTreeMap<String, Receipt>,
+    /// The script's X for each table, or under the empty name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    x: BTreeMap<String, String>,
 }
 
 impl Booked {
-    pub(crate) fn of(sources: &[Option<String>], receipts: &[Receipt]) -> Self {
-        let mut booked = Self::default();
-        for (source, receipt) in sources.iter().zip(receipts) {
-            booked.total += *receipt;
-            booked.tables.extend(source.clone().map(|name| (name, *receipt)));
+    /// The booking after this one, from each input's source, X and receipt.
+    pub(crate) fn next<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (Option<&'a String>, Option<&'a Memory>, Receipt)>,
+    ) -> Self {
+        let mut booked = Self { x: self.x.clone(), ..Self::default() };
+        for (source, memory, receipt) in inputs {
+            booked.total += receipt;
+            booked.tables.extend(source.map(|name| (name.clone(), receipt)));
+            booked.x.extend(memory.and_then(Memory::get).map(|x| (source.cloned().unwrap_or_default(), x)));
         }
         booked
+    }
+
+    /// Gives a script the X that was committed with this batch.
+    pub(crate) fn remind(&self, source: Option<&String>, terms: &Terms, is_committed: bool) {
+        let x = self.x.get(source.map_or("", String::as_str)).filter(|_| is_committed || !terms.overrides);
+        if let Some((memory, x)) = terms.memory.as_ref().zip(x) {
+            memory.set(x.clone());
+        }
     }
 
     pub(crate) fn split(&self, sources: &[Option<String>]) -> Vec<Receipt> {
@@ -104,17 +120,17 @@ impl Entry {
         )
     }
 
-    /// The receipt, if `last` shows that this batch is committed.
-    fn committed_as(&self, last: &Record) -> Result<Option<Booked>> {
+    /// Whether `last` shows that this batch is committed.
+    fn is_committed(&self, last: &Record) -> Result<bool> {
         if last.version != VERSION {
             Err(fault!(
                 Unsupported,
                 "the target's ledger was written by a newer rowferry; upgrade this agent"
             ))
         } else if last.batch < self.batch {
-            self.check_follows(last.batch).map(|()| None)
+            self.check_follows(last.batch).map(|()| false)
         } else if last.batch == self.batch && last.run == self.run.as_str() {
-            Ok(Some(last.receipt.clone()))
+            Ok(true)
         } else {
             Err(fault!(
                 LedgerMismatch,
@@ -161,8 +177,9 @@ impl TableLedger<'_> {
         session.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
     }
 
-    /// Locks the stream's row, which waits for any other attempt to end, and then reads it.
-    pub(crate) async fn lock(&self, session: &mut Session<'_>) -> Result<Option<Booked>> {
+    /// Locks the stream's row, which waits for any other attempt to end, and then reads it: the last batch,
+    /// and whether that is this one.
+    pub(crate) async fn lock(&self, session: &mut Session<'_>) -> Result<(Booked, bool)> {
         let (table, dialect) = (self.table.quoted(), session.dialect);
         let [stream, generation] = [1, 2].map(|number| dialect.parameter(number));
         let key = [self.entry.stream.as_str(), &self.entry.generation];
@@ -179,7 +196,7 @@ impl TableLedger<'_> {
         );
         let row = session.first_row(&select, &key).await?;
         if session.rehearses() {
-            return Ok(None);
+            return Ok((Booked::default(), false));
         }
         let record = row.and_then(|row| {
             let [version, batch, run, receipt] = <[String; 4]>::try_from(row).ok()?;
@@ -204,7 +221,7 @@ impl TableLedger<'_> {
                 return Err(self.entry.foreign());
             }
         }
-        self.entry.committed_as(&record)
+        self.entry.is_committed(&record).map(|is_committed| (record.receipt, is_committed))
     }
 
     /// The tables of the stream's last batch.
@@ -272,10 +289,18 @@ impl<'a> FileLedger<'a> {
         self.records.last().is_some_and(|record| record.transient && record.stream == self.entry.stream)
     }
 
+    pub(crate) fn last(&self) -> Booked {
+        self.records
+            .iter()
+            .find(|record| self.is_ours(record))
+            .map(|record| record.receipt.clone())
+            .unwrap_or_default()
+    }
+
     /// New rows may start a new file, since whoever reads it may have taken the last one away.
     pub(crate) fn committed(&self, must_exist: bool) -> Result<Option<Receipt>> {
         match self.records.iter().find(|record| self.is_ours(record)) {
-            Some(last) => Ok(self.entry.committed_as(last)?.map(|booked| booked.total)),
+            Some(last) => Ok(self.entry.is_committed(last)?.then_some(last.receipt.total)),
             None if self.entry.follows == Some(0)
                 && self.records.iter().any(|record| record.stream == self.entry.stream) =>
             {
@@ -287,7 +312,7 @@ impl<'a> FileLedger<'a> {
     }
 
     /// The ledger for the new version of the file.
-    pub(crate) fn advanced(&self, receipt: Receipt, transient: bool) -> Result<String> {
+    pub(crate) fn advanced(&self, receipt: Receipt, terms: &Terms) -> Result<String> {
         let Entry { stream, generation, batch, run, .. } = self.entry.clone();
         let ours = Record {
             version: VERSION,
@@ -295,8 +320,8 @@ impl<'a> FileLedger<'a> {
             generation,
             batch,
             run: run.to_string(),
-            receipt: Booked { total: receipt, ..Booked::default() },
-            transient,
+            receipt: self.last().next([(None, terms.memory.as_ref(), receipt)]),
+            transient: terms.load.transient,
         };
         let records: Vec<_> =
             self.records.iter().filter(|record| !self.is_ours(record)).chain([&ours]).collect();

@@ -22,7 +22,8 @@ use futures::future::BoxFuture;
 pub use ledger::Entry;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
-use rowferry_types::{Fault, Flow, Rejects, Result, Rows, compute, fault};
+use rowferry_types::changes::Provenance;
+use rowferry_types::{Fault, Flow, Memory, Meter, Rejects, Result, Rows, compute, fault};
 use serde::{Deserialize, Serialize};
 use session::Session;
 
@@ -56,6 +57,12 @@ pub struct Terms {
     /// Files of its sources were too young to be read.
     pub withheld: bool,
     pub rejects: Rejects,
+    pub provenance: Provenance,
+    /// Counts the rows that are skipped on their way to the target.
+    pub meter: Meter,
+    /// The script's X. The ledger's takes its place before the first row is read, unless it `overrides`.
+    pub memory: Option<Memory>,
+    pub overrides: bool,
     /// A folder for files that go when the attempt ends.
     pub scratch: PathBuf,
 }
@@ -64,7 +71,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Receipt {
-    /// Input rows that lost to a later one with the same key.
+    /// Input rows that a script skipped, or that a later one made needless.
     #[serde(skip_serializing_if = "is_zero")]
     pub skipped: u64,
     #[serde(skip_serializing_if = "is_zero")]
@@ -150,7 +157,7 @@ fn collision(one: &Input, other: &Input) -> Fault {
     let [first, second] = [one, other].map(|input| input.source.as_deref().unwrap_or_default());
     fault!(
         Refused,
-        "`{first}` and `{second}` would both go to `{}`; put {{schema}} into the name, or leave one out with `!`",
+        "`{first}` and `{second}` would both go to `{}`; leave one out with `!`, or put {{schema}} into the name if theirs differ",
         other.target_name()
     )
 }
@@ -172,18 +179,42 @@ impl Terms {
         self.load.load_type == LoadType::Replace
     }
 
+    /// Whether the input is a journal's snapshot, which stands for the whole target.
+    fn reloads(&self) -> bool {
+        self.load.load_type.is_keyed() && self.provenance.agents.values().any(|span| span.reloads)
+    }
+
+    /// The `_seq` of the input's last truncate.
+    fn truncated(&self) -> Option<i64> {
+        self.provenance.agents.values().filter_map(|span| span.truncated).max()
+    }
+
+    /// Whether the load starts by deleting all the target's rows.
+    fn empties(&self) -> bool {
+        self.replaces()
+            || self.load.load_type == LoadType::Apply && (self.reloads() || self.truncated().is_some())
+    }
+
+    fn closes_missing(&self) -> bool {
+        self.load.scd.close_missing || self.load.load_type == LoadType::Scd && self.reloads()
+    }
+
+    fn skipped(&self) -> u64 {
+        self.meter.counts().skipped
+    }
+
     /// Whether the load removes or closes the target's rows for not being in the input.
     fn erases(&self) -> bool {
-        self.replaces() || self.load.scd.close_missing
+        self.replaces() || self.reloads() || self.load.scd.close_missing
     }
 
     fn minds_rows(&self) -> bool {
-        self.erases() || self.load.require_empty
+        self.erases() || self.empties() || self.load.require_empty
     }
 
-    /// The input's rows, less those that have been rejected so far.
+    /// The input's rows, less those that have been rejected or skipped so far.
     fn good_rows(&self) -> u64 {
-        self.rows.saturating_sub(self.rejects.count())
+        self.rows.saturating_sub(self.rejects.count() + self.skipped())
     }
 
     /// Why the load may not go on if the target has rows. Rejects can add a reason as it runs.
@@ -194,12 +225,13 @@ impl Terms {
                 "the target already has rows; choose the type `insert` to add to them, or `replace`"
             ))
         } else if self.erases() && self.rejected_upstream > 0
-            || self.load.scd.close_missing && self.rejects.count() > 0
+            || self.closes_missing() && self.rejects.count() > 0
         {
+            let fix = if self.load.of_changes { "and run `rowferry reset`" } else { "or use `upsert`" };
             Err(fault!(
                 Refused,
                 "rows of the input were rejected, and the load would erase their good versions in the target; \
-                 correct them (see `rowferry runs rejects`), or use `upsert`"
+                 correct them (see `rowferry runs rejects`), {fix}"
             ))
         } else if self.erases() && self.withheld {
             Err(fault!(

@@ -7,8 +7,8 @@ use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::avro_columns;
 use rowferry_job::{Drift, Load, LoadType, NewColumn, TargetSchema, sql};
 use rowferry_types::{
-    Fault, Result, Rows, Sieve, Slot, Tags, batch_of, convertible, describe, fault, find_column, fit_batch,
-    respelled, suggest,
+    Fault, Result, Rows, Sieve, Slot, Tags, batch_of, changes, convertible, describe, fault, find_column,
+    fit_batch, respelled, suggest,
 };
 
 /// What a load's keys make of one input column. The expressions of `columns` have been computed
@@ -34,6 +34,11 @@ fn role(load: &Load, name: &str) -> Role {
         Some(Some(_)) => Role::Stated,
         Some(None) => Role::Unlinked,
         None if !load.automap => Role::Unlinked,
+        None if load.of_changes && changes::COLUMNS.contains(&name) => match load.load_type {
+            LoadType::Insert if new_name(load, name).is_none() => Role::Used,
+            LoadType::Scd => Role::Unlinked,
+            _ => Role::Renamed,
+        },
         None if new_name(load, name).is_some() => Role::Renamed,
         None if orders_rows || expressions.any(|text| sql::words(text).iter().any(|word| word == name)) => {
             Role::Used
@@ -63,7 +68,13 @@ pub(crate) fn new_key(load: &Load, input: &[String]) -> Vec<String> {
     let renamed = |part: &String| {
         new_name(load, part).filter(|_| !load.columns.contains_key(part)).unwrap_or(part).clone()
     };
-    if load.key.is_empty() { input_key(load, input) } else { load.key.iter().map(renamed).collect() }
+    // An audit trail has many rows for one of the source's keys.
+    let is_trail = load.of_changes && load.load_type == LoadType::Insert;
+    if load.key.is_empty() && !is_trail {
+        input_key(load, input)
+    } else {
+        load.key.iter().map(renamed).collect()
+    }
 }
 
 /// The columns that a new target gets: those of `schema`, or else of the input.

@@ -16,7 +16,16 @@ pub(crate) struct Session<'a> {
     pub forecast: Option<Forecast>,
     /// The tables that it has made, or would have.
     pub created: Vec<TableName>,
+    /// Deletes that wait until the rows that refer to theirs have changed.
+    pub postponed: Vec<Postponed>,
     temporaries: BTreeSet<&'static str>,
+}
+
+pub(crate) struct Postponed {
+    pub table: TableName,
+    pub delete: String,
+    /// The number of rows in the input that it stands for.
+    pub rows: u64,
 }
 
 impl<'a> Session<'a> {
@@ -26,6 +35,7 @@ impl<'a> Session<'a> {
             database,
             forecast: None,
             created: Vec::new(),
+            postponed: Vec::new(),
             temporaries: BTreeSet::new(),
         }
     }
@@ -105,10 +115,15 @@ impl<'a> Session<'a> {
 
     /// Frees their names for the next table.
     pub(crate) async fn drop_temporaries(&mut self) -> Result<()> {
-        while let Some(name) = self.temporaries.pop_first() {
-            self.run(&self.dialect.drop_temporary(name)).await?;
+        while let Some(name) = self.temporaries.first() {
+            self.drop_temporary(name).await?;
         }
         Ok(())
+    }
+
+    pub(crate) async fn drop_temporary(&mut self, name: &'static str) -> Result<()> {
+        self.temporaries.remove(name);
+        self.run(&self.dialect.drop_temporary(name)).await.map(drop)
     }
 
     /// Makes a temporary table hold the rows of `query`, and no others.

@@ -56,6 +56,30 @@ static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_multi_thread().thread_name("map").thread_stack_size(16 << 20).enable_all().build()
 });
 
+impl Table {
+    /// Rows that can be scanned only once.
+    pub fn once(rows: Rows) -> Self {
+        let once = Mutex::new(Some(rows.batches));
+        let scan = move |columns: Vec<usize>, _| {
+            let batches = once.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
+                fault!(BadSql, "`where` uses a number with no fixed scale; give it one with `types`, such as numeric(20,6)")
+            })?;
+            let project =
+                move |batch: RecordBatch| batch.project(&columns).or_fault(Code::Internal, "pick columns");
+            Ok(batches.and_then(move |batch| std::future::ready(project(batch))).boxed())
+        };
+        Self {
+            within: None,
+            name: LAST.into(),
+            schema: rows.schema,
+            key: rows.key,
+            rows: 0,
+            bytes: 0,
+            scan: Arc::new(scan),
+        }
+    }
+}
+
 impl Mapper {
     /// With `set` and `where`, a row on which the SQL fails goes to `rejects`. With `sql`, only one whose
     /// result does not fit its column can.
@@ -80,27 +104,9 @@ impl Mapper {
 
     /// Applies `where` to a source that cannot do so itself.
     pub async fn filter(&self, rows: Rows, condition: &str, rejects: &Rejects) -> Result<Rows> {
-        let once = Mutex::new(Some(rows.batches));
-        let scan = move |columns: Vec<usize>, _| {
-            let batches = once.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
-                fault!(BadSql, "`where` uses a number with no fixed scale; give it one with `types`, such as numeric(20,6)")
-            })?;
-            let project =
-                move |batch: RecordBatch| batch.project(&columns).or_fault(Code::Internal, "pick columns");
-            Ok(batches.and_then(move |batch| std::future::ready(project(batch))).boxed())
-        };
-        let table = Table {
-            within: None,
-            name: LAST.into(),
-            schema: rows.schema,
-            key: rows.key,
-            rows: 0,
-            bytes: 0,
-            scan: Arc::new(scan),
-        };
         self.run(
             &Map::Shape { set: Default::default(), filter: Some(condition.to_owned()) },
-            vec![table],
+            vec![Table::once(rows)],
             rejects,
         )
         .await

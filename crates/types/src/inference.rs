@@ -94,6 +94,12 @@ impl Inference {
         self.candidates.retain_mut(|candidate| candidate.allows(value));
     }
 
+    /// Some value is known to be a number whose point is a decimal one.
+    pub fn has_decimal_point(&mut self) {
+        self.points_may_group = Some(false);
+        self.candidates.retain(|candidate| candidate.notation.decimal != Some(','));
+    }
+
     /// Adds the readings that allow the plain values that came `before`.
     fn widen(&mut self, before: Survey) {
         let is_numeric =

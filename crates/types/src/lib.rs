@@ -4,6 +4,7 @@
 //! - A fault is classified once, where it happens, and its message holds no value from users' data.
 //! - A [`Flow`] that ends without an error is complete.
 
+pub mod changes;
 mod convert;
 mod counts;
 mod fault;
@@ -37,9 +38,9 @@ pub use json::{object, to_json};
 pub use names::{check_distinct, find_column, quote, quote_list, suggest};
 pub use notation::{Notation, convert_column, respelled};
 pub use number::Number;
-pub use parse::{uuid, uuid_text};
+pub use parse::{Moment, uuid, uuid_text};
 pub use plain::{plain_type, to_plain};
-pub use position::{Position, fingerprint};
+pub use position::{Bookmark, Memory, Position, Shape, fingerprint};
 pub use rejects::{Reject, Rejects, Sieve, record, record_of};
 pub use render::{show, to_text};
 pub use slot::{Limit, Slot, fit_batch};

@@ -185,7 +185,7 @@ fn timestamp(text: &str, zoned: bool) -> Parsed<i128> {
 }
 
 /// An ISO 8601 date, with or without time and offset.
-pub(crate) struct Moment {
+pub struct Moment {
     /// Since 1970, in UTC if there was an offset.
     pub nanos: i128,
     pub has_time: bool,
@@ -193,7 +193,7 @@ pub(crate) struct Moment {
 }
 
 impl Moment {
-    pub(crate) fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let (day, rest) = text.split_once([' ', 'T']).map_or((text, None), |(day, rest)| (day, Some(rest)));
         let midnight =
             i128::from(calendar(day)?.and_time(NaiveTime::MIN).and_utc().timestamp()) * 1_000_000_000;

@@ -1,6 +1,7 @@
-//! How far a transfer with a cursor has read. It is stored as JSON in the coordinator's state.
+//! How far a transfer with a cursor or a journal has read, and what a script keeps. It is stored as JSON in the coordinator's state.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,74 @@ pub struct Position {
     /// For `tables`, the position of each by its name. Their hashes are all with `marks`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tables: BTreeMap<String, Position>,
+    /// For a journal, whose `value` is a place in its log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub journal: Option<Box<Bookmark>>,
+    /// The script's buffer X, as JSON. For a load this is only a copy of what its ledger has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub x: Option<String>,
+    /// A user has set `x`, so that it goes before a ledger's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overrides: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    /// Tells the log from another with the same positions. Empty if any will do.
+    pub log: String,
+    /// That of the last change.
+    pub sequence: i64,
+    /// The tables that it follows. One without a shape is taken as it is found.
+    pub tables: BTreeMap<String, Option<Shape>>,
+}
+
+/// What a table's changes in the log depend on, each in its engine's own terms.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub identity: String,
+    pub columns: BTreeMap<String, String>,
+    /// Each partition with its file.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub partitions: BTreeMap<String, String>,
+}
+
+impl Position {
+    /// That of one of several tables, or else itself.
+    pub fn of(&self, table: Option<&str>) -> Option<&Self> {
+        table.map_or(Some(self), |table| self.tables.get(table))
+    }
+
+    pub fn of_mut(&mut self, table: Option<&str>) -> &mut Self {
+        match table {
+            Some(table) => self.tables.entry(table.into()).or_default(),
+            None => self,
+        }
+    }
+
+    /// False if it only keeps X.
+    pub fn has_read(&self) -> bool {
+        self.value.is_some() || self.tables.values().any(Self::has_read)
+    }
+}
+
+/// One script's X, on its way between the script and whatever commits it.
+#[derive(Clone, Debug, Default)]
+pub struct Memory(Arc<Mutex<Option<String>>>);
+
+impl Memory {
+    pub const LARGEST: usize = 64 << 10;
+
+    pub fn new(x: Option<String>) -> Self {
+        Self(Arc::new(Mutex::new(x)))
+    }
+
+    pub fn get(&self) -> Option<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set(&self, x: String) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(x);
+    }
 }
 
 /// The mark of a row or a file, from its parts. Stored marks depend on it.

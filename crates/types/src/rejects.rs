@@ -23,7 +23,11 @@ pub struct Reject {
 
 /// One attempt's bad rows. The default keeps none, so that the first one fails the step.
 #[derive(Clone, Default)]
-pub struct Rejects(Option<Arc<Mutex<Kept>>>);
+pub struct Rejects {
+    kept: Option<Arc<Mutex<Kept>>>,
+    /// A stage that was set aside for whoever gets this.
+    reserved: Option<usize>,
+}
 
 #[derive(Default)]
 struct Kept {
@@ -48,19 +52,25 @@ pub struct Sieve {
 
 impl Rejects {
     pub fn up_to(limit: u64) -> Self {
-        Self((limit > 0).then(|| Arc::new(Mutex::new(Kept { limit, ..Kept::default() }))))
+        Self {
+            kept: (limit > 0).then(|| Arc::new(Mutex::new(Kept { limit, ..Kept::default() }))),
+            reserved: None,
+        }
     }
 
     fn kept(&self) -> Option<MutexGuard<'_, Kept>> {
-        Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+        Some(self.kept.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// For one of a step's several tables, which count their rows apart and share the limit.
     #[must_use]
     pub fn of_table(&self, name: &str) -> Self {
-        let Some(mut kept) = self.kept() else { return Self(None) };
+        let Some(mut kept) = self.kept() else { return Self::default() };
         let new = Kept { limit: kept.limit, used: Arc::clone(&kept.used), ..Kept::default() };
-        kept.tables.entry(name.into()).or_insert(Self(Some(Arc::new(Mutex::new(new))))).clone()
+        kept.tables
+            .entry(name.into())
+            .or_insert(Self { kept: Some(Arc::new(Mutex::new(new))), reserved: None })
+            .clone()
     }
 
     pub fn tables(&self) -> BTreeMap<String, Self> {
@@ -68,7 +78,7 @@ impl Rejects {
     }
 
     pub fn are_kept(&self) -> bool {
-        self.0.is_some()
+        self.kept.is_some()
     }
 
     pub fn count(&self) -> u64 {
@@ -84,11 +94,19 @@ impl Rejects {
 
     /// For the next stage. Stages must take theirs in the order in which rows pass them.
     pub fn sieve(&self) -> Sieve {
-        let stage = self.kept().map_or(0, |mut kept| {
-            kept.dropped.push(Vec::new());
-            kept.dropped.len() - 1
-        });
-        Sieve { rejects: self.clone(), stage, seen: Arc::default() }
+        let next = || {
+            self.kept().map_or(0, |mut kept| {
+                kept.dropped.push(Vec::new());
+                kept.dropped.len() - 1
+            })
+        };
+        Sieve { rejects: self.clone(), stage: self.reserved.unwrap_or_else(next), seen: Arc::default() }
+    }
+
+    /// Keeps the next stage's place for one that starts later.
+    #[must_use]
+    pub fn reserve(&self) -> Self {
+        Self { reserved: Some(self.sieve().stage), ..self.clone() }
     }
 }
 
@@ -117,7 +135,7 @@ impl Sieve {
             let column = column.map(|name| format!("column `{name}`, ")).unwrap_or_default();
             return Err(fault!(
                 LimitExceeded,
-                "more than {} bad rows, the next at {column}row {in_step}: {reason}; see `rowferry runs rejects`, then correct them or raise `reject`",
+                "more bad rows than {}, the next at {column}row {in_step}: {reason}; see `rowferry runs rejects`, then correct them or raise `reject`",
                 kept.limit
             ));
         }
@@ -133,6 +151,14 @@ impl Sieve {
         dropped.push((row - 1).saturating_sub(dropped.len() as u64));
         kept.rows.push(Reject { row: in_step, column, reason, record });
         Ok(())
+    }
+
+    /// Notes that the stage leaves out its row `row`, which is no bad one. Rows come in order.
+    pub fn skip(&self, row: u64) {
+        if let Some(mut kept) = self.rejects.kept() {
+            let dropped = &mut kept.dropped[self.stage];
+            dropped.push((row - 1).saturating_sub(dropped.len() as u64));
+        }
     }
 
     /// Counts good rows, for [`Self::reject_after`].
@@ -217,6 +243,6 @@ mod tests {
             );
         }
         let past = without_multiples(&rejects.sieve(), numbers, 7).unwrap_err();
-        assert!(past.message.contains("more than 22 bad rows, the next at row 7"), "{past}");
+        assert!(past.message.contains("more bad rows than 22, the next at row 7"), "{past}");
     }
 }

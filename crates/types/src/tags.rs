@@ -7,6 +7,7 @@ use crate::{Notation, SqlType};
 const ENGINE: &str = "rowferry.engine";
 const DECLARED: &str = "rowferry.declared";
 const DOMAIN: &str = "rowferry.domain";
+const NO_BEFORE: &str = "rowferry.no_before";
 const MEANING: &str = "rowferry.meaning";
 const DEFAULT: &str = "rowferry.default";
 const DECIMAL: &str = "rowferry.decimal";
@@ -48,6 +49,10 @@ pub trait Tags: Sized {
     #[must_use]
     fn with_domain(self, domain: Option<&str>) -> Self;
     fn domain(&self) -> Option<&str>;
+    /// Records that a journal's log does not show the column as it was before a change.
+    #[must_use]
+    fn lacking_before(self, lacks: bool) -> Self;
+    fn lacks_before(&self) -> bool;
     /// Records that a text column spells values of another type.
     #[must_use]
     fn with_meaning(self, meaning: SqlType) -> Self;
@@ -94,6 +99,14 @@ impl Tags for Field {
 
     fn domain(&self) -> Option<&str> {
         self.metadata().get(DOMAIN).map(String::as_str)
+    }
+
+    fn lacking_before(self, lacks: bool) -> Self {
+        tagged(self, NO_BEFORE, lacks.then(|| "true".into()))
+    }
+
+    fn lacks_before(&self) -> bool {
+        self.metadata().get(NO_BEFORE).is_some()
     }
 
     fn with_meaning(self, meaning: SqlType) -> Self {

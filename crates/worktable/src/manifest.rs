@@ -7,6 +7,7 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use rowferry_types::changes::Provenance;
 use rowferry_types::{Code, OrFault, Result, fault};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -45,6 +46,7 @@ pub struct Part {
     pub name: Option<String>,
     #[serde(flatten)]
     pub gaps: Gaps,
+    pub provenance: Provenance,
     /// An Arrow IPC stream without batches. The store keeps it without reading it.
     #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub schema: Vec<u8>,
@@ -61,6 +63,8 @@ pub enum Contents {
     Full,
     /// What is new since a cursor's position.
     Delta,
+    /// A journal.
+    Changes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +90,15 @@ impl Part {
     pub fn new(name: Option<String>, schema: &Schema, key: Vec<String>) -> Result<Self> {
         let schema = StreamWriter::try_new(Vec::new(), schema).and_then(StreamWriter::into_inner);
         let schema = schema.or_fault(Code::Unsupported, "store the table's columns")?;
-        Ok(Self { name, gaps: Gaps::default(), schema, key, rows: 0, segments: Vec::new() })
+        Ok(Self {
+            name,
+            gaps: Gaps::default(),
+            provenance: Provenance::default(),
+            schema,
+            key,
+            rows: 0,
+            segments: Vec::new(),
+        })
     }
 
     pub fn arrow_schema(&self) -> Result<SchemaRef> {

@@ -61,3 +61,26 @@ bad: { command: [/bin/sh, -c, 'printf "id,word\n2,b\n"; exit 3'], format: csv }"
     load("from: good, files: /etc/hostname.csv").failed(1, &["is a program"]);
     assert_eq!(lab.target.sql("TABLE t"), "1|a b; c");
 }
+
+#[test]
+fn text_parts_read_back_with_the_options_that_they_were_written_with() {
+    let lab = Lab::new();
+    lab.write("in.csv", "a,b\n1,\n");
+    let load = |null| {
+        lab.cli(&[
+            "copy",
+            "in.csv",
+            "out/",
+            "--type=insert",
+            "--to-option=format=csv",
+            "--to-option=header=false",
+            "--to-option",
+            null,
+        ])
+    };
+    load("null=NA").succeeded();
+    load("null=NA").succeeded();
+    load("null=-").failed(1, &["written with the options"]);
+    lab.cli(&["copy", "out/", "back.csv"]).succeeded();
+    assert_eq!(lab.read("back.csv"), "a,b\n1,\n1,\n");
+}

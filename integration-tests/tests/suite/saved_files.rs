@@ -73,6 +73,8 @@ fn what_could_be_read_in_two_ways_is_never_guessed() {
     load(&lab, "in.csv", &[]).failed(1, &["line 5", "skip_last_rows"]);
     lab.write("in.csv", CLEAN.replace("day\n", "day\n,,EUR,\n"));
     load(&lab, "in.csv", &[]).failed(1, &["line 2", "header_rows"]);
+    lab.write("in.csv", "name,city\nAnn,Rome\nBob,Oslo,x\nCy,Bern,1\n");
+    load(&lab, "in.csv", &[]).failed(1, &["line 3", "3 fields"]);
 }
 
 #[test]
@@ -87,7 +89,10 @@ for row in [['Report'], [], ['id', 'zip', 'price', 'day', 'at', 'ok'],
 book.save('one.xlsx')
 other = book.create_sheet('Sums')
 other.append(['n']); other.append(['=1+1'])
-book.save('two.xlsx')",
+book.save('two.xlsx')
+book = openpyxl.Workbook()
+for cell in ['v', '1,5', 2.125]: book.active.append([cell])
+book.save('mixed.xlsx')",
     );
     load(&lab, "two.xlsx", &[]).failed(1, &["several sheets", "`Sums`"]);
     load(&lab, "two.xlsx", &["sheet=Sums"]).failed(1, &["row 2", "never calculated"]);
@@ -96,6 +101,8 @@ book.save('two.xlsx')",
         lab.target.sql("TABLE t"),
         "1|0042|0.1|2024-01-31|2024-01-31 10:00:01|t\n2|NULL|1234.5|NULL|NULL|NULL"
     );
+    lab.cli(&["copy", "mixed.xlsx", "mixed.jsonl"]).succeeded();
+    assert_eq!(lab.read("mixed.jsonl"), "{\"v\":\"1,5\"}\n{\"v\":\"2.125\"}\n");
     lab.write("not.xlsx", CLEAN);
     load(&lab, "not.xlsx", &[]).failed(1, &["not a readable xlsx"]);
 }
@@ -120,7 +127,7 @@ fn a_late_json_value_widens_its_column_or_fails_with_its_line() {
 #[test]
 fn nested_values_pass_between_files_unchanged_and_become_json_in_a_database() {
     let lab = Lab::new();
-    let text = r#"{"id":1,"tags":["a",null],"at":{"x":1.5,"near":[[1,2],[]]},"any":{"k":1e400}}
+    let text = r#"{"id":1,"tags":["a",null],"at":{"x y":1.5,"near":[[1,2],[]]},"any":{"k":1e400}}
 {"id":2,"tags":[],"at":null,"any":[true,"é"]}
 "#;
     lab.write("in.jsonl", text);
@@ -132,8 +139,8 @@ fn nested_values_pass_between_files_unchanged_and_become_json_in_a_database() {
     ] {
         lab.cli(&["copy", from, to]).succeeded();
     }
-    for file in ["a.parquet", "b.avro"] {
-        assert_eq!(read_file(&lab.path(file))["rows"][0]["at"], json!({ "x": 1.5, "near": [[1, 2], []] }));
+    for (file, name) in [("a.parquet", "x y"), ("b.avro", "x_y")] {
+        assert_eq!(read_file(&lab.path(file))["rows"][0]["at"], json!({ name: 1.5, "near": [[1, 2], []] }));
     }
     let unpack = "import pyarrow\nfor name in ['c.jsonl.gz', 'd.jsonl.zst']: print(pyarrow.input_stream(name).read().decode(), end='')";
     assert_eq!(lab.python(unpack), text.repeat(2).trim_end());

@@ -150,3 +150,21 @@ fn each_table_has_its_own_cursor_and_its_own_bad_rows() {
     let positions = lab.cli(&["positions", "job.yaml", "--json"]).succeeded().json();
     assert_eq!([0, 1, 2].map(|table| positions[table]["position"].clone()), ["100", "3", "1"]);
 }
+
+#[test]
+fn a_table_that_refers_to_itself_can_be_replaced() {
+    for kind in DATABASES {
+        let targets = Targets::new();
+        let table = "CREATE TABLE e (id int PRIMARY KEY, boss int, FOREIGN KEY (boss) REFERENCES e (id)); INSERT INTO e VALUES (1, NULL), (2, 1)";
+        targets.lab.source.sql(&format!("{table}, (3, 2)"));
+        targets.execute(kind, table);
+        targets
+            .lab
+            .run(&format!(
+                "- {{ transfer: read, from: source, table: e }}\n- {{ load: out, {}, type: replace }}",
+                kind.to("e")
+            ))
+            .succeeded();
+        assert_eq!(targets.rows(kind, "e", "id boss"), ["1|-", "2|1", "3|2"]);
+    }
+}

@@ -205,7 +205,7 @@ fn bad_rows_are_kept_aside_up_to_the_limit_and_past_it_the_target_is_untouched()
         targets.load_csv(kind, "id,n,d\n1,0,1\n", &keys(2)).succeeded();
         let past = targets
             .load_csv(kind, csv, &keys(2))
-            .failed(1, &["more than 2 bad rows", "`rowferry runs rejects`"]);
+            .failed(1, &["more bad rows than 2", "`rowferry runs rejects`"]);
         assert_eq!(
             (targets.rejects(&past).len(), targets.rows(kind, "t", "id n")),
             (2, vec!["1|0".to_owned()])

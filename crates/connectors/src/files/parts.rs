@@ -1,6 +1,7 @@
 //! A folder of parts. Its rows are those of the parts that its newest manifest lists, and a load commits by
 //! creating the next manifest.
 
+use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
@@ -20,6 +21,8 @@ const KEPT: u64 = 100;
 pub(super) struct Manifest {
     version: u32,
     pub format: String,
+    /// Those without which its parts would read differently.
+    pub options: BTreeMap<String, String>,
     pub columns: Vec<String>,
     pub parts: Vec<Part>,
     pub ledger: Box<RawValue>,
@@ -105,12 +108,13 @@ impl Parts {
 
     pub(super) fn next(
         format: &str,
+        options: BTreeMap<String, String>,
         columns: Vec<String>,
         parts: Vec<Part>,
         ledger: String,
     ) -> Result<Manifest> {
         let ledger = RawValue::from_string(ledger).or_fault(Code::Internal, "write a ledger")?;
-        Ok(Manifest { version: VERSION, format: format.into(), columns, parts, ledger })
+        Ok(Manifest { version: VERSION, format: format.into(), options, columns, parts, ledger })
     }
 
     /// `new` are the last of the manifest's parts.

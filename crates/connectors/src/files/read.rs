@@ -42,6 +42,8 @@ struct Surveyed {
     stored: Option<Schema>,
     format: Format,
     options: Options,
+    /// Those of a manifest, for parts without a header.
+    names: Vec<String>,
     marks: Vec<u128>,
     withheld: bool,
 }
@@ -62,7 +64,7 @@ impl Source for Files {
         let surveyed =
             compute(move |outlet| survey(&connection, &scratch, output, &asked, sieve, &|| outlet.check()))
                 .await?;
-        let Surveyed { input, codec, stored, format, options, marks, withheld } = surveyed;
+        let Surveyed { input, codec, stored, format, options, names, marks, withheld } = surveyed;
         let reading = |rows| Reading { files: marks, withheld, ..Reading::unfiltered(rows) };
         let Some(stored) = stored else {
             return Ok(reading(Rows::of(
@@ -71,8 +73,14 @@ impl Source for Files {
             )));
         };
         let transfer = &request.transfer;
+        let has_no_header = options.text("header") == Some("false") && names.len() == stored.fields().len();
+        let names = if has_no_header {
+            names
+        } else {
+            stored.fields().iter().map(|field| field.name().clone()).collect()
+        };
         let (names, file_column) =
-            (names_in_job(&stored, transfer, format), options.text("file_column").map(str::to_owned));
+            (names_in_job(names, transfer, format), options.text("file_column").map(str::to_owned));
         let mut columns =
             wanted(names.iter().chain(&file_column).map(String::as_str), request, transfer.filter.as_ref())?;
         let file_column = columns.pop_if(|index| *index == names.len()).and(file_column);
@@ -122,7 +130,7 @@ fn survey(
     sieve: rowferry_types::Sieve,
     alive: Alive<'_>,
 ) -> Result<Surveyed> {
-    let (transfer, mut marks, mut withheld, mut is_own) = (&request.transfer, Vec::new(), false, false);
+    let (transfer, mut marks, mut withheld, mut own) = (&request.transfer, Vec::new(), false, None);
     let (input, format) = match (output, &transfer.origin, &connection.place) {
         (Some(file), _, Place::Program(_, format)) => {
             let missing = || {
@@ -139,8 +147,8 @@ fn survey(
             if pattern.ends_with('/') {
                 let parts = Parts::open(storage.as_ref(), Path::new(pattern), alive)?;
                 files.extend(parts.files(storage.as_ref())?);
-                is_own = parts.manifest.is_some();
-                format = parts.manifest.and_then(|manifest| Format::from_name(&manifest.format)).or(format);
+                own = parts.manifest;
+                format = own.as_ref().and_then(|manifest| Format::from_name(&manifest.format)).or(format);
                 format = format.or_else(|| {
                     files
                         .iter()
@@ -190,8 +198,17 @@ fn survey(
     } else {
         transfer.options.over(&connection.options, format)?
     };
-    let options = if is_own { options.for_own_files(format) } else { options };
-    Ok(Surveyed { marks, withheld, ..look(input, format, options, request, sieve, alive)? })
+    let Some(manifest) = own else {
+        return Ok(Surveyed { marks, withheld, ..look(input, format, options, request, sieve, alive)? });
+    };
+    let mut stated = manifest.options;
+    stated.extend(options.0.into_iter().filter(|(key, _)| key == "file_column"));
+    Ok(Surveyed {
+        marks,
+        withheld,
+        names: manifest.columns,
+        ..look(input, format, Options(stated).for_own_files(format), request, sieve, alive)?
+    })
 }
 
 fn look(
@@ -208,7 +225,16 @@ fn look(
         .then(|| codec.schema(&|visit| input.each(alive, &mut |file, _| visit(file)), &reader))
         .transpose()?;
     stored.iter().try_for_each(check_schema)?;
-    Ok(Surveyed { input, codec, stored, format, options, marks: Vec::new(), withheld: false })
+    Ok(Surveyed {
+        input,
+        codec,
+        stored,
+        format,
+        options,
+        names: Vec::new(),
+        marks: Vec::new(),
+        withheld: false,
+    })
 }
 
 impl Input {
@@ -234,8 +260,7 @@ impl Input {
 }
 
 /// A header that differs only in case from a name in the transfer goes by that name.
-fn names_in_job(stored: &Schema, transfer: &Transfer, format: Format) -> Vec<String> {
-    let mut names: Vec<String> = stored.fields().iter().map(|field| field.name().clone()).collect();
+fn names_in_job(mut names: Vec<String>, transfer: &Transfer, format: Format) -> Vec<String> {
     let cursor = if let Some(Cursor::Column { name, .. }) = &transfer.cursor { Some(name) } else { None };
     let words = transfer.filter.as_deref().map(sql::column_names).unwrap_or_default();
     let used = transfer.columns.iter().chain(transfer.types.keys()).chain(cursor).chain(&words);

@@ -1,5 +1,6 @@
 //! A file, or a folder of parts, as a load's target: written without a name, then put into place.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,6 +29,8 @@ pub struct FileTargets {
 pub struct FileTarget {
     storage: Arc<dyn Storage>,
     format: Format,
+    /// The options that decide how its text reads.
+    spelling: BTreeMap<String, String>,
     codec: Arc<dyn Codec>,
     /// The job's own Avro schema.
     declared: Option<String>,
@@ -83,6 +86,7 @@ impl FileTargets {
         let mut target = FileTarget {
             storage,
             format,
+            spelling: options.spelling(),
             codec: codec(format, &options)?,
             declared,
             form,
@@ -117,6 +121,13 @@ impl FileTarget {
                 Refused,
                 "the folder's parts are {} files; set `format` to that, or use `replace`",
                 manifest.format
+            ));
+        }
+        if manifest.options != self.spelling && load.load_type != LoadType::Replace {
+            return Err(fault!(
+                Refused,
+                "the folder's parts were written with the options {:?}; use just those, or `replace`",
+                manifest.options
             ));
         }
         let mut schema = if self.format.is_text() || !is_same_format { None } else { of_file()??.schema };
@@ -296,7 +307,13 @@ impl FileTarget {
         Ok(Draft {
             target: self,
             files,
-            manifest: Some(Parts::next(self.format.name(), columns, parts, ledger()?)?),
+            manifest: Some(Parts::next(
+                self.format.name(),
+                self.spelling.clone(),
+                columns,
+                parts,
+                ledger()?,
+            )?),
         })
     }
 }

@@ -165,7 +165,8 @@ fn add(record: &mut Record, column: usize, value: &DataRef<'_>) -> Result<()> {
         return Err(too_large(format_args!("row {}", record.line), "export it as CSV"));
     }
     record.cells.resize(record.cells.len().max(column + 1), Cell { range: 0..0, quoted: false });
-    record.cells[column].range = start..record.text.len();
+    record.cells[column] =
+        Cell { range: start..record.text.len(), quoted: matches!(value, DataRef::Float(_)) };
     Ok(())
 }
 

@@ -4,12 +4,14 @@ mod decode;
 mod dialect;
 mod encode;
 mod error;
+mod journal;
 mod narrowing;
 mod read;
 mod session;
 mod types;
 mod write;
 
+pub(crate) use journal::Binlog;
 pub(crate) use session::Session;
 
 /// A name for a reading session, where double quotes keep the meaning that a user's `query` expects.

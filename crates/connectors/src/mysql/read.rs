@@ -121,6 +121,16 @@ fn select(from: &str, fields: &[Field], request: &Request) -> String {
         let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
         conditions.extend(without_zone(Some(bound)).map(|bound| format!("({name} >= {bound}{or_null})")));
     }
+    if let Some(resend) = &request.resend {
+        conditions.push(
+            resend
+                .columns
+                .iter()
+                .map(|name| format!("{} IS NOT NULL", backquote(name)))
+                .collect::<Vec<_>>()
+                .join(" OR "),
+        );
+    }
     conditions.push("TRUE".into());
     let list: Vec<_> = fields.iter().map(|field| backquote(field.name())).collect();
     format!("SELECT {} FROM {from} WHERE {}", list.join(", "), conditions.join(" AND "))
@@ -154,22 +164,43 @@ fn spelled(rows: Rows, transfer: &Transfer) -> Rows {
 impl Session {
     /// MySQL cannot share a snapshot between sessions without stopping its writers.
     pub(crate) async fn snapshot(mut self, origin: &Origin) -> Result<Arc<dyn Source>> {
-        const ALL: &str = "SELECT table_schema, table_name, table_schema = database() FROM information_schema.tables
+        self.hold(&[]).await?;
+        let tables =
+            if matches!(origin, Origin::Tables(_)) { self.chosen(origin, false).await? } else { Vec::new() };
+        Ok(Snapshot::of([self], tables))
+    }
+
+    /// Begins a snapshot, and keeps `tables` from being altered while it lasts.
+    pub(super) async fn hold(&mut self, tables: &[TableName]) -> Result<()> {
+        self.server.query_drop(BEGIN).await.map_err(failed)?;
+        for table in tables {
+            self.server
+                .query_drop(format!("SELECT 1 FROM {} LIMIT 1", parts(table).map(backquote).join(".")))
+                .await
+                .map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// With `logged`, a wildcard takes no views.
+    pub(super) async fn chosen(&mut self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
+        const ALL: &str = "SELECT table_schema, table_name, table_schema = database(), table_type = 'VIEW' FROM information_schema.tables
             WHERE table_type IN ('BASE TABLE', 'VIEW', 'SYSTEM VERSIONED')
             AND (table_schema = database() OR table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema'))";
-        self.server.query_drop(BEGIN).await.map_err(failed)?;
-        let Origin::Tables(patterns) = origin else { return Ok(Snapshot::of([self], Vec::new())) };
-        let listed = |(schema, name, in_default_schema)| Listed {
+        let listed = |(schema, name, in_default_schema, is_view): (_, _, _, bool)| Listed {
             name: TableName { schema: Some(schema), name },
             in_default_schema,
-            is_partition: false,
+            needs_naming: logged && is_view,
         };
-        let tables = choose_tables(
-            patterns,
-            self.rows(ALL, &[]).await?.into_iter().map(listed).collect(),
-            &self.connection,
-        )?;
-        Ok(Snapshot::of([self], tables))
+        match origin {
+            Origin::Tables(patterns) => choose_tables(
+                patterns,
+                self.rows(ALL, &[]).await?.into_iter().map(listed).collect(),
+                &self.connection,
+            ),
+            Origin::Table(table) => Ok(vec![self.find(&table.parse()?).await?.name]),
+            _ => Ok(Vec::new()),
+        }
     }
 
     async fn table(&mut self, table: &str) -> Result<Relation> {

@@ -19,7 +19,7 @@ pub(super) struct Declared {
     pub sizes: Vec<u32>,
     /// Of an ENUM or SET.
     members: Vec<String>,
-    unsigned: bool,
+    pub unsigned: bool,
     zerofill: bool,
     pub collation: Option<String>,
 }

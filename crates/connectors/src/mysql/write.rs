@@ -165,6 +165,13 @@ impl Database for Session {
         self.related(PARENTS, table).await
     }
 
+    /// A foreign key is checked here after each row.
+    async fn self_references(&mut self, table: &TableName) -> Result<Vec<String>> {
+        const COLUMNS: &str = "SELECT DISTINCT column_name FROM information_schema.key_column_usage
+            WHERE table_schema = ? AND table_name = ? AND referenced_table_schema = table_schema AND referenced_table_name = table_name";
+        self.rows(COLUMNS, &parts(table)).await
+    }
+
     /// A trigger here can only raise an error.
     async fn may_drop_rows(&mut self, _: &TableName) -> Result<bool> {
         Ok(false)

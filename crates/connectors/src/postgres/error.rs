@@ -70,7 +70,10 @@ pub(super) fn committing(error: Error) -> Fault {
 }
 
 fn from_server(error: &DbError, place: &str) -> Fault {
-    let (state, message) = (error.code().code(), error.message());
+    classified(error.code().code(), error.message(), place)
+}
+
+pub(super) fn classified(state: &str, message: &str, place: &str) -> Fault {
     match (state.get(..2).unwrap_or(""), state) {
         ("28", _) => fault!(AuthFailed, "{message}; check the user and password in the connection's URL"),
         (_, "3D000") => fault!(NotFound, "{message}; create it, or correct the connection's URL"),
@@ -87,10 +90,16 @@ fn from_server(error: &DbError, place: &str) -> Fault {
         ("08", _) | (_, "57P01" | "57P02" | "57P03" | "53300" | "25P03") => {
             fault!(Unreachable, "PostgreSQL says: {message}; check the server")
         }
-        ("40", _) | (_, "55P03") => fault!(Conflict, "{message}; try again when the other session is done"),
+        ("40", _) | (_, "55P03" | "55006") => {
+            fault!(Conflict, "{message}; try again when the other session is done")
+        }
         (_, "53200") if message.contains("shared memory") => fault!(
             LimitExceeded,
             "the step needs more locks than PostgreSQL has; raise `max_locks_per_transaction`, or split its tables"
+        ),
+        (_, "53400") if message.contains("slots") => fault!(
+            LimitExceeded,
+            "{message}; drop one, or raise `max_replication_slots` and restart the server"
         ),
         (_, "57014") => fault!(Timeout, "{message}; raise `statement_timeout` for the connection's user"),
         // What a function raises is free text, and often quotes the row.

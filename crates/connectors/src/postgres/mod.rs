@@ -5,6 +5,7 @@ mod decode;
 mod dialect;
 mod encode;
 mod error;
+mod journal;
 mod numeric;
 mod read;
 mod session;
@@ -13,6 +14,7 @@ mod types;
 mod verifier;
 mod write;
 
+pub(crate) use journal::Wal;
 use rowferry_types::rare::MICROS_A_DAY;
 pub(crate) use session::Session;
 pub(crate) use snapshot::open;

@@ -60,6 +60,19 @@ impl Lane for Session {
             let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
             condition = format!("{condition} AND ({name} >= {bound}{or_null})");
         }
+        if let Some(resend) = &request.resend {
+            let partitions = resend
+                .partitions
+                .iter()
+                .filter_map(|oid| Some(format!("tableoid = '{}'", oid.parse::<u32>().ok()?)));
+            let tests: Vec<_> = resend
+                .columns
+                .iter()
+                .map(|name| format!("num_nonnulls({}) = 1", quote(name)))
+                .chain(partitions)
+                .collect();
+            condition = tests.join(" OR ");
+        }
         if request.columns_only {
             lane.client
                 .prepare(&format!("SELECT FROM {} WHERE {condition}", relation.sql))

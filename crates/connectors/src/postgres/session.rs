@@ -18,13 +18,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped session may take to say goodbye before its socket is closed on it.
 const GOODBYE: Duration = Duration::from_millis(500);
 
-/// Fixes how values are spelled, whatever the server's defaults. Going through `pg_settings` passes
-/// over a setting that an older server lacks; the last one makes it notice a client that has gone.
-const SETTINGS: &str = "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings JOIN (VALUES
-    ('TimeZone', 'UTC'), ('DateStyle', 'ISO, YMD'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
-    ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'),
-    ('standard_conforming_strings', 'on'), ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
-    WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'";
+/// Fixes how values are spelled, whatever the server's defaults.
+pub(super) const SPELLINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO, YMD'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
+    ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'), ('standard_conforming_strings', 'on')";
 
 pub(crate) struct Session {
     pub(super) connection: Arc<Connection>,
@@ -41,33 +37,38 @@ pub(super) struct Located {
     pub oid: Option<u32>,
 }
 
-impl Session {
-    pub(crate) async fn connect(
-        connection: Arc<Connection>,
-        url: &SecretString,
-        access_code: Option<SecretString>,
-    ) -> Result<Self> {
-        let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
-        // The parser's own message can quote a piece of the password.
-        let mut config: Config = url.parse().map_err(|_| {
+pub(super) fn configuration(connection: &Connection, url: &SecretString) -> Result<(Config, Tls)> {
+    let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
+    // The parser's own message can quote a piece of the password.
+    let mut config: Config = url.parse().map_err(|_| {
             fault!(
                 BadConfig,
                 "cannot read the URL; write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and give a password with \
                  special characters as ${{NAME}}"
             )
         })?;
-        let stray_at_sign = url.matches('@').count() > 1 && !url.contains('?');
-        if stray_at_sign || config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
-            return Err(fault!(
-                BadConfig,
-                "the URL has no clear host; write an `@` in a password as %40, or give it as ${{NAME}}"
-            ));
-        }
-        config.ssl_mode(verifier::negotiation(&tls)).keepalives_idle(Duration::from_secs(15));
-        config.keepalives_interval(Duration::from_secs(5)).keepalives_retries(3);
-        if config.get_application_name().is_none() {
-            config.application_name("rowferry");
-        }
+    let stray_at_sign = url.matches('@').count() > 1 && !url.contains('?');
+    if stray_at_sign || config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
+        return Err(fault!(
+            BadConfig,
+            "the URL has no clear host; write an `@` in a password as %40, or give it as ${{NAME}}"
+        ));
+    }
+    config.ssl_mode(verifier::negotiation(&tls)).keepalives_idle(Duration::from_secs(15));
+    config.keepalives_interval(Duration::from_secs(5)).keepalives_retries(3);
+    if config.get_application_name().is_none() {
+        config.application_name("rowferry");
+    }
+    Ok((config, tls))
+}
+
+impl Session {
+    pub(crate) async fn connect(
+        connection: Arc<Connection>,
+        url: &SecretString,
+        access_code: Option<SecretString>,
+    ) -> Result<Self> {
+        let (config, tls) = configuration(&connection, url)?;
         let connected =
             tokio::time::timeout(CONNECT_TIMEOUT, config.connect(verifier::connector(&tls)?)).await;
         let late = |_| {
@@ -90,7 +91,13 @@ impl Session {
 
     /// `start` opens the transaction. Settings last only for it, which also suits a pooler.
     pub(super) async fn start_transaction(&self, start: &str) -> Result<()> {
-        self.client.batch_execute(&format!("{start}; {SETTINGS}")).await.map_err(failed)
+        // Going through `pg_settings` passes over a setting that an older server lacks. The last makes it notice a client that has gone.
+        let settings = format!(
+            "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings
+            JOIN (VALUES {SPELLINGS}, ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
+            WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'"
+        );
+        self.client.batch_execute(&format!("{start}; {settings}")).await.map_err(failed)
     }
 
     pub(super) async fn rows(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
 use rowferry_types::{Result, fault};
 use secrecy::SecretString;
@@ -22,51 +22,78 @@ pub(crate) async fn open(
     code: Option<SecretString>,
     origin: &Origin,
 ) -> Result<Arc<dyn Source>> {
-    let connect = || Session::connect(Arc::clone(&connection), url, code.clone());
-    let mut leader = connect().await?;
-    let tables = match origin {
-        Origin::Tables(patterns) => choose_tables(patterns, leader.list().await?, &connection)?,
-        Origin::Table(table) => vec![leader.find(&table.parse()?).await?.name],
-        _ => Vec::new(),
-    };
-    // A table that is truncated or rewritten after the snapshot starts would look empty in it.
-    let lock = leader.lock_statement(&tables).await?;
-    leader
-        .start_transaction(&format!(
-            "{BEGIN}{}",
-            lock.as_ref().map(|lock| format!("; {lock}")).unwrap_or_default()
-        ))
-        .await?;
-    leader.family = leader.with_heirs_among(&tables).await?;
-    let mut followers = Vec::new();
-    if tables.len() > 1 {
-        let snapshot = leader.texts("SELECT pg_catalog.pg_export_snapshot()", &[]).await?.pop();
-        let snapshot = literal(&snapshot.ok_or_else(|| fault!(Internal, "PostgreSQL exported no snapshot"))?);
-        // Waiting behind a session that waits for the leader would never end.
-        let start = format!(
-            "{BEGIN}; SET TRANSACTION SNAPSHOT {snapshot}{}",
-            lock.map(|lock| format!("; {lock} NOWAIT")).unwrap_or_default()
-        );
-        let follow = async |_| {
-            let mut follower = connect().await.ok()?;
-            follower.family.clone_from(&leader.family);
-            follower.start_transaction(&start).await.ok().map(|()| follower)
-        };
-        // The leader can do it alone, if the server has no more connections or a table is being waited for.
-        followers.extend(
-            try_join_all(
-                (1..tables.len().min(LANES))
-                    .map(async |lane| Ok::<_, rowferry_types::Fault>(follow(lane).await)),
-            )
-            .await?
-            .into_iter()
-            .flatten(),
-        );
-    }
-    Ok(Snapshot::of([leader].into_iter().chain(followers), tables))
+    let leader = Session::connect(connection, url, code.clone()).await?;
+    let tables = leader.chosen(origin, false).await?;
+    let mut start = Start::new(leader, tables, None).await?;
+    start.leader.family = start.leader.with_heirs_among(&start.tables).await?;
+    start.share(url, code).await
 }
 
-fn parts(tables: &[TableName]) -> (Vec<Option<&str>>, Vec<&str>) {
+/// A snapshot that one session has.
+pub(super) struct Start {
+    pub leader: Session,
+    tables: Vec<TableName>,
+    lock: Option<String>,
+}
+
+impl Start {
+    /// Takes a new snapshot, or one that another session has `exported`.
+    pub(super) async fn new(leader: Session, tables: Vec<TableName>, exported: Option<&str>) -> Result<Self> {
+        // A table that is truncated or rewritten after the snapshot starts would look empty in it.
+        let lock = leader.lock_statement(&tables).await?;
+        let import = exported.map(|name| format!("SET TRANSACTION SNAPSHOT {}", literal(name)));
+        leader
+            .start_transaction(
+                &[Some(BEGIN.into()), import, lock.clone()]
+                    .into_iter()
+                    .flatten()
+                    .collect::<Vec<_>>()
+                    .join("; "),
+            )
+            .await?;
+        Ok(Self { leader, tables, lock })
+    }
+
+    /// Has each table read without its heirs, as its log is.
+    pub(super) async fn alone(mut self) -> Result<Self> {
+        let (schemas, names) = parts(&self.tables);
+        let plain = self
+            .leader
+            .rows(&format!("{CHOSEN} SELECT oid FROM chosen WHERE relkind = 'r'"), &[&schemas, &names])
+            .await?;
+        self.leader.family = plain.iter().map(|row| row.try_get(0).map_err(failed)).collect::<Result<_>>()?;
+        Ok(self)
+    }
+
+    pub(super) async fn share(
+        self,
+        url: &SecretString,
+        code: Option<SecretString>,
+    ) -> Result<Arc<dyn Source>> {
+        let (Self { leader, tables, lock }, mut followers) = (self, Vec::new());
+        if tables.len() > 1 {
+            let snapshot =
+                literal(&leader.texts("SELECT pg_catalog.pg_export_snapshot()", &[]).await?.concat());
+            // Waiting behind a session that waits for the leader would never end.
+            let start = format!(
+                "{BEGIN}; SET TRANSACTION SNAPSHOT {snapshot}{}",
+                lock.map(|lock| format!("; {lock} NOWAIT")).unwrap_or_default()
+            );
+            let follow = async || {
+                let mut follower =
+                    Session::connect(Arc::clone(&leader.connection), url, code.clone()).await.ok()?;
+                follower.family.clone_from(&leader.family);
+                follower.start_transaction(&start).await.ok().map(|()| follower)
+            };
+            // The leader can do it alone, if the server has no more connections or a table is being waited for.
+            followers
+                .extend(join_all((1..tables.len().min(LANES)).map(|_| follow())).await.into_iter().flatten());
+        }
+        Ok(Snapshot::of([leader].into_iter().chain(followers), tables))
+    }
+}
+
+pub(super) fn parts(tables: &[TableName]) -> (Vec<Option<&str>>, Vec<&str>) {
     tables.iter().map(|table| (table.schema.as_deref(), table.name.as_str())).unzip()
 }
 
@@ -76,17 +103,32 @@ const CHOSEN: &str = "WITH chosen AS (SELECT c.oid, c.relkind, pg_catalog.format
     JOIN pg_catalog.pg_namespace n ON nspname = space JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = t.name)";
 
 impl Session {
-    async fn list(&self) -> Result<Vec<Listed>> {
-        const ALL: &str = r"SELECT nspname::text, relname::text, coalesce(nspname = pg_catalog.current_schema(), false), relispartition
+    /// With `logged`, a wildcard takes only tables that have a log.
+    pub(super) async fn chosen(&self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
+        match origin {
+            Origin::Tables(patterns) => choose_tables(patterns, self.list(logged).await?, &self.connection),
+            Origin::Table(table) => match self.find(&table.parse()?).await? {
+                missing if logged && missing.oid.is_none() => {
+                    Err(fault!(NotFound, "there is no table `{}`; check the name and its case", missing.name))
+                }
+                found => Ok(vec![found.name]),
+            },
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    async fn list(&self, logged: bool) -> Result<Vec<Listed>> {
+        const ALL: &str = r"SELECT nspname::text, relname::text, coalesce(nspname = pg_catalog.current_schema(), false),
+            relispartition OR $1 AND NOT (relkind IN ('r', 'p') AND relpersistence = 'p')
             FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
             WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname <> 'information_schema' AND nspname !~ '^pg_'
             AND (relkind <> 'm' OR relispopulated) AND NOT EXISTS (SELECT FROM pg_catalog.pg_depend
                 WHERE classid = 'pg_catalog.pg_class'::regclass AND objid = c.oid AND deptype = 'e')";
         let listed = |row: &tokio_postgres::Row| {
             let name = TableName { schema: row.try_get(0)?, name: row.try_get(1)? };
-            Ok(Listed { name, in_default_schema: row.try_get(2)?, is_partition: row.try_get(3)? })
+            Ok(Listed { name, in_default_schema: row.try_get(2)?, needs_naming: row.try_get(3)? })
         };
-        self.rows(ALL, &[]).await?.iter().map(listed).collect::<Result<_, _>>().map_err(failed)
+        self.rows(ALL, &[&logged]).await?.iter().map(listed).collect::<Result<_, _>>().map_err(failed)
     }
 
     /// A user with rights on some columns only may not lock their table.

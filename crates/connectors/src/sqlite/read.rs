@@ -83,7 +83,7 @@ impl Reader {
             let listed = |name| Listed {
                 name: TableName { schema: None, name },
                 in_default_schema: true,
-                is_partition: false,
+                needs_naming: false,
             };
             let tables = match origin {
                 Origin::Tables(patterns) => choose_tables(

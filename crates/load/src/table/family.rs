@@ -9,7 +9,7 @@ use rowferry_types::{Code, Fault, Result, fault};
 
 use super::{Cleared, Target, define};
 use crate::ledger::{self, TableLedger};
-use crate::session::Session;
+use crate::session::{Postponed, Session};
 use crate::{Attempt, Input, Receipt, collision};
 
 pub(crate) async fn load(
@@ -49,18 +49,25 @@ pub(crate) async fn load(
         columns = Some(define_all(session).await?);
     }
     session.begin(if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit }).await?;
-    if let Some(ledger) = &ledger
-        && let Some(booked) = ledger.lock(session).await?
-    {
-        return Ok(booked.split(&sources));
+    let (last, is_committed) = match &ledger {
+        Some(ledger) => ledger.lock(session).await?,
+        None => Default::default(),
+    };
+    inputs.iter().for_each(|input| last.remind(input.source.as_ref(), &input.terms, is_committed));
+    if is_committed {
+        return Ok(last.split(&sources));
     }
     let columns = match columns {
         Some(columns) => columns,
         None => define_all(session).await?,
     };
+    let memories: Vec<_> = inputs.iter().map(|input| input.terms.memory.clone()).collect();
     let receipts = write(session, &names, inputs, columns).await?;
     if let Some(ledger) = &ledger {
-        ledger.advance(session, &ledger::Booked::of(&sources, &receipts)).await?;
+        let each = sources.iter().zip(&memories).zip(&receipts);
+        let booked =
+            last.next(each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt)));
+        ledger.advance(session, &booked).await?;
     }
     leave.await?;
     session.commit().await?;
@@ -97,15 +104,21 @@ async fn write(
     inputs: Vec<Input>,
     columns: Vec<Vec<TargetColumn>>,
 ) -> Result<Vec<Receipt>> {
-    let mut parents = vec![Vec::new(); names.len()];
-    for (name, parents) in names.iter().zip(&mut parents).filter(|_| names.len() > 1) {
-        let found = session.database.parents(name).await?;
-        parents.extend(
-            found
-                .iter()
-                .filter(|parent| *parent != name)
-                .filter_map(|parent| names.iter().position(|name| name == parent)),
-        );
+    // Most tables of a journal's batch are idle.
+    let is_idle: Vec<bool> = inputs
+        .iter()
+        .map(|Input { terms, .. }| {
+            terms.load.of_changes && terms.rows == 0 && !terms.minds_rows() && !session.rehearses()
+        })
+        .collect();
+    let (mut parents, mut referenced) = (vec![Vec::new(); names.len()], Vec::new());
+    for index in (0..names.len())
+        .filter(|index| !is_idle[*index] && (names.len() > 1 || inputs[*index].terms.load.of_changes))
+    {
+        let found = session.database.parents(&names[index]).await?;
+        let places = found.iter().filter_map(|parent| names.iter().position(|name| name == parent));
+        parents[index].extend(places.filter(|parent| *parent != index));
+        referenced.extend(found);
     }
     let (mut order, circle) = parents_first(&parents);
     let explain = |input: &Input, index: usize, mut fault: Fault| {
@@ -137,21 +150,32 @@ async fn write(
     }
     let mut receipts = vec![Receipt::default(); names.len()];
     let mut waiting: Vec<_> = inputs.into_iter().zip(columns).map(Some).collect();
-    for (index, (input, columns)) in
-        order.into_iter().filter_map(|index| Some((index, waiting[index].take()?)))
+    for (index, (input, columns)) in order
+        .into_iter()
+        .filter(|index| !is_idle[*index])
+        .filter_map(|index| Some((index, waiting[index].take()?)))
     {
         let rows = input.take_rows();
         let write = async {
-            let receipt = Target::new(session, &names[index], &input.terms, columns, &rows.schema.clone())
-                .await?
-                .write(rows, cleared[index])
-                .await?;
+            let mut target =
+                Target::new(session, &names[index], &input.terms, columns, &rows.schema.clone()).await?;
+            target.is_parent = referenced.contains(&names[index]);
+            let receipt = target.write(rows, cleared[index]).await?;
             if names.len() > 1 {
                 session.drop_temporaries().await?;
             }
             Ok(receipt)
         };
         receipts[index] = write.await.map_err(|fault| explain(&input, index, fault))?;
+    }
+    while let Some(Postponed { table, delete, rows }) = session.postponed.pop() {
+        let deleted = session
+            .run(&delete)
+            .await
+            .map_err(|fault| fault.within(format_args!("deleting from {table}")))?;
+        for (_, receipt) in names.iter().zip(&mut receipts).filter(|(name, _)| **name == table) {
+            *receipt += Receipt { deleted, unmatched: rows.saturating_sub(deleted), ..Receipt::default() };
+        }
     }
     Ok(receipts)
 }

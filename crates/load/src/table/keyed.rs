@@ -1,9 +1,10 @@
 //! `update`, `upsert` and `delete`, as set-based statements from the stage, and the search for the
 //! staged rows that a target refuses.
 
+use super::{replay, stage};
 use rowferry_connectors::TargetColumn;
 use rowferry_job::LoadType;
-use rowferry_types::{Result, Rows, quote, quote_list};
+use rowferry_types::{Result, Rows, Sieve, quote, quote_list};
 
 use super::Target;
 use super::scd::Dimension;
@@ -19,42 +20,64 @@ pub(super) struct Part {
 
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
     let sieve = target.terms.rejects.sieve();
-    let stage = Stage::fill(target, input).await?;
+    let key = stage::key(target, &input)?;
+    let mut stage = Stage::fill(target, key, input).await?;
+    stage.keep_one_row_per_key(target).await?;
     let dimension =
         (target.load.load_type == LoadType::Scd).then(|| Dimension::new(target, &stage)).transpose()?;
-    let mut receipt = Receipt { skipped: stage.skipped, ..Receipt::default() };
-    if !target.terms.rejects.are_kept() || target.session.rehearses() {
-        receipt +=
-            apply_part(target, &stage, dimension.as_ref(), &Part { from: STAGE.into(), rows: stage.rows })
-                .await?;
-    } else {
-        // The empty range comes first. It makes the temporary tables, which no undoing may then remove.
-        let mut ranges = vec![(1, target.terms.rows), (1, 0)];
-        while let Some((first, last)) = ranges.pop() {
-            let from = format!("(SELECT * FROM {STAGE} WHERE {ROW} BETWEEN {first} AND {last})");
-            let part = Part { rows: target.session.count(&format!("{from} AS s")).await?, from };
-            target.session.start_part().await?;
-            let fault = match apply_part(target, &stage, dimension.as_ref(), &part).await {
-                Err(fault) if !sieve.takes(&fault) || part.rows == 0 => return Err(fault),
-                outcome => outcome.map(|done| receipt += done).err(),
-            };
-            target.session.end_part(fault.is_none()).await?;
-            match fault {
-                Some(_) if first < last => {
-                    ranges.extend([(first.midpoint(last) + 1, last), (first, first.midpoint(last))])
-                }
-                Some(fault) => sieve.reject(first, fault, String::new)?,
-                None => {}
-            }
-        }
-    }
+    let all = Part { from: STAGE.into(), rows: stage.rows };
+    let mut receipt = sift(target, &stage, dimension.as_ref(), &sieve, all).await?;
+    receipt.skipped = stage.skipped;
     if let Some(dimension) = dimension.filter(|_| target.load.scd.close_missing) {
         receipt.deleted = dimension.close_missing(target).await?;
     }
     Ok(receipt)
 }
 
-async fn apply_part(
+impl Part {
+    pub(super) async fn having(&self, target: &mut Target<'_, '_>, condition: &str) -> Result<Self> {
+        let from = format!("(SELECT * FROM {} AS part WHERE {condition})", self.from);
+        Ok(Self { rows: target.session.count(&format!("{from} AS s")).await?, from })
+    }
+}
+
+/// Applies the rows of `all`, which has one for each key, except those that the target refuses and `sieve` takes.
+pub(super) async fn sift(
+    target: &mut Target<'_, '_>,
+    stage: &Stage,
+    dimension: Option<&Dimension<'_>>,
+    sieve: &Sieve,
+    all: Part,
+) -> Result<Receipt> {
+    let apply = async |target: &mut Target<'_, '_>, part: &Part| match target.load.of_changes {
+        true => replay::apply_part(target, stage, dimension, part).await,
+        false => apply_part(target, stage, dimension, part).await,
+    };
+    if !target.terms.rejects.are_kept() || target.session.rehearses() {
+        return apply(target, &all).await;
+    }
+    // The empty range comes first. It makes the temporary tables, which no undoing may then remove.
+    let (mut ranges, mut receipt) = (vec![(1, target.terms.rows), (1, 0)], Receipt::default());
+    while let Some((first, last)) = ranges.pop() {
+        let part = all.having(target, &format!("{ROW} BETWEEN {first} AND {last}")).await?;
+        target.session.start_part().await?;
+        let fault = match apply(target, &part).await {
+            Err(fault) if !sieve.takes(&fault) || part.rows == 0 => return Err(fault),
+            outcome => outcome.map(|done| receipt += done).err(),
+        };
+        target.session.end_part(fault.is_none()).await?;
+        match fault {
+            Some(_) if first < last => {
+                ranges.extend([(first.midpoint(last) + 1, last), (first, first.midpoint(last))])
+            }
+            Some(fault) => sieve.reject(first, fault, String::new)?,
+            None => {}
+        }
+    }
+    Ok(receipt)
+}
+
+pub(super) async fn apply_part(
     target: &mut Target<'_, '_>,
     stage: &Stage,
     dimension: Option<&Dimension<'_>>,
@@ -93,8 +116,9 @@ fn without_match(target: &Target<'_, '_>, stage: &Stage, part: &Part) -> String 
 async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
     let (dialect, table, mut receipt) = (target.session.dialect, target.name.quoted(), Receipt::default());
     let mut changed_keys = 0;
-    if !stage.values.is_empty() {
-        let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.columns(&stage.values)));
+    let updated = [&stage.values[..], &stage.respelled].concat();
+    if !updated.is_empty() {
+        let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.columns(&updated)));
         let pairs = format!("{} AS s, {table} AS t WHERE {changed}", part.from);
         // Where the target may have several rows for a key, its rows and the input's are counted apart.
         let primary: Vec<&TargetColumn> =
@@ -105,7 +129,7 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
                 target.session.count(&format!("(SELECT DISTINCT s.{ROW} FROM {pairs}) AS changed")).await?;
         }
         let set: Vec<_> =
-            stage.values.iter().map(|column| (quote(column), format!("s.{}", quote(column)))).collect();
+            updated.iter().map(|column| (quote(column), format!("s.{}", quote(column)))).collect();
         receipt.updated =
             target.change(&dialect.update(&table, &set, Some(&part.from), &changed), &pairs).await?;
         if is_unique {
@@ -113,7 +137,7 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
         }
     }
     let new = without_match(target, stage, part);
-    if target.load.load_type == LoadType::Upsert {
+    if target.load.load_type != LoadType::Update {
         let columns = || stage.key.iter().chain(&stage.values);
         let insert = dialect.insert(target.name, &quote_list("", columns()));
         receipt.inserted = target
@@ -126,7 +150,7 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
     Ok(receipt)
 }
 
-async fn delete(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
+pub(super) async fn delete(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
     let unmatched = target.session.count(&without_match(target, stage, part)).await?;
     let matched = format!("{} AS s, {} AS t WHERE {}", part.from, target.name.quoted(), stage.same_key());
     let deleted =

@@ -1,10 +1,13 @@
 //! A load into a database table, in one transaction. Where the engine can undo them, a failure leaves
 //! not even a new table or column.
 
+mod changes;
 pub(crate) mod create;
 mod family;
 mod keyed;
+mod omitted;
 mod plain;
+mod replay;
 mod scd;
 mod stage;
 
@@ -31,6 +34,8 @@ pub(crate) struct Target<'a, 'b> {
     links: Vec<Link>,
     /// Whether a statement's own count must be checked against the rows that it was to change.
     may_drop_rows: bool,
+    /// A table of the same load has a foreign key to it.
+    is_parent: bool,
 }
 
 /// A target column with the position of its input column.
@@ -105,7 +110,8 @@ impl<'a, 'b> Target<'a, 'b> {
         input: &Schema,
     ) -> Result<Self> {
         let (load, may_drop_rows) = (&terms.load, session.database.may_drop_rows(name).await?);
-        let mut target = Self { session, name, terms, load, columns, links: Vec::new(), may_drop_rows };
+        let mut target =
+            Self { session, name, terms, load, columns, links: Vec::new(), may_drop_rows, is_parent: false };
         let Links { sources, .. } = linking::link(load, input, &target.names())?;
         let linked = target.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
         target.links = linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
@@ -131,13 +137,14 @@ impl<'a, 'b> Target<'a, 'b> {
         }
         Ok(Cleared {
             had_rows,
-            deleted: if self.terms.replaces() { plain::empty(self, family).await? } else { 0 },
+            deleted: if self.terms.empties() { plain::empty(self, family).await? } else { 0 },
         })
     }
 
     pub(crate) async fn write(&mut self, input: Rows, cleared: Cleared) -> Result<Receipt> {
         let schema = input.schema.clone();
         let receipt = match self.load.load_type.is_keyed() {
+            true if self.load.of_changes => replay::apply(self, input).await?,
             true => keyed::apply(self, input).await?,
             false => plain::apply(self, input).await?,
         };
@@ -149,6 +156,7 @@ impl<'a, 'b> Target<'a, 'b> {
         }
         Ok(Receipt {
             rejected: self.terms.rejects.count(),
+            skipped: receipt.skipped + self.terms.skipped(),
             deleted: receipt.deleted + cleared.deleted,
             ..receipt
         })

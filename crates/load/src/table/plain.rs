@@ -37,13 +37,22 @@ pub(super) async fn empty(target: &mut Target<'_, '_>, family: &[TableName]) -> 
     let dependants: Vec<_> =
         dependants.iter().filter(|table| !family.contains(table)).map(ToString::to_string).collect();
     if !dependants.is_empty() {
+        let fix = if target.load.of_changes { "follow them in the same transfer" } else { "use `upsert`" };
         return Err(fault!(
             Refused,
-            "`replace` would also change rows of {}, through a foreign key's ON DELETE or by inheritance; use `upsert`",
+            "emptying the target would also change rows of {}, through a foreign key's ON DELETE or by inheritance; {fix}",
             dependants.join(", ")
         ));
     }
     let table = target.name.quoted();
+    for column in target.session.database.self_references(target.name).await? {
+        if target.column(&column)?.nullable {
+            target
+                .session
+                .run(&format!("UPDATE {table} SET {} = NULL", rowferry_types::quote(&column)))
+                .await?;
+        }
+    }
     target.change(&format!("DELETE FROM {table}"), &table).await
 }
 

@@ -3,7 +3,7 @@
 //! which MySQL forbids.
 
 use arrow::datatypes::{DataType, Field};
-use chrono::{SubsecRound, Utc};
+use chrono::{DateTime, SubsecRound, Utc};
 use rowferry_connectors::{Dialect, TargetColumn};
 use rowferry_job::Scd;
 use rowferry_types::{Limit, Misfit, Result, SqlType, fault, find_column, quote};
@@ -33,8 +33,10 @@ pub(super) struct Dimension<'a> {
     yes: String,
     no: String,
     /// Matches a staged row with its key's current version.
-    same_and_current: String,
+    pub same_and_current: String,
     now: String,
+    /// The stage says when each row took effect.
+    is_dated: bool,
 }
 
 /// The later of two times; `a` if `b` is NULL.
@@ -42,8 +44,8 @@ fn later(a: &str, b: &str) -> String {
     format!("CASE WHEN {b} > {a} THEN {b} ELSE {a} END")
 }
 
-/// The present time in UTC, as finely as the column keeps it.
-fn now(dialect: &dyn Dialect, column: &TargetColumn) -> Result<String> {
+/// A time in UTC, as finely as the column keeps it.
+fn moment(time: DateTime<Utc>, dialect: &dyn Dialect, column: &TargetColumn) -> Result<String> {
     let slot = dialect.slot(column, &Field::new("", SqlType::TimestampTz.data_type(), false))?;
     let digits = slot.limits.iter().find_map(|limit| {
         if let Limit::SecondDigits(digits) = limit { u16::try_from(*digits).ok() } else { None }
@@ -53,7 +55,7 @@ fn now(dialect: &dyn Dialect, column: &TargetColumn) -> Result<String> {
         DataType::Timestamp(_, None) => "%Y-%m-%d %H:%M:%S%.6f",
         _ => "%Y-%m-%d %H:%M:%S%.6f+00:00",
     };
-    dialect.constant(&Utc::now().trunc_subsecs(digits.unwrap_or(6)).format(format).to_string(), column)
+    dialect.constant(&time.trunc_subsecs(digits.unwrap_or(6)).format(format).to_string(), column)
 }
 
 impl<'a> Dimension<'a> {
@@ -88,7 +90,8 @@ impl<'a> Dimension<'a> {
             valid_to: quote(&scd.valid_to),
             same_and_current: format!("{} AND t.{is_current} = {yes}", stage.same_key()),
             no: dialect.constant("0", flags)?,
-            now: now(dialect, target.column(&scd.valid_from)?)?,
+            is_dated: super::stage::dated_by(target.load).is_some(),
+            now: moment(Utc::now(), dialect, target.column(&scd.valid_from)?)?,
             is_current,
             yes,
             dialect,
@@ -172,7 +175,7 @@ impl<'a> Dimension<'a> {
         versioned: &[String],
     ) -> Result<()> {
         let Self { scd, stage, table, valid_from, valid_to, same_and_current, is_current, no, .. } = self;
-        let at = if scd.effective.is_some() { format!("s.{EFFECTIVE}") } else { self.now.clone() };
+        let at = if self.is_dated { format!("s.{EFFECTIVE}") } else { self.now.clone() };
         let mut filled = vec![format!("{} AS {valid_from}", later(&at, &format!("t.{valid_from}")))];
         filled.extend(
             scd.version.iter().map(|version| format!("coalesce(t.{0}, 0) + 1 AS {0}", quote(version))),
@@ -254,12 +257,29 @@ impl<'a> Dimension<'a> {
         target.change(&format!("{insert} SELECT {values} FROM {from} ORDER BY s.{ROW}"), VERSIONS).await
     }
 
+    /// Closes the versions of the keys in `part`, which a journal has deleted.
+    pub(super) async fn close(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Receipt> {
+        let at = later(&format!("s.{EFFECTIVE}"), &format!("t.{}", self.valid_from));
+        let deleted = self.update(target, &self.closing(at), &part.from, &self.same_and_current).await?;
+        Ok(Receipt { deleted, unmatched: part.rows.saturating_sub(deleted), ..Receipt::default() })
+    }
+
+    pub(super) async fn close_all(&self, target: &mut Target<'_, '_>, time: DateTime<Utc>) -> Result<u64> {
+        let at = later(
+            &moment(time, self.dialect, target.column(&self.scd.valid_from)?)?,
+            &format!("t.{}", self.valid_from),
+        );
+        let current = format!("t.{} = {}", self.is_current, self.yes);
+        let update = self.dialect.update(&self.table, &self.closing(at), None, &current);
+        target.change(&update, &format!("{} AS t WHERE {current}", self.table)).await
+    }
+
     pub(super) async fn close_missing(&self, target: &mut Target<'_, '_>) -> Result<u64> {
         let Self { valid_from, is_current, yes, now, .. } = self;
         // A dated input shows the world as of its latest row.
-        let closing = match self.scd.effective {
-            Some(_) => format!("SELECT coalesce(max({EFFECTIVE}), {now}) AS moment FROM {STAGE}"),
-            None => format!("SELECT {now} AS moment"),
+        let closing = match self.is_dated {
+            true => format!("SELECT coalesce(max({EFFECTIVE}), {now}) AS moment FROM {STAGE}"),
+            false => format!("SELECT {now} AS moment"),
         };
         target.session.fill(CLOSING, &closing, &[]).await?;
         let missing = format!(

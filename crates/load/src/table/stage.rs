@@ -3,12 +3,14 @@
 
 use std::sync::Arc;
 
+use super::changes::{KIND, MASK};
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::{TargetColumn, Temporary};
+use rowferry_job::Load;
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::{
-    Fault, Result, Rows, Sieve, SqlType, Tags, convert_column, describe, fault, find_column, quote,
+    Fault, Result, Rows, Sieve, SqlType, Tags, changes, convert_column, describe, fault, find_column, quote,
     quote_list,
 };
 
@@ -26,6 +28,8 @@ const LATEST: &str = "_rowferry_latest";
 pub(super) struct Stage {
     pub key: Vec<String>,
     pub values: Vec<String>,
+    /// Parts of the key that a change may spell differently, though the target takes them for the same.
+    pub respelled: Vec<String>,
     /// The values that only repeat the input's `effective` column.
     pub dating: Vec<String>,
     /// False if they may be stored in a spelling that does not sort by time.
@@ -49,6 +53,14 @@ fn ordering(input: &Schema, key: &str, column: &str) -> Result<(usize, DataType)
     Ok((index, field.meaning().map_or_else(|| field.data_type().clone(), by_value)))
 }
 
+/// The input column that dates a dimension's versions.
+pub(super) fn dated_by(load: &Load) -> Option<&str> {
+    load.scd
+        .effective
+        .as_deref()
+        .or((load.of_changes && load.load_type == LoadType::Scd).then_some(changes::TIME))
+}
+
 pub(super) fn effective(input: &Schema, column: &str) -> Result<(usize, DataType)> {
     match ordering(input, "`effective`", column)? {
         found @ (_, DataType::Date32 | DataType::Timestamp(..)) => Ok(found),
@@ -61,15 +73,19 @@ pub(super) fn effective(input: &Schema, column: &str) -> Result<(usize, DataType
 }
 
 impl Stage {
-    pub(super) async fn fill(target: &mut Target<'_, '_>, input: Rows) -> Result<Self> {
+    /// It may still have several rows for a key.
+    pub(super) async fn fill(target: &mut Target<'_, '_>, key: Vec<String>, input: Rows) -> Result<Self> {
         let (load, dialect) = (target.load, target.session.dialect);
-        let key = key(target, &target.links, &input)?;
         target.links.retain(|(column, _)| load.load_type != LoadType::Delete || key.contains(&column.name));
         for (column, _) in target.links.iter_mut().filter(|(column, _)| key.contains(&column.name)) {
             (column.nullable, column.in_primary_key) = (false, true);
         }
-        let effective =
-            load.scd.effective.as_ref().map(|column| effective(&input.schema, column)).transpose()?;
+        let effective = dated_by(load).map(|column| effective(&input.schema, column)).transpose()?;
+        let is_text = |(column, source): &&Link| {
+            load.of_changes
+                && key.contains(&column.name)
+                && input.schema.field(*source).sql_type() == Some(SqlType::Text)
+        };
         let others = target.links.iter().filter(|(column, _)| !key.contains(&column.name));
         let dates = |(_, source): &&Link| effective.as_ref().is_some_and(|(index, _)| index == source);
         let mut stage = Self {
@@ -78,6 +94,7 @@ impl Stage {
             dating_sorts: effective
                 .as_ref()
                 .is_some_and(|(index, _)| input.schema.field(*index).meaning().is_none()),
+            respelled: target.links.iter().filter(is_text).map(|(column, _)| column.name.clone()).collect(),
             shared: columns_of(&target.links),
             key,
             rows: 0,
@@ -94,6 +111,10 @@ impl Stage {
             let field = Field::new(LATEST, data_type, true);
             own.push((target.session.database.column_for(&field, 0).await?, field, Some(index)));
         }
+        for name in [KIND, MASK].into_iter().filter(|_| load.of_changes) {
+            let (index, field) = (input.schema.index_of(name).ok(), Field::new(name, DataType::Int64, false));
+            own.push((target.session.database.column_for(&field, 0).await?, field, index));
+        }
         if let Some((index, data_type)) = effective {
             let mut column =
                 target.column(&load.scd.valid_from).map_err(|fault| fault.within("`scd`"))?.clone();
@@ -104,7 +125,9 @@ impl Stage {
         links.extend(own.iter().map(|(column, ..)| column.clone()).zip(input.schema.fields().len()..));
         let mut definitions =
             list(&links, |(column, _)| format!("{} {}", quote(&column.name), dialect.same_type(column)));
-        if target.terms.rejects.are_kept() || load.latest_by.is_some() && !dialect.defines_in_transactions() {
+        if target.terms.rejects.are_kept()
+            || (load.latest_by.is_some() || load.of_changes) && !dialect.defines_in_transactions()
+        {
             definitions += &format!(", PRIMARY KEY ({ROW})");
         }
         target
@@ -126,7 +149,6 @@ impl Stage {
         if stage.upsert.is_none() {
             target.session.prepare_joins(STAGE, &stage.columns(&stage.key)).await?;
         }
-        stage.keep_one_row_per_key(target).await?;
         Ok(stage)
     }
 
@@ -136,26 +158,40 @@ impl Stage {
             true => self.key.contains(&column.name),
             false => column.computed || self.values.contains(&column.name),
         };
-        if target.load.load_type != LoadType::Upsert || !target.columns.iter().all(is_placed) {
+        if !matches!(target.load.load_type, LoadType::Upsert | LoadType::Apply)
+            || !self.respelled.is_empty()
+            || !target.columns.iter().all(is_placed)
+        {
             return Ok(None);
         }
         target.session.database.upsert_by_primary_key(target.name, STAGE, &self.key, &self.values).await
     }
 
-    async fn keep_one_row_per_key(&mut self, target: &mut Target<'_, '_>) -> Result<()> {
+    /// Of the rows that share `group`, keeps those that come first in `order`.
+    pub(super) async fn keep_first(
+        &mut self,
+        target: &mut Target<'_, '_>,
+        group: &str,
+        order: &str,
+    ) -> Result<()> {
+        let ranked = format!(
+            "SELECT {ROW}, rank() OVER (PARTITION BY {group} ORDER BY {order}) AS place FROM {STAGE}"
+        );
+        target
+            .session
+            .fill(LOSERS, &format!("SELECT {ROW} FROM ({ranked}) AS ranked WHERE place > 1"), &[])
+            .await?;
+        let stage = TableName { schema: None, name: STAGE.into() };
+        self.skipped =
+            target.session.run(&target.session.dialect.delete(&stage, LOSERS, &[ROW.into()])).await?;
+        self.rows -= self.skipped;
+        Ok(())
+    }
+
+    pub(super) async fn keep_one_row_per_key(&mut self, target: &mut Target<'_, '_>) -> Result<()> {
         let key = self.key_list("");
         if target.load.latest_by.is_some() {
-            let ranked = format!(
-                "SELECT {ROW}, rank() OVER (PARTITION BY {key} ORDER BY {LATEST} IS NULL, {LATEST} DESC) AS place FROM {STAGE}"
-            );
-            target
-                .session
-                .fill(LOSERS, &format!("SELECT {ROW} FROM ({ranked}) AS ranked WHERE place > 1"), &[])
-                .await?;
-            let stage = TableName { schema: None, name: STAGE.into() };
-            self.skipped =
-                target.session.run(&target.session.dialect.delete(&stage, LOSERS, &[ROW.into()])).await?;
-            self.rows -= self.skipped;
+            self.keep_first(target, &key, &format!("{LATEST} IS NULL, {LATEST} DESC")).await?;
         }
         let twice =
             format!("SELECT min({ROW}), max({ROW}) FROM {STAGE} GROUP BY {key} HAVING count(*) > 1 LIMIT 1");
@@ -198,7 +234,8 @@ impl Stage {
 }
 
 /// The stated key, else the target's primary key, else the input's.
-fn key(target: &Target<'_, '_>, links: &[Link], input: &Rows) -> Result<Vec<String>> {
+pub(super) fn key(target: &Target<'_, '_>, input: &Rows) -> Result<Vec<String>> {
+    let links = &target.links;
     let (load, linked) = (target.load, links.iter().map(|(column, _)| column.name.as_str()));
     let primary = target
         .columns

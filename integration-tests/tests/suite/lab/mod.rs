@@ -127,7 +127,7 @@ impl Lab {
     pub(crate) fn declare(&self, more: &str) {
         let (source, target) = (self.source.url(), self.target.url());
         let usual = format!(
-            "source: {{ url: '{source}', allow_sql: true }}\ntarget: {{ url: '{target}', writable: true }}\nfiles: {{ url: files, writable: true }}"
+            "source: {{ url: '{source}', allow_sql: true, journal: true }}\ntarget: {{ url: '{target}', writable: true }}\nfiles: {{ url: files, writable: true }}"
         );
         self.write("connections.yaml", format!("{usual}\n{more}"));
     }

@@ -20,6 +20,7 @@ else
 fi
 "$@" --datadir="$PWD/data" --socket="$PWD/socket" --tmpdir="$PWD" --bind-address=127.0.0.1 --port="$PORT" --init-file="$PWD/init.sql" \
     --skip-name-resolve --innodb-flush-log-at-trx-commit=0 --max-allowed-packet=64M --sql-mode= --default-time-zone=+09:00 \
+    --log-bin=binlog --server-id=1 --binlog-format=ROW --binlog-row-metadata=FULL --sync-binlog=0 \
     --default-storage-engine=MyISAM --character-set-server=latin1 \
     --ssl-ca="$PWD/authority.crt" --ssl-cert="$PWD/server.crt" --ssl-key="$PWD/server.key" >>log 2>&1 &"#;
 

@@ -15,7 +15,7 @@ use super::server::{PASSWORD, Server};
 const SERVE: &str = r#"
 "$ROWFERRY_PG_BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync >log 2>&1 || exit
 "$ROWFERRY_PG_BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c max_connections=200 -c timezone=Asia/Tokyo -c datestyle=German \
-    -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &"#;
+    -c wal_level=logical -c max_replication_slots=40 -c max_wal_senders=40 -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &"#;
 
 fn programs() -> PathBuf {
     std::env::var("ROWFERRY_PG_BIN")
@@ -49,11 +49,22 @@ impl Drop for Holding {
     }
 }
 
+/// Slots are the whole server's, and few.
+impl Drop for Database {
+    fn drop(&mut self) {
+        const DROP: &str = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database() AND NOT active";
+        let mut psql = self.psql();
+        let _ = psql.stdin.take().unwrap().write_all(DROP.as_bytes());
+        let _ = psql.wait();
+    }
+}
+
 impl Database {
     pub(super) fn new() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        Self { name: "postgres".into() }.sql(&format!("CREATE DATABASE {name}"));
+        static SERVER: LazyLock<Database> = LazyLock::new(|| Database { name: "postgres".into() });
+        SERVER.sql(&format!("CREATE DATABASE {name}"));
         Self { name }
     }
 

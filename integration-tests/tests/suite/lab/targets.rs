@@ -52,7 +52,7 @@ impl Targets {
         let (lab, mysql) = (Lab::new(), Mysql::new());
         let open = "writable: true, allow_sql: true";
         lab.declare(&format!(
-            "lite: {{ url: 'sqlite://out.db', {open} }}\nmy: {{ url: '{}', {open} }}",
+            "lite: {{ url: 'sqlite://out.db', {open} }}\nmy: {{ url: '{}', journal: true, {open} }}",
             mysql.url()
         ));
         Self { lab, mysql }

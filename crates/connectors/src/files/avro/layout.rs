@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, DictionaryArray, Int32Array, StringArray};
+use arrow::array::{ArrayData, ArrayRef, AsArray, DictionaryArray, Int32Array, StringArray, make_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::util::display::FormatOptions;
@@ -38,9 +38,7 @@ pub(super) fn described(layout: &Schema, json: &[u8]) -> Schema {
     let record: Value = serde_json::from_slice(json).unwrap_or_default();
     let describe = |(index, field): (usize, &Arc<Field>)| {
         let entry = &record["fields"][index];
-        let branches =
-            entry["type"].as_array().map_or_else(|| vec![&entry["type"]], |all| all.iter().collect());
-        let declared = branches.into_iter().find(|branch| *branch != "null").unwrap_or(&Value::Null);
+        let declared = not_null(&entry["type"]);
         let name = entry[ORIGINAL_NAME].as_str().unwrap_or(field.name());
         let column = match is_uuid_text(declared) {
             true => Field::new(name, DataType::Utf8, field.is_nullable()).with_meaning(SqlType::Uuid),
@@ -53,7 +51,7 @@ pub(super) fn described(layout: &Schema, json: &[u8]) -> Schema {
             false if declared["sqlType"] == "JSON" => {
                 Field::new(name, field.data_type().clone(), field.is_nullable()).with_meaning(SqlType::Json)
             }
-            false => Field::new(name, field.data_type().clone(), field.is_nullable()),
+            false => Field::new(name, restored(field.data_type(), declared), field.is_nullable()),
         };
         let column = match field.metadata().get(arrow_avro::schema::AVRO_ENUM_SYMBOLS_METADATA_KEY) {
             // The field may only name an enum that another has defined.
@@ -69,6 +67,53 @@ pub(super) fn described(layout: &Schema, json: &[u8]) -> Schema {
         column.with_default(default.as_deref())
     };
     Schema::new(layout.fields().iter().enumerate().map(describe).collect::<Vec<_>>())
+}
+
+fn not_null(declared: &Value) -> &Value {
+    declared
+        .as_array()
+        .and_then(|branches| branches.iter().find(|branch| *branch != "null"))
+        .unwrap_or(declared)
+}
+
+/// With the original names of the fields inside it.
+fn restored(data_type: &DataType, declared: &Value) -> DataType {
+    let inner = |field: &Field, declared: &Value| {
+        field.clone().with_data_type(restored(field.data_type(), not_null(declared)))
+    };
+    match data_type {
+        DataType::List(item) => DataType::List(Arc::new(inner(item, &declared["items"]))),
+        DataType::Map(entries, sorted) => DataType::Map(
+            Arc::new(inner(
+                entries,
+                &serde_json::json!({ "fields": [null, { "type": declared["values"] }] }),
+            )),
+            *sorted,
+        ),
+        DataType::Struct(fields) => {
+            let member = |(field, entry): (&Arc<Field>, &Value)| {
+                inner(field, &entry["type"]).with_name(entry[ORIGINAL_NAME].as_str().unwrap_or(field.name()))
+            };
+            DataType::Struct(
+                fields.iter().zip((0..).map(|index| &declared["fields"][index])).map(member).collect(),
+            )
+        }
+        other => other.clone(),
+    }
+}
+
+/// The same values as a type that differs only in its names.
+fn renamed(values: ArrayData, to: &DataType) -> Option<ArrayData> {
+    if values.data_type() == to {
+        return Some(values);
+    }
+    let inner = values
+        .child_data()
+        .iter()
+        .zip(crate::files::limits::inner_types(to))
+        .map(|(values, to)| renamed(values.clone(), to));
+    let inner = inner.collect::<Option<_>>()?;
+    values.into_builder().data_type(to.clone()).child_data(inner).build().ok()
 }
 
 fn is_uuid_text(declared: &Value) -> bool {
@@ -158,6 +203,9 @@ pub(super) fn as_read(values: &ArrayRef, column: &Field) -> ArrayRef {
     match values.as_fixed_size_binary_opt() {
         Some(ids) if ids.value_length() == 16 && column.data_type() == &DataType::Utf8 => {
             Arc::new(ids.iter().map(|id| Some(uuid_text(id?.try_into().ok()?))).collect::<StringArray>())
+        }
+        _ if column.data_type().is_nested() => {
+            renamed(values.to_data(), column.data_type()).map_or_else(|| Arc::clone(values), make_array)
         }
         _ => Arc::clone(values),
     }

@@ -24,7 +24,7 @@ fn covers(header: &Record, rows: &[&Record]) -> bool {
     !is_narrower && (1..widest).all(|index| !header.word(index).is_empty() || !is_used(index))
 }
 
-/// The first record, unless that cannot be the header and a later one plainly is: it is wider than all above it,
+/// The first record, unless that cannot be the header and a later one plainly is: it is twice as wide as all above it,
 /// has only names, and stands below a blank row or above a column of numbers or dates.
 pub(in crate::files) fn find_header(sample: &[Record]) -> usize {
     let below = |index: usize| sample[index + 1..].iter().filter(|row| !row.is_blank()).collect::<Vec<_>>();
@@ -42,7 +42,7 @@ pub(in crate::files) fn find_header(sample: &[Record]) -> usize {
         let mut values = rows.iter().map(|row| row.word(column)).filter(|word| !word.is_empty()).peekable();
         !header.word(column).is_empty() && values.peek().is_some() && values.all(looks_typed)
     };
-    let is_plain = sample[..index].iter().all(|above| filled(above) < filled(header))
+    let is_plain = sample[..index].iter().all(|above| 2 * filled(above) <= filled(header))
         && (filled(&sample[first]) < 2 || !covers(&sample[first], &below(first)))
         && !header.words().any(looks_typed)
         && !rows.is_empty()

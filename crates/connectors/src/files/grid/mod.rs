@@ -21,7 +21,7 @@ const SAMPLE_BYTES: usize = 1 << 20;
 #[derive(Clone)]
 pub(super) struct Cell {
     pub range: Range<usize>,
-    /// Its text is meant as it stands, even if it is empty.
+    /// Its text is meant as it stands, even if it is empty. In a worksheet, it is a number.
     pub quoted: bool,
 }
 

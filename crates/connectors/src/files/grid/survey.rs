@@ -1,7 +1,7 @@
 //! The first pass over the files: their columns' types, and rows that may be no data.
 
 use arrow::datatypes::Schema;
-use rowferry_types::{Doubt, Finding, Inference, Result, fault};
+use rowferry_types::{Doubt, Finding, Inference, Notation, Result, fault};
 
 use super::header::looks_typed;
 use super::{Grid, Gridded, Record, UNNAMED};
@@ -57,6 +57,15 @@ pub(in crate::files) fn survey(
         })
     })?;
     for (name, finding) in columns.iter().filter(|(name, _)| reader.asked(name).is_none()) {
+        match &finding.notation {
+            Some(notation) if notation.decimal == Some(',') && layout.notation.decimal.is_none() => {
+                reader.meter.note(format!("took the commas in column `{name}` as decimal ones; if they are not, make it text with `types`"));
+            }
+            Some(Notation { date: Some(format), .. }) if layout.notation.date.is_none() => {
+                reader.meter.note(format!("took the dates in column `{name}` as {format}"))
+            }
+            _ => {}
+        }
         let (problem, option) = match finding.doubt {
             Some(Doubt::DateOrder) => ("day and month could be in either order", "date_format"),
             Some(Doubt::DecimalMark) => {
@@ -86,6 +95,12 @@ fn findings(grid: &mut Grid<'_>, reader: &Reader<'_>) -> Result<Vec<Finding>> {
             row => row.and_then(|_| (reader.alive)())?,
         }
         rows += 1;
+        for (index, column) in columns.iter_mut().enumerate().filter(|_| layout.is_sheet) {
+            if grid.row.cells.get(index).is_some_and(|cell| cell.quoted) && grid.row.word(index).contains('.')
+            {
+                column.has_decimal_point();
+            }
+        }
         if rows == 1 {
             first = (0..columns.len()).map(|index| grid.value(index).map(str::to_owned)).collect();
             continue;

@@ -1,0 +1,35 @@
+//! The open streams of continuous journals, between one batch and the next.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rowferry_connectors::Journal;
+use tokio_util::task::AbortOnDropHandle;
+
+/// A stream that nobody has come back for is closed after this long.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+type ByName = HashMap<String, (Journal, AbortOnDropHandle<()>)>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Parked(Arc<Mutex<ByName>>);
+
+impl Parked {
+    fn lock(&self) -> MutexGuard<'_, ByName> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn take(&self, name: &str) -> Option<Journal> {
+        self.lock().remove(name).map(|(journal, _)| journal)
+    }
+
+    pub(crate) fn park(&self, name: String, journal: Journal) {
+        let (parked, expired) = (self.clone(), name.clone());
+        let expiry = tokio::spawn(async move {
+            tokio::time::sleep(LONGEST_WAIT).await;
+            parked.take(&expired);
+        });
+        self.lock().insert(name, (journal, AbortOnDropHandle::new(expiry)));
+    }
+}

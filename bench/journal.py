@@ -1,0 +1,149 @@
+"""A journal beside PostgreSQL's own subscription, its delay in continuous mode, and the cost of a script."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import servers
+
+TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, n integer, amount numeric(12,2), note text,
+    sent timestamptz DEFAULT clock_timestamp())"""
+FILL = "INSERT INTO t (n, amount, note) SELECT n, n / 100.0, md5(n::text) FROM generate_series(1, {}) n"
+FOLLOW = """- { transfer: read, agent: site, from: source, table: t, mode: journal }
+- { load: t, to: target, type: apply }"""
+CHECKSUM = "SELECT count(*), sum(hashtextextended((id, n, amount, note, sent)::text, 0)::numeric) FROM t"
+# A thousand transactions of 250 inserts, 200 updates and 50 deletes.
+CHANGES = f"""DO $$ DECLARE first bigint := (SELECT min(id) FROM t); BEGIN FOR k IN 0..999 LOOP
+    {FILL.format(250)};
+    UPDATE t SET n = n + 1 WHERE id >= first + 50000 + k * 200 AND id < first + 50200 + k * 200;
+    DELETE FROM t WHERE id >= first + k * 50 AND id < first + 50 + k * 50;
+    COMMIT; END LOOP; END $$"""
+SCRIPT = 'script: "O.n = I.n + 1; O.note = I.note .. I.n"'
+
+
+@contextmanager
+def job(binary: Path, database: servers.Postgres, steps: str) -> Iterator[servers.Fleet]:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        servers.fleet(binary, Path(name), database.url("source"), database.url("target")) as fleet,
+    ):
+        (Path(name) / "job.yaml").write_text(f"name: bench\nsteps:\n{steps}\n")
+        fleet.client.call("apply", Path(name) / "job.yaml")
+        yield fleet
+        fleet.client.call("jobs", "delete", "bench", "--force")
+
+
+def start_anew(database: servers.Postgres, rows: int, *names: str) -> None:
+    for name in ["source", *names]:
+        database.sql("postgres", f"DROP DATABASE IF EXISTS {name} (FORCE)", f"CREATE DATABASE {name}")
+        database.sql(name, TABLE)
+    database.sql("source", FILL.format(rows), "VACUUM ANALYZE")
+
+
+def check(database: servers.Postgres, *names: str) -> None:
+    if len({database.sql(name, CHECKSUM) for name in ["source", *names]}) != 1:
+        sys.exit("the tables differ")
+
+
+def report(seconds: dict[str, list[float]]) -> None:
+    for tool, times in seconds.items():
+        print(f"  {tool:12} median {median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+    other, ours = map(median, seconds.values())
+    print(f"  {'ratio':12} {ours / other:.2f}", flush=True)
+
+
+def subscribed(database: servers.Postgres) -> float:
+    """From the start of the subscription's worker, which PostgreSQL may put off, to the last row."""
+    last = database.sql("source", "SELECT max(id) FROM t")
+    database.sql("subscriber", "ALTER SUBSCRIPTION s ENABLE")
+    wait = f"WHILE NOT EXISTS (SELECT FROM t WHERE id = {last}) LOOP PERFORM pg_sleep(0.02); COMMIT; END LOOP"
+    since = """SELECT extract(epoch FROM clock_timestamp() - backend_start) FROM pg_stat_activity
+        WHERE backend_type = 'logical replication worker'"""
+    seconds = float(database.sql("subscriber", f"DO $$ BEGIN {wait}; END $$", since))
+    database.sql("subscriber", "ALTER SUBSCRIPTION s DISABLE")
+    return seconds
+
+
+def catch_up(binary: Path, database: servers.Postgres, rounds: int) -> None:
+    print("catching up 500,000 changes")
+    seconds: dict[str, list[float]] = {"subscription": [], "rowferry": []}
+    for _ in range(rounds):
+        start_anew(database, 500_000, "target")
+        database.sql("postgres", "CREATE DATABASE subscriber TEMPLATE source")
+        slot = "SELECT pg_create_logical_replication_slot('s', 'pgoutput')"
+        with job(binary, database, FOLLOW) as fleet:
+            fleet.client.call("start", "bench", "--wait")
+            database.sql("target", "VACUUM ANALYZE")
+            database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, CHANGES, "VACUUM", "CHECKPOINT")
+            subscribe = f"CREATE SUBSCRIPTION s CONNECTION '{database.url('source')}' PUBLICATION p"
+            database.sql(
+                "subscriber", "SET client_min_messages = error", f"{subscribe} WITH (connect = false)"
+            )
+            started = time.perf_counter()
+            fleet.client.call("start", "bench", "--wait")
+            seconds["rowferry"].append(time.perf_counter() - started)
+            database.sql("target", "VACUUM", "CHECKPOINT")
+            seconds["subscription"].append(subscribed(database))
+            check(database, "target", "subscriber")
+        database.sql("subscriber", "DROP SUBSCRIPTION s")
+        database.sql("postgres", "DROP DATABASE subscriber (FORCE)")
+    report(seconds)
+
+
+def delay(binary: Path, database: servers.Postgres, duration: int) -> None:
+    print(f"continuous, for {duration} s")
+    start_anew(database, 1, "target")
+    with job(binary, database, f"{FOLLOW}\nschedule: continuous"), tempfile.NamedTemporaryFile("w") as script:
+        servers.wait_until("the snapshot", lambda: database.sql("target", "SELECT count(*) FROM t") == "1")
+        print(FILL.format(1), file=script, flush=True)
+        writers: list[str | Path] = [servers.POSTGRES / "pgbench", "-n", "-c8", "-R2000", f"-T{duration}"]
+        subprocess.check_output([*writers, "-Mprepared", "-f", script.name, database.url("source")])
+        expected = database.sql("source", CHECKSUM)
+        servers.wait_until("the last batch", lambda: database.sql("target", CHECKSUM) == expected)
+    waited = "extract(epoch FROM pg_xact_commit_timestamp(xmin) - sent)"
+    shares = f"percentile_cont(ARRAY[0.5, 0.99, 1]) WITHIN GROUP (ORDER BY {waited})"
+    count, figures = database.sql("target", f"SELECT count(*), {shares} FROM t WHERE id > 1").split("|")
+    half, most, longest = map(float, figures.strip("{}").split(","))
+    print(f"  {int(count) / duration:.0f} transactions a second")
+    print(f"  half within {half:.2f} s, 99% within {most:.2f} s, all within {longest:.2f} s", flush=True)
+
+
+def scripted(binary: Path, database: servers.Postgres, rounds: int) -> None:
+    print("a transfer of 1,000,000 rows")
+    start_anew(database, 1_000_000, "target")
+    steps = "- {{ transfer: read, agent: site, from: source, table: t, {} }}"
+    seconds: dict[str, list[float]] = {"plain": [], "scripted": []}
+    for _ in range(rounds):
+        for times, keys in zip(seconds.values(), ["", SCRIPT], strict=True):
+            with job(binary, database, steps.format(keys)) as fleet:
+                step = fleet.client.call("start", "bench", "--wait")["steps"][0]
+                if step["written"] != 1_000_000:
+                    sys.exit("rows are missing")
+                times.append(step["seconds"])
+    report(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each tool runs (default 3)")
+    parser.add_argument("--only", choices=["catch-up", "delay", "script"], action="append")
+    arguments = parser.parse_args()
+    only = arguments.only or ["catch-up", "delay", "script"]
+    with servers.postgres("wal_level=logical", "track_commit_timestamp=on") as database:
+        if "catch-up" in only:
+            catch_up(arguments.rowferry, database, arguments.rounds)
+        if "delay" in only:
+            delay(arguments.rowferry, database, 30)
+        if "script" in only:
+            scripted(arguments.rowferry, database, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,247 @@
+//! Changing positions by hand, while no run of the job can start.
+
+use rowferry_job::{Cursor, Fingerprint, Job, Step, StepKind};
+use rowferry_proto::v1;
+use rowferry_types::{AgentName, Bookmark, Position, Result, fault, suggest};
+
+use super::Dispatcher;
+use super::positions::cursor;
+use crate::run::{Event, Queued, Run};
+use crate::store::{Place, Reset};
+use crate::time::Timestamp;
+
+impl Dispatcher {
+    /// Keeps runs of the job from starting, and stops a continuous one, which it returns.
+    pub(crate) fn hold(&mut self, job: &str) -> Result<Option<rowferry_types::RunId>> {
+        *self.held.entry(job.into()).or_default() += 1;
+        let run = self.running(job).filter(|run| run.continuous).map(|run| run.id.clone());
+        run.iter().try_for_each(|run| self.advance(run, Event::Cancel)).map(|()| run)
+    }
+
+    pub(crate) fn let_go(&mut self, job: &str) {
+        self.held.entry(job.into()).and_modify(|callers| *callers -= 1);
+        self.held.retain(|_, callers| *callers > 0);
+    }
+
+    pub(super) fn check_not_held(&self, job: &str) -> Result<()> {
+        match self.held.contains_key(job) {
+            true => {
+                Err(fault!(Conflict, "the positions of job `{job}` are being changed; try again in a moment"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// The job's last run, marked as one that cannot be retried.
+    pub(super) fn settled(&self, job: &str) -> Result<Option<Run>> {
+        match self.store.latest_run(job)? {
+            Some(run) if run.ended.is_none() || run.is_in_doubt() => {
+                Err(fault!(Refused, "run {} of the job is not settled; finish or cancel it first", run.id))
+            }
+            latest => Ok(latest.map(Run::superseded)),
+        }
+    }
+
+    /// The journals that the reset would make start anew.
+    pub(crate) fn check_reset(&self, job: &Job, request: &v1::ResetJobRequest) -> Result<Vec<Step>> {
+        self.settled(&job.name)?;
+        resolve(job, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)?;
+        let mut journals = self.journals(job)?;
+        journals.retain(|step| request.to.is_none() && is_meant(request, &step.name, &step.agent));
+        Ok(journals)
+    }
+
+    pub(crate) fn reset(&mut self, job: &Job, request: &v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
+        let latest = self.settled(&job.name)?;
+        let reset = resolve(job, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)?;
+        self.store.reset(&job.name, &reset, latest.as_ref())?;
+        tracing::info!(job = job.name, step = request.step, "positions were reset");
+        self.hurry(&job.name);
+        self.run_ended.notify_one();
+        Ok(v1::ResetJobResponse {
+            positions: self.positions(job)?,
+            dropped_batches: reset.drop.len() as u64,
+            dropped_rows: reset
+                .drop
+                .iter()
+                .flat_map(|queued| queued.tables.values())
+                .map(|table| table.rows)
+                .sum(),
+            notes: Vec::new(),
+        })
+    }
+
+    pub(crate) fn set_buffer(
+        &mut self,
+        job: &Job,
+        request: &v1::SetBufferRequest,
+    ) -> Result<Vec<v1::CursorPosition>> {
+        let keepers = || job.steps.iter().filter(|step| step.action.keeps_x());
+        let step = keepers().find(|step| step.name == request.step).ok_or_else(|| {
+            fault!(
+                NotFound,
+                "the job has no step `{}` whose script uses X; {}",
+                request.step,
+                suggest(&request.step, keepers().map(|step| &step.name))
+            )
+        })?;
+        if !request.agent.is_empty() && request.agent != step.agent.as_str() {
+            return Err(fault!(
+                NotFound,
+                "`{}` runs on `{}`; name that agent, or none",
+                step.name,
+                step.agent
+            ));
+        }
+        let known = self
+            .store
+            .places(&job.name)?
+            .into_iter()
+            .find(|place| place.step == step.name && place.agent == step.agent);
+        let mut place = known.unwrap_or_else(|| unbound(step, Position::default()));
+        let table = Some(request.table.as_str()).filter(|table| !table.is_empty());
+        if table.is_some() != step.has_tables {
+            let fix = if step.has_tables {
+                "has an X for each table; name one with --table"
+            } else {
+                "has only one table; leave out --table"
+            };
+            return Err(fault!(BadUsage, "step `{}` {fix}", step.name));
+        } else if let Some(table) = table
+            .filter(|table| !place.position.tables.is_empty() && !place.position.tables.contains_key(*table))
+        {
+            return Err(fault!(
+                NotFound,
+                "the step has no table `{table}`; {}",
+                suggest(table, place.position.tables.keys())
+            ));
+        }
+        let own = place.position.of_mut(table);
+        (own.x, own.overrides) =
+            (Some(rowferry_script::x_from_json(&request.x)?), step.action.kind() == StepKind::Load);
+        self.settled(&job.name)?;
+        self.store.reset(
+            &job.name,
+            &Reset { set: vec![Place { updated: Timestamp::now(), ..place }], ..Reset::default() },
+            None,
+        )?;
+        tracing::info!(job = job.name, step = request.step, "X was set");
+        self.positions(job)
+    }
+}
+
+/// A position that fits whatever the step says.
+fn unbound(step: &Step, position: Position) -> Place {
+    Place {
+        step: step.name.clone(),
+        agent: step.agent.clone(),
+        fingerprint: Fingerprint::new(),
+        position,
+        updated: Timestamp::now(),
+    }
+}
+
+/// At `value`, with the X and the count of changes that it had. A journal takes its tables as it finds them.
+fn moved_to(value: &str, before: Position) -> Position {
+    let unshaped = |Bookmark { sequence, tables, .. }| Bookmark {
+        log: String::new(),
+        sequence,
+        tables: tables.into_keys().map(|name| (name, None)).collect(),
+    };
+    let only_x =
+        |(name, own): (String, Position)| Some((name, Position { x: Some(own.x?), ..Position::default() }));
+    let tables = before.tables.into_iter().filter_map(only_x).collect();
+    Position {
+        value: Some(value.into()),
+        journal: before.journal.map(|bookmark| Box::new(unshaped(*bookmark))),
+        x: before.x,
+        tables,
+        ..Position::default()
+    }
+}
+
+fn is_meant(request: &v1::ResetJobRequest, step: &str, agent: &AgentName) -> bool {
+    (request.step.is_empty() || request.step == step)
+        && (request.agent.is_empty() || request.agent == agent.as_str())
+}
+
+fn resolve(
+    job: &Job,
+    mut places: Vec<Place>,
+    backlog: Vec<Queued>,
+    request: &v1::ResetJobRequest,
+) -> Result<Reset> {
+    // A load's X belongs to its target's rows.
+    places.retain(|place| {
+        !job.steps.iter().any(|step| {
+            step.name == place.step && step.action.kind() == StepKind::Load && !place.position.has_read()
+        })
+    });
+    let in_job = job.steps.iter().filter(|step| cursor(step).is_some());
+    let known: Vec<(&String, &AgentName)> = in_job
+        .clone()
+        .map(|step| (&step.name, &step.agent))
+        .chain(places.iter().map(|place| (&place.step, &place.agent)))
+        .collect();
+    let is_meant = |step: &str, agent| is_meant(request, step, agent);
+    let meant: Vec<&String> =
+        known.iter().filter(|(step, agent)| is_meant(step, agent)).map(|(step, _)| *step).collect();
+    if meant.is_empty() {
+        return Err(match known.iter().find(|(step, _)| request.step.is_empty() || request.step == **step) {
+            Some((step, agent)) => {
+                fault!(NotFound, "agent `{}` has no position; `{step}` runs on `{agent}`", request.agent)
+            }
+            None if known.is_empty() => {
+                fault!(
+                    NotFound,
+                    "job `{}` has no `cursor` or journal, so there is nothing to reset",
+                    job.name
+                )
+            }
+            None => fault!(
+                NotFound,
+                "step `{}` has no position; {}",
+                request.step,
+                suggest(&request.step, known.iter().map(|known| known.0))
+            ),
+        });
+    }
+    let mut reset = Reset::default();
+    if let Some(value) = &request.to {
+        let steps: Vec<&Step> = in_job.filter(|step| meant.contains(&&step.name)).collect();
+        let [step] = steps[..] else {
+            return Err(fault!(BadUsage, "--to sets one position; name a step that has a `cursor`"));
+        };
+        if cursor(step) == Some(&Cursor::Files) {
+            return Err(fault!(
+                BadUsage,
+                "`cursor: files` has no value to go on from; reset it without --to"
+            ));
+        }
+        let before = places.iter().find(|place| place.step == step.name).map(|place| place.position.clone());
+        reset.set.push(unbound(step, moved_to(value, before.unwrap_or_default())));
+    } else if !request.keep_backlog {
+        reset.drop = backlog
+            .into_iter()
+            .filter(|queued| queued.tables.keys().any(|step| meant.contains(&step)))
+            .collect();
+        if let Some(other) =
+            reset.drop.iter().flat_map(|queued| queued.tables.keys()).find(|step| !meant.contains(step))
+        {
+            return Err(fault!(
+                Refused,
+                "the backlog also holds rows of `{other}`; reset the whole job, or pass --keep-backlog"
+            ));
+        }
+    }
+    let is_fed = |step: &&Step| step.cursors.iter().any(|cursor| meant.contains(&&job.steps[*cursor].name));
+    reset.restart = job
+        .steps
+        .iter()
+        .filter(|step| step.action.kind() == StepKind::Load)
+        .filter(is_fed)
+        .map(|step| step.name.clone())
+        .collect();
+    reset.forget = places.iter().filter(|place| is_meant(&place.step, &place.agent)).cloned().collect();
+    Ok(reset)
+}

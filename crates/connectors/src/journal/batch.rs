@@ -1,0 +1,152 @@
+//! One batch of a journal, as a source: for each table its changes, and then any rows from the snapshot.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use arrow::array::{ArrayRef, Int64Array, StringArray, TimestampMicrosecondArray};
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use futures::{StreamExt, TryFutureExt};
+use rowferry_job::{Origin, TableName, Transfer};
+use rowferry_types::changes::{self, Span};
+use rowferry_types::{Bookmark, Position, Result, Rows, fault, produce};
+
+use super::{Collected, Due, Followed, cells};
+use crate::{Reading, Request, Source};
+
+pub struct Batch {
+    names: Vec<TableName>,
+    changes: Arc<Collected>,
+    dues: Vec<Due>,
+    snapshot: Option<Arc<dyn Source>>,
+    /// Of the snapshot.
+    time: i64,
+    sequence: Arc<AtomicI64>,
+    end: String,
+    bookmark: Bookmark,
+}
+
+impl Batch {
+    pub(super) fn new(
+        changes: Collected,
+        dues: Vec<Due>,
+        snapshot: Option<Arc<dyn Source>>,
+        end: String,
+        bookmark: Bookmark,
+    ) -> Self {
+        let (names, sequence) = (
+            changes.tables().map(|table| table.described.name.clone()).collect(),
+            Arc::new(changes.sequence.into()),
+        );
+        Self {
+            names,
+            changes: Arc::new(changes),
+            dues,
+            snapshot,
+            time: chrono::Utc::now().timestamp_micros(),
+            sequence,
+            end,
+            bookmark,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.changes.count == 0 && self.snapshot.is_none()
+    }
+
+    /// What moves a position past this batch, once all its rows have been read. It does not keep the snapshot open.
+    pub fn mover(&self) -> impl FnOnce(&mut Position) + use<> {
+        let (end, bookmark, sequence) = (self.end.clone(), self.bookmark.clone(), Arc::clone(&self.sequence));
+        move |position| {
+            (position.value, position.journal) = (
+                Some(end),
+                Some(Box::new(Bookmark { sequence: sequence.load(Ordering::Relaxed), ..bookmark })),
+            )
+        }
+    }
+
+    pub(super) fn move_on(&self, position: &mut Position) {
+        self.mover()(position);
+    }
+
+    /// Rows of the snapshot as changes.
+    fn stamped(&self, op: &'static str, schema: SchemaRef) -> impl FnOnce(Reading) -> Rows + use<> {
+        let (sequence, time, position) = (Arc::clone(&self.sequence), self.time, self.end.clone());
+        move |reading| {
+            reading.rows.map_batches(schema, move |batch, _| {
+                let (rows, count) = (batch.num_rows(), i64::try_from(batch.num_rows()).unwrap_or_default());
+                let first = sequence.fetch_add(count, Ordering::Relaxed) + 1;
+                let (same, none) = (
+                    |text| Arc::new(StringArray::new_repeated(text, rows)),
+                    || Arc::new(StringArray::new_null(rows)),
+                );
+                let added: [ArrayRef; 6] = [
+                    same(op),
+                    Arc::new(Int64Array::from_iter_values(first..first + count)),
+                    Arc::new(TimestampMicrosecondArray::from_value(time, rows).with_timezone("UTC")),
+                    none(),
+                    same(position.as_str()),
+                    none(),
+                ];
+                Ok(batch.columns().iter().cloned().chain(added).collect())
+            })
+        }
+    }
+}
+
+#[async_trait]
+impl Source for Batch {
+    fn tables(&self) -> &[TableName] {
+        &self.names
+    }
+
+    fn lanes(&self) -> usize {
+        self.snapshot.as_ref().map_or(2, |snapshot| snapshot.lanes())
+    }
+
+    /// Leaves `where` and `types` to the caller, who must treat snapshot and log alike.
+    async fn read(&self, request: &Request) -> Result<Reading> {
+        let is_it = |name: &TableName| {
+            !request.is_one_of_many || request.transfer.origin == Origin::Table(name.written())
+        };
+        let index = self
+            .names
+            .iter()
+            .position(is_it)
+            .ok_or_else(|| fault!(Internal, "the journal does not follow this table"))?;
+        let (Followed { schema: own, key, .. }, due) = (self.changes.table(index), &self.dues[index]);
+        let names = own.fields().iter().map(|field| field.name().as_str());
+        crate::source::wanted(names.clone(), request, None)?;
+        let schema = Arc::new(Schema::new(
+            own.fields().iter().cloned().chain(changes::fields().map(Arc::new)).collect::<Vec<_>>(),
+        ));
+
+        let (changes, output) = (Arc::clone(&self.changes), Arc::clone(&schema));
+        let mut batches = produce(move |outlet| {
+            changes.chunks(index).try_fold(0, |before, chunk| {
+                let chunk = chunk?;
+                outlet.send(cells::batch(&chunk, &output, before)?).map(|()| before + chunk.rows as u64)
+            })?;
+            Ok(())
+        });
+        if let Some(snapshot) =
+            self.snapshot.clone().filter(|_| !request.columns_only && (due.is_new || due.resend.is_some()))
+        {
+            let transfer = Transfer {
+                columns: names.map(Into::into).collect(),
+                ..Transfer::whole("", Origin::Table(self.names[index].written()))
+            };
+            let request = Request { resend: due.resend.clone(), ..Request::new(transfer) };
+            let stamped =
+                self.stamped(if due.is_new { changes::PUT } else { changes::AFTER }, Arc::clone(&schema));
+            batches = batches
+                .chain(
+                    async move { snapshot.read(&request).await.map(|reading| stamped(reading).batches) }
+                        .try_flatten_stream(),
+                )
+                .boxed();
+        }
+        let span = Span { reloads: due.is_new, truncated: self.changes.truncated(index) };
+        Ok(Reading { span, ..Reading::unfiltered(Rows { schema, key: key.clone(), batches }) })
+    }
+}

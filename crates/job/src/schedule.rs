@@ -1,0 +1,124 @@
+//! When a stored job starts by itself.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
+use croner::parser::{CronParser, FixedTimeRule, Seconds, Year};
+use rowferry_types::{Result, fault};
+use serde::Deserialize;
+use serde_saphyr::Spanned;
+
+use crate::check::Checked;
+use crate::syntax::{Shorthand, Text};
+use crate::yaml::{JobError, at, parse_duration};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Schedule {
+    Cron(Box<croner::Cron>, Tz),
+    Every(Duration),
+    /// Each run starts when the one before has ended.
+    Continuous,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ScheduleKeys {
+    cron: Option<Text>,
+    timezone: Option<Text>,
+    every: Option<Text>,
+}
+
+impl Schedule {
+    pub(crate) fn check(key: &Spanned<Shorthand<ScheduleKeys>>) -> Checked<Self> {
+        match &key.value {
+            Shorthand::Short(word) if word == "continuous" => Ok(Self::Continuous),
+            Shorthand::Long(ScheduleKeys { cron: Some(pattern), timezone, every: None }) => {
+                let unknown = |name: &str| {
+                    let fix =
+                        rowferry_types::suggest(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name()));
+                    fault!(BadJob, "unknown time zone `{name}`; {fix}")
+                };
+                let zone = timezone
+                    .as_ref()
+                    .map(|name| at(name, name.value.parse().map_err(|_| unknown(&name.value))));
+                at(pattern, Self::cron(&pattern.value, zone.transpose()?.unwrap_or(Tz::UTC)))
+            }
+            Shorthand::Long(ScheduleKeys { cron: None, timezone: None, every: Some(every) }) => {
+                match at(every, parse_duration(&every.value))? {
+                    length if length < Duration::from_secs(1) => Err(JobError::new(
+                        every.referenced,
+                        "`every` is at least 1s; or write `schedule: continuous`",
+                    )),
+                    length => Ok(Self::Every(length)),
+                }
+            }
+            _ => Err(JobError::new(
+                key.referenced,
+                "a schedule is `{ cron: \"15 2 * * *\", timezone: Europe/Berlin }`, `{ every: 5m }` or `continuous`",
+            )),
+        }
+    }
+
+    fn cron(pattern: &str, zone: Tz) -> Result<Self> {
+        let parser = CronParser::builder()
+            .seconds(Seconds::Disallowed)
+            .year(Year::Disallowed)
+            .fixed_time_rule(FixedTimeRule::NoWildcard);
+        let cron = parser.build().parse(pattern).map_err(|error| {
+            fault!(BadJob, "not a cron pattern ({error}); write minute, hour, day, month and weekday, like \"15 2 * * *\"")
+        })?;
+        let schedule = Self::Cron(Box::new(cron), zone);
+        schedule
+            .next_after(Utc::now())
+            .map(|_| schedule)
+            .ok_or_else(|| fault!(BadJob, "no day matches this cron pattern; correct it"))
+    }
+
+    pub fn next_after(&self, time: DateTime<Utc>) -> Option<DateTime<Utc>> {
+        match self {
+            Self::Cron(cron, zone) => {
+                let whole_second = DateTime::from_timestamp(time.timestamp(), 0)?.with_timezone(zone);
+                Some(cron.find_next_occurrence(&whole_second, false).ok()?.to_utc())
+            }
+            Self::Every(length) => Some(time + *length),
+            Self::Continuous => Some(time),
+        }
+    }
+}
+
+impl std::fmt::Display for Schedule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cron(cron, zone) => write!(f, "{} in {zone}", cron.as_str()),
+            Self::Every(length) => write!(f, "every {}", humantime::format_duration(*length)),
+            Self::Continuous => f.write_str("continuous"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn times(pattern: &str, after: &str) -> Vec<String> {
+        let schedule = Schedule::cron(pattern, chrono_tz::Europe::Berlin).unwrap();
+        let times = std::iter::successors(after.parse().ok(), |time| schedule.next_after(*time));
+        times.skip(1).take(8).map(|time| time.format("%d %H:%M").to_string()).collect()
+    }
+
+    #[test]
+    fn a_daily_job_fires_once_on_each_day_of_a_clock_change() {
+        assert_eq!(times("15 2 * * *", "2025-03-29T00:00:00Z")[..3], ["29 01:15", "30 01:00", "31 00:15"]);
+        assert_eq!(times("15 2 * * *", "2025-10-25T00:00:00Z")[..3], ["25 00:15", "26 00:15", "27 01:15"]);
+    }
+
+    #[test]
+    fn a_frequent_job_keeps_its_real_pace_across_a_clock_change() {
+        for (day, start) in [("30", "2025-03-29T23:59:59.5Z"), ("26", "2025-10-25T23:59:59.5Z")] {
+            let expected: Vec<_> =
+                (0..8).map(|third| format!("{day} {:02}:{:02}", third / 3, third % 3 * 20)).collect();
+            assert_eq!(times("*/20 * * * *", start), expected);
+        }
+    }
+}

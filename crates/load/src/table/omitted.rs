@@ -1,0 +1,78 @@
+//! Values that the log leaves out because they did not change. Each is taken from the row's last version: an
+//! earlier change in the stage, perhaps under another key, or else the target's row.
+
+use rowferry_types::{Result, fault, quote};
+
+use super::Target;
+use super::changes::{KIND, MASK, MOVED_IN, MOVED_OUT};
+use super::stage::{ROW, STAGE, Stage};
+
+/// Each row that lacks the value, with the staged row that it follows, or NULL for the target's.
+const LINKS: &str = "_rowferry_links";
+const FOUND: &str = "_rowferry_found";
+const HOLDER: &str = "_rowferry_holder";
+
+/// `present` matches a staged row with its version in the target.
+pub(super) async fn fill_in(
+    target: &mut Target<'_, '_>,
+    stage: &Stage,
+    columns: &[String],
+    present: &str,
+) -> Result<()> {
+    let (key, table) = (stage.key_list(""), target.name.quoted());
+    for (place, column) in columns.iter().enumerate() {
+        let (bit, column) = (1_i64 << place, quote(column));
+        let holders = format!(
+            "SELECT {ROW}, {key}, {MASK}, CASE WHEN {KIND} = {MOVED_IN} THEN {ROW} - 1 \
+             ELSE max(CASE WHEN ({MASK} & {bit}) = 0 OR {KIND} = {MOVED_IN} THEN {ROW} END) OVER (PARTITION BY {key} ORDER BY {ROW}) \
+             END AS {HOLDER} FROM {STAGE}"
+        );
+        let set = [(column.clone(), format!("s.{column}")), (MASK.into(), format!("t.{MASK} - {bit}"))];
+        let update = target.session.dialect.update(STAGE, &set, Some(FOUND), &format!("t.{ROW} = s.{ROW}"));
+        // Each pass follows a value across one more change of its key.
+        loop {
+            target
+                .session
+                .fill(
+                    LINKS,
+                    &format!("SELECT * FROM ({holders}) AS holders WHERE ({MASK} & {bit}) <> 0"),
+                    &[],
+                )
+                .await?;
+            let found = |from: &str, condition: String| {
+                format!("SELECT s.{ROW}, t.{column} FROM {LINKS} AS s, {from} AS t WHERE {condition}")
+            };
+            target
+                .session
+                .fill(FOUND, &found(STAGE, format!("t.{ROW} = s.{HOLDER} AND (t.{MASK} & {bit}) = 0")), &[])
+                .await?;
+            target
+                .session
+                .run(&format!(
+                    "INSERT INTO {FOUND} {}",
+                    found(&table, format!("s.{HOLDER} IS NULL AND {present}"))
+                ))
+                .await?;
+            let filled = target.session.run(&update).await?;
+            if filled == 0 || filled == target.session.count(LINKS).await? {
+                break;
+            }
+        }
+        target.session.drop_temporary(FOUND).await?;
+    }
+    Ok(())
+}
+
+/// For when only the rows that will be written are left.
+pub(super) async fn check_found(target: &mut Target<'_, '_>, columns: &[String]) -> Result<()> {
+    if columns.is_empty()
+        || target.session.count(&format!("{STAGE} WHERE {MASK} <> 0 AND {KIND} < {MOVED_OUT}")).await? == 0
+    {
+        return Ok(());
+    }
+    Err(fault!(
+        Refused,
+        "the log leaves out an unchanged value (of {}) in a row that the target lacks; run `rowferry reset` to reload",
+        columns.join(", ")
+    ))
+}

@@ -1,0 +1,117 @@
+//! Exact numbers of any scale. Beside one, a float stands for the decimal that it prints as.
+
+use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
+use mlua::{MetaMethod, UserData, UserDataMethods, Value};
+
+use crate::error::bad_value;
+
+/// Their memory is not Lua's, so it has a limit of its own.
+const MOST_DIGITS: u64 = 1000;
+
+#[derive(Clone)]
+pub(crate) struct Decimal(pub BigDecimal);
+
+type Operation = fn(BigDecimal, BigDecimal) -> Option<BigDecimal>;
+
+fn limited(number: BigDecimal) -> mlua::Result<Decimal> {
+    let (digits, scale) = number.as_bigint_and_scale();
+    match digits.bits() / 4 <= MOST_DIGITS && scale.unsigned_abs() <= MOST_DIGITS {
+        true => Ok(Decimal(number)),
+        false => Err(bad_value("a decimal has more than about 1,000 digits; round it")),
+    }
+}
+
+pub(crate) fn parse(text: &str) -> mlua::Result<Decimal> {
+    let number = rowferry_types::Number::parse(text.trim())
+        .filter(|_| text.len() < 10_000)
+        .and_then(|_| text.trim().parse().ok());
+    limited(number.ok_or_else(|| bad_value("the value is not a finite number"))?)
+}
+
+pub(crate) fn is_decimal(value: &Value) -> bool {
+    value.as_userdata().is_some_and(mlua::AnyUserData::is::<Decimal>)
+}
+
+pub(crate) fn from_lua(value: &Value) -> mlua::Result<BigDecimal> {
+    match value {
+        Value::Integer(whole) => Ok((*whole).into()),
+        Value::Number(float) => Ok(parse(&float.to_string())?.0),
+        Value::String(text) => Ok(parse(&text.to_string_lossy())?.0),
+        Value::UserData(data) if let Ok(decimal) = data.borrow::<Decimal>() => Ok(decimal.0.clone()),
+        other => Err(bad_value(format_args!("a {} is not a number", other.type_name()))),
+    }
+}
+
+pub(crate) fn to_float(value: &Value) -> mlua::Result<f64> {
+    value.as_f64().map_or_else(|| from_lua(value)?.to_plain_string().parse().map_err(bad_value), Ok)
+}
+
+/// The number times ten to `scale`, or why that is not a whole one.
+pub(crate) fn scaled(value: &Value, scale: i8) -> Result<i128, &'static str> {
+    let number = from_lua(value).map_err(|_| "the value is NaN or infinite")?;
+    let rescaled = number.with_scale(scale.into());
+    if rescaled != number {
+        return Err("the number has more digits after the point; use round");
+    }
+    rescaled.into_bigint_and_scale().0.to_i128().ok_or("the number is too large")
+}
+
+/// Half away from zero, as SQL does.
+pub(crate) fn round(value: &Value, places: Option<i8>) -> mlua::Result<Decimal> {
+    Ok(Decimal(from_lua(value)?.with_scale_round(places.unwrap_or(0).into(), RoundingMode::HalfUp)))
+}
+
+/// As in Lua, the remainder has the sign of the divisor.
+fn remainder(a: &BigDecimal, b: &BigDecimal) -> Option<BigDecimal> {
+    let rest = Some(b).filter(|b| !b.is_zero()).map(|b| a % b)?;
+    Some(if !rest.is_zero() && rest.sign() != b.sign() { rest + b } else { rest })
+}
+
+/// For `..`, with a decimal or a date on either side.
+pub(crate) fn concatenate(_: &mlua::Lua, (a, b): (Value, Value)) -> mlua::Result<String> {
+    if a.is_nil() || b.is_nil() {
+        Err(bad_value("attempt to concatenate a nil value"))
+    } else {
+        Ok(a.to_string()? + &b.to_string()?)
+    }
+}
+
+impl UserData for Decimal {
+    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
+        let operations: [(MetaMethod, Operation); 6] = [
+            (MetaMethod::Add, |a, b| Some(a + b)),
+            (MetaMethod::Sub, |a, b| Some(a - b)),
+            // The library's own product drops the scale of a factor that is 1.
+            (MetaMethod::Mul, |a, b| {
+                let ((a, of_a), (b, of_b)) = (a.into_bigint_and_scale(), b.into_bigint_and_scale());
+                Some(BigDecimal::new(a * b, of_a + of_b))
+            }),
+            (MetaMethod::Div, |a, b| (!b.is_zero()).then(|| a / b)),
+            (MetaMethod::Mod, |a, b| remainder(&a, &b)),
+            (MetaMethod::IDiv, |a, b| remainder(&a, &b).map(|rest| ((a - rest) / b).with_scale(0))),
+        ];
+        for (name, operation) in operations {
+            methods.add_meta_function(name, move |_, (a, b): (Value, Value)| {
+                limited(operation(from_lua(&a)?, from_lua(&b)?).ok_or_else(|| bad_value("division by zero"))?)
+            });
+        }
+        methods.add_meta_function(MetaMethod::Eq, |_, (a, b): (Value, Value)| {
+            Ok(from_lua(&a).ok() == from_lua(&b).ok())
+        });
+        methods
+            .add_meta_function(MetaMethod::Lt, |_, (a, b): (Value, Value)| Ok(from_lua(&a)? < from_lua(&b)?));
+        methods.add_meta_function(MetaMethod::Le, |_, (a, b): (Value, Value)| {
+            Ok(from_lua(&a)? <= from_lua(&b)?)
+        });
+        methods.add_meta_function(MetaMethod::Concat, concatenate);
+        methods.add_meta_method(MetaMethod::Unm, |_, number, _: Value| Ok(Self(-&number.0)));
+        methods.add_meta_method(MetaMethod::ToString, |_, number, ()| Ok(number.0.to_plain_string()));
+        methods.add_method("abs", |_, number, ()| Ok(Self(number.0.abs())));
+        methods.add_function("round", |_, (number, places): (Value, _)| round(&number, places));
+        methods.add_function("float", |_, number: Value| to_float(&number));
+        methods.add_function("integer", |_, number: Value| {
+            i64::try_from(scaled(&number, 0).map_err(bad_value)?)
+                .map_err(|_| bad_value("the number is too large"))
+        });
+    }
+}

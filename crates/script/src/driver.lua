@@ -1,0 +1,198 @@
+-- The buffers, and the loop over a batch. A column crosses from the host once for each batch, when it is first used.
+
+---@class Host
+---@field mistake fun(message: string) Raises an error that fails the step.
+---@field is_fatal fun(problem: any): boolean
+---@field unknown fun(buffer: string, name: any)
+---@field input fun(name: any, buffer: string): any[]
+---@field unreadable fun(name: string, row: integer)
+---@field output fun(name: any): string, integer, integer, boolean Its kind, its range, and whether it starts as I's.
+---@field checked fun(name: string, value: any, row: integer): any
+---@field found fun(name: any): any
+---@field names table<string, string[]>
+---@field found_names fun(): string[]
+---@field facts table<string, string|false>
+---@field helpers table<string, any>
+---@field BAD table Stands for a value that no Lua value holds.
+---@field NULL lightuserdata
+---@field UNCHANGED table
+---@field X table
+---@field uses_w boolean
+---@field of_changes boolean
+
+---@type Host, fun(...: any): (fun(): any, any), table<string, any>
+local host, script, globals = ...
+local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
+local type, number_type, is_text, next = type, math.type, utf8.len, next
+
+local row, rows_before = 0, 0
+---@type table<integer, boolean>
+local has_before = {}
+---@type table<any, any[]>, table<any, any[]>
+local inputs, written = {}, {}
+---@type table<any, string>, table<any, integer>, table<any, integer>, table<any, boolean>
+local kinds, least, most, inherits = {}, {}, {}, {}
+
+---@param name any
+---@param buffer string
+---@return any[]
+local function fetch(name, buffer)
+    inputs[name] = host.input(name, buffer)
+    return inputs[name]
+end
+
+---@param name any
+---@return any[]
+local function open(name)
+    kinds[name], least[name], most[name], inherits[name] = host.output(name)
+    written[name] = {}
+    return written[name]
+end
+
+---@param name string
+---@param buffer string
+---@param at integer
+---@return any
+local function read(name, buffer, at)
+    local value = (inputs[name] or fetch(name, buffer))[at]
+    if value == BAD then host.unreadable(name, at) end
+    return value
+end
+
+--- For each buffer that only stands for its fields, a function that copies them.
+---@type table<table, fun(): table<string, any>>
+local copies = {}
+
+---@param name string
+---@param get fun(buffer: table, field: any): any
+---@param set? fun(buffer: table, field: any, value: any)
+---@return table
+local function buffer(name, get, set)
+    local proxy = {}
+    copies[proxy] = function()
+        local copy = {}
+        for _, field in ipairs(host.names[name] or host.found_names()) do
+            local is_read, value = pcall(get, proxy, field)
+            if is_read then copy[field] = value == nil and NULL or value end
+        end
+        return copy
+    end
+    return setmetatable(proxy, {
+        __index = get,
+        __newindex = set or function() host.mistake(name .. " is read-only; write to O, W, V or X") end,
+        __pairs = function()
+            local fields, place = host.names[name] or host.found_names(), 0
+            return function()
+                place = place + 1
+                return fields[place], fields[place] and get(proxy, fields[place])
+            end
+        end,
+    })
+end
+
+local I = buffer("I", function(_, name)
+    local value = (inputs[name] or fetch(name, "I"))[row]
+    if value == BAD then host.unreadable(name, row) end
+    return value
+end)
+
+local B = buffer("B", function(_, name)
+    return read(name, "B", has_before[row] and row - 1 or 0)
+end)
+
+local O = buffer("O", function(_, name)
+    local value = (written[name] or open(name))[row]
+    if value == NULL then return nil end
+    if value == nil and inherits[name] then return read(name, "O", row) end
+    return value
+end, function(_, name, value)
+    local column = written[name] or open(name)
+    local kind = kinds[name]
+    if kind == "text" and type(value) == "string" and is_text(value)
+        or kind == "integer" and number_type(value) == "integer" and value >= least[name] and value <= most[name] then
+        column[row] = value
+    else
+        column[row] = host.checked(name, value, row)
+    end
+end)
+
+local F = buffer("F", function(_, name) return host.found(name) end)
+
+---@type table<any, string>
+local change_columns = { op = "_op", sequence = "_seq", position = "_position", transaction = "_transaction", commit_time = "_time" }
+
+local S = buffer("S", function(_, name)
+    local column = change_columns[name]
+    if column and host.of_changes then return read(column, "S", row) end
+    if name == "op" then return "PT" end
+    if name == "sequence" then return rows_before + row end
+    if not column and host.facts[name] == nil then host.unknown("S", name) end
+    return host.facts[name] or nil
+end)
+
+---@type table<any, any>, table<any, any>, table<any, any>
+local W, V, X = {}, {}, host.X
+
+---@param is_done boolean
+---@param ... any
+---@return boolean, any ...
+local function unless_fatal(is_done, ...)
+    if not is_done and host.is_fatal((...)) then error((...), 0) end
+    return is_done, ...
+end
+
+---@type table<string, any>
+local library = host.helpers
+for name in ("assert error ipairs next pairs select tonumber tostring type math string table utf8"):gmatch("%S+") do
+    library[name] = _G[name]
+end
+library.pcall = function(...) return unless_fatal(pcall(...)) end
+local encode = library.json.encode
+library.json.encode = function(value) return encode(copies[value] and copies[value]() or value) end
+setmetatable(library, { __index = function(_, name) host.unknown("the script", name) end })
+setmetatable(globals, { __index = library })
+host.names["the script"] = { "I", "B", "O", "F", "S", "W", "V", "X", "SELECT", "SKIP", "ERROR", "UNCHANGED" }
+for name in pairs(library) do table.insert(host.names["the script"], name) end
+
+local body = script(I, B, O, F, S, W, V, X, "SELECT", "SKIP", "ERROR", UNCHANGED)
+local uses_w = host.uses_w
+---@type table<integer, any>, table<integer, any>
+local verdicts, reasons = {}, {}
+
+local driver = {}
+
+---@param before integer
+---@param second_halves table<integer, boolean>
+---@return table, table, table # What the script will write, its verdicts other than SELECT, and their reasons.
+function driver.start(before, second_halves)
+    rows_before, has_before, inputs, written, verdicts, reasons = before, second_halves, {}, {}, {}, {}
+    return written, verdicts, reasons
+end
+
+---@param first integer
+---@param last integer
+function driver.run(first, last)
+    for at = first, last do
+        row = at
+        if uses_w then
+            for name in next, W do W[name] = nil end
+        end
+        local verdict, reason = body()
+        if verdict ~= nil and verdict ~= "SELECT" then verdicts[at], reasons[at] = verdict, reason end
+    end
+end
+
+---@return integer # The record's number in the whole input.
+function driver.record()
+    return rows_before + row
+end
+
+---@param at integer
+---@param has_run boolean
+---@return table<string, table>
+function driver.buffers(at, has_run)
+    row = at
+    return { I = copies[I](), B = copies[B](), O = copies[O](), F = copies[F](), S = copies[S](), W = has_run and W or {}, V = V, X = X }
+end
+
+return driver

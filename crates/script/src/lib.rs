@@ -1,0 +1,110 @@
+//! The transformation module: a user's Lua program, run once for each record.
+//!
+//! - A script reaches no file, process or network, and is limited in memory and in instructions for a record.
+//! - Decimals, dates and timestamps are exact values. Nothing is rounded unless the script says so.
+//! - Only the columns that it touches are converted; the others pass through as they are.
+
+mod column;
+mod decimal;
+mod error;
+mod helpers;
+mod json;
+mod lookup;
+mod machine;
+mod moment;
+mod records;
+mod sandbox;
+mod shape;
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use indexmap::IndexMap;
+pub use lookup::Lookup;
+use rowferry_types::{Memory, Meter, Result, Rows, Sieve, SqlType, changes, fault, produce};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Program {
+    pub text: String,
+    pub output: Output,
+}
+
+/// How O differs from I.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Output {
+    pub add: IndexMap<String, SqlType>,
+    pub drop: Vec<String>,
+    /// Unless it is empty, these are all of O's columns.
+    pub only: IndexMap<String, SqlType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Target,
+}
+
+/// Where one instance of a script runs.
+pub struct Setting {
+    pub side: Side,
+    pub of_changes: bool,
+    /// The fields of S that are the same for all records.
+    pub facts: Vec<(&'static str, Option<String>)>,
+    pub lookups: Arc<IndexMap<String, Lookup>>,
+    /// X. It is read when the first row is asked for, and written before the rows end.
+    pub memory: Memory,
+    /// Counts the rows that the script skips.
+    pub meter: Meter,
+    pub sieve: Sieve,
+    /// Give each record's buffers and verdict in place of the rows.
+    pub traces: bool,
+}
+
+impl Program {
+    /// Finds what is wrong whatever the records are.
+    pub fn check(&self, side: Side) -> Result<()> {
+        sandbox::check(&self.text, side)
+    }
+
+    /// Whether it has anything to keep between runs.
+    pub fn keeps_x(&self) -> bool {
+        sandbox::uses(&self.text, "X")
+    }
+
+    /// Nothing runs until the rows are polled.
+    pub fn run(&self, rows: Rows, setting: Setting) -> Result<Rows> {
+        if setting.of_changes {
+            changes::check_whole(rows.schema.fields(), "a script")?;
+        }
+        let shape = Arc::new(shape::Shape::new(self, &rows.schema, setting.of_changes)?);
+        let schema = if setting.traces { records::trace_schema() } else { Arc::clone(&shape.schema) };
+        let keeps_key =
+            rows.key.iter().all(|part| shape.outputs.get(part).is_some_and(|output| output.source.is_some()));
+        let (key, text) = (if keeps_key { rows.key.clone() } else { Vec::new() }, self.text.clone());
+        let start = async move {
+            let mut input = if setting.of_changes { changes::paired(rows) } else { rows }.batches;
+            produce(move |outlet| {
+                let (machine, mut before) = (machine::Machine::new(&text, shape, &setting)?, 0);
+                while let Some(batch) = outlet.pull(&mut input).transpose()? {
+                    let step = if setting.traces { records::trace } else { records::transform };
+                    outlet.send(step(&machine, &setting, &batch, before)?)?;
+                    before += batch.num_rows() as u64;
+                }
+                machine.x().map(|x| setting.memory.set(x))
+            })
+        };
+        Ok(Rows { schema, key, batches: stream::once(start).flatten().boxed() })
+    }
+}
+
+/// X as a script would leave it, from JSON that a user has written.
+pub fn x_from_json(text: &str) -> Result<String> {
+    let lua = mlua::Lua::new();
+    let table =
+        json::decode(&lua, text, json::Form::Tagged).ok().filter(|_| text.trim_start().starts_with('{'));
+    json::keep(
+        &table.ok_or_else(|| fault!(BadUsage, "X is a JSON object; write it like '{{\"serial\": 100}}'"))?,
+    )
+}

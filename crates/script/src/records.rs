@@ -1,0 +1,259 @@
+//! A batch through a script: its verdicts, and O as columns.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{filter_record_batch, nullif};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use mlua::{Table, Value};
+use rowferry_types::{
+    Code, Fault, OrFault, Result, SqlType, Tags, batch_of, changes, convert, fault, record, respelled,
+};
+
+use crate::column::Cell;
+use crate::error::{CHUNK, to_fault};
+use crate::machine::{Machine, Results};
+use crate::shape::Column;
+use crate::{Setting, Side, json};
+
+const DOING: &str = "collect the script's records";
+
+/// Selected, skipped, or a bad row.
+type Verdict = Result<bool>;
+
+struct Pass<'a> {
+    machine: &'a Machine,
+    batch: &'a RecordBatch,
+    before: u64,
+    results: Results,
+    verdicts: Vec<Verdict>,
+    /// A truncate is no record, and passes as it is.
+    truncates: Vec<usize>,
+}
+
+fn lua<T>(result: mlua::Result<T>) -> Result<T> {
+    result.map_err(|error| to_fault(&error))
+}
+
+impl<'a> Pass<'a> {
+    fn new(machine: &'a Machine, batch: &'a RecordBatch, before: u64) -> Result<Self> {
+        let (mut halves, mut truncates) = (Vec::new(), Vec::new());
+        if machine.shape.of_changes {
+            let ops = changes::texts(batch, changes::OP)?;
+            halves = changes::second_halves(batch)?;
+            truncates.extend((0..ops.len()).filter(|row| ops.value(*row) == changes::TRUNCATE));
+        }
+        let results = lua(machine.begin(batch, before, halves))?;
+        Ok(Self { machine, batch, before, results, verdicts: vec![Ok(true); batch.num_rows()], truncates })
+    }
+
+    /// Runs the rows from `next` up to `end`, and goes on after a bad row if `goes_on`.
+    fn run(&mut self, mut next: usize, end: usize, goes_on: impl Fn(&Fault) -> bool) -> Result<()> {
+        while next < end {
+            let stop = self.truncates.iter().copied().find(|row| (next..end).contains(row)).unwrap_or(end);
+            let Err(fault) = lua(self.machine.run(next + 1, stop)) else {
+                next = stop + 1;
+                continue;
+            };
+            next = usize::try_from(lua(self.machine.record())? - self.before).unwrap_or(end);
+            let is_last = !goes_on(&fault);
+            self.verdicts[next - 1] = Err(fault);
+            if is_last {
+                break;
+            }
+        }
+        for entry in self.results.verdicts.pairs::<usize, Value>() {
+            let (row, verdict) = lua(entry)?;
+            self.verdicts[row - 1] =
+                match verdict.as_string().map(mlua::LuaString::to_string_lossy).as_deref() {
+                    Some("SKIP") => Ok(false),
+                    Some("ERROR") => {
+                        let reason: Value = lua(self.results.reasons.raw_get(row))?;
+                        Err(fault!(
+                            BadValue,
+                            "{}",
+                            if reason.is_nil() {
+                                "the script returned ERROR".into()
+                            } else {
+                                lua(reason.to_string())?
+                            }
+                        ))
+                    }
+                    _ => Err(fault!(
+                        BadJob,
+                        "the {CHUNK} returned a {}; return nothing, SELECT, SKIP, or ERROR and a reason",
+                        verdict.type_name()
+                    )),
+                };
+        }
+        lua(self.results.verdicts.clear())
+    }
+
+    /// One of O's columns. It adds the rows that the script left UNCHANGED to `omitted`.
+    fn output(&mut self, column: &'a Column, omitted: &mut Vec<(usize, &'a str)>) -> Result<ArrayRef> {
+        let (field, rows) = (&column.writer.field, self.batch.num_rows());
+        let written: Option<Table> = lua(self.results.written.raw_get(field.name().as_str()))?;
+        if let (None, Some(source), false) = (&written, column.source, column.converts) {
+            return Ok(Arc::clone(self.batch.column(source)));
+        }
+        let (mut cells, mut is_written) = (vec![Cell::Null; rows], vec![false; rows]);
+        let take = |row: usize, value: Value| {
+            is_written[row - 1] = true;
+            match value.as_table() == Some(&self.machine.unchanged) {
+                true => omitted.push((row - 1, field.name())),
+                false => cells[row - 1] = column.writer.cell(&value)?,
+            }
+            Ok(())
+        };
+        lua(written.map_or(Ok(()), |written| written.for_each(take)))?;
+        let new = column
+            .writer
+            .array(&cells)
+            .map_err(|misfit| misfit.at(field.name(), "O", self.before, "correct the script"))?;
+        let Some(source) = column.source.filter(|_| is_written.contains(&false)) else { return Ok(new) };
+        let old = if column.converts {
+            self.converted(source, field, &is_written)?
+        } else {
+            Arc::clone(self.batch.column(source))
+        };
+        zip(&BooleanArray::from(is_written), &new, &old).or_fault(Code::Internal, DOING)
+    }
+
+    /// An input column in the type of `to`, in the rows that still need it.
+    fn converted(&mut self, source: usize, to: &Field, is_written: &[bool]) -> Result<ArrayRef> {
+        let (values, from) = (self.batch.column(source), self.batch.schema_ref().field(source));
+        let typed = |values: &ArrayRef| match to.sql_type() {
+            Some(SqlType::Text) => convert(values, to.data_type()),
+            _ => convert(&respelled(values, from)?, to.data_type()),
+        };
+        let mut unneeded: Vec<bool> = is_written
+            .iter()
+            .zip(&self.verdicts)
+            .map(|(written, verdict)| *written || *verdict != Ok(true))
+            .collect();
+        let masked = |unneeded: &[bool]| {
+            nullif(values, &BooleanArray::from(unneeded.to_vec())).or_fault(Code::Internal, DOING)
+        };
+        if let Ok(whole) = typed(&masked(&unneeded)?) {
+            return Ok(whole);
+        }
+        for (row, unneeded) in
+            unneeded.iter_mut().enumerate().filter(|(row, unneeded)| !**unneeded && values.is_valid(*row))
+        {
+            if let Err(misfit) = typed(&values.slice(row, 1)) {
+                (*unneeded, self.verdicts[row]) =
+                    (true, Err(fault!(BadValue, "O.{} starts as I's, and {}", to.name(), misfit.cause)));
+            }
+        }
+        Ok(typed(&masked(&unneeded)?).unwrap_or_else(|_| new_null_array(to.data_type(), values.len())))
+    }
+}
+
+pub(crate) fn transform(
+    machine: &Machine,
+    setting: &Setting,
+    batch: &RecordBatch,
+    before: u64,
+) -> Result<RecordBatch> {
+    let (mut pass, mut omitted, shape) = (Pass::new(machine, batch, before)?, Vec::new(), &machine.shape);
+    pass.run(0, batch.num_rows(), |fault| setting.sieve.takes(fault))?;
+    let mut columns =
+        shape.outputs.values().map(|column| pass.output(column, &mut omitted)).collect::<Result<Vec<_>>>()?;
+    columns.extend(
+        shape.schema.fields()[columns.len()..]
+            .iter()
+            .filter_map(|field| batch.column_by_name(field.name()).cloned()),
+    );
+
+    let mut selected = Vec::new();
+    for (row, verdict) in pass.verdicts.into_iter().enumerate() {
+        let number = before + row as u64 + 1;
+        selected.push(verdict.as_ref().ok().copied());
+        match verdict {
+            Ok(true) => {}
+            Ok(false) => setting.sieve.skip(number),
+            Err(fault) if fault.code == Code::BadValue => {
+                let placed = fault!(
+                    BadValue,
+                    "row {number}: {fault}; correct the row or the script, or set `on_error`"
+                );
+                setting.sieve.reject(number, placed.of_row(None, fault.message), || record(batch, row))?;
+            }
+            Err(fault) => return Err(fault),
+        }
+    }
+    setting.meter.update(|counts| {
+        counts.skipped += selected.iter().filter(|selected| **selected == Some(false)).count() as u64
+    });
+    let whole = batch_of(&shape.schema, columns, batch.num_rows())?;
+    match setting.of_changes {
+        true => changes::settle(&with_omitted(whole, &omitted)?, &selected),
+        false => filter_record_batch(&whole, &selected.into()).or_fault(Code::Internal, DOING),
+    }
+}
+
+fn with_omitted(batch: RecordBatch, more: &[(usize, &str)]) -> Result<RecordBatch> {
+    if more.is_empty() {
+        return Ok(batch);
+    }
+    let lists = changes::texts(&batch, changes::OMITTED)?
+        .iter()
+        .map(|list| list.map_or(Ok(Vec::new()), changes::omitted));
+    let mut lists = lists.collect::<Result<Vec<_>>>()?;
+    more.iter().for_each(|(row, name)| lists[*row].push((*name).into()));
+    changes::with_texts(
+        &batch,
+        changes::OMITTED,
+        lists.iter().map(|list| changes::omitted_list(list)).collect(),
+    )
+}
+
+/// Its names are public.
+pub(crate) fn trace_schema() -> SchemaRef {
+    let text = |name| Field::new(name, DataType::Utf8, true);
+    let json = |name| text(name).with_meaning(SqlType::Json);
+    Arc::new(Schema::new(vec![
+        Field::new("record", DataType::Int64, false),
+        text("verdict"),
+        text("reason"),
+        json("before"),
+        json("after"),
+    ]))
+}
+
+pub(crate) fn trace(
+    machine: &Machine,
+    setting: &Setting,
+    batch: &RecordBatch,
+    before: u64,
+) -> Result<RecordBatch> {
+    let (mut pass, mut numbers, mut texts) = (Pass::new(machine, batch, before)?, Vec::new(), Vec::new());
+    let buffers = |row: usize, has_run| {
+        let buffers = lua(machine.buffers(row + 1, has_run))?;
+        lua(["I", "B"]
+            .into_iter()
+            .filter(|_| setting.side == Side::Target)
+            .try_for_each(|name| buffers.raw_remove(name)))?;
+        Ok::<_, Fault>(json::encode(&Value::Table(buffers), json::Form::Shown).ok())
+    };
+    for row in 0..batch.num_rows() {
+        if pass.truncates.contains(&row) {
+            continue;
+        }
+        let start = buffers(row, false)?;
+        pass.run(row, row + 1, |_| true)?;
+        let (verdict, reason) = match &pass.verdicts[row] {
+            Ok(selected) => (if *selected { "SELECT" } else { "SKIP" }, None),
+            Err(fault) if fault.code == Code::BadValue => ("ERROR", Some(fault.message.clone())),
+            Err(fault) => return Err(fault.clone()),
+        };
+        numbers.push((before + row as u64 + 1).cast_signed());
+        texts.push([Some(verdict.to_owned()), reason, start, buffers(row, true)?]);
+    }
+    let column = |place: usize| {
+        Arc::new(texts.iter().map(|row| row[place].as_deref()).collect::<StringArray>()) as ArrayRef
+    };
+    let columns = [Arc::new(Int64Array::from(numbers)) as ArrayRef].into_iter().chain((0..4).map(column));
+    batch_of(&trace_schema(), columns.collect(), texts.len())
+}

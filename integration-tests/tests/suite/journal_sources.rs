@@ -1,0 +1,222 @@
+//! What a journal does to its source, and what it makes of each source's log.
+
+use crate::lab::{Lab, Ran, Targets, eventually};
+
+const JOB: &str =
+    "- { transfer: read, from: source, table: t, mode: journal }\n- { load: t, to: target, type: apply }";
+const FROM_MYSQL: &str = "- { transfer: read, from: my, table: t, mode: journal }\n- { load: t, to: target, type: apply, drift: add }";
+const SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND NOT temporary";
+
+fn followed() -> Lab {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, a text, b text); INSERT INTO t VALUES (1, 'a', 'b')");
+    lab.run(JOB).succeeded();
+    lab
+}
+
+impl Lab {
+    fn position(&self) -> String {
+        self.cli(&["positions", "job.yaml", "--json"]).succeeded().json()[0]["position"]
+            .as_str()
+            .unwrap()
+            .into()
+    }
+
+    /// The run fails, and the position stays.
+    #[track_caller]
+    fn stops(&self, job: &str, words: &[&str]) -> Ran {
+        let before = self.position();
+        let ran = self.run(job).failed(1, words);
+        assert_eq!(self.position(), before);
+        ran
+    }
+
+    #[track_caller]
+    fn reloads(&self, job: &str) {
+        self.cli(&["reset", "job.yaml"]).succeeded();
+        self.run(job).succeeded();
+    }
+}
+
+#[test]
+fn the_slot_moves_while_the_table_is_idle_and_goes_with_a_reset() {
+    let lab = followed();
+    let end = lab
+        .source
+        .sql("CREATE TABLE other AS SELECT generate_series(1, 10000); SELECT pg_current_wal_flush_lsn()");
+    let shown = lab.cli(&["positions", "job.yaml", "--json"]).json();
+    assert!(
+        shown[0]["lag_bytes"].as_u64().unwrap() > 100_000
+            && shown[0]["retained_bytes"].as_u64() >= shown[0]["lag_bytes"].as_u64(),
+        "{shown}"
+    );
+    assert_eq!(shown[0]["journal"], lab.source.sql(&format!("SELECT slot_name {SLOTS}")));
+    assert_eq!(lab.run(JOB).succeeded().step("read")["read"], 0);
+    assert_eq!(
+        lab.source.sql(&format!(
+            "SELECT confirmed_flush_lsn >= '{end}', confirmed_flush_lsn <= '{}' {SLOTS}",
+            lab.position()
+        )),
+        "t|t"
+    );
+    lab.cli(&["reset", "job.yaml"]).succeeded();
+    assert_eq!(
+        lab.source.sql(&format!("SELECT count(*), (SELECT count(*) FROM pg_publication) {SLOTS}")),
+        "0|0"
+    );
+}
+
+#[test]
+fn a_lost_or_replaced_slot_asks_for_a_reload() {
+    let lab = followed();
+    let slot = lab.source.sql(&format!("SELECT slot_name {SLOTS}"));
+    eventually("the slot to be free", || {
+        (lab.source.sql(&format!("SELECT active {SLOTS}")) == "f").then_some(())
+    });
+    lab.source.sql(&format!("SELECT pg_drop_replication_slot('{slot}'); UPDATE t SET id = 2"));
+    lab.stops(JOB, &["slot", "is not there", "rowferry reset"]);
+    lab.source.sql(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
+    lab.stops(JOB, &["past the job's position", "rowferry reset"]);
+    lab.reloads(JOB);
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "2");
+}
+
+#[test]
+fn a_renamed_or_dropped_column_stops_the_stream() {
+    let lab = followed();
+    lab.source.sql("INSERT INTO t VALUES (2, 'a', 'b'); ALTER TABLE t RENAME b TO c; INSERT INTO t VALUES (3, 'a', 'c'); ALTER TABLE t DROP a");
+    lab.stops(JOB, &["column `a`", "rowferry reset"]);
+    let end = lab.source.sql("SELECT pg_current_wal_flush_lsn()");
+    lab.source.sql("INSERT INTO t VALUES (4, 'c')");
+    lab.target.sql("ALTER TABLE t RENAME b TO c");
+    lab.cli(&["reset", "job.yaml", "read", "--to", &end]).succeeded();
+    lab.run(JOB).succeeded();
+    assert_eq!(lab.target.sql("SELECT * FROM t ORDER BY id"), "1|a|b\n4|NULL|c");
+}
+
+#[test]
+fn partitions_arrive_under_their_parent() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, a text) PARTITION BY RANGE (id); CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10);
+         INSERT INTO t VALUES (1, 'moves'), (2, 'stays')",
+    );
+    lab.run(JOB).succeeded();
+    lab.source.sql(
+        "CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20); UPDATE t SET id = 11 WHERE id = 1;
+         CREATE TABLE top (a text, id int PRIMARY KEY); INSERT INTO top VALUES ('attached', 21); ALTER TABLE t ATTACH PARTITION top FOR VALUES FROM (20) TO (30);
+         INSERT INTO t VALUES (22, 'added')",
+    );
+    lab.run(JOB).succeeded();
+    assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("TABLE t"));
+    lab.source.sql("DROP TABLE low");
+    lab.stops(JOB, &["partition", "rowferry reset"]);
+}
+
+#[test]
+fn what_cannot_be_followed_is_refused_before_anything_is_published() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id int)");
+    lab.run(JOB).failed(1, &["ALTER TABLE t REPLICA IDENTITY FULL"]);
+    assert_eq!(lab.source.sql("SELECT count(*) FROM pg_publication"), "0");
+    lab.run(&JOB.replace("from: source", "from: target")).failed(1, &["journal: true"]);
+    let user = format!("{}_reader", lab.source.name);
+    lab.source.sql(&format!("CREATE ROLE {user} LOGIN PASSWORD '{}'", crate::lab::PASSWORD));
+    lab.declare(&format!("plain: {{ url: '{}', journal: true }}", lab.source.url().replace("owner", &user)));
+    lab.run(&JOB.replace("from: source", "from: plain"))
+        .failed(1, &[&format!("ALTER ROLE {user} REPLICATION")]);
+    lab.run(&JOB.replace("apply", "upsert")).failed(2, &["use `apply`"]);
+}
+
+#[test]
+fn postgres_values_are_the_same_from_the_log_as_from_a_snapshot() {
+    const ROWS: &str = r#"INSERT INTO t VALUES
+        (1, true, -32768, 1.1754944e-38, 0.1, -12.340, 1e30, 'ü\ "x"', 'ab', '\x00ff', '0044-03-15 BC', '24:00', '2024-02-29 23:59:59.999999', '2024-06-01 12:00+02',
+         '1 year -2 days 3.5 s', '{"a": [1.0]}', '{{1,NULL},{3,4}}', '[1,5)', 'ok', '00000000-0000-0000-0000-00000000000a', 12.5),
+        (2, false, 0, 'NaN', '-Infinity', 'NaN', 'NaN', '', '', '', 'infinity', '00:00', '-infinity', '294276-01-01 00:00+00', '0', 'null', '{}', 'empty', 'sad', NULL, -1);
+        INSERT INTO t (id) VALUES (3)"#;
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TYPE mood AS ENUM ('ok', 'sad'); CREATE TABLE t (id bigint PRIMARY KEY, a bool, b smallint, c real, d float8, e numeric(10,3), f numeric, g text, h char(4),
+         i bytea, j date, k time, l timestamp, m timestamptz, n interval, o jsonb, p int[], q int4range, r mood, s uuid, u money)",
+    );
+    lab.run(JOB).succeeded();
+    lab.source.sql(ROWS);
+    lab.run(JOB).succeeded();
+    assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("TABLE t"));
+}
+
+#[test]
+fn mysql_values_are_the_same_from_the_log_as_from_a_snapshot() {
+    let Targets { lab, mysql } = Targets::new();
+    mysql.sql(
+        "CREATE TABLE t (id bigint unsigned PRIMARY KEY, a tinyint, b tinyint unsigned, c mediumint, d int unsigned, e float, f double, g decimal(20,4), h decimal(65,10),
+         i char(4), j varchar(300) CHARACTER SET latin1, k text, l binary(3), m blob, n date, o datetime(6), p timestamp(3) NULL, q time(6), r time, s year,
+         u enum('a','b'), v set('x','y'), w bit(10), x json, y time(2))",
+    );
+    let job =
+        "- { transfer: read, from: my, table: t, mode: journal }\n- { load: logged, to: my, type: apply }";
+    lab.run(job).succeeded();
+    mysql.sql(
+        r#"INSERT INTO t VALUES
+        (18446744073709551615, -128, 255, -8388608, 4294967295, 0.1, 1e300, -0.0001, 1e40, 'ü ', 'é€', '😀', 'a', x'00ff', '0000-00-00', '2024-02-29 23:59:59.000001',
+         '2024-06-01 10:00:00.5', '-838:59:58.999999', '-00:00:01', 2155, 'b', 'x,y', b'1000000001', '{"b": [1, 2.5, "é", null], "a": true}', '-00:00:00.01'),
+        (0, 0, 0, 0, 0, -1.5, 0, 0, 0, '', '', '', '', '', '2024-02-30', '0000-00-00 00:00:00', '0000-00-00 00:00:00', '00:00:00', '838:59:59', 0, 'a', '', 0, '"x"', '12:00:00.5');
+        INSERT INTO t (id) VALUES (1)"#,
+    );
+    lab.run(job).succeeded();
+    lab.cli(&["copy", &mysql.url(), &mysql.url(), "--table", "t", "--to-table", "copied"]).succeeded();
+    let rows = |table| mysql.sql(&format!("SELECT *, hex(l), hex(m), hex(w) FROM {table} ORDER BY id"));
+    assert_eq!(rows("logged"), rows("t"));
+    assert_eq!(rows("copied"), rows("t"));
+}
+
+#[test]
+fn mysql_changes_are_read_with_the_columns_of_their_own_time() {
+    let Targets { lab, mysql } = Targets::new();
+    mysql.sql("CREATE TABLE t (id varchar(9) PRIMARY KEY, a text); INSERT INTO t VALUES ('a', 'first')");
+    let job = format!("{FROM_MYSQL}\n- {{ load: copy, to: my, type: apply, drift: add }}");
+    lab.run(&job).succeeded();
+    mysql.sql("UPDATE t SET id = 'A'");
+    lab.run(&job).succeeded();
+    assert_eq!(mysql.sql("SELECT * FROM copy"), "A|first");
+    mysql.sql("INSERT INTO t VALUES ('b', 'gone'); TRUNCATE t; INSERT INTO t VALUES ('c', 'kept'); ALTER TABLE t ADD z int DEFAULT 3 FIRST; FLUSH LOGS; INSERT INTO t VALUES (4, 'd', 'new')");
+    lab.run(&job).succeeded();
+    assert_eq!(lab.target.sql("SELECT id, a, z FROM t ORDER BY id"), "c|kept|3\nd|new|4");
+    mysql.sql("ALTER TABLE t CHANGE a c text; INSERT INTO t VALUES (5, 'e', 'renamed')");
+    lab.stops(&job, &["column `a`", "rowferry reset"]);
+    lab.reloads(&job);
+    assert_eq!(lab.target.sql("SELECT id, c FROM t ORDER BY id"), "c|kept\nd|new\ne|renamed");
+}
+
+#[test]
+fn what_a_mysql_session_logs_in_another_form_is_applied_or_stops_the_stream() {
+    let Targets { lab, mysql } = Targets::new();
+    mysql.sql("CREATE TABLE t (id int PRIMARY KEY, n int, doc json); INSERT INTO t VALUES (1, 0, '{\"a\": \"some long text\", \"b\": 1}')");
+    lab.run(FROM_MYSQL).succeeded();
+    let mut sessions = vec![
+        "SET binlog_format = STATEMENT; UPDATE t SET n = n + 1",
+        "SET binlog_row_image = MINIMAL; UPDATE t SET n = n + 1",
+        "XA START 'x'; UPDATE t SET n = n + 1; XA END 'x'; XA PREPARE 'x'; XA ROLLBACK 'x'",
+        "BEGIN; UPDATE t SET n = n + 1; SAVEPOINT s; UPDATE t SET n = n + 1; ROLLBACK TO s; COMMIT",
+    ];
+    if !mysql.sql("SELECT version()").contains("Maria") {
+        sessions
+            .push("SET binlog_row_value_options = PARTIAL_JSON; UPDATE t SET doc = JSON_SET(doc, '$.b', 2)");
+        sessions.push("SET binlog_transaction_compression = ON; UPDATE t SET n = n + 1");
+    }
+    for sql in sessions {
+        mysql.sql(sql);
+        if lab.run(FROM_MYSQL).status != Some(0) {
+            lab.stops(FROM_MYSQL, &["rowferry reset"]);
+            lab.reloads(FROM_MYSQL);
+        }
+        assert_eq!(
+            lab.target.sql("SELECT n, doc::json ->> 'b' FROM t"),
+            mysql.sql("SELECT n, json_extract(doc, '$.b') FROM t"),
+            "{sql}"
+        );
+    }
+    lab.cli(&["reset", "job.yaml", "read", "--to", "binlog.000000:4"]).succeeded();
+    lab.stops(FROM_MYSQL, &["purged", "rowferry reset"]);
+}

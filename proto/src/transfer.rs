@@ -1,0 +1,105 @@
+//! A transfer on the wire, and a script, whose lookups are transfers.
+
+use rowferry_job::{Cursor, Lookup, Options, Origin, Script, Transfer};
+use rowferry_script::{Output, Program};
+use rowferry_types::{Fault, Result, SqlType};
+
+use crate::action::{format, too_new};
+use crate::v1;
+
+fn from_types(types: impl IntoIterator<Item = (String, SqlType)>) -> Vec<v1::ColumnSetting> {
+    types.into_iter().map(|(column, to)| v1::ColumnSetting { column, value: to.to_string() }).collect()
+}
+
+fn to_types<T: FromIterator<(String, SqlType)>>(types: Vec<v1::ColumnSetting>) -> Result<T> {
+    types.into_iter().map(|to| Ok((to.column, to.value.parse()?))).collect()
+}
+
+impl From<Transfer> for v1::Transfer {
+    fn from(transfer: Transfer) -> Self {
+        Self {
+            connection: transfer.connection,
+            origin: Some(match transfer.origin {
+                Origin::Table(table) => v1::transfer::Origin::Table(table),
+                Origin::Query(query) => v1::transfer::Origin::Query(query),
+                Origin::Files(files) => v1::transfer::Origin::Files(files),
+                Origin::Tables(patterns) => v1::transfer::Origin::Tables(v1::TablePatterns { patterns }),
+                Origin::Output => v1::transfer::Origin::Output(true),
+            }),
+            columns: transfer.columns,
+            filter: transfer.filter,
+            types: from_types(transfer.types),
+            format: transfer.format.map(|format| format.name().into()),
+            options: transfer.options.0,
+            skip_access_code: !transfer.access_code,
+            cursor: transfer.cursor.map(|cursor| match cursor {
+                Cursor::Column { name, lookback } => v1::Cursor {
+                    column: Some(name),
+                    lookback: lookback.map(|lookback| lookback.to_string()),
+                    journal: false,
+                },
+                Cursor::Files => v1::Cursor::default(),
+                Cursor::Journal => v1::Cursor { journal: true, ..Default::default() },
+            }),
+            min_age: transfer.min_age.try_into().ok(),
+            script: transfer.script.map(|script| (*script).into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Transfer> for Transfer {
+    type Error = Fault;
+
+    fn try_from(transfer: v1::Transfer) -> Result<Self> {
+        Ok(Self {
+            connection: transfer.connection,
+            origin: match transfer.origin.ok_or_else(too_new)? {
+                v1::transfer::Origin::Table(table) => Origin::Table(table),
+                v1::transfer::Origin::Query(query) => Origin::Query(query),
+                v1::transfer::Origin::Files(files) => Origin::Files(files),
+                v1::transfer::Origin::Tables(tables) => Origin::Tables(tables.patterns),
+                v1::transfer::Origin::Output(_) => Origin::Output,
+            },
+            columns: transfer.columns,
+            filter: transfer.filter,
+            types: to_types(transfer.types)?,
+            format: format(transfer.format)?,
+            options: Options(transfer.options),
+            access_code: !transfer.skip_access_code,
+            cursor: transfer.cursor.map(cursor).transpose()?,
+            min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
+            script: script(transfer.script)?,
+        })
+    }
+}
+
+fn cursor(v1::Cursor { column, lookback, journal }: v1::Cursor) -> Result<Cursor> {
+    let lookback = lookback.map(|text| text.parse()).transpose()?;
+    Ok(column.map_or(if journal { Cursor::Journal } else { Cursor::Files }, |name| Cursor::Column {
+        name,
+        lookback,
+    }))
+}
+
+impl From<Script> for v1::Script {
+    fn from(Script { program: Program { text, output }, lookups }: Script) -> Self {
+        let lookup =
+            |(name, Lookup { transfer, key })| v1::Lookup { name, transfer: Some(transfer.into()), key };
+        Self {
+            text,
+            add: from_types(output.add),
+            drop: output.drop,
+            only: from_types(output.only),
+            lookups: lookups.into_iter().map(lookup).collect(),
+        }
+    }
+}
+
+pub(crate) fn script(script: Option<v1::Script>) -> Result<Option<Box<Script>>> {
+    let Some(v1::Script { text, add, drop, only, lookups }) = script else { return Ok(None) };
+    let lookup = |v1::Lookup { name, transfer, key }| {
+        Ok((name, Lookup { transfer: transfer.unwrap_or_default().try_into()?, key }))
+    };
+    let program = Program { text, output: Output { add: to_types(add)?, drop, only: to_types(only)? } };
+    Ok(Some(Box::new(Script { program, lookups: lookups.into_iter().map(lookup).collect::<Result<_>>()? })))
+}
