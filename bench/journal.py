@@ -81,10 +81,9 @@ def catch_up(binary: Path, database: servers.Postgres, rounds: int) -> None:
             fleet.client.call("start", "bench", "--wait")
             database.sql("target", "VACUUM ANALYZE")
             database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, CHANGES, "VACUUM", "CHECKPOINT")
+            unstarted = "create_slot = false, copy_data = false, enabled = false"
             subscribe = f"CREATE SUBSCRIPTION s CONNECTION '{database.url('source')}' PUBLICATION p"
-            database.sql(
-                "subscriber", "SET client_min_messages = error", f"{subscribe} WITH (connect = false)"
-            )
+            database.sql("subscriber", "SET client_min_messages = error", f"{subscribe} WITH ({unstarted})")
             started = time.perf_counter()
             fleet.client.call("start", "bench", "--wait")
             seconds["rowferry"].append(time.perf_counter() - started)
