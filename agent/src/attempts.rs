@@ -41,13 +41,19 @@ impl Attempts {
         self.changes.subscribe()
     }
 
+    /// Has a report sent at once.
+    pub(crate) fn announce(&self) {
+        self.changes.send_replace(());
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.lock().is_empty()
     }
 
-    pub(crate) fn report(&self) -> v1::Report {
+    pub(crate) fn report(&self) -> Vec<v1::LeaseReport> {
         let describe = |(lease, attempt): (&String, &Attempt)| {
-            let Findings { position, plans, sample, gauge } = attempt.outcome.clone().unwrap_or_default();
+            let Findings { position, plans, sample, gauge, names } =
+                attempt.outcome.clone().unwrap_or_default();
             let tables =
                 if attempt.phase == LeasePhase::Succeeded { attempt.meter.tables() } else { Vec::new() };
             v1::LeaseReport {
@@ -60,10 +66,11 @@ impl Attempts {
                 tables: tables.into_iter().map(|(name, counts)| (name, counts.into())).collect(),
                 notes: attempt.meter.notes(),
                 gauge,
+                names,
                 sample,
             }
         };
-        v1::Report { leases: self.lock().iter().map(describe).collect() }
+        self.lock().iter().map(describe).collect()
     }
 
     pub(crate) fn give_leave(&self, lease: &str) {

@@ -11,13 +11,14 @@ use tokio::time::Instant;
 
 use crate::back_off::BackOff;
 
+pub(crate) const IDENTITY: &str = "identity.yaml";
 /// Someone is usually watching a join, so it gives up soon. It can be repeated.
 const PATIENCE: Duration = Duration::from_secs(4);
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// The agent's identity. `address` overrides the coordinator's address in the invite or the identity.
 pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -> Result<Profile> {
-    let file = data.join("identity.yaml");
+    let file = data.join(IDENTITY);
     let stored = file.exists().then(|| Profile::read(&file)).transpose()?;
     let mut profile = match (stored, token.map(Invite::from_token).transpose()?) {
         (Some(stored), None) => stored,

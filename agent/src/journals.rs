@@ -24,6 +24,10 @@ impl Parked {
         self.lock().remove(name).map(|(journal, _)| journal)
     }
 
+    pub(crate) fn close(&self) {
+        self.lock().clear();
+    }
+
     pub(crate) fn park(&self, name: String, journal: Journal) {
         let (parked, expired) = (self.clone(), name.clone());
         let expiry = tokio::spawn(async move {

@@ -8,6 +8,7 @@ mod attempts;
 mod back_off;
 mod join;
 mod journals;
+mod pace;
 mod remote;
 mod segment_service;
 mod session;
@@ -16,7 +17,9 @@ mod steps;
 mod wire;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -40,8 +43,13 @@ pub trait Link: Send + Sync {
         requests: BoxStream<'static, v1::SessionRequest>,
     ) -> Result<Flow<v1::SessionResponse>>;
 
-    /// The work tables as the holder of `lease` may use them.
-    fn work_tables(&self, lease: &Lease, meter: &Meter) -> Arc<dyn WorkTables>;
+    /// The work tables as the holder of `lease` may use them, at up to `rate` bytes a second.
+    fn work_tables(&self, lease: &Lease, meter: &Meter, rate: Option<u64>) -> Arc<dyn WorkTables>;
+
+    /// Takes a new certificate for the same key.
+    fn renew(&self, _certificate: String) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether the work store is far enough away for segments to wait in a spool.
     fn is_remote(&self) -> bool;
@@ -59,7 +67,8 @@ pub struct Limits {
 
 pub struct Agent {
     link: Box<dyn Link>,
-    connections: Connections,
+    connections: Mutex<Arc<Connections>>,
+    is_draining: AtomicBool,
     mapper: Mapper,
     spool: Option<Spool>,
     slots: Semaphore,
@@ -82,13 +91,34 @@ impl Agent {
         let mapper = Mapper { memory: limits.map_memory, spill_folder: emptied(data, "spill")? };
         Ok(Arc::new(Self {
             link,
-            connections,
+            connections: Mutex::new(Arc::new(connections)),
+            is_draining: AtomicBool::new(false),
             mapper,
             spool,
             slots: Semaphore::new(limits.steps),
             attempts: attempts::Attempts::default(),
             journals: journals::Parked::default(),
         }))
+    }
+
+    fn connections(&self) -> Arc<Connections> {
+        Arc::clone(&self.connections.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// For the attempts that begin from now on.
+    pub fn reload(&self, connections: Connections) {
+        *self.connections.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(connections);
+        self.journals.close();
+        self.attempts.announce();
+    }
+
+    /// Asks for no more steps, and ends when the coordinator has the results of all that it holds.
+    pub async fn drain(&self) {
+        self.is_draining.store(true, Ordering::Relaxed);
+        self.attempts.announce();
+        while !self.attempts.is_empty() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
 }
 

@@ -114,7 +114,10 @@ impl SegmentService for Segments {
         answer(async move {
             let table = self.admit(caller, &request.work_table, Some(&request.lease)).await?;
             let segment = self.store.get(&table, wire::to_info(request.segment)?).await?;
-            Ok(stream::iter(wire::chunks(&segment).map(|chunk| Ok(v1::GetSegmentResponse { chunk }))).boxed())
+            Ok(stream::iter(
+                wire::chunks(&segment, usize::MAX).map(|chunk| Ok(v1::GetSegmentResponse { chunk })),
+            )
+            .boxed())
         })
         .await
     }

@@ -59,6 +59,11 @@ impl Agent {
                 Some(session_response::Message::Assign(assignment)) => self.begin(assignment),
                 Some(session_response::Message::Commit(lease)) => self.attempts.give_leave(&lease),
                 Some(session_response::Message::Release(lease)) => self.attempts.release(&lease),
+                Some(session_response::Message::Certificate(certificate)) => {
+                    self.link
+                        .renew(certificate)
+                        .unwrap_or_else(|fault| tracing::error!("cannot keep the new certificate: {fault}"));
+                }
                 None => {}
             }
             order = orders.try_next().await?;
@@ -70,7 +75,8 @@ impl Agent {
         session_request::Message::Hello(v1::Hello {
             version: env!("CARGO_PKG_VERSION").into(),
             features: FEATURES.iter().map(|feature| (*feature).into()).collect(),
-            leases: self.attempts.report().leases.into_iter().map(|report| report.lease).collect(),
+            leases: self.attempts.report().into_iter().map(|report| report.lease).collect(),
+            connections: self.connections().names(),
         })
     }
 
@@ -79,7 +85,12 @@ impl Agent {
         stream::unfold((Arc::clone(self), self.attempts.changes()), |(agent, mut changes)| async move {
             let interval = if agent.attempts.is_empty() { IDLE_REPORTS } else { BUSY_REPORTS };
             let _ = tokio::time::timeout(interval, changes.changed()).await;
-            Some((session_request::Message::Report(agent.attempts.report()), (agent, changes)))
+            let report = v1::Report {
+                leases: agent.attempts.report(),
+                connections: agent.connections().names(),
+                draining: agent.is_draining.load(std::sync::atomic::Ordering::Relaxed),
+            };
+            Some((session_request::Message::Report(report), (agent, changes)))
         })
     }
 }

@@ -9,9 +9,9 @@ use rowferry_worktable::{Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segmen
 
 const CHUNK: usize = 256 << 10;
 
-pub(crate) fn chunks(segment: &Segment) -> impl Iterator<Item = Bytes> + use<> {
-    let bytes = segment.bytes().clone();
-    (0..bytes.len()).step_by(CHUNK).map(move |start| bytes.slice(start..bytes.len().min(start + CHUNK)))
+pub(crate) fn chunks(segment: &Segment, largest: usize) -> impl Iterator<Item = Bytes> + use<> {
+    let (bytes, size) = (segment.bytes().clone(), largest.min(CHUNK));
+    (0..bytes.len()).step_by(size).map(move |start| bytes.slice(start..bytes.len().min(start + size)))
 }
 
 /// A cancelled stream can look like one that ended, so only the length and the hash say that it is whole.
@@ -55,7 +55,7 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
     };
     let table =
         |Part { name, gaps: Gaps { rejected, withheld }, provenance, schema, key, rows, segments }| {
-            let Provenance { run: source_run, table: source_table, agents } = provenance;
+            let Provenance { run: source_run, table: source_table, agents, of_fleet } = provenance;
             let spans = agents
                 .into_iter()
                 .map(|(agent, Span { reloads, truncated })| (agent, v1::Span { reloads, truncated }))
@@ -71,6 +71,7 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
                 withheld,
                 source_run,
                 source_table,
+                of_fleet,
                 spans,
             }
         };
@@ -98,13 +99,14 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
             withheld,
             source_run,
             source_table,
+            of_fleet,
             spans,
         } = table;
         let agents = spans
             .into_iter()
             .map(|(agent, v1::Span { reloads, truncated })| (agent, Span { reloads, truncated }))
             .collect();
-        let provenance = Provenance { run: source_run, table: source_table, agents };
+        let provenance = Provenance { run: source_run, table: source_table, agents, of_fleet };
         let segments = segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;
         Ok(Part {
             name,

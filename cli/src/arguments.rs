@@ -26,6 +26,16 @@ pub(crate) struct Arguments {
         help_heading = "Common options"
     )]
     pub profile: Option<PathBuf>,
+    /// Instead of a profile, a token from `rowferry tokens create`
+    #[arg(
+        long,
+        global = true,
+        value_name = "TOKEN",
+        env = "ROWFERRY_TOKEN",
+        hide_env_values = true,
+        help_heading = "Common options"
+    )]
+    pub token: Option<String>,
     /// Reach the coordinator at https://HOST:PORT instead of the stored address
     #[arg(
         long,
@@ -55,6 +65,16 @@ pub(crate) enum Command {
     Agent(AgentSettings),
     #[command(flatten)]
     Fleet(Fleet),
+    /// Copy a coordinator's state, keys and work tables into a new folder, also while it runs
+    Backup {
+        /// The coordinator's data folder
+        #[arg(long, value_name = "DIR", env = "ROWFERRY_DATA")]
+        data: PathBuf,
+        /// The folder to make
+        to: PathBuf,
+    },
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -212,7 +232,7 @@ pub(crate) struct JobChoice {
 /// The commands that talk to a coordinator.
 #[derive(Subcommand)]
 pub(crate) enum Fleet {
-    /// Invite and list agents
+    /// Invite, list and revoke agents
     #[command(subcommand)]
     Agents(Agents),
     /// Store a job file on the coordinator, as a new version if it has changed
@@ -233,6 +253,9 @@ pub(crate) enum Fleet {
         /// Follow the run to its end, and print its receipt
         #[arg(long)]
         wait: bool,
+        /// If the job has a run that was started with this key, take that one
+        #[arg(long, value_name = "KEY")]
+        idempotency_key: Option<String>,
     },
     /// List, show and follow runs
     #[command(subcommand)]
@@ -250,6 +273,8 @@ pub(crate) enum Fleet {
         #[arg(long)]
         wait: bool,
     },
+    #[command(flatten)]
+    Admin(crate::admin::Admin),
 }
 
 #[derive(Subcommand)]
@@ -264,6 +289,11 @@ pub(crate) enum Agents {
     },
     /// List the agents, and whether they are online
     List,
+    /// Cut an agent off at once; a new invite lets it join again with its positions
+    Revoke {
+        /// The agent's name
+        name: String,
+    },
 }
 
 #[derive(Subcommand)]

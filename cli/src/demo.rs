@@ -116,7 +116,7 @@ async fn start_agent(client: &mut Client, data: &Path, name: &str) -> Result<Chi
             .spawn()
     };
     let mut agent = start().map_err(|error| Fault::io("start an agent", &error))?;
-    while !client.agents().await?.iter().any(|agent| agent.name == name && agent.online) {
+    while !client.agents(usize::MAX).await?.iter().any(|agent| agent.name == name && agent.online) {
         if tokio::time::timeout(Duration::from_millis(20), agent.wait()).await.is_ok() {
             return Err(fault!(Internal, "agent `{name}` did not start; see {}", log.display()));
         }

@@ -1,5 +1,6 @@
 //! The commands that talk to a coordinator, all through its public API.
 
+use rowferry_types::AgentName;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -20,13 +21,17 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// How the command line says to reach a coordinator.
 pub(crate) struct Remote {
     pub profile: Option<PathBuf>,
+    pub token: Option<String>,
     pub address: Option<String>,
 }
 
 impl Remote {
     pub(crate) async fn connect(self) -> Result<Client> {
+        if let Some(token) = &self.token {
+            return Client::with_token(token, self.address.as_deref()).await;
+        }
         let path = self.profile.ok_or_else(|| {
-            fault!(BadUsage, "this command needs a coordinator; pass --profile, or set ROWFERRY_PROFILE, to admin.yaml in its data folder")
+            fault!(BadUsage, "this command needs a coordinator; set ROWFERRY_TOKEN, or pass --profile or set ROWFERRY_PROFILE to admin.yaml in its data folder")
         })?;
         let mut profile = Profile::read(&path)?;
         profile.coordinator = self.address.unwrap_or(profile.coordinator);
@@ -52,7 +57,9 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
     };
 
     let (run, wait) = match command {
-        Fleet::Start { name, param, wait } => (client.start(&name, param.into_iter().collect()).await?, wait),
+        Fleet::Start { name, param, wait, idempotency_key: key } => {
+            (client.start_once(&name, param.into_iter().collect(), &key.unwrap_or_default()).await?, wait)
+        }
         Fleet::Retry { run, wait } => (client.retry(&run).await?, wait),
         Fleet::Runs(Runs::Watch { run }) => (client.run(&run).await?, true),
         Fleet::Runs(Runs::Show { run }) => return Ok(shown(&client.run(&run).await?, output)),
@@ -61,13 +68,19 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
         Fleet::Runs(Runs::List { job, limit }) => {
             return Ok(list_runs(&client.runs(job.as_deref(), limit).await?, output));
         }
+        Fleet::Admin(command) => return crate::admin::run(&mut client, command, output).await,
+        Fleet::Agents(Agents::Revoke { name }) => {
+            client.revoke_agent(v1::RevokeAgentRequest { name: name.clone() }).await?;
+            output.result(&json!({ "name": name }), format_args!("agent `{name}` is revoked"));
+            return Ok(Exit::Success);
+        }
         Fleet::Jobs(command) => return crate::jobs::run(&mut client, command, output).await,
-        Fleet::Agents(Agents::List) => return Ok(list_agents(&client.agents().await?, output)),
+        Fleet::Agents(Agents::List) => return Ok(list_agents(&client.agents(usize::MAX).await?, output)),
         Fleet::Agents(Agents::Invite { name, expires }) => {
             return Ok(invited(&client.invite(&name, expires).await?, output));
         }
         Fleet::Apply { .. } => {
-            warn_of_strangers(&steps, &client.agents().await?);
+            warn_of_strangers(&steps, &client.agents(usize::MAX).await?);
             return Ok(applied(&client.apply(definition).await?, output));
         }
     };
@@ -108,12 +121,19 @@ pub(crate) async fn follow(client: &mut Client, run: &str) -> Result<v1::Run> {
 
 /// An agent may join after its job is applied, but the name is as likely to be a slip.
 fn warn_of_strangers(steps: &[Step], agents: &[v1::Agent]) {
-    for step in steps.iter().filter(|step| agents.iter().all(|agent| agent.name != step.agent.as_str())) {
-        let fix = suggest(step.agent.as_str(), agents.iter().map(|agent| &agent.name));
-        note(format_args!(
-            "warning: step `{}` will wait for agent `{}`, which has never joined; invite it, or {fix}",
-            step.name, step.agent
-        ));
+    let names: Vec<AgentName> = agents.iter().filter_map(|agent| agent.name.parse().ok()).collect();
+    for step in steps.iter().filter(|step| !step.agent.among(&names).iter().any(|name| names.contains(name)))
+    {
+        let (name, agent) = (&step.name, step.agent.to_string());
+        let fix = suggest(&agent, agents.iter().map(|agent| &agent.name));
+        match step.agent.is_pattern() {
+            true => note(format_args!(
+                "warning: step `{name}`: no agent matches `{agent}` yet; invite some, or {fix}"
+            )),
+            false => note(format_args!(
+                "warning: step `{name}` will wait for agent `{agent}`, which has never joined; invite it, or {fix}"
+            )),
+        }
     }
 }
 
@@ -157,7 +177,10 @@ fn list_runs(runs: &[v1::Run], output: Output) -> Exit {
 }
 
 fn list_agents(agents: &[v1::Agent], output: Output) -> Exit {
-    let object = |agent: &v1::Agent| json!({ "name": agent.name, "online": agent.online, "version": agent.version, "last_contact": output::time(agent.last_contact) });
+    let object = |agent: &v1::Agent| {
+        json!({ "name": agent.name, "online": agent.online, "version": agent.version, "last_contact": output::time(agent.last_contact),
+        "connections": agent.connections, "certificate_expires_at": output::time(agent.certificate_expires_at) })
+    };
     let row = |agent: &v1::Agent| {
         let state = if agent.online { "online" } else { "offline" };
         vec![
@@ -165,9 +188,14 @@ fn list_agents(agents: &[v1::Agent], output: Output) -> Exit {
             state.into(),
             agent.version.clone(),
             output::time(agent.last_contact).unwrap_or_else(|| "never".into()),
+            agent.connections.join(", "),
         ]
     };
-    let table = output::table(&["NAME", "STATE", "VERSION", "LAST CONTACT"], 4, agents.iter().map(row));
+    let table = output::table(
+        &["NAME", "STATE", "VERSION", "LAST CONTACT", "CONNECTIONS"],
+        5,
+        agents.iter().map(row),
+    );
     output.result(&agents.iter().map(object).collect::<Vec<_>>(), table);
     Exit::Success
 }

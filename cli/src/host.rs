@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) struct Host {
     pub wiring: Wiring,
+    pub local: Arc<Agent>,
     _tasks: AbortOnDropHandle<()>,
     _claim: File,
 }
@@ -42,14 +43,15 @@ impl Host {
         let coordinator = Coordinator::open(&data.join("state.db"), work.clone(), settings)?;
         let wiring = Wiring { coordinator: coordinator.clone(), work };
         let local = Agent::new(Box::new(wiring.clone()), connections, data, limits)?;
+        let agent = Arc::clone(&local);
         let tasks = tokio::spawn(async move {
             let serve = async {
-                let fault = local.serve().await;
+                let fault = agent.serve().await;
                 tracing::error!("agent `local` stopped: {fault}");
             };
             tokio::join!(coordinator.keep_house(), serve);
         });
-        Ok(Self { wiring, _tasks: AbortOnDropHandle::new(tasks), _claim: claim })
+        Ok(Self { wiring, local, _tasks: AbortOnDropHandle::new(tasks), _claim: claim })
     }
 }
 
@@ -78,7 +80,7 @@ impl Link for Wiring {
         self.coordinator.attach_local(requests.map(Ok).boxed()).await
     }
 
-    fn work_tables(&self, _: &Lease, _: &Meter) -> Arc<dyn WorkTables> {
+    fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
         Arc::new(self.work.clone())
     }
 

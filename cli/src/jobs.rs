@@ -10,7 +10,7 @@ use crate::receipt;
 
 pub(crate) async fn run(client: &mut Client, command: Jobs, output: Output) -> Result<Exit> {
     match command {
-        Jobs::List => list(&client.jobs().await?, output),
+        Jobs::List => list(&client.jobs(usize::MAX).await?, output),
         Jobs::Show { name } => {
             let v1::GetJobResponse { job, file } = client.job(&name).await?;
             show(&job.unwrap_or_default(), &file.unwrap_or_default().source, output);
@@ -38,6 +38,7 @@ fn object(job: &v1::Job) -> Value {
     let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     json!({
         "name": job.name,
+        "project": job.project,
         "version": job.version,
         "description": text(&job.description),
         "owner": text(&job.owner),
@@ -72,16 +73,27 @@ fn list(jobs: &[v1::Job], output: Output) {
         } else {
             next_runs(job).into_iter().next().unwrap_or("-".into())
         };
-        vec![job.name.clone(), job.version.to_string(), schedule(job), next, last_run(job)]
+        vec![
+            job.name.clone(),
+            job.project.clone(),
+            job.version.to_string(),
+            schedule(job),
+            next,
+            last_run(job),
+        ]
     };
-    let table =
-        output::table(&["NAME", "VERSION", "SCHEDULE", "NEXT RUN", "LAST RUN"], 5, jobs.iter().map(row));
+    let table = output::table(
+        &["NAME", "PROJECT", "VERSION", "SCHEDULE", "NEXT RUN", "LAST RUN"],
+        6,
+        jobs.iter().map(row),
+    );
     output.result(&jobs.iter().map(object).collect::<Vec<_>>(), table);
 }
 
 fn show(job: &v1::Job, source: &str, output: Output) {
     let facts = [
         ("job", format!("{}, version {}", job.name, job.version)),
+        ("project", job.project.clone()),
         ("description", job.description.clone()),
         ("owner", job.owner.clone()),
         ("administrator", job.administrator.clone()),

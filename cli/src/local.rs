@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rowferry_agent::Limits;
-use rowferry_coordinator::{ClientApi, Placement, Settings};
+use rowferry_coordinator::{ClientApi, Settings};
 use rowferry_job::{Connections, Definition, Job, Params};
 use rowferry_proto::{Client, v1};
 use rowferry_types::{Fault, Result, RunId, fault};
@@ -49,7 +49,7 @@ impl Quiet {
     /// Without `data`, the job has no state yet and gets none.
     pub(crate) async fn open(data: Option<&Path>, connections: Connections) -> Result<Self> {
         let stand_in = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
-        let engine = Settings { takes_up_runs: false, ..engine()? };
+        let engine = Settings { takes_up_runs: false, ..Settings::default() };
         let host = Host::open(
             data.unwrap_or(stand_in.path()),
             connections,
@@ -63,15 +63,6 @@ impl Quiet {
     pub(crate) fn client(&self) -> Client {
         Client::over(ClientApi::in_process(self.host.wiring.coordinator.clone()))
     }
-}
-
-fn engine() -> Result<Settings> {
-    Ok(Settings {
-        placement: Placement::AllLocal,
-        retention: settings::retention(None)?,
-        takes_up_runs: true,
-        keeps_schedules: false,
-    })
 }
 
 /// The engine of the job that `rowferry run` gave this run. Without `data`, it is no error if none has.
@@ -95,9 +86,12 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
     let mut warnings = Vec::new();
     if is_binding || beside(&files.job, "connections.yaml").exists() {
         let connections = connections(&files.job, files.connections.as_deref())?;
-        let local = job.steps.iter().filter(|step| step.agent.is_local());
+        let local = job.steps.iter().filter(|step| step.agent.one().is_some_and(|agent| agent.is_local()));
         warnings.extend(local.filter_map(|step| {
-            connections.check(&step.action).err().map(|fault| format!("step `{}`: {fault}", step.name))
+            connections
+                .check(&step.action, &job.project)
+                .err()
+                .map(|fault| format!("step `{}`: {fault}", step.name))
         }));
     }
     if is_binding && !warnings.is_empty() {
@@ -138,7 +132,7 @@ pub(crate) async fn execute(
     params: Params,
 ) -> Result<v1::Run> {
     let stop = services::stop_signal()?;
-    let host = Host::open(data, connections, &engine()?, limits)?;
+    let host = Host::open(data, connections, &Settings::default(), limits)?;
     let coordinator = &host.wiring.coordinator;
     coordinator.local_is_online().await?;
 

@@ -2,14 +2,18 @@
 //!
 //! Results go to stdout; progress, logs and errors go to stderr.
 
+mod admin;
 mod arguments;
+mod backup;
 mod copy;
 mod demo;
 mod fleet;
 mod host;
+mod http;
 mod inspect;
 mod jobs;
 mod local;
+mod logging;
 mod output;
 mod plan;
 mod positions;
@@ -18,8 +22,8 @@ mod receipt;
 mod rejects;
 mod services;
 mod settings;
+mod supervision;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -27,7 +31,6 @@ use arguments::{Arguments, Command};
 use clap::Parser;
 use output::{Exit, Output};
 use rowferry_types::{Code, OrFault, Result, hide_passwords};
-use tracing_subscriber::EnvFilter;
 
 /// How long rollbacks and clean-ups may hold up the exit.
 const WIND_DOWN: Duration = Duration::from_secs(2);
@@ -48,7 +51,6 @@ fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     let output = Output { json: arguments.json };
-    start_logging(matches!(arguments.command, Command::Coordinator(_) | Command::Agent(_)));
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .thread_stack_size(STACK)
@@ -63,7 +65,11 @@ fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments, output: Output) -> Result<Exit> {
-    let remote = fleet::Remote { profile: arguments.profile, address: arguments.coordinator };
+    let remote =
+        fleet::Remote { profile: arguments.profile, token: arguments.token, address: arguments.coordinator };
+    if !matches!(arguments.command, Command::Coordinator(_) | Command::Agent(_)) {
+        logging::start(None)?;
+    }
     match arguments.command {
         Command::Inspect(command) => inspect::run(command, remote, output).await,
         Command::Demo(demo) => demo::run(&demo.dir, output).await,
@@ -72,14 +78,19 @@ async fn run(arguments: Arguments, output: Output) -> Result<Exit> {
         Command::Check(check) => local::check(&check, output),
         Command::Coordinator(settings) => services::coordinator(settings.with_config()?).await,
         Command::Agent(settings) => services::agent(settings.with_config()?).await,
+        Command::Backup { data, to } => backup::run(&data, &to, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(
+                shell,
+                &mut <Arguments as clap::CommandFactory>::command(),
+                "rowferry",
+                &mut script,
+            );
+            // A reader that has gone away is no failure of the command.
+            let _ = std::io::Write::write_all(&mut std::io::stdout(), &script);
+            Ok(Exit::Success)
+        }
         Command::Fleet(command) => fleet::run(command, remote, output).await,
     }
-}
-
-/// Services keep a log. Other commands show progress and a receipt instead.
-fn start_logging(is_service: bool) {
-    let default = if is_service { "warn,rowferry=info" } else { "off" };
-    let filter = EnvFilter::try_from_env("ROWFERRY_LOG").unwrap_or_else(|_| EnvFilter::new(default));
-    let format = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    format.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
 }

@@ -13,6 +13,7 @@ pub(crate) enum Exit {
     Success = 0,
     Failure = 1,
     BadUsage = 2,
+    Partial = 3,
 }
 
 impl From<Exit> for ExitCode {
@@ -33,6 +34,34 @@ impl Output {
             if self.json { serde_json::to_string_pretty(json).unwrap_or_default() } else { printable(text) };
         // A reader that has gone away, as `head` does, is no failure of the command.
         let _ = writeln!(std::io::stdout(), "{shown}");
+    }
+
+    /// Prints objects with these keys, or a table with them as its header.
+    pub(crate) fn list<const N: usize>(
+        self,
+        keys: [&str; N],
+        rows: impl Iterator<Item = [serde_json::Value; N]>,
+    ) {
+        fn text(value: &serde_json::Value) -> String {
+            match value {
+                serde_json::Value::String(text) => text.clone(),
+                serde_json::Value::Array(items) if !items.is_empty() => {
+                    items.iter().map(text).collect::<Vec<_>>().join(", ")
+                }
+                _ => "-".into(),
+            }
+        }
+        let (rows, header) = (rows.collect::<Vec<_>>(), keys.map(|key| key.replace('_', " ").to_uppercase()));
+        let objects: Vec<serde_json::Value> =
+            rows.iter().map(|row| keys.into_iter().zip(row.clone()).collect()).collect();
+        self.result(
+            &objects,
+            table(
+                &header.each_ref().map(String::as_str),
+                N,
+                rows.iter().map(|row| row.iter().map(text).collect()),
+            ),
+        );
     }
 
     pub(crate) fn fault(self, fault: &Fault) -> Exit {

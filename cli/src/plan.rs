@@ -45,7 +45,7 @@ fn step(step: &v1::StepPlan) -> Value {
         "table": given(&step.table),
         "inputs": step.inputs,
         "work_table": Some(&step.name).filter(|_| step.kind() != v1::StepKind::Load),
-        "contents": if step.delta { "delta" } else { "full" },
+        "contents": if step.changes { "changes" } else if step.delta { "delta" } else { "full" },
         "creates_target": step.creates_target,
         "columns": step.columns.iter().map(column).collect::<Vec<_>>(),
         "options": step.options.iter().map(option).collect::<Vec<_>>(),
@@ -60,7 +60,13 @@ fn describe(step: &v1::StepPlan) -> String {
     let place = given(&step.table)
         .map_or(format!("rows from `{connection}`"), |table| format!("`{table}` in `{connection}`"));
     let inputs = step.inputs.iter().map(|input| format!("`{input}`")).collect::<Vec<_>>().join(", ");
-    let rows = if step.delta { "new rows" } else { "all rows" };
+    let rows = if step.changes {
+        "changes"
+    } else if step.delta {
+        "new rows"
+    } else {
+        "all rows"
+    };
     let does = match step.kind() {
         v1::StepKind::Load => format!(
             "{inputs} ({rows}) into {place}{}",

@@ -13,6 +13,7 @@ use crate::output::{self, Exit, Output};
 pub(crate) struct Outline<'a> {
     pub run: &'a str,
     pub job: &'a str,
+    pub project: &'a str,
     pub job_version: u32,
     pub params: &'a Params,
     pub state: String,
@@ -74,6 +75,7 @@ pub(crate) fn outline(run: &v1::Run) -> Outline<'_> {
     Outline {
         run: &run.run,
         job: &run.job,
+        project: &run.project,
         job_version: run.job_version,
         params: &run.params,
         state,
@@ -150,8 +152,15 @@ pub(crate) fn conclude_with(run: &v1::Run, flags: &str, output: Output) -> Exit 
     for (step, note) in run.steps.iter().flat_map(|step| step.notes.iter().map(move |note| (step, note))) {
         output::note(format_args!("note: step `{}`: {note}", step.name));
     }
-    run.steps.iter().filter_map(problem).for_each(|problem| output::note(format_args!("error: {problem}")));
-    if run.state() == v1::RunState::Succeeded { Exit::Success } else { Exit::Failure }
+    for (step, problem) in run.steps.iter().filter_map(|step| Some((step, problem(step)?))) {
+        let is_left_out = step.state() == v1::StepState::Skipped && run.state() == v1::RunState::Partial;
+        output::note(format_args!("{}: {problem}", if is_left_out { "warning" } else { "error" }));
+    }
+    match run.state() {
+        v1::RunState::Succeeded => Exit::Success,
+        v1::RunState::Partial => Exit::Partial,
+        _ => Exit::Failure,
+    }
 }
 
 /// Prints the id of a run that goes on without the command.

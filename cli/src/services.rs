@@ -1,81 +1,136 @@
 //! `rowferry coordinator` and `rowferry agent`.
 
+use crate::logging;
+use crate::supervision::{ConnectionsFile, Signals, credential};
+use futures::FutureExt;
+use rowferry_coordinator::Webhook;
+use rowferry_identity::server_config;
+use rowferry_proto::v1::coordinator_service_server::CoordinatorServiceServer;
+use rowferry_types::Fault;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
+use tonic_reflection::server::Builder;
 
 use futures::future::BoxFuture;
 use rowferry_agent::{Agent, RemoteLink, Segments};
 use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings};
 use rowferry_identity::{Authority, Profile};
-use rowferry_job::Connections;
 use rowferry_types::{Code, OrFault, Result, fault};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
-use tonic::transport::server::TcpIncoming;
 
 use crate::host::{Host, claim};
 use crate::output::Exit;
 use crate::settings::{self, AgentSettings, CoordinatorSettings};
 
-/// A coordinator that has its port and has written `admin.yaml`.
+const GRACE: Duration = Duration::from_secs(60);
+
+/// A coordinator that has its ports and has written `admin.yaml`.
 pub(crate) struct Listening {
     pub address: SocketAddr,
     pub admin: Profile,
     pub coordinator: Coordinator,
+    local: Arc<Agent>,
     /// Answers calls for as long as it is polled.
     pub serving: BoxFuture<'static, Result<()>>,
 }
 
-pub(crate) async fn coordinator(settings: CoordinatorSettings) -> Result<Exit> {
-    let stop = stop_signal()?;
-    let listening = listen(&settings).await?;
+pub(crate) async fn coordinator(mut settings: CoordinatorSettings) -> Result<Exit> {
+    logging::start(Some(settings.log_format.unwrap_or_default()))?;
+    let (signals, grace) = (Signals::new()?, settings::length(&settings.drain, GRACE)?);
+    settings.webhook = settings.webhook.or_else(|| credential("webhook"));
+    let file = ConnectionsFile { data: settings.data()?.into(), stated: settings.connections.clone() };
+    let Listening { coordinator, local, serving, .. } = listen(&settings).await?;
     tokio::select! {
-        served = listening.serving => served.map(|()| Exit::Failure),
-        () = stop => Ok(Exit::Success),
+        served = serving => served.map(|()| Exit::Failure),
+        stopped = signals.attend(&local, Some(&coordinator), &file, grace) => stopped.map(|()| Exit::Success),
     }
 }
 
-pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> {
-    let (data, wanted) = (settings.data()?, settings.listen.as_deref().unwrap_or("127.0.0.1:7420"));
-    let limits = settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?;
-    let engine = Settings {
+fn engine(settings: &CoordinatorSettings) -> Result<Settings> {
+    let usual = Settings::default();
+    Ok(Settings {
         placement: Placement::AsWritten,
-        takes_up_runs: true,
         keeps_schedules: true,
-        retention: settings::retention(settings.retention.as_deref())?,
-    };
-    let host = Host::open(data, connections(data, settings.connections.as_deref())?, &engine, limits)?;
+        retention: settings::length(&settings.retention, usual.retention)?,
+        history: settings::length(&settings.history, usual.history)?,
+        webhook: settings.webhook.as_deref().map(Webhook::new).transpose()?,
+        silence: settings::length(&settings.silence, usual.silence)?,
+        ..usual
+    })
+}
 
+async fn bind(wanted: &str, flag: &str) -> Result<(SocketAddr, TcpListener)> {
     let bound = TcpListener::bind(wanted).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) = bound.map_err(|error| {
-        fault!(BadUsage, "cannot listen on {wanted}: {error}; choose another HOST:PORT with --listen")
-    })?;
-    let advertised = advertised(settings.advertise.as_deref(), address)?;
-    let authority = Arc::new(Authority::open(&data.join("authority.pem"))?);
+    bound.map_err(|error| {
+        fault!(BadUsage, "cannot listen on {wanted}: {error}; choose another HOST:PORT with {flag}")
+    })
+}
+
+fn authority(data: &Path, lifetime: &Option<String>) -> Result<Arc<Authority>> {
+    let mut authority = Authority::open(&data.join("authority.pem"))?;
+    authority.lifetime = settings::length(lifetime, authority.lifetime)?;
+    if authority.lifetime < Duration::from_secs(5) {
+        return Err(fault!(BadUsage, "--certificate-lifetime must be at least 5s"));
+    }
+    std::fs::write(data.join("authority.crt"), authority.certificate())
+        .map_err(|error| Fault::io("write authority.crt", &error))?;
+    Ok(Arc::new(authority))
+}
+
+pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> {
+    let (data, limits) =
+        (settings.data()?, settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?);
+    let connections = ConnectionsFile { data: data.into(), stated: settings.connections.clone() }.read()?;
+    let host = Host::open(data, connections, &engine(settings)?, limits)?;
+    let (address, listener) =
+        bind(settings.listen.as_deref().unwrap_or("127.0.0.1:7420"), "--listen").await?;
+    let (wiring, coordinator, local) =
+        (host.wiring.clone(), host.wiring.coordinator.clone(), Arc::clone(&host.local));
+    let mut pages = std::future::pending().boxed();
+    if let Some(wanted) = &settings.http {
+        let (address, listener) = bind(wanted, "--http").await?;
+        tracing::info!("serving http://{address}");
+        pages = axum::serve(listener, crate::http::routes(coordinator.clone())).into_future().boxed();
+    }
+    let (advertised, authority) = (
+        advertised(settings.advertise.as_deref(), address)?,
+        authority(data, &settings.certificate_lifetime)?,
+    );
     let admin = admin_profile(&data.join("admin.yaml"), &authority, address)?;
 
-    let (wiring, coordinator) = (host.wiring.clone(), host.wiring.coordinator.clone());
-    let router = rowferry_proto::server(&authority.issue_server()?)?
-        .add_service(ClientApi::service(
-            wiring.coordinator.clone(),
-            Arc::clone(&authority),
-            advertised.clone(),
-        ))
-        .add_service(AgentApi::service(wiring.coordinator.clone(), authority))
-        .add_service(Segments::service(wiring.work.clone(), Arc::new(wiring)));
+    let named = advertised
+        .trim_start_matches("https://")
+        .rsplit_once(':')
+        .map_or("", |(host, _)| host.trim_matches(['[', ']']));
+    let tls =
+        server_config(Arc::clone(&authority), [named, "localhost", "127.0.0.1"].map(Into::into).into())?;
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_serving::<CoordinatorServiceServer<ClientApi>>().await;
+    let reflection = || {
+        let descriptors = [rowferry_proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
+        descriptors.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set)
+    };
+    let router = rowferry_proto::server()
+        .add_service(ClientApi::service(coordinator.clone(), Arc::clone(&authority), advertised.clone()))
+        .add_service(AgentApi::service(coordinator.clone(), authority))
+        .add_service(Segments::service(wiring.work.clone(), Arc::new(wiring)))
+        .add_service(health_service)
+        .add_service(reflection().build_v1().or_fault(Code::Internal, "describe the API")?)
+        .add_service(reflection().build_v1alpha().or_fault(Code::Internal, "describe the API")?);
     tracing::info!(
         "listening on {address}; agents dial {advertised}; clients use {}",
         data.join("admin.yaml").display()
     );
     let serving = async move {
         let _host = host;
-        router
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
-            .await
-            .or_fault(Code::Internal, "serve")
+        tokio::select! {
+            served = router.serve_with_incoming(rowferry_proto::handshakes(listener, tls)) => served.or_fault(Code::Internal, "serve"),
+            served = pages => served.or_fault(Code::Internal, "serve --http"),
+        }
     };
-    Ok(Listening { address, admin, coordinator, serving: Box::pin(serving) })
+    Ok(Listening { address, admin, coordinator, local, serving: Box::pin(serving) })
 }
 
 fn advertised(stated: Option<&str>, bound: SocketAddr) -> Result<String> {
@@ -113,40 +168,33 @@ fn admin_profile(file: &Path, authority: &Authority, bound: SocketAddr) -> Resul
 }
 
 pub(crate) async fn agent(settings: AgentSettings) -> Result<Exit> {
-    let (data, stop) = (settings.data()?, stop_signal()?);
+    logging::start(Some(settings.log_format.unwrap_or_default()))?;
+    let (data, mut signals, grace) =
+        (settings.data()?, Signals::new()?, settings::length(&settings.drain, GRACE)?);
     let limits = settings::limits(
         settings.max_steps,
         settings.map_memory.as_deref(),
         settings.spool_limit.as_deref(),
     )?;
+    let (file, invite) = (
+        ConnectionsFile { data: data.into(), stated: settings.connections.clone() },
+        settings.join.clone().or_else(|| credential("join")),
+    );
     // Before the invite is spent.
-    let (_claim, connections) = (claim(data)?, connections(data, settings.connections.as_deref())?);
-    let serving = async {
-        let identity =
-            rowferry_agent::identity(data, settings.join.as_deref(), settings.coordinator.as_deref()).await?;
-        Err(Agent::new(Box::new(RemoteLink::new(identity)), connections, data, limits)?.serve().await)
+    let (_claim, connections) = (claim(data)?, file.read()?);
+    let identity = tokio::select! {
+        identity = rowferry_agent::identity(data, invite.as_deref(), settings.coordinator.as_deref()) => identity?,
+        () = signals.stop() => return Ok(Exit::Success),
     };
+    let agent = Agent::new(Box::new(RemoteLink::new(identity, data)), connections, data, limits)?;
     tokio::select! {
-        refused = serving => refused,
-        () = stop => Ok(Exit::Success),
+        refusal = Arc::clone(&agent).serve() => Err(refusal),
+        stopped = signals.attend(&agent, None, &file, grace) => stopped.map(|()| Exit::Success),
     }
-}
-
-fn connections(data: &Path, stated: Option<&Path>) -> Result<Connections> {
-    let connections = stated
-        .map_or_else(|| Connections::read_if_present(&data.join("connections.yaml")), Connections::read)?;
-    connections.faults().for_each(|fault| tracing::warn!("{fault}"));
-    Ok(connections)
 }
 
 /// Ends at SIGINT or SIGTERM. From this call on, neither kills the process by itself.
 pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let listen = |kind| signal(kind).or_fault(Code::Internal, "listen for signals");
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
+    let mut signals = Signals::without_reload()?;
+    Ok(async move { signals.stop().await })
 }

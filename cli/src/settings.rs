@@ -10,8 +10,6 @@ use rowferry_job::{parse_duration, read_settings};
 use rowferry_types::{Result, fault};
 use serde::Deserialize;
 
-const RETENTION: Duration = Duration::from_hours(7 * 24);
-
 #[derive(Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct CoordinatorSettings {
@@ -30,12 +28,33 @@ pub(crate) struct CoordinatorSettings {
     /// How long a failed run keeps its work tables for a retry [default: 7d]
     #[arg(long, value_name = "DURATION", env = "ROWFERRY_RETENTION")]
     pub retention: Option<String>,
+    /// How long runs stay in the history [default: 90d]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_HISTORY")]
+    pub history: Option<String>,
+    /// Serve /metrics and /healthz on this address, such as 127.0.0.1:7421
+    #[arg(long, value_name = "ADDR", env = "ROWFERRY_HTTP")]
+    pub http: Option<String>,
+    /// Post to this URL when something needs a person
+    #[arg(long, value_name = "URL", env = "ROWFERRY_WEBHOOK", hide_env_values = true)]
+    pub webhook: Option<String>,
+    /// How long an agent may be offline before the webhook is told [default: 10m]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_SILENCE")]
+    pub silence: Option<String>,
+    /// How long certificates last; they are renewed after a third of it [default: 30d]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_CERTIFICATE_LIFETIME")]
+    pub certificate_lifetime: Option<String>,
     /// The most steps that `local` runs at once [default: 8]
     #[arg(long, value_name = "N", env = "ROWFERRY_MAX_STEPS")]
     pub max_steps: Option<u16>,
     /// The memory of each map's sorts, groups and joins [default: 512MiB]
     #[arg(long, value_name = "SIZE", env = "ROWFERRY_MAP_MEMORY")]
     pub map_memory: Option<String>,
+    /// How long steps may go on after SIGTERM [default: 60s]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_DRAIN")]
+    pub drain: Option<String>,
+    /// How to write the log [default: text]
+    #[arg(long, value_name = "FORMAT", env = "ROWFERRY_LOG_FORMAT")]
+    pub log_format: Option<crate::logging::LogFormat>,
     /// A YAML file with these settings, named as the flags are, with `_` for `-`
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONFIG")]
     #[serde(skip)]
@@ -66,6 +85,12 @@ pub(crate) struct AgentSettings {
     /// The disk space for rows that wait for the link; reading pauses there [default: 1GiB]
     #[arg(long, value_name = "SIZE", env = "ROWFERRY_SPOOL_LIMIT")]
     pub spool_limit: Option<String>,
+    /// How long steps may go on after SIGTERM [default: 60s]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_DRAIN")]
+    pub drain: Option<String>,
+    /// How to write the log [default: text]
+    #[arg(long, value_name = "FORMAT", env = "ROWFERRY_LOG_FORMAT")]
+    pub log_format: Option<crate::logging::LogFormat>,
     /// A YAML file with these settings, named as the flags are, with `_` for `-`
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONFIG")]
     #[serde(skip)]
@@ -104,11 +129,11 @@ macro_rules! with_config {
     };
 }
 
-with_config!(CoordinatorSettings: listen advertise retention max_steps map_memory);
-with_config!(AgentSettings: join coordinator max_steps map_memory spool_limit);
+with_config!(CoordinatorSettings: listen advertise retention history http webhook silence certificate_lifetime max_steps map_memory drain log_format);
+with_config!(AgentSettings: join coordinator max_steps map_memory spool_limit drain log_format);
 
-pub(crate) fn retention(stated: Option<&str>) -> Result<Duration> {
-    stated.map_or(Ok(RETENTION), parse_duration)
+pub(crate) fn length(stated: &Option<String>, default: Duration) -> Result<Duration> {
+    stated.as_deref().map_or(Ok(default), parse_duration)
 }
 
 pub(crate) fn limits(

@@ -1,6 +1,7 @@
 //! An attempt as its agent is told about it.
 
-use rowferry_job::{Action, Step};
+use crate::run::Sealed;
+use rowferry_job::Step;
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::{Lease, Position, Result};
 
@@ -20,18 +21,22 @@ pub(crate) fn of(
     trial: bool,
 ) -> Result<v1::Assignment> {
     let task = &run.tasks[lease.task];
-    let input = |(input, table): (&rowferry_job::Input, Lease)| v1::StepInput {
+    let part = |Sealed { lease, agent, .. }| v1::InputPart {
+        work_table: lease.to_string(),
+        agent: agent.map(|agent| agent.to_string()),
+    };
+    let input = |(input, parts): (&rowferry_job::Input, Vec<Sealed>)| v1::StepInput {
         name: input.name.clone(),
-        work_table: table.to_string(),
+        parts: parts.into_iter().map(part).collect(),
     };
     let entry = |batch: &crate::run::Batch| {
         Ok::<_, rowferry_types::Fault>(v1::LedgerEntry {
-            stream: format!("{}/{}", run.job, step.name),
+            stream: format!("{}/{}", run.job, task.stream()),
             generation: batch.generation.clone(),
             batch: batch.number,
             run: batch.run.to_string(),
             in_doubt: task.in_doubt,
-            follows: store.committed(&run.job, &step.name, &target(&task.agent, &step.action))?,
+            follows: store.committed(&run.job, &task.stream(), &task.placed_target())?,
         })
     };
     let purpose = match task.duty {
@@ -40,10 +45,12 @@ pub(crate) fn of(
         Duty::Plan => Purpose::Plan,
         Duty::Sample | Duty::Trace => Purpose::Sample,
         Duty::Release => Purpose::Release,
+        Duty::Browse => Purpose::Browse,
         Duty::Gauge => Purpose::Gauge,
         Duty::Forget => Purpose::Forget,
     };
-    let load = run.tasks.get(task.step).filter(|_| task.duty == Duty::Discard);
+    let load = task.load(&run.tasks);
+    let is_alone = run.tasks.iter().filter(|task| task.kind == rowferry_job::StepKind::Transfer).count() == 1;
     Ok(v1::Assignment {
         lease: lease.to_string(),
         job: run.job.clone(),
@@ -63,7 +70,14 @@ pub(crate) fn of(
         } else {
             String::new()
         },
-        patience: PATIENCE.try_into().ok().filter(|_| run.continuous),
+        project: run.project.clone(),
+        rate: task.policy.rate,
+        is_member: task.is_member,
+        // The other journals of a run wait for this one.
+        patience: (if is_alone { PATIENCE } else { PATIENCE / 20 })
+            .try_into()
+            .ok()
+            .filter(|_| run.continuous),
         reject: task.policy.reject,
         position: position(store, run, task)?.map(Into::into),
         was_loaded: load.is_some_and(|load| load.phase == Phase::Succeeded),
@@ -75,16 +89,7 @@ pub(crate) fn position(store: &Store, run: &Run, task: &Task) -> Result<Option<P
     if task.fingerprint.is_none() {
         return Ok(None);
     }
-    Ok(store
-        .places(&run.job)?
-        .into_iter()
-        .find(|place| place.step == task.name && (place.agent == task.agent || place.position.has_read()))
-        .map(|place| place.position))
-}
-
-/// Tells one target of a load from another that it has had.
-pub(crate) fn target(agent: &rowferry_types::AgentName, action: &Action) -> String {
-    format!("{agent}/{}/{}", action.connection().unwrap_or_default(), action.table().unwrap_or_default())
+    Ok(store.place(&run.job, &task.name, &task.agent)?.map(|place| place.position))
 }
 
 /// The name of a journal's slot and publication. It must never change.

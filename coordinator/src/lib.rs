@@ -6,6 +6,7 @@
 
 mod api;
 mod assignment;
+mod backup;
 mod dispatcher;
 mod enrolment;
 mod positions;
@@ -17,12 +18,14 @@ mod session;
 mod store;
 mod time;
 mod trial;
+mod webhook;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub use api::ClientApi;
+pub use backup::Snapshot;
 use dispatcher::Dispatcher;
 pub use dispatcher::{Grant, Placement};
 pub use enrolment::AgentApi;
@@ -32,8 +35,8 @@ use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Lease, Result, RunId, blocking};
 use rowferry_worktable::WorkStore;
-use time::Timestamp;
 use tokio::sync::{Notify, watch};
+pub use webhook::Webhook;
 
 /// How often deadlines and back-offs are looked at.
 const TICK: Duration = Duration::from_millis(100);
@@ -46,6 +49,26 @@ pub struct Settings {
     pub takes_up_runs: bool,
     /// Whether jobs start by themselves.
     pub keeps_schedules: bool,
+    /// How long runs stay in the history.
+    pub history: Duration,
+    /// Where to tell of what needs a person. It may hold a secret.
+    pub webhook: Option<Webhook>,
+    /// How long an agent may be offline before that is told.
+    pub silence: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            placement: Placement::AllLocal,
+            retention: Duration::from_hours(7 * 24),
+            takes_up_runs: true,
+            keeps_schedules: false,
+            history: Duration::from_hours(90 * 24),
+            webhook: None,
+            silence: Duration::from_mins(10),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -54,7 +77,10 @@ pub struct Coordinator(Arc<Shared>);
 struct Shared {
     dispatcher: Mutex<Dispatcher>,
     work: WorkStore,
+    state: std::path::PathBuf,
     retention: Duration,
+    history: Duration,
+    webhook: Option<Webhook>,
     changes: watch::Receiver<()>,
     run_ended: Arc<Notify>,
 }
@@ -67,7 +93,10 @@ impl Coordinator {
         Ok(Self(Arc::new(Shared {
             dispatcher: Mutex::new(dispatcher),
             work,
+            state: state.into(),
             retention: settings.retention,
+            history: settings.history,
+            webhook: settings.webhook.clone(),
             changes,
             run_ended,
         })))
@@ -84,7 +113,7 @@ impl Coordinator {
                 }
             }
         };
-        tokio::join!(tick, self.keep_sweeping());
+        tokio::join!(tick, self.keep_sweeping(), self.keep_telling());
     }
 
     /// The dispatcher writes to disk, so it is never used on the runtime's threads.
@@ -97,19 +126,37 @@ impl Coordinator {
     }
 
     pub async fn apply(&self, definition: Definition) -> Result<v1::ApplyJobResponse> {
-        let (job, definition) = blocking(move || Ok((definition.check()?, definition))).await?;
-        self.with(move |dispatcher| {
-            let (version, changed) = dispatcher.store.save_job(&job.name, &definition, Timestamp::now())?;
-            if changed {
-                dispatcher.wind(&job.name, true)?;
-            }
-            Ok(v1::ApplyJobResponse { job: job.name, version, changed })
+        self.with(move |dispatcher| dispatcher.apply(definition)).await
+    }
+
+    /// Lets no more runs start.
+    pub async fn drain(&self) -> Result<()> {
+        self.with(|dispatcher| {
+            dispatcher.is_draining = true;
+            Ok(())
         })
         .await
     }
 
+    /// Fails unless the state can be read within a few seconds.
+    pub async fn check_health(&self) -> Result<()> {
+        let answer = tokio::time::timeout(
+            Duration::from_secs(10),
+            self.with(|dispatcher| dispatcher.store.instance()),
+        );
+        answer
+            .await
+            .map_err(|_| rowferry_types::fault!(Timeout, "the coordinator's state does not answer"))?
+            .map(drop)
+    }
+
+    /// In the OpenMetrics text format.
+    pub async fn metrics(&self) -> Result<String> {
+        self.with(|dispatcher| dispatcher.metrics()).await
+    }
+
     pub async fn start(&self, job: String, params: Params) -> Result<v1::Run> {
-        self.with(move |dispatcher| dispatcher.start(&job, &params, false)).await
+        self.with(move |dispatcher| dispatcher.start(&job, &params, None, false)).await
     }
 
     /// Takes up the job's last run, if it was cut off or left a load in doubt: starting anew could

@@ -1,6 +1,6 @@
 //! What clients do with positions, where that needs the agents too: a journal has a part on its source.
 
-use rowferry_job::{Job, Params, Step};
+use rowferry_job::{Job, Step};
 use rowferry_proto::v1;
 use rowferry_types::{Code, Fault, OrFault, Result};
 
@@ -11,7 +11,8 @@ use crate::trial::Trial;
 
 /// What one journal's agent has answered.
 struct Outcome {
-    step: Step,
+    step: String,
+    agent: String,
     name: String,
     gauge: Result<Option<v1::LogGauge>>,
 }
@@ -19,13 +20,13 @@ struct Outcome {
 impl Coordinator {
     pub(crate) async fn positions(&self, choice: v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {
         let job = self.chosen(&choice).await?;
+        let asked = job.clone();
         let (mut positions, journals) = self
             .with(move |dispatcher| Ok((dispatcher.positions(&job)?, dispatcher.journals(&job)?)))
             .await?;
-        for Outcome { step, name, gauge } in self.ask_journals(&choice, Duty::Gauge, journals).await? {
-            for position in positions
-                .iter_mut()
-                .filter(|position| position.step == step.name && position.agent == step.agent.as_str())
+        for Outcome { step, agent, name, gauge } in self.ask_journals(&asked, Duty::Gauge, journals).await? {
+            for position in
+                positions.iter_mut().filter(|position| position.step == step && position.agent == agent)
             {
                 position.journal.clone_from(&name);
                 (position.log, position.error) =
@@ -37,10 +38,10 @@ impl Coordinator {
 
     pub(crate) async fn reset(&self, request: v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
         let choice = request.job.clone().unwrap_or_default();
-        self.holding(choice.clone(), move |this, job| async move {
+        self.holding(choice, move |this, job| async move {
             let (asked, checked) = (request.clone(), job.clone());
             let journals = this.with(move |dispatcher| dispatcher.check_reset(&checked, &asked)).await?;
-            let notes = this.forget(&choice, journals, request.force).await?;
+            let notes = this.forget(&job, journals, request.force).await?;
             Ok(v1::ResetJobResponse {
                 notes,
                 ..this.with(move |dispatcher| dispatcher.reset(&job, &request)).await?
@@ -63,10 +64,10 @@ impl Coordinator {
         v1::DeleteJobRequest { job, force }: v1::DeleteJobRequest,
     ) -> Result<Vec<String>> {
         let choice = v1::JobChoice { job: Some(v1::job_choice::Job::Name(job)) };
-        self.holding(choice.clone(), move |this, job| async move {
-            let name = job.name.clone();
-            let journals = this.with(move |dispatcher| dispatcher.check_delete(&job, force)).await?;
-            let notes = this.forget(&choice, journals, force).await?;
+        self.holding(choice, move |this, job| async move {
+            let (name, checked) = (job.name.clone(), job.clone());
+            let journals = this.with(move |dispatcher| dispatcher.check_delete(&checked, force)).await?;
+            let notes = this.forget(&job, journals, force).await?;
             this.with(move |dispatcher| dispatcher.delete(&name)).await.map(|()| notes)
         })
         .await
@@ -102,53 +103,42 @@ impl Coordinator {
         tokio::spawn(task).await.or_fault(Code::Internal, "change the job")?
     }
 
-    async fn ask_journals(
-        &self,
-        choice: &v1::JobChoice,
-        duty: Duty,
-        steps: Vec<Step>,
-    ) -> Result<Vec<Outcome>> {
+    async fn ask_journals(&self, job: &Job, duty: Duty, steps: Vec<Step>) -> Result<Vec<Outcome>> {
         if steps.is_empty() {
             return Ok(Vec::new());
         }
-        let (run, job, findings) =
-            self.try_out(Some(choice.clone()), Params::new(), Trial::Journals(duty, steps)).await?;
+        let (run, _, findings) = self.try_out(Trial::Errands(duty, Job { steps, ..job.clone() })).await?;
         self.with(move |dispatcher| {
-            let outcome = |(index, step): (usize, Step)| {
-                let gauge = run.tasks[index]
+            let outcome = |(index, task): (usize, &crate::run::Task)| {
+                let gauge = task
                     .error
                     .clone()
                     .map_or_else(|| Ok(findings.get(&index).and_then(|report| report.gauge)), Err);
-                Ok(Outcome {
-                    name: journal_name(&dispatcher.store, &run.job, &step.name, &step.agent)?,
-                    step,
-                    gauge,
-                })
+                let name = journal_name(&dispatcher.store, &run.job, &task.name, &task.agent)?;
+                Ok(Outcome { step: task.name.clone(), agent: task.agent.to_string(), name, gauge })
             };
-            job.steps.into_iter().enumerate().map(outcome).collect()
+            run.tasks.iter().enumerate().map(outcome).collect()
         })
         .await
     }
 
     /// With `force`, returns what is left on sources.
-    async fn forget(&self, choice: &v1::JobChoice, journals: Vec<Step>, force: bool) -> Result<Vec<String>> {
-        let left = |Outcome { step, name, gauge }| {
+    async fn forget(&self, job: &Job, journals: Vec<Step>, force: bool) -> Result<Vec<String>> {
+        let left = |Outcome { step, agent, name, gauge }| {
             let Fault { code, message, .. } = gauge.err()?;
             let cause = message.split_once("; ").map_or(&*message, |(cause, _)| cause);
             Some(match force {
                 true => Ok(format!(
-                    "step `{}`: {cause}; on PostgreSQL, drop the replication slot and the publication {name} by hand",
-                    step.name
+                    "step `{step}` on `{agent}`: {cause}; on PostgreSQL, drop the replication slot and the publication {name} by hand"
                 )),
                 false => Err(Fault::new(
                     code,
                     format!(
-                        "step `{}` cannot clean up its source: {cause}; mend that, or pass --force",
-                        step.name
+                        "step `{step}` on `{agent}` cannot clean up its source: {cause}; mend that, or pass --force"
                     ),
                 )),
             })
         };
-        self.ask_journals(choice, Duty::Forget, journals).await?.into_iter().filter_map(left).collect()
+        self.ask_journals(job, Duty::Forget, journals).await?.into_iter().filter_map(left).collect()
     }
 }

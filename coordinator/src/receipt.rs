@@ -11,7 +11,7 @@ pub(crate) fn of(run: &Run, now: Timestamp) -> v1::Run {
     let tasks: Vec<&Task> =
         run.in_order().map(|index| &run.tasks[index]).filter(|task| task.duty != Duty::Release).collect();
     let steps = tasks
-        .chunk_by(|a, b| a.step == b.step)
+        .chunk_by(|a, b| (a.step, &a.agent) == (b.step, &b.agent))
         .flat_map(|tasks| step(run, tasks, now).map(|step| by_table(step, tasks)).unwrap_or_default());
     v1::Run { steps: steps.collect(), ..outline(run, now) }
 }
@@ -21,12 +21,14 @@ pub(crate) fn outline(run: &Run, now: Timestamp) -> v1::Run {
     let state = match run.state {
         State::Running => v1::RunState::Running,
         State::Succeeded => v1::RunState::Succeeded,
+        State::Partial => v1::RunState::Partial,
         State::Failed => v1::RunState::Failed,
         State::Cancelled => v1::RunState::Cancelled,
     };
     v1::Run {
         run: run.id.to_string(),
         job: run.job.clone(),
+        project: run.project.clone(),
         job_version: run.job_version,
         params: run.params.clone(),
         state: state.into(),
@@ -58,7 +60,7 @@ fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
         Phase::Succeeded => v1::StepState::Succeeded,
         Phase::Failed => v1::StepState::Failed,
         Phase::Cancelled => v1::StepState::Cancelled,
-        Phase::Skipped => v1::StepState::Skipped,
+        Phase::Skipped | Phase::Missing => v1::StepState::Skipped,
         Phase::Unknown => v1::StepState::Unknown,
     };
     let seconds = |task: &&Task| {
@@ -119,7 +121,9 @@ fn waiting_for(run: &Run, task: &Task) -> String {
         _ if task.has_ended() => String::new(),
         Phase::Pending => {
             let open = task.needs.iter().map(|need| &run.tasks[*need]).filter(|need| !need.has_ended());
-            open.map(|need| format!("step `{}`", need.name)).collect::<Vec<_>>().join(", ")
+            let mut steps: Vec<_> = open.map(|need| format!("step `{}`", need.name)).collect();
+            steps.dedup();
+            steps.join(", ")
         }
         _ if task.offline_since.is_some() => format!("agent `{}`, which is offline", task.agent),
         Phase::Waiting { .. } => "its next attempt".into(),

@@ -1,4 +1,4 @@
-//! Work tables go when nothing can need them any more.
+//! Work tables and old runs go when nothing can need them any more.
 
 use std::time::Duration;
 
@@ -14,6 +14,9 @@ const AT_LEAST_EVERY: Duration = Duration::from_mins(10);
 
 impl Coordinator {
     pub async fn sweep(&self) -> Result<()> {
+        let Some(_no_backup) = crate::backup::try_hold(&self.0.state)? else { return Ok(()) };
+        let history = self.0.history;
+        self.with(move |dispatcher| dispatcher.store.forget_before(Timestamp::now().minus(history))).await?;
         for shelf in [Shelf::Rows, Shelf::Marks, Shelf::Rejects] {
             let (stored, retention) = (self.0.work.runs(shelf).await?, self.0.retention);
             let unneeded = self.with(move |dispatcher| {
@@ -47,7 +50,7 @@ fn is_needed(dispatcher: &Dispatcher, shelf: Shelf, id: &RunId, retention: Durat
         _ if shelf == Shelf::Rows && store.has_backlog_from(id)? => true,
         _ if shelf == Shelf::Marks && store.has_marks_from(id)? => true,
         State::Running => true,
-        State::Succeeded => false,
+        State::Succeeded | State::Partial => false,
         _ if run.is_in_doubt() => true,
         State::Failed | State::Cancelled => {
             run.ended.is_some_and(|ended| Timestamp::now() < ended + retention)

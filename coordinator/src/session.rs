@@ -75,14 +75,14 @@ impl Coordinator {
 
     async fn listen(&self, id: &SessionId, mut requests: Flow<v1::SessionRequest>) -> Result<()> {
         while let Some(message) = next(&mut requests).await? {
-            let Message::Report(report) = message else { continue };
+            let Message::Report(mut report) = message else { continue };
             let mut leases = Vec::new();
-            for report in report.leases {
+            for report in std::mem::take(&mut report.leases) {
                 let lease: Lease = report.lease.parse()?;
                 leases.push((lease.clone(), self.checked(&id.agent, lease, report).await?));
             }
             let id = id.clone();
-            self.with(move |dispatcher| dispatcher.report(&id, leases)).await?;
+            self.with(move |dispatcher| dispatcher.report(&id, report, leases)).await?;
         }
         Ok(())
     }

@@ -14,6 +14,10 @@ impl Timestamp {
         Self(chrono::Utc::now().timestamp_millis())
     }
 
+    pub(crate) fn minus(self, length: Duration) -> Self {
+        Self(self.0.saturating_sub(length.as_millis().try_into().unwrap_or(i64::MAX)))
+    }
+
     /// Zero if `earlier` is not earlier.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
@@ -40,5 +44,11 @@ impl From<Timestamp> for prost_types::Timestamp {
 impl From<Timestamp> for chrono::DateTime<chrono::Utc> {
     fn from(time: Timestamp) -> Self {
         Self::from_timestamp_millis(time.0).unwrap_or_default()
+    }
+}
+
+impl From<std::time::SystemTime> for Timestamp {
+    fn from(time: std::time::SystemTime) -> Self {
+        Self(chrono::DateTime::<chrono::Utc>::from(time).timestamp_millis())
     }
 }

@@ -1,8 +1,10 @@
 //! Plans and previews: runs that go through the agents as any other does, but are never stored, and
 //! change no target and no position.
 
-use rowferry_job::Params;
+use rowferry_job::{Job, Origin, Transfer};
 use rowferry_proto::v1;
+use rowferry_proto::v1::browse_connection_request::Described;
+use rowferry_types::AgentName;
 use rowferry_types::{Result, RunId, fault};
 use tokio::sync::oneshot;
 
@@ -15,21 +17,17 @@ const MOST_ROWS: u32 = 10_000;
 pub(crate) type Findings = std::collections::BTreeMap<usize, v1::LeaseReport>;
 
 pub(crate) enum Trial {
-    Plan,
-    Preview {
-        step: String,
-        table: String,
-        rows: u32,
-        trace: bool,
-    },
-    /// Something for these journals, which the job need not have any more.
-    Journals(Duty, Vec<rowferry_job::Step>),
+    Plan(v1::PlanJobRequest),
+    Preview(v1::PreviewStepRequest),
+    /// The same for each step of a job that is made up for it.
+    Errands(Duty, Job),
 }
 
 impl Coordinator {
     pub async fn plan(&self, request: v1::PlanJobRequest) -> Result<v1::PlanJobResponse> {
-        let (run, job, mut findings) = self.try_out(request.job, request.params, Trial::Plan).await?;
-        let describe = |(index, (task, step)): (usize, (&crate::run::Task, &rowferry_job::Step))| {
+        let (run, job, mut findings) = self.try_out(Trial::Plan(request)).await?;
+        let describe = |(index, task): (usize, &crate::run::Task)| {
+            let step = &job.steps[task.step];
             let unplanned = (task.phase == Phase::Skipped)
                 .then(|| fault!(Refused, "its input could not be planned; see above"));
             let plans =
@@ -43,15 +41,31 @@ impl Coordinator {
                     .filter(|table| !table.is_empty())
                     .or(task.table.clone())
                     .unwrap_or_default(),
-                notes: task.notes.clone(),
+                notes: task
+                    .notes
+                    .iter()
+                    .cloned()
+                    .chain(
+                        task.error
+                            .iter()
+                            .filter(|_| task.phase == Phase::Missing)
+                            .map(|_| "the agent is offline".into()),
+                    )
+                    .collect(),
+                changes: step.has_changes,
                 inputs: step.inputs.iter().map(|input| job.steps[input.step].name.clone()).collect(),
                 delta: !step.cursors.is_empty(),
-                error: task.error.clone().or(unplanned.clone()).map(Into::into),
+                error: task
+                    .error
+                    .clone()
+                    .filter(|_| task.phase != Phase::Missing)
+                    .or(unplanned.clone())
+                    .map(Into::into),
                 ..plan
             };
             plans.into_iter().map(complete).collect::<Vec<_>>()
         };
-        let steps = run.tasks.iter().zip(&job.steps).enumerate().flat_map(describe).collect();
+        let steps = run.tasks.iter().enumerate().flat_map(describe).collect();
         Ok(v1::PlanJobResponse { job: run.job, steps })
     }
 
@@ -59,16 +73,8 @@ impl Coordinator {
         if request.rows > MOST_ROWS {
             return Err(fault!(BadUsage, "a preview has up to {MOST_ROWS} rows; load a file for more"));
         }
-        let trial = Trial::Preview {
-            step: request.step,
-            table: request.table,
-            rows: request.rows,
-            trace: request.trace,
-        };
-        let (run, _, mut findings) = self.try_out(request.job, request.params, trial).await?;
-        if let Some((task, fault)) = run.tasks.iter().find_map(|task| Some((task, task.error.clone()?))) {
-            return Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.agent)));
-        }
+        let (run, _, mut findings) = self.try_out(Trial::Preview(request)).await?;
+        check_succeeded(&run)?;
         let notes = run.tasks.iter().flat_map(|task| task.notes.clone()).collect();
         Ok(v1::PreviewStepResponse {
             notes,
@@ -76,18 +82,42 @@ impl Coordinator {
         })
     }
 
-    pub(crate) async fn try_out(
+    pub(crate) async fn browse(
         &self,
-        job: Option<v1::JobChoice>,
-        params: Params,
-        trial: Trial,
-    ) -> Result<(Run, rowferry_job::Job, Findings)> {
+        request: v1::BrowseConnectionRequest,
+    ) -> Result<v1::BrowseConnectionResponse> {
+        let agent = if request.agent.is_empty() { AgentName::local() } else { request.agent.parse()? };
+        let (duty, origin) = match request.described {
+            None => (Duty::Browse, Origin::Tables(Vec::new())),
+            Some(Described::Table(table)) => (Duty::Plan, Origin::Table(table)),
+            Some(Described::File(file)) => (Duty::Plan, Origin::Files(file)),
+        };
+        let steps =
+            vec![crate::dispatcher::errand("browse", &agent, Transfer::whole(&request.connection, origin))];
+        let (run, _, mut findings) = self
+            .try_out(Trial::Errands(duty, Job { project: request.project, steps, ..Job::default() }))
+            .await?;
+        if let Some(fault) = run.tasks.into_iter().find_map(|task| task.error) {
+            return Err(fault);
+        }
+        let v1::LeaseReport { names, mut plans, .. } = findings.remove(&0).unwrap_or_default();
+        let bare = |column: v1::PlannedColumn| v1::PlannedColumn {
+            name: column.name,
+            r#type: column.r#type,
+            ..Default::default()
+        };
+        Ok(v1::BrowseConnectionResponse {
+            names,
+            columns: plans.pop().unwrap_or_default().columns.into_iter().map(bare).collect(),
+        })
+    }
+
+    pub(crate) async fn try_out(&self, trial: Trial) -> Result<(Run, Job, Findings)> {
         let (coordinator, (answer, answered)) = (self.clone(), oneshot::channel());
         // On a task of its own, so that a caller who hangs up leaves no trial behind.
         tokio::spawn(async move {
             let mut answer = answer;
-            let started = coordinator
-                .with(move |dispatcher| dispatcher.start_trial(&job.unwrap_or_default(), &params, &trial));
+            let started = coordinator.with(move |dispatcher| dispatcher.start_trial(trial));
             let id: RunId = match started.await {
                 Ok(id) => id,
                 Err(fault) => return drop(answer.send(Err(fault))),
@@ -99,5 +129,18 @@ impl Coordinator {
             drop(answer.send(coordinator.with(move |dispatcher| dispatcher.end_trial(&id)).await));
         });
         answered.await.map_err(|_| fault!(Internal, "the trial was lost"))?
+    }
+}
+
+/// An agent that is left out matters only if the last step could not do without it.
+fn check_succeeded(run: &Run) -> Result<()> {
+    let failed =
+        run.tasks.iter().filter(|_| run.tasks.last().is_some_and(|last| last.phase != Phase::Succeeded));
+    match failed
+        .filter_map(|task| Some((task, task.error.clone()?)))
+        .min_by_key(|(task, _)| task.phase == Phase::Missing)
+    {
+        Some((task, fault)) => Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.agent))),
+        None => Ok(()),
     }
 }

@@ -64,6 +64,7 @@ impl From<Action> for v1::Action {
                 transient: load.transient,
                 latest_by: load.latest_by,
                 of_changes: load.of_changes,
+                of_fleet: load.of_fleet,
                 script: load.script.map(|script| (*script).into()),
                 scd: (load.load_type == LoadType::Scd).then(|| load.scd.into()),
             }),
@@ -207,6 +208,7 @@ impl TryFrom<v1::Action> for Action {
                 options: Options(load.options),
                 access_code: !load.skip_access_code,
                 of_changes: load.of_changes,
+                of_fleet: load.of_fleet,
                 script: crate::transfer::script(load.script)?,
             }),
         })

@@ -1,5 +1,6 @@
 //! The client API as plain Rust calls.
 
+use rowferry_identity::Invite;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
@@ -25,6 +26,19 @@ pub struct Client(CoordinatorServiceClient<Transport>);
 impl Client {
     pub async fn connect(profile: &Profile) -> Result<Self> {
         dial(&profile.coordinator, &profile.credentials).await.map(Self::over)
+    }
+
+    /// `address` overrides the one in the token.
+    pub async fn with_token(token: &str, address: Option<&str>) -> Result<Self> {
+        let Invite { coordinator, authority, .. } = Invite::from_client_token(token)?;
+        let mut header = http::HeaderValue::try_from(format!("Bearer {}", token.trim()))
+            .map_err(|_| fault!(AuthFailed, "not a client token"))?;
+        header.set_sensitive(true);
+        let channel = crate::dial_to_join(address.unwrap_or(&coordinator), &authority).await?;
+        Ok(Self::over(channel.map_request(move |mut request: http::Request<Body>| {
+            request.headers_mut().insert(http::header::AUTHORIZATION, header.clone());
+            request
+        })))
     }
 
     /// A client of a link, or of a service in this process.
@@ -63,18 +77,6 @@ impl Client {
         Ok(answer(self.0.set_buffer(request)).await?.positions)
     }
 
-    pub async fn jobs(&mut self) -> Result<Vec<v1::Job>> {
-        let (mut jobs, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let page = answer(self.0.list_jobs(v1::ListJobsRequest { page_size: 0, page_token })).await?;
-            jobs.extend(page.jobs);
-            if page.next_page_token.is_empty() {
-                return Ok(jobs);
-            }
-            page_token = page.next_page_token;
-        }
-    }
-
     pub async fn job(&mut self, job: &str) -> Result<v1::GetJobResponse> {
         answer(self.0.get_job(v1::GetJobRequest { job: job.into() })).await
     }
@@ -97,7 +99,7 @@ impl Client {
     }
 
     pub async fn start(&mut self, job: &str, params: Params) -> Result<v1::Run> {
-        present(answer(self.0.start_run(v1::StartRunRequest { job: job.into(), params })).await?.run)
+        self.start_once(job, params, "").await
     }
 
     pub async fn run(&mut self, run: &str) -> Result<v1::Run> {
@@ -142,9 +144,66 @@ impl Client {
         answer(self.0.invite_agent(v1::InviteAgentRequest { name: name.into(), lifetime })).await
     }
 
-    pub async fn agents(&mut self) -> Result<Vec<v1::Agent>> {
-        Ok(answer(self.0.list_agents(v1::ListAgentsRequest {})).await?.agents)
+    /// The same for every call with one `key`.
+    pub async fn start_once(&mut self, job: &str, params: Params, key: &str) -> Result<v1::Run> {
+        present(
+            answer(self.0.start_run(v1::StartRunRequest {
+                job: job.into(),
+                params,
+                idempotency_key: key.into(),
+            }))
+            .await?
+            .run,
+        )
     }
+}
+
+macro_rules! plain_calls {
+    ($($method:ident($request:ident) -> $response:ident;)+) => {
+        impl Client {
+            $(pub async fn $method(&mut self, request: v1::$request) -> Result<v1::$response> {
+                answer(self.0.$method(request)).await
+            })+
+        }
+    };
+}
+
+plain_calls! {
+    revoke_agent(RevokeAgentRequest) -> RevokeAgentResponse;
+    browse_connection(BrowseConnectionRequest) -> BrowseConnectionResponse;
+    put_schema(PutSchemaRequest) -> PutSchemaResponse;
+    delete_schema(DeleteSchemaRequest) -> DeleteSchemaResponse;
+    create_token(CreateTokenRequest) -> CreateTokenResponse;
+    revoke_token(RevokeTokenRequest) -> RevokeTokenResponse;
+}
+
+macro_rules! lists {
+    ($($items:ident: $item:ident = $method:ident($request:ident);)+) => {
+        impl Client {
+            $(/// The first `limit`, from as many pages as that takes.
+            pub async fn $items(&mut self, limit: usize) -> Result<Vec<v1::$item>> {
+                let (mut items, mut page_token) = (Vec::new(), String::new());
+                loop {
+                    let page_size = (limit - items.len()).try_into().unwrap_or(u32::MAX);
+                    let page = answer(self.0.$method(v1::$request { page_size, page_token })).await?;
+                    items.extend(page.$items);
+                    if page.next_page_token.is_empty() || items.len() >= limit {
+                        items.truncate(limit);
+                        return Ok(items);
+                    }
+                    page_token = page.next_page_token;
+                }
+            })+
+        }
+    };
+}
+
+lists! {
+    agents: Agent = list_agents(ListAgentsRequest);
+    jobs: Job = list_jobs(ListJobsRequest);
+    schemas: Schema = list_schemas(ListSchemasRequest);
+    tokens: Token = list_tokens(ListTokensRequest);
+    entries: AuditEntry = list_audit_entries(ListAuditEntriesRequest);
 }
 
 async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {

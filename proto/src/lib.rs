@@ -10,8 +10,13 @@ mod status;
 mod transfer;
 
 pub use client::Client;
-pub use link::{KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, server};
+pub use link::{
+    KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, handshakes, server,
+};
 pub use status::{from_status, to_status};
+
+/// For reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 #[allow(clippy::all, clippy::cast_possible_truncation, clippy::unwrap_used, reason = "generated")]
 pub mod v1 {

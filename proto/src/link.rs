@@ -1,11 +1,15 @@
 //! Both ends of a link to the coordinator: TLS, keep-alives and windows.
 
+use futures::{Stream, StreamExt};
 use std::time::Duration;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tonic::transport::server::TcpIncoming;
 
 use rowferry_identity::{Credentials, Fingerprint, Peer, SERVER_NAME, pinned_verifier};
-use rowferry_types::{Code, OrFault, Result, fault};
+use rowferry_types::{Result, fault};
 use tonic::Request;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server};
 
 use crate::status::root_cause;
 
@@ -76,22 +80,38 @@ async fn connect(address: &str, endpoint: Result<Endpoint, tonic::transport::Err
     })
 }
 
-/// A server that presents `credentials`. It lets callers without a certificate connect, so that they
-/// can join: every other method must ask [`caller`].
-pub fn server(credentials: &Credentials) -> Result<Server> {
-    let tls = ServerTlsConfig::new()
-        .identity(identity(credentials))
-        .client_ca_root(Certificate::from_pem(&credentials.authority))
-        .client_auth_optional(true)
-        .timeout(CONNECT_TIMEOUT);
-    Ok(Server::builder()
-        .tls_config(tls)
-        .or_fault(Code::BadConfig, "set up TLS")?
+/// The callers who complete a handshake. Some have no certificate: each method must ask who they are.
+pub fn handshakes(
+    listener: TcpListener,
+    tls: rustls::ServerConfig,
+) -> impl Stream<Item = std::io::Result<TlsStream<TcpStream>>> {
+    let acceptor = TlsAcceptor::from(std::sync::Arc::new(tls));
+    let greet = move |socket: std::io::Result<TcpStream>| {
+        let acceptor = acceptor.clone();
+        async move {
+            let Ok(socket) = socket else {
+                // Such as for lack of file descriptors.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                return None;
+            };
+            tokio::time::timeout(CONNECT_TIMEOUT, acceptor.accept(socket)).await.ok()?.ok().map(Ok)
+        }
+    };
+    TcpIncoming::from(listener)
+        .with_nodelay(Some(true))
+        .map(greet)
+        .buffer_unordered(4096)
+        .filter_map(std::future::ready)
+}
+
+/// A server for [`handshakes`].
+pub fn server() -> Server {
+    Server::builder()
         .http2_keepalive_interval(Some(KEEP_ALIVE))
         .http2_keepalive_timeout(Some(KEEP_ALIVE_TIMEOUT))
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
-        .max_frame_size(FRAME))
+        .max_frame_size(FRAME)
 }
 
 /// Who made a call, by the certificate that TLS has verified.

@@ -19,7 +19,7 @@ impl Step {
         let mut journal = match parked.filter(|journal| purpose == Purpose::Run && journal.is_for(transfer)) {
             Some(journal) => journal,
             None => {
-                let connection = self.agent.connections.get(&transfer.connection)?;
+                let connection = self.connections.get(&transfer.connection)?;
                 Journal::open(connection, transfer, name, &self.agent.mapper.spill_folder, only_looks).await?
             }
         };
@@ -49,7 +49,7 @@ impl Step {
             move_on(position);
             journal.keep().await?;
         }
-        if patience.is_some() {
+        if patience.is_some() && Arc::ptr_eq(&self.connections, &self.agent.connections()) {
             self.agent.journals.park(name.clone(), journal);
         }
         Ok(findings)

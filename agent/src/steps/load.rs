@@ -23,8 +23,7 @@ pub(super) fn of_table(load: &Load, table: Option<&str>) -> Result<Load> {
 
 impl Step {
     pub(super) async fn load(&self, load: &Load, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
-        let (connection, purpose) =
-            (self.agent.connections.get(&load.connection)?, self.assignment.purpose());
+        let (connection, purpose) = (self.connections.get(&load.connection)?, self.assignment.purpose());
         let scratch = &self.agent.mapper.spill_folder;
         if purpose == Purpose::Sample {
             return if self.assignment.trace {
@@ -43,7 +42,9 @@ impl Step {
         let (mut steps, mut inputs, scripts) = (Vec::new(), Vec::new(), self.scripts().await?);
         let (tables, mut entry) = (self.inputs().await?.pop().unwrap_or_default(), self.entry()?);
         let reloads = |stored: &Stored| {
-            load.load_type.is_keyed() && stored.provenance.agents.values().all(|span| span.reloads)
+            load.of_changes
+                && load.load_type.is_keyed()
+                && stored.provenance.agents.values().all(|span| span.reloads)
         };
         entry.follows = entry
             .follows

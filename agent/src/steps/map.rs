@@ -7,7 +7,7 @@ use rowferry_worktable::{Contents, Gaps};
 
 use super::shelves::Stored;
 use super::{Feed, Findings, Step, changes, find_table};
-use rowferry_types::changes::Span;
+use rowferry_types::changes::{Provenance, Span};
 
 impl Step {
     pub(super) async fn map(&self, map: &Map) -> Result<Findings> {
@@ -39,7 +39,7 @@ impl Step {
             let gaps = inputs.iter().map(|input| input.gaps).fold(Gaps::default(), Gaps::and);
             let provenance = match (map, &inputs[..]) {
                 (Map::Shape { .. }, [input]) => input.provenance.clone(),
-                _ => step.provenance(None, Span::default()),
+                _ => step.provenance_of_query(inputs),
             };
             let (own, map, mut tables) = (
                 step.clone(),
@@ -74,6 +74,22 @@ impl Step {
             });
         }
         Ok(findings)
+    }
+
+    /// A query's result is whole for an agent only if all its inputs are.
+    fn provenance_of_query(&self, inputs: &[Stored]) -> Provenance {
+        let own = self.provenance(None, Span::default());
+        let mut fleets = inputs
+            .iter()
+            .filter(|input| input.provenance.of_fleet)
+            .map(|input| input.provenance.agents.keys());
+        let Some(first) = fleets.next() else { return own };
+        let is_even = fleets.all(|other| other.eq(first.clone()));
+        Provenance {
+            agents: first.filter(|_| is_even).map(|agent| (agent.clone(), Span::default())).collect(),
+            of_fleet: true,
+            ..own
+        }
     }
 
     /// The tables that a query reads, each under the name that it uses.

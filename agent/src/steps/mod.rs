@@ -2,6 +2,7 @@
 
 mod changes;
 mod cursor;
+mod gather;
 mod journal;
 mod load;
 mod map;
@@ -28,6 +29,8 @@ use crate::Agent;
 #[derive(Clone)]
 struct Step {
     agent: Arc<Agent>,
+    /// As they were when the attempt began.
+    connections: Arc<rowferry_job::Connections>,
     assignment: Arc<v1::Assignment>,
     action: Arc<Action>,
     lease: Lease,
@@ -45,6 +48,7 @@ pub(crate) struct Findings {
     pub plans: Vec<v1::StepPlan>,
     pub sample: Option<v1::Sample>,
     pub gauge: Option<v1::LogGauge>,
+    pub names: Vec<String>,
 }
 
 /// The rows that a transfer or a map gives for one table.
@@ -72,10 +76,20 @@ impl Agent {
         if assignment.purpose() == Purpose::Unspecified {
             return Err(fault!(Unsupported, "this agent does not understand the step; upgrade it"));
         }
-        self.connections.check(&action)?;
-        let (tables, rejects) = (self.link.work_tables(&lease, &meter), Rejects::up_to(assignment.reject));
+        let connections = self.connections();
+        if assignment.purpose() == Purpose::Browse {
+            let connection = connections.get(action.connection().unwrap_or_default())?;
+            connection.check_project(&assignment.project)?;
+            let mut names = rowferry_connectors::browse(connection, &self.mapper.spill_folder).await?;
+            names.truncate(10_000);
+            return Ok(Findings { names, ..Findings::default() });
+        }
+        connections.check(&action, &assignment.project)?;
+        let (tables, rejects) =
+            (self.link.work_tables(&lease, &meter, assignment.rate), Rejects::up_to(assignment.reject));
         let (agent, assignment) = (Arc::clone(self), Arc::new(assignment));
-        let step = Step { agent, assignment, action, lease, tables, table: None, meter, rejects };
+        let step =
+            Step { agent, connections, assignment, action, lease, tables, table: None, meter, rejects };
         let done = match &*step.action {
             Action::Transfer(transfer) if transfer.is_journal() => step.journal(transfer).await,
             Action::Transfer(transfer) => step.transfer(transfer).await,
@@ -151,7 +165,11 @@ impl Step {
         if self.assignment.purpose() == Purpose::Sample
             && let Some((step, feeding)) = feedings.pop()
         {
-            let rows = step.limited(feeding.await?.rows)?;
+            let mut rows = step.limited(feeding.await?.rows)?;
+            if self.assignment.is_member && !self.assignment.trace {
+                self.meter.note(format!("these are the rows of agent `{}`", self.assignment.agent));
+                rows = gather::named(rows, self.assignment.agent.clone())?;
+            }
             return Ok(Findings { sample: Some(sample::of(rows).await?), ..Findings::default() });
         }
         let steps: Vec<Step> = feedings.iter().map(|(step, _)| step.clone()).collect();

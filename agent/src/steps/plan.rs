@@ -118,7 +118,7 @@ impl Step {
         own: &Options,
         reads: bool,
     ) -> Result<Vec<v1::PlannedOption>> {
-        let connection = self.agent.connections.get(connection)?;
+        let connection = self.connections.get(connection)?;
         let describe = |(name, default): (&str, &str)| {
             let layers = [
                 (own.text(name), "step"),

@@ -71,7 +71,7 @@ impl Scripts {
             ("mode", Some(if of_changes { "journal" } else { "extract" }.into())),
             ("job", Some(step.assignment.job.clone())),
             ("run", Some(provenance.run.clone())),
-            ("agent", provenance.agents.keys().next().cloned()),
+            ("agent", provenance.agents.keys().next().filter(|_| !provenance.of_fleet).cloned()),
             ("table", provenance.table.clone()),
         ];
         let setting = Setting {

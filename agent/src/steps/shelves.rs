@@ -1,5 +1,6 @@
 //! A step's way to the work store.
 
+use rowferry_proto::v1;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -30,13 +31,26 @@ pub(super) struct Stored {
 impl Step {
     /// The tables of each input.
     pub(super) async fn inputs(&self) -> Result<Vec<Vec<Stored>>> {
-        try_join_all(
-            self.assignment
-                .inputs
-                .iter()
-                .map(async |input| self.stored(&input.name, input.work_table.parse()?).await),
-        )
-        .await
+        try_join_all(self.assignment.inputs.iter().map(|input| self.input_tables(input))).await
+    }
+
+    async fn input_tables(&self, input: &v1::StepInput) -> Result<Vec<Stored>> {
+        let mut parts = Vec::new();
+        for some in input.parts.chunks(16) {
+            let read = async |part: &v1::InputPart| {
+                Ok::<_, Fault>((
+                    part.agent.clone(),
+                    self.stored(&input.name, part.work_table.parse()?).await?,
+                ))
+            };
+            parts.extend(try_join_all(some.iter().map(read)).await?);
+        }
+        match parts.pop_if(|(agent, _)| agent.is_none()) {
+            Some((_, tables)) => Ok(tables),
+            None => super::gather::gathered(
+                parts.into_iter().map(|(agent, tables)| (agent.unwrap_or_default(), tables)).collect(),
+            ),
+        }
     }
 
     /// `called` is what SQL calls the tables.

@@ -36,7 +36,7 @@ enum Progress {
 impl Step {
     pub(super) async fn transfer(&self, transfer: &Transfer) -> Result<Findings> {
         let (connection, scratch) =
-            (self.agent.connections.get(&transfer.connection)?, &self.agent.mapper.spill_folder);
+            (self.connections.get(&transfer.connection)?, &self.agent.mapper.spill_folder);
         let scripts = self.scripts().await?;
         self.read_all(rowferry_connectors::source(connection, transfer, scratch).await?, transfer, scripts)
             .await
@@ -47,6 +47,7 @@ impl Step {
             run: self.lease.run.to_string(),
             table,
             agents: [(self.assignment.agent.clone(), span)].into(),
+            of_fleet: false,
         }
     }
 
@@ -129,7 +130,7 @@ impl Step {
 
     /// Rows that are not the step's own, of which none may be bad.
     pub(super) async fn read_aside(&self, transfer: &Transfer) -> Result<Rows> {
-        let connection = self.agent.connections.get(&transfer.connection)?;
+        let connection = self.connections.get(&transfer.connection)?;
         let source =
             rowferry_connectors::source(connection, transfer, &self.agent.mapper.spill_folder).await?;
         let rows = source.read(&Request::new(transfer.clone())).await?.rows;
@@ -174,7 +175,9 @@ impl Step {
                 }
                 false => mapper.filter(rows, filter, rejects).await,
             };
-            rows = kept.map_err(|fault| fault.within("`where`"))?;
+            rows = kept.map_err(|fault| {
+                if fault.message.starts_with("`where`") { fault } else { fault.within("`where`") }
+            })?;
         }
         let (rows, progress) = match column {
             Some(column) => column

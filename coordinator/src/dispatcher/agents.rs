@@ -23,6 +23,8 @@ pub(super) struct Session {
     id: SessionId,
     orders: Orders,
     pub features: Vec<String>,
+    pub is_draining: bool,
+    connections: Vec<String>,
     version: String,
     last_contact: Timestamp,
 }
@@ -38,7 +40,7 @@ impl Dispatcher {
     /// The name of the agent that `caller` is, if its key is still the one on record.
     pub(crate) fn enrolled(&self, caller: &Peer) -> Result<AgentName> {
         match caller {
-            Peer::Agent { name, key } if self.store.is_enrolled(name, key)? => Ok(name.clone()),
+            Peer::Agent { name, key, .. } if self.store.is_enrolled(name, key)? => Ok(name.clone()),
             Peer::Agent { name, .. } => Err(replaced(name)),
             Peer::Admin => Err(fault!(Denied, "only agents may use this method")),
         }
@@ -62,14 +64,23 @@ impl Dispatcher {
         // Lost leases end before the agent counts as online, so that nothing is assigned to a session that fails here.
         self.tell_all(&Event::Connected { agent: agent.clone(), held })?;
         let (version, now) = (hello.version.chars().take(40).collect::<String>(), Timestamp::now());
-        self.store.note_contact(&agent, &version, now)?;
+        let connections = plain_names(hello.connections);
+        self.store.note_contact(&agent, &version, &connections, now)?;
         tracing::info!(%agent, "agent is online");
 
         self.sessions_opened += 1;
         let id = SessionId { agent: agent.clone(), number: self.sessions_opened };
         self.sessions.insert(
             agent,
-            Session { id: id.clone(), orders, features: hello.features, version, last_contact: now },
+            Session {
+                id: id.clone(),
+                orders,
+                features: hello.features,
+                is_draining: false,
+                connections,
+                version,
+                last_contact: now,
+            },
         );
         self.tick().inspect_err(|_| drop(self.sessions.remove(&id.agent)))?;
         self.changes.send_replace(());
@@ -86,13 +97,20 @@ impl Dispatcher {
         }
         tracing::info!(agent = %id.agent, "agent is offline");
         self.sessions.remove(&id.agent).map_or(Ok(()), |session| {
-            self.store.note_contact(&id.agent, &session.version, session.last_contact)
+            self.store.note_contact(&id.agent, &session.version, &session.connections, session.last_contact)
         })
     }
 
-    pub(crate) fn report(&mut self, id: &SessionId, leases: Vec<(Lease, v1::LeaseReport)>) -> Result<()> {
-        self.session(id).ok_or_else(|| fault!(Unreachable, "the session is over"))?.last_contact =
-            Timestamp::now();
+    /// `leases` stand for those of `report`.
+    pub(crate) fn report(
+        &mut self,
+        id: &SessionId,
+        report: v1::Report,
+        leases: Vec<(Lease, v1::LeaseReport)>,
+    ) -> Result<()> {
+        let session = self.session(id).ok_or_else(|| fault!(Unreachable, "the session is over"))?;
+        (session.last_contact, session.is_draining, session.connections) =
+            (Timestamp::now(), report.draining, plain_names(report.connections));
         for (lease, report) in leases {
             if self.holding(&id.agent, &lease).is_none() {
                 self.send(&id.agent, Message::Release(report.lease));
@@ -127,22 +145,33 @@ impl Dispatcher {
     }
 
     pub(crate) fn agents(&self) -> Result<Vec<v1::Agent>> {
-        let mut enrolled = self.store.agents()?;
-        enrolled.push(Enrolled { name: AgentName::local(), version: String::new(), last_contact: None });
-        enrolled.sort_by(|a, b| a.name.cmp(&b.name));
-        let describe = |agent: Enrolled| {
-            let session = self.sessions.get(&agent.name);
-            v1::Agent {
-                name: agent.name.to_string(),
-                online: session.is_some(),
-                version: session.map_or(agent.version, |session| session.version.clone()),
-                last_contact: session
-                    .map(|session| session.last_contact)
-                    .or(agent.last_contact)
-                    .map(Into::into),
-            }
+        let stored = |agent: Enrolled| v1::Agent {
+            name: agent.name.to_string(),
+            online: false,
+            version: agent.version,
+            last_contact: agent.last_contact.map(Into::into),
+            connections: agent.connections,
+            certificate_expires_at: agent.certified_until.map(Into::into),
         };
-        Ok(enrolled.into_iter().map(describe).collect())
+        let mut agents: Vec<_> = self.store.agents()?.into_iter().map(stored).collect();
+        agents.push(v1::Agent { name: AgentName::local().to_string(), ..Default::default() });
+        agents.sort_by(|a, b| a.name.cmp(&b.name));
+        for agent in &mut agents {
+            if let Some(session) = self.sessions.get(&agent.name.parse()?) {
+                (agent.online, agent.last_contact) = (true, Some(session.last_contact.into()));
+                (agent.version, agent.connections) = (session.version.clone(), session.connections.clone());
+            }
+        }
+        Ok(agents)
+    }
+
+    pub(crate) fn revoke(&mut self, name: &AgentName) -> Result<()> {
+        if !self.store.revoke_agent(name)? {
+            return Err(fault!(NotFound, "there is no agent `{name}` to revoke; see `rowferry agents list`"));
+        }
+        self.evict(name, replaced(name));
+        tracing::info!(agent = %name, "agent is revoked");
+        Ok(())
     }
 
     /// An agent that does not take its orders loses its session. Its next hello shows what it missed.
@@ -163,6 +192,14 @@ impl Dispatcher {
     fn session(&mut self, id: &SessionId) -> Option<&mut Session> {
         self.sessions.get_mut(&id.agent).filter(|session| session.id == *id)
     }
+}
+
+fn plain_names(names: Vec<String>) -> Vec<String> {
+    names
+        .into_iter()
+        .filter(|name| rowferry_types::check_name("connection", name).is_ok())
+        .take(1000)
+        .collect()
 }
 
 fn replaced(name: &AgentName) -> Fault {

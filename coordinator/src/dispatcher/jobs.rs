@@ -1,6 +1,6 @@
-//! Stored jobs as clients see, pause and delete them.
+//! Stored jobs as clients apply, see, pause and delete them.
 
-use rowferry_job::{Job, Step};
+use rowferry_job::{Definition, GLOBAL, Job, Step, TargetSchema};
 use rowferry_proto::v1;
 use rowferry_types::{Result, fault};
 
@@ -9,20 +9,58 @@ use crate::receipt;
 use crate::time::Timestamp;
 
 impl Dispatcher {
-    pub(crate) fn jobs(&self, after: &str, size: usize) -> Result<v1::ListJobsResponse> {
-        let mut names = self.store.job_names()?;
-        names.retain(|name| name.as_str() > after);
-        let next_page_token = if names.len() > size { names[size - 1].clone() } else { String::new() };
-        let jobs = names.iter().take(size).map(|name| Ok(self.job(name)?.job.unwrap_or_default()));
-        Ok(v1::ListJobsResponse { jobs: jobs.collect::<Result<_>>()?, next_page_token })
+    pub(crate) fn apply(&mut self, definition: Definition) -> Result<v1::ApplyJobResponse> {
+        let definition = self.with_schemas(definition)?;
+        let job = definition.check()?;
+        let (version, changed) =
+            self.store.save_job(&job.name, &job.project, &definition, Timestamp::now())?;
+        if changed {
+            self.wind(&job.name, true)?;
+        }
+        Ok(v1::ApplyJobResponse { job: job.name, version, changed })
+    }
+
+    /// With the stored schemas that it names: its project's, or else global ones.
+    pub(super) fn with_schemas(&self, mut definition: Definition) -> Result<Definition> {
+        for name in definition.lacking_schemas() {
+            let (project, mut schemas) = (definition.check()?.project, self.store.schemas()?);
+            schemas.retain(|schema| schema.project == project || schema.project == GLOBAL);
+            let found = schemas.iter().filter(|schema| schema.name == name).max_by_key(|schema| schema.project == project).ok_or_else(|| {
+                let others = rowferry_types::suggest(&name, schemas.iter().map(|schema| &schema.name));
+                fault!(BadJob, "the coordinator has no schema `{name}` for project `{project}`; store it with `rowferry schemas put`, or name an .avsc file ({others})")
+            })?;
+            definition.attachments.insert(name, found.source.clone());
+        }
+        Ok(definition)
+    }
+
+    pub(crate) fn put_schema(&mut self, schema: &v1::Schema) -> Result<()> {
+        rowferry_types::check_name("project", &schema.project)
+            .and(rowferry_types::check_name("schema", &schema.name))?;
+        if schema.name.contains('.') {
+            return Err(fault!(
+                BadUsage,
+                "a job takes a schema with a dot in its name for a file; choose a name without one"
+            ));
+        }
+        schema.source.parse::<TargetSchema>()?;
+        self.store.put_schema(schema)
+    }
+
+    /// The names of the jobs that `caller` may see, in order.
+    pub(crate) fn job_names(&self, caller: &super::Caller) -> Result<Vec<String>> {
+        let visible =
+            |name: String| Ok(self.store.project(&name)?.filter(|project| caller.has(project)).map(|_| name));
+        self.store.job_names()?.into_iter().map(visible).filter_map(Result::transpose).collect()
     }
 
     pub(crate) fn job(&self, name: &str) -> Result<v1::GetJobResponse> {
         let (version, definition) = self.definition(name, None)?;
-        let Job { name, description, owner, administrator, schedule, .. } = definition.check()?;
+        let Job { name, project, description, owner, administrator, schedule, .. } = definition.check()?;
         let timer = self.timer(&name);
         let job = v1::Job {
             version,
+            project,
             description,
             owner,
             administrator,
@@ -51,7 +89,7 @@ impl Dispatcher {
     pub(crate) fn check_delete(&self, job: &Job, force: bool) -> Result<Vec<Step>> {
         self.settled(&job.name)?;
         let backlog = self.store.backlog(&job.name)?;
-        match backlog.iter().flat_map(|queued| queued.tables.values()).map(|table| table.rows).sum::<u64>() {
+        match backlog.iter().map(crate::run::Queued::rows).sum::<u64>() {
             rows @ 1.. if !force => Err(fault!(
                 Refused,
                 "{rows} rows wait in the job's backlog; run it to load them, or give them up with --force"

@@ -1,16 +1,22 @@
 //! Feeds events to the active runs, stores what they decide, and only then tells the agents.
 
+mod access;
 mod agents;
 mod jobs;
+mod metrics;
+mod notices;
 mod orders;
 mod positions;
 mod reset;
 mod schedules;
 mod trials;
 
+use crate::run::Members;
+use rowferry_job::{Agents, Step};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub(crate) use access::{Caller, Credential, Scope};
 use agents::Session;
 pub(crate) use agents::SessionId;
 pub use orders::Grant;
@@ -18,6 +24,7 @@ use rowferry_job::{Definition, Job, Params};
 use rowferry_proto::v1;
 use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
+pub(crate) use trials::errand;
 
 use crate::receipt;
 use crate::run::{Event, Phase, Run, State, World};
@@ -51,6 +58,10 @@ pub(crate) struct Dispatcher {
     timers: Option<BTreeMap<String, schedules::Timer>>,
     /// Jobs whose positions are being changed, with how many callers do so.
     held: BTreeMap<String, u32>,
+    /// No run starts any more.
+    pub is_draining: bool,
+    lookout: notices::Lookout,
+    tally: metrics::Tally,
     changes: watch::Sender<()>,
     run_ended: Arc<Notify>,
 }
@@ -66,6 +77,9 @@ impl Dispatcher {
             sessions_opened: 0,
             timers: settings.keeps_schedules.then(BTreeMap::new),
             held: BTreeMap::new(),
+            is_draining: false,
+            lookout: notices::Lookout::new(settings),
+            tally: Default::default(),
             changes,
             run_ended: Arc::default(),
         };
@@ -90,7 +104,23 @@ impl Dispatcher {
             .map(|active| &active.run)
     }
 
-    pub(crate) fn start(&mut self, name: &str, params: &Params, continuous: bool) -> Result<v1::Run> {
+    pub(crate) fn start(
+        &mut self,
+        name: &str,
+        params: &Params,
+        key: Option<&str>,
+        continuous: bool,
+    ) -> Result<v1::Run> {
+        if let Some(run) = key.map(|key| self.store.run_with_key(name, key)).transpose()?.flatten() {
+            return match run.params == *params {
+                true => self.receipt(&run.id),
+                false => {
+                    Err(fault!(Refused, "run {} has this key, and other parameters; use a new key", run.id))
+                }
+            };
+        } else if self.is_draining {
+            return Err(fault!(Unreachable, "the coordinator is stopping; try again when it is back"));
+        }
         self.check_not_held(name)?;
         if let Some(run) = self.running(name) {
             return Err(fault!(
@@ -106,18 +136,17 @@ impl Dispatcher {
             ));
         }
         let (version, definition) = self.definition(name, None)?;
-        let (job, backlog) = (self.placed(definition.bind(params)?), self.store.backlog(name)?);
+        let job = self.placed(definition.bind(params)?);
+        let (members, mut backlog) = (self.members(&job)?, self.store.backlog(name)?);
         self.check_positions(&job)?;
-        let mut run = Run::new(
-            RunId::new(chrono::Utc::now()),
-            &job,
-            version,
-            params.clone(),
-            &backlog,
-            continuous,
-            Timestamp::now(),
-        )?;
-        self.store.add_run(&mut run)?;
+        // That of a revoked agent waits for it to join again.
+        backlog.retain(|queued| {
+            queued.agent.as_ref().is_none_or(|agent| members.values().any(|agents| agents.contains(agent)))
+        });
+        let mut run =
+            Run::new(RunId::new(chrono::Utc::now()), &job, &members, &backlog, continuous, Timestamp::now())?;
+        (run.job_version, run.params) = (version, params.clone());
+        self.store.add_run(&mut run, key)?;
         let id = run.id.clone();
         if !continuous {
             tracing::info!(job = name, run = %id, version, "run started");
@@ -168,6 +197,9 @@ impl Dispatcher {
             State::Running => {
                 Err(fault!(Refused, "run {id} is still running; follow it with `rowferry runs watch {id}`"))
             }
+            State::Partial => {
+                Err(fault!(Refused, "run {id} went on without some agents; a new run catches up with them"))
+            }
             State::Succeeded => {
                 Err(fault!(Refused, "run {id} succeeded; start a new run with `rowferry start {}`", run.job))
             }
@@ -179,6 +211,7 @@ impl Dispatcher {
 
     pub(crate) fn tick(&mut self) -> Result<()> {
         self.tell_all(&Event::Tick)?;
+        self.look_out()?;
         self.start_due()
     }
 
@@ -221,7 +254,7 @@ impl Dispatcher {
     fn definition_of(&self, choice: &v1::JobChoice) -> Result<Definition> {
         match &choice.job {
             Some(v1::job_choice::Job::Name(name)) => Ok(self.definition(name, None)?.1),
-            Some(v1::job_choice::Job::File(file)) => Ok(file.clone().into()),
+            Some(v1::job_choice::Job::File(file)) => self.with_schemas(file.clone().into()),
             None => Err(fault!(BadUsage, "the request names no job; add one")),
         }
     }
@@ -233,9 +266,51 @@ impl Dispatcher {
 
     fn placed(&self, mut job: Job) -> Job {
         if self.placement == Placement::AllLocal {
-            job.steps.iter_mut().for_each(|step| step.agent = AgentName::local());
+            job.steps
+                .iter_mut()
+                .filter(|step| !step.agent.is_pattern())
+                .for_each(|step| step.agent = Agents::One(AgentName::local()));
         }
         job
+    }
+
+    /// Each step with each of its agents, online or not.
+    fn placements<'a>(&self, job: &'a Job) -> Result<Vec<(&'a Step, AgentName)>> {
+        let enrolled = if job.steps.iter().any(|step| step.agent.is_pattern()) {
+            self.store.agents()?
+        } else {
+            Vec::new()
+        };
+        let agents = |step: &Step| match self.placement {
+            Placement::AllLocal => vec![AgentName::local()],
+            Placement::AsWritten => step.agent.among(enrolled.iter().map(|agent| &agent.name)),
+        };
+        Ok(job
+            .steps
+            .iter()
+            .flat_map(|step| agents(step).into_iter().map(move |agent| (step, agent)))
+            .collect())
+    }
+
+    fn members(&self, job: &Job) -> Result<Members> {
+        let placements = self.placements(job)?;
+        let members = |(index, step): (usize, &Step)| {
+            let agents: Vec<_> = placements
+                .iter()
+                .filter(|(own, _)| own.name == step.name)
+                .map(|(_, agent)| agent.clone())
+                .collect();
+            match agents.is_empty() {
+                true => Err(fault!(
+                    NotFound,
+                    "step `{}`: no agent matches `{}`; see `rowferry agents list`",
+                    step.name,
+                    step.agent
+                )),
+                false => Ok((index, agents)),
+            }
+        };
+        job.steps.iter().enumerate().filter(|(_, step)| step.agent.is_pattern()).map(members).collect()
     }
 
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
@@ -255,9 +330,16 @@ impl Dispatcher {
     /// If the new state cannot be stored, nothing has happened: agents repeat their reports, and ticks recur.
     fn advance(&mut self, id: &RunId, event: Event) -> Result<()> {
         let online: BTreeSet<AgentName> = self.sessions.keys().cloned().collect();
+        let draining = self
+            .sessions
+            .iter()
+            .filter(|(_, session)| session.is_draining)
+            .map(|(name, _)| name.clone())
+            .collect();
         let Some(active) = self.active.get_mut(id) else { return Ok(()) };
         let mut run = active.run.clone();
-        let effects = run.advance(event, &World { now: Timestamp::now(), online: &online });
+        let effects =
+            run.advance(event, &World { now: Timestamp::now(), online: &online, draining: &draining });
         if run != active.run {
             if active.trial.is_none() {
                 self.store.save_run(&run, &run.bookings(&active.run, Timestamp::now()))?;
@@ -275,6 +357,8 @@ impl Dispatcher {
         {
             if let Some(Active { run, .. }) = self.active.remove(id) {
                 self.note_end(&run);
+                self.tally.count(&run);
+                self.tell_of(&run).unwrap_or_else(|fault| tracing::error!("{fault}"));
             }
             self.run_ended.notify_one();
         }
@@ -302,7 +386,9 @@ fn log_changes(before: &Run, after: &Run) {
             _ => {}
         }
     }
-    if before.state != after.state && !(after.continuous && after.state == State::Succeeded) {
-        tracing::info!("run is now {}", format!("{:?}", after.state).to_lowercase());
+    if before.state != after.state
+        && !(after.continuous && matches!(after.state, State::Succeeded | State::Partial))
+    {
+        tracing::info!("run is now {}", after.state.name());
     }
 }

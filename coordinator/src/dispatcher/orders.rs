@@ -23,7 +23,7 @@ impl Dispatcher {
         };
         let task = &run.tasks[lease.task];
         let marks = assignment::position(&self.store, run, task)?.and_then(|position| position.marks);
-        let inputs = run.inputs(task).into_iter().map(|input| Shelf::Rows.of(&input));
+        let inputs = run.inputs(task).into_iter().flatten().map(|part| Shelf::Rows.of(&part.lease));
         let shelves = [
             (
                 Shelf::Rows,

@@ -1,8 +1,6 @@
 //! Whether a job still fits its positions, and how they are shown.
 
-use std::time::Duration;
-
-use rowferry_job::{Action, Cursor, Fingerprint, Job, Origin, Policy, Step, Transfer};
+use rowferry_job::{Action, Cursor, Fingerprint, Job, Origin, Step, Transfer};
 use rowferry_proto::v1;
 use rowferry_types::{AgentName, Position, Result, fault};
 
@@ -57,14 +55,14 @@ impl Dispatcher {
         let (places, backlog) = (self.store.places(&job.name)?, self.store.backlog(&job.name)?);
         let describe = |step: &str, agent: &AgentName, cursor: Option<String>, place: Option<&Place>| {
             let mut loads: Vec<v1::Backlog> = Vec::new();
-            for (queued, table) in
-                backlog.iter().filter_map(|queued| Some((queued, queued.tables.get(step)?)))
+            let is_own = |part: &&crate::run::Sealed| part.agent.as_ref().is_none_or(|own| own == agent);
+            for (queued, table) in backlog
+                .iter()
+                .filter_map(|queued| Some((queued, queued.tables.get(step)?.iter().find(is_own)?)))
             {
-                match loads.iter_mut().find(|known| known.load == queued.load) {
+                match loads.iter_mut().find(|known| known.load == queued.stream()) {
                     Some(known) => (known.batches, known.rows) = (known.batches + 1, known.rows + table.rows),
-                    None => {
-                        loads.push(v1::Backlog { load: queued.load.clone(), batches: 1, rows: table.rows })
-                    }
+                    None => loads.push(v1::Backlog { load: queued.stream(), batches: 1, rows: table.rows }),
                 }
             }
             let whole = v1::CursorPosition {
@@ -97,33 +95,34 @@ impl Dispatcher {
                 Some(place),
             )
         });
-        let unread = job.steps.iter().filter(|step| places.iter().all(|place| place.step != step.name));
-        let unread = unread
-            .filter_map(|step| Some(describe(&step.name, &step.agent, cursor_of(&fingerprint(step)?), None)));
+        let is_unread = |(step, agent): &(&Step, AgentName)| {
+            !places
+                .iter()
+                .any(|place| place.step == step.name && (place.agent == *agent || !step.agent.is_pattern()))
+        };
+        let unread = self.placements(job)?.into_iter().filter(is_unread);
+        let unread = unread.filter_map(|(step, agent)| {
+            Some(describe(&step.name, &agent, cursor_of(&fingerprint(step)?), None))
+        });
         Ok(stored.chain(unread).flatten().collect())
     }
 
     /// A step for each journal that the job has or had, which says no more than where its source is.
     pub(crate) fn journals(&self, job: &Job) -> Result<Vec<Step>> {
-        let bare = |name: &str, agent: &AgentName, connection: &str, access_code| Step {
-            name: name.into(),
-            agent: agent.clone(),
-            inputs: Vec::new(),
-            needs: Vec::new(),
-            cursors: Vec::new(),
-            moves_with: Vec::new(),
-            has_tables: false,
-            has_changes: true,
-            policy: Policy { timeout: Duration::from_secs(30), ..Policy::default() },
-            action: Action::Transfer(Transfer {
-                cursor: Some(Cursor::Journal),
-                access_code,
-                ..Transfer::whole(connection, Origin::Tables(Vec::new()))
-            }),
+        let bare = |name: &str, agent: &AgentName, connection: &str, access_code| {
+            super::trials::errand(
+                name,
+                agent,
+                Transfer {
+                    cursor: Some(Cursor::Journal),
+                    access_code,
+                    ..Transfer::whole(connection, Origin::Tables(Vec::new()))
+                },
+            )
         };
-        let present = job.steps.iter().filter_map(|step| match &step.action {
+        let present = self.placements(job)?.into_iter().filter_map(|(step, agent)| match &step.action {
             Action::Transfer(transfer) if transfer.is_journal() => {
-                Some(bare(&step.name, &step.agent, &transfer.connection, transfer.access_code))
+                Some(bare(&step.name, &agent, &transfer.connection, transfer.access_code))
             }
             _ => None,
         });
@@ -131,7 +130,9 @@ impl Dispatcher {
         for Place { step, agent, fingerprint, .. } in self.store.places(&job.name)? {
             if let Some(from) = fingerprint.get("from").filter(|_| fingerprint.contains_key("mode"))
                 && !steps.iter().any(|known| {
-                    known.name == step && known.agent == agent && known.action.connection() == Some(from)
+                    known.name == step
+                        && known.agent.one() == Some(&agent)
+                        && known.action.connection() == Some(from)
                 })
             {
                 steps.push(bare(&step, &agent, from, true));

@@ -6,7 +6,7 @@ use rowferry_types::{AgentName, Bookmark, Position, Result, fault, suggest};
 
 use super::Dispatcher;
 use super::positions::cursor;
-use crate::run::{Event, Queued, Run};
+use crate::run::{Event, Queued, Run, Sealed, stream};
 use crate::store::{Place, Reset};
 use crate::time::Timestamp;
 
@@ -45,15 +45,29 @@ impl Dispatcher {
     /// The journals that the reset would make start anew.
     pub(crate) fn check_reset(&self, job: &Job, request: &v1::ResetJobRequest) -> Result<Vec<Step>> {
         self.settled(&job.name)?;
-        resolve(job, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)?;
+        resolve(
+            job,
+            &self.placements(job)?,
+            self.store.places(&job.name)?,
+            self.store.backlog(&job.name)?,
+            request,
+        )?;
         let mut journals = self.journals(job)?;
-        journals.retain(|step| request.to.is_none() && is_meant(request, &step.name, &step.agent));
+        journals.retain(|step| {
+            request.to.is_none() && step.agent.one().is_some_and(|agent| is_meant(request, &step.name, agent))
+        });
         Ok(journals)
     }
 
     pub(crate) fn reset(&mut self, job: &Job, request: &v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
         let latest = self.settled(&job.name)?;
-        let reset = resolve(job, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)?;
+        let reset = resolve(
+            job,
+            &self.placements(job)?,
+            self.store.places(&job.name)?,
+            self.store.backlog(&job.name)?,
+            request,
+        )?;
         self.store.reset(&job.name, &reset, latest.as_ref())?;
         tracing::info!(job = job.name, step = request.step, "positions were reset");
         self.hurry(&job.name);
@@ -61,12 +75,7 @@ impl Dispatcher {
         Ok(v1::ResetJobResponse {
             positions: self.positions(job)?,
             dropped_batches: reset.drop.len() as u64,
-            dropped_rows: reset
-                .drop
-                .iter()
-                .flat_map(|queued| queued.tables.values())
-                .map(|table| table.rows)
-                .sum(),
+            dropped_rows: reset.drop.iter().map(Queued::rows).sum(),
             notes: Vec::new(),
         })
     }
@@ -85,20 +94,22 @@ impl Dispatcher {
                 suggest(&request.step, keepers().map(|step| &step.name))
             )
         })?;
-        if !request.agent.is_empty() && request.agent != step.agent.as_str() {
+        let mut placements = self.placements(job)?;
+        placements.retain(|(own, agent)| {
+            own.name == step.name && (request.agent.is_empty() || request.agent == agent.as_str())
+        });
+        let [(_, agent)] = &placements[..] else {
             return Err(fault!(
                 NotFound,
-                "`{}` runs on `{}`; name that agent, or none",
+                "`{}` runs on `{}`; name one such agent with --agent",
                 step.name,
                 step.agent
             ));
-        }
-        let known = self
+        };
+        let mut place = self
             .store
-            .places(&job.name)?
-            .into_iter()
-            .find(|place| place.step == step.name && place.agent == step.agent);
-        let mut place = known.unwrap_or_else(|| unbound(step, Position::default()));
+            .place(&job.name, &step.name, agent)?
+            .unwrap_or_else(|| unbound(step, agent, Position::default()));
         let table = Some(request.table.as_str()).filter(|table| !table.is_empty());
         if table.is_some() != step.has_tables {
             let fix = if step.has_tables {
@@ -131,10 +142,10 @@ impl Dispatcher {
 }
 
 /// A position that fits whatever the step says.
-fn unbound(step: &Step, position: Position) -> Place {
+fn unbound(step: &Step, agent: &AgentName, position: Position) -> Place {
     Place {
         step: step.name.clone(),
-        agent: step.agent.clone(),
+        agent: agent.clone(),
         fingerprint: Fingerprint::new(),
         position,
         updated: Timestamp::now(),
@@ -167,6 +178,7 @@ fn is_meant(request: &v1::ResetJobRequest, step: &str, agent: &AgentName) -> boo
 
 fn resolve(
     job: &Job,
+    placements: &[(&Step, AgentName)],
     mut places: Vec<Place>,
     backlog: Vec<Queued>,
     request: &v1::ResetJobRequest,
@@ -177,13 +189,13 @@ fn resolve(
             step.name == place.step && step.action.kind() == StepKind::Load && !place.position.has_read()
         })
     });
-    let in_job = job.steps.iter().filter(|step| cursor(step).is_some());
+    let in_job = placements.iter().filter(|(step, _)| cursor(step).is_some());
     let known: Vec<(&String, &AgentName)> = in_job
         .clone()
-        .map(|step| (&step.name, &step.agent))
+        .map(|(step, agent)| (&step.name, agent))
         .chain(places.iter().map(|place| (&place.step, &place.agent)))
         .collect();
-    let is_meant = |step: &str, agent| is_meant(request, step, agent);
+    let is_meant = |step: &str, agent: &AgentName| is_meant(request, step, agent);
     let meant: Vec<&String> =
         known.iter().filter(|(step, agent)| is_meant(step, agent)).map(|(step, _)| *step).collect();
     if meant.is_empty() {
@@ -208,9 +220,12 @@ fn resolve(
     }
     let mut reset = Reset::default();
     if let Some(value) = &request.to {
-        let steps: Vec<&Step> = in_job.filter(|step| meant.contains(&&step.name)).collect();
-        let [step] = steps[..] else {
-            return Err(fault!(BadUsage, "--to sets one position; name a step that has a `cursor`"));
+        let chosen: Vec<_> = in_job.filter(|(step, agent)| is_meant(&step.name, agent)).collect();
+        let [(step, agent)] = chosen[..] else {
+            return Err(fault!(
+                BadUsage,
+                "--to sets one position; name a step that has a `cursor`, and with --agent one of several agents"
+            ));
         };
         if cursor(step) == Some(&Cursor::Files) {
             return Err(fault!(
@@ -218,30 +233,43 @@ fn resolve(
                 "`cursor: files` has no value to go on from; reset it without --to"
             ));
         }
-        let before = places.iter().find(|place| place.step == step.name).map(|place| place.position.clone());
-        reset.set.push(unbound(step, moved_to(value, before.unwrap_or_default())));
+        let before = places
+            .iter()
+            .find(|place| place.step == step.name && place.agent == *agent)
+            .map(|place| place.position.clone());
+        reset.set.push(unbound(step, agent, moved_to(value, before.unwrap_or_default())));
     } else if !request.keep_backlog {
-        reset.drop = backlog
-            .into_iter()
-            .filter(|queued| queued.tables.keys().any(|step| meant.contains(&step)))
-            .collect();
-        if let Some(other) =
-            reset.drop.iter().flat_map(|queued| queued.tables.keys()).find(|step| !meant.contains(step))
-        {
+        let parts = |queued: &Queued| {
+            let is_own = |step: &String, part: &Sealed| {
+                part.agent.as_ref().map_or(meant.contains(&step), |agent| is_meant(step, agent))
+            };
+            let named = |step: &String, part: &Sealed| {
+                part.agent.as_ref().map_or(format!("`{step}`"), |agent| format!("`{step}` on `{agent}`"))
+            };
+            queued
+                .tables
+                .iter()
+                .flat_map(|(step, parts)| {
+                    parts.iter().map(move |part| (is_own(step, part), named(step, part)))
+                })
+                .collect::<Vec<_>>()
+        };
+        reset.drop =
+            backlog.into_iter().filter(|queued| parts(queued).iter().any(|(is_own, _)| *is_own)).collect();
+        if let Some((_, other)) = reset.drop.iter().flat_map(parts).find(|(is_own, _)| !is_own) {
             return Err(fault!(
                 Refused,
-                "the backlog also holds rows of `{other}`; reset the whole job, or pass --keep-backlog"
+                "the backlog also holds rows of {other}; reset the whole job, or pass --keep-backlog"
             ));
         }
     }
-    let is_fed = |step: &&Step| step.cursors.iter().any(|cursor| meant.contains(&&job.steps[*cursor].name));
-    reset.restart = job
-        .steps
-        .iter()
-        .filter(|step| step.action.kind() == StepKind::Load)
-        .filter(is_fed)
-        .map(|step| step.name.clone())
-        .collect();
+    let is_fed = |step: &Step| {
+        step.action.kind() == StepKind::Load
+            && step.cursors.iter().any(|cursor| meant.contains(&&job.steps[*cursor].name))
+    };
+    let loads = placements.iter().filter(|(step, _)| is_fed(step));
+    reset.restart =
+        loads.map(|(step, agent)| stream(&step.name, step.agent.is_pattern().then_some(agent))).collect();
     reset.forget = places.iter().filter(|place| is_meant(&place.step, &place.agent)).cloned().collect();
     Ok(reset)
 }

@@ -99,15 +99,24 @@ impl Dispatcher {
         let now = Timestamp::now();
         let timers =
             self.timers.iter().flatten().filter(|(_, timer)| timer.due.is_some_and(|due| due <= now));
-        let free = timers.filter(|(job, _)| self.running(job).is_none() && !self.held.contains_key(*job));
+        let free = timers.filter(|(job, _)| {
+            !self.is_draining && self.running(job).is_none() && !self.held.contains_key(*job)
+        });
         let due: Vec<(String, bool)> =
             free.map(|(job, timer)| (job.clone(), timer.is_continuous())).collect();
         for (job, continuous) in due {
             // No run can start before the ledger has settled the last one.
             let started = match self.store.latest_run(&job)?.filter(Run::is_in_doubt) {
                 Some(run) => self.retry(&run.id),
-                None => self.start(&job, &Params::new(), continuous),
+                None => self.start(&job, &Params::new(), None, continuous),
             };
+            if let Some(fault) = started
+                .as_ref()
+                .err()
+                .filter(|_| self.timer(&job).is_some_and(|timer| timer.refusal.is_none()))
+            {
+                self.tell_of_refusal(&job, fault)?;
+            }
             let Some(timer) = self.timer_mut(&job) else { continue };
             timer.refusal = started.err().inspect(|fault| tracing::error!(job, code = %fault.code, "the schedule cannot start the job: {fault}"));
             if !continuous {

@@ -1,7 +1,10 @@
 //! The dispatcher's side of plans and previews.
 
+use crate::run::Members;
+use rowferry_job::{Action, Agents, Policy, Step, Transfer};
 use rowferry_job::{Job, Params};
 use rowferry_proto::v1;
+use rowferry_types::AgentName;
 use rowferry_types::{Result, RunId, fault, suggest};
 
 use super::{Active, Dispatcher};
@@ -9,49 +12,64 @@ use crate::run::{Duty, Event, Run};
 use crate::time::Timestamp;
 use crate::trial::{Findings, Trial};
 
+/// A step that is in no job, for an agent to do something with a connection.
+pub(crate) fn errand(name: &str, agent: &AgentName, transfer: Transfer) -> Step {
+    Step {
+        name: name.into(),
+        agent: Agents::One(agent.clone()),
+        inputs: Vec::new(),
+        needs: Vec::new(),
+        cursors: Vec::new(),
+        moves_with: Vec::new(),
+        has_tables: false,
+        has_changes: false,
+        policy: Policy { timeout: std::time::Duration::from_secs(30), ..Policy::default() },
+        action: Action::Transfer(transfer),
+    }
+}
+
 impl Dispatcher {
-    pub(crate) fn start_trial(
-        &mut self,
-        job: &v1::JobChoice,
-        params: &Params,
-        trial: &Trial,
-    ) -> Result<RunId> {
-        let definition = self.definition_of(job)?;
-        let mut job = self.placed(if let Trial::Journals(..) = trial {
-            definition.check()?
-        } else {
-            definition.bind(params)?
-        });
-        let id = RunId::new(chrono::Utc::now());
-        match trial {
-            Trial::Journals(_, steps) => job.steps.clone_from(steps),
-            _ => self.check_positions(&job)?,
-        }
-        let run = match trial {
-            Trial::Plan => Run::each(id.clone(), &job, &Duty::Plan, Timestamp::now()),
-            Trial::Journals(duty, _) => Run::each(id.clone(), &job, duty, Timestamp::now()),
-            Trial::Preview { step, table, rows, trace } => {
-                let index = job.steps.iter().position(|known| known.name == *step).ok_or_else(|| {
+    pub(crate) fn start_trial(&mut self, trial: Trial) -> Result<RunId> {
+        let (id, now) = (RunId::new(chrono::Utc::now()), Timestamp::now());
+        let bound = |choice: Option<v1::JobChoice>, params: &Params| {
+            let definition = self.definition_of(&choice.unwrap_or_default())?;
+            let job = self.placed(definition.bind(params)?);
+            self.check_positions(&job)?;
+            Ok::<_, rowferry_types::Fault>((self.members(&job)?, job, definition))
+        };
+        let (run, job, definition) = match trial {
+            Trial::Errands(duty, job) => {
+                (Run::each(id.clone(), &job, &Members::new(), &duty, now), job, Default::default())
+            }
+            Trial::Plan(request) => {
+                let (members, job, definition) = bound(request.job, &request.params)?;
+                (Run::each(id.clone(), &job, &members, &Duty::Plan, now), job, definition)
+            }
+            Trial::Preview(v1::PreviewStepRequest { job, params, step, rows, table, trace }) => {
+                let (mut members, job, definition) = bound(job, &params)?;
+                let index = job.steps.iter().position(|known| known.name == step).ok_or_else(|| {
                     fault!(
                         BadUsage,
                         "the job has no step `{step}`; {}",
-                        suggest(step, job.steps.iter().map(|step| &step.name))
+                        suggest(&step, job.steps.iter().map(|step| &step.name))
                     )
                 })?;
-                if *trace && job.steps[index].action.script().is_none() {
+                if trace && job.steps[index].action.script().is_none() {
                     return Err(fault!(
                         BadUsage,
                         "step `{step}` has no script to trace; preview it without --trace"
                     ));
                 }
-                Run::preview(
-                    id.clone(),
-                    &job,
-                    index,
-                    if *trace { &Duty::Trace } else { &Duty::Sample },
-                    table,
-                    (*rows).into(),
-                    Timestamp::now(),
+                // One agent's rows are shown.
+                if let Some(agents) = members.get_mut(&index) {
+                    agents.sort_by_key(|agent| !self.is_online(agent));
+                    agents.truncate(1);
+                }
+                let duty = if trace { &Duty::Trace } else { &Duty::Sample };
+                (
+                    Run::preview(id.clone(), &job, &members, (index, &table), duty, rows.into(), now),
+                    job,
+                    definition,
                 )
             }
         };

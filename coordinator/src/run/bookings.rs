@@ -2,7 +2,7 @@
 
 use rowferry_job::{Fingerprint, Step, StepKind};
 
-use super::layout::{Queued, QueuedTable};
+use super::layout::Queued;
 use super::{Phase, Run, Task};
 use crate::store::Place;
 use crate::time::Timestamp;
@@ -27,7 +27,7 @@ pub(crate) enum Booking {
 pub(crate) fn fingerprint(step: &Step) -> Option<Fingerprint> {
     match &step.action {
         rowferry_job::Action::Transfer(transfer) if let Some(mut keys) = transfer.fingerprint() => {
-            keys.insert("agent".into(), step.agent.to_string());
+            keys.insert("agent".into(), step.agent.one().map_or("a pattern", |name| name.as_str()).into());
             Some(keys)
         }
         action => action.keeps_x().then(Fingerprint::new),
@@ -38,7 +38,9 @@ impl Run {
     /// Positions move, and their rows join the backlog of every load that they feed, all at once.
     pub(crate) fn bookings(&self, before: &Self, now: Timestamp) -> Vec<Booking> {
         let has_read = |run: &Self, task: &Task| {
-            task.moves_with.iter().all(|cursor| run.tasks[*cursor].phase == Phase::Succeeded)
+            let group = task.moves_with.iter().map(|cursor| &run.tasks[*cursor]);
+            group.clone().all(Task::has_ended)
+                && !group.clone().any(|cursor| cursor.is_lacking(group.clone()))
         };
         let mut bookings = Vec::new();
         for (task, earlier) in self.tasks.iter().zip(&before.tasks) {
@@ -54,25 +56,22 @@ impl Run {
                 bookings.push(Booking::Move(Place { step, agent, fingerprint, position, updated: now }));
             }
             let Some(batch) = task.batch.clone().filter(|_| task.kind == StepKind::Load) else { continue };
-            let load = task.name.clone();
+            let load = task.stream();
             if moves {
-                let table = |cursor: &usize| {
-                    let transfer = &self.tasks[*cursor];
-                    (
-                        transfer.name.clone(),
-                        QueuedTable { lease: self.lease(*cursor), rows: transfer.counts.written },
-                    )
-                };
-                let tables = task.cursors.iter().map(table).collect();
+                let mut tables = std::collections::BTreeMap::<_, Vec<_>>::new();
+                task.cursors.iter().for_each(|cursor| {
+                    tables.entry(self.tasks[*cursor].name.clone()).or_default().extend(self.sealed(*cursor))
+                });
                 bookings.push(Booking::Queue(Queued {
-                    load,
+                    load: task.name.clone(),
+                    agent: task.member().cloned(),
                     batch,
                     params: self.params.clone(),
                     in_doubt: false,
                     tables,
                 }));
             } else if has_succeeded {
-                bookings.push(Booking::Loaded { load, batch: batch.number, target: task.target.clone() });
+                bookings.push(Booking::Loaded { load, batch: batch.number, target: task.placed_target() });
             } else if task.in_doubt && !earlier.in_doubt {
                 bookings.push(Booking::Doubt { load, batch: batch.number });
             }

@@ -1,10 +1,11 @@
 //! The tasks of a new run: one for each step, then those that drain the backlog, then those that remove
 //! transient targets and release logs.
 
+use super::task::Sealed;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_job::{Action, Job, Params, StepKind, waits_for};
-use rowferry_types::{Lease, Result, RunId, fault};
+use rowferry_types::{AgentName, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
 use super::task::{Batch, Duty, Input, Task};
@@ -13,17 +14,70 @@ use super::task::{Batch, Duty, Input, Task};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Queued {
     pub load: String,
+    /// For a load on a pattern of agents.
+    pub agent: Option<AgentName>,
     pub batch: Batch,
     pub params: Params,
     pub in_doubt: bool,
     /// For each cursor that feeds the load, by its step's name.
-    pub tables: BTreeMap<String, QueuedTable>,
+    pub tables: BTreeMap<String, Vec<Sealed>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct QueuedTable {
-    pub lease: Lease,
-    pub rows: u64,
+/// The agents of each step that has a pattern, by the step's place.
+pub(crate) type Members = BTreeMap<usize, Vec<AgentName>>;
+
+/// What a load's batches are counted under.
+pub(crate) fn stream(load: &str, member: Option<&AgentName>) -> String {
+    member.map_or_else(|| load.into(), |agent| format!("{load}/{agent}"))
+}
+
+impl Queued {
+    pub(crate) fn stream(&self) -> String {
+        stream(&self.load, self.agent.as_ref())
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        self.tables.values().flatten().map(|part| part.rows).sum()
+    }
+}
+
+/// Makes each task of a step with a pattern into one for each of its agents.
+pub(super) fn spread(tasks: Vec<Task>, members: &Members, backlog: &[Queued]) -> Vec<Task> {
+    let (mut all, mut places) = (Vec::<Task>::new(), Vec::new());
+    for task in tasks {
+        let first = all.len();
+        for agent in members.get(&task.step).map_or(std::slice::from_ref(&task.agent), Vec::as_slice) {
+            let mut own = Task { agent: agent.clone(), ..task.clone() };
+            if let Some(batch) = task.batch.as_ref().filter(|_| task.is_drain()) {
+                let Some(queued) = backlog
+                    .iter()
+                    .find(|queued| queued.batch.run == batch.run && queued.stream() == own.stream())
+                else {
+                    continue;
+                };
+                (own.batch, own.in_doubt) = (Some(queued.batch.clone()), queued.in_doubt);
+            }
+            all.push(own);
+        }
+        places.push(first..all.len());
+    }
+    let each = |tasks: &[usize]| tasks.iter().flat_map(|task| places[*task].clone()).collect::<Vec<_>>();
+    let owners: Vec<(usize, AgentName)> = all.iter().map(|task| (task.step, task.agent.clone())).collect();
+    for task in &mut all {
+        (task.needs, task.cursors, task.moves_with) =
+            (each(&task.needs), each(&task.cursors), each(&task.moves_with));
+        // A load waits only for its own agent's backlog.
+        task.needs.retain(|need| {
+            task.kind != StepKind::Load || owners[*need].0 != task.step || owners[*need].1 == task.agent
+        });
+        task.cursors.retain(|_| task.kind == StepKind::Load);
+        for input in &mut task.inputs {
+            if let Input::Tasks(tasks) = input {
+                *tasks = each(tasks);
+            }
+        }
+    }
+    all
 }
 
 /// `backlog` is in the order of its runs.
@@ -77,7 +131,10 @@ fn add_round(job: &Job, round: &[Queued], tasks: &mut Vec<Task>) -> Result<Vec<(
                 == queued.tables.keys().collect()
         };
         let load = steps.iter().position(|step| {
-            step.name == queued.load && step.action.kind() == StepKind::Load && is_fed_alike(&step.cursors)
+            step.name == queued.load
+                && step.action.kind() == StepKind::Load
+                && step.agent.is_pattern() == queued.agent.is_some()
+                && is_fed_alike(&step.cursors)
         });
         loads.insert(load.ok_or_else(|| orphaned(job, queued))?, queued);
     }
@@ -103,8 +160,8 @@ fn add_round(job: &Job, round: &[Queued], tasks: &mut Vec<Task>) -> Result<Vec<(
     let place = |step: usize| if is_bound(step) { places.get(&step).copied() } else { Some(step) };
     for step in wanted {
         let input = |input: &rowferry_job::Input| match stored(input.step) {
-            Some(table) => Input::Stored(table.lease.clone()),
-            None => Input::Task(place(input.step).unwrap_or(input.step)),
+            Some(parts) => Input::Stored(parts.clone()),
+            None => Input::Tasks(vec![place(input.step).unwrap_or(input.step)]),
         };
         tasks.push(Task {
             duty: Duty::Drain {
@@ -168,7 +225,7 @@ pub(super) fn of_preview(
         let needs: Vec<usize> = steps[*step].inputs.iter().filter_map(|input| place(input.step)).collect();
         let duty = if *step == last { duty.clone() } else { Duty::Step };
         Task {
-            inputs: needs.iter().copied().map(Input::Task).collect(),
+            inputs: needs.iter().map(|need| Input::Tasks(vec![*need])).collect(),
             needs,
             only: steps[last].has_tables.then(|| table.into()),
             ..trial(job, *step, run, duty, *limit)

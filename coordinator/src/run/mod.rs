@@ -10,11 +10,11 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use bookings::{Booking, fingerprint};
-pub(crate) use layout::Queued;
+pub(crate) use layout::{Members, Queued, stream};
 use rowferry_job::{Job, Params};
 use rowferry_types::{AgentName, Counts, Lease, Position, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
-pub(crate) use task::{Batch, Duty, Input, Phase, Task};
+pub(crate) use task::{Batch, Duty, Input, Phase, Sealed, Task};
 
 use crate::time::Timestamp;
 
@@ -22,6 +22,7 @@ use crate::time::Timestamp;
 pub(crate) struct Run {
     pub id: RunId,
     pub job: String,
+    pub project: String,
     pub job_version: u32,
     pub params: Params,
     pub state: State,
@@ -34,7 +35,6 @@ pub(crate) struct Run {
     abandoned: bool,
     /// A reset has changed the positions that it read from.
     pub superseded: bool,
-    /// In a stored run, the first ones are the job's steps, in their order.
     pub tasks: Vec<Task>,
 }
 
@@ -43,13 +43,28 @@ pub(crate) struct Run {
 pub(crate) enum State {
     Running,
     Succeeded,
+    Partial,
     Failed,
     Cancelled,
+}
+
+impl State {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Partial => "partial",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
 }
 
 pub(crate) struct World<'a> {
     pub now: Timestamp,
     pub online: &'a BTreeSet<AgentName>,
+    /// Those of them that take no more steps.
+    pub draining: &'a BTreeSet<AgentName>,
 }
 
 #[derive(Clone, Debug)]
@@ -84,43 +99,45 @@ pub(crate) enum Effect {
 }
 
 impl Run {
+    /// The caller gives it its version and parameters.
     pub(crate) fn new(
         id: RunId,
         job: &Job,
-        job_version: u32,
-        params: Params,
+        members: &Members,
         backlog: &[Queued],
         continuous: bool,
         now: Timestamp,
     ) -> Result<Self> {
-        Ok(Self {
-            job_version,
-            params,
-            continuous,
-            ..Self::of(id, job, layout::of_run(job, backlog, continuous)?, now)
-        })
+        let tasks = layout::spread(layout::of_run(job, backlog, continuous)?, members, backlog);
+        Ok(Self { continuous, ..Self::of(id, job, tasks, now) })
     }
 
-    pub(crate) fn each(id: RunId, job: &Job, duty: &Duty, now: Timestamp) -> Self {
-        Self::of(id.clone(), job, layout::of_each(job, duty, &id), now)
+    pub(crate) fn each(id: RunId, job: &Job, members: &Members, duty: &Duty, now: Timestamp) -> Self {
+        Self::of(id.clone(), job, layout::spread(layout::of_each(job, duty, &id), members, &[]), now)
     }
 
     pub(crate) fn preview(
         id: RunId,
         job: &Job,
-        step: usize,
+        members: &Members,
+        (step, table): (usize, &str),
         duty: &Duty,
-        table: &str,
         rows: u64,
         now: Timestamp,
     ) -> Self {
-        Self::of(id.clone(), job, layout::of_preview(job, step, duty, table, rows, &id), now)
+        Self::of(
+            id.clone(),
+            job,
+            layout::spread(layout::of_preview(job, step, duty, table, rows, &id), members, &[]),
+            now,
+        )
     }
 
     fn of(id: RunId, job: &Job, tasks: Vec<Task>, now: Timestamp) -> Self {
         Self {
             id,
             job: job.name.clone(),
+            project: job.project.clone(),
             job_version: 0,
             params: Params::new(),
             state: State::Running,
@@ -138,23 +155,28 @@ impl Run {
         Self { superseded: true, ..self }
     }
 
-    /// The tasks by step, and those of one step in the order in which they run.
+    /// The tasks by step and agent, and then in the order in which they run.
     pub(crate) fn in_order(&self) -> impl Iterator<Item = usize> + use<> {
         let mut order = Vec::from_iter(0..self.tasks.len());
         order.sort_by_key(|index| {
-            let Task { step, duty, .. } = &self.tasks[*index];
-            (*step, !matches!(duty, Duty::Drain { .. }))
+            let task = &self.tasks[*index];
+            (task.step, &task.agent, !task.is_drain())
         });
         order.into_iter()
     }
 
-    /// The work tables that a task reads.
-    pub(crate) fn inputs(&self, task: &Task) -> Vec<Lease> {
-        let lease = |input: &Input| match input {
-            Input::Task(index) => self.lease(*index),
-            Input::Stored(lease) => lease.clone(),
+    /// The parts of each work table that a task reads.
+    pub(crate) fn inputs(&self, task: &Task) -> Vec<Vec<Sealed>> {
+        let parts = |input: &Input| match input {
+            Input::Tasks(tasks) => tasks.iter().filter_map(|task| self.sealed(*task)).collect(),
+            Input::Stored(parts) => parts.clone(),
         };
-        task.inputs.iter().map(lease).collect()
+        task.inputs.iter().map(parts).collect()
+    }
+
+    fn sealed(&self, index: usize) -> Option<Sealed> {
+        let task = Some(&self.tasks[index]).filter(|task| task.phase == Phase::Succeeded)?;
+        Some(Sealed { lease: self.lease(index), rows: task.counts.written, agent: task.member().cloned() })
     }
 
     /// The lease of a task's latest attempt. If that succeeded, it names the task's work table.
@@ -263,8 +285,20 @@ impl Run {
         });
         let discards = self.tasks.iter().filter(|task| task.duty == Duty::Discard && has_work);
         let transient: Vec<usize> = discards.map(|task| task.step).collect();
-        let is_due = |task: &&mut Task| task.phase != Phase::Succeeded || transient.contains(&task.step);
-        self.tasks.iter_mut().filter(is_due).for_each(Task::reopen);
+        // Later steps may have gone on without an agent.
+        let is_left_out = |task: &Task| {
+            task.phase == Phase::Missing
+                && task.kind == rowferry_job::StepKind::Transfer
+                && !task.is_lacking(self.tasks.iter().filter(|other| other.duty == Duty::Step))
+        };
+        let due: Vec<bool> = self
+            .tasks
+            .iter()
+            .map(|task| {
+                task.phase != Phase::Succeeded && !is_left_out(task) || transient.contains(&task.step)
+            })
+            .collect();
+        self.tasks.iter_mut().zip(due).filter(|(_, is_due)| *is_due).for_each(|(task, _)| task.reopen());
     }
 
     /// Does whatever has become possible or due.
@@ -290,17 +324,22 @@ impl Run {
                     self.tasks[index].meet(fate, is_held, world.now);
                 }
                 let task = &mut self.tasks[index];
-                task.keep_time(world.online.contains(&task.agent), world.now);
+                task.keep_time(world, self.continuous);
             }
         }
         if self.tasks.iter().all(Task::has_ended) {
             let any = |phase| self.tasks.iter().any(|task| task.phase == phase);
             self.ended = Some(world.now);
-            self.state = match self
-                .tasks
-                .iter()
-                .all(|task| task.phase == Phase::Succeeded || task.duty == Duty::Release)
-            {
+            self.state = match self.tasks.iter().all(|task| {
+                matches!(task.phase, Phase::Succeeded | Phase::Missing) || task.duty == Duty::Release
+            }) {
+                true if self
+                    .tasks
+                    .iter()
+                    .any(|task| task.phase == Phase::Missing && task.duty != Duty::Release) =>
+                {
+                    State::Partial
+                }
                 true => State::Succeeded,
                 false if self.cancelling && !any(Phase::Unknown) => State::Cancelled,
                 false => State::Failed,

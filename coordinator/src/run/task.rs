@@ -20,6 +20,8 @@ pub(crate) struct Task {
     pub name: String,
     pub kind: StepKind,
     pub agent: AgentName,
+    /// The agent is one of a pattern.
+    pub is_member: bool,
     pub table: Option<String>,
     pub duty: Duty,
     pub needs: Vec<usize>,
@@ -31,7 +33,7 @@ pub(crate) struct Task {
     /// For a step with a cursor or with X: what its position depends on, and where it stands after these rows.
     pub fingerprint: Option<Fingerprint>,
     pub position: Option<Position>,
-    /// For a load, what tells its target from others.
+    /// For a load, what tells its target from others on its agent.
     pub target: String,
     /// The most rows that a plan or a preview needs.
     pub limit: Option<u64>,
@@ -74,6 +76,8 @@ pub(crate) enum Duty {
     Sample,
     /// A sample of what the step's script does.
     Trace,
+    /// Listing a connection's tables.
+    Browse,
     /// Measuring a journal's log.
     Gauge,
     /// Removing what a journal has made on its source.
@@ -83,9 +87,18 @@ pub(crate) enum Duty {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Input {
-    Task(usize),
+    Tasks(Vec<usize>),
     /// A work table of an earlier run.
-    Stored(Lease),
+    Stored(Vec<Sealed>),
+}
+
+/// What one attempt has written of a work table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Sealed {
+    pub lease: Lease,
+    pub rows: u64,
+    /// For an agent of a pattern.
+    pub agent: Option<AgentName>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +123,8 @@ pub(crate) enum Phase {
     Failed,
     Cancelled,
     Skipped,
+    /// Its agent stayed offline, and the run goes on without it.
+    Missing,
     Unknown,
 }
 
@@ -119,16 +134,21 @@ impl Task {
             step: index,
             name: step.name.clone(),
             kind: step.action.kind(),
-            agent: step.agent.clone(),
+            agent: step.agent.one().cloned().unwrap_or_else(AgentName::local),
+            is_member: step.agent.is_pattern(),
             table: step.action.table(),
             duty: Duty::Step,
             needs: step.needs.clone(),
-            inputs: step.inputs.iter().map(|input| Input::Task(input.step)).collect(),
+            inputs: step.inputs.iter().map(|input| Input::Tasks(vec![input.step])).collect(),
             cursors: step.cursors.clone(),
             moves_with: step.moves_with.clone(),
             fingerprint: super::fingerprint(step),
             position: None,
-            target: crate::assignment::target(&step.agent, &step.action),
+            target: format!(
+                "{}/{}",
+                step.action.connection().unwrap_or_default(),
+                step.action.table().unwrap_or_default()
+            ),
             limit: None,
             only: None,
             policy: step.policy,
@@ -154,6 +174,40 @@ impl Task {
         Self { moves_with: Vec::new(), ..self }
     }
 
+    pub(crate) fn member(&self) -> Option<&AgentName> {
+        self.is_member.then_some(&self.agent)
+    }
+
+    pub(crate) fn stream(&self) -> String {
+        super::layout::stream(&self.name, self.member())
+    }
+
+    /// What tells a load's target from others that it has had.
+    pub(crate) fn placed_target(&self) -> String {
+        format!("{}/{}", self.agent, self.target)
+    }
+
+    /// For a task that removes a transient target, the one that loads it.
+    pub(crate) fn load<'a>(&self, tasks: &'a [Self]) -> Option<&'a Self> {
+        tasks.iter().find(|task| {
+            self.duty == Duty::Discard
+                && task.duty == Duty::Step
+                && (task.step, &task.agent) == (self.step, &self.agent)
+        })
+    }
+
+    pub(crate) fn is_drain(&self) -> bool {
+        matches!(self.duty, Duty::Drain { .. })
+    }
+
+    /// Whether it has ended in a way that its step's other agents, among `others`, do not make up for.
+    pub(super) fn is_lacking<'a>(&self, mut others: impl Iterator<Item = &'a Self>) -> bool {
+        match self.phase {
+            Phase::Missing => !others.any(|other| other.step == self.step && other.phase != Phase::Missing),
+            phase => self.has_ended() && phase != Phase::Succeeded,
+        }
+    }
+
     pub(crate) fn is_leased(&self) -> bool {
         matches!(self.phase, Phase::Running | Phase::Committing)
     }
@@ -167,12 +221,17 @@ impl Task {
         let mut needed = self.needs.iter().map(|need| &tasks[*need]);
         if self.duty == Duty::Discard {
             let is_last = tasks.iter().all(|task| task.duty == Duty::Discard || task.has_ended());
-            is_last.then_some(if tasks[self.step].attempt == 0 {
+            is_last.then_some(if self.load(tasks).is_none_or(|load| load.attempt == 0) {
                 Phase::Succeeded
             } else {
                 Phase::Waiting { until: now }
             })
-        } else if needed.clone().any(|task| task.has_ended() && task.phase != Phase::Succeeded) {
+        } else if needed
+            .clone()
+            .any(|task| task.phase == Phase::Missing && (task.step, &task.agent) == (self.step, &self.agent))
+        {
+            Some(Phase::Missing)
+        } else if needed.clone().any(|task| task.is_lacking(needed.clone().filter(|_| !task.is_drain()))) {
             Some(Phase::Skipped)
         } else {
             needed.all(Self::has_ended).then_some(Phase::Waiting { until: now })
@@ -194,19 +253,40 @@ impl Task {
     }
 
     /// Starts an attempt that is due, and ends a task that has waited too long.
-    pub(super) fn keep_time(&mut self, online: bool, now: Timestamp) {
+    pub(super) fn keep_time(&mut self, world: &super::World<'_>, is_continuous: bool) {
+        let (online, now) = (world.online.contains(&self.agent), world.now);
         if self.has_ended() || self.phase == Phase::Pending {
             return;
         }
         self.offline_since = if online { None } else { self.offline_since.or(Some(now)) };
-        if self.offline_since.is_some_and(|since| now >= since + self.policy.wait) {
+        // The next run is about to come.
+        let wait = if is_continuous && self.policy.skips_missing && self.attempt == 0 {
+            Duration::ZERO
+        } else {
+            self.policy.wait
+        };
+        let (is_away, is_late) = (
+            self.offline_since.is_some_and(|since| now >= since + wait),
+            self.deadline.is_some_and(|deadline| now >= deadline),
+        );
+        if self.policy.skips_missing
+            && (is_away || is_late && !online)
+            && self.phase != Phase::Committing
+            && self.duty != Duty::Discard
+        {
+            self.give_up(
+                Phase::Missing,
+                fault!(AgentOffline, "agent `{}` is offline, so the run went on without it", self.agent),
+                now,
+            );
+        } else if is_away {
             let (agent, seconds) = (&self.agent, self.policy.wait.as_secs());
             let fault = fault!(
                 AgentOffline,
                 "agent `{agent}` was offline for {seconds}s; start it, check its name with `rowferry agents list`, or raise `wait`"
             );
             self.fail(fault, now);
-        } else if self.deadline.is_some_and(|deadline| now >= deadline) {
+        } else if is_late {
             self.fail(
                 fault!(
                     Timeout,
@@ -215,7 +295,10 @@ impl Task {
                 ),
                 now,
             );
-        } else if online && matches!(self.phase, Phase::Waiting { until } if until <= now) {
+        } else if online
+            && !world.draining.contains(&self.agent)
+            && matches!(self.phase, Phase::Waiting { until } if until <= now)
+        {
             (self.phase, self.attempt, self.counts) = (Phase::Running, self.attempt + 1, Counts::default());
             self.started.get_or_insert(now);
         }

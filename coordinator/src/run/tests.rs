@@ -32,8 +32,7 @@ impl Story {
         let run = Run::new(
             "r".parse().unwrap(),
             &Job::parse(JOB).unwrap(),
-            1,
-            Params::new(),
+            &Members::new(),
             &[],
             false,
             Timestamp(0),
@@ -53,7 +52,7 @@ impl Story {
     }
 
     fn event(&mut self, event: Event) -> Vec<Effect> {
-        self.run.advance(event, &World { now: self.now, online: &self.online })
+        self.run.advance(event, &World { now: self.now, online: &self.online, draining: &BTreeSet::new() })
     }
 
     fn finish(&mut self, lease: Lease, code: Option<Code>) -> Vec<Effect> {

@@ -14,6 +14,7 @@ CREATE TABLE schedules (
 CREATE TABLE jobs (
     name TEXT NOT NULL,
     version INTEGER NOT NULL,
+    project TEXT NOT NULL,
     source TEXT NOT NULL,
     -- The files that it names, as a JSON object.
     attachments TEXT NOT NULL,
@@ -26,6 +27,11 @@ CREATE TABLE runs (
     sequence INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
     job TEXT NOT NULL,
+    project TEXT NOT NULL,
+    -- The idempotency key that it was started with.
+    start_key TEXT,
+    -- When it ended, unless it has rejects or doubts, and so is kept.
+    ended_at INTEGER,
     active INTEGER NOT NULL,
     -- A continuous run of which nothing needs keeping.
     fleeting INTEGER NOT NULL DEFAULT 0,
@@ -34,6 +40,8 @@ CREATE TABLE runs (
 ) STRICT;
 CREATE INDEX runs_of_a_job ON runs (job, sequence);
 CREATE INDEX fleeting_runs ON runs (job, sequence) WHERE fleeting;
+CREATE INDEX ended_runs ON runs (ended_at);
+CREATE UNIQUE INDEX one_run_for_a_key ON runs (job, start_key) WHERE start_key IS NOT NULL;
 CREATE UNIQUE INDEX one_active_run ON runs (job) WHERE active;
 
 -- The last batch number that each load step was given.
@@ -75,7 +83,12 @@ CREATE TABLE agents (
     key TEXT NOT NULL,
     joined_at INTEGER NOT NULL,
     version TEXT NOT NULL DEFAULT '',
-    last_contact INTEGER
+    last_contact INTEGER,
+    -- Their names, as a JSON list.
+    connections TEXT NOT NULL DEFAULT '[]',
+    certified_until INTEGER,
+    -- Its silence has been reported.
+    is_silent INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 CREATE TABLE invites (
@@ -85,4 +98,46 @@ CREATE TABLE invites (
     expires_at INTEGER NOT NULL,
     -- The key that it was used with.
     used_by TEXT
+) STRICT;
+
+CREATE TABLE tokens (
+    name TEXT PRIMARY KEY,
+    -- The SHA-256 of the secret.
+    fingerprint TEXT NOT NULL UNIQUE,
+    -- As the protocol numbers it.
+    role INTEGER NOT NULL,
+    -- A JSON list; empty for all.
+    projects TEXT NOT NULL,
+    expires_at INTEGER
+) STRICT;
+
+CREATE TABLE audit (
+    sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+    at INTEGER NOT NULL,
+    who TEXT NOT NULL,
+    action TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    outcome TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE schemas (
+    project TEXT NOT NULL,
+    name TEXT NOT NULL,
+    source TEXT NOT NULL,
+    PRIMARY KEY (project, name)
+) STRICT;
+
+-- How each job's last run ended, not counting those that were cancelled.
+CREATE TABLE outcomes (
+    job TEXT PRIMARY KEY,
+    state TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    succeeded_at INTEGER
+) STRICT;
+
+-- What the webhook has yet to be told.
+CREATE TABLE notices (
+    sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+    at INTEGER NOT NULL,
+    body TEXT NOT NULL
 ) STRICT;

@@ -11,6 +11,10 @@ pub(crate) struct Enrolled {
     pub name: AgentName,
     pub version: String,
     pub last_contact: Option<Timestamp>,
+    pub connections: Vec<String>,
+    pub certified_until: Option<Timestamp>,
+    pub is_silent: bool,
+    pub joined: Timestamp,
 }
 
 impl Store {
@@ -73,20 +77,58 @@ impl Store {
         Ok(!found.is_empty())
     }
 
-    pub(crate) fn note_contact(&mut self, name: &AgentName, version: &str, at: Timestamp) -> Result<()> {
-        let row = (name.as_str(), version, at.0);
-        self.0
-            .execute("UPDATE agents SET version = ?2, last_contact = ?3 WHERE name = ?1", row)
-            .map(drop)
-            .map_err(failed)
+    pub(crate) fn note_contact(
+        &mut self,
+        name: &AgentName,
+        version: &str,
+        connections: &[String],
+        at: Timestamp,
+    ) -> Result<()> {
+        let row = (name.as_str(), version, serde_json::to_string(connections).map_err(failed)?, at.0);
+        self.change(
+            "UPDATE agents SET version = ?2, connections = ?3, last_contact = ?4 WHERE name = ?1",
+            row,
+        )
+        .map(drop)
     }
 
+    pub(crate) fn note_certificate(&mut self, name: &AgentName, expires: Timestamp) -> Result<()> {
+        self.change("UPDATE agents SET certified_until = ?2 WHERE name = ?1", (name.as_str(), expires.0))
+            .map(drop)
+    }
+
+    pub(crate) fn note_silence(&mut self, name: &AgentName, is_silent: bool) -> Result<()> {
+        self.change("UPDATE agents SET is_silent = ?2 WHERE name = ?1", (name.as_str(), is_silent)).map(drop)
+    }
+
+    /// False if it has neither joined nor been invited.
+    pub(crate) fn revoke_agent(&mut self, name: &AgentName) -> Result<bool> {
+        let invites = self.change("DELETE FROM invites WHERE agent = ?1", [name.as_str()])?;
+        Ok(invites + self.change("DELETE FROM agents WHERE name = ?1", [name.as_str()])? > 0)
+    }
+
+    /// In the order of their names.
     pub(crate) fn agents(&self) -> Result<Vec<Enrolled>> {
-        let rows: Vec<(String, String, Option<i64>)> =
-            self.all("SELECT name, version, last_contact FROM agents", (), |row| row.try_into())?;
-        let enrolled = |(name, version, at): (String, _, Option<i64>)| {
-            Ok(Enrolled { name: name.parse()?, version, last_contact: at.map(Timestamp) })
+        const ALL: &str = "SELECT name, version, last_contact, connections, certified_until, is_silent, joined_at FROM agents ORDER BY name";
+        let enrolled = |(name, version, at, connections, until, is_silent, joined): (
+            String,
+            _,
+            Option<i64>,
+            String,
+            Option<i64>,
+            _,
+            _,
+        )| {
+            Ok(Enrolled {
+                name: name.parse()?,
+                version,
+                last_contact: at.map(Timestamp),
+                connections: serde_json::from_str(&connections).map_err(failed)?,
+                certified_until: until.map(Timestamp),
+                is_silent,
+                joined: Timestamp(joined),
+            })
         };
-        rows.into_iter().map(enrolled).collect()
+        self.all(ALL, (), |row| row.try_into())?.into_iter().map(enrolled).collect()
     }
 }

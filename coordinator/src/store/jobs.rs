@@ -1,6 +1,7 @@
-//! Jobs in all their versions, and where their schedules stand.
+//! Jobs in all their versions, where their schedules stand, and the schemas that they can name.
 
 use rowferry_job::Definition;
+use rowferry_proto::v1;
 use rowferry_types::Result;
 use rusqlite::OptionalExtension;
 
@@ -10,15 +11,28 @@ use crate::time::Timestamp;
 
 impl Store {
     /// Returns the job's newest version, and whether this call made it.
-    pub(crate) fn save_job(&mut self, name: &str, job: &Definition, now: Timestamp) -> Result<(u32, bool)> {
+    pub(crate) fn save_job(
+        &mut self,
+        name: &str,
+        project: &str,
+        job: &Definition,
+        now: Timestamp,
+    ) -> Result<(u32, bool)> {
         let version = match self.job(name, None)? {
             Some((version, stored)) if stored.text == job.text && stored.attachments == job.attachments => {
                 return Ok((version, false));
             }
             newest => newest.map_or(1, |(version, _)| version + 1),
         };
-        let row = (name, version, &job.text, serde_json::to_string(&job.attachments).map_err(failed)?, now.0);
-        self.0.execute("INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5)", row).map_err(failed)?;
+        let row = (
+            name,
+            version,
+            project,
+            &job.text,
+            serde_json::to_string(&job.attachments).map_err(failed)?,
+            now.0,
+        );
+        self.0.execute("INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6)", row).map_err(failed)?;
         Ok((version, true))
     }
 
@@ -34,6 +48,29 @@ impl Store {
 
     pub(crate) fn job_names(&self) -> Result<Vec<String>> {
         self.all("SELECT DISTINCT name FROM jobs ORDER BY name", (), |row| row.get(0))
+    }
+
+    pub(crate) fn project(&self, job: &str) -> Result<Option<String>> {
+        Ok(self
+            .all("SELECT project FROM jobs WHERE name = ?1 ORDER BY version DESC LIMIT 1", [job], |row| {
+                row.get(0)
+            })?
+            .pop())
+    }
+
+    pub(crate) fn put_schema(&mut self, v1::Schema { project, name, source }: &v1::Schema) -> Result<()> {
+        self.change("INSERT OR REPLACE INTO schemas VALUES (?1, ?2, ?3)", [project, name, source]).map(drop)
+    }
+
+    pub(crate) fn schemas(&self) -> Result<Vec<v1::Schema>> {
+        self.all("SELECT project, name, source FROM schemas ORDER BY project || '/' || name", (), |row| {
+            row.try_into().map(|(project, name, source)| v1::Schema { project, name, source })
+        })
+    }
+
+    /// False if there is none.
+    pub(crate) fn delete_schema(&mut self, project: &str, name: &str) -> Result<bool> {
+        Ok(self.change("DELETE FROM schemas WHERE project = ?1 AND name = ?2", [project, name])? > 0)
     }
 
     /// Whether the job is paused, and when it is due.
@@ -59,6 +96,7 @@ impl Store {
         for rows in [
             "jobs WHERE name",
             "schedules WHERE job",
+            "outcomes WHERE job",
             "streams WHERE job",
             "positions WHERE job",
             "backlog WHERE job",

@@ -1,6 +1,8 @@
 //! The coordinator's state, in one SQLite file. Every method is one durable transaction.
 
+mod access;
 mod agents;
+mod health;
 mod jobs;
 mod positions;
 mod runs;
@@ -8,6 +10,7 @@ mod runs;
 use std::path::Path;
 
 pub(crate) use agents::Enrolled;
+pub(crate) use health::Outcome;
 pub(crate) use positions::{Place, Reset};
 use rowferry_types::{Fault, Result, fault};
 use rusqlite::Connection;
@@ -47,6 +50,10 @@ impl Store {
         self.0.query_row("SELECT id FROM instance", (), |row| row.get(0)).map_err(failed)
     }
 
+    fn change(&self, sql: &str, parameters: impl rusqlite::Params) -> Result<usize> {
+        self.0.execute(sql, parameters).map_err(failed)
+    }
+
     fn all<T>(
         &self,
         sql: &str,
@@ -73,7 +80,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
         let saves = ["a", "a", "b"].map(|source| {
-            Store::open(&path).unwrap().save_job("j", &Definition::new("", source), Timestamp(0)).unwrap()
+            Store::open(&path)
+                .unwrap()
+                .save_job("j", "default", &Definition::new("", source), Timestamp(0))
+                .unwrap()
         });
         assert_eq!(saves, [(1, true), (1, false), (2, true)]);
 

@@ -26,7 +26,7 @@ pub(crate) struct Reset {
     pub forget: Vec<Place>,
     pub set: Vec<Place>,
     pub drop: Vec<Queued>,
-    /// Loads whose next batch builds on nothing.
+    /// The streams whose next batch builds on nothing.
     pub restart: Vec<String>,
 }
 
@@ -56,7 +56,13 @@ pub(super) fn book(database: &Connection, job: &str, booking: &Booking) -> Resul
         Booking::Move(place) => return save_place(database, job, place),
         Booking::Queue(queued) => database.execute(
             QUEUE,
-            (job, &queued.load, queued.batch.number.cast_signed(), queued.batch.run.as_str(), json(queued)?),
+            (
+                job,
+                queued.stream(),
+                queued.batch.number.cast_signed(),
+                queued.batch.run.as_str(),
+                json(queued)?,
+            ),
         ),
         Booking::Doubt { load, batch } => database.execute(DOUBT, (job, load, batch.cast_signed())),
         Booking::Loaded { load, batch, target } => {
@@ -70,6 +76,12 @@ pub(super) fn book(database: &Connection, job: &str, booking: &Booking) -> Resul
 impl Store {
     pub(crate) fn places(&self, job: &str) -> Result<Vec<Place>> {
         self.records("SELECT record FROM positions WHERE job = ?1 ORDER BY step, agent", job)
+    }
+
+    pub(crate) fn place(&self, job: &str, step: &str, agent: &AgentName) -> Result<Option<Place>> {
+        const PLACE: &str = "SELECT record FROM positions WHERE job = ?1 AND step = ?2 AND agent = ?3";
+        let record: Option<String> = self.all(PLACE, [job, step, agent.as_str()], |row| row.get(0))?.pop();
+        record.map(|record| serde_json::from_str(&record).map_err(failed)).transpose()
     }
 
     /// In the order of its runs.
@@ -115,7 +127,7 @@ impl Store {
         reset
             .drop
             .iter()
-            .try_for_each(|queued| unqueue(&transaction, job, &queued.load, queued.batch.number))?;
+            .try_for_each(|queued| unqueue(&transaction, job, &queued.stream(), queued.batch.number))?;
         for load in &reset.restart {
             transaction.execute(RESTART, (job, load, rowferry_types::random_hex::<16>())).map_err(failed)?;
         }

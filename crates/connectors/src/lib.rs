@@ -46,6 +46,31 @@ pub async fn source(
     }
 }
 
+/// The names of the tables or files that a connection permits. It fails if the connection does not work.
+pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<String>> {
+    let (code, shared, all) =
+        (connection.access_code(true)?, Arc::clone(&connection), rowferry_job::Origin::Tables(Vec::new()));
+    let tables = match &connection.place {
+        Place::Postgres(url) => {
+            postgres::Session::connect(shared, url, code).await?.chosen(&all, false).await?
+        }
+        Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.chosen(&all, false).await?,
+        Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec(),
+        Place::Program(..) => {
+            return Err(rowferry_types::fault!(
+                Unsupported,
+                "a program is tried only by running it; preview a step that reads it"
+            ));
+        }
+        Place::Folder(_) | Place::Bucket(_) => {
+            let scratch = scratch.to_owned();
+            return rowferry_types::blocking(move || files::open_storage(shared, None, &scratch)?.names())
+                .await;
+        }
+    };
+    Ok(tables.iter().map(rowferry_job::TableName::written).collect())
+}
+
 pub enum Target {
     Tables(Box<dyn Database>),
     Files(FileTargets),

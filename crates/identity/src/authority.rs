@@ -1,6 +1,7 @@
 //! The coordinator's certificate authority.
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
@@ -20,7 +21,7 @@ use crate::{Credentials, Fingerprint};
 pub const SERVER_NAME: &str = "coordinator.rowferry.internal";
 
 const AUTHORITY_LIFETIME: Duration = Duration::days(30 * 365);
-const LIFETIME: Duration = Duration::days(10 * 365);
+const ADMIN_LIFETIME: Duration = Duration::days(10 * 365);
 /// Unattended hosts have wrong clocks.
 const BACKDATING: Duration = Duration::days(365);
 
@@ -28,6 +29,8 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: String,
     fingerprint: Fingerprint,
+    /// Of agents' certificates, and the coordinator's own.
+    pub lifetime: std::time::Duration,
 }
 
 impl Authority {
@@ -41,7 +44,12 @@ impl Authority {
             let (certificate, key) = text.split_at(text.find("-----BEGIN PRIVATE KEY")?);
             let der = CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?;
             let issuer = Issuer::from_ca_cert_der(&der, KeyPair::from_pem(key).ok()?).ok()?;
-            Some(Self { issuer, certificate: certificate.to_owned(), fingerprint: Fingerprint::of(der) })
+            Some(Self {
+                issuer,
+                certificate: certificate.to_owned(),
+                fingerprint: Fingerprint::of(der),
+                lifetime: std::time::Duration::from_hours(30 * 24),
+            })
         };
         read().ok_or_else(|| fault!(BadConfig, "{} is damaged; restore it from a backup", file.display()))
     }
@@ -64,9 +72,10 @@ impl Authority {
     }
 
     /// The chain ends with the authority, which a joining agent knows only by its fingerprint.
-    pub fn issue_server(&self) -> Result<Credentials> {
-        let mut params = leaf("coordinator", SERVER_NAME, ExtendedKeyUsagePurpose::ServerAuth);
-        params.subject_alt_names = CertificateParams::new([SERVER_NAME.to_owned()])
+    /// `hosts` are further names, for clients that check the address that they dial.
+    pub(crate) fn issue_server(&self, hosts: &[String]) -> Result<Credentials> {
+        let mut params = leaf("coordinator", SERVER_NAME, ExtendedKeyUsagePurpose::ServerAuth, self.lifetime);
+        params.subject_alt_names = CertificateParams::new([hosts, &[SERVER_NAME.to_owned()]].concat())
             .or_fault(Code::Internal, "name the server")?
             .subject_alt_names;
         let mut credentials = self.issue(&params)?;
@@ -75,13 +84,33 @@ impl Authority {
     }
 
     pub fn issue_admin(&self) -> Result<Credentials> {
-        self.issue(&leaf(ADMIN_ROLE, "admin", ExtendedKeyUsagePurpose::ClientAuth))
+        self.issue(&leaf(
+            ADMIN_ROLE,
+            "admin",
+            ExtendedKeyUsagePurpose::ClientAuth,
+            ADMIN_LIFETIME.unsigned_abs(),
+        ))
     }
 
     /// Certifies the key in a PEM request as this agent's.
     pub fn certify_agent(&self, name: &AgentName, request: &str) -> Result<String> {
-        let params = leaf(AGENT_ROLE, name.as_str(), ExtendedKeyUsagePurpose::ClientAuth);
-        self.sign(&params, &read_request(request)?.public_key)
+        self.renew_agent(name, &read_request(request)?.public_key.subject_public_key_info())
+    }
+
+    /// Certifies a key in DER as this agent's.
+    pub fn renew_agent(&self, name: &AgentName, public_key: &[u8]) -> Result<String> {
+        let params = leaf(AGENT_ROLE, name.as_str(), ExtendedKeyUsagePurpose::ClientAuth, self.lifetime);
+        self.sign(
+            &params,
+            &rcgen::SubjectPublicKeyInfo::from_der(public_key)
+                .or_fault(Code::BadUsage, "read the agent's key")?,
+        )
+    }
+
+    /// How long a certificate can wait to be renewed: until a third of its life is over.
+    pub fn time_to_renew(&self, expires: SystemTime) -> std::time::Duration {
+        let left = expires.duration_since(SystemTime::now()).ok().filter(|left| *left <= self.lifetime);
+        left.unwrap_or_default().saturating_sub(self.lifetime * 2 / 3)
     }
 
     /// The fingerprint of the key in a PEM request, as [`crate::Peer`] will give it.
@@ -113,8 +142,13 @@ fn params(role: &str, name: &str, lifetime: Duration) -> CertificateParams {
     params
 }
 
-fn leaf(role: &str, name: &str, purpose: ExtendedKeyUsagePurpose) -> CertificateParams {
-    let mut params = params(role, name, LIFETIME);
+fn leaf(
+    role: &str,
+    name: &str,
+    purpose: ExtendedKeyUsagePurpose,
+    lifetime: std::time::Duration,
+) -> CertificateParams {
+    let mut params = params(role, name, lifetime.try_into().unwrap_or(ADMIN_LIFETIME));
     params.is_ca = IsCa::ExplicitNoCa;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![purpose];
@@ -131,7 +165,7 @@ mod tests {
     fn a_request_cannot_choose_its_name_or_role() {
         let folder = tempfile::tempdir().unwrap();
         let authority = Authority::open(&folder.path().join("authority.pem")).unwrap();
-        let mut wish = params(ADMIN_ROLE, "admin", LIFETIME);
+        let mut wish = params(ADMIN_ROLE, "admin", ADMIN_LIFETIME);
         wish.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let request = wish.serialize_request(&KeyPair::generate().unwrap()).unwrap().pem().unwrap();
 
@@ -139,6 +173,7 @@ mod tests {
         let certificate = authority.certify_agent(&name, &request).unwrap();
 
         let peer = Peer::from_certificate(&CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap());
-        assert_eq!(peer, Ok(Peer::Agent { name, key: Authority::requested_key(&request).unwrap() }));
+        let Ok(Peer::Agent { name: certified, key, .. }) = peer else { panic!("{peer:?}") };
+        assert_eq!((certified, key), (name, Authority::requested_key(&request).unwrap()));
     }
 }

@@ -27,6 +27,16 @@ impl Credentials {
         Self { authority, certificate, key: key.into() }
     }
 
+    /// By this host's clock.
+    pub fn has_expired(&self) -> bool {
+        let pem = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes());
+        pem.is_ok_and(|(_, pem)| {
+            pem.parse_x509().is_ok_and(|certificate| {
+                certificate.validity().not_after < x509_parser::time::ASN1Time::now()
+            })
+        })
+    }
+
     pub fn key_pem(&self) -> &str {
         self.key.expose_secret()
     }

@@ -10,6 +10,7 @@ mod fingerprint;
 mod invite;
 mod peer;
 mod pinned;
+mod server;
 
 pub use authority::{Authority, SERVER_NAME};
 pub use credentials::{AgentKey, Credentials, Profile};
@@ -17,6 +18,7 @@ pub use fingerprint::Fingerprint;
 pub use invite::Invite;
 pub use peer::Peer;
 pub use pinned::pinned_verifier;
+pub use server::server_config;
 
 /// Chooses the one TLS provider. Call it first thing in `main`.
 pub fn install_crypto() {

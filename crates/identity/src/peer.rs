@@ -12,7 +12,7 @@ pub(crate) const AGENT_ROLE: &str = "agent";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
     Admin,
-    Agent { name: AgentName, key: Fingerprint },
+    Agent { name: AgentName, key: Fingerprint, public_key: Vec<u8>, expires: std::time::SystemTime },
 }
 
 impl Peer {
@@ -26,6 +26,8 @@ impl Peer {
                 AGENT_ROLE => Some(Self::Agent {
                     name: subject.iter_common_name().next()?.as_str().ok()?.parse().ok()?,
                     key: Fingerprint::of(certificate.public_key().raw),
+                    public_key: certificate.public_key().raw.to_vec(),
+                    expires: certificate.validity().not_after.to_datetime().into(),
                 }),
                 _ => None,
             }

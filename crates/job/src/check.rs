@@ -49,7 +49,23 @@ impl Job {
         )?;
         let [description, owner, administrator] =
             [file.description, file.owner, file.administrator].map(Option::unwrap_or_default);
-        Ok(Self { name: file.name.value, description, owner, administrator, schedule, steps: planner.steps })
+        let project =
+            file.project.map_or(Ok(crate::DEFAULT_PROJECT.into()), |name| match name.value.as_str() {
+                crate::GLOBAL => Err(JobError::new(
+                    name.referenced,
+                    "`global` holds only shared schemas; name another project",
+                )),
+                project => at(&name, check_name("project", project)).map(|()| project.to_owned()),
+            })?;
+        Ok(Self {
+            name: file.name.value,
+            project,
+            description,
+            owner,
+            administrator,
+            schedule,
+            steps: planner.steps,
+        })
     }
 }
 
@@ -81,10 +97,7 @@ impl Planner<'_> {
             StepKind::Map => self.map(entry, name)?,
             StepKind::Load => {
                 let input = self.default_input(entry, name)?;
-                (
-                    Action::Load(Load::check(entry, name, self.definition, &self.steps[input.step])?),
-                    vec![input],
-                )
+                (Action::Load(self.load(entry, name, input.step)?), vec![input])
             }
         };
         let has_tables = entry.tables.is_some()
@@ -109,8 +122,18 @@ impl Planner<'_> {
         needs.dedup();
         let agent = match &entry.agent {
             Some(agent) => at(agent, agent.value.parse())?,
-            None => AgentName::local(),
+            None => crate::Agents::One(AgentName::local()),
         };
+        only_if(
+            &entry.agent,
+            kind != StepKind::Map || !agent.is_pattern(),
+            "a map runs on one agent; name it",
+        )?;
+        only_if(
+            &entry.missing,
+            agent.is_pattern(),
+            "`missing` is for a pattern of agents, such as `branch-*`; remove it",
+        )?;
         if kind != StepKind::Load && value(&entry.set_last).unwrap_or(true) {
             self.last = Some(self.steps.len());
         }
@@ -135,6 +158,26 @@ impl Planner<'_> {
         cursor::check_load(&step, &self.steps, entry.load_type.as_ref().map_or(place, |key| key.referenced))?;
         self.steps.push(step);
         Ok(())
+    }
+
+    fn load(&self, entry: &StepEntry, name: &Text, input: usize) -> Checked<Load> {
+        let load = Load::check(entry, name, self.definition, &self.steps[input])?;
+        let (mut fleets, mut open, mut seen) = (Vec::new(), vec![input], HashSet::new());
+        while let Some(step) = open.pop().map(|index| &self.steps[index]) {
+            open.extend(step.inputs.iter().map(|input| input.step).filter(|index| seen.insert(*index)));
+            fleets.extend(step.agent.is_pattern().then_some(step.policy.skips_missing));
+        }
+        let is_replaced_whole = load.transient
+            || load.format().is_ok_and(|format| format.is_text() || load.destination.name().ends_with('/'));
+        only_if(
+            &entry.load_type,
+            !(is_replaced_whole
+                && !load.transient
+                && load.load_type == crate::LoadType::Replace
+                && fleets.contains(&true)),
+            "this would erase the rows of an agent that is skipped; load a table, or a single Avro or Parquet file",
+        )?;
+        Ok(Load { of_fleet: !fleets.is_empty() && !is_replaced_whole, ..load })
     }
 
     fn check_new(&self, name: &Text) -> Checked<()> {
@@ -348,6 +391,14 @@ pub(crate) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Fo
     Ok(options)
 }
 
+fn rate(key: &Text) -> Checked<u64> {
+    let bytes =
+        key.value.strip_suffix("B/s").and_then(|size| format!("{size}B").parse::<bytesize::ByteSize>().ok());
+    bytes.map(|bytes| bytes.as_u64()).filter(|bytes| *bytes >= 1000).ok_or_else(|| {
+        JobError::new(key.referenced, "`rate` is bytes a second, at least 1kB/s; write it like `5MB/s`")
+    })
+}
+
 fn policy(entry: &StepEntry) -> Checked<Policy> {
     let default = Policy::default();
     let length = |key: &Option<Text>, default| {
@@ -370,6 +421,8 @@ fn policy(entry: &StepEntry) -> Checked<Policy> {
         retries: value(&entry.retries).unwrap_or(default.retries),
         timeout,
         wait,
+        skips_missing: value(&entry.missing) == Some(crate::syntax::Missing::Skip),
+        rate: entry.rate.as_ref().map(rate).transpose()?,
         reject,
         max_backlog,
     })

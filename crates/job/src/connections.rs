@@ -21,6 +21,8 @@ pub struct Connection {
     pub allow_sql: bool,
     pub journal: bool,
     pub allowed: Allowed,
+    /// The only projects whose jobs may use it.
+    projects: Option<Vec<String>>,
     pub options: Options,
     on_connect: Option<SecretString>,
     on_connect_optional: bool,
@@ -55,6 +57,8 @@ struct Entry {
     // Not an `Option` to serde: `allow:` with nothing after it must not read as "everything".
     #[serde(default, deserialize_with = "patterns")]
     allow: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "patterns")]
+    projects: Option<Vec<String>>,
     #[serde(default)]
     options: Options,
     on_connect: Option<SecretString>,
@@ -114,6 +118,10 @@ impl Connections {
         })
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.by_name.keys().cloned().collect()
+    }
+
     /// Why each unusable connection is so.
     pub fn faults(&self) -> impl Iterator<Item = &rowferry_types::Fault> {
         self.by_name.values().filter_map(|connection| connection.as_ref().err())
@@ -121,9 +129,10 @@ impl Connections {
 
     /// Checks what can be known without connecting: that the step's connection exists, is of the
     /// right kind, and permits it.
-    pub fn check(&self, action: &Action) -> Result<()> {
+    pub fn check(&self, action: &Action, project: &str) -> Result<()> {
+        action.connection().map_or(Ok(()), |name| self.get(name)?.check_project(project))?;
         for (name, lookup) in action.script().into_iter().flat_map(|script| &script.lookups) {
-            self.check(&Action::Transfer(lookup.transfer.clone()))
+            self.check(&Action::Transfer(lookup.transfer.clone()), project)
                 .map_err(|fault| fault.within(format_args!("lookup `{name}`")))?;
         }
         match action {
@@ -172,6 +181,7 @@ impl Entry {
             writable: self.writable,
             allow_sql: self.allow_sql,
             journal: self.journal,
+            projects: self.projects.clone(),
             allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
             options: Options(options.collect::<Result<_>>()?),
             ..Connection::new(name, place, base)
@@ -191,6 +201,7 @@ impl Connection {
             allow_sql: false,
             journal: false,
             allowed: Allowed::default(),
+            projects: None,
             options: Options::default(),
             base: base.to_owned(),
         }
@@ -225,6 +236,17 @@ impl Connection {
             (Origin::Query(_), _) if !self.allow_sql => Err(fault!(
                 Denied,
                 "connection `{name}` does not permit `query`; use `table`, or set `allow_sql: true` on the connection"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_project(&self, project: &str) -> Result<()> {
+        match &self.projects {
+            Some(projects) if !projects.iter().any(|name| name == project) => Err(fault!(
+                Denied,
+                "connection `{}` does not permit project `{project}`; add it to the connection's `projects`",
+                self.name
             )),
             _ => Ok(()),
         }

@@ -1,5 +1,6 @@
 //! A job as it is stored and sent: its text, with the files that it names.
 
+use crate::load::is_stored_schema;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -34,7 +35,8 @@ impl Definition {
             let script = step.value.script.as_ref().and_then(|key| {
                 if let Shorthand::Long(keys) = &key.value { Some((&keys.file, key.referenced)) } else { None }
             });
-            for (name, place) in schema.into_iter().chain(script) {
+            for (name, place) in schema.into_iter().filter(|(name, _)| !is_stored_schema(name)).chain(script)
+            {
                 let text = read_text(&path.with_file_name("").join(name)).map_err(|fault| {
                     yaml::JobError::new(place, fault).in_file(&definition.file_name, &definition.text)
                 })?;
@@ -42,6 +44,15 @@ impl Definition {
             }
         }
         Ok(definition)
+    }
+
+    /// The stored schemas that its loads name, and that are not attached yet.
+    pub fn lacking_schemas(&self) -> Vec<String> {
+        let steps = yaml::parse::<JobFile>(&self.text).into_iter().flat_map(|file| file.steps);
+        let names = steps.filter_map(|step| {
+            if let Shorthand::Short(name) = step.value.schema?.value { Some(name) } else { None }
+        });
+        names.filter(|name| is_stored_schema(name) && !self.attachments.contains_key(name)).collect()
     }
 
     /// The job, with stand-ins for its parameters.

@@ -4,6 +4,7 @@
 //! - Every error in a job file points at its line. Errors in other files never quote the file,
 //!   because it may hold a secret.
 
+mod agents;
 mod check;
 mod connections;
 mod cursor;
@@ -22,14 +23,17 @@ mod tables;
 mod variables;
 mod yaml;
 
+pub use agents::Agents;
 pub use connections::{Allowed, Connection, Connections};
 pub use cursor::{Cursor, Fingerprint, Lookback, waits_for};
 pub use definition::Definition;
 pub use format::{Format, Options, split_compression};
-pub use load::{Destination, Drift, Load, LoadType, NewColumn, Scd, TargetSchema};
+pub use load::{Destination, Drift, GLOBAL, Load, LoadType, NewColumn, Scd, TargetSchema};
 pub use params::Params;
 pub use place::{Bucket, Cloud, Place};
-pub use plan::{Action, FEATURES, Input, Job, LAST, Map, Origin, Policy, Step, StepKind, Transfer};
+pub use plan::{
+    Action, DEFAULT_PROJECT, FEATURES, Input, Job, LAST, Map, Origin, Policy, Step, StepKind, Transfer,
+};
 pub use schedule::Schedule;
 pub use script::{Lookup, Script};
 pub use table_name::TableName;

@@ -19,6 +19,8 @@ pub struct Load {
     pub load_type: LoadType,
     /// Whether its input is a journal's changes.
     pub of_changes: bool,
+    /// Whether its input stems from a pattern of agents, so that it erases only the rows of those that sent theirs.
+    pub of_fleet: bool,
     pub script: Option<Box<crate::Script>>,
     /// Target columns. Empty for the target's primary key, else the input's.
     pub key: Vec<String>,
@@ -45,6 +47,43 @@ pub enum TargetSchema {
     /// The JSON of an Avro record.
     Avro(String),
     Columns(IndexMap<String, NewColumn>),
+}
+
+/// Stands for a project where a stored schema is every project's.
+pub const GLOBAL: &str = "global";
+
+/// Whether a load's `schema` names one that the coordinator stores, and not a file.
+pub(crate) fn is_stored_schema(name: &str) -> bool {
+    !name.contains(['.', '/'])
+}
+
+impl TargetSchema {
+    fn avro(text: &str) -> Result<Self, Fault> {
+        match serde_json::from_str::<serde_json::Value>(text) {
+            Ok(json) if json["type"] == "record" => Ok(Self::Avro(json.to_string())),
+            Ok(_) => Err(rowferry_types::fault!(BadJob, "not the schema of an Avro record; check the file")),
+            Err(error) => Err(rowferry_types::fault!(BadJob, "not JSON ({error}); name an .avsc file")),
+        }
+    }
+}
+
+/// An Avro record, or else columns and their types in YAML.
+impl std::str::FromStr for TargetSchema {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self, Fault> {
+        Self::avro(text).or_else(|_| match crate::yaml::parse::<IndexMap<String, String>>(text) {
+            Ok(columns) if !columns.is_empty() => columns
+                .into_iter()
+                .map(|(name, column)| Ok((name, column.parse()?)))
+                .collect::<Result<_, Fault>>()
+                .map(Self::Columns),
+            _ => Err(rowferry_types::fault!(
+                BadJob,
+                "a schema is an Avro record, or lines like `id: bigint not null`; check the file"
+            )),
+        })
+    }
 }
 
 /// Written as a type, with or without `not null`.
@@ -204,6 +243,7 @@ impl Load {
             access_code: value(&entry.access_code).unwrap_or(true),
             load_type: load_type.value,
             of_changes: input.has_changes,
+            of_fleet: false,
             script: crate::Script::check(entry, definition, rowferry_script::Side::Target)?,
             key: column_list(entry.key.as_ref().map(|key| (&key.value, key.referenced)))?,
             columns: mapping(entry)?,
@@ -297,19 +337,17 @@ fn schema(entry: &StepEntry, definition: &Definition) -> Checked<Option<TargetSc
     let Some(schema) = &entry.schema else { return Ok(None) };
     let problem = |message: String| JobError::new(schema.referenced, message);
     match &schema.value {
-        Shorthand::Short(path) => {
-            let text = definition.attachments.get(path);
-            let text = text.ok_or_else(|| {
-                problem(format!("the file `{path}` did not come with the job; send it along"))
-            })?;
-            match serde_json::from_str::<serde_json::Value>(text) {
-                Ok(json) if json["type"] == "record" => Ok(Some(TargetSchema::Avro(json.to_string()))),
-                Ok(_) => {
-                    Err(problem(format!("`{path}` is not the schema of an Avro record; check the file")))
-                }
-                Err(error) => Err(problem(format!("`{path}` is not JSON ({error}); name an .avsc file"))),
+        Shorthand::Short(name) => match definition.attachments.get(name) {
+            Some(text) if is_stored_schema(name) => at(schema, text.parse().map(Some)),
+            Some(text) => at(
+                schema,
+                TargetSchema::avro(text).map(Some).map_err(|fault| fault.within(format_args!("`{name}`"))),
+            ),
+            None if is_stored_schema(name) => {
+                at(schema, rowferry_types::check_name("schema", name)).map(|()| None)
             }
-        }
+            None => Err(problem(format!("the file `{name}` did not come with the job; send it along"))),
+        },
         Shorthand::Long(columns) if columns.is_empty() => {
             Err(problem("the schema is empty; add a column".into()))
         }

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use rowferry_types::{AgentName, SqlType};
+use rowferry_types::SqlType;
 use serde::{Deserialize, Serialize};
 
 use crate::{Cursor, Format, Load, Options};
 
 /// A map's name for its default input.
 pub const LAST: &str = "_last_";
+
+pub const DEFAULT_PROJECT: &str = "default";
 
 /// What this build's agent can do. A step that uses anything added after the first release must
 /// name a new feature in [`Action::features`], because an older agent would drop it unseen.
@@ -27,9 +29,10 @@ pub const FEATURES: &[&str] = &[
     "script",
 ];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
     pub name: String,
+    pub project: String,
     pub description: String,
     pub owner: String,
     pub administrator: String,
@@ -40,7 +43,7 @@ pub struct Job {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub name: String,
-    pub agent: AgentName,
+    pub agent: crate::Agents,
     pub inputs: Vec<Input>,
     /// The positions of the steps that must succeed first: the inputs and `after`.
     pub needs: Vec<usize>,
@@ -73,6 +76,10 @@ pub struct Policy {
     pub timeout: Duration,
     /// How long the step's agent may stay offline.
     pub wait: Duration,
+    /// After that, the run goes on without it.
+    pub skips_missing: bool,
+    /// The most bytes a second that it sends or fetches.
+    pub rate: Option<u64>,
     /// How many bad rows may be kept aside.
     pub reject: u64,
     /// A transfer with a cursor stops while one of its loads has this many batches waiting.
@@ -85,6 +92,8 @@ impl Default for Policy {
             retries: 3,
             timeout: Duration::from_hours(24),
             wait: Duration::from_mins(5),
+            skips_missing: false,
+            rate: None,
             reject: 0,
             max_backlog: 100,
         }

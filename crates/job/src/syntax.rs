@@ -20,6 +20,7 @@ pub(crate) struct JobFile {
     #[serde(rename = "version")]
     _version: Option<u32>,
     pub name: Text,
+    pub project: Option<Text>,
     pub description: Option<String>,
     pub owner: Option<String>,
     pub administrator: Option<String>,
@@ -118,6 +119,13 @@ pub(crate) enum Mode {
     Journal,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Missing {
+    Fail,
+    Skip,
+}
+
 /// Declares each key of a step once, with the kinds of step that take it.
 macro_rules! step_keys {
     ($($field:ident $key:literal: $type:ty, [$($kind:ident)+];)+) => {
@@ -151,6 +159,8 @@ step_keys! {
     retries "retries": u32, [Transfer Map Load];
     timeout "timeout": String, [Transfer Map Load];
     wait "wait": String, [Transfer Map Load];
+    missing "missing": Missing, [Transfer Load];
+    rate "rate": String, [Transfer Map Load];
     on_error "on_error": Shorthand<OnError>, [Transfer Map Load];
     set_last "set_last": bool, [Transfer Map];
     input "input": String, [Map Load];

@@ -49,7 +49,7 @@ pub(crate) fn check_patterns(patterns: &[String]) -> Result<()> {
 }
 
 /// The tables that `patterns` choose, in order of their names. A wildcard passes over partitions, and over
-/// tables that the connection does not permit.
+/// tables that the connection does not permit. Without patterns, these are all that it permits.
 pub fn choose_tables(
     patterns: &[String],
     mut all: Vec<Listed>,
@@ -58,6 +58,13 @@ pub fn choose_tables(
     all.retain(|table| !table.name.is_reserved());
     all.sort_by(|a, b| (&a.name.schema, &a.name.name).cmp(&(&b.name.schema, &b.name.name)));
     let permitted = |table: &Listed| connection.check_table(&table.name, table.in_default_schema);
+    if patterns.is_empty() {
+        return Ok(all
+            .iter()
+            .filter(|table| permitted(table).is_ok())
+            .map(|table| table.name.clone())
+            .collect());
+    }
     let mut is_chosen = vec![false; all.len()];
     for text in patterns.iter().filter(|text| !text.starts_with('!')) {
         let (pattern, is_name, mut is_used) = (Pattern::new(text)?, !text.contains(['*', '?', '[']), false);

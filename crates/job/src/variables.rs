@@ -1,4 +1,4 @@
-//! `${NAME}` and `${file:PATH}` in the values of a connection.
+//! `${NAME}`, `${file:PATH}` and `${credential:NAME}` in the values of a connection.
 
 use std::path::Path;
 
@@ -17,7 +17,16 @@ pub(crate) fn expand(
         let (name, after) =
             after.split_once('}').ok_or_else(|| fault!(BadConfig, "a `${{` has no closing `}}`; add it"))?;
         expanded.push_str(before);
-        let value = match name.strip_prefix("file:") {
+        let credential = name.strip_prefix("credential:").map(|name| {
+            let folder = environment("CREDENTIALS_DIRECTORY");
+            folder.map(|folder| format!("{folder}/{name}")).ok_or_else(|| {
+                fault!(
+                    BadConfig,
+                    "there is no credential `{name}`; give the service a LoadCredential= for it"
+                )
+            })
+        });
+        let value = match credential.transpose()?.as_deref().or(name.strip_prefix("file:")) {
             Some(path) => std::fs::read_to_string(base.join(path))
                 .map(|content| content.trim_end_matches(['\r', '\n']).to_owned())
                 .map_err(|error| fault!(BadConfig, "{}", Fault::io(format_args!("read {path}"), &error)))?,

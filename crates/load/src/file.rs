@@ -1,5 +1,6 @@
 //! A load into files, by writing the next version of each.
 
+use rowferry_job::LoadType;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -112,7 +113,7 @@ fn write<'a, T>(
 
 /// The columns of the file, if the load keeps its rows.
 fn kept_schema<'a>(target: &'a FileTarget, load: &Load) -> Option<&'a SchemaRef> {
-    target.schema().filter(|_| load.load_type != rowferry_job::LoadType::Replace && !load.transient)
+    target.schema().filter(|_| (load.load_type != LoadType::Replace || load.of_fleet) && !load.transient)
 }
 
 /// Rows can be added as they come. Matching them, or adding a column to the old ones, needs a database.
@@ -125,7 +126,7 @@ fn goes_through_sql(target: &FileTarget, load: &Load, input: &Schema) -> Result<
             "the parts of a folder share their columns, so `drift` cannot add one; use `replace`, or a new folder"
         ));
     }
-    Ok(load.load_type.is_keyed() || grows)
+    Ok(load.load_type.is_keyed() || grows || load.load_type == LoadType::Replace && load.of_fleet)
 }
 
 fn names(schema: &Schema) -> Vec<&str> {

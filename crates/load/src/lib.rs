@@ -179,20 +179,20 @@ impl Terms {
         self.load.load_type == LoadType::Replace
     }
 
-    /// Whether the input is a journal's snapshot, which stands for the whole target.
+    /// Whether the input has a journal's snapshot, which stands for all the rows of its agent.
     fn reloads(&self) -> bool {
         self.load.load_type.is_keyed() && self.provenance.agents.values().any(|span| span.reloads)
     }
 
-    /// The `_seq` of the input's last truncate.
-    fn truncated(&self) -> Option<i64> {
-        self.provenance.agents.values().filter_map(|span| span.truncated).max()
+    fn only_reloads(&self) -> bool {
+        self.reloads() && self.provenance.agents.values().all(|span| span.reloads)
     }
 
     /// Whether the load starts by deleting all the target's rows.
     fn empties(&self) -> bool {
         self.replaces()
-            || self.load.load_type == LoadType::Apply && (self.reloads() || self.truncated().is_some())
+            || self.load.load_type == LoadType::Apply
+                && (self.reloads() || self.provenance.agents.values().any(|span| span.truncated.is_some()))
     }
 
     fn closes_missing(&self) -> bool {

@@ -125,6 +125,7 @@ local S = buffer("S", function(_, name)
     local column = change_columns[name]
     if column and host.of_changes then return read(column, "S", row) end
     if name == "op" then return "PT" end
+    if name == "agent" and not host.facts.agent then return read("_agent", "S", row) end
     if name == "sequence" then return rows_before + row end
     if not column and host.facts[name] == nil then host.unknown("S", name) end
     return host.facts[name] or nil
@@ -146,6 +147,7 @@ local library = host.helpers
 for name in ("assert error ipairs next pairs select tonumber tostring type math string table utf8"):gmatch("%S+") do
     library[name] = _G[name]
 end
+library.tonumber = function(value, base) return tonumber(type(value) == "userdata" and tostring(value) or value, base) end
 library.pcall = function(...) return unless_fatal(pcall(...)) end
 local encode = library.json.encode
 library.json.encode = function(value) return encode(copies[value] and copies[value]() or value) end

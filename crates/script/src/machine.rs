@@ -50,7 +50,13 @@ impl Shared {
 }
 
 fn unknown<S: AsRef<str>>(buffer: &str, name: &str, known: impl IntoIterator<Item = S>) -> mlua::Error {
-    mistake(format_args!("{buffer} has no `{name}`; {}", suggest(name, known)))
+    let fix = match (buffer, name) {
+        ("the script", "print") => "see its buffers with `rowferry preview --trace`".into(),
+        ("the script", "os") => "for the time, call now()".into(),
+        ("the script", _) => format!("declare it `local`, or keep it in V or X; or {}", suggest(name, known)),
+        _ => suggest(name, known),
+    };
+    mistake(format_args!("{buffer} has no `{name}`; {fix}"))
 }
 
 impl Machine {

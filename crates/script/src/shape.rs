@@ -87,7 +87,12 @@ fn open_to(text: &str, field: &Field) -> Field {
         return field.clone();
     }
     let notation = field.notation().filter(|_| field.meaning().is_none());
-    let open = field.clone().with_nullable(true).with_origin(None).with_notation(notation.as_ref());
+    let open = field
+        .clone()
+        .with_nullable(true)
+        .naming_agents(false)
+        .with_origin(None)
+        .with_notation(notation.as_ref());
     // A load trusts values of MySQL's own type to fit.
     if field.declared(Engine::Mysql).is_some() { open.with_declared(Engine::Mysql, "") } else { open }
 }

@@ -33,6 +33,8 @@ pub struct Provenance {
     pub run: String,
     pub table: Option<String>,
     pub agents: BTreeMap<String, Span>,
+    /// They stem from a pattern of agents. Without `agents`, nobody can tell whose rows are whole.
+    pub of_fleet: bool,
 }
 
 /// What one agent's changes mean for the rows before them.

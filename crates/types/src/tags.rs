@@ -7,6 +7,7 @@ use crate::{Notation, SqlType};
 const ENGINE: &str = "rowferry.engine";
 const DECLARED: &str = "rowferry.declared";
 const DOMAIN: &str = "rowferry.domain";
+const AGENT: &str = "rowferry.agent";
 const NO_BEFORE: &str = "rowferry.no_before";
 const MEANING: &str = "rowferry.meaning";
 const DEFAULT: &str = "rowferry.default";
@@ -53,6 +54,12 @@ pub trait Tags: Sized {
     #[must_use]
     fn lacking_before(self, lacks: bool) -> Self;
     fn lacks_before(&self) -> bool;
+    /// Records that the column names the agent that read each row, as rowferry has set it.
+    #[must_use]
+    fn naming_agents(self, names: bool) -> Self;
+
+    fn names_agents(&self) -> bool;
+
     /// Records that a text column spells values of another type.
     #[must_use]
     fn with_meaning(self, meaning: SqlType) -> Self;
@@ -107,6 +114,14 @@ impl Tags for Field {
 
     fn lacks_before(&self) -> bool {
         self.metadata().get(NO_BEFORE).is_some()
+    }
+
+    fn naming_agents(self, names: bool) -> Self {
+        tagged(self, AGENT, names.then(|| "true".into()))
+    }
+
+    fn names_agents(&self) -> bool {
+        self.metadata().get(AGENT).is_some()
     }
 
     fn with_meaning(self, meaning: SqlType) -> Self {

@@ -119,6 +119,8 @@ fn what_cannot_be_followed_is_refused_before_anything_is_published() {
     lab.source.sql("CREATE TABLE t (id int)");
     lab.run(JOB).failed(1, &["ALTER TABLE t REPLICA IDENTITY FULL"]);
     assert_eq!(lab.source.sql("SELECT count(*) FROM pg_publication"), "0");
+    lab.source.sql("ALTER TABLE t REPLICA IDENTITY FULL; CREATE TABLE heir () INHERITS (t)");
+    lab.run(JOB).failed(1, &["inherit from t", "`tables`"]);
     lab.run(&JOB.replace("from: source", "from: target")).failed(1, &["journal: true"]);
     let user = format!("{}_reader", lab.source.name);
     lab.source.sql(&format!("CREATE ROLE {user} LOGIN PASSWORD '{}'", crate::lab::PASSWORD));

@@ -8,6 +8,7 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod access;
 mod buckets;
 mod commands;
 mod corpus;
@@ -15,6 +16,7 @@ mod cursors;
 mod exactly_once;
 mod failures;
 mod files;
+mod fleets;
 mod folders;
 mod journal_model;
 mod journal_sources;
@@ -33,6 +35,7 @@ mod round_trips;
 mod saved_files;
 mod schedules;
 mod scripts;
+mod services;
 mod tables;
 mod targets;
 mod tls;

@@ -123,7 +123,10 @@ async fn a_stream_that_merely_ends_stores_nothing_and_an_unsealed_success_is_a_f
         counts,
         ..Default::default()
     };
-    ship.say.send(session_request::Message::Report(v1::Report { leases: vec![claim] })).await.unwrap();
+    ship.say
+        .send(session_request::Message::Report(v1::Report { leases: vec![claim], ..Default::default() }))
+        .await
+        .unwrap();
     lab.watch(&run).failed(1, &["not sealed"]);
     assert_eq!(ship.seal(&lease).await, PermissionDenied, "the lease is over");
     assert!(!lab.target.has_table("t"));
@@ -143,7 +146,7 @@ async fn an_agent_touches_only_the_segments_of_its_own_steps() {
 - { transfer: in, agent: west, from: source, table: t }",
     );
     let (load, transfer) = (east.assignment().await, west.assignment().await.lease);
-    let (private, shared) = (format!("{run}.0.1"), &load.inputs[0].work_table);
+    let (private, shared) = (format!("{run}.0.1"), &load.inputs[0].parts[0].work_table);
 
     assert_eq!(east.read(&load.lease, shared).await, Code::Ok);
     assert_eq!(east.read(&load.lease, &private).await, PermissionDenied);
@@ -159,7 +162,10 @@ async fn an_agent_touches_only_the_segments_of_its_own_steps() {
         phase: v1::LeasePhase::Succeeded.into(),
         ..Default::default()
     };
-    west.say.send(session_request::Message::Report(v1::Report { leases: vec![claim] })).await.unwrap();
+    west.say
+        .send(session_request::Message::Report(v1::Report { leases: vec![claim], ..Default::default() }))
+        .await
+        .unwrap();
     assert_eq!(
         west.orders.message().await.unwrap().unwrap().message,
         Some(session_response::Message::Release(load.lease))
@@ -232,7 +238,7 @@ async fn only_a_clients_certificate_opens_the_client_api() {
     lab.cli(&["agents", "list", "--coordinator", &plain]).failed(2, &["no plaintext mode"]);
     let mut plain = CoordinatorServiceClient::new(Channel::from_shared(plain).unwrap().connect_lazy());
     assert!(
-        plain.list_agents(v1::ListAgentsRequest {}).await.unwrap_err().metadata().is_empty(),
+        plain.list_agents(v1::ListAgentsRequest::default()).await.unwrap_err().metadata().is_empty(),
         "the service must not even answer"
     );
 }

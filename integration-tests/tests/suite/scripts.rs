@@ -142,10 +142,10 @@ fn values_are_exact_and_the_helpers_work() {
     let lua = "O.big = I.big + 2
 O.price = I.price * 3 + decimal('0.20')
 O.day = I.day:add_months(1) + 1
-O.note = table.concat({ tostring(I.price < decimal('0.11')), date('03.02.2024', '%d.%m.%Y'):format('%Y/%m/%d'), sha256('abc'):sub(1, 8), json.decode(I.doc).a[2] }, ' ')
+O.note = table.concat({ tostring(I.price < decimal('0.11')), date('03.02.2024', '%d.%m.%Y'):format('%Y/%m/%d'), sha256('abc'):sub(1, 8), json.decode(I.doc).a[2], tonumber(I.price) }, ' ')
 O.card, O.at = mask(I.card, 4), I.at";
     lab.scripted(lua, "output: { add: { note: text }, drop: [doc] }").succeeded();
-    let expected = "9007199254740995|0.50|2024-03-01|2024-01-01 00:00:00.000001+00|************1111|{1,2}|true 2024/02/03 ba7816bf 2";
+    let expected = "9007199254740995|0.50|2024-03-01|2024-01-01 00:00:00.000001+00|************1111|{1,2}|true 2024/02/03 ba7816bf 2 0.1";
     assert_eq!(lab.target.sql("SELECT * FROM t"), expected);
 }
 

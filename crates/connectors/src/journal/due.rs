@@ -25,7 +25,7 @@ fn cannot_follow(table: &TableName, what: std::fmt::Arguments<'_>, at: &Position
     let position = at.value.as_deref().unwrap_or_default();
     fault!(
         Refused,
-        "table `{table}`: {what}; run `rowferry reset` to reload, or with `--to {position}` to go on and leave the target's rows as they are"
+        "table `{table}`: {what}; run `rowferry reset` to reload, or with `--to` and a place after that change (the job is at {position}) to go on and leave the target's rows as they are"
     )
 }
 

@@ -183,7 +183,7 @@ impl Session {
     }
 
     /// With `logged`, a wildcard takes no views.
-    pub(super) async fn chosen(&mut self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
+    pub(crate) async fn chosen(&mut self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
         const ALL: &str = "SELECT table_schema, table_name, table_schema = database(), table_type = 'VIEW' FROM information_schema.tables
             WHERE table_type IN ('BASE TABLE', 'VIEW', 'SYSTEM VERSIONED')
             AND (table_schema = database() OR table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema'))";

@@ -104,7 +104,7 @@ const CHOSEN: &str = "WITH chosen AS (SELECT c.oid, c.relkind, pg_catalog.format
 
 impl Session {
     /// With `logged`, a wildcard takes only tables that have a log.
-    pub(super) async fn chosen(&self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
+    pub(crate) async fn chosen(&self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
         match origin {
             Origin::Tables(patterns) => choose_tables(patterns, self.list(logged).await?, &self.connection),
             Origin::Table(table) => match self.find(&table.parse()?).await? {

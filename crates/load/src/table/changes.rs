@@ -1,5 +1,6 @@
 //! A journal's changes on their way to the stage: each becomes a row that a key gets, or the end of a key.
 
+use rowferry_types::Tags;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, make_comparator};
@@ -31,9 +32,15 @@ const DOING: &str = "sort the changes";
 pub(super) struct Seen {
     /// The target columns whose values the log has left out somewhere.
     pub omitted: Vec<String>,
-    /// For a dimension: each truncate's time, after how many staged rows.
-    pub truncates: Vec<(u64, DateTime<Utc>)>,
+    pub truncates: Vec<Truncate>,
     staged: u64,
+}
+
+pub(super) struct Truncate {
+    /// How many staged rows come before it.
+    pub after: u64,
+    pub time: DateTime<Utc>,
+    pub agent: Option<String>,
 }
 
 struct Sorter {
@@ -42,8 +49,10 @@ struct Sorter {
     key: Vec<usize>,
     /// Places in the input, each with its target column.
     values: Vec<(usize, String)>,
-    /// Changes up to this `_seq` have been truncated away.
-    void: i64,
+    /// The place of `_agent`.
+    agent: Option<usize>,
+    /// Each agent's changes up to this `_seq` have been truncated away.
+    void: Vec<(String, i64)>,
     sieve: Sieve,
     meter: Meter,
 }
@@ -59,11 +68,15 @@ pub(super) fn sorted(target: &Target<'_, '_>, key: &[String], input: Rows) -> (R
         schema: Arc::clone(&schema),
         key: keys.iter().map(|(_, source)| *source).collect(),
         values: values.iter().map(|(column, source)| (*source, column.name.clone())).collect(),
+        agent: input.schema.fields().iter().position(|field| field.names_agents()),
         void: target
             .terms
-            .truncated()
+            .provenance
+            .agents
+            .iter()
             .filter(|_| target.load.load_type == LoadType::Apply)
-            .unwrap_or(i64::MIN),
+            .filter_map(|(name, span)| Some((name.clone(), span.truncated?)))
+            .collect(),
         sieve: target.terms.rejects.sieve(),
         meter: target.terms.meter.clone(),
     };
@@ -83,6 +96,10 @@ pub(super) fn sorted(target: &Target<'_, '_>, key: &[String], input: Rows) -> (R
 }
 
 impl Sorter {
+    fn agent<'a>(&self, batch: &'a RecordBatch, row: usize) -> Option<&'a str> {
+        Some(batch.column(self.agent?).as_string_opt::<i32>()?.value(row))
+    }
+
     /// `None` for a row that changes nothing by itself.
     fn kinds(&self, batch: &RecordBatch) -> Result<Vec<Option<i64>>> {
         let (ops, sequence) = (changes::texts(batch, changes::OP)?, changes::sequence(batch)?);
@@ -98,7 +115,12 @@ impl Sorter {
         let mut kinds = Vec::new();
         for (row, is_second) in changes::second_halves(batch)?.into_iter().enumerate() {
             let kind = match ops.value(row) {
-                _ if sequence[row] <= self.void => None,
+                _ if self.void.iter().any(|(agent, last)| {
+                    sequence[row] <= *last && self.agent(batch, row).is_none_or(|own| own == agent)
+                }) =>
+                {
+                    None
+                }
                 changes::BEFORE | changes::TRUNCATE => None,
                 changes::DELETE => Some(DELETED),
                 _ if is_second && key.iter().any(|compare| compare(row - 1, row).is_ne()) => {
@@ -161,8 +183,11 @@ impl Sorter {
             seen.staged += u64::from(kind.is_some());
             if ops.value(row) == changes::TRUNCATE {
                 let time = times.and_then(|times| DateTime::from_timestamp_micros(times.value(row)));
-                seen.truncates
-                    .push((seen.staged, time.ok_or_else(|| fault!(Corrupt, "a truncate has no time"))?));
+                seen.truncates.push(Truncate {
+                    after: seen.staged,
+                    time: time.ok_or_else(|| fault!(Corrupt, "a truncate has no time"))?,
+                    agent: self.agent(batch, row).map(Into::into),
+                });
             }
         }
         let is_end: BooleanArray = kinds.iter().map(|kind| Some(*kind >= Some(MOVED_OUT))).collect();

@@ -15,7 +15,9 @@ use arrow::datatypes::Schema;
 pub(crate) use family::load;
 use rowferry_connectors::{Checks, TargetColumn};
 use rowferry_job::{Drift, Load, LoadType, TableName};
+use rowferry_types::changes::Span;
 use rowferry_types::{Result, Rows, fault, find_column};
+use rowferry_types::{Tags, quote};
 
 use crate::linking::Links;
 use crate::session::Session;
@@ -36,6 +38,8 @@ pub(crate) struct Target<'a, 'b> {
     may_drop_rows: bool,
     /// A table of the same load has a foreign key to it.
     is_parent: bool,
+    /// The column that gets `_agent` unchanged.
+    agent: Option<TargetColumn>,
 }
 
 /// A target column with the position of its input column.
@@ -110,11 +114,25 @@ impl<'a, 'b> Target<'a, 'b> {
         input: &Schema,
     ) -> Result<Self> {
         let (load, may_drop_rows) = (&terms.load, session.database.may_drop_rows(name).await?);
-        let mut target =
-            Self { session, name, terms, load, columns, links: Vec::new(), may_drop_rows, is_parent: false };
+        let mut target = Self {
+            session,
+            name,
+            terms,
+            load,
+            columns,
+            links: Vec::new(),
+            may_drop_rows,
+            is_parent: false,
+            agent: None,
+        };
         let Links { sources, .. } = linking::link(load, input, &target.names())?;
         let linked = target.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
         target.links = linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
+        target.agent = target
+            .links
+            .iter()
+            .find(|(_, source)| input.field(*source).names_agents())
+            .map(|(column, _)| column.clone());
         if let Some((column, _)) = target.links.iter().find(|(column, _)| target.is_managed(column)) {
             return Err(create::managed_is_fed(&column.name));
         } else if target.links.is_empty() {
@@ -130,14 +148,26 @@ impl<'a, 'b> Target<'a, 'b> {
 
     /// `family` are all the tables that the load empties.
     pub(crate) async fn clear(&mut self, family: &[TableName]) -> Result<Cleared> {
-        let any_row = format!("SELECT 1 FROM {} LIMIT 1", self.name.quoted());
+        let erased = if self.terms.erases() || self.terms.empties() { self.erased()? } else { None };
+        let rows = |condition: Option<&String>| {
+            condition
+                .map_or(self.name.quoted(), |condition| format!("{} WHERE {condition}", self.name.quoted()))
+        };
+        let (any_row, rows) = (
+            format!("SELECT 1 FROM {} LIMIT 1", rows(erased.as_ref().filter(|_| !self.load.require_empty))),
+            rows(erased.as_ref()),
+        );
         let had_rows = self.terms.minds_rows() && self.session.first_row(&any_row, &[]).await?.is_some();
         if had_rows {
             self.terms.objection()?;
         }
         Ok(Cleared {
             had_rows,
-            deleted: if self.terms.empties() { plain::empty(self, family).await? } else { 0 },
+            deleted: if self.terms.empties() {
+                plain::empty(self, family, &rows, erased.as_deref()).await?
+            } else {
+                0
+            },
         })
     }
 
@@ -160,6 +190,44 @@ impl<'a, 'b> Target<'a, 'b> {
             deleted: receipt.deleted + cleared.deleted,
             ..receipt
         })
+    }
+
+    /// The condition for the rows that the input stands for as a whole; `None` for all.
+    fn erased(&self) -> Result<Option<String>> {
+        let is_whole = |span: &Span| {
+            !self.load.of_changes
+                || span.reloads
+                || span.truncated.is_some() && self.load.load_type == LoadType::Apply
+        };
+        self.of_agents(
+            self.terms
+                .provenance
+                .agents
+                .iter()
+                .filter(|(_, span)| is_whole(span))
+                .map(|(name, _)| name.as_str()),
+        )
+    }
+
+    /// The condition for the rows of some agents; `None` if the target does not gather those of several.
+    fn of_agents<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<Option<String>> {
+        match &self.agent {
+            _ if !self.load.of_fleet => Ok(None),
+            None => Err(fault!(
+                Refused,
+                "the load may erase only the rows of agents that sent theirs, so `_agent` must reach the target unchanged; keep it, or use `upsert`"
+            )),
+            Some(_) if self.terms.provenance.agents.is_empty() => Err(fault!(
+                Refused,
+                "the input was made from the rows of differing sets of agents, so the load cannot tell whose to erase; give its transfers one pattern, and run again"
+            )),
+            Some(column) => {
+                let names = names
+                    .map(|name| self.session.dialect.constant(name, column))
+                    .collect::<Result<Vec<_>>>()?;
+                Ok(Some(format!("{} IN ({})", quote(&column.name), names.join(", "))))
+            }
+        }
     }
 
     fn describe(&mut self, input: &Schema) -> Result<()> {

@@ -29,7 +29,12 @@ pub(super) async fn append(
 }
 
 /// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-pub(super) async fn empty(target: &mut Target<'_, '_>, family: &[TableName]) -> Result<u64> {
+pub(super) async fn empty(
+    target: &mut Target<'_, '_>,
+    family: &[TableName],
+    rows: &str,
+    condition: Option<&str>,
+) -> Result<u64> {
     if target.session.created.contains(target.name) {
         return Ok(0);
     }
@@ -49,11 +54,15 @@ pub(super) async fn empty(target: &mut Target<'_, '_>, family: &[TableName]) -> 
         if target.column(&column)?.nullable {
             target
                 .session
-                .run(&format!("UPDATE {table} SET {} = NULL", rowferry_types::quote(&column)))
+                .run(&format!(
+                    "UPDATE {table} SET {} = NULL WHERE {}",
+                    rowferry_types::quote(&column),
+                    condition.unwrap_or("TRUE")
+                ))
                 .await?;
         }
     }
-    target.change(&format!("DELETE FROM {table}"), &table).await
+    target.change(&format!("DELETE FROM {rows}"), rows).await
 }
 
 /// Sends a batch that the table refuses again in halves, down to the rows at fault.

@@ -2,7 +2,6 @@
 
 use std::sync::PoisonError;
 
-use chrono::{DateTime, Utc};
 use rowferry_connectors::Temporary;
 use rowferry_job::LoadType;
 use rowferry_types::{Result, Rows, Sieve};
@@ -26,8 +25,14 @@ pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Re
         parts.map(|(_, source)| &input.schema.fields()[*source]),
         "the load's key",
     )?;
-    if target.terms.reloads() && !is_dimension && !target.session.rehearses() {
+    if target.terms.only_reloads() && !is_dimension && !target.session.rehearses() {
         return plain::apply(target, input).await;
+    }
+    if !target.terms.reloads() && target.session.created.contains(target.name) {
+        target.terms.meter.note(
+            "the new target has only the rows that change from now on; `rowferry reset` loads them all"
+                .into(),
+        );
     }
     // The target itself refuses a NULL, in the rows that reach it.
     target.links.iter_mut().for_each(|(column, _)| column.nullable = true);
@@ -39,7 +44,7 @@ pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Re
     let present =
         if is_dimension { Dimension::new(target, &stage)?.same_and_current } else { stage.same_key() };
     omitted::fill_in(target, &stage, &seen.omitted, &present).await?;
-    if target.terms.reloads() {
+    if target.terms.only_reloads() {
         stage.keep_one_row_per_key(target).await?;
     } else {
         let group = stage.key_list("") + &if is_dimension { format!(", {EFFECTIVE}") } else { String::new() };
@@ -103,7 +108,7 @@ async fn in_turns(
     target: &mut Target<'_, '_>,
     stage: &Stage,
     sieve: &Sieve,
-    truncates: &[(u64, DateTime<Utc>)],
+    truncates: &[changes::Truncate],
 ) -> Result<Receipt> {
     let (dimension, mut receipt, mut after) = (Dimension::new(target, stage)?, Receipt::default(), 0);
     let turn = target
@@ -112,7 +117,7 @@ async fn in_turns(
         .column_for(&arrow::datatypes::Field::new(TURN, arrow::datatypes::DataType::Int64, false), 0)
         .await?;
     for (last, truncated) in
-        truncates.iter().map(|(last, time)| (*last, Some(*time))).chain([(target.terms.rows, None)])
+        truncates.iter().map(|truncate| (truncate.after, Some(truncate))).chain([(target.terms.rows, None)])
     {
         let numbered = format!(
             "SELECT s.*, row_number() OVER (PARTITION BY {} ORDER BY {ROW}) AS {TURN} FROM {STAGE} AS s WHERE {ROW} > {after} AND {ROW} <= {last}",
@@ -126,8 +131,8 @@ async fn in_turns(
                 Part { from: TURNS.into(), rows: 0 }.having(target, &format!("{TURN} = {number}")).await?;
             receipt += keyed::sift(target, stage, Some(&dimension), sieve, part).await?;
         }
-        if let Some(time) = truncated {
-            receipt.deleted += dimension.close_all(target, time).await?;
+        if let Some(truncate) = truncated {
+            receipt.deleted += dimension.close_all(target, truncate).await?;
         }
         after = last;
     }

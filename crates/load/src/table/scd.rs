@@ -2,6 +2,7 @@
 //! changes, and the versions of one key never overlap. No statement names a temporary table twice,
 //! which MySQL forbids.
 
+use super::changes::Truncate;
 use arrow::datatypes::{DataType, Field};
 use chrono::{DateTime, SubsecRound, Utc};
 use rowferry_connectors::{Dialect, TargetColumn};
@@ -264,12 +265,17 @@ impl<'a> Dimension<'a> {
         Ok(Receipt { deleted, unmatched: part.rows.saturating_sub(deleted), ..Receipt::default() })
     }
 
-    pub(super) async fn close_all(&self, target: &mut Target<'_, '_>, time: DateTime<Utc>) -> Result<u64> {
+    pub(super) async fn close_all(
+        &self,
+        target: &mut Target<'_, '_>,
+        Truncate { time, agent, .. }: &Truncate,
+    ) -> Result<u64> {
+        let (time, whose) = (*time, target.of_agents(agent.as_deref().into_iter())?.unwrap_or("TRUE".into()));
         let at = later(
             &moment(time, self.dialect, target.column(&self.scd.valid_from)?)?,
             &format!("t.{}", self.valid_from),
         );
-        let current = format!("t.{} = {}", self.is_current, self.yes);
+        let current = format!("t.{} = {} AND {whose}", self.is_current, self.yes);
         let update = self.dialect.update(&self.table, &self.closing(at), None, &current);
         target.change(&update, &format!("{} AS t WHERE {current}", self.table)).await
     }
@@ -283,8 +289,9 @@ impl<'a> Dimension<'a> {
         };
         target.session.fill(CLOSING, &closing, &[]).await?;
         let missing = format!(
-            "t.{is_current} = {yes} AND NOT EXISTS (SELECT 1 FROM {STAGE} AS s WHERE {})",
-            self.stage.same_key()
+            "t.{is_current} = {yes} AND NOT EXISTS (SELECT 1 FROM {STAGE} AS s WHERE {}){}",
+            self.stage.same_key(),
+            target.erased()?.map(|whose| format!(" AND {whose}")).unwrap_or_default()
         );
         self.update(target, &self.closing(later("s.moment", &format!("t.{valid_from}"))), CLOSING, &missing)
             .await

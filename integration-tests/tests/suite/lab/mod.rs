@@ -233,10 +233,18 @@ impl Lab {
 
     /// On the same port as before, if there was one.
     pub(crate) fn start_coordinator(&mut self) {
+        self.start_coordinator_with(&[]);
+    }
+
+    pub(crate) fn start_coordinator_with(&mut self, more: &[&str]) {
         let listen = format!("127.0.0.1:{}", self.port);
         self.spawn(
             "hub",
-            &["coordinator", "--data", "hub", "--listen", &listen, "--connections", "connections.yaml"],
+            &[
+                &["coordinator", "--data", "hub", "--listen", &listen, "--connections", "connections.yaml"],
+                more,
+            ]
+            .concat(),
         );
         self.await_agent("local", true);
         self.port = self
@@ -279,6 +287,16 @@ impl Lab {
         self.services[name].id()
     }
 
+    pub(crate) fn signal(&self, name: &str, signal: &str) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{signal} {}", self.pid(name))])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     /// As `kill -9` does.
     pub(crate) fn kill(&mut self, name: &str) {
         self.services.get_mut(name).unwrap().kill().unwrap();
@@ -310,7 +328,10 @@ impl Drop for Lab {
                 eprintln!("--- {}\n{log}", entry.file_name().display());
             } else {
                 assert!(
-                    !log.contains(PASSWORD) && !log.contains("rf1_") && !log.contains("panicked"),
+                    !log.contains(PASSWORD)
+                        && !log.contains("rf1_")
+                        && !log.contains("rfc1_")
+                        && !log.contains("panicked"),
                     "{log}"
                 );
             }

@@ -77,6 +77,10 @@ pub(crate) fn open_storage(
 }
 
 impl dyn Storage {
+    pub(crate) fn names(&self) -> Result<Vec<String>> {
+        Ok(self.matching(Path::new("**/*"))?.iter().map(|file| file.path.display().to_string()).collect())
+    }
+
     /// The file with this very name, or else those that it matches as a glob.
     pub(super) fn named(&self, pattern: &str) -> Result<Vec<Found>> {
         let (path, is_glob) = (glob::relative(Path::new(pattern))?, pattern.contains(glob::MARKS));

@@ -24,6 +24,7 @@ const MEMBERS: &str = "WITH RECURSIVE family AS (
             AND attnum = ANY (indkey[:indnkeyatts - 1]) WHERE indrelid = c.oid
             AND (c.relreplident = 'd' AND indisprimary OR c.relreplident = 'i' AND indisreplident)) AS identity,
         EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = c.oid AND indisprimary AND NOT indimmediate) AS is_deferrable,
+        EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhparent = c.oid AND inhrelid NOT IN (SELECT oid FROM family)) AS has_other_heirs,
         (SELECT r.oid FROM pg_catalog.pg_publication_rel r JOIN pg_catalog.pg_publication p ON p.oid = prpubid AND pubname = $3::text
             WHERE prrelid = c.oid) AS membership,
         a.names, a.kinds, a.generated
@@ -44,6 +45,7 @@ struct Member {
     is_rewritten: bool,
     identity: Option<Vec<String>>,
     is_deferrable: bool,
+    has_other_heirs: bool,
     membership: Option<u32>,
     columns: BTreeMap<String, String>,
     generated: Option<String>,
@@ -61,6 +63,7 @@ fn member(row: &Row) -> Result<Member, tokio_postgres::Error> {
         is_rewritten: row.try_get("is_rewritten")?,
         identity: row.try_get("identity")?,
         is_deferrable: row.try_get("is_deferrable")?,
+        has_other_heirs: row.try_get("has_other_heirs")?,
         membership: row.try_get("membership")?,
         columns: list("names")?.into_iter().zip(list("kinds")?).collect(),
         generated: row.try_get("generated")?,
@@ -74,6 +77,11 @@ impl Member {
             Err(fault!(
                 Unsupported,
                 "{name} is a view, or a foreign or unlogged table, and has no log; read it with a transfer of its own"
+            ))
+        } else if self.has_other_heirs {
+            Err(fault!(
+                Refused,
+                "other tables inherit from {name}, and the log shows their rows apart; follow them all with `tables`"
             ))
         } else if self.is_deferrable {
             Err(fault!(

@@ -1,0 +1,54 @@
+//! `rowferry backup`: a new data folder with all that a coordinator needs, made while it runs.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use rowferry_coordinator::Snapshot;
+use rowferry_types::{Fault, Result, fault};
+
+use crate::output::{Exit, Output};
+
+pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
+    if !data
+        .join("authority.pem")
+        .try_exists()
+        .map_err(|error| Fault::io(format_args!("read {}", data.display()), &error))?
+    {
+        return Err(fault!(BadUsage, "{} is no coordinator's data folder; check --data", data.display()));
+    } else if to.exists() {
+        return Err(fault!(BadUsage, "{} exists; name a new folder", to.display()));
+    }
+    let failed = |error| Fault::io(format_args!("write the backup {}", to.display()), &error);
+    // It gets its name only when it is whole.
+    let draft = tempfile::tempdir_in(to.with_file_name(".")).map_err(failed)?;
+    let _snapshot = Snapshot::take(&data.join("state.db"), &draft.path().join("state.db"))?;
+    for name in ["authority.pem", "admin.yaml", "work"] {
+        copy(&data.join(name), &draft.path().join(name)).map_err(failed)?;
+    }
+    let finish = || {
+        std::fs::set_permissions(draft.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        std::fs::File::open(draft.path().join("state.db"))?.sync_all()?;
+        std::fs::rename(draft.path(), to)
+    };
+    finish().map_err(failed)?;
+    output.result(
+        &serde_json::json!({ "backup": to }),
+        format_args!("{} can be a coordinator's --data", to.display()),
+    );
+    Ok(Exit::Success)
+}
+
+fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
+    if from.is_dir() {
+        std::fs::DirBuilder::new().mode(0o700).create(to)?;
+        return from
+            .read_dir()?
+            .try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))));
+    }
+    match std::fs::copy(from, to) {
+        // A segment that was still being written, and that the copied state does not name.
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        copied => copied.and_then(|_| std::fs::File::open(to)?.sync_all()),
+    }
+}

@@ -1,0 +1,35 @@
+//! Services keep a log. Other commands show progress and a receipt instead.
+
+use std::io::IsTerminal;
+
+use rowferry_types::{Result, fault};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
+
+#[derive(Clone, Copy, Default, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+    Journald,
+}
+
+/// `format` is `None` for a command that is no service.
+pub(crate) fn start(format: Option<LogFormat>) -> Result<()> {
+    let default = if format.is_some() { "warn,rowferry=info" } else { "off" };
+    let filter = EnvFilter::try_from_env("ROWFERRY_LOG").unwrap_or_else(|_| EnvFilter::new(default));
+    let lines = fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let layer = match format.unwrap_or_default() {
+        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        LogFormat::Journald => {
+            let journal = tracing_journald::layer().map_err(|error| {
+                fault!(BadUsage, "cannot reach journald: {error}; choose another --log-format")
+            })?;
+            journal.with_field_prefix(None).boxed()
+        }
+    };
+    tracing_subscriber::registry().with(layer).with(filter).init();
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! Where a step runs: on one agent, or on each that matches a pattern.
+
+use std::str::FromStr;
+
+use globset::Glob;
+use rowferry_types::{AgentName, Fault, Result, fault};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Agents {
+    One(AgentName),
+    Pattern(Glob),
+}
+
+impl Agents {
+    pub fn one(&self) -> Option<&AgentName> {
+        if let Self::One(name) = self { Some(name) } else { None }
+    }
+
+    pub fn is_pattern(&self) -> bool {
+        self.one().is_none()
+    }
+
+    /// A pattern never takes `local`.
+    pub fn among<'a>(&self, enrolled: impl IntoIterator<Item = &'a AgentName>) -> Vec<AgentName> {
+        match self {
+            Self::One(name) => vec![name.clone()],
+            Self::Pattern(glob) => {
+                let matcher = glob.compile_matcher();
+                enrolled
+                    .into_iter()
+                    .filter(|name| !name.is_local() && matcher.is_match(name.as_str()))
+                    .cloned()
+                    .collect()
+            }
+        }
+    }
+}
+
+impl FromStr for Agents {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.contains(['*', '?', '[', '{']) {
+            true => Glob::new(text).map(Self::Pattern).map_err(|error| {
+                fault!(BadJob, "not a pattern ({}); write it like `branch-*`", error.kind())
+            }),
+            false => text.parse().map(Self::One),
+        }
+    }
+}
+
+impl std::fmt::Display for Agents {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::One(name) => name.fmt(f),
+            Self::Pattern(glob) => glob.fmt(f),
+        }
+    }
+}
