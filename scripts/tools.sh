@@ -5,15 +5,23 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/rowferry
 # Outside the checkout, so that a fresh clone reuses the built dependencies.
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 
-install_packages() {
+apt_get() {
+    local as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get "$@"
+}
+
+refresh_packages() {
     if ! command -v apt-get >/dev/null; then
         echo "install these with your package manager, then run this again: $*" >&2
         exit 1
     fi
-    local as_root=()
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -q
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qy "$@"
+    apt_get update -q
+}
+
+install_packages() {
+    refresh_packages "$@"
+    apt_get install -qy "$@"
 }
 
 postgres_folder() {
@@ -59,6 +67,28 @@ from_conda() {
 need_minio() {
     ROWFERRY_MINIO=${ROWFERRY_MINIO:-$(from_conda minio minio-server)}
     export ROWFERRY_MINIO
+}
+
+need_grpcurl() {
+    ROWFERRY_GRPCURL=${ROWFERRY_GRPCURL:-$(from_conda grpcurl grpcurl)}
+    export ROWFERRY_GRPCURL
+}
+
+# Sets ROWFERRY_PROMTOOL. Debian's package is only unpacked, because installing it would start a server.
+need_promtool() {
+    ROWFERRY_PROMTOOL=$(command -v promtool || echo "$cache/promtool/usr/bin/promtool")
+    if [ ! -x "$ROWFERRY_PROMTOOL" ]; then
+        local package=prometheus download
+        refresh_packages promtool
+        # Newer releases have it in a package of its own.
+        [ -z "$(apt-cache search --names-only '^promtool$')" ] || package=promtool
+        download=$(mktemp -d)
+        (cd "$download" && apt-get download -q "$package")
+        mkdir -p "$cache/promtool"
+        dpkg-deb --fsys-tarfile "$download"/*.deb | tar -x -C "$cache/promtool" ./usr/bin/promtool
+        rm -r "$download"
+    fi
+    export ROWFERRY_PROMTOOL
 }
 
 # Installs a requirements file into a Python environment of the project's own, and sets ROWFERRY_PYTHON.
