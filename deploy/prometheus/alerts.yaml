@@ -1,0 +1,60 @@
+# Rules to start from. They expect the coordinator's `http` address in a scrape job named `rowferry`.
+groups:
+  - name: rowferry
+    rules:
+      - alert: RowferryDown
+        expr: up{job="rowferry"} == 0 or absent(up{job="rowferry"})
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The coordinator gives no metrics. See `systemctl status rowferry-coordinator`.
+
+      - alert: RowferryJobFailed
+        expr: rowferry_job_failed == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.job_name }} failed, or could not start. See `rowferry jobs show {{ $labels.job_name }}`."
+
+      - alert: RowferryJobPartial
+        expr: rowferry_job_partial == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.job_name }} last ran without some of its agents."
+
+      # This suits jobs that run at least daily. Leave others out by `job_name`.
+      - alert: RowferryJobStale
+        expr: time() - rowferry_job_last_success_timestamp_seconds > 26 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.job_name }} has not succeeded for 26 hours."
+
+      - alert: RowferryBacklog
+        expr: rowferry_job_backlog_batches > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "Rows of {{ $labels.job_name }} wait for a load. See `rowferry positions {{ $labels.job_name }}`."
+
+      - alert: RowferryRowsRejected
+        expr: >-
+          increase(rowferry_rows_total{fate="rejected"}[1h]) > 0
+          or (rowferry_rows_total{fate="rejected"} > 0 unless rowferry_rows_total offset 1h)
+        labels: { severity: warning }
+        annotations:
+          summary: "Step {{ $labels.step }} of {{ $labels.job_name }} has kept bad rows aside. See `rowferry runs rejects`."
+
+      - alert: RowferryAgentOffline
+        expr: rowferry_agent_online == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }} has been offline for 15 minutes."
+
+      # With the default lifetime, an agent that is online always has about 20 days left.
+      - alert: RowferryCertificateExpiring
+        expr: rowferry_agent_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "The certificate of {{ $labels.agent }} has less than a week left. After that it needs a new invite."
