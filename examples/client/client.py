@@ -62,9 +62,12 @@ class Client:
 
     def watch(self, run: str) -> Any:
         """Gives the run's last receipt."""
+        shown = None
         for update in self.stub.WatchRun(api.WatchRunRequest(run=run)):
             done = sum(step.state == api.STEP_STATE_SUCCEEDED for step in update.run.steps)
-            print(f"{done} of {len(update.run.steps)} steps have succeeded", file=sys.stderr)
+            if done != shown:
+                print(f"{done} of {len(update.run.steps)} steps have succeeded", file=sys.stderr)
+                shown = done
             if update.run.state != api.RUN_STATE_RUNNING:
                 return update.run
         raise ConnectionError("the watch ended before the run did")
