@@ -22,6 +22,7 @@ struct Attempt {
     phase: LeasePhase,
     outcome: Result<Findings>,
     meter: Meter,
+    announced: bool,
     leave: Option<oneshot::Sender<()>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -68,9 +69,19 @@ impl Attempts {
                 gauge,
                 names,
                 sample,
+                announced: attempt.announced,
             }
         };
         self.lock().iter().map(describe).collect()
+    }
+
+    pub(crate) fn note_announced(&self, lease: &Lease) {
+        self.lock().entry(lease.to_string()).and_modify(|attempt| attempt.announced = true);
+        self.announce();
+    }
+
+    pub(crate) fn any_is_prepared(&self) -> bool {
+        self.lock().values().any(|attempt| attempt.leave.is_some() && attempt.phase == LeasePhase::Prepared)
     }
 
     pub(crate) fn give_leave(&self, lease: &str) {
@@ -106,6 +117,7 @@ impl Agent {
                 phase: LeasePhase::Running,
                 outcome: Ok(Findings::default()),
                 meter,
+                announced: false,
                 leave: Some(leave),
                 _task: task,
             }
@@ -144,6 +156,9 @@ impl Agent {
         match &outcome {
             Ok(_) if is_quiet => {}
             Ok(_) => tracing::info!(rows = meter.counts().written, "attempt succeeded"),
+            Err(fault) if fault.code == rowferry_types::Code::Cancelled => {
+                tracing::info!("attempt stopped: {fault}")
+            }
             Err(fault) => tracing::warn!(code = %fault.code, "attempt failed: {fault}"),
         }
         self.attempts.enter(

@@ -179,6 +179,17 @@ impl WorkTables for RemoteTables {
         .await
     }
 
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()> {
+        self.persist(|mut client| {
+            let request = v1::AnnounceRequest {
+                work_table: table.to_string(),
+                outline: Some(wire::from_manifest(outline.clone())),
+            };
+            async move { client.announce(request).await.map(drop).map_err(from_status) }
+        })
+        .await
+    }
+
     async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
         self.persist(|mut client| {
             let request = v1::SealRequest {

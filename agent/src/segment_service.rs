@@ -83,6 +83,16 @@ impl SegmentService for Segments {
         .await
     }
 
+    async fn announce(&self, request: Request<v1::AnnounceRequest>) -> Answer<v1::AnnounceResponse> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.work_table, None).await?;
+            self.store.announce(&table, &wire::to_manifest(request.outline)?).await?;
+            Ok(v1::AnnounceResponse {})
+        })
+        .await
+    }
+
     async fn seal(&self, request: Request<v1::SealRequest>) -> Answer<v1::SealResponse> {
         let (caller, request) = (caller(&request), request.into_inner());
         answer(async move {

@@ -83,7 +83,12 @@ impl Agent {
     /// A report whenever an attempt changes phase, and otherwise at intervals.
     fn reports(self: &Arc<Self>) -> impl futures::Stream<Item = session_request::Message> + use<> {
         stream::unfold((Arc::clone(self), self.attempts.changes()), |(agent, mut changes)| async move {
-            let interval = if agent.attempts.is_empty() { IDLE_REPORTS } else { BUSY_REPORTS };
+            let interval = match agent.attempts.is_empty() {
+                true => IDLE_REPORTS,
+                // A load with a head start can ask for leave a moment too early.
+                false if !agent.link.is_remote() && agent.attempts.any_is_prepared() => BUSY_REPORTS / 10,
+                false => BUSY_REPORTS,
+            };
             let _ = tokio::time::timeout(interval, changes.changed()).await;
             let report = v1::Report {
                 leases: agent.attempts.report(),

@@ -101,6 +101,7 @@ fn show(job: &v1::Job, source: &str, output: Output) {
         ("next runs", next_runs(job).join(", ")),
         ("cannot start", job.error.clone().unwrap_or_default().message),
         ("last run", last_run(job)),
+        ("its receipt", job.last_run.iter().map(|run| format!("rowferry runs show {}", run.run)).collect()),
     ];
     let lines: Vec<_> = facts
         .iter()

@@ -73,6 +73,7 @@ pub(crate) fn of(
         project: run.project.clone(),
         rate: task.policy.rate,
         is_member: task.is_member,
+        head_start: task.is_ahead(),
         // The other journals of a run wait for this one.
         patience: (if is_alone { PATIENCE } else { PATIENCE / 20 })
             .try_into()

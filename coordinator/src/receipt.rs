@@ -82,7 +82,7 @@ fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
         state: state.into(),
         counts: Some(working.clone().map(|task| task.counts).fold(Counts::default(), Counts::plus).into()),
         seconds: working.clone().map(seconds).sum(),
-        attempts: task.attempt,
+        attempts: task.attempts(),
         error: error.map(Into::into),
         waiting_for: waiting_for(run, task),
         notes: task.notes.clone(),

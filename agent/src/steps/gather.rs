@@ -139,6 +139,7 @@ fn united(mut parts: Vec<(String, Stored)>) -> Result<Stored> {
     Ok(Stored {
         table: Table { schema, key, rows, bytes, scan, ..first.table },
         gaps,
+        count: Arc::new(rows.into()),
         provenance: Provenance { agents, of_fleet: true, ..first.provenance },
         ..first
     })

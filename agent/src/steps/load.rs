@@ -65,10 +65,11 @@ impl Step {
         // No row is left out of a commit before it is kept elsewhere.
         let step = self.clone();
         let leave = async move { step.keep_rejects().await.and(Ok(leave))?.await }.boxed();
-        let sizes: Vec<u64> = inputs.iter().map(|input| input.terms.rows).collect();
+        let sizes: Vec<_> = inputs.iter().map(|input| input.terms.count.clone()).collect();
         let receipts = rowferry_load::run(target, Attempt { inputs, leave }).await?;
         for ((step, read), receipt) in steps.iter().zip(sizes).zip(receipts) {
             let Receipt { skipped, rejected, inserted, updated, deleted, unchanged, unmatched } = receipt;
+            let read = read.load(std::sync::atomic::Ordering::Relaxed);
             let written = read.saturating_sub(skipped + rejected);
             step.meter.update(|counts| {
                 *counts = Counts {
@@ -107,7 +108,7 @@ impl Step {
     }
 
     async fn input(&self, load: Load, entry: Entry, stored: Stored, scripts: &Scripts) -> Result<Input> {
-        let Stored { name, table, gaps, contents, provenance } = stored;
+        let Stored { name, table, gaps, contents, provenance, count } = stored;
         let erases = load.load_type == LoadType::Replace || load.scd.close_missing;
         if erases && contents != Contents::Full {
             return Err(fault!(
@@ -115,8 +116,7 @@ impl Step {
                 "the input has only new rows, and the load would erase the others; use `upsert`"
             ));
         }
-        let count = table.rows;
-        self.meter.update(|counts| counts.expected = count);
+        self.meter.update(|counts| counts.expected = if self.assignment.head_start { 0 } else { table.rows });
         let rows = self
             .computed(table, &load)
             .await
@@ -127,7 +127,7 @@ impl Step {
         let terms = Terms {
             load,
             entry,
-            rows: count,
+            count,
             rejected_upstream: gaps.rejected,
             withheld: gaps.withheld,
             rejects,

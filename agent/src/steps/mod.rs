@@ -21,7 +21,8 @@ use rowferry_job::{Action, TableName};
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::changes::Provenance;
 use rowferry_types::{Fault, Lease, Meter, Position, Rejects, Result, Rows, fault, suggest};
-use rowferry_worktable::{Contents, Gaps, Manifest, Part, Shelf, WorkTables, encode};
+use rowferry_worktable::{Contents, Gaps, Manifest, Part, Shelf, WorkTables, encode, is_brisk};
+use std::time::Instant;
 
 use crate::Agent;
 
@@ -200,7 +201,29 @@ impl Step {
         let flows: Vec<_> = feedings.into_iter().enumerate().map(segments).collect();
         let (id, merged) =
             (Shelf::Rows.of(&self.lease), futures::stream::iter(flows).flatten_unordered(at_once).boxed());
-        let stored = self.put(&id, merged, |index, info| self.count_stored(&steps[index], info)).await?;
+        let (mut storing, mut stored, mut bytes, started) =
+            (self.put(&id, merged), Vec::new(), 0, Instant::now());
+        let mut may_announce = self.assignment.purpose() == Purpose::Run
+            && self.assignment.reject == 0
+            && !self.assignment.is_member
+            && matches!(&steps[..], [only] if only.table.is_none());
+        while let Some((index, info)) = storing.try_next().await? {
+            self.count_stored(&steps[index], info);
+            stored.push((index, info));
+            bytes += info.decoded_bytes;
+            if may_announce && is_brisk(bytes, started.elapsed()) {
+                let parts = described
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .iter()
+                    .flatten()
+                    .map(|(part, _)| part.clone())
+                    .collect();
+                self.tables.announce(&id, &Manifest { contents, parts }).await?;
+                self.agent.attempts.note_announced(&self.lease);
+                may_announce = false;
+            }
+        }
         self.keep_rejects().await?;
 
         let described = std::mem::take(&mut *described.lock().unwrap_or_else(PoisonError::into_inner));

@@ -2,6 +2,7 @@
 
 use rowferry_proto::v1;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,8 +15,8 @@ use rowferry_worktable::{
 
 use super::Step;
 
-/// While one segment waits for its acknowledgement, the next keeps the link busy.
-const SEGMENTS_IN_FLIGHT: usize = 2;
+/// While one segment waits for its acknowledgement, the next keep the link busy.
+const SEGMENTS_IN_FLIGHT: usize = 3;
 
 /// One table of a sealed work table.
 #[derive(Clone)]
@@ -26,6 +27,8 @@ pub(super) struct Stored {
     pub gaps: Gaps,
     pub contents: Contents,
     pub provenance: Provenance,
+    /// Its rows. With a head start, that is all of them only once they have been read.
+    pub count: Arc<AtomicU64>,
 }
 
 impl Step {
@@ -55,45 +58,44 @@ impl Step {
 
     /// `called` is what SQL calls the tables.
     pub(super) async fn stored(&self, called: &str, id: TableId) -> Result<Vec<Stored>> {
-        let Manifest { contents, parts } = self.tables.manifest(&id).await?;
+        let growing = self.tables.growing(&id).filter(|_| self.assignment.head_start);
+        let Manifest { contents, parts } = match &growing {
+            Some(growing) => growing.outline.clone(),
+            None => self.tables.manifest(&id).await?,
+        };
         let open = |part: Part| {
-            let (tables, id, name, gaps) =
-                (Arc::clone(&self.tables), id.clone(), part.name.clone(), part.gaps);
-            let (schema, key, bytes, rows) =
-                (part.arrow_schema()?, part.key.clone(), part.decoded_bytes(), part.rows);
-            let provenance = part.provenance.clone();
+            let (schema, bytes) = (part.arrow_schema()?, part.decoded_bytes());
+            let Part { name, gaps, provenance, key, rows, segments, .. } = part;
+            let count =
+                growing.as_ref().map_or_else(|| Arc::new(rows.into()), |table| Arc::clone(&table.rows));
+            let (tables, id, growing, whole) =
+                (Arc::clone(&self.tables), id.clone(), growing.clone(), Arc::clone(&schema));
             let scan = Arc::new(move |columns, batch_rows| {
-                scan(Arc::clone(&tables), id.clone(), &part, columns, batch_rows)
+                let listed = match &growing {
+                    Some(growing) => growing.segments(Arc::clone(&tables)),
+                    None => stream::iter(segments.clone()).map(Ok).boxed(),
+                };
+                Ok(scan(Arc::clone(&tables), id.clone(), Arc::clone(&whole), listed, columns, batch_rows))
             });
-            Ok(Stored {
-                name,
-                table: Table { within: None, name: called.into(), schema, key, rows, bytes, scan },
-                gaps,
-                contents,
-                provenance,
-            })
+            let table = Table { within: None, name: called.into(), schema, key, rows, bytes, scan };
+            Ok(Stored { name, table, gaps, contents, provenance, count })
         };
         parts.into_iter().map(open).collect()
     }
 
-    /// Stores segments, each with the place of its table, and tells `stored` of each. Nothing is sealed yet.
-    pub(super) async fn put(
-        &self,
-        id: &TableId,
-        segments: Flow<(usize, Segment)>,
-        stored: impl Fn(usize, SegmentInfo),
-    ) -> Result<Vec<(usize, SegmentInfo)>> {
+    /// Stores segments, each with the place of its table, and gives them in order once they are durable. Nothing
+    /// is sealed yet.
+    pub(super) fn put(&self, id: &TableId, segments: Flow<(usize, Segment)>) -> Flow<(usize, SegmentInfo)> {
         let segments = match &self.agent.spool {
             Some(spool) => spool.buffer(segments),
             None => segments,
         };
-        let put = async |segment: Result<(usize, Segment)>| {
-            let (index, segment) = segment?;
-            self.tables.put(id, &segment).await?;
-            stored(index, segment.info());
-            Ok::<_, Fault>((index, segment.info()))
+        let (tables, id) = (Arc::clone(&self.tables), id.clone());
+        let put = move |(index, segment): (usize, Segment)| {
+            let (tables, id) = (Arc::clone(&tables), id.clone());
+            async move { tables.put(&id, &segment).await.map(|()| (index, segment.info())) }
         };
-        segments.map(put).buffered(SEGMENTS_IN_FLIGHT).try_collect().await
+        segments.map_ok(put).try_buffered(SEGMENTS_IN_FLIGHT).boxed()
     }
 
     /// Stores and seals tables that are not the step's result, each with its name and its number of rows.
@@ -112,7 +114,9 @@ impl Step {
                     .boxed(),
             );
         }
-        for (index, info) in self.put(&id, stream::iter(flows).flatten().boxed(), |_, _| ()).await? {
+        for (index, info) in
+            self.put(&id, stream::iter(flows).flatten().boxed()).try_collect::<Vec<_>>().await?
+        {
             parts[index].segments.push(info);
         }
         self.tables.seal(&id, &Manifest { contents: Contents::Full, parts }).await

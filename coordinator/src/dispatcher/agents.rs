@@ -123,6 +123,14 @@ impl Dispatcher {
                 .entry(run.clone())
                 .and_modify(|active| active.run.note_progress(&lease, counts, tables, report.notes.clone()));
             match report.phase() {
+                LeasePhase::Running
+                    if report.announced
+                        && self.holding(&id.agent, &lease).is_some_and(|active| {
+                            active.run.tasks[lease.task].announced != lease.attempt
+                        }) =>
+                {
+                    self.advance(&run, Event::Announced(lease))?
+                }
                 LeasePhase::Running | LeasePhase::Unspecified => self.changes.send_replace(()),
                 LeasePhase::Prepared
                     if self.active.get(&run).is_some_and(|active| active.trial.is_some()) => {}

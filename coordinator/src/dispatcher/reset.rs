@@ -233,6 +233,12 @@ fn resolve(
                 "`cursor: files` has no value to go on from; reset it without --to"
             ));
         }
+        if step.action.is_journal() && !is_log_position(value) {
+            return Err(fault!(
+                BadUsage,
+                "`{value}` is no place in a log; write it like 0/16B3748 for PostgreSQL, or binlog.000012:345 for MySQL"
+            ));
+        }
         let before = places
             .iter()
             .find(|place| place.step == step.name && place.agent == *agent)
@@ -272,4 +278,12 @@ fn resolve(
         loads.map(|(step, agent)| stream(&step.name, step.agent.is_pattern().then_some(agent))).collect();
     reset.forget = places.iter().filter(|place| is_meant(&place.step, &place.agent)).cloned().collect();
     Ok(reset)
+}
+
+fn is_log_position(text: &str) -> bool {
+    let is_hex = |half| u32::from_str_radix(half, 16).is_ok();
+    text.split_once('/').is_some_and(|(high, low)| is_hex(high) && is_hex(low))
+        || text
+            .rsplit_once(':')
+            .is_some_and(|(file, offset)| file.contains('.') && offset.parse::<u64>().is_ok())
 }

@@ -2,6 +2,7 @@
 //! A [`Run`] is stored as JSON, so its field names are part of the state's format.
 
 mod bookings;
+mod head_start;
 mod layout;
 mod task;
 #[cfg(test)]
@@ -79,6 +80,8 @@ pub(crate) enum Event {
         agent: AgentName,
         held: Vec<Lease>,
     },
+    /// A load can start on the attempt's work table.
+    Announced(Lease),
     /// A load asks for leave to commit.
     Prepared(Lease),
     Finished {
@@ -168,6 +171,9 @@ impl Run {
     /// The parts of each work table that a task reads.
     pub(crate) fn inputs(&self, task: &Task) -> Vec<Vec<Sealed>> {
         let parts = |input: &Input| match input {
+            Input::Tasks(tasks) if task.is_ahead() => {
+                tasks.iter().map(|task| Sealed { lease: self.lease(*task), rows: 0, agent: None }).collect()
+            }
             Input::Tasks(tasks) => tasks.iter().filter_map(|task| self.sealed(*task)).collect(),
             Input::Stored(parts) => parts.clone(),
         };
@@ -247,7 +253,10 @@ impl Run {
                     }
                 }
             }
-            Event::Prepared(lease) if self.leased(&lease).is_some() => {
+            Event::Announced(lease) if self.leased(&lease).is_some() => {
+                self.tasks[lease.task].announced = lease.attempt
+            }
+            Event::Prepared(lease) if self.leased(&lease).is_some_and(|task| !task.is_ahead()) => {
                 self.tasks[lease.task].prepare();
                 return Some(Effect::Commit(lease));
             }
@@ -259,6 +268,7 @@ impl Run {
                         task.fail(fault!(Internal, "the agent reported no position"), now);
                     }
                     Err(fault) => task.fail(fault, now),
+                    Ok(_) if task.is_ahead() => task.withdraw(),
                     Ok(position) => {
                         task.position = position;
                         task.succeed(now);
@@ -273,7 +283,11 @@ impl Run {
                 self.reopen();
             }
             // Repeated, late or out of place.
-            Event::Tick | Event::Prepared(_) | Event::Finished { .. } | Event::Retry => {}
+            Event::Tick
+            | Event::Announced(_)
+            | Event::Prepared(_)
+            | Event::Finished { .. }
+            | Event::Retry => {}
         }
         None
     }
@@ -311,6 +325,7 @@ impl Run {
                 if self.cancelling {
                     self.tasks[index].cancel(world.now);
                 }
+                self.keep_head_start(index, world);
                 let task = &self.tasks[index];
                 if let Some(fate) =
                     (task.phase == Phase::Pending).then(|| task.fate(&self.tasks, world.now)).flatten()

@@ -7,6 +7,7 @@ use rowferry_job::{Fingerprint, Params, Policy, Step, StepKind};
 use rowferry_types::{AgentName, Class, Code, Counts, Fault, Lease, Position, RunId, fault};
 use serde::{Deserialize, Serialize};
 
+use super::head_start::HeadStart;
 use crate::time::Timestamp;
 
 /// Attempts that a load gets beyond its `retries`, to learn from the ledger whether it committed.
@@ -46,6 +47,9 @@ pub(crate) struct Task {
     /// The number of the latest attempt, from 1.
     pub attempt: u32,
     pub(super) failures: u32,
+    /// The latest attempt that has announced its work table, or 0.
+    pub announced: u32,
+    pub(super) head_start: HeadStart,
     /// An attempt had leave to commit, and nobody knows yet whether it did.
     pub in_doubt: bool,
     /// When the step's time is up, once its inputs are ready.
@@ -156,6 +160,8 @@ impl Task {
             phase: Phase::Pending,
             attempt: 0,
             failures: 0,
+            announced: 0,
+            head_start: HeadStart::of(step),
             in_doubt: false,
             deadline: None,
             offline_since: None,
@@ -171,7 +177,7 @@ impl Task {
     /// Someone waits for it, or nothing depends on it: it is tried once, and waits only briefly for its agent.
     pub(super) fn hurried(mut self) -> Self {
         (self.policy.retries, self.policy.wait) = (0, self.policy.wait.min(Duration::from_secs(5)));
-        Self { moves_with: Vec::new(), ..self }
+        Self { moves_with: Vec::new(), head_start: HeadStart::Impossible, ..self }
     }
 
     pub(crate) fn member(&self) -> Option<&AgentName> {
@@ -300,6 +306,10 @@ impl Task {
             && matches!(self.phase, Phase::Waiting { until } if until <= now)
         {
             (self.phase, self.attempt, self.counts) = (Phase::Running, self.attempt + 1, Counts::default());
+            // A cancelled run may have left it so.
+            if self.is_ahead() {
+                self.head_start = HeadStart::CaughtUp;
+            }
             self.started.get_or_insert(now);
         }
     }
@@ -315,6 +325,9 @@ impl Task {
 
     /// Ends the current attempt, and the task too unless another attempt may help.
     pub(super) fn fail(&mut self, fault: Fault, now: Timestamp) {
+        if self.is_false_start(&fault) {
+            return self.withdraw();
+        }
         // With these the agent did not hear the target refuse the commit; it only stopped listening.
         let is_silence = matches!(
             fault.code,

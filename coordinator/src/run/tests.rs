@@ -196,3 +196,23 @@ fn under_any_events_a_run_ends_and_never_denies_a_commit_that_may_have_happened(
         assert_ne!(story.run.state, State::Running, "seed {seed}");
     }
 }
+
+#[test]
+fn a_load_with_a_head_start_gets_no_leave_before_the_seal_and_starts_again_with_its_input() {
+    let job = JOB.replace("load: l, agent: ship,", "load: l,");
+    let run =
+        Run::new("r".parse().unwrap(), &Job::parse(&job).unwrap(), &Members::new(), &[], false, Timestamp(0));
+    let mut story = Story { run: run.unwrap(), ..Story::new() };
+    story.event(Event::Tick);
+    assert_eq!(story.event(Event::Announced(lease(0, 1))), [Effect::Assign(lease(2, 1))]);
+    assert_eq!(story.event(Event::Prepared(lease(2, 1))), []);
+    let mut sealed = Story { run: story.run.clone(), ..Story::new() };
+    sealed.finish(lease(0, 1), None);
+    assert_eq!(sealed.event(Event::Prepared(lease(2, 1))), [Effect::Commit(lease(2, 1))]);
+
+    let ended = story.finish(lease(0, 1), Some(Code::Unreachable));
+    assert_eq!(ended, [Effect::Release(lease(0, 1)), Effect::Release(lease(2, 1))]);
+    story.wait(1);
+    assert_eq!(story.finish(lease(0, 2), None), [Effect::Release(lease(0, 2)), Effect::Assign(lease(2, 2))]);
+    assert_eq!(story.run.tasks[2].attempts(), 1);
+}

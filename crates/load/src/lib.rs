@@ -13,7 +13,8 @@ mod session;
 mod table;
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
@@ -50,8 +51,8 @@ pub struct Input {
 pub struct Terms {
     pub load: Load,
     pub entry: Entry,
-    /// How many rows the input's manifest lists.
-    pub rows: u64,
+    /// How many rows the input's manifest lists. Until they have all been read, it may be fewer, but not none.
+    pub count: Arc<AtomicU64>,
     /// Bad rows that earlier steps kept out of the input.
     pub rejected_upstream: u64,
     /// Files of its sources were too young to be read.
@@ -199,6 +200,10 @@ impl Terms {
         self.load.scd.close_missing || self.load.load_type == LoadType::Scd && self.reloads()
     }
 
+    fn rows(&self) -> u64 {
+        self.count.load(Ordering::Relaxed)
+    }
+
     fn skipped(&self) -> u64 {
         self.meter.counts().skipped
     }
@@ -214,7 +219,7 @@ impl Terms {
 
     /// The input's rows, less those that have been rejected or skipped so far.
     fn good_rows(&self) -> u64 {
-        self.rows.saturating_sub(self.rejects.count() + self.skipped())
+        self.rows().saturating_sub(self.rejects.count() + self.skipped())
     }
 
     /// Why the load may not go on if the target has rows. Rejects can add a reason as it runs.

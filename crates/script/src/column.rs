@@ -1,5 +1,6 @@
 //! Columns into Lua's values, and back.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -17,6 +18,7 @@ use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, desc
 use crate::decimal::{self, Decimal};
 use crate::error::{bad_value, mistake};
 use crate::moment::{Moment, Sort};
+use crate::packed::{self, Packing};
 
 /// What a column's values are to a script.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,16 +96,23 @@ pub(crate) fn natural(array: &ArrayRef, field: &Field) -> Result<ArrayRef, Misfi
     }
 }
 
-/// A list with `bad` for each value that a script cannot have.
-pub(crate) fn read(lua: &Lua, array: &ArrayRef, field: &Field, bad: &Table) -> mlua::Result<Table> {
+/// A list with `bad` for each value that a script cannot have, and whether there is certainly none.
+pub(crate) fn read(
+    lua: &Lua,
+    array: &ArrayRef,
+    field: &Field,
+    bad: &Table,
+    unpacker: &mlua::Function,
+) -> mlua::Result<(Table, bool)> {
     let or_bad = |value: mlua::Result<Value>| match value {
         Err(mlua::Error::ExternalError(_)) => Ok(Value::Table(bad.clone())),
         other => other,
     };
     let (kind, values) = (Kind::of(field), natural(array, field));
     match (kind, &values) {
-        (Kind::Integer(..), Ok(values)) => lua.create_sequence_from(values.as_primitive::<Int64Type>()),
-        (Kind::Text | Kind::Spelled, Ok(values)) => lua.create_sequence_from(values.as_string::<i32>()),
+        (Kind::Integer(..) | Kind::Text | Kind::Spelled, Ok(values)) => {
+            Ok((packed::list(lua, unpacker, values)?, true))
+        }
         _ => {
             let list = lua.create_table_with_capacity(array.len(), 0)?;
             for row in 0..array.len() {
@@ -113,7 +122,7 @@ pub(crate) fn read(lua: &Lua, array: &ArrayRef, field: &Field, bad: &Table) -> m
                 );
                 list.raw_seti(row + 1, or_bad(value)?)?;
             }
-            Ok(list)
+            Ok((list, false))
         }
     }
 }
@@ -161,12 +170,12 @@ fn value(lua: &Lua, values: &ArrayRef, kind: Kind, row: usize) -> mlua::Result<V
 
 /// A value that fits its column.
 #[derive(Clone)]
-pub(crate) enum Cell {
+pub(crate) enum Cell<'a> {
     Null,
     Whole(i64),
     Scaled(i128),
     Float(f64),
-    Bytes(Vec<u8>),
+    Bytes(Cow<'a, [u8]>),
 }
 
 pub(crate) struct Writer {
@@ -187,14 +196,23 @@ impl Writer {
 
     /// What the driver can check by itself.
     pub(crate) fn shortcut(&self) -> (&'static str, i64, i64) {
-        match self.kind {
-            Kind::Text => ("text", 0, 0),
-            Kind::Integer(least, most) if !self.is_closed => ("integer", least, most),
+        match (self.packing(), self.kind) {
+            (Some(Packing::Texts), _) => ("text", 0, 0),
+            (Some(Packing::Integers), Kind::Integer(least, most)) => ("integer", least, most),
             _ => ("other", 0, 0),
         }
     }
 
-    pub(crate) fn cell(&self, value: &Value) -> mlua::Result<Cell> {
+    pub(crate) fn packing(&self) -> Option<Packing> {
+        match self.kind {
+            _ if self.is_closed => None,
+            Kind::Text => Some(Packing::Texts),
+            Kind::Integer(..) => Some(Packing::Integers),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn cell(&self, value: &Value) -> mlua::Result<Cell<'static>> {
         let (name, type_name) = (self.field.name(), || {
             self.field.meaning().map_or_else(|| describe(self.field.data_type()), |known| known.to_string())
         });
@@ -227,15 +245,15 @@ impl Writer {
                 )
             }
             (Kind::Numeric, _) if is_number => {
-                Cell::Bytes(decimal::from_lua(value)?.to_plain_string().into())
+                Cell::Bytes(decimal::from_lua(value)?.to_plain_string().into_bytes().into())
             }
             (Kind::Moment(sort, unit), _) if let Some(moment) = Moment::of(value) => {
                 Cell::Whole(moment.count(sort, unit).map_err(misfit)?)
             }
-            (Kind::Binary, Value::String(bytes)) => Cell::Bytes(bytes.as_bytes().to_vec()),
-            (Kind::Text, Value::String(text)) => {
-                Cell::Bytes(text.to_str().map_err(|_| misfit("the string is not UTF-8"))?.as_bytes().to_vec())
-            }
+            (Kind::Binary, Value::String(bytes)) => Cell::Bytes(bytes.as_bytes().to_vec().into()),
+            (Kind::Text, Value::String(text)) => Cell::Bytes(
+                text.to_str().map_err(|_| misfit("the string is not UTF-8"))?.as_bytes().to_vec().into(),
+            ),
             (Kind::Spelled, Value::String(text)) => {
                 let one: ArrayRef = Arc::new(StringArray::from(vec![
                     &*text.to_str().map_err(|_| misfit("the string is not UTF-8"))?,
@@ -244,7 +262,7 @@ impl Writer {
                 let checked = convert(&one, self.field.data_type())
                     .and_then(|_| limit.map_or(Ok(()), |limit| limit.check(&one)));
                 checked
-                    .map(|()| Cell::Bytes(text.as_bytes().to_vec()))
+                    .map(|()| Cell::Bytes(text.as_bytes().to_vec().into()))
                     .map_err(|unfit| misfit(&unfit.cause))?
             }
             _ => {
@@ -261,7 +279,7 @@ impl Writer {
     }
 
     /// Of the column's own type.
-    pub(crate) fn array(&self, cells: &[Cell]) -> Result<ArrayRef, Misfit> {
+    pub(crate) fn array(&self, cells: &[Cell<'_>]) -> Result<ArrayRef, Misfit> {
         let wholes = cells.iter().map(|cell| if let Cell::Whole(whole) = cell { Some(*whole) } else { None });
         let floats = cells.iter().map(|cell| if let Cell::Float(float) = cell { Some(*float) } else { None });
         let bytes = || {

@@ -4,7 +4,7 @@
 ---@field mistake fun(message: string) Raises an error that fails the step.
 ---@field is_fatal fun(problem: any): boolean
 ---@field unknown fun(buffer: string, name: any)
----@field input fun(name: any, buffer: string): any[]
+---@field input fun(name: any, buffer: string): any[], boolean A column, and whether all its values can be read.
 ---@field unreadable fun(name: string, row: integer)
 ---@field output fun(name: any): string, integer, integer, boolean Its kind, its range, and whether it starts as I's.
 ---@field checked fun(name: string, value: any, row: integer): any
@@ -24,6 +24,9 @@
 local host, script, globals = ...
 local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
 local type, number_type, is_text, next = type, math.type, utf8.len, next
+local pack, unpack = string.pack, table.unpack
+-- Longer strings are not copied in bulk.
+local SHORT <const> = 1000
 
 local row, rows_before = 0, 0
 ---@type table<integer, boolean>
@@ -32,20 +35,30 @@ local has_before = {}
 local inputs, written = {}, {}
 ---@type table<any, string>, table<any, integer>, table<any, integer>, table<any, boolean>
 local kinds, least, most, inherits = {}, {}, {}, {}
+--- Of `written`, the columns whose values need no help from the host, and the rows of each that did.
+---@type table<any, any[]>, table<any, any[]>, table<any, table<integer, boolean>>
+local texts, wholes, helped = {}, {}, {}
+--- The fields of I that the batch has used so far. They are copied for each record, which spares a call for each use.
+---@type any[], any[][], table<any, any>
+local used, used_columns, current = {}, {}, {}
 
 ---@param name any
 ---@param buffer string
 ---@return any[]
 local function fetch(name, buffer)
-    inputs[name] = host.input(name, buffer)
-    return inputs[name]
+    local column, is_readable = host.input(name, buffer)
+    inputs[name] = column
+    if is_readable and buffer == "I" then used[#used + 1], used_columns[#used + 1] = name, column end
+    return column
 end
 
 ---@param name any
 ---@return any[]
 local function open(name)
     kinds[name], least[name], most[name], inherits[name] = host.output(name)
-    written[name] = {}
+    written[name], helped[name] = {}, {}
+    if kinds[name] == "text" then texts[name] = written[name] end
+    if kinds[name] == "integer" then wholes[name] = written[name] end
     return written[name]
 end
 
@@ -90,11 +103,9 @@ local function buffer(name, get, set)
     })
 end
 
-local I = buffer("I", function(_, name)
-    local value = (inputs[name] or fetch(name, "I"))[row]
-    if value == BAD then host.unreadable(name, row) end
-    return value
-end)
+local I = buffer("I", function(_, name) return read(name, "I", row) end)
+setmetatable(current, { __index = getmetatable(I).__index })
+getmetatable(I).__index = current
 
 local B = buffer("B", function(_, name)
     return read(name, "B", has_before[row] and row - 1 or 0)
@@ -106,14 +117,21 @@ local O = buffer("O", function(_, name)
     if value == nil and inherits[name] then return read(name, "O", row) end
     return value
 end, function(_, name, value)
-    local column = written[name] or open(name)
-    local kind = kinds[name]
-    if kind == "text" and type(value) == "string" and is_text(value)
-        or kind == "integer" and number_type(value) == "integer" and value >= least[name] and value <= most[name] then
-        column[row] = value
+    local column = texts[name]
+    if column then
+        if type(value) == "string" and #value <= SHORT and is_text(value) then
+            column[row] = value
+            return
+        end
     else
-        column[row] = host.checked(name, value, row)
+        column = wholes[name]
+        if column and number_type(value) == "integer" and value >= least[name] and value <= most[name] then
+            column[row] = value
+            return
+        end
     end
+    column = written[name] or open(name)
+    column[row], helped[name][row] = host.checked(name, value, row), true
 end)
 
 local F = buffer("F", function(_, name) return host.found(name) end)
@@ -168,7 +186,23 @@ local driver = {}
 ---@return table, table, table # What the script will write, its verdicts other than SELECT, and their reasons.
 function driver.start(before, second_halves)
     rows_before, has_before, inputs, written, verdicts, reasons = before, second_halves, {}, {}, {}, {}
+    texts, wholes, used, used_columns = {}, {}, {}, {}
+    for name in next, current do current[name] = nil end
     return written, verdicts, reasons
+end
+
+--- Takes a column's plain values out of `written`. That keeps the others, and false for a row without a value.
+---@param name string
+---@param format string For all rows.
+---@param rows integer
+---@return string
+function driver.packed(name, format, rows)
+    local column, is_helped, blank, rest = written[name], helped[name], texts[name] and "" or 0, {}
+    for at = 1, rows do
+        if column[at] == nil or is_helped[at] then rest[at], column[at] = column[at] or false, blank end
+    end
+    written[name] = rest
+    return pack(format, unpack(column, 1, rows))
 end
 
 ---@param first integer
@@ -176,6 +210,7 @@ end
 function driver.run(first, last)
     for at = first, last do
         row = at
+        for place = 1, #used do current[used[place]] = used_columns[place][at] end
         if uses_w then
             for name in next, W do W[name] = nil end
         end

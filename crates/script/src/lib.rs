@@ -12,6 +12,7 @@ mod json;
 mod lookup;
 mod machine;
 mod moment;
+mod packed;
 mod records;
 mod sandbox;
 mod shape;

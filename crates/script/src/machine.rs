@@ -85,7 +85,9 @@ impl Machine {
         let script = sandbox::compile(&lua, text, globals.clone())?;
         let driver: Table =
             lua.load(include_str!("driver.lua")).set_name("=driver").call((host, script, globals))?;
-        sandbox::limit_instructions(&lua, driver.get("record")?)?;
+        if sandbox::may_loop(text) {
+            sandbox::limit_instructions(&lua, driver.get("record")?)?;
+        }
         Ok(Self { shape, driver, x: lua.unpack(x)?, unchanged, state, lua })
     }
 
@@ -109,6 +111,11 @@ impl Machine {
     /// Runs the rows from `first` to `last`, counted from 1, or up to the one that fails.
     pub(crate) fn run(&self, first: usize, last: usize) -> mlua::Result<()> {
         self.function("run")?.call((first, last))
+    }
+
+    /// Moves the plain values that the script has given one of O's columns out of [`Results::written`].
+    pub(crate) fn packed(&self, name: &str, format: String, rows: usize) -> mlua::Result<mlua::LuaString> {
+        self.function("packed")?.call((name, format, rows))
     }
 
     /// The number, in the whole input, of the record that ran last.
@@ -153,9 +160,10 @@ fn columns(lua: &Lua, host: &Table, shape: &Arc<Shape>, state: &Arc<Shared>) -> 
     host.set("BAD", &bad)?;
 
     let (own, shared) = (Arc::clone(shape), Arc::clone(state));
+    let unpacker = crate::packed::unpacker(lua)?;
     let input = move |lua: &Lua, (name, buffer): (String, String)| {
         let index = own.input.index_of(&name).map_err(|_| unknown(&buffer, &name, own.readable()))?;
-        column::read(lua, shared.batch()?.column(index), own.input.field(index), &bad)
+        column::read(lua, shared.batch()?.column(index), own.input.field(index), &bad, &unpacker)
     };
     host.set("input", lua.create_function(input)?)?;
 

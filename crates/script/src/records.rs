@@ -93,20 +93,32 @@ impl<'a> Pass<'a> {
     /// One of O's columns. It adds the rows that the script left UNCHANGED to `omitted`.
     fn output(&mut self, column: &'a Column, omitted: &mut Vec<(usize, &'a str)>) -> Result<ArrayRef> {
         let (field, rows) = (&column.writer.field, self.batch.num_rows());
-        let written: Option<Table> = lua(self.results.written.raw_get(field.name().as_str()))?;
-        if let (None, Some(source), false) = (&written, column.source, column.converts) {
+        let written = || lua(self.results.written.raw_get::<Option<Table>>(field.name().as_str()));
+        let is_touched = written()?.is_some();
+        if let (false, Some(source), false) = (is_touched, column.source, column.converts) {
             return Ok(Arc::clone(self.batch.column(source)));
         }
-        let (mut cells, mut is_written) = (vec![Cell::Null; rows], vec![false; rows]);
+        let packing = column.writer.packing().filter(|_| is_touched);
+        let packed = packing
+            .map(|packing| lua(self.machine.packed(field.name(), packing.format(rows), rows)))
+            .transpose()?;
+        let packed = packed.as_ref().map(mlua::LuaString::as_bytes);
+        let (mut cells, mut is_written) = match packing.zip(packed.as_deref()) {
+            Some((packing, bytes)) => (packing.cells(bytes), vec![true; rows]),
+            None => (vec![Cell::Null; rows], vec![false; rows]),
+        };
         let take = |row: usize, value: Value| {
-            is_written[row - 1] = true;
-            match value.as_table() == Some(&self.machine.unchanged) {
-                true => omitted.push((row - 1, field.name())),
-                false => cells[row - 1] = column.writer.cell(&value)?,
-            }
+            (cells[row - 1], is_written[row - 1]) = match value {
+                Value::Boolean(false) if packing.is_some() => (Cell::Null, false),
+                _ if value.as_table() == Some(&self.machine.unchanged) => {
+                    omitted.push((row - 1, field.name()));
+                    (Cell::Null, true)
+                }
+                _ => (column.writer.cell(&value)?, true),
+            };
             Ok(())
         };
-        lua(written.map_or(Ok(()), |written| written.for_each(take)))?;
+        lua(written()?.map_or(Ok(()), |written| written.for_each(take)))?;
         let new = column
             .writer
             .array(&cells)

@@ -22,20 +22,29 @@ pub(crate) fn open() -> mlua::Result<Lua> {
     Ok(lua)
 }
 
+/// Counting instructions halves Lua's speed, and a text without any of these words runs each of its own just once.
+pub(crate) fn may_loop(text: &str) -> bool {
+    // A word may follow a number without a space.
+    text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| {
+        ["while", "for", "repeat", "goto", "function"].iter().any(|keyword| word.ends_with(keyword))
+    })
+}
+
 /// `record` gives a number that changes with each record.
 pub(crate) fn limit_instructions(lua: &Lua, record: Function) -> mlua::Result<()> {
     let spent = Mutex::new((0i64, 0u32));
-    lua.set_global_hook(HookTriggers::new().every_nth_instruction(INSTRUCTIONS_A_TICK), move |_, _| {
-        let (now, mut spent) =
-            (record.call(())?, spent.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
+    lua.set_global_hook(HookTriggers::new().every_nth_instruction(INSTRUCTIONS_A_TICK), move |lua, _| {
+        let (now, mut spent) = (record.call(())?, spent.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
         *spent = (now, if spent.0 == now { spent.1 + 1 } else { 0 });
-        match spent.1 > TICKS_A_RECORD {
-            true => Err(mlua::Error::external(fault!(
-                LimitExceeded,
-                "one record took over 20 million instructions; look for a loop that never ends"
-            ))),
-            false => Ok(VmState::Continue),
+        if spent.1 <= TICKS_A_RECORD {
+            return Ok(VmState::Continue);
         }
+        let own_line = |frame: &mlua::debug::Debug<'_>| frame.current_line().filter(|_| frame.source().short_src.is_some_and(|name| name == CHUNK));
+        let line = (0..).map_while(|level| lua.inspect_stack(level, own_line)).flatten().next().unwrap_or(1);
+        Err(mlua::Error::external(fault!(
+            LimitExceeded,
+            "one record took over 20 million instructions; look for a loop that never ends, around line {line}"
+        )))
     })
 }
 

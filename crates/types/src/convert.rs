@@ -85,6 +85,13 @@ pub fn convert(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Misfit> {
         }
         (Boolean, other) | (other, Boolean) if other.is_integer() => there_and_back(array, to),
         (Timestamp(_, a), Timestamp(_, b)) if a.is_some() == b.is_some() => there_and_back(array, to),
+        (Decimal128(_, a), Decimal128(precision, b))
+            if a == b
+                && let values = array.as_primitive::<arrow::datatypes::Decimal128Type>()
+                && values.validate_decimal_precision(*precision).is_ok() =>
+        {
+            Ok(Arc::new(values.clone().with_data_type(to.clone())))
+        }
         // Text is slower than a cast, but its parser knows why a value does not fit.
         _ if exact(from) && exact(to) => {
             there_and_back(array, to).or_else(|_| from_text(&to_text(array)?, to))

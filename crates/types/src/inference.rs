@@ -91,7 +91,9 @@ impl Inference {
                 self.points_may_group = Some(fraction.len() == 3 && whole.len() <= 3 && whole != "0");
             }
         }
-        self.candidates.retain_mut(|candidate| candidate.allows(value));
+        if !self.candidates.is_empty() {
+            self.candidates.retain_mut(|candidate| candidate.allows(value));
+        }
     }
 
     /// Some value is known to be a number whose point is a decimal one.

@@ -4,7 +4,7 @@ use std::fmt::LowerExp;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, BooleanArray, PrimitiveArray, StringArray};
+use arrow::array::{Array, ArrayRef, BinaryArray, BooleanArray, PrimitiveArray, StringArray};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Decimal256Type, Float32Type, Float64Type,
     Int8Type, Int16Type, Int32Type, Int64Type, Time64MicrosecondType, Time64NanosecondType, TimeUnit,
@@ -77,8 +77,12 @@ fn primitive<T: ArrowPrimitiveType>(
     to: &DataType,
     parse: impl Fn(&str) -> Parsed<T::Native>,
 ) -> Result<ArrayRef, Misfit> {
-    let values: Vec<Option<T::Native>> = each(text, parse)?;
-    Ok(Arc::new(values.into_iter().collect::<PrimitiveArray<T>>().with_data_type(to.clone())))
+    let mut values = Vec::with_capacity(text.len());
+    for (row, value) in text.iter().enumerate() {
+        let parsed = value.map_or(Ok(T::Native::default()), |value| parse(value.trim_ascii()));
+        values.push(parsed.map_err(|cause| Misfit::new(row, cause))?);
+    }
+    Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), text.nulls().cloned()).with_data_type(to.clone())))
 }
 
 pub(crate) fn not_a_number(text: &str) -> &'static str {
@@ -123,7 +127,33 @@ pub fn uuid_text(bytes: &[u8; 16]) -> String {
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
+/// Most numbers are short and have just their column's scale. This reads those in one pass.
+fn short_decimal(text: &str, precision: u8, scale: i8) -> Option<i128> {
+    let digits =
+        Some(text.strip_prefix('-').unwrap_or(text).as_bytes()).filter(|digits| digits.len() <= 18)?;
+    let (whole, fraction) = match usize::try_from(scale).ok()? {
+        0 => (digits, &[][..]),
+        scale => {
+            let (whole, fraction) = digits.split_at(digits.len().checked_sub(scale)?);
+            (whole.strip_suffix(b".")?, fraction)
+        }
+    };
+    let size = value_of(fraction, value_of(whole, 0)?)?;
+    let fits = !whole.is_empty() && whole.len() + fraction.len() <= precision.into();
+    fits.then(|| if text.starts_with('-') { -i128::from(size) } else { size.into() })
+}
+
+/// `start` with these digits after it. They must be few.
+fn value_of(digits: &[u8], start: u64) -> Option<u64> {
+    digits
+        .iter()
+        .try_fold(start, |sum, digit| digit.is_ascii_digit().then(|| sum * 10 + u64::from(digit - b'0')))
+}
+
 fn decimal(text: &str, precision: u8, scale: i8) -> Parsed<i128> {
+    if let Some(scaled) = short_decimal(text, precision, scale) {
+        return Ok(scaled);
+    }
     fitting(text, precision, scale)?.scaled(scale).ok_or(TOO_LARGE)
 }
 
@@ -162,7 +192,19 @@ fn in_units(nanos: i128, unit: i128) -> Parsed<i64> {
     (nanos / unit).try_into().map_err(|_| "the date is out of range")
 }
 
+/// Just `2025-03-31`.
+pub(crate) fn plain_date(text: &str) -> Option<NaiveDate> {
+    let [year @ .., b'-', m1, m2, b'-', d1, d2] = <[u8; 10]>::try_from(text.as_bytes()).ok()? else {
+        return None;
+    };
+    let part = |digits: &[u8]| u16::try_from(value_of(digits, 0)?).ok();
+    NaiveDate::from_ymd_opt(part(&year)?.into(), part(&[m1, m2])?.into(), part(&[d1, d2])?.into())
+}
+
 fn date(text: &str) -> Parsed<i32> {
+    if let Some(date) = plain_date(text) {
+        return Ok(date.to_epoch_days());
+    }
     let nanos = timestamp(text, false)?;
     if nanos % NANOS_A_DAY != 0 {
         return Err("the value has a time of day");
@@ -211,6 +253,9 @@ fn digits(text: &str, width: usize) -> Option<u32> {
 }
 
 fn calendar(text: &str) -> Option<NaiveDate> {
+    if text.len() == "2025-03-31".len() {
+        return plain_date(text);
+    }
     let (rest, day) = text.rsplit_once('-')?;
     let (year, month) = rest.rsplit_once('-')?;
     // A year of two digits could be a day or a month.

@@ -27,7 +27,9 @@ impl Survey {
     pub fn see(&mut self, value: &str) {
         if !self.is_text() {
             let (kind, canonical) = classify(value);
-            *self = self.and(Self { kind: Some(kind), respelled: !canonical });
+            if !canonical || self.kind != Some(kind) {
+                *self = self.and(Self { kind: Some(kind), respelled: !canonical });
+            }
         }
     }
 
@@ -93,7 +95,9 @@ impl Survey {
 
 /// The kind of one value, and whether rowferry spells it the same way.
 fn classify(value: &str) -> (Kind, bool) {
-    if let Some(number) = number(value) {
+    if crate::parse::plain_date(value).is_some() {
+        return (Kind::Other(SqlType::Date), true);
+    } else if let Some(number) = number(value) {
         return (number, true);
     }
     if value.eq_ignore_ascii_case("true") || value.eq_ignore_ascii_case("false") {
@@ -120,14 +124,18 @@ fn classify(value: &str) -> (Kind, bool) {
 /// Only plain numbers count: `0042`, `+49` and `12E3` are as likely to be codes.
 fn number(value: &str) -> Option<Kind> {
     let unsigned = value.strip_prefix('-').unwrap_or(value);
-    let all_digits = |digits: &str| !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_digit());
-    let (whole, scale) = match unsigned.split_once('.') {
-        Some((whole, fraction)) => (whole, all_digits(fraction).then_some(fraction.len())?),
-        None => (unsigned, value.parse::<i64>().ok().map(|_| 0)?),
+    let (whole, scale) = match unsigned.bytes().position(|byte| !byte.is_ascii_digit()) {
+        Some(point) => {
+            let fraction = unsigned[point..].strip_prefix('.')?;
+            let is_digits = !fraction.is_empty() && fraction.bytes().all(|byte| byte.is_ascii_digit());
+            (&unsigned[..point], is_digits.then_some(fraction.len())?)
+        }
+        None if unsigned.len() > 18 => (unsigned, value.parse::<i64>().ok().map(|_| 0)?),
+        None => (unsigned, 0),
     };
     let padded = whole.len() > 1 && whole.starts_with('0');
     let negative_zero = value.starts_with('-') && unsigned.bytes().all(|b| matches!(b, b'0' | b'.'));
-    (all_digits(whole) && !padded && !negative_zero).then_some(Kind::Number { whole: whole.len(), scale })
+    (!whole.is_empty() && !padded && !negative_zero).then_some(Kind::Number { whole: whole.len(), scale })
 }
 
 #[cfg(test)]

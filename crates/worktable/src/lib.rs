@@ -2,12 +2,14 @@
 //!
 //! - A segment is encoded once. Whoever stores or reads it checks its hash first.
 //! - A manifest is written only when every segment that it lists is durable, and never changes.
-//! - Readers follow the manifest; they never list a folder.
+//! - Readers follow the manifest; they never list a folder. One that starts before the seal ends well only after it.
 
+mod growth;
 mod manifest;
 mod segment;
 mod store;
 
+pub use growth::{Growing, is_brisk};
 pub use manifest::{Contents, Gaps, Manifest, Part, SegmentInfo};
 pub use segment::{LARGEST_SEGMENT, Segment, decode, encode};
 pub use store::{Shelf, TableId, WorkStore, WorkTables, scan};

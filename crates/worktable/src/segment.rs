@@ -17,8 +17,10 @@ use crate::SegmentInfo;
 
 /// A segment ends at whichever of these it reaches first. The first is what a broken link costs; the
 /// second bounds the memory of whoever writes or reads it.
-const TARGET_BYTES: usize = 4 << 20;
-const TARGET_DECODED_BYTES: usize = 32 << 20;
+const TARGET_BYTES: usize = 2 << 20;
+const TARGET_DECODED_BYTES: usize = 16 << 20;
+/// The first ones are smaller, so that a reader can start early.
+pub(crate) const FIRST_DECODED_BYTES: usize = 2 << 20;
 /// One row never spans two segments, so this also limits a row's compressed size.
 pub const LARGEST_SEGMENT: u64 = 512 << 20;
 
@@ -59,7 +61,7 @@ pub fn encode(rows: Rows) -> Flow<Segment> {
             for slice in slices(&batch) {
                 let mut segment = open.take().map_or_else(|| OpenSegment::new(&schema), Ok)?;
                 segment.write(&slice)?;
-                if segment.is_full() {
+                if segment.is_full(index) {
                     outlet.send(segment.finish(index)?)?;
                     index += 1;
                 } else {
@@ -101,9 +103,9 @@ impl OpenSegment {
         self.writer.write(batch).map_err(unwritable)
     }
 
-    fn is_full(&self) -> bool {
+    fn is_full(&self, index: u32) -> bool {
         self.writer.bytes_written() + self.writer.in_progress_size() >= TARGET_BYTES
-            || self.decoded_bytes >= TARGET_DECODED_BYTES
+            || self.decoded_bytes >= (FIRST_DECODED_BYTES << index.min(8)).min(TARGET_DECODED_BYTES)
     }
 
     fn finish(self, index: u32) -> Result<Segment> {

@@ -4,15 +4,17 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
 
+use crate::growth::{Growing, Unsealed};
 use crate::segment::decode;
-use crate::{Manifest, Part, Segment, SegmentInfo};
+use crate::{Manifest, Segment, SegmentInfo};
 
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,22 +72,28 @@ impl std::str::FromStr for TableId {
 pub trait WorkTables: Send + Sync {
     /// Returns once the segment is durable.
     async fn put(&self, table: &TableId, segment: &Segment) -> Result<()>;
+    /// Lets readers start before the seal. `outline` is the manifest without rows and segments.
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()>;
+    /// A table that has been announced and not sealed, if that can be seen from here.
+    fn growing(&self, _table: &TableId) -> Option<Growing> {
+        None
+    }
     async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()>;
     async fn manifest(&self, table: &TableId) -> Result<Manifest>;
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment>;
 }
 
-/// Reads `columns`, in ascending order, of a sealed work table, at most `batch_rows` at a time.
+/// Reads `columns`, in ascending order, of the `listed` segments, at most `batch_rows` at a time.
 pub fn scan(
     tables: Arc<dyn WorkTables>,
     table: TableId,
-    part: &Part,
+    schema: SchemaRef,
+    listed: Flow<SegmentInfo>,
     columns: Vec<usize>,
     batch_rows: usize,
-) -> Result<Flow<RecordBatch>> {
-    let listed = stream::iter(part.segments.clone());
+) -> Flow<RecordBatch> {
     let mut fetched = listed
-        .then(move |info| {
+        .and_then(move |info| {
             let (tables, table) = (Arc::clone(&tables), table.clone());
             async move { tables.get(&table, info).await }
         })
@@ -94,11 +102,14 @@ pub fn scan(
     let ahead = rowferry_types::produce(move |outlet| {
         std::iter::from_fn(|| outlet.pull(&mut fetched)).try_for_each(|segment| outlet.send(segment?))
     });
-    Ok(decode(part.arrow_schema()?, columns, batch_rows, ahead))
+    decode(schema, columns, batch_rows, ahead)
 }
 
 #[derive(Clone)]
-pub struct WorkStore(Arc<dyn ObjectStore>);
+pub struct WorkStore {
+    objects: Arc<dyn ObjectStore>,
+    unsealed: Arc<Unsealed>,
+}
 
 impl WorkStore {
     pub fn in_folder(folder: &std::path::Path) -> Result<Self> {
@@ -106,22 +117,30 @@ impl WorkStore {
             .map_err(|error| Fault::io(format_args!("create {}", folder.display()), &error))?;
         let store =
             LocalFileSystem::new_with_prefix(folder).or_fault(Code::Storage, "open the work store")?;
-        Ok(Self(Arc::new(store.with_fsync(true).with_automatic_cleanup(true))))
+        Ok(Self {
+            objects: Arc::new(store.with_fsync(true).with_automatic_cleanup(true)),
+            unsealed: Arc::default(),
+        })
     }
 
     /// The runs that have anything on a shelf.
     pub async fn runs(&self, shelf: Shelf) -> Result<Vec<RunId>> {
         let folders =
-            self.0.list_with_delimiter(Some(&shelf.folder())).await.map_err(failed)?.common_prefixes;
+            self.objects.list_with_delimiter(Some(&shelf.folder())).await.map_err(failed)?.common_prefixes;
         Ok(folders.iter().filter_map(|folder| folder.filename()?.parse().ok()).collect())
     }
 
     /// Removes all of a run's tables from a shelf, sealed or not.
     pub async fn remove(&self, shelf: Shelf, run: &RunId) -> Result<()> {
-        let objects: Vec<_> =
-            self.0.list(Some(&shelf.folder().join(run.as_str()))).try_collect().await.map_err(failed)?;
+        self.unsealed.end_all(run);
+        let objects: Vec<_> = self
+            .objects
+            .list(Some(&shelf.folder().join(run.as_str())))
+            .try_collect()
+            .await
+            .map_err(failed)?;
         for object in objects {
-            match self.0.delete(&object.location).await {
+            match self.objects.delete(&object.location).await {
                 Ok(()) | Err(Error::NotFound { .. }) => {}
                 Err(error) => return Err(failed(error)),
             }
@@ -130,7 +149,7 @@ impl WorkStore {
     }
 
     async fn read(&self, path: &Path) -> Result<bytes::Bytes> {
-        self.0.get(path).await.map_err(failed)?.bytes().await.map_err(failed)
+        self.objects.get(path).await.map_err(failed)?.bytes().await.map_err(failed)
     }
 }
 
@@ -160,17 +179,27 @@ fn failed(error: Error) -> Fault {
 #[async_trait]
 impl WorkTables for WorkStore {
     async fn put(&self, table: &TableId, segment: &Segment) -> Result<()> {
-        self.0
+        self.objects
             .put(&segment_path(table, segment.info()), segment.bytes().clone().into())
             .await
             .map_err(failed)?;
+        self.unsealed.add(table, segment.info());
         Ok(())
+    }
+
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()> {
+        self.unsealed.announce(table, outline);
+        Ok(())
+    }
+
+    fn growing(&self, table: &TableId) -> Option<Growing> {
+        self.unsealed.follow(table)
     }
 
     async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
         manifest.check()?;
         for info in manifest.segments().collect::<Vec<_>>() {
-            match self.0.head(&segment_path(table, info)).await {
+            match self.objects.head(&segment_path(table, info)).await {
                 Ok(stored) if stored.size == info.bytes => {}
                 Ok(_) | Err(Error::NotFound { .. }) => {
                     return Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index));
@@ -178,9 +207,15 @@ impl WorkTables for WorkStore {
                 Err(error) => return Err(failed(error)),
             }
         }
-        match self.0.put_opts(&manifest_path(table), manifest.to_json()?.into(), PutMode::Create.into()).await
+        match self
+            .objects
+            .put_opts(&manifest_path(table), manifest.to_json()?.into(), PutMode::Create.into())
+            .await
         {
-            Ok(_) => Ok(()),
+            Ok(_) => {
+                self.unsealed.end(table);
+                Ok(())
+            }
             Err(Error::AlreadyExists { .. }) if self.manifest(table).await? == *manifest => Ok(()),
             Err(Error::AlreadyExists { .. }) => {
                 Err(fault!(Refused, "the work table is sealed already, with other rows"))
@@ -205,6 +240,7 @@ mod tests {
     use rowferry_types::Rows;
 
     use super::*;
+    use crate::Part;
     use crate::encode;
 
     struct Written {
@@ -222,8 +258,11 @@ mod tests {
             Arc::new(Int64Array::from(vec![1, i64::MIN, i64::MAX])) as ArrayRef,
         )])
         .unwrap();
-        let rows =
-            Rows { schema: batch.schema(), key: vec![], batches: stream::iter([Ok(batch.clone())]).boxed() };
+        let rows = Rows {
+            schema: batch.schema(),
+            key: vec![],
+            batches: futures::stream::iter([Ok(batch.clone())]).boxed(),
+        };
         let segment = encode(rows).try_next().await.unwrap().unwrap();
         let part = Part {
             rows: 3,
@@ -253,11 +292,9 @@ mod tests {
         let emptied = with(Part { rows: 0, segments: vec![], ..manifest.parts[0].clone() });
         assert_eq!(store.seal(&table, &emptied).await.unwrap_err().code, Code::Refused);
 
-        let read: Vec<_> = scan(Arc::new(store), table, &manifest.parts[0], vec![0], 9)
-            .unwrap()
-            .try_collect()
-            .await
-            .unwrap();
+        let listed = futures::stream::iter(manifest.parts[0].segments.clone()).map(Ok).boxed();
+        let read: Vec<_> =
+            scan(Arc::new(store), table, batch.schema(), listed, vec![0], 9).try_collect().await.unwrap();
         assert_eq!(read, [batch]);
     }
 

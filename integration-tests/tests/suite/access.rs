@@ -5,7 +5,7 @@ use crate::lab::{Lab, Ran, eventually};
 const JOB: &str = "- { transfer: read, from: source, query: select 1 as id, script: 'X.n = 1' }\n- { load: t, to: target, type: replace, schema: ids }\nproject: sales";
 
 impl Lab {
-    fn token(&self, name: &str, role: &str, more: &[&str]) -> String {
+    pub(crate) fn token(&self, name: &str, role: &str, more: &[&str]) -> String {
         self.cli(&[&["tokens", "create", name, "--role", role], more].concat())
             .succeeded()
             .stdout

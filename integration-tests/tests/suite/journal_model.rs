@@ -12,7 +12,7 @@ fn change(random: &mut StdRng) -> String {
     let free = format!("NOT EXISTS (SELECT 1 FROM (SELECT id FROM t) AS o WHERE o.id = {other})");
     match random.random_range(0..100) {
         0..30 => format!(
-            "INSERT INTO t SELECT {other}, {n}, repeat(md5('{n}'), {}) FROM (SELECT 1) AS one WHERE {free};",
+            "INSERT INTO t SELECT {other}, {n}, repeat('{n:032x}', {}) FROM (SELECT 1) AS one WHERE {free};",
             n % 3 * 200
         ),
         30..60 => format!("UPDATE t SET n = n + 1 WHERE id BETWEEN {id} AND {};", id + 5),
@@ -24,7 +24,7 @@ fn change(random: &mut StdRng) -> String {
 
 /// `source` runs statements there, and gives the rows.
 fn converges(mut lab: Lab, from: &str, seed: u64, source: &(dyn Fn(&str) -> String + Sync)) {
-    const ROWS: &str = "SELECT id, n, coalesce(md5(body), '-') FROM t ORDER BY id";
+    const ROWS: &str = "SELECT id, n, coalesce(body, '-') FROM t ORDER BY id";
     lab.start_coordinator();
     lab.join("branch", &[]);
     let (stops, rounds) = (AtomicBool::new(false), AtomicU32::new(0));

@@ -212,3 +212,25 @@ fn plans_and_previews_leave_the_source_alone() {
     );
     assert_eq!(lab.run(&job).succeeded().step("t")["deleted"], 1);
 }
+
+#[test]
+fn a_long_backlog_arrives_whole_even_if_the_target_has_some_of_its_new_rows() {
+    const SUM: &str = "SELECT count(*), sum(hashtext(t::text)) FROM t";
+    let (lab, job) = (Lab::new(), format!("{FOLLOW}\n- {{ load: t, to: target, type: apply }}"));
+    lab.source.sql(
+        "CREATE TABLE t (id serial PRIMARY KEY, at timestamptz, body bytea); CREATE TABLE other (n int)",
+    );
+    lab.run(&job).succeeded();
+    for (stray, inserted) in [(-1, 6000), (6001, 5999)] {
+        lab.target.sql(&format!("INSERT INTO t VALUES ({stray}); DELETE FROM t WHERE id < 0"));
+        lab.source.sql(
+            "DELETE FROM t WHERE id < 10; UPDATE t SET at = NULL WHERE id < 100;
+             INSERT INTO t (at, body) SELECT clock_timestamp(), sha256(int4send(n)) FROM generate_series(1, 6000) n;
+             INSERT INTO other SELECT generate_series(1, 80000)",
+        );
+        assert_eq!(lab.run(&job).succeeded().step("t")["inserted"], inserted);
+        assert_eq!(lab.target.sql(SUM), lab.source.sql(SUM));
+    }
+    assert_eq!(lab.run(&job).succeeded().step("read")["read"], 0);
+    lab.cli(&["reset", "job.yaml", "read", "--to", "yesterday"]).failed(2, &["no place in a log"]);
+}

@@ -9,6 +9,7 @@
 )]
 
 mod access;
+mod api_clients;
 mod buckets;
 mod commands;
 mod corpus;
@@ -18,6 +19,7 @@ mod failures;
 mod files;
 mod fleets;
 mod folders;
+mod head_start;
 mod journal_model;
 mod journal_sources;
 mod journals;
@@ -26,6 +28,7 @@ mod load_model;
 mod loads;
 mod main_job;
 mod maps;
+mod methods;
 mod mysql;
 mod permissions;
 mod plans;

@@ -198,14 +198,12 @@ fn mistakes_name_their_line_and_a_script_reaches_nothing() {
         ("require('os')", "require"),
         ("load('return 1')()", "load"),
         ("while true do pcall(function() while true do end end) end", "instructions"),
+        ("local n = 0 goto on ::on:: goto on", "instructions"),
         ("local s = string.rep('x', 1 << 30)", "MiB"),
     ] {
         let ran = lab.scripted(&format!("-- a comment\n{lua}"), "");
         let status = ran.status.filter(|status| *status != 0).expect(lua);
-        ran.failed(
-            status,
-            &[words, if ["MiB", "instructions"].contains(&words) { "script" } else { "line 2" }],
-        );
+        ran.failed(status, &[words, if words == "MiB" { "script" } else { "line 2" }]);
     }
     assert!(!lab.target.has_table("t"));
     for (keys, words) in [
@@ -215,4 +213,17 @@ fn mistakes_name_their_line_and_a_script_reaches_nothing() {
     ] {
         lab.run(&format!("- {{ transfer: read, from: source, table: t }}\n- {{ load: t, to: target, type: insert, {keys} }}")).failed(2, &[words]);
     }
+}
+
+#[test]
+fn written_unwritten_null_and_long_values_keep_their_rows() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t AS SELECT id, nullif(id % 7, 0) AS n, nullif(repeat('é', id % 5 * 200), '') AS a FROM generate_series(1, 5000) id",
+    );
+    let lua = "if I.id % 3 == 0 then O.n = 1; O.n = I.n and -I.n elseif I.id % 3 == 1 then O.a = nil; O.a = I.a and I.a .. I.id end";
+    lab.scripted(lua, "").succeeded();
+    let expected =
+        "SELECT id, CASE id % 3 WHEN 0 THEN -n ELSE n END, CASE id % 3 WHEN 1 THEN a || id ELSE a END FROM t";
+    assert!(lab.target.dump("SELECT * FROM t") == lab.source.dump(expected));
 }

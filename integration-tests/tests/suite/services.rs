@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 
 use serde_json::Value;
 
-use crate::lab::{Lab, free_port};
+use crate::lab::{Lab, eventually, free_port};
 
 const JOB: &str = "- { transfer: read, agent: ship, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }";
 
@@ -74,8 +74,16 @@ fn a_service_tells_systemd_how_it_is_and_finishes_its_steps_after_sigterm() {
     };
     let mut agent = lab.command(&["agent", "--data", "ship", "--connections", "connections.yaml"]);
     agent.env("NOTIFY_SOCKET", lab.path("notify")).env("CREDENTIALS_DIRECTORY", lab.path("credentials"));
-    let agent = agent.spawn().unwrap();
-    hear("READY=1");
+    let agent = std::process::Command::new("sh")
+        .args(["-c", "WATCHDOG_PID=$$ WATCHDOG_USEC=4000000 exec \"$@\"", "sh"])
+        .arg(agent.get_program())
+        .args(agent.get_args())
+        .envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .current_dir(lab.path(""))
+        .stderr(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    ["READY=1", "WATCHDOG=1", "WATCHDOG=1"].into_iter().for_each(hear);
     let (lock, run) = (lab.source.lock("t"), lab.start(JOB));
     lab.source.await_blocked(1);
     assert!(
@@ -106,4 +114,17 @@ fn a_backup_has_the_agents_the_positions_and_the_backlog() {
     lab.target.sql("ALTER TABLE t DROP CONSTRAINT never");
     lab.run_on_fleet(JOB).succeeded();
     assert_eq!(lab.target.sql("SELECT id FROM t ORDER BY 1"), "1\n2");
+}
+
+#[test]
+fn old_runs_leave_the_history_but_a_jobs_last_one_stays() {
+    let mut lab = Lab::new();
+    lab.start_coordinator_with(&["--history", "1s"]);
+    let job = "- { transfer: read, from: source, query: select 1 }";
+    let first = lab.run_on_fleet(job).succeeded().json()["run"].as_str().unwrap().to_owned();
+    eventually("the first run to go", || {
+        lab.run_on_fleet(job).succeeded();
+        (lab.cli(&["runs", "show", &first]).status == Some(1)).then_some(())
+    });
+    assert_eq!(lab.cli(&["jobs", "show", "job", "--json"]).json()["last_run"]["state"], "succeeded");
 }

@@ -12,11 +12,13 @@ use rowferry_types::{Code, Meter, OrFault, Result, Rows, Sieve, batch_of, change
 
 use super::Target;
 
-/// One of the four kinds below.
+/// One of the kinds below.
 pub(super) const KIND: &str = "_rowferry_kind";
 /// A bit for each of [`Seen::omitted`] whose value is still to be found.
 pub(super) const MASK: &str = "_rowferry_mask";
 
+/// A row that is new to the source.
+pub(super) const ADDED: i64 = -1;
 const PUT: i64 = 0;
 /// The row under its new key. The one before it is that under its old key.
 pub(super) const MOVED_IN: i64 = 1;
@@ -123,6 +125,7 @@ impl Sorter {
                 }
                 changes::BEFORE | changes::TRUNCATE => None,
                 changes::DELETE => Some(DELETED),
+                changes::PUT => Some(ADDED),
                 _ if is_second && key.iter().any(|compare| compare(row - 1, row).is_ne()) => {
                     kinds[row - 1] = Some(MOVED_OUT);
                     Some(MOVED_IN)
@@ -172,7 +175,7 @@ impl Sorter {
                 None => self.sieve.skip(before + row as u64 + 1),
                 // It passes on whatever the row under the new key lacks.
                 Some(MOVED_OUT) => masks[row] = (1 << MOST_OMITTED) - 1,
-                Some(PUT | MOVED_IN) if lists.is_valid(row) => {
+                Some(ADDED | PUT | MOVED_IN) if lists.is_valid(row) => {
                     if lists.value(row) != last.0 {
                         last = (lists.value(row), self.mask(lists.value(row), seen)?);
                     }

@@ -108,7 +108,7 @@ async fn write(
     let is_idle: Vec<bool> = inputs
         .iter()
         .map(|Input { terms, .. }| {
-            terms.load.of_changes && terms.rows == 0 && !terms.minds_rows() && !session.rehearses()
+            terms.load.of_changes && terms.rows() == 0 && !terms.minds_rows() && !session.rehearses()
         })
         .collect();
     let (mut parents, mut referenced) = (vec![Vec::new(); names.len()], Vec::new());

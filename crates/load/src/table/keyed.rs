@@ -57,7 +57,7 @@ pub(super) async fn sift(
         return apply(target, &all).await;
     }
     // The empty range comes first. It makes the temporary tables, which no undoing may then remove.
-    let (mut ranges, mut receipt) = (vec![(1, target.terms.rows), (1, 0)], Receipt::default());
+    let (mut ranges, mut receipt) = (vec![(1, target.terms.rows()), (1, 0)], Receipt::default());
     while let Some((first, last)) = ranges.pop() {
         let part = all.having(target, &format!("{ROW} BETWEEN {first} AND {last}")).await?;
         target.session.start_part().await?;
@@ -112,6 +112,11 @@ fn without_match(target: &Target<'_, '_>, stage: &Stage, part: &Part) -> String 
     )
 }
 
+fn is_unique(target: &Target<'_, '_>, stage: &Stage) -> bool {
+    let primary: Vec<&TargetColumn> = target.columns.iter().filter(|column| column.in_primary_key).collect();
+    !primary.is_empty() && primary.iter().all(|column| stage.key.contains(&column.name))
+}
+
 /// `update`, and for `upsert` an insert of the rest.
 async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
     let (dialect, table, mut receipt) = (target.session.dialect, target.name.quoted(), Receipt::default());
@@ -121,9 +126,7 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
         let changed = format!("{} AND {}", stage.same_key(), dialect.differ(&stage.columns(&updated)));
         let pairs = format!("{} AS s, {table} AS t WHERE {changed}", part.from);
         // Where the target may have several rows for a key, its rows and the input's are counted apart.
-        let primary: Vec<&TargetColumn> =
-            target.columns.iter().filter(|column| column.in_primary_key).collect();
-        let is_unique = !primary.is_empty() && primary.iter().all(|column| stage.key.contains(&column.name));
+        let is_unique = is_unique(target, stage);
         if !is_unique {
             changed_keys =
                 target.session.count(&format!("(SELECT DISTINCT s.{ROW} FROM {pairs}) AS changed")).await?;
@@ -151,9 +154,17 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
 }
 
 pub(super) async fn delete(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
-    let unmatched = target.session.count(&without_match(target, stage, part)).await?;
+    // Where each key has at most one row, the rest follows from the number deleted.
+    let unmatched = match is_unique(target, stage) {
+        true => None,
+        false => Some(target.session.count(&without_match(target, stage, part)).await?),
+    };
     let matched = format!("{} AS s, {} AS t WHERE {}", part.from, target.name.quoted(), stage.same_key());
     let deleted =
         target.change(&target.session.dialect.delete(target.name, &part.from, &stage.key), &matched).await?;
-    Ok(Receipt { deleted, unmatched, ..Receipt::default() })
+    Ok(Receipt {
+        deleted,
+        unmatched: unmatched.unwrap_or(part.rows.saturating_sub(deleted)),
+        ..Receipt::default()
+    })
 }

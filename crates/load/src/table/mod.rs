@@ -7,6 +7,7 @@ mod family;
 mod keyed;
 mod omitted;
 mod plain;
+mod repeats;
 mod replay;
 mod scd;
 mod stage;

@@ -4,9 +4,9 @@ use std::sync::PoisonError;
 
 use rowferry_connectors::Temporary;
 use rowferry_job::LoadType;
-use rowferry_types::{Result, Rows, Sieve};
+use rowferry_types::{Code, Result, Rows, Sieve, quote_list};
 
-use super::changes::{self, KIND, MOVED_OUT};
+use super::changes::{self, ADDED, KIND, MOVED_OUT};
 use super::keyed::{self, Part};
 use super::scd::Dimension;
 use super::stage::{self, EFFECTIVE, ROW, STAGE, Stage};
@@ -17,6 +17,8 @@ use crate::session::Postponed;
 /// Staged rows, each with its place among the changes of its key.
 const TURNS: &str = "_rowferry_turns";
 const TURN: &str = "_rowferry_turn";
+/// So many rows are worth a statement more.
+const MANY: u64 = 5000;
 
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
     let (key, is_dimension) = (stage::key(target, &input)?, target.load.load_type == LoadType::Scd);
@@ -81,10 +83,33 @@ pub(super) async fn apply_part(
         None if target.is_parent => Receipt::default(),
         None => keyed::delete(target, stage, &ended).await?,
     };
-    let from = format!("(SELECT * FROM {} AS part WHERE {KIND} < {MOVED_OUT})", part.from);
-    receipt +=
-        keyed::apply_part(target, stage, dimension, &Part { from, rows: part.rows - ended.rows }).await?;
+    let kinds = |least: i64, beyond: i64| {
+        format!("(SELECT * FROM {} AS part WHERE {KIND} >= {least} AND {KIND} < {beyond})", part.from)
+    };
+    let mut rest = Part { from: kinds(ADDED, MOVED_OUT), rows: part.rows - ended.rows };
+    if stage.upsert.is_some()
+        && (rest.rows >= MANY || target.session.rehearses())
+        && let Some(inserted) = try_to_insert(target, stage, &kinds(ADDED, ADDED + 1)).await?
+    {
+        (receipt.inserted, rest) =
+            (inserted, Part { from: kinds(ADDED + 1, MOVED_OUT), rows: rest.rows - inserted });
+    }
+    receipt += keyed::apply_part(target, stage, dimension, &rest).await?;
     Ok(receipt)
+}
+
+/// Rows that are new to the source are nearly always new to the target, and inserting them takes half the time
+/// of an upsert. `None` if the target refuses one.
+async fn try_to_insert(target: &mut Target<'_, '_>, stage: &Stage, from: &str) -> Result<Option<u64>> {
+    let columns = quote_list("", stage.key.iter().chain(&stage.values));
+    let insert =
+        format!("{} SELECT {columns} FROM {from} AS s", target.session.dialect.insert(target.name, &columns));
+    target.session.start_part().await?;
+    let inserted = match target.session.run(&insert).await {
+        Err(fault) if fault.code != Code::BadValue => return Err(fault),
+        outcome => outcome.ok(),
+    };
+    target.session.end_part(inserted.is_some()).await.map(|()| inserted)
 }
 
 async fn postpone_deletes(target: &mut Target<'_, '_>, stage: &Stage, all: &Part) -> Result<()> {
@@ -117,7 +142,7 @@ async fn in_turns(
         .column_for(&arrow::datatypes::Field::new(TURN, arrow::datatypes::DataType::Int64, false), 0)
         .await?;
     for (last, truncated) in
-        truncates.iter().map(|truncate| (truncate.after, Some(truncate))).chain([(target.terms.rows, None)])
+        truncates.iter().map(|truncate| (truncate.after, Some(truncate))).chain([(target.terms.rows(), None)])
     {
         let numbered = format!(
             "SELECT s.*, row_number() OVER (PARTITION BY {} ORDER BY {ROW}) AS {TURN} FROM {STAGE} AS s WHERE {ROW} > {after} AND {ROW} <= {last}",

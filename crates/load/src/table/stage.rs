@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::changes::{KIND, MASK};
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::{TargetColumn, Temporary};
@@ -14,6 +13,8 @@ use rowferry_types::{
     quote_list,
 };
 
+use super::changes::{KIND, MASK};
+use super::repeats::Repeats;
 use super::{Link, Target, columns_of, list, plain};
 use crate::linking;
 
@@ -39,6 +40,7 @@ pub(super) struct Stage {
     pub skipped: u64,
     /// The engine's own statement for an upsert from the stage, if that can be used.
     pub upsert: Option<String>,
+    may_repeat_keys: bool,
     shared: Vec<TargetColumn>,
 }
 
@@ -100,6 +102,7 @@ impl Stage {
             rows: 0,
             skipped: 0,
             upsert: None,
+            may_repeat_keys: true,
         };
         stage.upsert = stage.own_upsert(target).await?;
 
@@ -144,7 +147,10 @@ impl Stage {
             fault
         };
         let table = TableName { schema: None, name: STAGE.into() };
-        let staged = plain::append(target, &table, columns_of(&links), rows.map_err(in_their_names)?).await;
+        let key = (0..links.len()).filter(|place| stage.key.contains(&links[*place].0.name)).collect();
+        let (repeats, rows) = Repeats::watch(rows.map_err(in_their_names)?, key);
+        let staged = plain::append(target, &table, columns_of(&links), rows).await;
+        stage.may_repeat_keys = repeats.are_possible() || target.session.rehearses();
         stage.rows = staged.map_err(in_their_names)?;
         if stage.upsert.is_none() {
             target.session.prepare_joins(STAGE, &stage.columns(&stage.key)).await?;
@@ -167,13 +173,16 @@ impl Stage {
         target.session.database.upsert_by_primary_key(target.name, STAGE, &self.key, &self.values).await
     }
 
-    /// Of the rows that share `group`, keeps those that come first in `order`.
+    /// Of the rows that share `group`, which has the key, keeps those that come first in `order`.
     pub(super) async fn keep_first(
         &mut self,
         target: &mut Target<'_, '_>,
         group: &str,
         order: &str,
     ) -> Result<()> {
+        if !self.may_repeat_keys {
+            return Ok(());
+        }
         let ranked = format!(
             "SELECT {ROW}, rank() OVER (PARTITION BY {group} ORDER BY {order}) AS place FROM {STAGE}"
         );
@@ -189,6 +198,9 @@ impl Stage {
     }
 
     pub(super) async fn keep_one_row_per_key(&mut self, target: &mut Target<'_, '_>) -> Result<()> {
+        if !self.may_repeat_keys {
+            return Ok(());
+        }
         let key = self.key_list("");
         if target.load.latest_by.is_some() {
             self.keep_first(target, &key, &format!("{LATEST} IS NULL, {LATEST} DESC")).await?;

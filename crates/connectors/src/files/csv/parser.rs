@@ -1,6 +1,6 @@
 //! Lines to records.
 
-use memchr::{memchr, memchr2};
+use memchr::memchr2;
 use rowferry_types::{Result, fault};
 
 use crate::files::grid::{Cell, Record};
@@ -52,7 +52,11 @@ impl Parser {
                 (value_end, at) = self.unquote(&mut bytes, start, &mut end, line)?;
                 at += spaces(&bytes[at.min(end)..end]);
             } else {
-                at = memchr(delimiter, &bytes[at..end]).map_or(end, |length| at + length);
+                // Most fields are too short for a vector search to pay.
+                at = bytes[at..end]
+                    .iter()
+                    .position(|byte| *byte == delimiter)
+                    .map_or(end, |length| at + length);
                 value_end = at;
             }
             record.cells.push(Cell { range: start..value_end, quoted });

@@ -258,11 +258,13 @@ impl<'a> Grid<'a> {
     }
 
     /// `None` is NULL.
+    #[inline]
     fn value(&self, index: usize) -> Option<&str> {
         let cell = self.row.cells.get(index)?;
         let text = &self.row.text[cell.range.clone()];
         let text = if self.layout.trim == Some(true) && !cell.quoted { text.trim() } else { text };
-        (cell.quoted || !(text.is_empty() || text == self.layout.null)).then_some(text)
+        (cell.quoted || !(text.is_empty() || !self.layout.null.is_empty() && text == self.layout.null))
+            .then_some(text)
     }
 
     /// The row as a reject keeps it. Fields without a name go by their numbers.

@@ -141,7 +141,10 @@ fn findings(grid: &mut Grid<'_>, reader: &Reader<'_>) -> Result<Vec<Finding>> {
 fn is_total(row: &Record) -> bool {
     let mut words = row.words().filter(|word| !word.is_empty());
     let label = words.next().unwrap_or_default().trim_end_matches(':');
-    label.len() < 20 && TOTALS.iter().any(|total| total.eq_ignore_ascii_case(label)) && words.any(looks_typed)
+    label.len() < 20
+        && label.starts_with(char::is_alphabetic)
+        && TOTALS.iter().any(|total| total.eq_ignore_ascii_case(label))
+        && words.any(looks_typed)
 }
 
 /// A column with neither a name nor a value is what a stray delimiter leaves.

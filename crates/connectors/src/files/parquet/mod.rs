@@ -29,6 +29,9 @@ use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_
 /// The writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 32 << 20;
 
+/// A column with more distinct values gains little from one, and hashing them is slow.
+const LARGEST_DICTIONARY: usize = 128 << 10;
+
 type Builder = ParquetRecordBatchReaderBuilder<File>;
 
 pub(super) struct Parquet {
@@ -197,6 +200,7 @@ impl Codec for Parquet {
         let properties = WriterProperties::builder()
             .set_compression(compression.unwrap_or(Compression::ZSTD(ZstdLevel::default())))
             .set_key_value_metadata(Some(notes))
+            .set_dictionary_page_size_limit(LARGEST_DICTIONARY)
             .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
         let (layout, mut before) = (Arc::new(layout), 0);
         let mut writer =

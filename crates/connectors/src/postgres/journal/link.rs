@@ -172,6 +172,10 @@ impl Link {
         self.socket.write_all(&out).await.and(self.socket.flush().await).map_err(broken)
     }
 
+    pub(super) fn unread(&self) -> usize {
+        self.input.len()
+    }
+
     /// Nothing is lost if this is dropped.
     pub(super) async fn receive(&mut self) -> Result<()> {
         self.input.reserve(1 << 18);
@@ -230,6 +234,17 @@ impl Link {
                 }
                 Some(_) => {}
                 None => return Ok(None),
+            }
+        }
+    }
+
+    /// The next row of a COPY, or `None` once the server says that it has succeeded.
+    pub(super) async fn copied(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            match self.message().await? {
+                backend::Message::CopyData(data) => return Ok(Some(data.into_bytes())),
+                backend::Message::CommandComplete(_) => return Ok(None),
+                _ => {}
             }
         }
     }

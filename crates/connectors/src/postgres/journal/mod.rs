@@ -20,6 +20,9 @@ use super::{Session, snapshot};
 use crate::Source;
 use crate::journal::{Collected, Described, Gauge, Log, Moment, Stretch, lost};
 
+/// Stretches of so many bytes are read with one query. The server keeps its whole answer in a temporary file.
+const AT_ONCE: std::ops::Range<u64> = 4 << 20..512 << 20;
+
 pub(crate) struct Wal {
     session: Session,
     url: SecretString,
@@ -229,6 +232,17 @@ impl Log for Wal {
                 "the job's position {} is past the end of the server's log",
                 stretch.from
             )));
+        }
+        if stretch.enough == u64::MAX
+            && self.stream.is_none()
+            && stretch.durable == stretch.from
+            && AT_ONCE.contains(&(to - from))
+        {
+            self.release(stretch.from).await?;
+            self.check_leads_on(self.slot().await?.as_ref(), from)?;
+            if pgoutput::read_at_once(self.link().await?, &self.name, to, changes).await? {
+                return Ok(stretch.to.into());
+            }
         }
         let mut stream = match self.stream.take().filter(|stream| stream.at == from) {
             Some(stream) => stream,

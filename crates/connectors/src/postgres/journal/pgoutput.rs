@@ -9,10 +9,12 @@ use rowferry_types::{Fault, Result, changes, fault};
 
 use super::link::Link;
 use crate::journal::{Cell, Collected, Stamp};
-use crate::postgres::EPOCH_MICROS;
+use crate::postgres::{COPY_HEADER, COPY_TRAILER, EPOCH_MICROS};
 
 /// How soon a quiet server is asked how far it has read, and how long it may take to answer.
 const QUIET: Duration = Duration::from_millis(10);
+/// A reader that takes each small message at once doubles the server's work, so it lets this much gather.
+const GULP: usize = 64 << 10;
 const SILENCE: Duration = Duration::from_mins(5);
 
 pub(super) struct Stream {
@@ -117,7 +119,12 @@ impl Stream {
             let Some(piece) = self.held.take().map_or_else(|| self.link.streamed(), |held| Ok(Some(held)))?
             else {
                 match tokio::time::timeout(QUIET.max(heard.elapsed()), self.link.receive()).await {
-                    Ok(received) => heard = received.map(|()| Instant::now())?,
+                    Ok(received) => {
+                        heard = received.map(|()| Instant::now())?;
+                        if is_open && self.link.unread() < GULP {
+                            tokio::time::sleep(Duration::from_millis(1)).await;
+                        }
+                    }
                     Err(_) if heard.elapsed() > SILENCE => {
                         return Err(fault!(
                             Unreachable,
@@ -134,15 +141,7 @@ impl Stream {
                 b'w' => match reader.bytes(24).and_then(|_| reader.byte())? {
                     b'B' => match reader.position()? {
                         commit if commit >= to => (self.at, self.held) = (to, Some(piece.clone())),
-                        commit => {
-                            let time = i64::from_be_bytes(reader.fixed()?).saturating_add(EPOCH_MICROS);
-                            self.decoder.stamp = Stamp {
-                                time,
-                                transaction: reader.number()?.to_string(),
-                                position: super::spell(commit),
-                            };
-                            is_open = true;
-                        }
+                        commit => is_open = self.decoder.begin(commit, reader).map(|()| true)?,
                     },
                     b'C' => {
                         (self.at, is_open) = (reader.bytes(9).and_then(|_| reader.position())?.min(to), false)
@@ -156,7 +155,50 @@ impl Stream {
     }
 }
 
+/// Reads from the slot's position up to `to` with one query, which costs the server half of what a stream does.
+/// False if the server refuses that, as it may for lack of temporary space.
+pub(super) async fn read_at_once(
+    mut link: Link,
+    slot: &str,
+    to: u64,
+    changes: &mut Collected,
+) -> Result<bool> {
+    let copy = format!(
+        "COPY (SELECT data FROM pg_catalog.pg_logical_slot_peek_binary_changes('{slot}', '{}', NULL,
+            'proto_version', '1', 'publication_names', '{slot}')) TO STDOUT (FORMAT binary)",
+        super::spell(to)
+    );
+    let first = async {
+        link.query(&copy).await?;
+        link.copied().await
+    };
+    let Ok(Some(first)) = first.await else { return Ok(false) };
+    let (mut decoder, mut row) =
+        (Decoder::default(), first.slice_ref(first.strip_prefix(COPY_HEADER).ok_or_else(malformed)?));
+    while row != COPY_TRAILER {
+        // After the number of columns, and the length of the only one.
+        let mut reader = Reader(row.get(6..).ok_or_else(malformed)?);
+        match reader.byte()? {
+            b'B' => match reader.position()? {
+                commit if commit >= to => break,
+                commit => decoder.begin(commit, reader)?,
+            },
+            b'C' => {}
+            kind => decoder.take(kind, reader, changes)?,
+        }
+        row = link.copied().await?.ok_or_else(malformed)?;
+    }
+    Ok(true)
+}
+
 impl Decoder {
+    fn begin(&mut self, commit: u64, mut reader: Reader<'_>) -> Result<()> {
+        let time = i64::from_be_bytes(reader.fixed()?).saturating_add(EPOCH_MICROS);
+        self.stamp =
+            Stamp { time, transaction: reader.number()?.to_string(), position: super::spell(commit) };
+        Ok(())
+    }
+
     fn take(&mut self, kind: u8, mut reader: Reader<'_>, changes: &mut Collected) -> Result<()> {
         let table_of = |changes: &Collected, oid: u32| {
             changes.find(|table| table.described.shape.identity.starts_with(&format!("{oid} ")))
