@@ -1,29 +1,24 @@
-"""Loads TPC-H lineitem from a remote agent into PostgreSQL, beside psql doing the same."""
+"""Runs rowferry, through a remote agent, in turn with its peers, and checks every result by checksum."""
 
 import argparse
-import subprocess
+import os
+import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 
+import compare_report
+import drivers
+import isolation
+import meter
+import options
+import proxy
 import servers
-from workloads import CHANGES, TABLE, WORKLOADS, Workload
-
-
-def prepare(database: servers.Postgres, folder: Path, scale: float) -> None:
-    generator = Path(sys.executable).with_name("tpchgen-cli")
-    subprocess.check_call(
-        [generator, "csv", "-q", f"-s{scale}", "--tables=lineitem", f"--output-dir={folder}"]
-    )
-    database.sql("postgres", "CREATE DATABASE source")
-    # Autovacuum would work on one tool's rows in the other's time.
-    database.sql("source", f"{TABLE} WITH (autovacuum_enabled = off)")
-    with (folder / "lineitem.csv").open() as rows:
-        subprocess.check_call(database.command("source", "COPY lineitem FROM STDIN CSV HEADER"), stdin=rows)
-    database.sql("source", CHANGES, "VACUUM FULL changes", "VACUUM FREEZE ANALYZE")
+import tables
+from report import Target, spread, verdicts
+from workloads import TOOLS, WORKLOADS, Workload
 
 
 def clone(database: servers.Postgres, template: str, name: str) -> None:
@@ -31,74 +26,145 @@ def clone(database: servers.Postgres, template: str, name: str) -> None:
     database.sql("postgres", f"DROP DATABASE IF EXISTS {name} (FORCE)", create, "CHECKPOINT")
 
 
-def by_hand(database: servers.Postgres, workload: Workload) -> None:
-    read = database.command("source", f"COPY {workload.source_table} TO STDOUT (FORMAT binary)")
-    with subprocess.Popen(read, stdout=subprocess.PIPE) as reader:
-        write = database.command("target", "BEGIN", *workload.by_hand, "COMMIT")
-        subprocess.check_call(write, stdin=reader.stdout)
+@dataclass
+class Contest:
+    workload: Workload
+    binary: Path
+    database: servers.Postgres
+    places: drivers.Places
+    expected: str
 
+    def writes_parquet(self, tool: str) -> bool:
+        return self.workload.kind == "parquet" and tool != "psql"
 
-def measure(database: servers.Postgres, fleet: servers.Fleet, workload: Workload, rounds: int) -> None:
-    clone(database, "source", "before")
-    database.sql("before", workload.target, "VACUUM ANALYZE lineitem")
-    rows = f"(SELECT {workload.compared} FROM lineitem) l"
-    checksum = f"SELECT count(*), sum(hashtextextended(l::text, 0)::numeric) FROM {rows}"
-    tools: dict[str, Callable[[], object]] = {
-        "psql": lambda: by_hand(database, workload),
-        "rowferry": lambda: fleet.client.call("start", "bench", "--wait"),
-    }
-    seconds: dict[str, list[float]] = {tool: [] for tool in tools}
-    results = set()
-    for _ in range(rounds):
-        for tool, move in tools.items():
+    def run(self, tool: str, way: drivers.Places | servers.Fleet) -> meter.Cost:
+        workload, database = self.workload, self.database
+        for folder in [self.places.lake, self.places.scratch]:
+            for entry in folder.iterdir():
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if workload.shape:
             clone(database, "before", "target")
-            started = time.perf_counter()
-            move()
-            seconds[tool].append(time.perf_counter() - started)
-            results.add(database.sql("target", checksum))
-    if len(results) != 1:
-        sys.exit(f"the tools' results differ: {results}")
-    for tool, times in seconds.items():
-        print(f"  {tool:12} median {median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
-    print(f"  {'ratio':12} {median(seconds['rowferry']) / median(seconds['psql']):.2f}")
+        else:
+            tables.empty_target(database, tables.create(workload.table))
+
+        if isinstance(way, servers.Fleet):
+            cost = meter.measure(way.client.command("start", "bench", "--wait"), database, way.services())
+        else:
+            cost = meter.measure(drivers.PEER_COMMANDS[tool](workload, way), database, {})
+
+        if self.writes_parquet(tool):
+            tables.read_back(database, self.places.lake, workload.table)
+        if workload.kind != "parquet" or self.writes_parquet(tool):
+            tables.verify(tool, database, f"SELECT {workload.compared} FROM {workload.table}", self.expected)
+        return cost
+
+    def wire_bytes(self, tool: str) -> int:
+        """What would cross a link from the source's host. The run is not timed, and warms the caches."""
+        if tool == "rowferry":
+            with servers.linked_fleet(self.binary, self.database, files=self.places.folders()) as fleet:
+                fleet.client.apply("bench", *drivers.rowferry_steps(self.workload))
+                before = fleet.link.carried()
+                self.run(tool, fleet)
+                return fleet.link.carried() - before
+        with proxy.before(self.database.port) as link:
+            far = replace(self.database, port=link.port)
+            if self.workload.kind == "csv":
+                self.run(tool, replace(self.places, target=far))
+            else:
+                self.run(tool, replace(self.places, source=far))
+            return link.carried()
+
+    def hold(self, tools: list[str], rounds: int) -> compare_report.Result:
+        copy_bytes = tables.binary_copy_bytes(self.database, self.workload.source_table)
+        result = compare_report.Result({tool: [] for tool in tools}, {}, {}, copy_bytes)
+        for tool in tools:
+            result.wire_bytes[tool] = self.wire_bytes(tool)
+            if self.writes_parquet(tool):
+                files = self.places.lake.rglob("*.parquet")
+                result.file_bytes[tool] = sum(file.stat().st_size for file in files)
+        with ExitStack() as services:
+            ways: dict[str, drivers.Places | servers.Fleet] = dict.fromkeys(tools, self.places)
+            if "rowferry" in tools:
+                fleet = services.enter_context(
+                    servers.fleet(self.binary, self.database, files=self.places.folders())
+                )
+                fleet.client.apply("bench", *drivers.rowferry_steps(self.workload))
+                ways["rowferry"] = fleet
+            for _ in range(rounds):
+                for tool, way in ways.items():
+                    cost = self.run(tool, way)
+                    result.costs[tool].append(cost)
+                    print(f"  {tool} {cost.seconds:.2f} s", end="", file=sys.stderr, flush=True)
+                print(file=sys.stderr)
+        return result
 
 
-def report_costs(fleet: servers.Fleet) -> None:
-    receipts = [fleet.client.call("runs", "show", run["run"]) for run in fleet.client.call("runs", "list")]
-    for index, step in enumerate(["transfer", "load"]):
-        print(f"  {step:12} median {median(each['steps'][index]['seconds'] for each in receipts):.2f} s")
-    transfer = receipts[0]["steps"][0]
-    print(f"  {'wire':12} {transfer['wire_bytes'] / 1e6:.1f} MB for {transfer['written']:,} rows")
-    for role, process in [("agent", fleet.agent), ("coordinator", fleet.coordinator)]:
-        cpu = process.cpu_seconds() / len(receipts)
-        print(f"  {role:12} peak {process.peak_mib():.0f} MiB, {cpu:.2f} CPU s a run", flush=True)
+def contests(
+    binary: Path, database: servers.Postgres, scale: float, rounds: int, names: list[str], tools: list[str]
+) -> list[Target]:
+    chosen = {name: WORKLOADS[name] for name in names if set(WORKLOADS[name].tools) & set(tools)}
+    if not chosen:
+        sys.exit("none of these tools does these workloads")
+    print("; ".join(drivers.version(tool, binary) for tool in tools))
+    server = database.sql("postgres", "SHOW server_version")
+    print(
+        f"PostgreSQL {server}; {len(os.sched_getaffinity(0))} cores; scale {scale}; rounds: {rounds}",
+        flush=True,
+    )
+
+    with tempfile.TemporaryDirectory() as temporary:
+        exports, lake, scratch = (Path(temporary, name) for name in ["exports", "lake", "scratch"])
+        for each in [exports, lake, scratch]:
+            each.mkdir()
+        places = drivers.Places(database, database, exports / "lineitem.csv", lake, scratch)
+        database.sql("postgres", "CREATE DATABASE source")
+        read = {workload.source_table for workload in chosen.values()}
+        if read - {"noise"}:
+            tables.fill_lineitem(database, exports, scale)
+        if "changes" in read:
+            tables.fill_changes(database)
+        if "noise" in read:
+            tables.fill_noise(database, scale)
+
+        results = {}
+        for name, workload in chosen.items():
+            print(name, file=sys.stderr)
+            if workload.shape:
+                clone(database, "source", "before")
+                others = "DROP TABLE IF EXISTS changes, noise CASCADE"
+                database.sql("before", others, workload.shape, f"VACUUM ANALYZE {workload.table}")
+            expected = tables.checksum(database, "source", workload.expected or f"TABLE {workload.table}")
+            contest = Contest(workload, binary, database, places, expected)
+            results[name] = contest.hold([tool for tool in tools if tool in workload.tools], rounds)
+    compare_report.show(results, tools)
+    if "duckdb" in tools:
+        idle = (meter.measure(drivers.DUCKDB, database, {}).seconds for _ in range(rounds))
+        print(f"\nOf each of DuckDB's times, {spread(idle)} s go to starting Python and loading DuckDB.")
+    return compare_report.targets(results)
+
+
+def tool_list(text: str) -> list[str]:
+    tools = list(dict.fromkeys(text.split(",")))
+    if unknown := set(tools) - set(TOOLS):
+        raise argparse.ArgumentTypeError(f"takes {', '.join(TOOLS)}, not {', '.join(unknown)}")
+    return tools
+
+
+def add_options(flags: argparse.ArgumentParser) -> None:
+    flags.add_argument("--tools", type=tool_list, default=",".join(TOOLS), help="some of %(default)s")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--scale", type=float, default=0.2, help="the TPC-H scale factor (default 0.2)")
-    parser.add_argument("--rounds", type=int, default=5, help="how often each tool runs (default 5)")
-    parser.add_argument("--only", choices=WORKLOADS, action="append", help="a workload (default: all)")
-    arguments = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as temporary, servers.postgres() as database:
-        prepare(database, Path(temporary), arguments.scale)
-        print(f"PostgreSQL {database.sql('source', 'SHOW server_version')}")
-        for name in arguments.only or WORKLOADS:
-            folder, workload = Path(temporary) / name, WORKLOADS[name]
-            folder.mkdir()
-            (folder / "job.yaml").write_text(
-                "name: bench\nsteps:\n"
-                f"- {{ transfer: read, agent: site, from: source, table: {workload.source_table} }}\n"
-                f"- {{ load: lineitem, to: target, {workload.load} }}\n"
-            )
-            source, target = database.url("source"), database.url("target")
-            with servers.fleet(arguments.rowferry, folder, source, target) as fleet:
-                fleet.client.call("apply", folder / "job.yaml")
-                print(name)
-                measure(database, fleet, workload, arguments.rounds)
-                report_costs(fleet)
+    flags = options.parser(__doc__, WORKLOADS, rounds=5)
+    options.add_scale(flags)
+    add_options(flags)
+    arguments = flags.parse_args()
+    isolation.only_loopback()
+    names = arguments.only or list(WORKLOADS)
+    with servers.postgres() as database:
+        verdicts(
+            contests(arguments.rowferry, database, arguments.scale, arguments.rounds, names, arguments.tools)
+        )
 
 
 if __name__ == "__main__":

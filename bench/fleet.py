@@ -1,6 +1,5 @@
 """Many agents feed one job through one coordinator on loopback. Then one sends at a limited `rate`."""
 
-import argparse
 import json
 import random
 import statistics
@@ -11,8 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import isolation
+import options
 import servers
 
+PARTS = ["idle", "gather", "rate"]
 IDLE_SECONDS = 20
 IDLE_LIMIT_MIB = 30
 
@@ -103,12 +105,12 @@ def limited(client: servers.Client, folder: Path, site: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--agents", type=int, default=200, help="how many (default 200)")
-    parser.add_argument("--rows", type=int, default=10_000, help="for each agent (default 10000)")
+    parser = options.parser(__doc__, PARTS, rounds=1)
+    parser.add_argument("--agents", type=options.count, default=200, help="how many (default 200)")
+    parser.add_argument("--rows", type=options.count, default=10_000, help="for each agent (default 10000)")
     arguments = parser.parse_args()
-    binary: Path = arguments.rowferry.resolve()
+    isolation.only_loopback()
+    binary, parts = arguments.rowferry, arguments.only or PARTS
     with tempfile.TemporaryDirectory() as name, servers.postgres() as database, ExitStack() as services:
         folder = Path(name)
 
@@ -134,12 +136,19 @@ def main() -> None:
         )
         print(f"{len(agents)} agents joined in {time.perf_counter() - started:.1f} s")
 
-        largest = idle("after joining", coordinator, agents)
-        each = (mib(coordinator, "Anonymous") - alone) * 1024 / len(agents)
-        print(f"  each connected agent costs the coordinator {each:.0f} KiB")
-        gather(client, folder, coordinator, database, expected)
-        largest = max(largest, idle("after the run", coordinator, agents))
-        limited(client, folder, sites[0])
+        largest = 0.0
+        if "idle" in parts:
+            largest = idle("after joining", coordinator, agents)
+            each = (mib(coordinator, "Anonymous") - alone) * 1024 / len(agents)
+            print(f"  each connected agent costs the coordinator {each:.0f} KiB")
+        if "gather" in parts:
+            for _ in range(arguments.rounds):
+                gather(client, folder, coordinator, database, expected)
+            if "idle" in parts:
+                largest = max(largest, idle("after the run", coordinator, agents))
+        if "rate" in parts:
+            for _ in range(arguments.rounds):
+                limited(client, folder, sites[0])
     if largest >= IDLE_LIMIT_MIB:
         sys.exit(f"an idle agent takes {largest:.1f} MiB, and should stay under {IDLE_LIMIT_MIB}")
 

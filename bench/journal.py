@@ -1,6 +1,5 @@
 """A journal beside PostgreSQL's own subscription, its delay in continuous mode, and the cost of a script."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -10,18 +9,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+import isolation
+import options
 import servers
 
+PARTS = ["catch-up", "delay", "script"]
 TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, n integer, amount numeric(12,2), note text,
     sent timestamptz DEFAULT clock_timestamp())"""
 FILL = "INSERT INTO t (n, amount, note) SELECT n, n / 100.0, md5(n::text) FROM generate_series(1, {}) n"
 FOLLOW = """- { transfer: read, agent: site, from: source, table: t, mode: journal }
 - { load: t, to: target, type: apply }"""
 CHECKSUM = "SELECT count(*), sum(hashtextextended((id, n, amount, note, sent)::text, 0)::numeric) FROM t"
-# A thousand transactions of 250 inserts, 200 updates and 50 deletes.
-CHANGES = f"""DO $$ DECLARE first bigint := (SELECT min(id) FROM t); BEGIN FOR k IN 0..999 LOOP
+# Transactions of 250 inserts, 200 updates and 50 deletes.
+CHANGES = f"""DO $$ DECLARE first bigint := (SELECT min(id) FROM t); BEGIN FOR k IN 0..{{count}} - 1 LOOP
     {FILL.format(250)};
-    UPDATE t SET n = n + 1 WHERE id >= first + 50000 + k * 200 AND id < first + 50200 + k * 200;
+    UPDATE t SET n = n + 1 WHERE id >= first + 50 * {{count}} + k * 200
+        AND id < first + 50 * {{count}} + (k + 1) * 200;
     DELETE FROM t WHERE id >= first + k * 50 AND id < first + 50 + k * 50;
     COMMIT; END LOOP; END $$"""
 SCRIPT = 'script: "O.n = I.n + 1; O.note = I.note .. I.n"'
@@ -29,10 +32,7 @@ SCRIPT = 'script: "O.n = I.n + 1; O.note = I.note .. I.n"'
 
 @contextmanager
 def job(binary: Path, database: servers.Postgres, steps: str) -> Iterator[servers.Fleet]:
-    with (
-        tempfile.TemporaryDirectory() as name,
-        servers.fleet(binary, Path(name), database.url("source"), database.url("target")) as fleet,
-    ):
+    with tempfile.TemporaryDirectory() as name, servers.fleet(binary, database) as fleet:
         (Path(name) / "job.yaml").write_text(f"name: bench\nsteps:\n{steps}\n")
         fleet.client.call("apply", Path(name) / "job.yaml")
         yield fleet
@@ -70,17 +70,18 @@ def subscribed(database: servers.Postgres) -> float:
     return seconds
 
 
-def catch_up(binary: Path, database: servers.Postgres, rounds: int) -> None:
-    print("catching up 500,000 changes")
+def catch_up(binary: Path, database: servers.Postgres, transactions: int, rounds: int) -> None:
+    print(f"catching up {500 * transactions:,} changes")
+    changes = CHANGES.format(count=transactions)
     seconds: dict[str, list[float]] = {"subscription": [], "rowferry": []}
     for _ in range(rounds):
-        start_anew(database, 500_000, "target")
+        start_anew(database, 500 * transactions, "target")
         database.sql("postgres", "CREATE DATABASE subscriber TEMPLATE source")
         slot = "SELECT pg_create_logical_replication_slot('s', 'pgoutput')"
         with job(binary, database, FOLLOW) as fleet:
             fleet.client.call("start", "bench", "--wait")
             database.sql("target", "VACUUM ANALYZE")
-            database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, CHANGES, "VACUUM", "CHECKPOINT")
+            database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, changes, "VACUUM", "CHECKPOINT")
             unstarted = "create_slot = false, copy_data = false, enabled = false"
             subscribe = f"CREATE SUBSCRIPTION s CONNECTION '{database.url('source')}' PUBLICATION p"
             database.sql("subscriber", "SET client_min_messages = error", f"{subscribe} WITH ({unstarted})")
@@ -113,35 +114,37 @@ def delay(binary: Path, database: servers.Postgres, duration: int) -> None:
     print(f"  half within {half:.2f} s, 99% within {most:.2f} s, all within {longest:.2f} s", flush=True)
 
 
-def scripted(binary: Path, database: servers.Postgres, rounds: int) -> None:
-    print("a transfer of 1,000,000 rows")
-    start_anew(database, 1_000_000, "target")
+def scripted(binary: Path, database: servers.Postgres, rows: int, rounds: int) -> None:
+    print(f"a transfer of {rows:,} rows")
+    start_anew(database, rows, "target")
     steps = "- {{ transfer: read, agent: site, from: source, table: t, {} }}"
     seconds: dict[str, list[float]] = {"plain": [], "scripted": []}
     for _ in range(rounds):
         for times, keys in zip(seconds.values(), ["", SCRIPT], strict=True):
             with job(binary, database, steps.format(keys)) as fleet:
                 step = fleet.client.call("start", "bench", "--wait")["steps"][0]
-                if step["written"] != 1_000_000:
+                if step["written"] != rows:
                     sys.exit("rows are missing")
                 times.append(step["seconds"])
     report(seconds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each tool runs (default 3)")
-    parser.add_argument("--only", choices=["catch-up", "delay", "script"], action="append")
-    arguments = parser.parse_args()
-    only = arguments.only or ["catch-up", "delay", "script"]
+    flags = options.parser(__doc__, PARTS, rounds=3)
+    flags.add_argument(
+        "--scale", type=options.size, default=1, help="a factor on rows and duration (default 1)"
+    )
+    arguments = flags.parse_args()
+    isolation.only_loopback()
+    parts = arguments.only or PARTS
+    transactions, seconds, rows = (max(1, round(size * arguments.scale)) for size in [1000, 30, 1_000_000])
     with servers.postgres("wal_level=logical", "track_commit_timestamp=on") as database:
-        if "catch-up" in only:
-            catch_up(arguments.rowferry, database, arguments.rounds)
-        if "delay" in only:
-            delay(arguments.rowferry, database, 30)
-        if "script" in only:
-            scripted(arguments.rowferry, database, arguments.rounds)
+        if "catch-up" in parts:
+            catch_up(arguments.rowferry, database, transactions, arguments.rounds)
+        if "delay" in parts:
+            delay(arguments.rowferry, database, seconds)
+        if "script" in parts:
+            scripted(arguments.rowferry, database, rows, arguments.rounds)
 
 
 if __name__ == "__main__":

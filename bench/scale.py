@@ -1,16 +1,31 @@
-"""Peak memory of `rowferry copy` for a large CSV file and for a schema of many tables, each at two sizes."""
+"""Time and peak memory as work grows: a large file, many tables, many rows, and a join that must spill."""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
+import drivers
+import isolation
+import meter
+import options
 import servers
+import tables
+from report import Target, spread, table, target, verdicts
+from workloads import WORKLOADS
 
 BLOCK = 100_000
+PARTS = ["file", "tables", "rows", "join"]
+# Each line with the next of its order. Both sides are wide, so that neither fits in memory.
+JOINED = ", ".join(f"{side}.{name} AS {side}_{name}" for side in "ab" for name in tables.COLUMNS["lineitem"])
+JOIN = f"""SELECT {JOINED} FROM lineitem a JOIN lineitem b
+    ON a.l_orderkey = b.l_orderkey AND a.l_linenumber + 1 = b.l_linenumber"""
 
 
 def measure(what: str, command: list[str | Path]) -> None:
@@ -30,7 +45,7 @@ def large_file(binary: Path, folder: Path, gigabytes: float) -> None:
     )
     rows = (line.format(n, n % 9973, n % 100, n % 12 + 1, n % 28 + 1, n * 2654435761) for n in range(BLOCK))
     block = "".join(rows).encode()
-    blocks = round(gigabytes * 1e9 / len(block))
+    blocks = max(1, round(gigabytes * 1e9 / len(block)))
     with source.open("wb") as file:
         file.write(b"id,amount,day,note\n")
         file.writelines([block] * blocks)
@@ -57,16 +72,101 @@ def many_tables(binary: Path, database: servers.Postgres, count: int) -> None:
         sys.exit("the tables differ")
 
 
+def peaks(costs: list[meter.Cost]) -> list[float]:
+    return [max(cost.service_peak_mib[name] for cost in costs) for name in ["agent", "coordinator"]]
+
+
+def many_rows(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+    rows, medians = [], []
+    for size in [scale, 10 * scale]:
+        expected, costs = tables.fresh_source(database, "lineitem", size), []
+        with servers.fleet(binary, database) as fleet:
+            fleet.client.apply("bench", *drivers.rowferry_steps(WORKLOADS["insert"]))
+            for _ in range(rounds):
+                tables.empty_target(database, tables.create("lineitem"))
+                start = fleet.client.command("start", "bench", "--wait")
+                costs.append(meter.measure(start, database, fleet.services()))
+                tables.verify("rowferry", database, "TABLE lineitem", expected)
+        seconds = [cost.seconds for cost in costs]
+        medians.append(median(seconds))
+        count, ratio = int(expected.split("|")[0]), medians[-1] / medians[0]
+        agent, coordinator = peaks(costs)
+        rows.append(
+            [f"{size:g}", f"{count:,}", spread(seconds), f"{ratio:.1f}", f"{agent:.0f}", f"{coordinator:.0f}"]
+        )
+    header = ["scale", "rows", "seconds", "ratio", "agent's peak, MiB", "coordinator's peak, MiB"]
+    table("lineitem through the agent into PostgreSQL:", header, rows)
+    return [
+        target("ten times the rows: time", ratio, "at most", 11, " times"),
+        target("ten times the rows: the agent's peak", agent, "under", 128, " MiB", 0),
+        target("ten times the rows: the coordinator's peak", coordinator, "under", 256, " MiB", 0),
+    ]
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).stat().st_size
+    return total
+
+
+def large_join(binary: Path, database: servers.Postgres, scale: float, memory: str) -> list[Target]:
+    tables.fresh_source(database, "lineitem", scale)
+    tables.empty_target(database)
+    spilled, ended = [0], threading.Event()
+
+    def watch(folder: Path) -> None:
+        while not ended.wait(meter.SAMPLE_SECONDS):
+            spilled.append(folder_bytes(folder))
+
+    with servers.fleet(binary, database, coordinator_flags=["--map-memory", memory]) as fleet:
+        fleet.client.apply(
+            "bench",
+            {"transfer": "lineitem", "agent": "site", "from": "source", "table": "lineitem"},
+            {"map": "joined", "sql": JOIN},
+            {"load": "pairs", "to": "target", "type": "insert"},
+        )
+        threading.Thread(target=watch, args=(fleet.hub / "spill",), daemon=True).start()
+        try:
+            cost = meter.measure(fleet.client.command("start", "bench", "--wait"), database, fleet.services())
+        finally:
+            ended.set()
+    tables.verify("the join", database, "TABLE pairs", tables.checksum(database, "source", JOIN))
+    most = f"{max(spilled) / 2**20:.0f}"
+    header = ["--map-memory", "seconds", "most on disk, MiB", "agent's peak, MiB", "coordinator's peak, MiB"]
+    row = [memory, f"{cost.seconds:.1f}", most, *(f"{peak:.0f}" for peak in peaks([cost]))]
+    table(f"A job that joins lineitem at scale {scale:g} with itself:", header, [row])
+    outcome = f"finished, {most} MiB spilled" if any(spilled) else "no spill; raise --scale"
+    return [Target(f"a join in {memory}", "finishes by spilling", outcome, met=any(spilled))]
+
+
+def add_options(flags: argparse.ArgumentParser) -> None:
+    flags.add_argument("--map-memory", default="64MiB", help="the join's memory (default 64MiB)")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rowferry", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--gigabytes", type=float, default=10, help="the larger file (default 10)")
-    parser.add_argument("--tables", type=int, default=500, help="the larger schema (default 500)")
-    arguments = parser.parse_args()
+    flags = options.parser(__doc__, PARTS, rounds=3)
+    options.add_scale(flags)
+    add_options(flags)
+    flags.add_argument("--gigabytes", type=options.size, default=10, help="the larger file (default 10)")
+    flags.add_argument("--tables", type=options.count, default=500, help="the larger schema (default 500)")
+    arguments = flags.parse_args()
+    isolation.only_loopback()
+    binary, parts, targets = arguments.rowferry, arguments.only or PARTS, []
     with tempfile.TemporaryDirectory() as folder, servers.postgres() as database:
-        for share in [10, 1]:
-            large_file(arguments.rowferry, Path(folder), arguments.gigabytes / share)
-            many_tables(arguments.rowferry, database, arguments.tables // share)
+        if "file" in parts:
+            for gigabytes in [arguments.gigabytes / 10, arguments.gigabytes]:
+                large_file(binary, Path(folder), gigabytes)
+        if "tables" in parts:
+            for count in filter(None, [arguments.tables // 10, arguments.tables]):
+                many_tables(binary, database, count)
+        if "rows" in parts:
+            targets += many_rows(binary, database, arguments.scale, arguments.rounds)
+        if "join" in parts:
+            targets += large_join(binary, database, arguments.scale, arguments.map_memory)
+    verdicts(targets)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
 """Throwaway servers on loopback: PostgreSQL, and a rowferry coordinator with one remote agent."""
 
 import json
+import math
 import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import proxy
 
 POSTGRES = Path(os.environ["ROWFERRY_PG_BIN"])
 # PostgreSQL refuses to run as root.
@@ -43,6 +47,9 @@ class Process:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
 
 @contextmanager
 def running(command: list[str | Path], log: Path, user: int | None = None) -> Iterator[Process]:
@@ -50,6 +57,10 @@ def running(command: list[str | Path], log: Path, user: int | None = None) -> It
         process = subprocess.Popen(command, stdout=output, stderr=output, user=user, cwd="/")
     try:
         yield Process(process.pid)
+    except (Exception, SystemExit):
+        # The log goes with its temporary folder.
+        print(f"{log} ends with:", *log.read_text().splitlines()[-6:], sep="\n  ", file=sys.stderr)
+        raise
     finally:
         process.send_signal(signal.SIGINT)
         process.wait()
@@ -58,6 +69,7 @@ def running(command: list[str | Path], log: Path, user: int | None = None) -> It
 @dataclass
 class Postgres:
     port: int
+    pid: int
 
     def url(self, database: str) -> str:
         return f"postgres://bench@127.0.0.1:{self.port}/{database}?sslmode=disable"
@@ -81,10 +93,11 @@ def postgres(*settings: str) -> Iterator[Postgres]:
         initdb: list[str | Path] = [POSTGRES / "initdb", "-D", folder / "data", "-U", "bench", "-A", "trust"]
         subprocess.check_output([*initdb, "-E", "UTF8", "--no-locale"], user=SERVER_USER, cwd="/")
         options = ["-p", str(port), "-h", "127.0.0.1", "-k", "", *(f"--{setting}" for setting in settings)]
-        with running([POSTGRES / "postgres", "-D", folder / "data", *options], folder / "log", SERVER_USER):
+        command: list[str | Path] = [POSTGRES / "postgres", "-D", folder / "data", *options]
+        with running(command, folder / "log", SERVER_USER) as server:
             ready: list[str | Path] = [POSTGRES / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
             wait_until("PostgreSQL", lambda: subprocess.call(ready) == 0)
-            yield Postgres(port)
+            yield Postgres(port, server.pid)
 
 
 @dataclass
@@ -92,10 +105,19 @@ class Client:
     binary: Path
     profile: Path
 
+    def command(self, *arguments: str | Path) -> list[str | Path]:
+        return [self.binary, "--json", "--profile", self.profile, *arguments]
+
     def call(self, *arguments: str | Path) -> Any:
-        return json.loads(
-            subprocess.check_output([self.binary, "--json", "--profile", self.profile, *arguments])
-        )
+        ended = subprocess.run(self.command(*arguments), stdout=subprocess.PIPE, text=True)
+        if ended.returncode:
+            sys.exit(f"{ended.stdout}\nthis failed: rowferry {' '.join(map(str, arguments))}")
+        return json.loads(ended.stdout)
+
+    def apply(self, name: str, *steps: dict[str, Any], **settings: Any) -> None:
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as job:
+            print(json.dumps({"name": name, "steps": steps, **settings}), file=job, flush=True)
+            self.call("apply", job.name)
 
 
 @dataclass
@@ -103,27 +125,67 @@ class Fleet:
     client: Client
     coordinator: Process
     agent: Process
+    # The coordinator's data folder.
+    hub: Path
+
+    def services(self) -> dict[str, Process]:
+        return {"agent": self.agent, "coordinator": self.coordinator}
+
+    def is_online(self) -> bool:
+        return [each["online"] for each in self.client.call("agents", "list")] == [True, True]
 
 
 @contextmanager
-def fleet(binary: Path, folder: Path, source: str, target: str) -> Iterator[Fleet]:
-    """The agent `site` has the connection `source`, and the coordinator has `target`."""
-    hub, site = folder / "hub", folder / "site"
-    for data, connections in [
-        (hub, {"target": {"url": target, "writable": True}}),
-        (site, {"source": {"url": source, "journal": True}}),
-    ]:
-        data.mkdir()
-        (data / "connections.yaml").write_text(json.dumps(connections))
-    client = Client(binary, hub / "admin.yaml")
-    with running(
-        [binary, "coordinator", "--data", hub, "--listen", "127.0.0.1:0"], hub / "log"
-    ) as coordinator:
-        wait_until("the coordinator", client.profile.exists)
-        token = client.call("agents", "invite", "site")["token"]
-        with running([binary, "agent", "--data", site, "--join", token], site / "log") as agent:
-            wait_until(
-                "the agent",
-                lambda: [each["online"] for each in client.call("agents", "list")] == [True, True],
-            )
-            yield Fleet(client, coordinator, agent)
+def fleet(
+    binary: Path,
+    database: Postgres,
+    *,
+    port: int = 0,
+    coordinator_flags: Sequence[str] = (),
+    agent_flags: Sequence[str] = (),
+    files: tuple[Path, Path] | None = None,
+) -> Iterator[Fleet]:
+    """The agent `site` has the connection `source`, and the coordinator has `target`: the databases so named.
+
+    `files` are the folders of the agent's connection `exports` and of the coordinator's `lake`.
+    """
+    of_hub = {"target": {"url": database.url("target"), "writable": True}}
+    of_site = {"source": {"url": database.url("source"), "journal": True}}
+    if files:
+        of_site["exports"] = {"url": str(files[0])}
+        of_hub["lake"] = {"url": str(files[1]), "writable": True}
+    with tempfile.TemporaryDirectory() as folder:
+        hub, site = Path(folder, "hub"), Path(folder, "site")
+        for data, connections in [(hub, of_hub), (site, of_site)]:
+            data.mkdir()
+            (data / "connections.yaml").write_text(json.dumps(connections))
+        client = Client(binary, hub / "admin.yaml")
+        flags = ["--listen", f"127.0.0.1:{port}", *coordinator_flags]
+        with running([binary, "coordinator", "--data", hub, *flags], hub / "log") as coordinator:
+            wait_until("the coordinator", client.profile.exists)
+            flags = ["--join", client.call("agents", "invite", "site")["token"], *agent_flags]
+            with running([binary, "agent", "--data", site, *flags], site / "log") as agent:
+                started = Fleet(client, coordinator, agent, hub)
+                wait_until("the agent", started.is_online)
+                yield started
+
+
+@dataclass
+class LinkedFleet(Fleet):
+    link: proxy.Proxy
+
+
+@contextmanager
+def linked_fleet(
+    binary: Path,
+    database: Postgres,
+    bytes_per_second: float = math.inf,
+    round_trip: float = 0,
+    files: tuple[Path, Path] | None = None,
+) -> Iterator[LinkedFleet]:
+    """A fleet whose agent reaches the coordinator through a proxy. The client does not."""
+    port = free_port()
+    with proxy.before(port, bytes_per_second, round_trip) as link:
+        route = ["--coordinator", f"https://127.0.0.1:{link.port}"]
+        with fleet(binary, database, port=port, agent_flags=route, files=files) as plain:
+            yield LinkedFleet(**vars(plain), link=link)

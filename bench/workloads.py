@@ -1,91 +1,76 @@
-"""What is measured: each workload as a rowferry load, and as one would write it by hand for psql."""
+"""What is measured: each workload's target, its right result, and its SQL as one would write it by hand."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-COLUMNS = {
-    "l_orderkey": "bigint",
-    "l_partkey": "bigint",
-    "l_suppkey": "bigint",
-    "l_linenumber": "integer",
-    "l_quantity": "numeric(15,2)",
-    "l_extendedprice": "numeric(15,2)",
-    "l_discount": "numeric(15,2)",
-    "l_tax": "numeric(15,2)",
-    "l_returnflag": "char(1)",
-    "l_linestatus": "char(1)",
-    "l_shipdate": "date",
-    "l_commitdate": "date",
-    "l_receiptdate": "date",
-    "l_shipinstruct": "text",
-    "l_shipmode": "text",
-    "l_comment": "text",
-}
-TABLE = f"CREATE TABLE lineitem ({', '.join(f'{name} {kind}' for name, kind in COLUMNS.items())})"
-KEY = "l_orderkey, l_linenumber"
-VALUES = [name for name in COLUMNS if name not in KEY]
+from tables import COLUMNS
 
-# A tenth of the rows: four in five change a row, and the others are new.
-CHANGES = """CREATE TABLE changes AS SELECT * FROM lineitem WHERE abs(hashint8(l_orderkey)) % 10 = 0;
-    UPDATE changes SET l_quantity = l_quantity + 1,
-        l_orderkey = CASE WHEN l_orderkey % 5 = 0 THEN -l_orderkey ELSE l_orderkey END"""
+KEY = ["l_orderkey", "l_linenumber"]
+KEYS = ", ".join(KEY)
+VALUES = [name for name in COLUMNS["lineitem"] if name not in KEY]
 
 
 def values(table: str) -> str:
     return ", ".join(f"{table}.{name}" for name in VALUES)
 
 
-STAGE = [
-    TABLE.replace("TABLE lineitem", "TEMPORARY TABLE s"),
-    "COPY s FROM STDIN (FORMAT binary)",
-]
-SAME_KEY = "t.l_orderkey = s.l_orderkey AND t.l_linenumber = s.l_linenumber AND t.is_current"
+SAME_KEY = " AND ".join(f"t.{name} = s.{name}" for name in KEY)
+CHANGED = f"EXISTS (SELECT FROM changes s WHERE {SAME_KEY})"
 
 
 @dataclass
 class Workload:
-    source_table: str
-    # Turns a full copy of lineitem into the target as each run finds it.
-    target: str
-    by_hand: list[str]
-    load: str
-    # What must be equal after both tools.
-    compared: str
+    kind: Literal["insert", "parquet", "csv", "upsert", "scd"]
+    tools: list[str]
+    table: str = "lineitem"
+    # Turns a full copy of the table into the target as each run finds it. Without it the target is empty.
+    shape: str | None = None
+    # Takes the changes from the table `s` into the target.
+    merge: tuple[str, ...] = ()
+    compared: str = "*"
+    # What `compared` must be, as a query of the source. By default it is the table itself.
+    expected: str | None = None
+
+    @property
+    def source_table(self) -> str:
+        return "changes" if self.merge else self.table
 
 
+TOOLS = ["psql", "pgcopydb", "duckdb", "dlt", "rowferry"]
 WORKLOADS = {
-    "insert": Workload(
-        source_table="lineitem",
-        target="TRUNCATE lineitem",
-        by_hand=["COPY lineitem FROM STDIN (FORMAT binary)"],
-        load="type: insert",
-        compared="*",
-    ),
+    "insert": Workload("insert", TOOLS),
+    "parquet": Workload("parquet", ["psql", "duckdb", "dlt", "rowferry"]),
+    "csv": Workload("csv", ["psql", "duckdb", "rowferry"]),
     "upsert": Workload(
-        source_table="changes",
-        target=f"ALTER TABLE lineitem ADD PRIMARY KEY ({KEY})",
-        by_hand=[
-            *STAGE,
-            f"""INSERT INTO lineitem AS t SELECT * FROM s ON CONFLICT ({KEY})
+        "upsert",
+        ["psql", "duckdb", "dlt", "rowferry"],
+        shape=f"ALTER TABLE lineitem ADD PRIMARY KEY ({KEYS})",
+        merge=(
+            f"""INSERT INTO lineitem AS t SELECT * FROM s ON CONFLICT ({KEYS})
             DO UPDATE SET ({", ".join(VALUES)}) = ({values("excluded")})
             WHERE ({values("t")}) IS DISTINCT FROM ({values("excluded")})""",
-        ],
-        load="type: upsert",
-        compared="*",
+        ),
+        expected=f"SELECT * FROM lineitem t WHERE NOT {CHANGED} UNION ALL TABLE changes",
     ),
     "scd": Workload(
-        source_table="changes",
-        target=f"""ALTER TABLE lineitem ADD valid_from timestamptz DEFAULT '2000-01-01Z',
+        "scd",
+        ["psql", "dlt", "rowferry"],
+        shape=f"""ALTER TABLE lineitem ADD valid_from timestamptz DEFAULT '2000-01-01Z',
             ADD valid_to timestamptz, ADD is_current boolean DEFAULT true;
-            CREATE UNIQUE INDEX ON lineitem ({KEY}) WHERE is_current""",
-        by_hand=[
-            *STAGE,
-            f"ANALYZE s ({KEY})",
+            CREATE UNIQUE INDEX ON lineitem ({KEYS}) WHERE is_current""",
+        merge=(
+            f"ANALYZE s ({KEYS})",
             f"""UPDATE lineitem t SET valid_to = now(), is_current = false FROM s
-            WHERE {SAME_KEY} AND ({values("t")}) IS DISTINCT FROM ({values("s")})""",
+            WHERE {SAME_KEY} AND t.is_current AND ({values("t")}) IS DISTINCT FROM ({values("s")})""",
             f"""INSERT INTO lineitem SELECT s.*, now(), NULL, true FROM s
-            WHERE NOT EXISTS (SELECT FROM lineitem t WHERE {SAME_KEY})""",
-        ],
-        load=f"type: scd, key: [{KEY}]",
-        compared=f"{', '.join(COLUMNS)}, valid_from > '2001-01-01Z', valid_to IS NULL, is_current",
+            WHERE NOT EXISTS (SELECT FROM lineitem t WHERE {SAME_KEY} AND t.is_current)""",
+        ),
+        compared=f"""{", ".join(COLUMNS["lineitem"])},
+            valid_from > '2001-01-01Z', valid_to IS NULL, is_current""",
+        expected=f"""SELECT *, false, true, true FROM lineitem t WHERE NOT {CHANGED}
+            UNION ALL SELECT *, false, false, false FROM lineitem t WHERE {CHANGED}
+            UNION ALL SELECT *, true, true, true FROM changes""",
     ),
+    "noise-insert": Workload("insert", TOOLS, table="noise"),
+    "noise-parquet": Workload("parquet", ["psql", "duckdb", "dlt", "rowferry"], table="noise"),
 }

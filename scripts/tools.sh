@@ -100,3 +100,12 @@ need_python() {
     fi
     "$ROWFERRY_PYTHON" -m pip install --quiet --disable-pip-version-check --requirement "$1"
 }
+
+# Installs the tools that the benchmark runs beside rowferry, and sets ROWFERRY_PEERS_PYTHON. They get a Python
+# environment of their own, so that their dependencies do not constrain those of the tests.
+need_peers() {
+    command -v pgcopydb >/dev/null || install_packages pgcopydb
+    export ROWFERRY_PEERS_PYTHON=$cache/peers/bin/python
+    "$ROWFERRY_PEERS_PYTHON" -m pip --version >/dev/null 2>&1 || python3 -m venv --clear "$cache/peers"
+    "$ROWFERRY_PEERS_PYTHON" -m pip install --quiet --disable-pip-version-check --requirement bench/peers/requirements.txt
+}

@@ -13,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::Agent;
+use crate::spool::{Outbox, Outcome};
 use crate::steps::Findings;
 
 /// The coordinator's own deadline should come first, since its message is the better one.
@@ -23,6 +24,7 @@ struct Attempt {
     outcome: Result<Findings>,
     meter: Meter,
     announced: bool,
+    outbox: Option<Arc<Outbox>>,
     leave: Option<oneshot::Sender<()>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -53,10 +55,16 @@ impl Attempts {
 
     pub(crate) fn report(&self) -> Vec<v1::LeaseReport> {
         let describe = |(lease, attempt): (&String, &Attempt)| {
-            let Findings { position, plans, sample, gauge, names } =
+            let Findings { position, plans, sample, gauge, names, digest, table_bytes, comparisons } =
                 attempt.outcome.clone().unwrap_or_default();
-            let tables =
+            let mut tables =
                 if attempt.phase == LeasePhase::Succeeded { attempt.meter.tables() } else { Vec::new() };
+            // The link counts for the whole step, so a table takes its share from there.
+            let mut left = attempt.meter.counts().wire_bytes;
+            for (name, counts) in &mut tables {
+                counts.wire_bytes = table_bytes.get(name).copied().unwrap_or(0).min(left);
+                left -= counts.wire_bytes;
+            }
             v1::LeaseReport {
                 lease: lease.clone(),
                 phase: attempt.phase.into(),
@@ -70,6 +78,8 @@ impl Attempts {
                 names,
                 sample,
                 announced: attempt.announced,
+                digest,
+                comparisons,
             }
         };
         self.lock().iter().map(describe).collect()
@@ -78,6 +88,11 @@ impl Attempts {
     pub(crate) fn note_announced(&self, lease: &Lease) {
         self.lock().entry(lease.to_string()).and_modify(|attempt| attempt.announced = true);
         self.announce();
+    }
+
+    /// The outbox then stays until the lease is released.
+    pub(crate) fn attach(&self, lease: &Lease, outbox: &Arc<Outbox>) {
+        self.lock().entry(lease.to_string()).and_modify(|attempt| attempt.outbox = Some(Arc::clone(outbox)));
     }
 
     pub(crate) fn any_is_prepared(&self) -> bool {
@@ -93,7 +108,32 @@ impl Attempts {
 
     /// Stops the attempt, which rolls back whatever it has not committed.
     pub(crate) fn release(&self, lease: &str) {
-        self.lock().remove(lease);
+        let attempt = self.lock().remove(lease);
+        attempt.and_then(|attempt| attempt.outbox).inspect(|outbox| outbox.release());
+    }
+
+    fn spawn(
+        &self,
+        lease: String,
+        meter: Meter,
+        leave: Option<oneshot::Sender<()>>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
+        // The lock is held across the spawn, so that the attempt cannot end before it is listed.
+        self.lock().entry(lease).or_insert_with(|| Attempt {
+            phase: LeasePhase::Running,
+            outcome: Ok(Findings::default()),
+            meter,
+            announced: false,
+            outbox: None,
+            leave,
+            _task: AbortOnDropHandle::new(tokio::spawn(work)),
+        });
+        self.announce();
+    }
+
+    fn end(&self, lease: &str, outcome: Result<Findings>) {
+        self.enter(lease, if outcome.is_ok() { LeasePhase::Succeeded } else { LeasePhase::Failed }, outcome);
     }
 
     fn enter(&self, lease: &str, phase: LeasePhase, outcome: Result<Findings>) {
@@ -110,19 +150,29 @@ impl Agent {
         let run = lease.parse::<Lease>().map(|lease| lease.run.to_string()).unwrap_or_default();
         let span = tracing::info_span!("step", job = assignment.job, run, step = assignment.step);
         let attempt = Arc::clone(self).attempt(assignment, meter.clone(), given).instrument(span);
-        // The lock is held across the spawn, so that the attempt cannot end before it is listed.
-        self.attempts.lock().entry(lease).or_insert_with(|| {
-            let task = AbortOnDropHandle::new(tokio::spawn(attempt));
-            Attempt {
-                phase: LeasePhase::Running,
-                outcome: Ok(Findings::default()),
-                meter,
-                announced: false,
-                leave: Some(leave),
-                _task: task,
-            }
+        self.attempts.spawn(lease, meter, Some(leave), attempt);
+    }
+
+    /// Goes on with an attempt whose rows an earlier process has spooled. The coordinator says whether it still wants them.
+    pub(crate) fn take_up(self: &Arc<Self>, lease: &Lease, outcome: Outcome) {
+        let (Some(spool), meter, agent, own) =
+            (&self.spool, Meter::default(), Arc::clone(self), lease.clone())
+        else {
+            return;
+        };
+        let outbox =
+            Outbox::new(spool, lease, self.link.work_tables(lease, &meter, outcome.rate), outcome.rate);
+        let findings = outbox.restore(outcome, &meter);
+        tracing::info!(run = %lease.run, "going on with the rows in the spool");
+        self.attempts.spawn(lease.to_string(), meter, None, async move {
+            agent.attempts.attach(&own, &outbox);
+            let sent = outbox.send().await.map_err(|fault| {
+                fault!(Interrupted, "the agent restarted, and could not send its spool: {fault}")
+            });
+            agent
+                .attempts
+                .end(&own.to_string(), sent.map(|table_bytes| Findings { table_bytes, ..findings }));
         });
-        self.attempts.changes.send_replace(());
     }
 
     async fn attempt(
@@ -133,6 +183,7 @@ impl Agent {
     ) {
         // A continuous job has several attempts a second.
         let (lease, is_quiet) = (assignment.lease.clone(), assignment.patience.is_some());
+        let subject = format!("attempt at step `{}` of job `{}`", assignment.step, assignment.job);
         let timeout =
             assignment.timeout.and_then(|timeout| Duration::try_from(timeout).ok()).unwrap_or_default()
                 + GRACE;
@@ -144,7 +195,7 @@ impl Agent {
         let work = async {
             let _slot = self.slots.acquire().await;
             if !is_quiet {
-                tracing::info!("attempt started");
+                tracing::info!("{subject} started");
             }
             self.run_step(assignment, meter.clone(), leave.boxed()).await
         };
@@ -155,16 +206,12 @@ impl Agent {
         };
         match &outcome {
             Ok(_) if is_quiet => {}
-            Ok(_) => tracing::info!(rows = meter.counts().written, "attempt succeeded"),
+            Ok(_) => tracing::info!(rows = meter.counts().written, "{subject} succeeded"),
             Err(fault) if fault.code == rowferry_types::Code::Cancelled => {
-                tracing::info!("attempt stopped: {fault}")
+                tracing::info!("{subject} stopped: {fault}")
             }
-            Err(fault) => tracing::warn!(code = %fault.code, "attempt failed: {fault}"),
+            Err(fault) => tracing::warn!(code = %fault.code, "{subject} failed: {fault}"),
         }
-        self.attempts.enter(
-            &lease,
-            if outcome.is_ok() { LeasePhase::Succeeded } else { LeasePhase::Failed },
-            outcome,
-        );
+        self.attempts.end(&lease, outcome);
     }
 }

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use rowferry_types::{Class, Result};
+
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(15);
 
@@ -14,5 +16,17 @@ impl BackOff {
     pub(crate) async fn pause(&mut self) {
         tokio::time::sleep(self.0.mul_f64(rand::random_range(0.5..1.0))).await;
         self.0 = (self.0 * 2).min(LONGEST);
+    }
+}
+
+/// Repeats a call for as long as the link is at fault. The attempt's release or deadline ends that.
+pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
+    let mut back_off = BackOff::new();
+    loop {
+        match call().await {
+            Err(fault) if fault.class() == Class::Transient => tracing::warn!("{fault} (trying again)"),
+            outcome => return outcome,
+        }
+        back_off.pause().await;
     }
 }

@@ -27,7 +27,10 @@ pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -
             let key_file = data.join("joining.key");
             let profile =
                 join(&invite, address.unwrap_or(&invite.coordinator), &AgentKey::open(&key_file)?).await?;
+            rowferry_types::failpoint("identity.writing");
             profile.write(&file)?;
+            rowferry_types::failpoint("identity.written");
+
             std::fs::remove_file(&key_file).map_err(|error| Fault::io("remove joining.key", &error))?;
             profile
         }

@@ -2,10 +2,11 @@
 //!
 //! - It dials out and opens no port, and touches only the connections that its own host declares.
 //! - An attempt lives until the coordinator releases it or its time is up; a broken link does not end it.
-//! - It has no state worth keeping but its identity.
+//! - It has no state that it needs but its identity. Its spool only saves reading a source again.
 
 mod attempts;
 mod back_off;
+mod direct;
 mod join;
 mod journals;
 mod pace;
@@ -29,7 +30,7 @@ use rowferry_job::Connections;
 use rowferry_mapping::Mapper;
 use rowferry_proto::v1;
 use rowferry_types::{Fault, Flow, Lease, Meter, Result};
-use rowferry_worktable::WorkTables;
+use rowferry_worktable::{WorkStore, WorkTables};
 pub use segment_service::{Access, Leases, Segments};
 use spool::Spool;
 use tokio::sync::Semaphore;
@@ -45,6 +46,9 @@ pub trait Link: Send + Sync {
 
     /// The work tables as the holder of `lease` may use them, at up to `rate` bytes a second.
     fn work_tables(&self, lease: &Lease, meter: &Meter, rate: Option<u64>) -> Arc<dyn WorkTables>;
+
+    /// The work store, if this agent reaches it itself.
+    fn work_store(&self) -> Option<&WorkStore>;
 
     /// Takes a new certificate for the same key.
     fn renew(&self, _certificate: String) -> Result<()> {
@@ -84,12 +88,10 @@ impl Agent {
         data: &Path,
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let spool = link
-            .is_remote()
-            .then(|| emptied(data, "spool").map(|folder| Spool::new(folder, limits.spool)))
-            .transpose()?;
+        let spool = link.is_remote().then(|| Spool::open(data.join("spool"), limits.spool)).transpose()?;
+        let (spool, spooled) = spool.unzip();
         let mapper = Mapper { memory: limits.map_memory, spill_folder: emptied(data, "spill")? };
-        Ok(Arc::new(Self {
+        let agent = Arc::new(Self {
             link,
             connections: Mutex::new(Arc::new(connections)),
             is_draining: AtomicBool::new(false),
@@ -98,7 +100,9 @@ impl Agent {
             slots: Semaphore::new(limits.steps),
             attempts: attempts::Attempts::default(),
             journals: journals::Parked::default(),
-        }))
+        });
+        spooled.into_iter().flatten().for_each(|(lease, outcome)| agent.take_up(&lease, outcome));
+        Ok(agent)
     }
 
     fn connections(&self) -> Arc<Connections> {

@@ -3,6 +3,7 @@
 use crate::pace::Pace;
 use rowferry_types::fault;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -11,22 +12,23 @@ use futures::{StreamExt, TryStreamExt};
 use rowferry_identity::Profile;
 use rowferry_proto::v1::agent_service_client::AgentServiceClient;
 use rowferry_proto::v1::segment_service_client::SegmentServiceClient;
-use rowferry_proto::{LARGEST_MESSAGE, dial, from_status, v1};
-use rowferry_types::{Class, Flow, Lease, Meter, Result};
-use rowferry_worktable::{Manifest, Segment, SegmentInfo, TableId, WorkTables};
+use rowferry_proto::{LARGEST_MESSAGE, Line, dial, from_status, v1};
+use rowferry_types::{Flow, Lease, Meter, Result};
+use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, TableId, WorkStore, WorkTables};
 use tokio::sync::OnceCell;
-use tonic::transport::Channel;
 
-use crate::back_off::BackOff;
+use crate::back_off::persist;
+use crate::direct::{DirectTables, check_owner};
 use crate::{Link, wire};
 
-type Client = SegmentServiceClient<Channel>;
+type Client = SegmentServiceClient<Line>;
 
 #[derive(Clone)]
 pub struct RemoteLink {
     /// Where the identity is stored.
     file: PathBuf,
     current: Arc<Mutex<Arc<Dialler>>>,
+    store: Option<WorkStore>,
 }
 
 /// Lasts as long as one certificate is the newest.
@@ -41,15 +43,19 @@ impl Dialler {
         Arc::new(Self { profile, segments: OnceCell::new() })
     }
 
-    async fn dial(&self) -> Result<Channel> {
+    async fn dial(&self) -> Result<Line> {
         dial(&self.profile.coordinator, &self.profile.credentials).await
     }
 }
 
 impl RemoteLink {
-    /// `data` is the folder with the identity.
-    pub fn new(profile: Profile, data: &Path) -> Self {
-        Self { file: data.join(crate::join::IDENTITY), current: Arc::new(Mutex::new(Dialler::new(profile))) }
+    /// `data` is the folder with the identity. With a `store`, no rows cross this link.
+    pub fn new(profile: Profile, data: &Path, store: Option<WorkStore>) -> Self {
+        Self {
+            file: data.join(crate::join::IDENTITY),
+            current: Arc::new(Mutex::new(Dialler::new(profile))),
+            store,
+        }
     }
 
     fn dialler(&self) -> Arc<Dialler> {
@@ -64,6 +70,9 @@ impl Link for RemoteLink {
         requests: BoxStream<'static, v1::SessionRequest>,
     ) -> Result<Flow<v1::SessionResponse>> {
         let dialler = self.dialler();
+        if let Some(store) = &self.store {
+            check_owner(store, &dialler.profile.credentials).await?;
+        }
         let mut client = AgentServiceClient::new(dialler.dial().await?);
         let call: futures::future::BoxFuture<'_, _> = Box::pin(client.session(Requests(requests)));
         // TLS refuses a client only after the handshake, and the reason may not arrive.
@@ -78,12 +87,24 @@ impl Link for RemoteLink {
     }
 
     fn work_tables(&self, lease: &Lease, meter: &Meter, rate: Option<u64>) -> Arc<dyn WorkTables> {
+        if let Some(store) = &self.store {
+            return Arc::new(DirectTables {
+                store: store.unfollowed(),
+                meter: meter.clone(),
+                pace: Pace::new(rate),
+            });
+        }
         Arc::new(RemoteTables {
             link: self.clone(),
             lease: lease.to_string(),
             meter: meter.clone(),
             pace: Pace::new(rate),
+            turn: Arc::default(),
         })
+    }
+
+    fn work_store(&self) -> Option<&WorkStore> {
+        self.store.as_ref()
     }
 
     fn renew(&self, certificate: String) -> Result<()> {
@@ -119,27 +140,21 @@ struct RemoteTables {
     lease: String,
     meter: Meter,
     pace: Pace,
+    /// Segments go one after the other, so that a broken link cuts off just one.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl RemoteTables {
-    /// Repeats a call for as long as the link is at fault. The attempt's release or deadline ends that.
     async fn persist<T, F: Future<Output = Result<T>>>(&self, call: impl Fn(Client) -> F) -> Result<T> {
-        let mut back_off = BackOff::new();
-        loop {
+        persist(|| async {
             let dialler = self.link.dialler();
             let connect = || async {
-                Ok(Client::new(dialler.dial().await?).max_decoding_message_size(LARGEST_MESSAGE))
+                dialler.dial().await.map(|line| Client::new(line).max_decoding_message_size(LARGEST_MESSAGE))
             };
-            let outcome = match dialler.segments.get_or_try_init(connect).await {
-                Ok(client) => call(client.clone()).await,
-                Err(fault) => Err(fault),
-            };
-            match outcome {
-                Err(fault) if fault.class() == Class::Transient => tracing::warn!("{fault} (trying again)"),
-                outcome => return outcome,
-            }
-            back_off.pause().await;
-        }
+            let client = dialler.segments.get_or_try_init(connect).await?.clone();
+            call(client).await
+        })
+        .await
     }
 
     /// Holds each chunk back until it is its turn, and counts it.
@@ -156,36 +171,67 @@ impl RemoteTables {
         chunks.and_then(admit).boxed()
     }
 
-    fn upload(&self, table: &TableId, segment: &Segment) -> Requests<v1::PutSegmentRequest> {
+    async fn upload(&self, table: &TableId, segment: &Segment) -> Requests<v1::PutSegmentRequest> {
         let first = v1::PutSegmentRequest {
             work_table: table.to_string(),
             segment: Some(wire::from_info(segment.info())),
+            checkpoint: wire::from_checkpoint(segment),
             ..Default::default()
         };
         let chunks = self.paced(stream::iter(wire::chunks(segment, self.pace.burst()).map(Ok)).boxed());
         let rest = chunks
             .map(|chunk| v1::PutSegmentRequest { chunk: chunk.unwrap_or_default(), ..Default::default() });
-        Requests(stream::iter([first]).chain(rest).boxed())
+        let end_of_turn =
+            stream::iter([Arc::clone(&self.turn).lock_owned().await]).filter_map(async |_| None);
+        Requests(stream::iter([first]).chain(rest).chain(end_of_turn).boxed())
+    }
+
+    fn count_delivered(&self, info: SegmentInfo) {
+        self.meter.update(|counts| counts.delivered_bytes += info.bytes);
     }
 }
 
 #[async_trait]
 impl WorkTables for RemoteTables {
     async fn put(&self, table: &TableId, segment: &Segment) -> Result<()> {
-        self.persist(|mut client| {
-            let upload = self.upload(table, segment);
-            async move { client.put_segment(upload).await.map(drop).map_err(from_status) }
+        let may_be_there = &AtomicBool::new(table.lease.attempt > 1);
+        self.persist(|mut client| async move {
+            let request = v1::AdoptSegmentRequest {
+                work_table: table.to_string(),
+                segment: Some(wire::from_info(segment.info())),
+                checkpoint: wire::from_checkpoint(segment),
+            };
+            if may_be_there.swap(true, Ordering::Relaxed)
+                && client.adopt_segment(request).await.map_err(from_status)?.get_ref().adopted
+            {
+                return Ok(());
+            }
+            client.put_segment(self.upload(table, segment).await).await.map(drop).map_err(from_status)
         })
         .await
+        .map(|()| self.count_delivered(segment.info()))
     }
 
-    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()> {
+    async fn resume(&self, table: &TableId, chain: u64) -> Result<Resumed> {
+        let ask = |mut client: Client| async move {
+            client
+                .resume(v1::ResumeRequest { work_table: table.to_string(), chain })
+                .await
+                .map_err(from_status)
+        };
+        let v1::ResumeResponse { segments, key } = self.persist(ask).await?.into_inner();
+        let segments = segments.into_iter().map(Some).map(wire::to_info).collect::<Result<Vec<_>>>()?;
+        segments.iter().for_each(|info| self.count_delivered(*info));
+        Ok(Resumed { segments, key })
+    }
+
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<bool> {
         self.persist(|mut client| {
             let request = v1::AnnounceRequest {
                 work_table: table.to_string(),
                 outline: Some(wire::from_manifest(outline.clone())),
             };
-            async move { client.announce(request).await.map(drop).map_err(from_status) }
+            async move { client.announce(request).await.map(|_| true).map_err(from_status) }
         })
         .await
     }
@@ -230,5 +276,6 @@ impl WorkTables for RemoteTables {
             }
         })
         .await
+        .inspect(|_| self.count_delivered(info))
     }
 }

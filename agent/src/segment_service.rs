@@ -77,8 +77,39 @@ impl SegmentService for Segments {
             let table = self.admit(caller, &first.work_table, None).await?;
             let chunks =
                 stream::iter([Ok(first.chunk)]).chain(upload.map_ok(|next| next.chunk).map_err(from_status));
-            self.store.put(&table, &wire::assemble(wire::to_info(first.segment)?, chunks).await?).await?;
+            let mut segment = wire::assemble(wire::to_info(first.segment)?, chunks).await?;
+            segment.checkpoint = wire::to_checkpoint(first.checkpoint);
+            self.store.put(&table, &segment).await?;
             Ok(v1::PutSegmentResponse {})
+        })
+        .await
+    }
+
+    async fn adopt_segment(
+        &self,
+        request: Request<v1::AdoptSegmentRequest>,
+    ) -> Answer<v1::AdoptSegmentResponse> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.work_table, None).await?;
+            let (info, checkpoint) =
+                (wire::to_info(request.segment)?, wire::to_checkpoint(request.checkpoint));
+            Ok(v1::AdoptSegmentResponse {
+                adopted: self.store.adopt(&table, info, checkpoint.as_ref()).await?,
+            })
+        })
+        .await
+    }
+
+    async fn resume(&self, request: Request<v1::ResumeRequest>) -> Answer<v1::ResumeResponse> {
+        let (caller, request) = (caller(&request), request.into_inner());
+        answer(async move {
+            let table = self.admit(caller, &request.work_table, None).await?;
+            let resumed = self.store.resume(&table, request.chain).await?;
+            Ok(v1::ResumeResponse {
+                segments: resumed.segments.into_iter().map(wire::from_info).collect(),
+                key: resumed.key,
+            })
         })
         .await
     }

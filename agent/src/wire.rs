@@ -5,7 +5,7 @@ use futures::{Stream, TryStreamExt};
 use rowferry_proto::v1;
 use rowferry_types::changes::{Provenance, Span};
 use rowferry_types::{Result, blocking, fault};
-use rowferry_worktable::{Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segment, SegmentInfo};
+use rowferry_worktable::{Checkpoint, Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segment, SegmentInfo};
 
 const CHUNK: usize = 256 << 10;
 
@@ -119,4 +119,12 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
         })
     };
     Ok(Manifest { contents, parts: manifest.tables.into_iter().map(part).collect::<Result<_>>()? })
+}
+
+pub(crate) fn from_checkpoint(segment: &Segment) -> Option<v1::Checkpoint> {
+    segment.checkpoint.clone().map(|Checkpoint { chain, key }| v1::Checkpoint { chain, key })
+}
+
+pub(crate) fn to_checkpoint(checkpoint: Option<v1::Checkpoint>) -> Option<Checkpoint> {
+    checkpoint.map(|v1::Checkpoint { chain, key }| Checkpoint { chain, key })
 }

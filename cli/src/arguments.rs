@@ -73,6 +73,8 @@ pub(crate) enum Command {
         /// The folder to make
         to: PathBuf,
     },
+    /// Move a stopped coordinator's state into PostgreSQL, or its work tables into a shared store
+    Move(crate::relocation::Move),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -82,6 +84,9 @@ pub(crate) struct Demo {
     /// Where to put the sample data and the services' state
     #[arg(default_value = "rowferry-demo")]
     pub dir: PathBuf,
+    /// Keep the services running, and print a link that opens the console
+    #[arg(long)]
+    pub serve: bool,
 }
 
 #[derive(Args, Default)]
@@ -171,6 +176,19 @@ pub(crate) enum Inspect {
         /// Show each record's buffers before and after the step's script, and its verdict
         #[arg(long)]
         trace: bool,
+        /// A value for the job's ${param.NAME}; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        param: Vec<(String, String)>,
+    },
+    /// Compare each load's target with its source, by value
+    Verify {
+        #[command(flatten)]
+        job: JobChoice,
+        /// Only this load's target
+        step: Option<String>,
+        /// Mend the differences, in one transaction for each load
+        #[arg(long)]
+        repair: bool,
         /// A value for the job's ${param.NAME}; may be repeated
         #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
         param: Vec<(String, String)>,

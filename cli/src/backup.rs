@@ -8,27 +8,34 @@ use rowferry_coordinator::Snapshot;
 use rowferry_types::{Fault, Result, fault};
 
 use crate::output::{Exit, Output};
+use crate::stores::{AUTHORITY, STATE, WORK};
 
 pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
     if !data
-        .join("authority.pem")
+        .join(AUTHORITY)
         .try_exists()
         .map_err(|error| Fault::io(format_args!("read {}", data.display()), &error))?
     {
         return Err(fault!(BadUsage, "{} is no coordinator's data folder; check --data", data.display()));
+    } else if !data.join(STATE).exists() {
+        return Err(fault!(
+            Unsupported,
+            "this coordinator's state is in PostgreSQL; back that up with pg_dump, and copy {}",
+            data.join(AUTHORITY).display()
+        ));
     } else if to.exists() {
         return Err(fault!(BadUsage, "{} exists; name a new folder", to.display()));
     }
     let failed = |error| Fault::io(format_args!("write the backup {}", to.display()), &error);
     // It gets its name only when it is whole.
     let draft = tempfile::tempdir_in(to.with_file_name(".")).map_err(failed)?;
-    let _snapshot = Snapshot::take(&data.join("state.db"), &draft.path().join("state.db"))?;
-    for name in ["authority.pem", "admin.yaml", "work"] {
+    let _snapshot = Snapshot::take(&data.join(STATE), &draft.path().join(STATE))?;
+    for name in [AUTHORITY, "admin.yaml", WORK] {
         copy(&data.join(name), &draft.path().join(name)).map_err(failed)?;
     }
     let finish = || {
         std::fs::set_permissions(draft.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-        std::fs::File::open(draft.path().join("state.db"))?.sync_all()?;
+        std::fs::File::open(draft.path().join(STATE))?.sync_all()?;
         std::fs::rename(draft.path(), to)
     };
     finish().map_err(failed)?;

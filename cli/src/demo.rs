@@ -26,23 +26,42 @@ const AGENTS: [&str; 2] = ["north", "south"];
 /// Marks a folder as one that the demo may overwrite.
 const MARKER: &str = ".rowferry-demo";
 
-pub(crate) async fn run(dir: &Path, output: Output) -> Result<Exit> {
-    let stop = services::stop_signal()?;
+pub(crate) async fn run(dir: &Path, serve: bool, output: Output) -> Result<Exit> {
+    let mut stop = std::pin::pin!(services::stop_signal()?);
     prepare(dir)?;
     let settings = CoordinatorSettings {
         data: Some(dir.join("hub")),
         listen: Some("127.0.0.1:0".into()),
+        http: serve.then(|| "127.0.0.1:0".into()),
         ..Default::default()
     };
-    let listening = services::listen(&settings).await?;
+    let mut listening =
+        services::listen(&settings, crate::stores::Stores::in_folder(settings.data()?)?).await?;
     note(format_args!("coordinator `hub` listens on {}", listening.address));
-    let ended = tokio::select! {
-        ended = play(dir, &listening.admin) => ended?,
-        served = listening.serving => return served.map(|()| Exit::Failure),
-        () = stop => return Err(fault!(Cancelled, "the demo was stopped")),
+    let (ended, mut client, agents) = tokio::select! {
+        played = play(dir, &listening.admin) => played?,
+        served = &mut listening.serving => return served.map(|()| Exit::Failure),
+        () = &mut stop => return Err(fault!(Cancelled, "the demo was stopped")),
     };
     listening.coordinator.sweep().await?;
     let exit = receipt::conclude(&ended, output);
+    if let Some((url, console)) = &listening.console {
+        let show = async {
+            note(format_args!(
+                "\nOpen {url}{} for the console. Ctrl-C ends the demo.",
+                console.login_link(&token(&mut client).await?)
+            ));
+            stop.await;
+            Ok::<_, Fault>(())
+        };
+        tokio::select! {
+            shown = show => shown?,
+            served = listening.serving => return served.map(|()| Exit::Failure),
+        }
+    }
+    for mut agent in agents {
+        agent.kill().await.or_fault(Code::Internal, "stop an agent")?;
+    }
     note(by_hand(dir, listening.address));
     Ok(exit)
 }
@@ -82,7 +101,7 @@ fn orders() -> String {
     ["id,customer_id,day,amount,status\n".to_owned()].into_iter().chain((1..=20_000).map(order)).collect()
 }
 
-async fn play(dir: &Path, admin: &rowferry_identity::Profile) -> Result<v1::Run> {
+async fn play(dir: &Path, admin: &rowferry_identity::Profile) -> Result<(v1::Run, Client, Vec<Child>)> {
     let (mut client, mut agents) = (Client::connect(admin).await?, Vec::new());
     for name in AGENTS {
         agents.push(start_agent(&mut client, &dir.join(name), name).await?);
@@ -95,11 +114,17 @@ async fn play(dir: &Path, admin: &rowferry_identity::Profile) -> Result<v1::Run>
             Some(active) => active,
             None => client.start(&job, Default::default()).await?,
         };
-    let ended = fleet::follow(&mut client, &run.run).await;
-    for mut agent in agents {
-        agent.kill().await.or_fault(Code::Internal, "stop an agent")?;
+    Ok((fleet::follow(&mut client, &run.run).await?, client, agents))
+}
+
+/// In place of the one from the demo's last start.
+async fn token(client: &mut Client) -> Result<String> {
+    let name = String::from("demo");
+    if client.tokens(usize::MAX).await?.iter().any(|token| token.name == name) {
+        client.revoke_token(v1::RevokeTokenRequest { name: name.clone() }).await?;
     }
-    ended
+    let request = v1::CreateTokenRequest { name, role: v1::Role::Admin.into(), ..Default::default() };
+    Ok(client.create_token(request).await?.token)
 }
 
 async fn start_agent(client: &mut Client, data: &Path, name: &str) -> Result<Child> {

@@ -122,11 +122,14 @@ pub(crate) async fn follow(client: &mut Client, run: &str) -> Result<v1::Run> {
 /// An agent may join after its job is applied, but the name is as likely to be a slip.
 fn warn_of_strangers(steps: &[Step], agents: &[v1::Agent]) {
     let names: Vec<AgentName> = agents.iter().filter_map(|agent| agent.name.parse().ok()).collect();
-    for step in steps.iter().filter(|step| !step.agent.among(&names).iter().any(|name| names.contains(name)))
-    {
-        let (name, agent) = (&step.name, step.agent.to_string());
-        let fix = suggest(&agent, agents.iter().map(|agent| &agent.name));
-        match step.agent.is_pattern() {
+    for step in steps {
+        let agents = step.pool.as_ref().unwrap_or(&step.agent);
+        if agents.among(&names).iter().any(|name| names.contains(name)) {
+            continue;
+        }
+        let (name, agent) = (&step.name, agents.to_string());
+        let fix = suggest(&agent, names.iter().map(AgentName::as_str));
+        match agents.is_pattern() {
             true => note(format_args!(
                 "warning: step `{name}`: no agent matches `{agent}` yet; invite some, or {fix}"
             )),

@@ -1,7 +1,5 @@
 //! A coordinator with its agent `local`: the one engine behind the service, `run`, `copy` and `demo`.
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,15 +11,17 @@ use rowferry_coordinator::{Coordinator, Settings};
 use rowferry_identity::Peer;
 use rowferry_job::Connections;
 use rowferry_proto::v1;
-use rowferry_types::{Fault, Flow, Lease, Meter, Result, fault};
-use rowferry_worktable::{WorkStore, WorkTables};
+use rowferry_types::{Flow, Lease, Meter, Result};
+use rowferry_worktable::{Owner, WorkStore, WorkTables};
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::stores::Stores;
 
 pub(crate) struct Host {
     pub wiring: Wiring,
     pub local: Arc<Agent>,
     _tasks: AbortOnDropHandle<()>,
-    _claim: File,
+    _stores: Stores,
 }
 
 /// Joins the coordinator to the agent crate, which do not know each other.
@@ -32,15 +32,18 @@ pub(crate) struct Wiring {
 }
 
 impl Host {
-    pub(crate) fn open(
+    pub(crate) async fn open(
         data: &Path,
+        stores: Stores,
         connections: Connections,
         settings: &Settings,
         limits: Limits,
     ) -> Result<Self> {
-        let claim = claim(data)?;
-        let work = WorkStore::in_folder(&data.join("work"))?;
-        let coordinator = Coordinator::open(&data.join("state.db"), work.clone(), settings)?;
+        let work = stores.work.clone();
+        let coordinator = Coordinator::open(stores.state.clone(), work.clone(), settings).await?;
+        if let Some(authority) = stores.authority.clone() {
+            work.claim(&Owner { state: coordinator.instance().await?, authority }).await?;
+        }
         let wiring = Wiring { coordinator: coordinator.clone(), work };
         let local = Agent::new(Box::new(wiring.clone()), connections, data, limits)?;
         let agent = Arc::clone(&local);
@@ -51,23 +54,7 @@ impl Host {
             };
             tokio::join!(coordinator.keep_house(), serve);
         });
-        Ok(Self { wiring, local, _tasks: AbortOnDropHandle::new(tasks), _claim: claim })
-    }
-}
-
-/// Makes a data folder that only its owner can enter, and keeps other processes out of it.
-pub(crate) fn claim(data: &Path) -> Result<File> {
-    let failed = |error| Fault::io(format_args!("use the data folder {}", data.display()), &error);
-    DirBuilder::new().recursive(true).mode(0o700).create(data).map_err(failed)?;
-    let lock = File::create(data.join("lock")).map_err(failed)?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => Err(fault!(
-            Refused,
-            "another rowferry process is using {}; wait for it to end, or stop it",
-            data.display()
-        )),
-        Err(TryLockError::Error(error)) => Err(failed(error)),
+        Ok(Self { wiring, local, _tasks: AbortOnDropHandle::new(tasks), _stores: stores })
     }
 }
 
@@ -82,6 +69,10 @@ impl Link for Wiring {
 
     fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
         Arc::new(self.work.clone())
+    }
+
+    fn work_store(&self) -> Option<&WorkStore> {
+        Some(&self.work)
     }
 
     fn is_remote(&self) -> bool {

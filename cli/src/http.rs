@@ -1,15 +1,119 @@
-//! What the coordinator answers on `--http`. Nothing there needs credentials.
+//! What the coordinator answers on `--http`: the console, and two routes that need no credentials.
+
+use std::net::SocketAddr;
+use std::path::Path;
 
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use rowferry_console::Console;
 use rowferry_coordinator::Coordinator;
-use rowferry_types::Fault;
+use rowferry_proto::Client;
+use rowferry_types::{Fault, Result, fault};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
 
-pub(crate) fn routes(coordinator: Coordinator) -> Router {
-    Router::new().route("/healthz", get(health)).route("/metrics", get(metrics)).with_state(coordinator)
+use crate::settings::CoordinatorSettings;
+
+const NO_CONSOLE: &str = "the console is off, because tokens would cross the network in the clear; \
+    pass --http-certificate and --http-key, or --http-behind-proxy if a proxy provides TLS";
+
+pub(crate) struct Pages {
+    /// Without a final slash.
+    pub url: String,
+    pub console: Console,
+    pub serving: BoxFuture<'static, std::io::Result<()>>,
+}
+
+/// `client` makes a client of the coordinator from a token.
+pub(crate) async fn listen(
+    wanted: &str,
+    settings: &CoordinatorSettings,
+    coordinator: Coordinator,
+    client: impl Fn(&str) -> Result<Client> + Send + Sync + 'static,
+) -> Result<Pages> {
+    let tls = match (&settings.http_certificate, &settings.http_key) {
+        (Some(chain), Some(key)) => Some(tls(chain, key)?),
+        (None, None) => None,
+        _ => return Err(fault!(BadUsage, "--http-certificate and --http-key go together; pass both")),
+    };
+    let (address, listener) = crate::services::bind(wanted, "--http").await?;
+    let is_secure = tls.is_some() || settings.http_behind_proxy == Some(true);
+    let (url, console) = (
+        format!("http{}://{address}", if tls.is_some() { "s" } else { "" }),
+        Console::new(client, is_secure),
+    );
+    tracing::info!("serving {url}");
+    let open =
+        Router::new().route("/healthz", get(health)).route("/metrics", get(metrics)).with_state(coordinator);
+    let routes = if is_secure || address.ip().is_loopback() {
+        open.merge(console.routes())
+    } else {
+        tracing::warn!("{NO_CONSOLE}");
+        open.fallback(async || (StatusCode::FORBIDDEN, NO_CONSOLE))
+    };
+    let serving = match tls {
+        Some(tls) => axum::serve(Secured(rowferry_proto::handshakes(listener, tls).boxed(), address), routes)
+            .into_future()
+            .boxed(),
+        None => axum::serve(listener, routes).into_future().boxed(),
+    };
+    Ok(Pages { url, console, serving })
+}
+
+fn tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
+    // A parser's message may quote the key.
+    let unreadable = |path: &Path, what| {
+        fault!(
+            BadConfig,
+            "cannot read {what} from {}; name a PEM file that this user may read",
+            path.display()
+        )
+    };
+    let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let certificates =
+        certificates.ok().filter(|all| !all.is_empty()).ok_or_else(|| unreadable(chain, "a certificate"))?;
+    let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| unreadable(key, "a key"))?;
+    let provider = std::sync::Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(certificates, secret))
+        .map_err(|error| {
+            fault!(
+                BadConfig,
+                "cannot use {} with {}: {error}; name the certificate's own key",
+                key.display(),
+                chain.display()
+            )
+        })
+}
+
+struct Secured(BoxStream<'static, std::io::Result<TlsStream<TcpStream>>>, SocketAddr);
+
+impl axum::serve::Listener for Secured {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
+        loop {
+            if let Some(Ok(stream)) = self.0.next().await
+                && let Ok(peer) = stream.get_ref().0.peer_addr()
+            {
+                return (stream, peer);
+            }
+        }
+    }
+
+    fn local_addr(&self) -> std::io::Result<SocketAddr> {
+        Ok(self.1)
+    }
 }
 
 fn unavailable(fault: Fault) -> StatusCode {

@@ -1,4 +1,4 @@
-//! `plan`, `preview`, `positions`, `reset` and `set-x`, for a job file in this process or a stored job.
+//! `plan`, `preview`, `verify`, `positions`, `reset` and `set-x`, for a job file in this process or a stored job.
 
 use std::path::Path;
 
@@ -15,6 +15,7 @@ use crate::{plan, positions};
 pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Result<Exit> {
     let (Inspect::Plan { job, .. }
     | Inspect::Preview { job, .. }
+    | Inspect::Verify { job, .. }
     | Inspect::Positions { job }
     | Inspect::Reset { job, .. }
     | Inspect::SetX { job, .. }) = &command;
@@ -49,6 +50,15 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
             (if trace { show_trace } else { show_sample })(&preview.sample.unwrap_or_default(), output);
             preview.notes.iter().for_each(|text| note(format_args!("note: {text}")));
         }
+        Inspect::Verify { step, repair, param, .. } => {
+            let request = v1::VerifyJobRequest {
+                job: Some(job),
+                params: param.into_iter().collect(),
+                step: step.unwrap_or_default(),
+                repair,
+            };
+            return Ok(crate::verify::show(&client.verify(request).await?, repair, output));
+        }
         Inspect::Positions { .. } => positions::show(&client.positions(job).await?, output),
         Inspect::SetX { step, x, table, agent, .. } => {
             let (table, agent) = (table.unwrap_or_default(), agent.unwrap_or_default());
@@ -74,7 +84,7 @@ async fn open(choice: &JobChoice, command: &Inspect) -> Result<(Quiet, rowferry_
     let path = Path::new(&choice.job);
     let (definition, job) = local::read_job(path)?;
     let connections = match command {
-        Inspect::Plan { .. } | Inspect::Preview { .. } => {
+        Inspect::Plan { .. } | Inspect::Preview { .. } | Inspect::Verify { .. } => {
             local::connections(path, choice.connections.as_deref())?
         }
         // Only a journal keeps anything on its source.

@@ -12,7 +12,7 @@ pub(crate) async fn run(client: &mut Client, command: Jobs, output: Output) -> R
     match command {
         Jobs::List => list(&client.jobs(usize::MAX).await?, output),
         Jobs::Show { name } => {
-            let v1::GetJobResponse { job, file } = client.job(&name).await?;
+            let v1::GetJobResponse { job, file, .. } = client.job(&name).await?;
             show(&job.unwrap_or_default(), &file.unwrap_or_default().source, output);
         }
         Jobs::Pause { name } => {

@@ -12,6 +12,7 @@ use crate::arguments::{Check, Run};
 use crate::host::Host;
 use crate::output::{Exit, Output, note};
 use crate::progress::Progress;
+use crate::stores::Stores;
 use crate::{receipt, services, settings};
 
 const DATA: &str = ".rowferry";
@@ -50,12 +51,8 @@ impl Quiet {
     pub(crate) async fn open(data: Option<&Path>, connections: Connections) -> Result<Self> {
         let stand_in = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
         let engine = Settings { takes_up_runs: false, ..Settings::default() };
-        let host = Host::open(
-            data.unwrap_or(stand_in.path()),
-            connections,
-            &engine,
-            settings::limits(None, None, None)?,
-        )?;
+        let (data, limits) = (data.unwrap_or(stand_in.path()), settings::limits(None, None, None)?);
+        let host = Host::open(data, Stores::in_folder(data)?, connections, &engine, limits).await?;
         host.wiring.coordinator.local_is_online().await?;
         Ok(Self { host, _stand_in: stand_in })
     }
@@ -86,7 +83,10 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
     let mut warnings = Vec::new();
     if is_binding || beside(&files.job, "connections.yaml").exists() {
         let connections = connections(&files.job, files.connections.as_deref())?;
-        let local = job.steps.iter().filter(|step| step.agent.one().is_some_and(|agent| agent.is_local()));
+        let local = job
+            .steps
+            .iter()
+            .filter(|step| step.pool.is_none() && step.agent.one().is_some_and(|agent| agent.is_local()));
         warnings.extend(local.filter_map(|step| {
             connections
                 .check(&step.action, &job.project)
@@ -132,7 +132,7 @@ pub(crate) async fn execute(
     params: Params,
 ) -> Result<v1::Run> {
     let stop = services::stop_signal()?;
-    let host = Host::open(data, connections, &Settings::default(), limits)?;
+    let host = Host::open(data, Stores::in_folder(data)?, connections, &Settings::default(), limits).await?;
     let coordinator = &host.wiring.coordinator;
     coordinator.local_is_online().await?;
 

@@ -20,9 +20,12 @@ mod positions;
 mod progress;
 mod receipt;
 mod rejects;
+mod relocation;
 mod services;
 mod settings;
+mod stores;
 mod supervision;
+mod verify;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -72,13 +75,14 @@ async fn run(arguments: Arguments, output: Output) -> Result<Exit> {
     }
     match arguments.command {
         Command::Inspect(command) => inspect::run(command, remote, output).await,
-        Command::Demo(demo) => demo::run(&demo.dir, output).await,
+        Command::Demo(demo) => demo::run(&demo.dir, demo.serve, output).await,
         Command::Copy(copy) => copy::run(copy, output).await,
         Command::Run(run) => local::run(run, output).await,
         Command::Check(check) => local::check(&check, output),
         Command::Coordinator(settings) => services::coordinator(settings.with_config()?).await,
         Command::Agent(settings) => services::agent(settings.with_config()?).await,
         Command::Backup { data, to } => backup::run(&data, &to, output),
+        Command::Move(request) => relocation::run(request, output).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(

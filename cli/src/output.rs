@@ -70,7 +70,10 @@ impl Output {
         if self.json {
             self.result(&serde_json::json!({ "error": fault }), "");
         }
-        note(format_args!("error: {fault}"));
+        match crate::logging::is_for_machines() {
+            true => tracing::error!(code = %fault.code, "{fault}"),
+            false => note(format_args!("error: {fault}")),
+        }
         match fault.code {
             Code::BadUsage | Code::BadJob | Code::BadConfig => Exit::BadUsage,
             _ => Exit::Failure,

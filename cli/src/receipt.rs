@@ -42,6 +42,7 @@ struct Step<'a> {
     #[serde(flatten)]
     load: Option<LoadCounts>,
     wire_bytes: u64,
+    resent_bytes: u64,
     seconds: f64,
     attempts: u32,
     waiting_for: Option<&'a str>,
@@ -117,6 +118,7 @@ fn step(step: &v1::StepReceipt) -> Step<'_> {
             backlog_batches: step.backlog_batches,
         }),
         wire_bytes,
+        resent_bytes: step.resent_bytes,
         seconds: step.seconds,
         attempts: step.attempts,
         waiting_for: Some(step.waiting_for.as_str()).filter(|what| !what.is_empty()),
@@ -203,7 +205,13 @@ fn print(run: &v1::Run, notes: &str, output: Output) {
     };
     let (table, Outline { run, job, state, seconds, .. }) =
         (output::table(&HEADER, 5, receipt.steps.iter().map(row)), &receipt.outline);
-    let changes: String = receipt.steps.iter().filter_map(changes).collect();
+    let resent = |step: &Step<'_>| {
+        (step.resent_bytes > 0).then(|| {
+            format!("\nstep `{}` on `{}` sent {} again", step.name, step.agent, ByteSize(step.resent_bytes))
+        })
+    };
+    let changes: String =
+        receipt.steps.iter().flat_map(|step| [resent(step), changes(step)]).flatten().collect();
     output.result(
         &receipt,
         format_args!("run {run} of job `{job}`: {state} after {seconds:.2}s\n{table}{changes}{notes}"),

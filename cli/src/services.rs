@@ -1,7 +1,7 @@
 //! `rowferry coordinator` and `rowferry agent`.
 
 use crate::logging;
-use crate::supervision::{ConnectionsFile, Signals, credential};
+use crate::supervision::{self, ConnectionsFile, Signals, credential};
 use futures::FutureExt;
 use rowferry_coordinator::Webhook;
 use rowferry_identity::server_config;
@@ -15,14 +15,16 @@ use tonic_reflection::server::Builder;
 
 use futures::future::BoxFuture;
 use rowferry_agent::{Agent, RemoteLink, Segments};
-use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings};
+use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings, StateStore};
 use rowferry_identity::{Authority, Profile};
 use rowferry_types::{Code, OrFault, Result, fault};
 use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::host::{Host, claim};
+use crate::host::Host;
 use crate::output::Exit;
 use crate::settings::{self, AgentSettings, CoordinatorSettings};
+use crate::stores::{self, Stores, claim};
 
 const GRACE: Duration = Duration::from_secs(60);
 
@@ -31,17 +33,25 @@ pub(crate) struct Listening {
     pub address: SocketAddr,
     pub admin: Profile,
     pub coordinator: Coordinator,
+    /// With its address.
+    pub console: Option<(String, rowferry_console::Console)>,
     local: Arc<Agent>,
     /// Answers calls for as long as it is polled.
     pub serving: BoxFuture<'static, Result<()>>,
 }
 
 pub(crate) async fn coordinator(mut settings: CoordinatorSettings) -> Result<Exit> {
-    logging::start(Some(settings.log_format.unwrap_or_default()))?;
-    let (signals, grace) = (Signals::new()?, settings::length(&settings.drain, GRACE)?);
+    logging::start(Some(("rowferry-coordinator", settings.log_format.unwrap_or_default())))?;
+    let (mut signals, grace) = (Signals::new()?, settings::length("--drain", &settings.drain, GRACE)?);
     settings.webhook = settings.webhook.or_else(|| credential("webhook"));
     let file = ConnectionsFile { data: settings.data()?.into(), stated: settings.connections.clone() };
-    let Listening { coordinator, local, serving, .. } = listen(&settings).await?;
+    // A standby's mistakes show now, and not when it has to take over.
+    engine(&settings).and(file.read())?;
+    let Some(stores) = signals.stand_by(Stores::open(&settings, supervision::ready)).await.transpose()?
+    else {
+        return Ok(Exit::Success);
+    };
+    let Listening { coordinator, local, serving, .. } = listen(&settings, stores).await?;
     tokio::select! {
         served = serving => served.map(|()| Exit::Failure),
         stopped = signals.attend(&local, Some(&coordinator), &file, grace) => stopped.map(|()| Exit::Success),
@@ -53,24 +63,28 @@ fn engine(settings: &CoordinatorSettings) -> Result<Settings> {
     Ok(Settings {
         placement: Placement::AsWritten,
         keeps_schedules: true,
-        retention: settings::length(&settings.retention, usual.retention)?,
-        history: settings::length(&settings.history, usual.history)?,
+        retention: settings::length("--retention", &settings.retention, usual.retention)?,
+        history: settings::length("--history", &settings.history, usual.history)?,
         webhook: settings.webhook.as_deref().map(Webhook::new).transpose()?,
-        silence: settings::length(&settings.silence, usual.silence)?,
+        silence: settings::length("--silence", &settings.silence, usual.silence)?,
         ..usual
     })
 }
 
-async fn bind(wanted: &str, flag: &str) -> Result<(SocketAddr, TcpListener)> {
+pub(crate) async fn bind(wanted: &str, flag: &str) -> Result<(SocketAddr, TcpListener)> {
     let bound = TcpListener::bind(wanted).await.and_then(|listener| Ok((listener.local_addr()?, listener)));
     bound.map_err(|error| {
-        fault!(BadUsage, "cannot listen on {wanted}: {error}; choose another HOST:PORT with {flag}")
+        // An address that is taken, or not up yet, is worth another start.
+        let may_pass =
+            matches!(error.kind(), std::io::ErrorKind::AddrInUse | std::io::ErrorKind::AddrNotAvailable);
+        let code = if may_pass { Code::Unreachable } else { Code::BadUsage };
+        Fault::new(code, format!("cannot listen on {wanted}: {error}; choose another HOST:PORT with {flag}"))
     })
 }
 
 fn authority(data: &Path, lifetime: &Option<String>) -> Result<Arc<Authority>> {
-    let mut authority = Authority::open(&data.join("authority.pem"))?;
-    authority.lifetime = settings::length(lifetime, authority.lifetime)?;
+    let mut authority = Authority::open(&data.join(stores::AUTHORITY))?;
+    authority.lifetime = settings::length("--certificate-lifetime", lifetime, authority.lifetime)?;
     if authority.lifetime < Duration::from_secs(5) {
         return Err(fault!(BadUsage, "--certificate-lifetime must be at least 5s"));
     }
@@ -79,33 +93,38 @@ fn authority(data: &Path, lifetime: &Option<String>) -> Result<Arc<Authority>> {
     Ok(Arc::new(authority))
 }
 
-pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> {
+pub(crate) async fn listen(settings: &CoordinatorSettings, stores: Stores) -> Result<Listening> {
+    let deposed = AbortOnDropHandle::new(tokio::spawn(match stores.state.clone() {
+        StateStore::Shared(leadership) => leadership.keep().boxed(),
+        StateStore::File(_) => std::future::pending().boxed(),
+    }));
     let (data, limits) =
         (settings.data()?, settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?);
     let connections = ConnectionsFile { data: data.into(), stated: settings.connections.clone() }.read()?;
-    let host = Host::open(data, connections, &engine(settings)?, limits)?;
+    let host = Host::open(data, stores, connections, &engine(settings)?, limits).await?;
     let (address, listener) =
         bind(settings.listen.as_deref().unwrap_or("127.0.0.1:7420"), "--listen").await?;
     let (wiring, coordinator, local) =
         (host.wiring.clone(), host.wiring.coordinator.clone(), Arc::clone(&host.local));
-    let mut pages = std::future::pending().boxed();
-    if let Some(wanted) = &settings.http {
-        let (address, listener) = bind(wanted, "--http").await?;
-        tracing::info!("serving http://{address}");
-        pages = axum::serve(listener, crate::http::routes(coordinator.clone())).into_future().boxed();
-    }
     let (advertised, authority) = (
         advertised(settings.advertise.as_deref(), address)?,
         authority(data, &settings.certificate_lifetime)?,
     );
-    let admin = admin_profile(&data.join("admin.yaml"), &authority, address)?;
-
-    let named = advertised
-        .trim_start_matches("https://")
-        .rsplit_once(':')
-        .map_or("", |(host, _)| host.trim_matches(['[', ']']));
-    let tls =
-        server_config(Arc::clone(&authority), [named, "localhost", "127.0.0.1"].map(Into::into).into())?;
+    let (mut pages, mut console) = (std::future::pending().boxed(), None);
+    if let Some(wanted) = &settings.http {
+        let api = ClientApi::for_tokens(coordinator.clone(), Arc::clone(&authority), advertised.clone());
+        let client = move |token: &str| rowferry_proto::Client::bearing(token, api.clone());
+        let listening = crate::http::listen(wanted, settings, coordinator.clone(), client).await?;
+        (pages, console) = (listening.serving, Some((listening.url, listening.console)));
+    }
+    // The other coordinators are for when this one does not lead.
+    let dialled =
+        Some(own_address(address)).into_iter().chain(advertised.contains(',').then(|| advertised.clone()));
+    let admin = admin_profile(&data.join("admin.yaml"), &authority, dialled.collect::<Vec<_>>().join(","))?;
+    let named =
+        advertised.split(',').filter_map(|address| address.trim_start_matches("https://").rsplit_once(':'));
+    let named = named.map(|(host, _)| host.trim_matches(['[', ']'])).chain(["localhost", "127.0.0.1"]);
+    let tls = server_config(Arc::clone(&authority), named.map(Into::into).collect())?;
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<CoordinatorServiceServer<ClientApi>>().await;
     let reflection = || {
@@ -126,11 +145,12 @@ pub(crate) async fn listen(settings: &CoordinatorSettings) -> Result<Listening> 
     let serving = async move {
         let _host = host;
         tokio::select! {
-            served = router.serve_with_incoming(rowferry_proto::handshakes(listener, tls)) => served.or_fault(Code::Internal, "serve"),
-            served = pages => served.or_fault(Code::Internal, "serve --http"),
-        }
+                    served = router.serve_with_incoming(rowferry_proto::handshakes(listener, tls)) => served.or_fault(Code::Internal, "serve"),
+                    served = pages => served.or_fault(Code::Internal, "serve --http"),
+        fault = deposed => Err(fault.or_fault(Code::Internal, "keep the lease")?),
+                }
     };
-    Ok(Listening { address, admin, coordinator, local, serving: Box::pin(serving) })
+    Ok(Listening { address, admin, coordinator, console, local, serving: Box::pin(serving) })
 }
 
 fn advertised(stated: Option<&str>, bound: SocketAddr) -> Result<String> {
@@ -142,11 +162,16 @@ fn advertised(stated: Option<&str>, bound: SocketAddr) -> Result<String> {
         }
         return Ok(own_address(bound));
     };
-    let address = stated.strip_prefix("https://").unwrap_or(stated);
-    match address.parse::<tonic::codegen::http::uri::Authority>() {
-        Ok(parsed) if parsed.port().is_some() && !address.contains('@') => Ok(format!("https://{address}")),
-        _ => Err(fault!(BadUsage, "--advertise must be HOST:PORT, such as hub.example.com:7420")),
-    }
+    let url = |stated: &str| {
+        let address = stated.trim().trim_start_matches("https://");
+        match address.parse::<tonic::codegen::http::uri::Authority>() {
+            Ok(parsed) if parsed.port().is_some() && !address.contains('@') => {
+                Ok(format!("https://{address}"))
+            }
+            _ => Err(fault!(BadUsage, "--advertise must be HOST:PORT, such as hub.example.com:7420")),
+        }
+    };
+    Ok(stated.split(',').map(url).collect::<Result<Vec<_>>>()?.join(","))
 }
 
 /// How this host reaches its own listener.
@@ -158,19 +183,19 @@ fn own_address(mut bound: SocketAddr) -> String {
 }
 
 /// The credentials are made once; the address follows the listener.
-fn admin_profile(file: &Path, authority: &Authority, bound: SocketAddr) -> Result<Profile> {
+fn admin_profile(file: &Path, authority: &Authority, coordinator: String) -> Result<Profile> {
     let stored = file.exists().then(|| Profile::read(file)).transpose()?.map(|profile| profile.credentials);
     let credentials = stored
         .filter(|stored| stored.authority == authority.certificate())
         .map_or_else(|| authority.issue_admin(), Ok)?;
-    let profile = Profile { coordinator: own_address(bound), credentials, invite: None };
+    let profile = Profile { coordinator, credentials, invite: None };
     profile.write(file).map(|()| profile)
 }
 
 pub(crate) async fn agent(settings: AgentSettings) -> Result<Exit> {
-    logging::start(Some(settings.log_format.unwrap_or_default()))?;
+    logging::start(Some(("rowferry-agent", settings.log_format.unwrap_or_default())))?;
     let (data, mut signals, grace) =
-        (settings.data()?, Signals::new()?, settings::length(&settings.drain, GRACE)?);
+        (settings.data()?, Signals::new()?, settings::length("--drain", &settings.drain, GRACE)?);
     let limits = settings::limits(
         settings.max_steps,
         settings.map_memory.as_deref(),
@@ -181,12 +206,13 @@ pub(crate) async fn agent(settings: AgentSettings) -> Result<Exit> {
         settings.join.clone().or_else(|| credential("join")),
     );
     // Before the invite is spent.
-    let (_claim, connections) = (claim(data)?, file.read()?);
+    let (_claim, connections, work) =
+        (claim(data)?, file.read()?, settings.work.as_deref().map(stores::work).transpose()?);
     let identity = tokio::select! {
         identity = rowferry_agent::identity(data, invite.as_deref(), settings.coordinator.as_deref()) => identity?,
         () = signals.stop() => return Ok(Exit::Success),
     };
-    let agent = Agent::new(Box::new(RemoteLink::new(identity, data)), connections, data, limits)?;
+    let agent = Agent::new(Box::new(RemoteLink::new(identity, data, work)), connections, data, limits)?;
     tokio::select! {
         refusal = Arc::clone(&agent).serve() => Err(refusal),
         stopped = signals.attend(&agent, None, &file, grace) => stopped.map(|()| Exit::Success),

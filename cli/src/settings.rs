@@ -19,21 +19,36 @@ pub(crate) struct CoordinatorSettings {
     /// The address to listen on [default: 127.0.0.1:7420]
     #[arg(long, value_name = "ADDR", env = "ROWFERRY_LISTEN")]
     pub listen: Option<String>,
-    /// The address that invites tell agents to dial [default: the one it listens on]
+    /// The address that invites tell agents to dial; with standbys, all of them, with commas between [default: the one it listens on]
     #[arg(long, value_name = "HOST:PORT", env = "ROWFERRY_ADVERTISE")]
     pub advertise: Option<String>,
     /// The connections of the agent `local` [default: connections.yaml in --data]
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]
     pub connections: Option<PathBuf>,
+    /// Keep the state in this database, postgres://USER@HOST/DATABASE, and stand by while another coordinator uses it
+    #[arg(long, value_name = "URL", env = "ROWFERRY_STATE", hide_env_values = true)]
+    pub state: Option<String>,
+    /// Keep work tables in this store: s3://BUCKET/PREFIX, or a folder
+    #[arg(long, value_name = "URL", env = "ROWFERRY_WORK", hide_env_values = true)]
+    pub work: Option<String>,
     /// How long a failed run keeps its work tables for a retry [default: 7d]
     #[arg(long, value_name = "DURATION", env = "ROWFERRY_RETENTION")]
     pub retention: Option<String>,
     /// How long runs stay in the history [default: 90d]
     #[arg(long, value_name = "DURATION", env = "ROWFERRY_HISTORY")]
     pub history: Option<String>,
-    /// Serve /metrics and /healthz on this address, such as 127.0.0.1:7421
+    /// Serve the console, /metrics and /healthz on this address, such as 127.0.0.1:7421
     #[arg(long, value_name = "ADDR", env = "ROWFERRY_HTTP")]
     pub http: Option<String>,
+    /// Serve --http over TLS, with the certificate chain in this PEM file
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_HTTP_CERTIFICATE")]
+    pub http_certificate: Option<PathBuf>,
+    /// The key of that certificate, as a PEM file
+    #[arg(long, value_name = "FILE", env = "ROWFERRY_HTTP_KEY")]
+    pub http_key: Option<PathBuf>,
+    /// A proxy in front of --http provides TLS
+    #[arg(long, value_name = "BOOL", env = "ROWFERRY_HTTP_BEHIND_PROXY", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub http_behind_proxy: Option<bool>,
     /// Post to this URL when something needs a person
     #[arg(long, value_name = "URL", env = "ROWFERRY_WEBHOOK", hide_env_values = true)]
     pub webhook: Option<String>,
@@ -73,9 +88,12 @@ pub(crate) struct AgentSettings {
     /// This host's connections [default: connections.yaml in --data]
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]
     pub connections: Option<PathBuf>,
-    /// Reach the coordinator at https://HOST:PORT instead of the address in the invite
+    /// Reach the coordinator at https://HOST:PORT instead of the address in the invite; several have commas between
     #[arg(long, value_name = "URL", env = "ROWFERRY_COORDINATOR")]
     pub coordinator: Option<String>,
+    /// Read and write the coordinator's work store directly: the same as its --work
+    #[arg(long, value_name = "URL", env = "ROWFERRY_WORK", hide_env_values = true)]
+    pub work: Option<String>,
     /// The most steps to run at once [default: 8]
     #[arg(long, value_name = "N", env = "ROWFERRY_MAX_STEPS")]
     pub max_steps: Option<u16>,
@@ -109,14 +127,13 @@ pub(crate) struct LimitSettings {
 
 /// Fills in what flags and environment left open from the config file, whose paths start at its folder.
 macro_rules! with_config {
-    ($settings:ty: $($value:ident)+) => {
+    ($settings:ty: $($path:ident)+; $($value:ident)+) => {
         impl $settings {
             pub(crate) fn with_config(mut self) -> Result<Self> {
                 if let Some(path) = &self.config {
                     let file = read_settings::<Option<Self>>(path)?.unwrap_or_default();
                     let beside = |relative: PathBuf| path.parent().unwrap_or(Path::new("")).join(relative);
-                    self.data = self.data.or(file.data.map(beside));
-                    self.connections = self.connections.or(file.connections.map(beside));
+                    $(self.$path = self.$path.or(file.$path.map(beside));)+
                     $(self.$value = self.$value.or(file.$value);)+
                 }
                 Ok(self)
@@ -129,11 +146,11 @@ macro_rules! with_config {
     };
 }
 
-with_config!(CoordinatorSettings: listen advertise retention history http webhook silence certificate_lifetime max_steps map_memory drain log_format);
-with_config!(AgentSettings: join coordinator max_steps map_memory spool_limit drain log_format);
+with_config!(CoordinatorSettings: data connections http_certificate http_key; listen advertise state work retention history http http_behind_proxy webhook silence certificate_lifetime max_steps map_memory drain log_format);
+with_config!(AgentSettings: data connections; join coordinator work max_steps map_memory spool_limit drain log_format);
 
-pub(crate) fn length(stated: &Option<String>, default: Duration) -> Result<Duration> {
-    stated.as_deref().map_or(Ok(default), parse_duration)
+pub(crate) fn length(flag: &str, stated: &Option<String>, default: Duration) -> Result<Duration> {
+    stated.as_deref().map_or(Ok(default), parse_duration).map_err(|fault| fault.within(flag))
 }
 
 pub(crate) fn limits(

@@ -49,6 +49,10 @@ fn notify(state: NotifyState<'_>) {
     sd_notify::notify(&[state]).unwrap_or_else(|error| tracing::warn!("cannot notify systemd: {error}"));
 }
 
+pub(crate) fn ready() {
+    notify(NotifyState::Ready);
+}
+
 impl Signals {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self { hang_up: Some(listen(SignalKind::hangup())?), ..Self::without_reload()? })
@@ -69,6 +73,15 @@ impl Signals {
         }
     }
 
+    /// Waits for something that may take days. `None` if the service is to stop.
+    pub(crate) async fn stand_by<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+        ended = wait => Some(ended),
+        () = self.stop() => None,
+        never = feed_watchdog(None) => match never {},
+        }
+    }
+
     /// Says that the service is ready, and ends when it is to stop. After SIGTERM its steps have `grace` to finish.
     pub(crate) async fn attend(
         mut self,
@@ -77,7 +90,7 @@ impl Signals {
         file: &ConnectionsFile,
         grace: Duration,
     ) -> Result<()> {
-        notify(NotifyState::Ready);
+        ready();
         let live = async {
             loop {
                 tokio::select! {

@@ -21,12 +21,14 @@ pub(crate) fn of(
     trial: bool,
 ) -> Result<v1::Assignment> {
     let task = &run.tasks[lease.task];
+    // A comparison's inputs are messages between its own tasks, and not the step's.
+    let compares = matches!(task.duty, Duty::Verify | Duty::Judge);
     let part = |Sealed { lease, agent, .. }| v1::InputPart {
         work_table: lease.to_string(),
-        agent: agent.map(|agent| agent.to_string()),
+        agent: agent.filter(|_| !compares).map(|agent| agent.to_string()),
     };
-    let input = |(input, parts): (&rowferry_job::Input, Vec<Sealed>)| v1::StepInput {
-        name: input.name.clone(),
+    let input = |(place, parts): (usize, Vec<Sealed>)| v1::StepInput {
+        name: step.inputs.get(place).map(|input| input.name.clone()).unwrap_or_default(),
         parts: parts.into_iter().map(part).collect(),
     };
     let entry = |batch: &crate::run::Batch| {
@@ -48,6 +50,7 @@ pub(crate) fn of(
         Duty::Browse => Purpose::Browse,
         Duty::Gauge => Purpose::Gauge,
         Duty::Forget => Purpose::Forget,
+        Duty::Verify | Duty::Judge => Purpose::Verify,
     };
     let load = task.load(&run.tasks);
     let is_alone = run.tasks.iter().filter(|task| task.kind == rowferry_job::StepKind::Transfer).count() == 1;
@@ -57,7 +60,7 @@ pub(crate) fn of(
         step: step.name.clone(),
         agent: task.agent.to_string(),
         action: Some(step.action.clone().into()),
-        inputs: step.inputs.iter().zip(run.inputs(task)).map(input).collect(),
+        inputs: run.inputs(task).into_iter().enumerate().map(input).collect(),
         timeout: task.deadline.and_then(|deadline| deadline.since(Timestamp::now()).try_into().ok()),
         ledger: load.unwrap_or(task).batch.as_ref().map(entry).transpose()?,
         purpose: purpose.into(),
@@ -74,6 +77,7 @@ pub(crate) fn of(
         rate: task.policy.rate,
         is_member: task.is_member,
         head_start: task.is_ahead(),
+        verification: None,
         // The other journals of a run wait for this one.
         patience: (if is_alone { PATIENCE } else { PATIENCE / 20 })
             .try_into()
@@ -90,7 +94,7 @@ pub(crate) fn position(store: &Store, run: &Run, task: &Task) -> Result<Option<P
     if task.fingerprint.is_none() {
         return Ok(None);
     }
-    Ok(store.place(&run.job, &task.name, &task.agent)?.map(|place| place.position))
+    Ok(store.place(&run.job, &task.name, &task.home())?.map(|place| place.position))
 }
 
 /// The name of a journal's slot and publication. It must never change.

@@ -105,7 +105,8 @@ impl AgentService for AgentApi {
         }
         let joined = self.enrol(request.into_inner()).await.inspect_err(|fault| {
             let failures = self.count_failures(address, 1);
-            tracing::warn!(?address, failures, "a join failed: {fault}");
+            let from = address.map(|address| format!(" from {address}")).unwrap_or_default();
+            tracing::warn!(failures, "a join{from} failed: {fault}");
         });
         joined.map(Response::new).map_err(to_status)
     }

@@ -9,6 +9,7 @@ mod assignment;
 mod backup;
 mod dispatcher;
 mod enrolment;
+mod leadership;
 mod positions;
 mod receipt;
 mod rejects;
@@ -18,9 +19,9 @@ mod session;
 mod store;
 mod time;
 mod trial;
+mod verify;
 mod webhook;
 
-use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -30,17 +31,20 @@ use dispatcher::Dispatcher;
 pub use dispatcher::{Grant, Placement};
 pub use enrolment::AgentApi;
 use futures::{StreamExt, stream};
+pub use leadership::{Candidate, Leadership};
 use rowferry_identity::Peer;
 use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Lease, Result, RunId, blocking};
 use rowferry_worktable::WorkStore;
+pub use store::{StateStore, move_state};
 use tokio::sync::{Notify, watch};
 pub use webhook::Webhook;
 
 /// How often deadlines and back-offs are looked at.
 const TICK: Duration = Duration::from_millis(100);
 
+#[derive(Clone)]
 pub struct Settings {
     pub placement: Placement,
     /// How long a run that can be retried keeps its work tables.
@@ -77,7 +81,7 @@ pub struct Coordinator(Arc<Shared>);
 struct Shared {
     dispatcher: Mutex<Dispatcher>,
     work: WorkStore,
-    state: std::path::PathBuf,
+    state: StateStore,
     retention: Duration,
     history: Duration,
     webhook: Option<Webhook>,
@@ -86,14 +90,15 @@ struct Shared {
 }
 
 impl Coordinator {
-    /// Opens the state file, and takes up the runs that were active in it.
-    pub fn open(state: &Path, work: WorkStore, settings: &Settings) -> Result<Self> {
-        let dispatcher = Dispatcher::open(store::Store::open(state)?, settings)?;
+    /// Opens the state, and takes up the runs that were active in it.
+    pub async fn open(state: StateStore, work: WorkStore, settings: &Settings) -> Result<Self> {
+        let (place, own) = (state.clone(), settings.clone());
+        let dispatcher = blocking(move || Dispatcher::open(store::Store::open(&place)?, &own)).await?;
         let (changes, run_ended) = dispatcher.signals();
         Ok(Self(Arc::new(Shared {
             dispatcher: Mutex::new(dispatcher),
             work,
-            state: state.into(),
+            state,
             retention: settings.retention,
             history: settings.history,
             webhook: settings.webhook.clone(),
@@ -138,16 +143,15 @@ impl Coordinator {
         .await
     }
 
+    /// Tells this state from any other.
+    pub async fn instance(&self) -> Result<String> {
+        self.with(|dispatcher| dispatcher.store.instance()).await
+    }
+
     /// Fails unless the state can be read within a few seconds.
     pub async fn check_health(&self) -> Result<()> {
-        let answer = tokio::time::timeout(
-            Duration::from_secs(10),
-            self.with(|dispatcher| dispatcher.store.instance()),
-        );
-        answer
-            .await
-            .map_err(|_| rowferry_types::fault!(Timeout, "the coordinator's state does not answer"))?
-            .map(drop)
+        let late = |_| rowferry_types::fault!(Timeout, "the coordinator's state does not answer");
+        tokio::time::timeout(Duration::from_secs(10), self.instance()).await.map_err(late)?.map(drop)
     }
 
     /// In the OpenMetrics text format.

@@ -79,7 +79,7 @@ impl Coordinator {
     }
 
     /// Does `work` while no run of the job can start, to its end even if the caller hangs up.
-    async fn holding<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+    pub(crate) async fn holding<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         choice: v1::JobChoice,
         work: impl FnOnce(Self, Job) -> F + Send + 'static,

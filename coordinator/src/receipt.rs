@@ -11,7 +11,7 @@ pub(crate) fn of(run: &Run, now: Timestamp) -> v1::Run {
     let tasks: Vec<&Task> =
         run.in_order().map(|index| &run.tasks[index]).filter(|task| task.duty != Duty::Release).collect();
     let steps = tasks
-        .chunk_by(|a, b| (a.step, &a.agent) == (b.step, &b.agent))
+        .chunk_by(|a, b| (a.step, a.member()) == (b.step, b.member()))
         .flat_map(|tasks| step(run, tasks, now).map(|step| by_table(step, tasks)).unwrap_or_default());
     v1::Run { steps: steps.collect(), ..outline(run, now) }
 }
@@ -25,7 +25,11 @@ pub(crate) fn outline(run: &Run, now: Timestamp) -> v1::Run {
         State::Failed => v1::RunState::Failed,
         State::Cancelled => v1::RunState::Cancelled,
     };
+    let loaded =
+        run.tasks.iter().filter(|task| (task.kind, task.phase) == (StepKind::Load, Phase::Succeeded));
     v1::Run {
+        written: loaded.map(|task| task.counts.written).sum(),
+        rejected: run.tasks.iter().map(|task| task.counts.rejected).sum(),
         run: run.id.to_string(),
         job: run.job.clone(),
         project: run.project.clone(),
@@ -74,14 +78,23 @@ fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
     });
     let is_drained =
         |task: &&&Task| matches!(task.duty, Duty::Drain { .. }) && task.phase == Phase::Succeeded;
+    let all =
+        |task: &&Task| Counts { wire_bytes: task.counts.wire_bytes + task.earlier_wire_bytes, ..task.counts };
+    let counts = working.clone().map(all).fold(Counts::default(), Counts::plus);
     Some(v1::StepReceipt {
+        resent_bytes: if task.phase == Phase::Succeeded {
+            counts.wire_bytes.saturating_sub(counts.delivered_bytes)
+        } else {
+            0
+        },
         name: task.name.clone(),
         kind: kind(task.kind).into(),
-        agent: task.agent.to_string(),
+        agent: task.host(),
         table: task.table.clone().unwrap_or_default(),
         state: state.into(),
-        counts: Some(working.clone().map(|task| task.counts).fold(Counts::default(), Counts::plus).into()),
+        counts: Some(counts.into()),
         seconds: working.clone().map(seconds).sum(),
+        started_at: working.clone().filter_map(|task| task.started).min().map(Into::into),
         attempts: task.attempts(),
         error: error.map(Into::into),
         waiting_for: waiting_for(run, task),
@@ -110,6 +123,7 @@ fn by_table(step: v1::StepReceipt, tasks: &[&Task]) -> Vec<v1::StepReceipt> {
         counts: Some(
             Counts { wire_bytes: counts.wire_bytes + if index == 0 { shared } else { 0 }, ..counts }.into(),
         ),
+        resent_bytes: if index == 0 { step.resent_bytes } else { 0 },
         notes: if index == 0 { step.notes.clone() } else { Vec::new() },
         ..step.clone()
     };
@@ -125,7 +139,7 @@ fn waiting_for(run: &Run, task: &Task) -> String {
             steps.dedup();
             steps.join(", ")
         }
-        _ if task.offline_since.is_some() => format!("agent `{}`, which is offline", task.agent),
+        _ if task.offline_since.is_some() => format!("{}, which is offline", task.absentee()),
         Phase::Waiting { .. } => "its next attempt".into(),
         _ => String::new(),
     }

@@ -5,16 +5,22 @@ use std::time::Duration;
 use rowferry_types::{Result, RunId};
 use rowferry_worktable::Shelf;
 
-use crate::Coordinator;
 use crate::dispatcher::Dispatcher;
 use crate::run::State;
 use crate::time::Timestamp;
+use crate::{Coordinator, StateStore};
 
 const AT_LEAST_EVERY: Duration = Duration::from_mins(10);
 
 impl Coordinator {
     pub async fn sweep(&self) -> Result<()> {
-        let Some(_no_backup) = crate::backup::try_hold(&self.0.state)? else { return Ok(()) };
+        let _no_backup = match &self.0.state {
+            StateStore::File(file) => match crate::backup::try_hold(file)? {
+                None => return Ok(()),
+                hold => hold,
+            },
+            StateStore::Shared(_) => None,
+        };
         let history = self.0.history;
         self.with(move |dispatcher| dispatcher.store.forget_before(Timestamp::now().minus(history))).await?;
         for shelf in [Shelf::Rows, Shelf::Marks, Shelf::Rejects] {

@@ -105,7 +105,10 @@ impl Coordinator {
             .await?
         {
             let sealed = match self.0.work.manifest(&Shelf::Rows.of(&lease)).await {
-                Err(fault) if fault.code == Code::Storage => return Err(fault),
+                // The agent reports again in its next session.
+                Err(fault) if !matches!(fault.code, Code::NotFound | Code::Corrupt | Code::Unsupported) => {
+                    return Err(fault!(Unreachable, "{fault}"));
+                }
                 manifest => manifest.ok().map(|manifest| manifest.rows()),
             };
             if sealed != Some(report.counts.unwrap_or_default().written) {

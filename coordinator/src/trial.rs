@@ -19,6 +19,8 @@ pub(crate) type Findings = std::collections::BTreeMap<usize, v1::LeaseReport>;
 pub(crate) enum Trial {
     Plan(v1::PlanJobRequest),
     Preview(v1::PreviewStepRequest),
+    /// Its repairs do change targets.
+    Verify(v1::VerifyJobRequest),
     /// The same for each step of a job that is made up for it.
     Errands(Duty, Job),
 }
@@ -35,7 +37,7 @@ impl Coordinator {
             let complete = |plan: v1::StepPlan| v1::StepPlan {
                 name: task.name.clone(),
                 kind: crate::receipt::kind(task.kind).into(),
-                agent: task.agent.to_string(),
+                agent: task.host(),
                 connection: step.action.connection().unwrap_or_default().into(),
                 table: Some(plan.table.clone())
                     .filter(|table| !table.is_empty())
@@ -87,6 +89,14 @@ impl Coordinator {
         request: v1::BrowseConnectionRequest,
     ) -> Result<v1::BrowseConnectionResponse> {
         let agent = if request.agent.is_empty() { AgentName::local() } else { request.agent.parse()? };
+        let wanted = agent.to_string();
+        self.with(move |dispatcher| {
+            let known = dispatcher.agents()?.into_iter().map(|agent| agent.name).collect::<Vec<_>>();
+            known.contains(&wanted).then_some(()).ok_or_else(|| {
+                fault!(NotFound, "there is no agent `{wanted}`; {}", rowferry_types::suggest(&wanted, &known))
+            })
+        })
+        .await?;
         let (duty, origin) = match request.described {
             None => (Duty::Browse, Origin::Tables(Vec::new())),
             Some(Described::Table(table)) => (Duty::Plan, Origin::Table(table)),
@@ -140,7 +150,7 @@ fn check_succeeded(run: &Run) -> Result<()> {
         .filter_map(|task| Some((task, task.error.clone()?)))
         .min_by_key(|(task, _)| task.phase == Phase::Missing)
     {
-        Some((task, fault)) => Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.agent))),
+        Some((task, fault)) => Err(fault.within(format_args!("step `{}` on `{}`", task.name, task.host()))),
         None => Ok(()),
     }
 }

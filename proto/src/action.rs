@@ -12,12 +12,12 @@ impl From<Action> for v1::Action {
         let setting = |column, value| v1::ColumnSetting { column, value };
         let kind = match action {
             Action::Transfer(transfer) => v1::action::Kind::Transfer(transfer.into()),
-            Action::Map(Map::Sql(sql)) => {
-                v1::action::Kind::Map(v1::Map { sql: Some(sql), ..v1::Map::default() })
+            Action::Map(Map::Sql { query, engine }) => {
+                v1::action::Kind::Map(v1::Map { sql: Some(query), engine, ..v1::Map::default() })
             }
             Action::Map(Map::Shape { set, filter }) => {
                 let set = set.into_iter().map(|(column, expression)| setting(column, expression)).collect();
-                v1::action::Kind::Map(v1::Map { sql: None, set, filter })
+                v1::action::Kind::Map(v1::Map { sql: None, set, filter, engine: None })
             }
             Action::Load(load) => v1::action::Kind::Load(v1::Load {
                 connection: load.connection,
@@ -164,8 +164,10 @@ impl TryFrom<v1::Action> for Action {
     fn try_from(action: v1::Action) -> Result<Self> {
         Ok(match action.kind.ok_or_else(too_new)? {
             v1::action::Kind::Transfer(transfer) => Self::Transfer(transfer.try_into()?),
-            v1::action::Kind::Map(v1::Map { sql: Some(sql), .. }) => Self::Map(Map::Sql(sql)),
-            v1::action::Kind::Map(v1::Map { sql: None, set, filter }) => Self::Map(Map::Shape {
+            v1::action::Kind::Map(v1::Map { sql: Some(query), engine, .. }) => {
+                Self::Map(Map::Sql { query, engine })
+            }
+            v1::action::Kind::Map(v1::Map { sql: None, set, filter, .. }) => Self::Map(Map::Shape {
                 set: set.into_iter().map(|set| (set.column, set.value)).collect(),
                 filter,
             }),

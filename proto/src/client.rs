@@ -31,11 +31,19 @@ impl Client {
     /// `address` overrides the one in the token.
     pub async fn with_token(token: &str, address: Option<&str>) -> Result<Self> {
         let Invite { coordinator, authority, .. } = Invite::from_client_token(token)?;
+        Self::bearing(token, crate::dial_to_join(address.unwrap_or(&coordinator), &authority).await?)
+    }
+
+    /// Like [`Self::over`], and every call shows the token.
+    pub fn bearing<S>(token: &str, service: S) -> Result<Self>
+    where
+        S: Service<http::Request<Body>, Response = http::Response<Body>, Error: Into<StdError>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+    {
         let mut header = http::HeaderValue::try_from(format!("Bearer {}", token.trim()))
             .map_err(|_| fault!(AuthFailed, "not a client token"))?;
         header.set_sensitive(true);
-        let channel = crate::dial_to_join(address.unwrap_or(&coordinator), &authority).await?;
-        Ok(Self::over(channel.map_request(move |mut request: http::Request<Body>| {
+        Ok(Self::over(service.map_request(move |mut request: http::Request<Body>| {
             request.headers_mut().insert(http::header::AUTHORIZATION, header.clone());
             request
         })))
@@ -65,6 +73,11 @@ impl Client {
         self.0.preview_step(request).await.map(Response::into_inner).map_err(from_status)
     }
 
+    /// As long as [`Self::plan`].
+    pub async fn verify(&mut self, request: v1::VerifyJobRequest) -> Result<v1::VerifyJobResponse> {
+        self.0.verify_job(request).await.map(Response::into_inner).map_err(from_status)
+    }
+
     pub async fn positions(&mut self, job: v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {
         Ok(answer(self.0.list_positions(v1::ListPositionsRequest { job: Some(job) })).await?.positions)
     }
@@ -78,7 +91,7 @@ impl Client {
     }
 
     pub async fn job(&mut self, job: &str) -> Result<v1::GetJobResponse> {
-        answer(self.0.get_job(v1::GetJobRequest { job: job.into() })).await
+        self.get_job(v1::GetJobRequest { job: job.into(), version: 0 }).await
     }
 
     pub async fn pause(&mut self, job: &str) -> Result<v1::Job> {
@@ -169,6 +182,9 @@ macro_rules! plain_calls {
 }
 
 plain_calls! {
+    get_caller(GetCallerRequest) -> GetCallerResponse;
+    get_job(GetJobRequest) -> GetJobResponse;
+    list_runs(ListRunsRequest) -> ListRunsResponse;
     revoke_agent(RevokeAgentRequest) -> RevokeAgentResponse;
     browse_connection(BrowseConnectionRequest) -> BrowseConnectionResponse;
     put_schema(PutSchemaRequest) -> PutSchemaResponse;

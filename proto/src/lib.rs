@@ -5,11 +5,13 @@
 
 mod action;
 mod client;
+mod line;
 mod link;
 mod status;
 mod transfer;
 
 pub use client::Client;
+pub use line::Line;
 pub use link::{
     KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, handshakes, server,
 };

@@ -9,8 +9,9 @@ use tonic::transport::server::TcpIncoming;
 use rowferry_identity::{Credentials, Fingerprint, Peer, SERVER_NAME, pinned_verifier};
 use rowferry_types::{Result, fault};
 use tonic::Request;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server};
 
+use crate::Line;
 use crate::status::root_cause;
 
 /// A silent link is noticed within these two together.
@@ -23,18 +24,27 @@ pub const LARGEST_MESSAGE: usize = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const FRAME: u32 = 256 << 10;
 
-/// Connects to the coordinator at `address` (`https://HOST:PORT`). The channel reconnects by itself.
-pub async fn dial(address: &str, credentials: &Credentials) -> Result<Channel> {
+/// Connects to the coordinator at `addresses`: `https://HOST:PORT`, or several of those with commas between.
+pub async fn dial(addresses: &str, credentials: &Credentials) -> Result<Line> {
     let tls = client_tls()
         .ca_certificate(Certificate::from_pem(&credentials.authority))
         .identity(identity(credentials));
-    connect(address, endpoint(address)?.tls_config(tls)).await
+    open(addresses, |endpoint| endpoint.tls_config(tls.clone())).await
 }
 
 /// Connects without a certificate, to a coordinator whose authority has this fingerprint.
-pub async fn dial_to_join(address: &str, authority: &Fingerprint) -> Result<Channel> {
-    connect(address, endpoint(address)?.tls_config_with_verifier(client_tls(), pinned_verifier(authority)))
+pub async fn dial_to_join(addresses: &str, authority: &Fingerprint) -> Result<Line> {
+    open(addresses, |endpoint| endpoint.tls_config_with_verifier(client_tls(), pinned_verifier(authority)))
         .await
+}
+
+async fn open(
+    addresses: &str,
+    secure: impl Fn(Endpoint) -> Result<Endpoint, tonic::transport::Error>,
+) -> Result<Line> {
+    let unusable = |error| fault!(BadConfig, "cannot use the credentials: {}", root_cause(&error));
+    let endpoints = addresses.split(',').map(|address| secure(endpoint(address.trim())?).map_err(unusable));
+    Line::open(addresses, endpoints.collect::<Result<_>>()?).await
 }
 
 fn identity(credentials: &Credentials) -> Identity {
@@ -62,22 +72,6 @@ fn endpoint(address: &str) -> Result<Endpoint> {
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
         .max_frame_size(FRAME))
-}
-
-async fn connect(address: &str, endpoint: Result<Endpoint, tonic::transport::Error>) -> Result<Channel> {
-    let endpoint =
-        endpoint.map_err(|error| fault!(BadConfig, "cannot use the credentials: {}", root_cause(&error)))?;
-    endpoint.connect().await.map_err(|error| match root_cause(&error) {
-        cause if cause.contains("invalid peer certificate") => fault!(
-            AuthFailed,
-            "the server at {address} is not the coordinator that these credentials belong to ({cause}); \
-             check the address and this host's clock"
-        ),
-        cause => fault!(
-            Unreachable,
-            "cannot reach the coordinator at {address}: {cause}; start it, or give its address with --coordinator"
-        ),
-    })
 }
 
 /// The callers who complete a handshake. Some have no certificate: each method must ask who they are.

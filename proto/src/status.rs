@@ -44,6 +44,8 @@ pub fn from_status(status: Status) -> Fault {
         tonic::Code::OutOfRange => fault!(LimitExceeded, "{}", status.message()),
         _ => {
             let cause = status.source().map_or_else(|| status.message().to_owned(), root_cause);
+            // rustls adds a link to its manual.
+            let cause = cause.split_once(" without sending TLS").map_or(&*cause, |(cause, _)| cause);
             fault!(Unreachable, "lost the link to the coordinator: {cause}; check that it is running")
         }
     }
@@ -121,4 +123,4 @@ macro_rules! same_fields {
     };
 }
 
-same_fields!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected);
+same_fields!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected delivered_bytes);

@@ -42,6 +42,7 @@ impl From<Transfer> for v1::Transfer {
                 Cursor::Journal => v1::Cursor { journal: true, ..Default::default() },
             }),
             min_age: transfer.min_age.try_into().ok(),
+            resume_by_key: transfer.resumes,
             script: transfer.script.map(|script| (*script).into()),
         }
     }
@@ -69,6 +70,7 @@ impl TryFrom<v1::Transfer> for Transfer {
             cursor: transfer.cursor.map(cursor).transpose()?,
             min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
             script: script(transfer.script)?,
+            resumes: transfer.resume_by_key,
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_mapping::{Scan, Table};
+use rowferry_mapping::{Files, Scan, Table};
 use rowferry_types::changes::Provenance;
 use rowferry_types::{Code, OrFault, Result, Rows, Tags, batch_of, describe, fault};
 use rowferry_worktable::Gaps;
@@ -134,10 +134,15 @@ fn united(mut parts: Vec<(String, Stored)>) -> Result<Stored> {
     let (rows, bytes) = parts
         .iter()
         .fold((0, 0), |(rows, bytes), (_, stored)| (rows + stored.table.rows, bytes + stored.table.bytes));
+    let files = |(agent, stored): &(String, Stored)| Files {
+        constant: Some((AGENT.into(), agent.clone())),
+        urls: stored.table.files.iter().flat_map(|files| files.urls.clone()).collect(),
+    };
+    let files = parts.iter().map(files).collect();
     let scan =
         scan(Arc::clone(&schema), parts.into_iter().map(|(agent, stored)| (agent, stored.table)).collect());
     Ok(Stored {
-        table: Table { schema, key, rows, bytes, scan, ..first.table },
+        table: Table { schema, key, rows, bytes, scan, files, ..first.table },
         gaps,
         count: Arc::new(rows.into()),
         provenance: Provenance { agents, of_fleet: true, ..first.provenance },

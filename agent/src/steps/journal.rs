@@ -26,7 +26,10 @@ impl Step {
         match (purpose, position.value.as_deref()) {
             (Purpose::Forget, _) => return journal.forget().await.map(|()| Findings::default()),
             (Purpose::Release, Some(durable)) => {
-                return journal.release(durable).await.map(|()| Findings::default());
+                rowferry_types::failpoint("journal.releasing");
+                journal.release(durable).await?;
+                rowferry_types::failpoint("journal.released");
+                return Ok(Findings::default());
             }
             (Purpose::Release, None) => return Ok(Findings::default()),
             (Purpose::Gauge, at) => {
@@ -47,7 +50,9 @@ impl Step {
         let mut findings = self.read_all(Arc::new(batch), transfer, scripts).await?;
         if let Some(position) = findings.position.as_mut().filter(|_| !only_looks) {
             move_on(position);
+            rowferry_types::failpoint("journal.keeping");
             journal.keep().await?;
+            rowferry_types::failpoint("journal.kept");
         }
         if patience.is_some() && Arc::ptr_eq(&self.connections, &self.agent.connections()) {
             self.agent.journals.park(name.clone(), journal);

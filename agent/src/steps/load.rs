@@ -21,6 +21,25 @@ pub(super) fn of_table(load: &Load, table: Option<&str>) -> Result<Load> {
     Ok(Load { destination: load.destination.of(&table.parse()?)?, ..load.clone() })
 }
 
+/// A transfer of what a load's target holds.
+pub(super) fn reading(load: &Load) -> Transfer {
+    let (origin, mut options) = (load.destination.name().to_owned(), load.options.clone());
+    let origin = if matches!(load.destination, Destination::Table(_)) {
+        Origin::Table(origin)
+    } else {
+        Origin::Files(origin)
+    };
+    if let Ok(format) = load.format() {
+        options = options.for_own_files(format);
+    }
+    Transfer {
+        access_code: load.access_code,
+        format: load.format,
+        options,
+        ..Transfer::whole(&load.connection, origin)
+    }
+}
+
 impl Step {
     pub(super) async fn load(&self, load: &Load, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
         let (connection, purpose) = (self.connections.get(&load.connection)?, self.assignment.purpose());
@@ -140,7 +159,7 @@ impl Step {
         Ok(Input::new(name, terms, rows))
     }
 
-    fn entry(&self) -> Result<Entry> {
+    pub(super) fn entry(&self) -> Result<Entry> {
         let entry =
             self.assignment.ledger.clone().ok_or_else(|| fault!(Internal, "a load needs a ledger entry"))?;
         Ok(Entry {
@@ -190,21 +209,7 @@ impl Step {
             ));
         }
         let load = of_table(load, table)?;
-        let (origin, mut options) = (load.destination.name().to_owned(), load.options.clone());
-        let origin = if matches!(load.destination, Destination::Table(_)) {
-            Origin::Table(origin)
-        } else {
-            Origin::Files(origin)
-        };
-        if let Ok(format) = load.format() {
-            options = options.for_own_files(format);
-        }
-        let transfer = Transfer {
-            access_code: load.access_code,
-            format: load.format,
-            options,
-            ..Transfer::whole(&load.connection, origin)
-        };
+        let transfer = reading(&load);
         let missing = |fault: rowferry_types::Fault| match fault.code {
             Code::NotFound => {
                 fault!(NotFound, "the target does not exist yet; preview the load's input, or see its `plan`")

@@ -2,8 +2,9 @@
 
 use futures::FutureExt;
 use rowferry_job::{Map, sql};
-use rowferry_types::{Result, fault};
-use rowferry_worktable::{Contents, Gaps};
+use rowferry_mapping::{Cluster, Table};
+use rowferry_types::{Result, Rows, fault};
+use rowferry_worktable::{Contents, Gaps, WorkStore};
 
 use super::shelves::Stored;
 use super::{Feed, Findings, Step, changes, find_table};
@@ -17,7 +18,7 @@ impl Step {
             .filter(|tables| tables.iter().any(|stored| stored.contents != Contents::Full))
             .count();
         let groups: Vec<(Step, Vec<Stored>)> = match map {
-            Map::Sql(query) => vec![(self.clone(), self.named_in(query, &inputs)?)],
+            Map::Sql { query, .. } => vec![(self.clone(), self.named_in(query, &inputs)?)],
             Map::Shape { .. } => {
                 let tables =
                     self.wanted(inputs.pop().unwrap_or_default(), |stored| stored.name.as_deref())?;
@@ -52,9 +53,12 @@ impl Step {
                         changes::shaped(&own.agent.mapper, table, set, filter.as_deref(), &own.rejects)
                             .await?
                     }
+                    Map::Sql { query, engine: Some(engine) } => {
+                        own.on_cluster(&engine, &query, tables).await?
+                    }
                     map => own.agent.mapper.run(&map, tables, &own.rejects).await?,
                 };
-                Ok(Feed { rows, gaps, provenance, risks: Vec::new() })
+                Ok(Feed { rows, gaps, provenance, risks: Vec::new(), resumed: None })
             };
             (step.clone(), feed.boxed())
         };
@@ -74,6 +78,17 @@ impl Step {
             });
         }
         Ok(findings)
+    }
+
+    async fn on_cluster(&self, engine: &str, query: &str, tables: Vec<Table>) -> Result<Rows> {
+        if !self.agent.link.work_store().is_some_and(WorkStore::is_shared) {
+            return Err(fault!(
+                BadConfig,
+                "a cluster reads work tables from a shared store; give --work to the coordinator, and to the agent that runs the map"
+            ));
+        }
+        let cluster = Cluster::connect(self.connections.get(engine)?.engine()?).await?;
+        self.agent.mapper.run_on(cluster, query, tables, &self.rejects, &self.meter).await
     }
 
     /// A query's result is whole for an agent only if all its inputs are.

@@ -2,6 +2,7 @@
 
 mod changes;
 mod cursor;
+mod deliver;
 mod gather;
 mod journal;
 mod load;
@@ -12,19 +13,21 @@ mod sample;
 mod script;
 mod shelves;
 mod transfer;
+mod verify;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use rowferry_job::{Action, TableName};
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::changes::Provenance;
 use rowferry_types::{Fault, Lease, Meter, Position, Rejects, Result, Rows, fault, suggest};
-use rowferry_worktable::{Contents, Gaps, Manifest, Part, Shelf, WorkTables, encode, is_brisk};
-use std::time::Instant;
+use rowferry_worktable::{Gaps, SegmentInfo, WorkTables};
 
 use crate::Agent;
+use crate::spool::{Outbox, Spool};
 
 /// The attempt, or its work on one of several tables.
 #[derive(Clone)]
@@ -50,6 +53,10 @@ pub(crate) struct Findings {
     pub sample: Option<v1::Sample>,
     pub gauge: Option<v1::LogGauge>,
     pub names: Vec<String>,
+    pub digest: String,
+    /// For each of several tables that crossed the link, the size of its segments.
+    pub table_bytes: BTreeMap<String, u64>,
+    pub comparisons: Vec<v1::Comparison>,
 }
 
 /// The rows that a transfer or a map gives for one table.
@@ -60,6 +67,8 @@ struct Feed {
     provenance: Provenance,
     /// For a plan: columns, each with a conversion of it that can fail.
     risks: Vec<(String, String)>,
+    /// With `resume: key`: the chain of its checkpoints, and the segments that come before these rows.
+    resumed: Option<(u64, Vec<SegmentInfo>)>,
 }
 
 /// Nothing is read until it is polled.
@@ -81,6 +90,9 @@ impl Agent {
         if assignment.purpose() == Purpose::Browse {
             let connection = connections.get(action.connection().unwrap_or_default())?;
             connection.check_project(&assignment.project)?;
+            if let rowferry_job::Place::Ballista(address) = &connection.place {
+                return rowferry_mapping::Cluster::connect(address).await.map(|_| Findings::default());
+            }
             let mut names = rowferry_connectors::browse(connection, &self.mapper.spill_folder).await?;
             names.truncate(10_000);
             return Ok(Findings { names, ..Findings::default() });
@@ -91,11 +103,13 @@ impl Agent {
         let (agent, assignment) = (Arc::clone(self), Arc::new(assignment));
         let step =
             Step { agent, connections, assignment, action, lease, tables, table: None, meter, rejects };
-        let done = match &*step.action {
-            Action::Transfer(transfer) if transfer.is_journal() => step.journal(transfer).await,
-            Action::Transfer(transfer) => step.transfer(transfer).await,
-            Action::Map(map) => step.map(map).await,
-            Action::Load(load) => step.load(load, leave).await,
+        let done = match &self.spool {
+            Some(spool)
+                if step.assignment.purpose() == Purpose::Run && !matches!(*step.action, Action::Load(_)) =>
+            {
+                step.through(spool, leave).await
+            }
+            _ => step.work(leave).await,
         };
         // They show why a step failed, too. Its own fault comes first.
         if done.is_err() && step.keep_rejects().await.is_ok() {
@@ -113,6 +127,28 @@ impl Agent {
 }
 
 impl Step {
+    async fn work(&self, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
+        match &*self.action {
+            _ if self.assignment.purpose() == Purpose::Verify => self.verify().await,
+            Action::Transfer(transfer) if transfer.is_journal() => self.journal(transfer).await,
+            Action::Transfer(transfer) => self.transfer(transfer).await,
+            Action::Map(map) => self.map(map).await,
+            Action::Load(load) => self.load(load, leave).await,
+        }
+    }
+
+    /// The work writes to the spool, which is sent meanwhile. If either fails, the other ends at once.
+    async fn through(&self, spool: &Spool, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
+        let outbox = Outbox::new(spool, &self.lease, Arc::clone(&self.tables), self.assignment.rate);
+        self.agent.attempts.attach(&self.lease, &outbox);
+        let spooling = async {
+            let findings = Self { tables: outbox.clone(), ..self.clone() }.work(leave).await?;
+            outbox.complete(&findings, &self.meter).await.map(|()| findings)
+        };
+        let (findings, table_bytes) = tokio::try_join!(spooling.boxed(), outbox.send().boxed())?;
+        Ok(Findings { table_bytes, ..findings })
+    }
+
     fn of_table(&self, table: Option<&str>) -> Self {
         let Some(name) = table else { return self.clone() };
         Self {
@@ -154,105 +190,6 @@ impl Step {
             ));
         }
         Ok(vec![tables.swap_remove(place)])
-    }
-
-    /// Does with the rows of a transfer or a map what they were asked for, `at_once` tables at a time.
-    async fn deliver(
-        &self,
-        mut feedings: Vec<Feeding>,
-        at_once: usize,
-        contents: Contents,
-    ) -> Result<Findings> {
-        if self.assignment.purpose() == Purpose::Sample
-            && let Some((step, feeding)) = feedings.pop()
-        {
-            let mut rows = step.limited(feeding.await?.rows)?;
-            if self.assignment.is_member && !self.assignment.trace {
-                self.meter.note(format!("these are the rows of agent `{}`", self.assignment.agent));
-                rows = gather::named(rows, self.assignment.agent.clone())?;
-            }
-            return Ok(Findings { sample: Some(sample::of(rows).await?), ..Findings::default() });
-        }
-        let steps: Vec<Step> = feedings.iter().map(|(step, _)| step.clone()).collect();
-        let described = Arc::new(Mutex::new(vec![None; steps.len()]));
-        let segments = |(index, (step, feeding)): (usize, Feeding)| {
-            let (described, blamed) = (Arc::clone(&described), step.clone());
-            let started = feeding.map(move |feed| {
-                let Feed { rows, gaps, provenance, risks } = feed?;
-                let (mut rows, mut plan) = (step.limited(rows)?, None);
-                if step.assignment.purpose() == Purpose::Plan {
-                    rows.schema = plan::with_origins(&rows.schema, &step.assignment.step);
-                    plan = Some(step.plan_of_rows(&rows.schema, risks)?);
-                }
-                let part = Part {
-                    gaps,
-                    provenance,
-                    ..Part::new(step.table.clone(), &rows.schema, rows.key.clone())?
-                };
-                described.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some((part, plan));
-                Ok(encode(rows.metered(&step.meter)))
-            });
-            started
-                .try_flatten_stream()
-                .map_ok(move |segment| (index, segment))
-                .map_err(move |fault| blamed.blame(fault))
-                .boxed()
-        };
-        let flows: Vec<_> = feedings.into_iter().enumerate().map(segments).collect();
-        let (id, merged) =
-            (Shelf::Rows.of(&self.lease), futures::stream::iter(flows).flatten_unordered(at_once).boxed());
-        let (mut storing, mut stored, mut bytes, started) =
-            (self.put(&id, merged), Vec::new(), 0, Instant::now());
-        let mut may_announce = self.assignment.purpose() == Purpose::Run
-            && self.assignment.reject == 0
-            && !self.assignment.is_member
-            && matches!(&steps[..], [only] if only.table.is_none());
-        while let Some((index, info)) = storing.try_next().await? {
-            self.count_stored(&steps[index], info);
-            stored.push((index, info));
-            bytes += info.decoded_bytes;
-            if may_announce && is_brisk(bytes, started.elapsed()) {
-                let parts = described
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .iter()
-                    .flatten()
-                    .map(|(part, _)| part.clone())
-                    .collect();
-                self.tables.announce(&id, &Manifest { contents, parts }).await?;
-                self.agent.attempts.note_announced(&self.lease);
-                may_announce = false;
-            }
-        }
-        self.keep_rejects().await?;
-
-        let described = std::mem::take(&mut *described.lock().unwrap_or_else(PoisonError::into_inner));
-        let (mut parts, plans): (Vec<Part>, Vec<_>) = described.into_iter().flatten().unzip();
-        stored.into_iter().for_each(|(index, info)| parts[index].segments.push(info));
-        for (part, step) in parts.iter_mut().zip(&steps) {
-            (part.rows, part.gaps.rejected) =
-                (step.meter.counts().read, part.gaps.rejected + step.rejects.count());
-        }
-        self.tables.seal(&id, &Manifest { contents, parts }).await?;
-        for step in steps {
-            let rejected = step.rejects.count();
-            step.meter.update(|counts| {
-                (counts.read, counts.rejected) = (counts.read + counts.skipped + rejected, rejected)
-            });
-        }
-        Ok(Findings { plans: plans.into_iter().flatten().collect(), ..Findings::default() })
-    }
-
-    /// The link counts for the whole step, so a table takes its share from there.
-    fn count_stored(&self, step: &Self, info: rowferry_worktable::SegmentInfo) {
-        let mut bytes = 0;
-        self.meter.update(|counts| {
-            bytes = counts.wire_bytes.min(info.bytes);
-            counts.wire_bytes -= bytes;
-        });
-        step.meter.update(|counts| {
-            (counts.written, counts.wire_bytes) = (counts.written + info.rows, counts.wire_bytes + bytes)
-        });
     }
 
     fn limited(&self, rows: Rows) -> Result<Rows> {

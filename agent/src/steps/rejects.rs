@@ -20,9 +20,9 @@ impl Step {
             .filter(|step| step.rejects.count() > 0 && self.assignment.purpose() == Purpose::Run)
         {
             let batch = step.listed_rejects().await?;
-            tables.push((step.table, Rows::of(batch.schema(), vec![batch.clone()]), batch.num_rows()));
+            tables.push((step.table, Rows::of(batch.schema(), vec![batch])));
         }
-        if tables.is_empty() { Ok(()) } else { self.shelve(Shelf::Rejects, tables).await }
+        if tables.is_empty() { Ok(()) } else { self.shelve(Shelf::Rejects, tables).await.map(drop) }
     }
 
     async fn listed_rejects(&self) -> Result<RecordBatch> {

@@ -6,17 +6,14 @@ use std::sync::atomic::AtomicU64;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_mapping::Table;
+use rowferry_mapping::{Files, Table};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{BATCH_ROWS, Fault, Flow, Result, Rows};
+use rowferry_types::{BATCH_ROWS, Fault, Flow, Meter, Result, Rows};
 use rowferry_worktable::{
     Contents, Gaps, Manifest, Part, Segment, SegmentInfo, Shelf, TableId, encode, scan,
 };
 
 use super::Step;
-
-/// While one segment waits for its acknowledgement, the next keep the link busy.
-const SEGMENTS_IN_FLIGHT: usize = 3;
 
 /// One table of a sealed work table.
 #[derive(Clone)]
@@ -66,6 +63,8 @@ impl Step {
         let open = |part: Part| {
             let (schema, bytes) = (part.arrow_schema()?, part.decoded_bytes());
             let Part { name, gaps, provenance, key, rows, segments, .. } = part;
+            let url = |info: &SegmentInfo| self.agent.link.work_store()?.url_of(&id, *info);
+            let files = vec![Files { constant: None, urls: segments.iter().filter_map(url).collect() }];
             let count =
                 growing.as_ref().map_or_else(|| Arc::new(rows.into()), |table| Arc::clone(&table.rows));
             let (tables, id, growing, whole) =
@@ -77,36 +76,31 @@ impl Step {
                 };
                 Ok(scan(Arc::clone(&tables), id.clone(), Arc::clone(&whole), listed, columns, batch_rows))
             });
-            let table = Table { within: None, name: called.into(), schema, key, rows, bytes, scan };
+            let table = Table { within: None, name: called.into(), schema, key, rows, bytes, scan, files };
             Ok(Stored { name, table, gaps, contents, provenance, count })
         };
         parts.into_iter().map(open).collect()
     }
 
-    /// Stores segments, each with the place of its table, and gives them in order once they are durable. Nothing
+    /// Stores segments, each with the place of its table, and gives them in order once they are stored. Nothing
     /// is sealed yet.
     pub(super) fn put(&self, id: &TableId, segments: Flow<(usize, Segment)>) -> Flow<(usize, SegmentInfo)> {
-        let segments = match &self.agent.spool {
-            Some(spool) => spool.buffer(segments),
-            None => segments,
-        };
         let (tables, id) = (Arc::clone(&self.tables), id.clone());
         let put = move |(index, segment): (usize, Segment)| {
             let (tables, id) = (Arc::clone(&tables), id.clone());
             async move { tables.put(&id, &segment).await.map(|()| (index, segment.info())) }
         };
-        segments.map_ok(put).try_buffered(SEGMENTS_IN_FLIGHT).boxed()
+        segments.map_ok(put).try_buffered(2).boxed()
     }
 
-    /// Stores and seals tables that are not the step's result, each with its name and its number of rows.
-    pub(super) async fn shelve(
-        &self,
-        shelf: Shelf,
-        tables: Vec<(Option<String>, Rows, usize)>,
-    ) -> Result<()> {
-        let (id, mut parts, mut flows) = (shelf.of(&self.lease), Vec::new(), Vec::new());
-        for (index, (name, rows, count)) in tables.into_iter().enumerate() {
-            parts.push(Part { rows: count as u64, ..Part::new(name, &rows.schema, Vec::new())? });
+    /// Stores and seals tables that no step of the job reads, each with its name. Returns their rows.
+    pub(super) async fn shelve(&self, shelf: Shelf, tables: Vec<(Option<String>, Rows)>) -> Result<u64> {
+        let (id, mut parts, mut flows, mut meters) =
+            (shelf.of(&self.lease), Vec::new(), Vec::new(), Vec::new());
+        for (index, (name, rows)) in tables.into_iter().enumerate() {
+            parts.push(Part::new(name, &rows.schema, rows.key.clone())?);
+            meters.push(Meter::default());
+            let rows = rows.metered(&meters[index]);
             flows.push(
                 stream::once(async { encode(rows) })
                     .flatten()
@@ -117,9 +111,11 @@ impl Step {
         for (index, info) in
             self.put(&id, stream::iter(flows).flatten().boxed()).try_collect::<Vec<_>>().await?
         {
+            parts[index].rows = meters[index].counts().read;
             parts[index].segments.push(info);
         }
-        self.tables.seal(&id, &Manifest { contents: Contents::Full, parts }).await
+        let manifest = Manifest { contents: Contents::Full, parts };
+        self.tables.seal(&id, &manifest).await.map(|()| manifest.rows())
     }
 }
 

@@ -14,9 +14,9 @@ use rowferry_mapping::Table;
 use rowferry_types::changes::{self, Provenance, Span};
 use rowferry_types::{
     Code, Limit, OrFault, Position, Result, Rows, Sieve, SqlType, Tags, always_converts, convert,
-    convertible, describe, fault, find_column, respelled,
+    convertible, describe, fault, find_column, fingerprint, respelled,
 };
-use rowferry_worktable::{Contents, Gaps};
+use rowferry_worktable::{Contents, Gaps, Part, Resumed, SegmentInfo, Shelf};
 
 use super::cursor::{self, Marks};
 use super::{Feed, Findings, Step};
@@ -137,6 +137,33 @@ impl Step {
         selected(retyped(rows, transfer, Sieve::default())?, &transfer.columns)
     }
 
+    /// With `resume: key`, takes over what an earlier attempt has stored of the table, and asks for only the rest.
+    async fn resumed(
+        &self,
+        source: &dyn Source,
+        request: &mut Request,
+    ) -> Result<Option<(u64, Vec<SegmentInfo>)>> {
+        if !request.transfer.resumes || self.assignment.trial {
+            return Ok(None);
+        }
+        let Rows { schema, key, .. } =
+            source.read(&Request { columns_only: true, ..request.clone() }).await?.rows;
+        let columns = Part::new(None, &schema, Vec::new())?.schema;
+        let names = self.table.iter().chain(&key).map(String::as_bytes);
+        let chain = u64::try_from(fingerprint(names.chain([&columns[..]])) >> 64).unwrap_or_default();
+        let Resumed { segments, key } = self.tables.resume(&Shelf::Rows.of(&self.lease), chain).await?;
+        if !segments.is_empty() {
+            self.meter.note("it went on after the last key that an earlier attempt had stored, so its rows are not of one moment".into());
+        }
+        request.after = key;
+        Ok(Some((chain, segments)))
+    }
+
+    /// The rows of one table without a position, and with nothing left behind.
+    pub(super) async fn read_whole(&self, source: &dyn Source, request: Request) -> Result<Feed> {
+        Ok(self.read(source, request, Position::default(), None).await?.0)
+    }
+
     /// `known` are the marks at the table's `position`.
     async fn read(
         &self,
@@ -159,6 +186,7 @@ impl Step {
             }
             None => request.known_files = Arc::new(known.iter().flatten().copied().collect()),
         }
+        let resumed = self.resumed(source, &mut request).await?;
         let Reading { mut rows, filtered, expected, files, withheld, span } = source.read(&request).await?;
         self.meter.update(|counts| counts.expected = expected);
         let (risks, columns) = (risks(&rows.schema, &transfer), Arc::clone(&rows.schema));
@@ -190,8 +218,13 @@ impl Step {
             wanted.extend(changes::COLUMNS.map(String::from));
         }
         let provenance = self.provenance(self.table.clone().or_else(|| self.action.table()), span);
-        let feed =
-            Feed { rows: selected(rows, &wanted)?, gaps: Gaps { rejected: 0, withheld }, provenance, risks };
+        let feed = Feed {
+            rows: selected(rows, &wanted)?,
+            gaps: Gaps { rejected: 0, withheld },
+            provenance,
+            risks,
+            resumed,
+        };
         Ok((feed, Trail { table: self.table.clone(), columns, progress }))
     }
 

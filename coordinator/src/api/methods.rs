@@ -11,7 +11,7 @@ use rowferry_types::fault;
 use tonic::{Request, Status};
 
 use super::{Answer, ClientApi, Rule, paging};
-use crate::dispatcher::Scope;
+use crate::dispatcher::{Caller, Scope};
 use crate::receipt;
 use crate::time::Timestamp;
 
@@ -62,7 +62,7 @@ impl CoordinatorService for ClientApi {
                 &asked.page_token,
                 String::clone,
             );
-            let jobs = names.iter().map(|name| Ok(dispatcher.job(name)?.job.unwrap_or_default()));
+            let jobs = names.iter().map(|name| dispatcher.job(name));
             Ok(v1::ListJobsResponse { jobs: jobs.collect::<rowferry_types::Result<_>>()?, next_page_token })
         })
         .await
@@ -72,7 +72,7 @@ impl CoordinatorService for ClientApi {
         self.quick(
             request,
             |asked| of_job(Viewer, &asked.job, None),
-            |dispatcher, asked, _| dispatcher.job(&asked.job),
+            |dispatcher, asked, _| dispatcher.job_with_file(&asked),
         )
         .await
     }
@@ -80,7 +80,7 @@ impl CoordinatorService for ClientApi {
     async fn pause_job(&self, request: Request<v1::PauseJobRequest>) -> Answer<v1::PauseJobResponse> {
         let rule = |asked: &v1::PauseJobRequest| of_job(Operator, &asked.job, Some("pause"));
         self.quick(request, rule, |dispatcher, asked, _| {
-            Ok(v1::PauseJobResponse { job: dispatcher.pause(&asked.job, true)? })
+            Ok(v1::PauseJobResponse { job: Some(dispatcher.pause(&asked.job, true)?) })
         })
         .await
     }
@@ -88,7 +88,7 @@ impl CoordinatorService for ClientApi {
     async fn resume_job(&self, request: Request<v1::ResumeJobRequest>) -> Answer<v1::ResumeJobResponse> {
         let rule = |asked: &v1::ResumeJobRequest| of_job(Operator, &asked.job, Some("resume"));
         self.quick(request, rule, |dispatcher, asked, _| {
-            Ok(v1::ResumeJobResponse { job: dispatcher.pause(&asked.job, false)? })
+            Ok(v1::ResumeJobResponse { job: Some(dispatcher.pause(&asked.job, false)?) })
         })
         .await
     }
@@ -118,13 +118,18 @@ impl CoordinatorService for ClientApi {
         self.call(request, rule, |this, asked, _| async move { this.preview(asked).await }).await
     }
 
+    async fn verify_job(&self, request: Request<v1::VerifyJobRequest>) -> Answer<v1::VerifyJobResponse> {
+        let rule = |asked: &v1::VerifyJobRequest| {
+            Rule(Operator, (&asked.job).into(), Some(if asked.repair { "repair" } else { "verify" }))
+        };
+        self.call(request, rule, |this, asked, _| async move { this.verify(asked).await }).await
+    }
+
     async fn list_positions(
         &self,
         request: Request<v1::ListPositionsRequest>,
     ) -> Answer<v1::ListPositionsResponse> {
-        let work = |this: crate::Coordinator,
-                    asked: v1::ListPositionsRequest,
-                    caller: crate::dispatcher::Caller| async move {
+        let work = |this: crate::Coordinator, asked: v1::ListPositionsRequest, caller: Caller| async move {
             let mut positions = this.positions(asked.job.unwrap_or_default()).await?;
             // A script may keep rows in it.
             positions.iter_mut().filter(|_| caller.role < Operator).for_each(|position| position.x = None);
@@ -172,6 +177,13 @@ impl CoordinatorService for ClientApi {
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<v1::ListRunsResponse> {
         self.quick(request, listing, |dispatcher, asked, caller| {
             let job = Some(asked.job.as_str()).filter(|job| !job.is_empty());
+            // The runs of a deleted job stay.
+            if let Some(job) = job
+                && dispatcher.store.latest_run(job)?.is_none()
+                && dispatcher.store.project(job)?.is_none()
+            {
+                return Err(fault!(NotFound, "there is no job `{job}`; see `rowferry jobs list`"));
+            }
             let fetch = |before, limit| dispatcher.store.runs(job, &caller.projects, before, limit);
             let (runs, next_page_token) = paging::newest_first(asked.page_size, &asked.page_token, fetch)?;
             Ok(v1::ListRunsResponse {
@@ -304,6 +316,13 @@ impl CoordinatorService for ClientApi {
                 NotFound,
                 "project `{project}` has no schema `{name}`; see `rowferry schemas list`"
             )),
+        })
+        .await
+    }
+
+    async fn get_caller(&self, request: Request<v1::GetCallerRequest>) -> Answer<v1::GetCallerResponse> {
+        self.call(request, listing, |_, _, Caller { name, role, projects }| async move {
+            Ok(v1::GetCallerResponse { name, role: role.into(), projects })
         })
         .await
     }

@@ -69,6 +69,15 @@ impl ClientApi {
         })
     }
 
+    /// For the console, which calls in this process with its visitors' tokens.
+    pub fn for_tokens(
+        coordinator: Coordinator,
+        authority: Arc<Authority>,
+        advertised: String,
+    ) -> CoordinatorServiceServer<Self> {
+        CoordinatorServiceServer::new(Self { coordinator, issuer: Some((authority, advertised)) })
+    }
+
     /// For a client in this process. It checks no credentials, and must never be given a port.
     pub fn in_process(coordinator: Coordinator) -> CoordinatorServiceServer<Self> {
         CoordinatorServiceServer::new(Self { coordinator, issuer: None })

@@ -33,7 +33,7 @@ impl Dispatcher {
     pub(crate) fn enrol(&mut self, invite: &Fingerprint, key: &Fingerprint) -> Result<AgentName> {
         let name = self.store.enrol(invite, key, Timestamp::now())?;
         self.evict(&name, replaced(&name));
-        tracing::info!(agent = %name, "agent joined");
+        tracing::info!(agent = %name, "agent `{name}` joined");
         Ok(name)
     }
 
@@ -66,7 +66,7 @@ impl Dispatcher {
         let (version, now) = (hello.version.chars().take(40).collect::<String>(), Timestamp::now());
         let connections = plain_names(hello.connections);
         self.store.note_contact(&agent, &version, &connections, now)?;
-        tracing::info!(%agent, "agent is online");
+        tracing::info!(%agent, "agent `{agent}` is online");
 
         self.sessions_opened += 1;
         let id = SessionId { agent: agent.clone(), number: self.sessions_opened };
@@ -95,7 +95,7 @@ impl Dispatcher {
         if self.session(id).is_none() {
             return Ok(());
         }
-        tracing::info!(agent = %id.agent, "agent is offline");
+        tracing::info!(agent = %id.agent, "agent `{}` is offline", id.agent);
         self.sessions.remove(&id.agent).map_or(Ok(()), |session| {
             self.store.note_contact(&id.agent, &session.version, &session.connections, session.last_contact)
         })
@@ -119,9 +119,9 @@ impl Dispatcher {
             let (run, counts) = (lease.run.clone(), report.counts.unwrap_or_default().into());
             let tables =
                 report.tables.iter().map(|(name, counts)| (name.clone(), (*counts).into())).collect();
-            self.active
-                .entry(run.clone())
-                .and_modify(|active| active.run.note_progress(&lease, counts, tables, report.notes.clone()));
+            self.active.entry(run.clone()).and_modify(|active| {
+                active.run.note_progress(&lease, counts, tables, report.notes.clone(), report.digest.clone())
+            });
             match report.phase() {
                 LeasePhase::Running
                     if report.announced
@@ -174,11 +174,16 @@ impl Dispatcher {
     }
 
     pub(crate) fn revoke(&mut self, name: &AgentName) -> Result<()> {
-        if !self.store.revoke_agent(name)? {
+        if name.is_local() {
+            return Err(fault!(
+                BadUsage,
+                "`local` is the coordinator's own agent, and cannot be revoked; take away its connections instead"
+            ));
+        } else if !self.store.revoke_agent(name)? {
             return Err(fault!(NotFound, "there is no agent `{name}` to revoke; see `rowferry agents list`"));
         }
         self.evict(name, replaced(name));
-        tracing::info!(agent = %name, "agent is revoked");
+        tracing::info!(agent = %name, "agent `{name}` is revoked");
         Ok(())
     }
 
@@ -211,5 +216,8 @@ fn plain_names(names: Vec<String>) -> Vec<String> {
 }
 
 fn replaced(name: &AgentName) -> Fault {
-    fault!(Denied, "this certificate is no longer that of agent `{name}`; join again with a new invite")
+    fault!(
+        Denied,
+        "this certificate of agent `{name}` has been revoked, or replaced by a later join; join again with a new invite"
+    )
 }

@@ -54,11 +54,28 @@ impl Dispatcher {
         self.store.job_names()?.into_iter().map(visible).filter_map(Result::transpose).collect()
     }
 
-    pub(crate) fn job(&self, name: &str) -> Result<v1::GetJobResponse> {
+    pub(crate) fn job_with_file(&self, asked: &v1::GetJobRequest) -> Result<v1::GetJobResponse> {
+        let (job, v1::GetJobRequest { job: name, version }) = (self.job(&asked.job)?, asked);
+        let (_, definition) =
+            self.store.job(name, Some(*version).filter(|version| *version > 0))?.ok_or_else(|| {
+                fault!(NotFound, "job `{name}` has no version {version}; its newest is {}", job.version)
+            })?;
+        Ok(v1::GetJobResponse {
+            job: Some(job),
+            file: Some(definition.into()),
+            versions: self.store.versions(name)?,
+        })
+    }
+
+    pub(crate) fn job(&self, name: &str) -> Result<v1::Job> {
         let (version, definition) = self.definition(name, None)?;
-        let Job { name, project, description, owner, administrator, schedule, .. } = definition.check()?;
+        let Job { name, project, description, owner, administrator, schedule, params, steps } =
+            definition.check()?;
         let timer = self.timer(&name);
-        let job = v1::Job {
+        Ok(v1::Job {
+            params,
+            has_journal: steps.iter().any(|step| step.action.is_journal()),
+            backlog_batches: self.store.backlog_size(&name)?,
             version,
             project,
             description,
@@ -70,19 +87,18 @@ impl Dispatcher {
             last_run: self.store.latest_run(&name)?.map(|run| receipt::outline(&run, Timestamp::now())),
             error: timer.and_then(|timer| timer.refusal.clone()).map(Into::into),
             name,
-        };
-        Ok(v1::GetJobResponse { job: Some(job), file: Some(definition.into()) })
+        })
     }
 
     /// The times that pass during a pause are not made up for.
-    pub(crate) fn pause(&mut self, name: &str, paused: bool) -> Result<Option<v1::Job>> {
+    pub(crate) fn pause(&mut self, name: &str, paused: bool) -> Result<v1::Job> {
         self.definition(name, None)?;
         if self.store.schedule(name)?.0 != paused {
             self.store.save_schedule(name, paused, None)?;
             self.wind(name, true)?;
-            tracing::info!(job = name, "job is {}", if paused { "paused" } else { "resumed" });
+            tracing::info!(job = name, "job `{name}` is {}", if paused { "paused" } else { "resumed" });
         }
-        Ok(self.job(name)?.job)
+        self.job(name)
     }
 
     /// Returns the job's journals.
@@ -102,7 +118,7 @@ impl Dispatcher {
         let latest = self.settled(name)?;
         self.store.delete_job(name, latest.as_ref())?;
         self.timers.iter_mut().for_each(|timers| drop(timers.remove(name)));
-        tracing::info!(job = name, "job is deleted");
+        tracing::info!(job = name, "job `{name}` is deleted");
         self.run_ended.notify_one();
         Ok(())
     }

@@ -53,12 +53,7 @@ impl Dispatcher {
             }
             registry.register(name, help, family);
         };
-        let (agents, outcomes, jobs, backlog) = (
-            self.agents()?,
-            self.store.outcomes(None)?,
-            self.store.job_names()?,
-            self.store.backlog_sizes()?,
-        );
+        let (agents, outcomes, jobs) = (self.agents()?, self.store.outcomes(None)?, self.store.job_names()?);
         let seconds = |time: Option<prost_types::Timestamp>| time.map(|time| time.seconds as f64);
 
         let mut of_agents = |name, help, value: &dyn Fn(&rowferry_proto::v1::Agent) -> Option<f64>| {
@@ -95,7 +90,7 @@ impl Dispatcher {
             seconds(outcome(job)?.succeeded.map(Into::into))
         });
         of_jobs("job_backlog_batches", "Batches that its loads have yet to take", &|job| {
-            Some(backlog.iter().find(|(name, _)| name == job).map_or(0, |(_, size)| *size).into())
+            Some(self.store.backlog_size(job).ok()? as f64)
         });
 
         let mut text = String::new();

@@ -10,9 +10,10 @@ mod positions;
 mod reset;
 mod schedules;
 mod trials;
+mod verifications;
 
 use crate::run::Members;
-use rowferry_job::{Agents, Step};
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ pub(crate) use access::{Caller, Credential, Scope};
 use agents::Session;
 pub(crate) use agents::SessionId;
 pub use orders::Grant;
-use rowferry_job::{Definition, Job, Params};
+use rowferry_job::{Definition, Job, Params, Step};
 use rowferry_proto::v1;
 use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
@@ -46,6 +47,8 @@ struct Active {
     definition: Definition,
     /// Set for a plan or a preview, which is never stored.
     trial: Option<Findings>,
+    /// For each task of a trial that verifies.
+    verifications: Vec<v1::Verification>,
 }
 
 pub(crate) struct Dispatcher {
@@ -149,9 +152,10 @@ impl Dispatcher {
         self.store.add_run(&mut run, key)?;
         let id = run.id.clone();
         if !continuous {
-            tracing::info!(job = name, run = %id, version, "run started");
+            tracing::info!(job = name, run = %id, version, "run {id} of job `{name}` started");
         }
-        self.active.insert(id.clone(), Active { run, job, definition, trial: None });
+        self.active
+            .insert(id.clone(), Active { run, job, definition, trial: None, verifications: Vec::new() });
         self.advance(&id, Event::Tick)?;
         self.receipt(&id)
     }
@@ -266,10 +270,7 @@ impl Dispatcher {
 
     fn placed(&self, mut job: Job) -> Job {
         if self.placement == Placement::AllLocal {
-            job.steps
-                .iter_mut()
-                .filter(|step| !step.agent.is_pattern())
-                .for_each(|step| step.agent = Agents::One(AgentName::local()));
+            job.steps.iter_mut().for_each(Step::make_local);
         }
         job
     }
@@ -316,10 +317,19 @@ impl Dispatcher {
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
         let (id, definition) = (run.id.clone(), self.definition(&run.job, Some(run.job_version))?.1);
         let job = self.placed(definition.bind(&run.params)?);
-        self.active.insert(id.clone(), Active { run, job, definition, trial: None });
+        self.active
+            .insert(id.clone(), Active { run, job, definition, trial: None, verifications: Vec::new() });
         self.advance(&id, event).inspect_err(|_| {
             self.active.retain(|_, active| active.run.state == State::Running || active.trial.is_some())
         })
+    }
+
+    /// The agent of each lease of the other runs, if this one has a pool to choose from.
+    fn busy_beside(&self, id: &RunId) -> Vec<AgentName> {
+        let has_pool =
+            self.active.get(id).is_some_and(|own| own.run.tasks.iter().any(|task| task.pool.is_some()));
+        let others = self.active.values().filter(|other| has_pool && other.run.id != *id);
+        others.flat_map(|other| other.run.busy()).cloned().collect()
     }
 
     fn tell_all(&mut self, event: &Event) -> Result<()> {
@@ -336,10 +346,13 @@ impl Dispatcher {
             .filter(|(_, session)| session.is_draining)
             .map(|(name, _)| name.clone())
             .collect();
+        let busy = self.busy_beside(id);
         let Some(active) = self.active.get_mut(id) else { return Ok(()) };
         let mut run = active.run.clone();
-        let effects =
-            run.advance(event, &World { now: Timestamp::now(), online: &online, draining: &draining });
+        let effects = run.advance(
+            event,
+            &World { now: Timestamp::now(), online: &online, draining: &draining, busy: &busy },
+        );
         if run != active.run {
             if active.trial.is_none() {
                 self.store.save_run(&run, &run.bookings(&active.run, Timestamp::now()))?;
@@ -372,16 +385,17 @@ fn log_changes(before: &Run, after: &Run) {
         before.tasks.iter().zip(&after.tasks).filter(|(before, after)| before.phase != after.phase)
     {
         let (step, agent) = (&task.name, &task.agent);
+        let subject = format!("step `{step}` of job `{}` on `{agent}`", after.job);
         match (task.phase, &task.error) {
             (Phase::Succeeded, _) if after.continuous || task.duty == crate::run::Duty::Release => {}
             (Phase::Succeeded, _) => {
-                tracing::info!(step, %agent, rows = task.counts.written, "step succeeded")
+                tracing::info!(step, %agent, rows = task.counts.written, "{subject} succeeded")
             }
             (Phase::Waiting { .. }, Some(fault)) => {
-                tracing::warn!(step, %agent, code = %fault.code, "step will be tried again: {fault}")
+                tracing::warn!(step, %agent, code = %fault.code, "{subject} will be tried again: {fault}")
             }
             (Phase::Failed | Phase::Unknown, Some(fault)) => {
-                tracing::error!(step, %agent, code = %fault.code, "step failed: {fault}")
+                tracing::error!(step, %agent, code = %fault.code, "{subject} failed: {fault}")
             }
             _ => {}
         }
@@ -389,6 +403,6 @@ fn log_changes(before: &Run, after: &Run) {
     if before.state != after.state
         && !(after.continuous && matches!(after.state, State::Succeeded | State::Partial))
     {
-        tracing::info!("run is now {}", after.state.name());
+        tracing::info!("run {} of job `{}` is now {}", after.id, after.job, after.state.name());
     }
 }

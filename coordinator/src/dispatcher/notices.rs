@@ -60,7 +60,7 @@ impl Dispatcher {
             errors.sort_by_key(|(task, _)| task.phase == Phase::Missing);
             let first = errors
                 .first()
-                .map(|(task, fault)| format!(": step `{}` on `{}`: {fault}", task.name, task.agent));
+                .map(|(task, fault)| format!(": step `{}` on `{}`: {fault}", task.name, task.host()));
             let text = format!(
                 "job `{}` {} in run {}{}",
                 run.job,
@@ -68,7 +68,7 @@ impl Dispatcher {
                 run.id,
                 first.unwrap_or_default()
             );
-            let errors: Vec<_> = errors.iter().take(20).map(|(task, fault)| json!({ "step": task.name, "agent": task.agent, "code": fault.code, "message": fault.message })).collect();
+            let errors: Vec<_> = errors.iter().take(20).map(|(task, fault)| json!({ "step": task.name, "agent": task.host(), "code": fault.code, "message": fault.message })).collect();
             self.tell(
                 &format!("run_{event}"),
                 text,

@@ -27,8 +27,9 @@ impl Dispatcher {
         let shelves = [
             (
                 Shelf::Rows,
-                task.kind != StepKind::Load
-                    && matches!(task.duty, Duty::Step | Duty::Drain { .. } | Duty::Plan),
+                task.duty == Duty::Verify
+                    || task.kind != StepKind::Load
+                        && matches!(task.duty, Duty::Step | Duty::Drain { .. } | Duty::Plan),
             ),
             (Shelf::Rejects, task.policy.reject > 0),
             (Shelf::Marks, task.fingerprint.is_some()),
@@ -64,7 +65,7 @@ impl Dispatcher {
 
     fn assignment(
         &self,
-        Active { run, job, definition, trial }: &Active,
+        Active { run, job, definition, trial, verifications }: &Active,
         lease: &Lease,
         able: &[String],
     ) -> Result<v1::Assignment> {
@@ -78,11 +79,17 @@ impl Dispatcher {
             }
             _ => job.steps[task.step].clone(),
         };
-        match step.action.features().into_iter().find(|feature| !able.contains(feature)) {
+        let verification = verifications.get(lease.task).cloned();
+        let features =
+            step.action.features().into_iter().chain(verification.as_ref().map(|_| "verify".into()));
+        match features.into_iter().find(|feature| !able.contains(feature)) {
             Some(feature) => {
                 Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`; upgrade it", task.agent))
             }
-            None => assignment::of(&self.store, run, &step, lease, trial.is_some()),
+            None => Ok(v1::Assignment {
+                verification,
+                ..assignment::of(&self.store, run, &step, lease, trial.is_some())?
+            }),
         }
     }
 }

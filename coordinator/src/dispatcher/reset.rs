@@ -26,7 +26,7 @@ impl Dispatcher {
     pub(super) fn check_not_held(&self, job: &str) -> Result<()> {
         match self.held.contains_key(job) {
             true => {
-                Err(fault!(Conflict, "the positions of job `{job}` are being changed; try again in a moment"))
+                Err(fault!(Conflict, "job `{job}` is being reset or repaired; try again when that is done"))
             }
             false => Ok(()),
         }
@@ -69,7 +69,7 @@ impl Dispatcher {
             request,
         )?;
         self.store.reset(&job.name, &reset, latest.as_ref())?;
-        tracing::info!(job = job.name, step = request.step, "positions were reset");
+        tracing::info!(job = job.name, step = request.step, "positions of job `{}` were reset", job.name);
         self.hurry(&job.name);
         self.run_ended.notify_one();
         Ok(v1::ResetJobResponse {
@@ -136,7 +136,7 @@ impl Dispatcher {
             &Reset { set: vec![Place { updated: Timestamp::now(), ..place }], ..Reset::default() },
             None,
         )?;
-        tracing::info!(job = job.name, step = request.step, "X was set");
+        tracing::info!(job = job.name, step = request.step, "X was set in job `{}`", job.name);
         self.positions(job)
     }
 }

@@ -17,6 +17,7 @@ pub(crate) fn errand(name: &str, agent: &AgentName, transfer: Transfer) -> Step 
     Step {
         name: name.into(),
         agent: Agents::One(agent.clone()),
+        pool: None,
         inputs: Vec::new(),
         needs: Vec::new(),
         cursors: Vec::new(),
@@ -37,7 +38,14 @@ impl Dispatcher {
             self.check_positions(&job)?;
             Ok::<_, rowferry_types::Fault>((self.members(&job)?, job, definition))
         };
+        let mut verifications = Vec::new();
         let (run, job, definition) = match trial {
+            Trial::Verify(request) => {
+                let (members, job, definition) = bound(request.job.clone(), &request.params)?;
+                let pairs = super::verifications::pairs(&job, &members, &request.step)?;
+                verifications = self.verifications(&job, &pairs, &request)?;
+                (Run::comparing(id.clone(), &job, &pairs, now), job, definition)
+            }
             Trial::Errands(duty, job) => {
                 (Run::each(id.clone(), &job, &Members::new(), &duty, now), job, Default::default())
             }
@@ -73,7 +81,8 @@ impl Dispatcher {
                 )
             }
         };
-        self.active.insert(id.clone(), Active { run, job, definition, trial: Some(Findings::new()) });
+        self.active
+            .insert(id.clone(), Active { run, job, definition, trial: Some(Findings::new()), verifications });
         self.advance(&id, Event::Tick).map(|()| id)
     }
 

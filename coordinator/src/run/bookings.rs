@@ -52,7 +52,7 @@ impl Run {
                 task.fingerprint.clone(),
                 task.position.clone(),
             ) {
-                let (step, agent) = (task.name.clone(), task.agent.clone());
+                let (step, agent) = (task.name.clone(), task.home());
                 bookings.push(Booking::Move(Place { step, agent, fingerprint, position, updated: now }));
             }
             let Some(batch) = task.batch.clone().filter(|_| task.kind == StepKind::Load) else { continue };

@@ -22,7 +22,7 @@ pub(crate) enum HeadStart {
 
 impl HeadStart {
     pub(super) fn of(step: &Step) -> Self {
-        let is_local = step.agent.one().is_some_and(|agent| agent.is_local());
+        let is_local = step.pool.is_none() && step.agent.one().is_some_and(|agent| agent.is_local());
         match &step.action {
             Action::Load(load) if is_local && !load.transient => Self::Possible,
             _ => Self::Impossible,

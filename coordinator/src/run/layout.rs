@@ -9,6 +9,7 @@ use rowferry_types::{AgentName, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
 use super::task::{Batch, Duty, Input, Task};
+use crate::time::Timestamp;
 
 /// New rows that a load has yet to take. It is stored as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +22,14 @@ pub(crate) struct Queued {
     pub in_doubt: bool,
     /// For each cursor that feeds the load, by its step's name.
     pub tables: BTreeMap<String, Vec<Sealed>>,
+}
+
+/// A load on one agent, with its transfer on one.
+pub(crate) struct Pair {
+    pub load: usize,
+    pub trail: rowferry_job::Trail,
+    pub source: AgentName,
+    pub target: AgentName,
 }
 
 /// The agents of each step that has a pattern, by the step's place.
@@ -232,6 +241,20 @@ pub(super) fn of_preview(
         }
     };
     limits.iter().map(task).collect()
+}
+
+/// Adds the four tasks that compare a load's target with its source, each of which needs the two before it.
+pub(super) fn add_comparison(tasks: &mut Vec<Task>, job: &Job, pair: &Pair, run: &RunId, now: Timestamp) {
+    let (first, ends) = (tasks.len(), [(pair.trail.transfer, &pair.source), (pair.load, &pair.target)]);
+    for (stage, (step, agent)) in ends.into_iter().cycle().take(4).enumerate() {
+        let needs = Vec::from_iter(first + stage.saturating_sub(2)..first + stage);
+        let mut task = trial(job, step, run, if stage == 3 { Duty::Judge } else { Duty::Verify }, None);
+        task.inputs = needs.iter().map(|need| Input::Tasks(vec![*need])).collect();
+        task.policy.reject = if pair.trail.rejects { u64::MAX } else { 0 };
+        // Repairs have a stream of their own in the ledger, and only need to count up.
+        task.batch = task.batch.map(|batch| Batch { number: now.0.unsigned_abs(), ..batch });
+        tasks.push(Task { agent: agent.clone(), needs, ..task });
+    }
 }
 
 fn trial(job: &Job, step: usize, run: &RunId, duty: Duty, limit: Option<u64>) -> Task {

@@ -4,6 +4,9 @@
 mod bookings;
 mod head_start;
 mod layout;
+mod pool;
+#[cfg(test)]
+mod simulation;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -11,7 +14,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use bookings::{Booking, fingerprint};
-pub(crate) use layout::{Members, Queued, stream};
+pub(crate) use layout::{Members, Pair, Queued, stream};
 use rowferry_job::{Job, Params};
 use rowferry_types::{AgentName, Counts, Lease, Position, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
@@ -66,6 +69,8 @@ pub(crate) struct World<'a> {
     pub online: &'a BTreeSet<AgentName>,
     /// Those of them that take no more steps.
     pub draining: &'a BTreeSet<AgentName>,
+    /// The agent of each lease of other runs.
+    pub busy: &'a [AgentName],
 }
 
 #[derive(Clone, Debug)]
@@ -136,6 +141,12 @@ impl Run {
         )
     }
 
+    pub(crate) fn comparing(id: RunId, job: &Job, pairs: &[Pair], now: Timestamp) -> Self {
+        let mut tasks = Vec::new();
+        pairs.iter().for_each(|pair| layout::add_comparison(&mut tasks, job, pair, &id, now));
+        Self::of(id, job, tasks, now)
+    }
+
     fn of(id: RunId, job: &Job, tasks: Vec<Task>, now: Timestamp) -> Self {
         Self {
             id,
@@ -163,7 +174,7 @@ impl Run {
         let mut order = Vec::from_iter(0..self.tasks.len());
         order.sort_by_key(|index| {
             let task = &self.tasks[*index];
-            (task.step, &task.agent, !task.is_drain())
+            (task.step, task.member(), !task.is_drain())
         });
         order.into_iter()
     }
@@ -209,10 +220,15 @@ impl Run {
         counts: Counts,
         tables: BTreeMap<String, Counts>,
         notes: Vec<String>,
+        digest: String,
     ) {
         if self.leased(lease).is_some() {
             let task = &mut self.tasks[lease.task];
-            (task.counts, task.tables, task.notes) = (counts, tables, notes);
+            // An agent that goes on from its spool counts anew.
+            if counts.wire_bytes < task.counts.wire_bytes {
+                task.earlier_wire_bytes += task.counts.wire_bytes;
+            }
+            (task.counts, task.tables, task.notes, task.digest) = (counts, tables, notes, digest);
         }
     }
 
@@ -338,8 +354,8 @@ impl Run {
                         task.kind == rowferry_job::StepKind::Transfer && task.needs.iter().any(is_stuck);
                     self.tasks[index].meet(fate, is_held, world.now);
                 }
-                let task = &mut self.tasks[index];
-                task.keep_time(world, self.continuous);
+                let online = self.staff(index, world);
+                self.tasks[index].keep_time(world, online, self.continuous);
             }
         }
         if self.tasks.iter().all(Task::has_ended) {

@@ -21,6 +21,8 @@ pub(crate) struct Task {
     pub name: String,
     pub kind: StepKind,
     pub agent: AgentName,
+    /// The agents from which each attempt gets its own.
+    pub pool: Option<String>,
     /// The agent is one of a pattern.
     pub is_member: bool,
     pub table: Option<String>,
@@ -58,6 +60,10 @@ pub(crate) struct Task {
     pub started: Option<Timestamp>,
     pub ended: Option<Timestamp>,
     pub counts: Counts,
+    /// What earlier attempts, and earlier processes of this one, have sent.
+    pub earlier_wire_bytes: u64,
+    /// Stands for the rows of a whole work table.
+    pub digest: String,
     /// Those of each table, once a step with several has succeeded.
     pub tables: BTreeMap<String, Counts>,
     pub notes: Vec<String>,
@@ -86,6 +92,10 @@ pub(crate) enum Duty {
     Gauge,
     /// Removing what a journal has made on its source.
     Forget,
+    /// A part of a comparison that writes a work table for the next.
+    Verify,
+    /// Its last part.
+    Judge,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,6 +149,7 @@ impl Task {
             name: step.name.clone(),
             kind: step.action.kind(),
             agent: step.agent.one().cloned().unwrap_or_else(AgentName::local),
+            pool: step.pool.as_ref().map(ToString::to_string),
             is_member: step.agent.is_pattern(),
             table: step.action.table(),
             duty: Duty::Step,
@@ -168,6 +179,8 @@ impl Task {
             started: None,
             ended: None,
             counts: Counts::default(),
+            earlier_wire_bytes: 0,
+            digest: String::new(),
             tables: BTreeMap::new(),
             notes: Vec::new(),
             error: None,
@@ -190,7 +203,7 @@ impl Task {
 
     /// What tells a load's target from others that it has had.
     pub(crate) fn placed_target(&self) -> String {
-        format!("{}/{}", self.agent, self.target)
+        format!("{}/{}", self.home(), self.target)
     }
 
     /// For a task that removes a transient target, the one that loads it.
@@ -198,7 +211,7 @@ impl Task {
         tasks.iter().find(|task| {
             self.duty == Duty::Discard
                 && task.duty == Duty::Step
-                && (task.step, &task.agent) == (self.step, &self.agent)
+                && (task.step, task.member()) == (self.step, self.member())
         })
     }
 
@@ -259,8 +272,8 @@ impl Task {
     }
 
     /// Starts an attempt that is due, and ends a task that has waited too long.
-    pub(super) fn keep_time(&mut self, world: &super::World<'_>, is_continuous: bool) {
-        let (online, now) = (world.online.contains(&self.agent), world.now);
+    pub(super) fn keep_time(&mut self, world: &super::World<'_>, online: bool, is_continuous: bool) {
+        let now = world.now;
         if self.has_ended() || self.phase == Phase::Pending {
             return;
         }
@@ -286,11 +299,14 @@ impl Task {
                 now,
             );
         } else if is_away {
-            let (agent, seconds) = (&self.agent, self.policy.wait.as_secs());
-            let fault = fault!(
-                AgentOffline,
-                "agent `{agent}` was offline for {seconds}s; start it, check its name with `rowferry agents list`, or raise `wait`"
-            );
+            let absence = format!("{} was offline for {}s", self.absentee(), self.policy.wait.as_secs());
+            let fault = match self.pool.is_some() && self.is_leased() {
+                true => fault!(Interrupted, "{absence}; start it, or add agents to the pool"),
+                false => fault!(
+                    AgentOffline,
+                    "{absence}; start it, check its name with `rowferry agents list`, or raise `wait`"
+                ),
+            };
             self.fail(fault, now);
         } else if is_late {
             self.fail(
@@ -305,6 +321,7 @@ impl Task {
             && !world.draining.contains(&self.agent)
             && matches!(self.phase, Phase::Waiting { until } if until <= now)
         {
+            self.earlier_wire_bytes += self.counts.wire_bytes;
             (self.phase, self.attempt, self.counts) = (Phase::Running, self.attempt + 1, Counts::default());
             // A cancelled run may have left it so.
             if self.is_ahead() {
@@ -374,6 +391,7 @@ impl Task {
     }
 
     pub(super) fn reopen(&mut self) {
+        self.earlier_wire_bytes += self.counts.wire_bytes;
         (self.phase, self.failures, self.error, self.counts) = (Phase::Pending, 0, None, Counts::default());
         self.tables.clear();
         (self.deadline, self.offline_since, self.started, self.ended) = (None, None, None, None);

@@ -52,7 +52,10 @@ impl Story {
     }
 
     fn event(&mut self, event: Event) -> Vec<Effect> {
-        self.run.advance(event, &World { now: self.now, online: &self.online, draining: &BTreeSet::new() })
+        self.run.advance(
+            event,
+            &World { now: self.now, online: &self.online, draining: &BTreeSet::new(), busy: &[] },
+        )
     }
 
     fn finish(&mut self, lease: Lease, code: Option<Code>) -> Vec<Effect> {

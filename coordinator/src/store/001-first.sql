@@ -1,8 +1,7 @@
--- Times are milliseconds since 1970.
+-- For SQLite; postgres.rs translates the types. Times are milliseconds since 1970, and flags are 0 or 1.
 
 -- One row. It tells what this coordinator makes on sources from what another does.
 CREATE TABLE instance (id TEXT NOT NULL) STRICT;
-INSERT INTO instance VALUES (lower(hex(randomblob(16))));
 
 CREATE TABLE schedules (
     job TEXT PRIMARY KEY,
@@ -39,10 +38,10 @@ CREATE TABLE runs (
     record TEXT NOT NULL
 ) STRICT;
 CREATE INDEX runs_of_a_job ON runs (job, sequence);
-CREATE INDEX fleeting_runs ON runs (job, sequence) WHERE fleeting;
+CREATE INDEX fleeting_runs ON runs (job, sequence) WHERE fleeting = 1;
 CREATE INDEX ended_runs ON runs (ended_at);
 CREATE UNIQUE INDEX one_run_for_a_key ON runs (job, start_key) WHERE start_key IS NOT NULL;
-CREATE UNIQUE INDEX one_active_run ON runs (job) WHERE active;
+CREATE UNIQUE INDEX one_active_run ON runs (job) WHERE active = 1;
 
 -- The last batch number that each load step was given.
 CREATE TABLE streams (

@@ -15,49 +15,40 @@ pub(crate) struct Outcome {
 impl Store {
     /// Of one job, or of all.
     pub(crate) fn outcomes(&self, job: Option<&str>) -> Result<Vec<Outcome>> {
-        let outcome = |(job, state, seconds, at): (_, _, _, Option<i64>)| Outcome {
-            job,
-            state,
-            seconds,
-            succeeded: at.map(Timestamp),
-        };
-        self.all(
+        let rows = self.all(
             "SELECT job, state, seconds, succeeded_at FROM outcomes WHERE job = coalesce(?1, job)",
             [job],
-            |row| row.try_into().map(outcome),
-        )
+        )?;
+        Ok(rows
+            .into_iter()
+            .map(|(job, state, seconds, succeeded)| Outcome { job, state, seconds, succeeded })
+            .collect())
     }
 
     pub(crate) fn save_outcome(
         &mut self,
         Outcome { job, state, seconds, succeeded }: &Outcome,
     ) -> Result<()> {
-        self.change(
-            "INSERT OR REPLACE INTO outcomes VALUES (?1, ?2, ?3, ?4)",
-            (job, state, seconds, succeeded.map(|time| time.0)),
-        )
-        .map(drop)
+        const SAVE: &str = "INSERT INTO outcomes VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT (job) DO UPDATE SET state = ?2, seconds = ?3, succeeded_at = ?4";
+        self.write(SAVE, (job, state, seconds, succeeded))
     }
 
-    /// Each job that has a backlog, with its batches.
-    pub(crate) fn backlog_sizes(&self) -> Result<Vec<(String, u32)>> {
-        self.all("SELECT job, count(*) FROM backlog GROUP BY job", (), |row| row.try_into())
+    /// In batches.
+    pub(crate) fn backlog_size(&self, job: &str) -> Result<u64> {
+        Ok(self.one("SELECT count(*) FROM backlog WHERE job = ?1", [job])?.unwrap_or_default())
     }
 
     pub(crate) fn add_notice(&mut self, body: &str) -> Result<()> {
-        self.change("INSERT INTO notices (at, body) VALUES (?1, ?2)", (Timestamp::now().0, body)).map(drop)
+        self.write("INSERT INTO notices (at, body) VALUES (?1, ?2)", (Timestamp::now(), body))
     }
 
     /// The oldest, with its number and its time.
     pub(crate) fn next_notice(&self) -> Result<Option<(i64, i64, String)>> {
-        Ok(self
-            .all("SELECT sequence, at, body FROM notices ORDER BY sequence LIMIT 1", (), |row| {
-                row.try_into()
-            })?
-            .pop())
+        self.one("SELECT sequence, at, body FROM notices ORDER BY sequence LIMIT 1", ())
     }
 
     pub(crate) fn remove_notice(&mut self, sequence: i64) -> Result<()> {
-        self.change("DELETE FROM notices WHERE sequence = ?1", [sequence]).map(drop)
+        self.write("DELETE FROM notices WHERE sequence = ?1", [sequence])
     }
 }

@@ -1,93 +1,141 @@
-//! The coordinator's state, in one SQLite file. Every method is one durable transaction.
+//! The coordinator's state, in SQLite or PostgreSQL. Its SQL is written once, and every method is one durable
+//! transaction.
 
 mod access;
 mod agents;
 mod health;
 mod jobs;
+mod moving;
 mod positions;
+mod postgres;
 mod runs;
+mod sqlite;
+#[cfg(test)]
+mod tests;
 
-use std::path::Path;
+use std::path::PathBuf;
 
 pub(crate) use agents::Enrolled;
 pub(crate) use health::Outcome;
+pub use moving::move_state;
 pub(crate) use positions::{Place, Reset};
-use rowferry_types::{Fault, Result, fault};
-use rusqlite::Connection;
+use rowferry_types::{Fault, Result, failpoint, fault, random_hex};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-/// The file's `user_version` says how many of these it has had. Only ever add to the end.
+use crate::Leadership;
+
+/// A state's version says how many of these it has had. Only ever add to the end.
 const MIGRATIONS: &[&str] = &[include_str!("001-first.sql")];
 
-pub(crate) struct Store(Connection);
+/// Where the state is kept.
+#[derive(Clone)]
+pub enum StateStore {
+    File(PathBuf),
+    Shared(Leadership),
+}
+
+/// Parameters are written `?1`. Values are null, numbers and text.
+trait Database: Send {
+    fn name(&self) -> String;
+    fn run(&self, statements: &str) -> Result<()>;
+    fn change(&self, sql: &str, parameters: &[Value]) -> Result<u64>;
+    fn rows(&self, sql: &str, parameters: &[Value]) -> Result<Vec<Vec<Value>>>;
+    fn version(&self) -> Result<usize>;
+    fn migrate(&self, migration: &str, version: usize) -> Result<()>;
+}
+
+pub(crate) struct Store(Box<dyn Database>);
 
 fn failed(error: impl std::fmt::Display) -> Fault {
-    fault!(Storage, "cannot use the coordinator's state: {error}; check the disk of its data folder")
+    fault!(Storage, "cannot use the coordinator's state: {error}; check the disk or database that holds it")
+}
+
+fn json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(failed)
+}
+
+fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(failed)
+}
+
+/// The parts of a tuple or a list.
+fn values(parameters: impl Serialize) -> Result<Vec<Value>> {
+    let Value::Array(values) = serde_json::to_value(parameters).map_err(failed)? else {
+        return Ok(Vec::new());
+    };
+    Ok(values.into_iter().map(|value| value.as_bool().map_or(value, |flag| u8::from(flag).into())).collect())
 }
 
 impl Store {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        let mut database = Connection::open(path).map_err(failed)?;
-        let version: u32 =
-            database.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
-        let Some(missing) = MIGRATIONS.get(version as usize..) else {
-            return Err(fault!(
-                Unsupported,
-                "{} was written by a newer rowferry; upgrade this one",
-                path.display()
-            ));
-        };
-        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL").map_err(failed)?;
-        for (migration, version) in missing.iter().zip(version + 1..) {
-            let transaction = database.transaction().map_err(failed)?;
-            transaction.execute_batch(migration).map_err(failed)?;
-            transaction.pragma_update(None, "user_version", version).map_err(failed)?;
-            transaction.commit().map_err(failed)?;
-        }
-        Ok(Self(database))
+    /// It blocks, as all its methods do.
+    pub(crate) fn open(place: &StateStore) -> Result<Self> {
+        let store = Self::connect(place)?;
+        store.transaction(|| {
+            store.migrate()?;
+            const NAME: &str = "INSERT INTO instance SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM instance)";
+            store.change(NAME, [random_hex::<16>()])
+        })?;
+        Ok(store)
+    }
+
+    fn connect(place: &StateStore) -> Result<Self> {
+        Ok(Self(match place {
+            StateStore::File(path) => Box::new(sqlite::Sqlite::open(path)?),
+            StateStore::Shared(leadership) => Box::new(postgres::Postgres::open(leadership)?),
+        }))
+    }
+
+    fn migrate(&self) -> Result<()> {
+        let version = self.0.version()?;
+        let missing = MIGRATIONS.get(version..).ok_or_else(|| {
+            fault!(Unsupported, "{} was written by a newer rowferry; upgrade this one", self.0.name())
+        })?;
+        missing
+            .iter()
+            .zip(version + 1..)
+            .try_for_each(|(migration, version)| self.0.migrate(migration, version))
     }
 
     pub(crate) fn instance(&self) -> Result<String> {
-        self.0.query_row("SELECT id FROM instance", (), |row| row.get(0)).map_err(failed)
+        self.one("SELECT id FROM instance", ())?.ok_or_else(|| failed("it has no identity"))
     }
 
-    fn change(&self, sql: &str, parameters: impl rusqlite::Params) -> Result<usize> {
-        self.0.execute(sql, parameters).map_err(failed)
+    fn transaction<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.0.run("BEGIN")?;
+        work()
+            .and_then(|done| self.0.run("COMMIT").map(|()| done))
+            .inspect_err(|_| drop(self.0.run("ROLLBACK")))
     }
 
-    fn all<T>(
-        &self,
-        sql: &str,
-        parameters: impl rusqlite::Params,
-        read: impl FnMut(&rusqlite::Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        self.0
-            .prepare_cached(sql)
-            .and_then(|mut query| query.query_map(parameters, read)?.collect())
-            .map_err(failed)
+    /// A transaction with a failpoint on each side of its commit.
+    fn commit(&self, [before, after]: [&str; 2], work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.transaction(|| work().inspect(|()| failpoint(before))).inspect(|()| failpoint(after))
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use crate::time::Timestamp;
-    use rowferry_job::Definition;
-    use rowferry_types::Code;
+    /// Returns the number of rows.
+    fn change(&self, sql: &str, parameters: impl Serialize) -> Result<u64> {
+        self.0.change(sql, &values(parameters)?)
+    }
 
-    use super::*;
+    fn write(&self, sql: &str, parameters: impl Serialize) -> Result<()> {
+        self.change(sql, parameters).map(drop)
+    }
 
-    #[test]
-    fn a_job_gets_a_version_only_when_it_changes_and_newer_state_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("state.db");
-        let saves = ["a", "a", "b"].map(|source| {
-            Store::open(&path)
-                .unwrap()
-                .save_job("j", "default", &Definition::new("", source), Timestamp(0))
-                .unwrap()
-        });
-        assert_eq!(saves, [(1, true), (1, false), (2, true)]);
+    /// A row of one column is its value, and one of several is a tuple.
+    fn all<T: DeserializeOwned>(&self, sql: &str, parameters: impl Serialize) -> Result<Vec<T>> {
+        let read = |row: Vec<Value>| {
+            serde_json::from_value(<[Value; 1]>::try_from(row).map_or_else(Value::Array, |[only]| only))
+        };
+        self.0.rows(sql, &values(parameters)?)?.into_iter().map(|row| read(row).map_err(failed)).collect()
+    }
 
-        Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
-        assert_eq!(Store::open(&path).err().unwrap().code, Code::Unsupported);
+    fn one<T: DeserializeOwned>(&self, sql: &str, parameters: impl Serialize) -> Result<Option<T>> {
+        Ok(self.all(sql, parameters)?.pop())
+    }
+
+    fn exists(&self, sql: &str, parameters: impl Serialize) -> Result<bool> {
+        Ok(self.one::<u8>(sql, parameters)?.is_some())
     }
 }

@@ -20,8 +20,9 @@ use std::sync::Arc;
 
 pub use database::{Checks, Database, TargetColumn};
 pub use dialect::{Assignments, Dialect, Temporary};
-pub use files::{Alive, Draft, FileTarget, FileTargets, avro_columns};
+pub use files::{Alive, Draft, FileTarget, FileTargets, avro_columns, bucket_fault, bucket_objects};
 pub use journal::{Batch, Gauge, Journal, Resend};
+pub use postgres::client as postgres_client;
 use rowferry_job::{Connection, Load, Place, Transfer};
 use rowferry_types::{Fault, Result, blocking, hide_values};
 pub use source::{Reading, Request, Since, Source};
@@ -40,6 +41,7 @@ pub async fn source(
         Place::Postgres(url) => postgres::open(shared, url, code, origin).await,
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.snapshot(origin).await,
         Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, origin.clone()).await,
+        Place::Ballista(_) => Err(connection.only_for_maps()),
         Place::Folder(_) | Place::Bucket(_) | Place::Program(..) => {
             Ok(Arc::new(files::Files { connection: shared, scratch: scratch.into() }))
         }
@@ -56,6 +58,7 @@ pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<S
         }
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.chosen(&all, false).await?,
         Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec(),
+        Place::Ballista(_) => return Err(connection.only_for_maps()),
         Place::Program(..) => {
             return Err(rowferry_types::fault!(
                 Unsupported,
@@ -97,6 +100,7 @@ pub async fn target(
         Place::Postgres(url) => Box::new(postgres::Session::connect(shared, url, code).await?),
         Place::Mysql(url) => Box::new(mysql::Session::connect(shared, url, code).await?.for_loads().await?),
         Place::Sqlite(path) => Box::new(sqlite::Writer::open(shared, path.clone(), code, intent).await?),
+        Place::Ballista(_) => return Err(connection.only_for_maps()),
         Place::Folder(_) | Place::Bucket(_) | Place::Program(..) => {
             let scratch = scratch.to_owned();
             let storage = blocking(move || files::open_storage(shared, Some(intent), &scratch)).await?;

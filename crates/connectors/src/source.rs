@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use rowferry_job::{TableName, Transfer, sql};
 use rowferry_types::changes::Span;
 use rowferry_types::{
-    Meter, Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, find_column,
+    Meter, Number, Rejects, Result, Rows, Sieve, SqlType, Tags, convert, describe, fault, find_column,
 };
 
 /// How a source says that a value cannot travel as its column's type.
@@ -35,6 +35,8 @@ pub struct Request {
     pub transfer: Transfer,
     /// A source may leave out the rows that are certainly before this. It need not.
     pub since: Option<Since>,
+    /// With `resume: key`, only the rows after this key. Empty for all.
+    pub after: Vec<String>,
     /// For a journal: only these rows.
     pub resend: Option<crate::Resend>,
     /// With `cursor: files`, the files that earlier runs have read.
@@ -77,6 +79,7 @@ impl Request {
         Self {
             transfer,
             since: None,
+            after: Vec::new(),
             resend: None,
             known_files: Arc::default(),
             last_columns: None,
@@ -85,6 +88,42 @@ impl Request {
             columns_only: false,
             rejects: Rejects::default(),
         }
+    }
+
+    /// With `resume: key`, a condition and then an ORDER BY. `name` spells a column. `literal` spells a value so
+    /// that the source compares it as it sorts, if it can for that column.
+    pub(crate) fn key_range<'a>(
+        &self,
+        key: &[String],
+        fields: impl Iterator<Item = &'a Field> + Clone,
+        name: impl Fn(&str) -> String,
+        literal: impl Fn(&Field, Option<&str>) -> Option<String>,
+    ) -> Result<Option<String>> {
+        if !self.transfer.resumes {
+            return Ok(None);
+        } else if key.is_empty() {
+            return Err(fault!(
+                Refused,
+                "`resume: key` needs a primary key, and the table has none; remove it"
+            ));
+        }
+        let value = |(place, part): (usize, &String)| {
+            let is_sent = self.transfer.columns.is_empty() || self.transfer.columns.contains(part);
+            let field = fields
+                .clone()
+                .find(|field| field.name() == part && is_sent && !self.transfer.types.contains_key(part));
+            let field = field.ok_or_else(|| fault!(Refused, "`resume: key` needs the key's column `{part}` as it is; put it into `columns`, and not into `types`"))?;
+            literal(field, self.after.get(place).map(String::as_str)).ok_or_else(|| {
+                fault!(
+                    Unsupported,
+                    "`resume: key` cannot go on from a value of the type of column `{part}`; remove it"
+                )
+            })
+        };
+        let values = key.iter().enumerate().map(value).collect::<Result<Vec<_>>>()?.join(", ");
+        let names = key.iter().map(|part| name(part)).collect::<Vec<_>>().join(", ");
+        let condition = if self.after.is_empty() { "TRUE".into() } else { format!("({names}) > ({values})") };
+        Ok(Some(format!("{condition} ORDER BY {names}")))
     }
 
     /// The cursor's column among `fields`, and a literal that no new row is less than. There is none

@@ -37,6 +37,12 @@ impl Credentials {
         })
     }
 
+    pub fn authority_fingerprint(&self) -> Result<Fingerprint> {
+        let pem = x509_parser::pem::parse_x509_pem(self.authority.as_bytes());
+        pem.map(|(_, pem)| Fingerprint::of(pem.contents))
+            .or_fault(Code::BadConfig, "read the authority's certificate")
+    }
+
     pub fn key_pem(&self) -> &str {
         self.key.expose_secret()
     }

@@ -44,7 +44,7 @@ impl Job {
         let schedule = file.schedule.as_ref().map(crate::Schedule::check).transpose()?;
         only_if(
             &file.schedule,
-            !binder.has_parameters(),
+            binder.names().is_empty(),
             "nobody gives a scheduled run its parameters; remove them, or the schedule",
         )?;
         let [description, owner, administrator] =
@@ -64,6 +64,7 @@ impl Job {
             owner,
             administrator,
             schedule,
+            params: binder.names(),
             steps: planner.steps,
         })
     }
@@ -127,8 +128,15 @@ impl Planner<'_> {
         only_if(
             &entry.agent,
             kind != StepKind::Map || !agent.is_pattern(),
-            "a map runs on one agent; name it",
+            "a map runs on one agent; name it, or have one chosen with `pool`",
         )?;
+        only_if(&entry.pool, entry.agent.is_none(), "a step has either `agent` or `pool`; remove one")?;
+        only_if(
+            &entry.engine,
+            entry.sql.is_some(),
+            "`engine` runs a map's `sql`; write the map as a query, or remove this key",
+        )?;
+        let pool = entry.pool.as_ref().map(|pool| at(pool, pool.value.parse())).transpose()?;
         only_if(
             &entry.missing,
             agent.is_pattern(),
@@ -146,6 +154,7 @@ impl Planner<'_> {
         let step = Step {
             name,
             agent,
+            pool,
             inputs,
             needs,
             cursors,
@@ -247,7 +256,12 @@ impl Planner<'_> {
                     let input = input(read)?;
                     inputs.extend(Some(input).filter(|input| !inputs.contains(input)));
                 }
-                Ok((Action::Map(Map::Sql(query.value.clone())), inputs))
+                let engine = entry
+                    .engine
+                    .as_ref()
+                    .map(|engine| connection(Some(engine), "engine", name))
+                    .transpose()?;
+                Ok((Action::Map(Map::Sql { query: query.value.clone(), engine }), inputs))
             }
             None if shapes => {
                 let mut set = IndexMap::new();
@@ -310,7 +324,23 @@ fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<
         cursor.is_some(),
         "only a transfer with a `cursor` or a journal has a backlog; remove this key",
     )?;
+    only_if(
+        &entry.resume,
+        matches!(origin, Origin::Table(_) | Origin::Tables(_)),
+        "`resume: key` needs a `table` or `tables`, and an unchanged file resumes by itself; remove it",
+    )?;
+    only_if(
+        &entry.resume,
+        cursor.is_none(),
+        "a position stands for one moment, and rows that `resume: key` reads are of several; remove it",
+    )?;
+    only_if(
+        &entry.resume,
+        entry.script.is_none() && policy(entry)?.reject == 0,
+        "`resume: key` cannot carry over a script's buffers or rejected rows; move `script` and `on_error` to the load",
+    )?;
     Ok(Transfer {
+        resumes: entry.resume.is_some(),
         connection: connection(entry.from.as_ref(), "from", name)?,
         origin,
         access_code: value(&entry.access_code).unwrap_or(true),
@@ -466,7 +496,9 @@ mod tests {
             ),
             ("  - load: l\n    to: w\n    type: insert\n    columns:\n      a: b +", 10, "cannot parse"),
             ("  - load: l\n    to: w\n    type: insert\n    latest_by: a", 9, "match rows by key"),
-            ("    to: w", 6, "a transfer does not take `to`"),
+            ("  - { load: l, to: w, type: insert, agent: a, pool: 'b*' }", 6, "either `agent` or `pool`"),
+("  - { map: m, where: x, engine: big }", 6, "runs a map's `sql`"),
+("    to: w", 6, "a transfer does not take `to`"),
             ("    where: id >", 6, "cannot parse"),
             ("    where: id in (select 1 from secret)", 6, "subquery"),
             ("    timeout: soon", 6, "like `30s`"),

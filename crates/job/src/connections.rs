@@ -141,7 +141,7 @@ impl Connections {
             }
             Action::Transfer(transfer) => self.get(&transfer.connection)?.check_read(&transfer.origin),
             Action::Load(load) => self.get(&load.connection)?.check_write(&load.destination),
-            Action::Map(_) => Ok(()),
+            Action::Map(_) => action.connection().map_or(Ok(()), |name| self.get(name)?.engine().map(drop)),
         }
     }
 }
@@ -222,6 +222,7 @@ impl Connection {
     pub fn check_read(&self, origin: &Origin) -> Result<()> {
         let name = &self.name;
         match (origin, self.place.has_files()) {
+            _ if matches!(self.place, Place::Ballista(_)) => Err(self.only_for_maps()),
             (Origin::Output, _) if matches!(self.place, Place::Program(..)) => Ok(()),
             _ if matches!(self.place, Place::Program(..)) => Err(fault!(
                 BadJob,
@@ -238,6 +239,30 @@ impl Connection {
                 "connection `{name}` does not permit `query`; use `table`, or set `allow_sql: true` on the connection"
             )),
             _ => Ok(()),
+        }
+    }
+
+    pub fn only_for_maps(&self) -> rowferry_types::Fault {
+        fault!(
+            BadJob,
+            "connection `{}` is a cluster, which holds no tables; name it in a map's `engine`",
+            self.name
+        )
+    }
+
+    /// The address of the cluster, if maps may send it SQL.
+    pub fn engine(&self) -> Result<&str> {
+        let name = &self.name;
+        match &self.place {
+            Place::Ballista(address) if self.allow_sql => Ok(address),
+            Place::Ballista(_) => Err(fault!(
+                Denied,
+                "connection `{name}` does not permit SQL, which could read any of the cluster's files; set `allow_sql: true` on it"
+            )),
+            _ => Err(fault!(
+                BadJob,
+                "connection `{name}` is no cluster; `engine` needs one with a URL like ballista://HOST:50050"
+            )),
         }
     }
 
@@ -271,6 +296,7 @@ impl Connection {
     pub fn check_write(&self, destination: &Destination) -> Result<()> {
         let name = &self.name;
         match (destination, self.place.has_files()) {
+            _ if matches!(self.place, Place::Ballista(_)) => Err(self.only_for_maps()),
             _ if matches!(self.place, Place::Program(..)) => {
                 Err(fault!(BadJob, "connection `{name}` is a program, which can only be read; load another"))
             }

@@ -20,6 +20,7 @@ pub mod sql;
 mod syntax;
 mod table_name;
 mod tables;
+mod trail;
 mod variables;
 mod yaml;
 
@@ -38,4 +39,5 @@ pub use schedule::Schedule;
 pub use script::{Lookup, Script};
 pub use table_name::TableName;
 pub use tables::{Listed, choose_tables, patterns_take};
+pub use trail::Trail;
 pub use yaml::{JobError, parse_duration, read_settings, read_text};

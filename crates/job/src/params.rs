@@ -61,8 +61,8 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
-    pub(crate) fn has_parameters(&self) -> bool {
-        !self.used.is_empty()
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.used.iter().cloned().collect()
     }
 
     /// Refuses a value that the job has no use for, since its name is probably a slip.

@@ -17,6 +17,8 @@ pub enum Place {
     Sqlite(PathBuf),
     Folder(PathBuf),
     Bucket(Bucket),
+    /// The HOST:PORT of a scheduler.
+    Ballista(String),
     /// A program with its arguments, and the format of its output.
     Program(Vec<SecretString>, Option<Format>),
 }
@@ -49,13 +51,16 @@ impl Place {
             Some(("s3", rest)) => Bucket::parse(Cloud::S3, rest).map(Self::Bucket),
             Some(("gs", rest)) => Bucket::parse(Cloud::Google, rest).map(Self::Bucket),
             Some(("az" | "azure", rest)) => Bucket::parse(Cloud::Azure, rest).map(Self::Bucket),
+            Some(("ballista", address)) if !address.contains('@') => {
+                Ok(Self::Ballista(address.trim_end_matches('/').into()))
+            }
             // A mistyped URL would otherwise show up, password and all, as a missing folder.
             None if !(url.contains("password=") || url.contains(':') && url.contains(['@', '='])) => {
                 Ok(Self::Folder(base.join(url)))
             }
             _ => Err(fault!(
                 BadConfig,
-                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, s3://BUCKET/PREFIX, or a path"
+                "the URL is not one that rowferry knows; use postgres://USER@HOST/DATABASE, mysql://USER@HOST/DATABASE, sqlite://PATH, s3://BUCKET/PREFIX, ballista://HOST:PORT, or a path"
             )),
         }
     }

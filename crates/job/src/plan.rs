@@ -27,6 +27,9 @@ pub const FEATURES: &[&str] = &[
     "load.apply",
     "journal",
     "script",
+    "resume",
+    "verify",
+    "engine",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,13 +40,18 @@ pub struct Job {
     pub owner: String,
     pub administrator: String,
     pub schedule: Option<crate::Schedule>,
+    /// The names of its parameters.
+    pub params: Vec<String>,
     pub steps: Vec<Step>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub name: String,
+    /// With a pool it is `local`, under whose name the step's X is kept.
     pub agent: crate::Agents,
+    /// Each attempt goes to the least busy of these.
+    pub pool: Option<crate::Agents>,
     pub inputs: Vec<Input>,
     /// The positions of the steps that must succeed first: the inputs and `after`.
     pub needs: Vec<usize>,
@@ -128,6 +136,8 @@ pub struct Transfer {
     pub types: IndexMap<String, SqlType>,
     pub cursor: Option<Cursor>,
     pub script: Option<Box<crate::Script>>,
+    /// It reads in the order of the primary key, so that a new attempt goes on after the last stored one.
+    pub resumes: bool,
     /// Files that changed more recently are passed over.
     pub min_age: Duration,
     pub format: Option<Format>,
@@ -147,12 +157,30 @@ pub enum Origin {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Map {
-    Sql(String),
-    /// Keeps the rows that pass `filter`, then adds or replaces columns. Both see the input's values.
-    Shape {
-        set: IndexMap<String, String>,
-        filter: Option<String>,
+    Sql {
+        query: String,
+        /// The connection to a cluster that runs it.
+        engine: Option<String>,
     },
+    /// Keeps the rows that pass `filter`, then adds or replaces columns. Both see the input's values.
+    Shape { set: IndexMap<String, String>, filter: Option<String> },
+}
+
+impl Step {
+    /// Its agent, its pattern or its pool.
+    pub fn host(&self) -> String {
+        self.pool.as_ref().map_or_else(|| self.agent.to_string(), |pool| format!("pool {pool}"))
+    }
+
+    /// Makes it a step of one process, unless it has a pattern.
+    pub fn make_local(&mut self) {
+        if !self.agent.is_pattern() {
+            (self.agent, self.pool) = (crate::Agents::One(rowferry_types::AgentName::local()), None);
+        }
+        if let Action::Map(Map::Sql { engine, .. }) = &mut self.action {
+            *engine = None;
+        }
+    }
 }
 
 impl StepKind {
@@ -181,6 +209,7 @@ impl Transfer {
             types: IndexMap::new(),
             cursor: None,
             script: None,
+            resumes: false,
             min_age: Duration::ZERO,
             format: None,
             options: Options::default(),
@@ -202,7 +231,8 @@ impl Action {
             Self::Transfer(Transfer { connection, .. }) | Self::Load(Load { connection, .. }) => {
                 Some(connection)
             }
-            Self::Map(_) => None,
+            Self::Map(Map::Sql { engine, .. }) => engine.as_deref(),
+            Self::Map(Map::Shape { .. }) => None,
         }
     }
 
@@ -241,7 +271,12 @@ impl Action {
         } else {
             self.kind().name().into()
         };
-        let more = [("journal", self.is_journal()), ("script", self.script().is_some())];
+        let more = [
+            ("journal", self.is_journal()),
+            ("script", self.script().is_some()),
+            ("engine", matches!(self, Self::Map(Map::Sql { engine: Some(_), .. }))),
+            ("resume", matches!(self, Self::Transfer(transfer) if transfer.resumes)),
+        ];
         [kind]
             .into_iter()
             .chain(more.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.into()))

@@ -126,6 +126,12 @@ pub(crate) enum Missing {
     Skip,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Resume {
+    Key,
+}
+
 /// Declares each key of a step once, with the kinds of step that take it.
 macro_rules! step_keys {
     ($($field:ident $key:literal: $type:ty, [$($kind:ident)+];)+) => {
@@ -155,6 +161,7 @@ step_keys! {
     owner "owner": String, [Transfer Map Load];
     administrator "administrator": String, [Transfer Map Load];
     agent "agent": String, [Transfer Map Load];
+    pool "pool": String, [Map Load];
     after "after": Vec<Text>, [Transfer Map Load];
     retries "retries": u32, [Transfer Map Load];
     timeout "timeout": String, [Transfer Map Load];
@@ -178,11 +185,13 @@ step_keys! {
     output "output": rowferry_script::Output, [Transfer Load];
     lookups "lookups": IndexMap<String, LookupKeys>, [Transfer Load];
     max_backlog "max_backlog": std::num::NonZeroU32, [Transfer];
+    resume "resume": Resume, [Transfer];
     min_age "min_age": String, [Transfer];
     filter "where": String, [Transfer Map];
     format "format": Format, [Transfer Load];
     options "options": IndexMap<String, Text>, [Transfer Load];
     sql "sql": String, [Map];
+    engine "engine": String, [Map];
     set "set": IndexMap<String, Text>, [Map];
     to "to": String, [Load];
     file "file": String, [Load];

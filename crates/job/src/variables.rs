@@ -19,12 +19,15 @@ pub(crate) fn expand(
         expanded.push_str(before);
         let credential = name.strip_prefix("credential:").map(|name| {
             let folder = environment("CREDENTIALS_DIRECTORY");
-            folder.map(|folder| format!("{folder}/{name}")).ok_or_else(|| {
-                fault!(
-                    BadConfig,
-                    "there is no credential `{name}`; give the service a LoadCredential= for it"
-                )
-            })
+            folder
+                .map(|folder| format!("{folder}/{name}"))
+                .filter(|path| Path::new(path).exists())
+                .ok_or_else(|| {
+                    fault!(
+                        BadConfig,
+                        "there is no credential `{name}`; give the service a LoadCredential= for it"
+                    )
+                })
         });
         let value = match credential.transpose()?.as_deref().or(name.strip_prefix("file:")) {
             Some(path) => std::fs::read_to_string(base.join(path))

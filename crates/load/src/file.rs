@@ -51,7 +51,9 @@ pub(crate) fn load<T>(
                 fault
             }
         };
+        rowferry_types::failpoint("file.written");
         draft.commit(&alive, &|| outlet.wait(leave.clone())).map_err(|fault| doubt(input.blame(fault)))?;
+        rowferry_types::failpoint("file.committed");
         has_begun = true;
     }
     Ok(receipts)

@@ -21,6 +21,7 @@ use arrow::datatypes::{Schema, SchemaRef};
 pub use forecast::{Filling, Forecast, PlannedColumn, PlannedTable};
 use futures::future::BoxFuture;
 pub use ledger::Entry;
+pub use linking::matched;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
 use rowferry_types::changes::Provenance;

@@ -157,6 +157,24 @@ pub(crate) fn link(load: &Load, input: &Schema, targets: &[&str]) -> Result<Link
     Ok(links)
 }
 
+/// For a target that exists: each of its columns that is fed, with the place of its input column, and those of them
+/// that match rows.
+pub fn matched(load: &Load, input: &Rows, target: &Rows) -> Result<(Vec<[usize; 2]>, Vec<usize>)> {
+    let names: Vec<&str> = target.schema.fields().iter().map(|field| field.name().as_str()).collect();
+    let sources = link(&Load { drift: Drift::Ignore, ..load.clone() }, &input.schema, &names)?.sources;
+    let links: Vec<(usize, usize)> =
+        sources.into_iter().enumerate().filter_map(|(place, source)| Some((place, source?))).collect();
+    let find = |part: &String| {
+        let by_input = || links.iter().find(|(_, source)| input.schema.field(*source).name() == part);
+        Some(links.iter().find(|(place, _)| names[*place] == part).or_else(by_input)?.0)
+    };
+    let own =
+        target.key.iter().filter(|part| !load.managed_columns().contains(&part.as_str())).cloned().collect();
+    let keys: [Vec<String>; 3] = [new_key(load, &[]), own, input_key(load, &input.key)];
+    let key = keys.iter().filter(|key| !key.is_empty()).find_map(|key| key.iter().map(find).collect());
+    Ok((links.into_iter().map(Into::into).collect(), key.unwrap_or_default()))
+}
+
 /// A delete needs nothing but keys.
 fn ignores_drift(load: &Load) -> bool {
     load.drift == Drift::Ignore || load.load_type == LoadType::Delete

@@ -48,7 +48,7 @@ pub(crate) fn running(error: DataFusionError) -> Fault {
 }
 
 /// The engine's messages end in the offending value, quoted or not, so only their start is kept.
-fn explain(message: &str) -> String {
+pub(crate) fn explain(message: &str) -> String {
     let cause = message.split(": ").find(|part| !part.ends_with(" error")).unwrap_or_default();
     let cause = cause
         .split(|c: char| "'\"\n".contains(c) || c.is_ascii_digit())

@@ -3,9 +3,12 @@
 //! - A map's SQL reaches its input tables and nothing else: no files, no DDL, no settings.
 //! - Names keep their case, integer arithmetic never wraps, and text that spells a number or a time
 //!   is computed with as one.
+//! - On a cluster, names and inputs are the same, and arithmetic is the cluster's.
 //! - Maps run on threads of their own, within a memory limit; sorts, groups and joins spill.
 
+mod cluster;
 mod error;
+mod flight;
 mod input;
 mod lineage;
 mod memory;
@@ -20,9 +23,10 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+pub use flight::Cluster;
 use futures::{StreamExt, TryStreamExt};
 use rowferry_job::{LAST, Map};
-use rowferry_types::{Code, Flow, OrFault, Rejects, Result, Rows, fault};
+use rowferry_types::{Code, Flow, Meter, OrFault, Rejects, Result, Rows, fault};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -42,6 +46,16 @@ pub struct Table {
     /// The size of all its rows in memory.
     pub bytes: u64,
     pub scan: Scan,
+    /// Where a cluster finds the rows.
+    pub files: Vec<Files>,
+}
+
+/// Parquet files with the same columns.
+#[derive(Clone)]
+pub struct Files {
+    /// The column that they lack, with its value in all their rows.
+    pub constant: Option<(String, String)>,
+    pub urls: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +69,13 @@ pub struct Mapper {
 static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_multi_thread().thread_name("map").thread_stack_size(16 << 20).enable_all().build()
 });
+
+async fn apart(start: impl Future<Output = Result<Rows>> + Send + 'static) -> Result<Rows> {
+    let runtime = RUNTIME.as_ref().or_fault(Code::Internal, "start the threads for maps")?;
+    AbortOnDropHandle::new(runtime.spawn(start.in_current_span()))
+        .await
+        .or_fault(Code::Internal, "plan the map")?
+}
 
 impl Table {
     /// Rows that can be scanned only once.
@@ -76,6 +97,7 @@ impl Table {
             rows: 0,
             bytes: 0,
             scan: Arc::new(scan),
+            files: Vec::new(),
         }
     }
 }
@@ -84,22 +106,29 @@ impl Mapper {
     /// With `set` and `where`, a row on which the SQL fails goes to `rejects`. With `sql`, only one whose
     /// result does not fit its column can.
     pub async fn run(&self, map: &Map, inputs: Vec<Table>, rejects: &Rejects) -> Result<Rows> {
-        let runtime = RUNTIME.as_ref().or_fault(Code::Internal, "start the threads for maps")?;
         let (mapper, map, rejects) = (self.clone(), map.clone(), rejects.clone());
         let started = async move {
             let query = match &map {
-                Map::Sql(sql) => session::Query {
-                    sql: sql.clone(),
-                    inputs: inputs.into_iter().map(input::Input::new).collect(),
-                    shape: None,
-                },
+                Map::Sql { query, .. } => session::Query::new(query.clone(), inputs),
                 Map::Shape { set, filter } => shape::query(set.iter().collect(), filter.as_deref(), inputs)?,
             };
             query.start(&mapper, &rejects).await
         };
-        AbortOnDropHandle::new(runtime.spawn(started.in_current_span()))
-            .await
-            .or_fault(Code::Internal, "plan the map")?
+        apart(started).await
+    }
+
+    /// Has a cluster run a query. `meter` is told if the result can differ from that of [`Self::run`].
+    pub async fn run_on(
+        &self,
+        cluster: Cluster,
+        sql: &str,
+        inputs: Vec<Table>,
+        rejects: &Rejects,
+        meter: &Meter,
+    ) -> Result<Rows> {
+        let (query, mapper, rejects, meter) =
+            (session::Query::new(sql.into(), inputs), self.clone(), rejects.clone(), meter.clone());
+        apart(async move { query.send(cluster, &mapper, &rejects, &meter).await }).await
     }
 
     /// Applies `where` to a source that cannot do so itself.

@@ -13,7 +13,7 @@ use rowferry_types::{Rejects, Result, Rows, Sieve};
 
 use crate::input::Input;
 use crate::row_by_row::Feeder;
-use crate::{Mapper, error, lineage, memory, output, rewrite};
+use crate::{Mapper, Table, error, lineage, memory, output, rewrite};
 
 /// A hash join cannot spill, so it is used only if the memory limit is this many times the input.
 const HASH_JOIN_GROWTH: u64 = 8;
@@ -32,14 +32,23 @@ pub(crate) struct Shape {
 }
 
 impl Query {
-    pub(crate) async fn start(mut self, mapper: &Mapper, rejects: &Rejects) -> Result<Rows> {
-        let sifts = self.shape.is_some() && rejects.are_kept();
-        // A first plan shows which columns the query computes with, and that decides their types.
+    pub(crate) fn new(sql: String, inputs: Vec<Table>) -> Self {
+        Self { sql, inputs: inputs.into_iter().map(Input::new).collect(), shape: None }
+    }
+
+    /// A first plan shows which columns the query computes with, and that decides their types.
+    pub(crate) async fn settle(&mut self, mapper: &Mapper, sifts: bool) -> Result<()> {
         let (drafted, (_, draft)) = (self.inputs.clone(), self.plan(mapper).await.map_err(error::planning)?);
         let examined = lineage::examined(&draft, &drafted).map_err(error::planning)?;
         for input in &mut self.inputs {
             input.settle(&examined, sifts).await?;
         }
+        Ok(())
+    }
+
+    pub(crate) async fn start(mut self, mapper: &Mapper, rejects: &Rejects) -> Result<Rows> {
+        let sifts = self.shape.is_some() && rejects.are_kept();
+        self.settle(mapper, sifts).await?;
         let feeder =
             self.inputs.first_mut().filter(|_| sifts).map(|input| Feeder::take_over(&mut input.table));
         let planned = async {
@@ -67,7 +76,10 @@ impl Query {
         Ok(Rows { schema, key: self.shape.map(|shape| shape.key).unwrap_or_default(), batches })
     }
 
-    async fn plan(&self, mapper: &Mapper) -> datafusion::error::Result<(SessionState, LogicalPlan)> {
+    pub(crate) async fn plan(
+        &self,
+        mapper: &Mapper,
+    ) -> datafusion::error::Result<(SessionState, LogicalPlan)> {
         let state = self.session(mapper)?;
         let plan = state.create_logical_plan(&self.sql).await?;
         SQLOptions::new()

@@ -74,6 +74,12 @@ impl Program {
         sandbox::uses(&self.text, "X")
     }
 
+    /// A name that it uses, by which one record could give different results at different times.
+    pub fn unsteady_name(&self) -> Option<&'static str> {
+        let global = ["V", "X", "S", "B", "now"].into_iter().find(|name| sandbox::uses(&self.text, name));
+        global.or(Some("math.random").filter(|name| self.text.contains(name)))
+    }
+
     /// Nothing runs until the rows are polled.
     pub fn run(&self, rows: Rows, setting: Setting) -> Result<Rows> {
         if setting.of_changes {

@@ -19,6 +19,8 @@ pub struct Counts {
     pub unmatched: u64,
     /// Segment bytes that crossed the link, repeats included.
     pub wire_bytes: u64,
+    /// Those of them that were needed.
+    pub delivered_bytes: u64,
     /// The size in memory of the rows read.
     pub bytes: u64,
     /// How many rows the step expects to read, or 0 if it cannot tell.
@@ -31,7 +33,7 @@ impl Counts {
         macro_rules! sums {
             ($($field:ident)+) => { Self { $($field: self.$field.saturating_add(other.$field)),+ } };
         }
-        sums!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected)
+        sums!(read written skipped rejected inserted updated deleted unchanged unmatched wire_bytes bytes expected delivered_bytes)
     }
 }
 
@@ -53,6 +55,10 @@ impl Meter {
 
     pub fn update(&self, change: impl FnOnce(&mut Counts)) {
         change(&mut self.lock().counts);
+    }
+
+    pub fn own_counts(&self) -> Counts {
+        self.lock().counts
     }
 
     /// With those of its tables.

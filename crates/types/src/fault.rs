@@ -147,7 +147,11 @@ impl Fault {
         use std::io::ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem, StorageFull};
         match error.kind() {
             NotFound => fault!(NotFound, "cannot {doing}: it does not exist; check the path"),
-            PermissionDenied | ReadOnlyFilesystem => {
+            ReadOnlyFilesystem => fault!(
+                Denied,
+                "cannot {doing}: the file system is read-only; under systemd, add the folder to ReadWritePaths="
+            ),
+            PermissionDenied => {
                 fault!(Denied, "cannot {doing}: {error}; give the user that runs rowferry access to it")
             }
             StorageFull => fault!(Storage, "cannot {doing}: the disk is full; free some space"),

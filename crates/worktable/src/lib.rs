@@ -6,10 +6,14 @@
 
 mod growth;
 mod manifest;
+mod owner;
+mod resume;
 mod segment;
 mod store;
 
 pub use growth::{Growing, is_brisk};
 pub use manifest::{Contents, Gaps, Manifest, Part, SegmentInfo};
-pub use segment::{LARGEST_SEGMENT, Segment, decode, encode};
+pub use owner::Owner;
+pub use resume::{Checkpoint, Resumed};
+pub use segment::{LARGEST_SEGMENT, Segment, decode, encode, encode_after};
 pub use store::{Shelf, TableId, WorkStore, WorkTables, scan};

@@ -13,11 +13,11 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 use rowferry_types::{BATCH_BYTES, Code, Flow, OrFault, Result, Rows, batch_bytes, batch_of, fault, produce};
 
-use crate::SegmentInfo;
+use crate::{Checkpoint, SegmentInfo};
 
-/// A segment ends at whichever of these it reaches first. The first is what a broken link costs; the
-/// second bounds the memory of whoever writes or reads it.
-const TARGET_BYTES: usize = 2 << 20;
+/// A segment is what a broken link costs, so it has about a thirtieth of the bytes before it, within these bounds.
+const TARGET_BYTES: std::ops::Range<usize> = 1 << 20..4 << 20;
+/// It also ends at this size of its rows, which bounds the memory of whoever writes or reads it.
 const TARGET_DECODED_BYTES: usize = 16 << 20;
 /// The first ones are smaller, so that a reader can start early.
 pub(crate) const FIRST_DECODED_BYTES: usize = 2 << 20;
@@ -29,12 +29,13 @@ pub const LARGEST_SEGMENT: u64 = 512 << 20;
 pub struct Segment {
     info: SegmentInfo,
     bytes: Bytes,
+    pub checkpoint: Option<Checkpoint>,
 }
 
 impl Segment {
     pub fn verified(info: SegmentInfo, bytes: Bytes) -> Result<Self> {
         if bytes.len() as u64 == info.bytes && blake3::hash(&bytes) == info.hash {
-            return Ok(Self { info, bytes });
+            return Ok(Self { info, bytes, checkpoint: None });
         }
         Err(fault!(
             Corrupt,
@@ -54,16 +55,25 @@ impl Segment {
 
 /// A table without rows has no segments.
 pub fn encode(rows: Rows) -> Flow<Segment> {
-    let Rows { schema, mut batches, .. } = rows;
+    encode_after(rows, &[], None)
+}
+
+/// The segments that follow `earlier` ones. With a `chain`, the rows are in the order of their key, and each
+/// segment gets a checkpoint.
+pub fn encode_after(rows: Rows, earlier: &[SegmentInfo], chain: Option<u64>) -> Flow<Segment> {
+    let Rows { schema, key, mut batches } = rows;
+    let mut index = earlier.last().map_or(0, |last| last.index + 1);
     produce(move |outlet| {
-        let (mut open, mut index) = (None, 0);
+        let (mut open, mut bytes_before) = (None, 0);
         while let Some(batch) = outlet.pull(&mut batches).transpose()? {
             for slice in slices(&batch) {
                 let mut segment = open.take().map_or_else(|| OpenSegment::new(&schema), Ok)?;
                 segment.write(&slice)?;
-                if segment.is_full(index) {
-                    outlet.send(segment.finish(index)?)?;
-                    index += 1;
+                if segment.is_full(index, bytes_before) {
+                    let checkpoint = chain.and_then(|chain| Checkpoint::after(&slice, &key, chain));
+                    let segment = Segment { checkpoint, ..segment.finish(index)? };
+                    (index, bytes_before) = (index + 1, bytes_before + segment.bytes.len());
+                    outlet.send(segment)?;
                 } else {
                     open = Some(segment);
                 }
@@ -76,7 +86,7 @@ pub fn encode(rows: Rows) -> Flow<Segment> {
 /// A map can make batches of any size.
 fn slices(batch: &RecordBatch) -> impl Iterator<Item = RecordBatch> {
     let rows = batch.num_rows();
-    let step = rows.div_ceil(batch_bytes(batch).div_ceil(TARGET_BYTES).max(1)).max(1);
+    let step = rows.div_ceil(batch_bytes(batch).div_ceil(TARGET_BYTES.start).max(1)).max(1);
     (0..rows).step_by(step).map(move |start| batch.slice(start, step.min(rows - start)))
 }
 
@@ -103,8 +113,9 @@ impl OpenSegment {
         self.writer.write(batch).map_err(unwritable)
     }
 
-    fn is_full(&self, index: u32) -> bool {
-        self.writer.bytes_written() + self.writer.in_progress_size() >= TARGET_BYTES
+    fn is_full(&self, index: u32, bytes_before: usize) -> bool {
+        self.writer.bytes_written() + self.writer.in_progress_size()
+            >= (bytes_before / 30).clamp(TARGET_BYTES.start, TARGET_BYTES.end)
             || self.decoded_bytes >= (FIRST_DECODED_BYTES << index.min(8)).min(TARGET_DECODED_BYTES)
     }
 
@@ -123,7 +134,7 @@ impl OpenSegment {
             decoded_bytes: self.decoded_bytes as u64,
             hash: blake3::hash(&bytes).into(),
         };
-        Ok(Segment { info, bytes })
+        Ok(Segment { info, bytes, checkpoint: None })
     }
 }
 
@@ -133,7 +144,7 @@ fn properties(schema: &SchemaRef) -> WriterProperties {
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_statistics_enabled(EnabledStatistics::None)
         .set_offset_index_disabled(true)
-        .set_dictionary_page_size_limit(128 << 10);
+        .set_dictionary_page_size_limit(32 << 10);
     for field in schema.fields() {
         let stored_as_integer = match field.data_type() {
             DataType::Decimal128(precision, _) => (2..=18).contains(precision),
@@ -161,7 +172,7 @@ pub fn decode(
     produce(move |outlet| {
         let width = schema.fields().len();
         let schema = Arc::new(schema.project(&columns).or_fault(Code::Internal, DOING)?);
-        while let Some(Segment { info, bytes }) = outlet.pull(&mut segments).transpose()? {
+        while let Some(Segment { info, bytes, .. }) = outlet.pull(&mut segments).transpose()? {
             let row_bytes = usize::try_from(info.decoded_bytes / info.rows.max(1)).unwrap_or(usize::MAX);
             let builder = ParquetRecordBatchReaderBuilder::try_new(bytes).or_fault(Code::Corrupt, DOING)?;
             if builder.schema().fields().len() != width {

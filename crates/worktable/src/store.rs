@@ -9,12 +9,13 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
+use object_store::prefix::PrefixStore;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
 use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
 
 use crate::growth::{Growing, Unsealed};
 use crate::segment::decode;
-use crate::{Manifest, Segment, SegmentInfo};
+use crate::{Manifest, Resumed, Segment, SegmentInfo};
 
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +73,10 @@ impl std::str::FromStr for TableId {
 pub trait WorkTables: Send + Sync {
     /// Returns once the segment is durable.
     async fn put(&self, table: &TableId, segment: &Segment) -> Result<()>;
-    /// Lets readers start before the seal. `outline` is the manifest without rows and segments.
-    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()>;
+    /// Takes over the segments of `chain` that an earlier attempt has stored.
+    async fn resume(&self, table: &TableId, chain: u64) -> Result<Resumed>;
+    /// Lets readers start before the seal, unless it says no. `outline` is the manifest without rows and segments.
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<bool>;
     /// A table that has been announced and not sealed, if that can be seen from here.
     fn growing(&self, _table: &TableId) -> Option<Growing> {
         None
@@ -107,8 +110,18 @@ pub fn scan(
 
 #[derive(Clone)]
 pub struct WorkStore {
-    objects: Arc<dyn ObjectStore>,
-    unsealed: Arc<Unsealed>,
+    pub(crate) objects: Arc<dyn ObjectStore>,
+    medium: Medium,
+    /// Ends in a slash. Only a store that other hosts can reach has one.
+    url: Option<String>,
+    pub(crate) unsealed: Arc<Unsealed>,
+}
+
+#[derive(Clone)]
+enum Medium {
+    Folder(std::path::PathBuf),
+    /// With what classifies the service's errors.
+    Bucket(fn(Error) -> Fault),
 }
 
 impl WorkStore {
@@ -119,41 +132,112 @@ impl WorkStore {
             LocalFileSystem::new_with_prefix(folder).or_fault(Code::Storage, "open the work store")?;
         Ok(Self {
             objects: Arc::new(store.with_fsync(true).with_automatic_cleanup(true)),
+            medium: Medium::Folder(folder.into()),
+            url: None,
             unsealed: Arc::default(),
         })
     }
 
+    /// A folder that other hosts have mounted at the same absolute path.
+    pub fn in_shared_folder(folder: &std::path::Path) -> Result<Self> {
+        let url = url::Url::from_directory_path(folder).ok().map(Into::into);
+        Ok(Self { url, ..Self::in_folder(folder)? })
+    }
+
+    /// `url` names the bucket that `objects` reaches.
+    pub fn in_bucket(
+        objects: Arc<dyn ObjectStore>,
+        url: &str,
+        prefix: &str,
+        classify: fn(Error) -> Fault,
+    ) -> Self {
+        let prefix = Path::from(prefix);
+        Self {
+            url: Some(
+                prefix.parts().fold(format!("{url}/"), |url, part| {
+                    format!("{url}{}/", part.as_ref().replace('%', "%25"))
+                }),
+            ),
+            objects: Arc::new(PrefixStore::new(objects, prefix)),
+            medium: Medium::Bucket(classify),
+            unsealed: Arc::default(),
+        }
+    }
+
+    /// The same store, for a writer that nobody in this process follows.
+    #[must_use]
+    pub fn unfollowed(&self) -> Self {
+        Self { unsealed: Arc::default(), ..self.clone() }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.url.is_some()
+    }
+
+    /// Where other systems find a segment.
+    pub fn url_of(&self, table: &TableId, info: SegmentInfo) -> Option<String> {
+        Some(format!("{}{}", self.url.as_ref()?, segment_path(table, info)))
+    }
+
+    pub(crate) fn failed(&self, error: Error) -> Fault {
+        match (&self.medium, error) {
+            (_, Error::NotFound { .. }) => {
+                fault!(NotFound, "the work table is not in the store; start a new run")
+            }
+            (Medium::Bucket(classify), error) => classify(error).within("the work store"),
+            (Medium::Folder(_), error) => {
+                fault!(Storage, "the work store failed: {error}; check the disk that holds it")
+            }
+        }
+    }
+
     /// The runs that have anything on a shelf.
     pub async fn runs(&self, shelf: Shelf) -> Result<Vec<RunId>> {
-        let folders =
-            self.objects.list_with_delimiter(Some(&shelf.folder())).await.map_err(failed)?.common_prefixes;
+        let folders = self
+            .objects
+            .list_with_delimiter(Some(&shelf.folder()))
+            .await
+            .map_err(|error| self.failed(error))?
+            .common_prefixes;
         Ok(folders.iter().filter_map(|folder| folder.filename()?.parse().ok()).collect())
     }
 
     /// Removes all of a run's tables from a shelf, sealed or not.
     pub async fn remove(&self, shelf: Shelf, run: &RunId) -> Result<()> {
         self.unsealed.end_all(run);
-        let objects: Vec<_> = self
-            .objects
-            .list(Some(&shelf.folder().join(run.as_str())))
-            .try_collect()
-            .await
-            .map_err(failed)?;
-        for object in objects {
-            match self.objects.delete(&object.location).await {
-                Ok(()) | Err(Error::NotFound { .. }) => {}
-                Err(error) => return Err(failed(error)),
+        let tables = shelf.folder().join(run.as_str());
+        let Medium::Folder(root) = &self.medium else {
+            let listed = self.objects.list(Some(&tables)).map_ok(|object| object.location).boxed();
+            return self
+                .objects
+                .delete_stream(listed)
+                .try_for_each(async |_| Ok(()))
+                .await
+                .map_err(|error| self.failed(error));
+        };
+        // A listing would miss the files that a crash has left half written.
+        let folder = root.join(tables.as_ref());
+        blocking(move || match std::fs::remove_dir_all(&folder) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                Err(Fault::io(format_args!("remove {}", folder.display()), &error))
             }
-        }
-        Ok(())
+            _ => Ok(()),
+        })
+        .await
     }
 
-    async fn read(&self, path: &Path) -> Result<bytes::Bytes> {
-        self.objects.get(path).await.map_err(failed)?.bytes().await.map_err(failed)
+    pub(crate) async fn read(&self, path: &Path) -> Result<bytes::Bytes> {
+        self.objects
+            .get(path)
+            .await
+            .map_err(|error| self.failed(error))?
+            .bytes()
+            .await
+            .map_err(|error| self.failed(error))
     }
 }
 
-fn path(table: &TableId, file: &str) -> Path {
+pub(crate) fn path(table: &TableId, file: &str) -> Path {
     let Lease { run, task, attempt } = &table.lease;
     table.shelf.folder().join(run.as_str()).join(format!("{task}.{attempt}")).join(file)
 }
@@ -163,33 +247,30 @@ fn manifest_path(table: &TableId) -> Path {
 }
 
 /// The hash is part of the name, so no upload can change a segment that a manifest lists.
-fn segment_path(table: &TableId, info: SegmentInfo) -> Path {
+pub(crate) fn segment_path(table: &TableId, info: SegmentInfo) -> Path {
     path(table, &format!("{:06}-{}.parquet", info.index, blake3::Hash::from(info.hash)))
-}
-
-fn failed(error: Error) -> Fault {
-    match error {
-        Error::NotFound { .. } => fault!(NotFound, "the work table is not in the store; start a new run"),
-        other => {
-            fault!(Storage, "the work store failed: {other}; check the disk of the coordinator's data folder")
-        }
-    }
 }
 
 #[async_trait]
 impl WorkTables for WorkStore {
     async fn put(&self, table: &TableId, segment: &Segment) -> Result<()> {
+        rowferry_types::failpoint("segment.storing");
+
         self.objects
             .put(&segment_path(table, segment.info()), segment.bytes().clone().into())
             .await
-            .map_err(failed)?;
-        self.unsealed.add(table, segment.info());
-        Ok(())
+            .map_err(|error| self.failed(error))?;
+        rowferry_types::failpoint("segment.stored");
+        self.keep(table, segment.info(), segment.checkpoint.as_ref()).await
     }
 
-    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<()> {
+    async fn resume(&self, table: &TableId, chain: u64) -> Result<Resumed> {
+        self.take_over(table, chain).await
+    }
+
+    async fn announce(&self, table: &TableId, outline: &Manifest) -> Result<bool> {
         self.unsealed.announce(table, outline);
-        Ok(())
+        Ok(true)
     }
 
     fn growing(&self, table: &TableId) -> Option<Growing> {
@@ -204,15 +285,17 @@ impl WorkTables for WorkStore {
                 Ok(_) | Err(Error::NotFound { .. }) => {
                     return Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index));
                 }
-                Err(error) => return Err(failed(error)),
+                Err(error) => return Err(self.failed(error)),
             }
         }
+        rowferry_types::failpoint("table.sealing");
         match self
             .objects
             .put_opts(&manifest_path(table), manifest.to_json()?.into(), PutMode::Create.into())
             .await
         {
             Ok(_) => {
+                rowferry_types::failpoint("table.sealed");
                 self.unsealed.end(table);
                 Ok(())
             }
@@ -220,7 +303,7 @@ impl WorkTables for WorkStore {
             Err(Error::AlreadyExists { .. }) => {
                 Err(fault!(Refused, "the work table is sealed already, with other rows"))
             }
-            Err(error) => Err(failed(error)),
+            Err(error) => Err(self.failed(error)),
         }
     }
 

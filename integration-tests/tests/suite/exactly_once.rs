@@ -1,64 +1,6 @@
 //! Links that break and processes that die, at the worst moments.
 
-use crate::lab::{Lab, Proxy, Trap, eventually, read_file, server};
-
-/// About 13 MB that do not compress, so several segments.
-const BIG: &str = "CREATE TABLE t AS SELECT n AS id, (SELECT string_agg(sha512(int4send(n * 16 + m)), '') FROM generate_series(0, 15) m) AS body
-    FROM generate_series(1, 13000) n";
-const BIG_JOB: &str =
-    "- { transfer: read, agent: ship, from: source, table: t }\n- { load: t, to: target, type: insert }";
-const DIGEST: &str = "SELECT count(*), md5(string_agg(id || md5(body), '' ORDER BY id)) FROM t";
-
-/// The link of agent `ship` has stalled in the middle of its third segment.
-fn stalled_upload() -> (Lab, Proxy, String) {
-    let mut lab = Lab::fleet(&[]);
-    lab.source.sql(BIG);
-    let proxy = Proxy::to(lab.port, Trap::AfterBytes(11_500_000));
-    lab.join("ship", &["--coordinator", &format!("https://127.0.0.1:{}", proxy.port)]);
-    let run = lab.start(BIG_JOB);
-    proxy.await_caught();
-    eventually("a durable segment", || {
-        lab.files_in("hub/work").iter().any(|file| file.ends_with(".parquet")).then_some(())
-    });
-    (lab, proxy, run)
-}
-
-#[test]
-fn an_upload_cut_off_midway_seals_nothing_and_the_next_attempt_starts_clean() {
-    let (mut lab, proxy, run) = stalled_upload();
-    lab.kill("ship");
-    proxy.cut();
-    lab.await_step(&run, "read", |step| step["waiting_for"] == "agent `ship`, which is offline");
-    assert!(!lab.files_in("hub/work").contains(&"manifest.json".into()));
-    assert!(!lab.target.has_table("t"));
-
-    lab.start_agent("ship", &[]);
-    assert_eq!(lab.watch(&run).succeeded().step("read")["attempts"], 2);
-    assert_eq!(lab.target.sql(DIGEST), lab.source.sql(DIGEST));
-    assert_eq!(lab.files_in("ship/spool"), [""; 0]);
-}
-
-#[test]
-fn a_broken_link_costs_only_the_segments_in_flight_and_frees_the_source_early() {
-    let (lab, proxy, run) = stalled_upload();
-    let sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'rowferry'";
-    eventually("the snapshot to end", || (lab.source.sql(sessions) == "0").then_some(()));
-    proxy.cut();
-    let read = lab.watch(&run).succeeded().step("read");
-    assert_eq!(read["attempts"], 1);
-    assert!((13_400_000..23_000_000).contains(&read["wire_bytes"].as_u64().unwrap()), "{read}");
-    assert_eq!(lab.target.sql(DIGEST), lab.source.sql(DIGEST));
-}
-
-#[test]
-fn a_transfer_outlives_a_killed_coordinator() {
-    let (mut lab, proxy, run) = stalled_upload();
-    lab.kill("hub");
-    proxy.cut();
-    lab.start_coordinator();
-    assert_eq!(lab.watch(&run).succeeded().step("read")["attempts"], 1);
-    assert_eq!(lab.target.sql(DIGEST), lab.source.sql(DIGEST));
-}
+use crate::lab::{Lab, Proxy, Trap, read_file, server};
 
 const SMALL_JOB: &str =
     "- { transfer: read, from: source, table: t }\n- { load: t, agent: ship, to: flaky, type: insert }";

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use prost::Message;
 use rowferry_identity::{Invite, Profile};
+use rowferry_proto::Line;
 use tonic::Code::{PermissionDenied, Unauthenticated};
-use tonic::transport::Channel;
 use tonic::{Request, Status};
 
 use crate::lab::{Lab, eventually};
@@ -36,7 +36,7 @@ fn methods(service: &str) -> BTreeSet<String> {
 }
 
 #[derive(Clone)]
-struct Caller(Channel, Option<String>);
+struct Caller(Line, Option<String>);
 
 impl Caller {
     async fn with_token(token: &str) -> Self {
@@ -83,7 +83,7 @@ async fn every_client_method_needs_its_role_and_its_project() {
         (token("hr", "admin", &["--project", "hr"]).await, token("gone", "admin", &[]).await);
     lab.cli(&["tokens", "revoke", "gone"]).succeeded();
 
-    let lists = "ListJobs ListRuns ListAgents ListSchemas";
+    let lists = "ListJobs ListRuns ListAgents ListSchemas GetCaller";
     let browse = Fields { third: "sales".into(), ..Fields::default() };
     // Each with the least rank that may.
     let rules = [
@@ -92,7 +92,7 @@ async fn every_client_method_needs_its_role_and_its_project() {
         (0, "GetRun WatchRun", first(run.clone())),
         (0, "PlanJob ListPositions", nested("job")),
         (1, "CancelRun RetryRun GetRejects", first(run)),
-        (1, "PreviewStep ResetJob SetBuffer", nested("job")),
+        (1, "PreviewStep VerifyJob ResetJob SetBuffer", nested("job")),
         (1, "PauseJob ResumeJob StartRun", first("job")),
         (1, "BrowseConnection", browse),
         (2, "ApplyJob", nested(&lab.read("job.yaml"))),
@@ -154,7 +154,7 @@ async fn a_revoked_expired_or_foreign_certificate_opens_no_method() {
             if service == CLIENTS {
                 assert_eq!(answer(&ship).await.code(), PermissionDenied, "{method}");
             } else {
-                assert!(refusal.message().contains("no longer that of agent"), "{method}: {refusal}");
+                assert!(refusal.message().contains("has been revoked"), "{method}: {refusal}");
                 assert_eq!(
                     [answer(&admin).await.code(), answer(&viewer).await.code()],
                     [PermissionDenied, Unauthenticated],

@@ -11,7 +11,7 @@ use tonic::transport::Channel;
 
 use crate::lab::Lab;
 
-async fn dial(lab: &Lab, file: &str) -> Channel {
+async fn dial(lab: &Lab, file: &str) -> rowferry_proto::Line {
     rowferry_identity::install_crypto();
     let profile = Profile::read(&lab.path(file)).unwrap();
     rowferry_proto::dial(&profile.coordinator, &profile.credentials).await.unwrap()
@@ -25,7 +25,7 @@ fn code<T>(answer: Result<T, tonic::Status>) -> Code {
 struct Impostor {
     say: tokio::sync::mpsc::Sender<session_request::Message>,
     orders: tonic::Streaming<v1::SessionResponse>,
-    segments: SegmentServiceClient<Channel>,
+    segments: SegmentServiceClient<rowferry_proto::Line>,
 }
 
 impl Impostor {
@@ -55,8 +55,12 @@ impl Impostor {
 
     /// Announces [`BYTES`], and sends `bytes`.
     async fn put(&mut self, lease: &str, bytes: &'static [u8]) -> Code {
-        let upload =
-            v1::PutSegmentRequest { work_table: lease.into(), segment: Some(segment()), chunk: bytes.into() };
+        let upload = v1::PutSegmentRequest {
+            work_table: lease.into(),
+            segment: Some(segment()),
+            chunk: bytes.into(),
+            checkpoint: None,
+        };
         code(self.segments.put_segment(stream::iter([upload])).await)
     }
 

@@ -51,7 +51,7 @@ impl Step {
     pub(in crate::steps) async fn keep_marks(&self, all: Marks) -> Result<()> {
         let schema = Arc::new(Schema::new(vec![Field::new("mark", DataType::FixedSizeBinary(16), false)]));
         let table = |(name, marks): (Option<String>, Vec<u128>)| {
-            let (count, output) = (marks.len(), Arc::clone(&schema));
+            let output = Arc::clone(&schema);
             let batches = stream::iter(marks).chunks(BATCH_ROWS).map(move |marks| {
                 let column = FixedSizeBinaryArray::try_from_iter(marks.iter().map(|mark| mark.to_le_bytes()));
                 batch_of(
@@ -60,10 +60,12 @@ impl Step {
                     marks.len(),
                 )
             });
-            (name, Rows { schema: Arc::clone(&schema), key: Vec::new(), batches: batches.boxed() }, count)
+            (name, Rows { schema: Arc::clone(&schema), key: Vec::new(), batches: batches.boxed() })
         };
-        let columns = all.columns.map(|schema| (Some(COLUMNS.into()), Rows::of(schema, Vec::new()), 0));
-        self.shelve(Shelf::Marks, all.of_tables.into_iter().map(table).chain(columns).collect()).await
+        let columns = all.columns.map(|schema| (Some(COLUMNS.into()), Rows::of(schema, Vec::new())));
+        self.shelve(Shelf::Marks, all.of_tables.into_iter().map(table).chain(columns).collect())
+            .await
+            .map(drop)
     }
 }
 

@@ -24,6 +24,7 @@ pub(crate) use read::Files;
 use rowferry_job::{Format, Options};
 use rowferry_types::{Fault, Meter, Result, Sieve, SqlType, fault};
 pub(crate) use storage::open_storage;
+pub use storage::{bucket_fault, bucket_objects};
 pub(crate) use target::Storing;
 pub use target::{Draft, FileTarget, FileTargets};
 

@@ -64,7 +64,10 @@ impl Lane for Session {
         };
         let wanted = wanted(names.iter().map(String::as_str), request, transfer.filter.as_ref())?;
         let fields: Vec<Field> = wanted.into_iter().map(field).collect();
-        let select = select(&relation.sql, &fields, request);
+        let mut select = select(&relation.sql, &fields, request);
+        if let Some(range) = request.key_range(&relation.key, fields.iter(), backquote, key_literal)? {
+            select = format!("{select} AND {range}");
+        }
         let schema = Arc::new(Schema::new(fields));
         check_distinct(&schema)?;
 
@@ -134,6 +137,23 @@ fn select(from: &str, fields: &[Field], request: &Request) -> String {
     conditions.push("TRUE".into());
     let list: Vec<_> = fields.iter().map(|field| backquote(field.name())).collect();
     format!("SELECT {} FROM {from} WHERE {}", list.join(", "), conditions.join(" AND "))
+}
+
+/// An enum or a set sorts by its numbers, and is compared by its texts.
+fn key_literal(field: &Field, value: Option<&str>) -> Option<String> {
+    let (declared, text) = (field.declared(Engine::Mysql)?, value.unwrap_or_default());
+    match field.sql_type()? {
+        SqlType::Text if declared.starts_with("char") || declared.starts_with("varchar") => {
+            Some(format!("_utf8mb4 X'{}'", hex::encode(text)))
+        }
+        SqlType::Binary => {
+            Some(format!("X'{}'", hex::encode(hex::decode(text.trim_start_matches("\\x")).ok()?)))
+        }
+        _ => {
+            let sample = if field.data_type().is_temporal() { "2000-01-01" } else { "0" };
+            without_zone(crate::source::comparable(field, value.unwrap_or(sample)))
+        }
+    }
 }
 
 /// Dates and times that the job asks for as text, so that zero dates can come too.

@@ -17,6 +17,7 @@ mod write;
 pub(crate) use journal::Wal;
 use rowferry_types::rare::MICROS_A_DAY;
 pub(crate) use session::Session;
+pub use session::client;
 pub(crate) use snapshot::open;
 
 /// The start of a binary COPY stream: signature, flags, and the length of an empty extension.

@@ -73,6 +73,15 @@ impl Lane for Session {
                 .collect();
             condition = tests.join(" OR ");
         }
+        // A bare name would sort by the selected text.
+        let (table, fields) =
+            (relation.sql.trim_start_matches("ONLY "), schema.fields().iter().map(AsRef::as_ref));
+        let name = |column: &str| format!("{table}.{}", quote(column));
+        if let Some(range) = request.key_range(&relation.key, fields, name, |_, value| {
+            Some(crate::dialect::literal(value.unwrap_or_default()))
+        })? {
+            condition = format!("({condition}) AND {range}");
+        }
         if request.columns_only {
             lane.client
                 .prepare(&format!("SELECT FROM {} WHERE {condition}", relation.sql))

@@ -1,5 +1,6 @@
 //! One connection to a server.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,8 +38,8 @@ pub(super) struct Located {
     pub oid: Option<u32>,
 }
 
-pub(super) fn configuration(connection: &Connection, url: &SecretString) -> Result<(Config, Tls)> {
-    let (url, tls) = Tls::split_from(url.expose_secret(), &connection.base)?;
+pub(super) fn configuration(base: &Path, url: &SecretString) -> Result<(Config, Tls)> {
+    let (url, tls) = Tls::split_from(url.expose_secret(), base)?;
     // The parser's own message can quote a piece of the password.
     let mut config: Config = url.parse().map_err(|_| {
             fault!(
@@ -62,20 +63,29 @@ pub(super) fn configuration(connection: &Connection, url: &SecretString) -> Resu
     Ok((config, tls))
 }
 
+/// The second must be polled for the first to work.
+async fn dial(base: &Path, url: &SecretString) -> Result<(Client, impl Future<Output: Send> + Send + use<>)> {
+    let (config, tls) = configuration(base, url)?;
+    let late =
+        |_| fault!(Unreachable, "PostgreSQL did not answer within 30 seconds; check the URL's host and port");
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(verifier::connector(&tls)?)).await;
+    connected.map_err(late)?.map_err(connecting)
+}
+
+/// A plain session, with the URLs and the TLS of a connection. Relative paths start at `base`.
+pub async fn client(base: &Path, url: &SecretString) -> Result<Client> {
+    let (client, driver) = dial(base, url).await?;
+    tokio::spawn(async move { drop(driver.await) });
+    Ok(client)
+}
+
 impl Session {
     pub(crate) async fn connect(
         connection: Arc<Connection>,
         url: &SecretString,
         access_code: Option<SecretString>,
     ) -> Result<Self> {
-        let (config, tls) = configuration(&connection, url)?;
-        let connected =
-            tokio::time::timeout(CONNECT_TIMEOUT, config.connect(verifier::connector(&tls)?)).await;
-        let late = |_| {
-            fault!(Unreachable, "PostgreSQL did not answer within 30 seconds; check the URL's host and port")
-        };
-        let (client, driver) = connected.map_err(late)?.map_err(connecting)?;
-
+        let (client, driver) = dial(&connection.base, url).await?;
         let (open, closed) = oneshot::channel();
         tokio::spawn(async move {
             tokio::select! {
@@ -94,7 +104,7 @@ impl Session {
         // Going through `pg_settings` passes over a setting that an older server lacks. The last makes it notice a client that has gone.
         let settings = format!(
             "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings
-            JOIN (VALUES {SPELLINGS}, ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
+            JOIN (VALUES {SPELLINGS}, ('synchronize_seqscans', 'off'), ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
             WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'"
         );
         self.client.batch_execute(&format!("{start}; {settings}")).await.map_err(failed)

@@ -20,6 +20,8 @@ use secrecy::{ExposeSecret, SecretString};
 pub(crate) use write::Writer;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+const WAL: &str =
+    "in WAL mode even a reader writes to the folder, which systemd permits with ReadWritePaths=";
 
 /// Ends the statement in progress when the step that runs it is dropped.
 struct Interrupter(Option<InterruptHandle>);
@@ -104,10 +106,10 @@ fn failed(error: rusqlite::Error) -> Fault {
             )
         }
         Some(ErrorCode::CannotOpen) => {
-            fault!(NotFound, "{message}; check the path in the connection's URL, and its permissions")
+            fault!(NotFound, "{message}; check the path in the connection's URL, and its permissions ({WAL})")
         }
         Some(ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => {
-            fault!(Denied, "{message}; check the permissions of the file and its folder")
+            fault!(Denied, "{message}; check the permissions of the file and its folder ({WAL})")
         }
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
             fault!(BadFile, "{message}; check the path in the connection's URL")

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
 use rowferry_types::{
-    BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, Sieve, batch_of, blocking, check_distinct,
+    BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, Sieve, Tags, batch_of, blocking, check_distinct,
     describe, fault, produce, quote, record_of, suggest,
 };
 use rusqlite::OpenFlags;
@@ -157,7 +157,17 @@ impl Reader {
                 }
                 _ => sql,
             };
-        Ok(Plan { sql: narrowed, key, columns })
+        let literal = |field: &Field, value: Option<&str>| match field.sql_type()? {
+            _ if columns.iter().any(|column| column.spelled && column.field.name() == field.name()) => None,
+            rowferry_types::SqlType::Text => Some(crate::dialect::literal(value.unwrap_or_default())),
+            _ if field.data_type().is_integer() => crate::source::comparable(field, value.unwrap_or("0")),
+            _ => None,
+        };
+        let sql = match request.key_range(&key, columns.iter().map(|column| &column.field), quote, literal)? {
+            Some(range) => format!("{narrowed} WHERE {range}"),
+            None => narrowed,
+        };
+        Ok(Plan { sql, key, columns })
     }
 
     fn table(&self, table: &str) -> Result<String> {

@@ -28,7 +28,10 @@ pub(crate) async fn load(
     let sources: Vec<Option<String>> = inputs.iter().map(|input| input.source.clone()).collect();
     let mut loaded_before = None;
     if let Some(ledger) = &ledger {
+        rowferry_types::failpoint("ledger.creating");
         ledger.create(session).await?;
+        rowferry_types::failpoint("ledger.created");
+
         if terms.entry.follows > Some(0) && sources.iter().any(Option::is_some) {
             loaded_before = Some(ledger.tables(session).await?);
         }
@@ -69,8 +72,11 @@ pub(crate) async fn load(
             last.next(each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt)));
         ledger.advance(session, &booked).await?;
     }
+    rowferry_types::failpoint("load.written");
     leave.await?;
+    rowferry_types::failpoint("load.permitted");
     session.commit().await?;
+    rowferry_types::failpoint("load.committed");
     Ok(receipts)
 }
 

@@ -53,6 +53,15 @@ impl Bucket {
         format!("{{ url: 's3://{}/lake', writable: true, storage: {{ {storage} }} }}", self.name)
     }
 
+    /// Its folder `work`, for `--work`.
+    pub(crate) fn work(&self) -> String {
+        format!(
+            "s3://{}/work?endpoint=http://127.0.0.1:{}&access_key_id=owner&secret_access_key={PASSWORD}",
+            self.name,
+            server().port
+        )
+    }
+
     pub(crate) fn put(&self, key: &str, text: &str) {
         request(server().port, &format!("{}/{key}", self.name), &["-XPUT", "--data-binary", text]).unwrap();
     }

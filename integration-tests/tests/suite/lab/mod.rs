@@ -103,13 +103,21 @@ pub(crate) struct Lab {
     /// The coordinator's port, once it has been started.
     pub port: u16,
     services: HashMap<String, Child>,
+    /// Where the next service that starts is to crash.
+    pub failpoint: Option<String>,
 }
 
 impl Lab {
     pub(crate) fn new() -> Self {
         let (source, target) = (Database::new(), Database::new());
-        let lab =
-            Self { folder: tempfile::tempdir().unwrap(), source, target, port: 0, services: HashMap::new() };
+        let lab = Self {
+            folder: tempfile::tempdir().unwrap(),
+            source,
+            target,
+            port: 0,
+            services: HashMap::new(),
+            failpoint: None,
+        };
         std::fs::create_dir(lab.path("files")).unwrap();
         lab.declare("");
         lab
@@ -227,7 +235,8 @@ impl Lab {
 
     pub(crate) fn spawn(&mut self, name: &str, arguments: &[&str]) {
         let log = File::options().create(true).append(true).open(self.path(&format!("{name}.log"))).unwrap();
-        let child = self.command(arguments).stderr(log).spawn().unwrap();
+        let failpoint = self.failpoint.take().map(|point| ("ROWFERRY_FAILPOINT", point));
+        let child = self.command(arguments).envs(failpoint).stderr(log).spawn().unwrap();
         assert!(self.services.insert(name.into(), child).is_none());
     }
 
@@ -281,6 +290,10 @@ impl Lab {
                 .any(|agent| agent["name"] == name && agent["online"] == online)
                 .then_some(())
         });
+    }
+
+    pub(crate) fn await_log(&self, name: &str, words: &str) {
+        eventually(words, || self.read(&format!("{name}.log")).contains(words).then_some(()));
     }
 
     pub(crate) fn pid(&self, name: &str) -> u32 {

@@ -60,7 +60,7 @@ impl Drop for Database {
 }
 
 impl Database {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
         static SERVER: LazyLock<Database> = LazyLock::new(|| Database { name: "postgres".into() });

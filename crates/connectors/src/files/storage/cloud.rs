@@ -67,6 +67,11 @@ pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remo
     })
 }
 
+/// A whole bucket, whatever its prefix.
+pub fn objects(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
+    Ok(client(bucket, HeaderMap::new())?)
+}
+
 type Settings = BTreeMap<String, String>;
 
 /// The provider's usual variables count only where the connection has no credentials of its own.
@@ -111,7 +116,7 @@ fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
 }
 
 /// The library's messages quote requests and answers, which are not passed on.
-pub(super) fn failed(error: Error) -> Fault {
+pub fn failed(error: Error) -> Fault {
     let text = error.to_string();
     let code =
         text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);

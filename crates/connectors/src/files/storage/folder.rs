@@ -199,7 +199,9 @@ impl Unnamed for Draft<'_> {
             return Err(changed_by_another());
         }
         leave()?;
+        rowferry_types::failpoint("file.renaming");
         file.replace(path).map_err(unwritable)?;
+        rowferry_types::failpoint("file.renamed");
         lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
     }
 }

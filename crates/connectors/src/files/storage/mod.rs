@@ -7,6 +7,8 @@ mod folder;
 mod glob;
 mod program;
 
+pub use cloud::{failed as bucket_fault, objects as bucket_objects};
+
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -92,7 +92,7 @@ impl Link {
         url: &SecretString,
         access_code: Option<&SecretString>,
     ) -> Result<Self> {
-        let (config, tls) = configuration(connection, url)?;
+        let (config, tls) = configuration(&connection.base, url)?;
         let mut outcome = Err(broken("it has no host"));
         for place in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
             let connect = async {

@@ -1,0 +1,91 @@
+//! `rowferry move`: a stopped coordinator's state into PostgreSQL, and its work tables into a shared store.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use rowferry_coordinator::{Coordinator, Settings, StateStore, move_state};
+use rowferry_identity::Authority;
+use rowferry_types::{Fault, Result, blocking, fault};
+use rowferry_worktable::{Owner, WorkStore};
+
+use crate::output::{Exit, Output};
+use crate::stores::{self, AUTHORITY, MOVED, STATE, WORK};
+
+#[derive(Args)]
+pub(crate) struct Move {
+    /// The coordinator's data folder
+    #[arg(long, value_name = "DIR", env = "ROWFERRY_DATA")]
+    data: PathBuf,
+    /// The database for the state: postgres://USER@HOST/DATABASE
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "ROWFERRY_STATE",
+        hide_env_values = true,
+        required_unless_present = "work"
+    )]
+    state: Option<String>,
+    /// The store for the work tables: s3://BUCKET/PREFIX, or a folder
+    #[arg(long, value_name = "URL", env = "ROWFERRY_WORK", hide_env_values = true)]
+    work: Option<String>,
+}
+
+pub(crate) async fn run(Move { data, state, work }: Move, output: Output) -> Result<Exit> {
+    if !data.join(AUTHORITY).exists() {
+        return Err(fault!(BadUsage, "{} is no coordinator's data folder; check --data", data.display()));
+    }
+    let (_claim, file, folder) = (stores::claim(&data)?, data.join(STATE), data.join(WORK));
+    let (state, work) = (state.filter(|_| file.exists()), work.filter(|_| folder.exists()));
+    if state.is_none() && work.is_none() {
+        return Err(fault!(
+            BadUsage,
+            "{} has nothing left to move there; start the coordinator with these flags",
+            data.display()
+        ));
+    }
+    let (mut rows, mut bytes, mut lines) = (None, None, Vec::new());
+    // Before anything changes, and while the state is still here to say whose the work tables are.
+    let candidate =
+        futures::future::OptionFuture::from(state.as_deref().map(stores::candidate)).await.transpose()?;
+    if let Some(url) = &work {
+        let (from, to) = (WorkStore::in_folder(&folder)?, stores::own_work(url).await?);
+        to.claim(&owner(&data, &from).await?).await?;
+        let copied = *bytes.insert(from.copy_to(&to).await?);
+        lines.push(format!(
+            "moved {} of work tables; {}",
+            bytesize::ByteSize(copied),
+            retire(&folder, "--work")?
+        ));
+    }
+    if let Some(candidate) = candidate {
+        let busy = || fault!(Refused, "a coordinator is using that database; name another");
+        let (leadership, from) = (candidate.try_lead().await?.ok_or_else(busy)?, file.clone());
+        let copied = *rows.insert(blocking(move || move_state(&from, leadership)).await?);
+        lines.push(format!("moved {copied} rows of state; {}", retire(&file, "--state")?));
+    }
+    output.result(&serde_json::json!({ "state_rows": rows, "work_bytes": bytes }), lines.join("\n"));
+    Ok(Exit::Success)
+}
+
+async fn owner(data: &Path, work: &WorkStore) -> Result<Owner> {
+    if let Some(owner) = work.owner().await? {
+        return Ok(owner);
+    } else if !data.join(STATE).exists() {
+        return Err(fault!(
+            BadUsage,
+            "the state has moved on; start the coordinator with --state once, then move its work tables"
+        ));
+    }
+    let settings = Settings { takes_up_runs: false, ..Settings::default() };
+    let coordinator = Coordinator::open(StateStore::File(data.join(STATE)), work.clone(), &settings).await?;
+    let authority = Authority::open(&data.join(AUTHORITY))?.fingerprint().as_str().into();
+    Ok(Owner { state: coordinator.instance().await?, authority })
+}
+
+/// Its new name keeps a coordinator from starting without `flag`.
+fn retire(path: &Path, flag: &str) -> Result<String> {
+    let retired = path.with_added_extension(MOVED);
+    std::fs::rename(path, &retired)
+        .map_err(|error| Fault::io(format_args!("rename {}", path.display()), &error))?;
+    Ok(format!("start the coordinator with {flag} from now on ({} is the old copy)", retired.display()))
+}

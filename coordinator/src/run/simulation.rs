@@ -1,0 +1,300 @@
+//! Runs of a job with a cursor, against models of agents, targets and the store. Messages between them are lost,
+//! repeated and reordered; agents crash; users cancel and retry. Each target must get every row once, in order.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, IteratorRandom};
+use rand::{RngExt, SeedableRng};
+use rowferry_job::StepKind;
+use rowferry_types::{Code, Fault};
+
+use super::*;
+
+const JOB: &str = "name: j
+steps:
+  - { transfer: a, agent: ship, from: db, table: a, cursor: id, retries: 1, wait: 30s, max_backlog: 3 }
+  - { load: near, to: db, type: insert, retries: 1 }
+  - { load: far, agent: ship, to: db, type: insert, retries: 0, wait: 30s }";
+
+#[derive(Clone)]
+enum Message {
+    Assign(Lease, Box<Attempt>),
+    Order(Effect),
+    Report(Box<Event>),
+}
+
+#[derive(Clone)]
+struct Attempt {
+    task: Task,
+    /// A transfer's position, and a load's input.
+    from: u64,
+    input: Option<Lease>,
+    has_lock: bool,
+    has_leave: bool,
+    outcome: Option<Result<Option<Position>>>,
+}
+
+#[derive(Default)]
+struct Target {
+    ledger: u64,
+    rows: Vec<u64>,
+    batches: BTreeSet<u64>,
+}
+
+struct Simulation {
+    random: StdRng,
+    now: Timestamp,
+    online: BTreeSet<AgentName>,
+    /// Nothing goes wrong any more.
+    is_calm: bool,
+    wire: Vec<Message>,
+    // The coordinator's state.
+    run: Option<Run>,
+    runs: u64,
+    position: u64,
+    backlog: Vec<Queued>,
+    // The rest of the world.
+    source: u64,
+    begun: BTreeSet<String>,
+    attempts: BTreeMap<String, Attempt>,
+    sealed: BTreeMap<String, Range<u64>>,
+    targets: BTreeMap<String, Target>,
+}
+
+impl Simulation {
+    fn chance(&mut self, probability: f64) -> bool {
+        !self.is_calm && self.random.random_bool(probability)
+    }
+
+    fn advance(&mut self, event: Event) {
+        let Some(before) = self.run.take() else { return };
+        // Whatever decides must survive a restart.
+        let mut run: Run = serde_json::from_str(&serde_json::to_string(&before).unwrap()).unwrap();
+        for effect in run.advance(
+            event,
+            &World { now: self.now, online: &self.online, draining: &BTreeSet::new(), busy: &[] },
+        ) {
+            let Effect::Assign(lease) = effect else {
+                self.wire.push(Message::Order(effect));
+                continue;
+            };
+            let task = run.tasks[lease.task].clone();
+            let input = run.inputs(&task).concat().pop().map(|part| part.lease);
+            let attempt = Attempt {
+                task,
+                from: self.position,
+                input,
+                has_lock: false,
+                has_leave: false,
+                outcome: None,
+            };
+            self.wire.push(Message::Assign(lease, Box::new(attempt)));
+        }
+        for booking in run.bookings(&before, self.now) {
+            let is_it =
+                |queued: &Queued, load: &str, batch| queued.load == load && queued.batch.number == batch;
+            match booking {
+                Booking::Move(place) => self.position = place.position.value.unwrap().parse().unwrap(),
+                Booking::Queue(queued) => self.backlog.push(queued),
+                Booking::Doubt { load, batch } => {
+                    self.backlog.iter_mut().for_each(|queued| queued.in_doubt |= is_it(queued, &load, batch))
+                }
+                Booking::Loaded { load, batch, .. } => {
+                    self.backlog.retain(|queued| !is_it(queued, &load, batch))
+                }
+            }
+        }
+        for task in run.tasks.iter().filter(|task| task.kind == StepKind::Load && task.duty == Duty::Step) {
+            let has_it =
+                self.targets.get(&task.name).is_some_and(|target| target.batches.contains(&self.runs));
+            match task.phase {
+                Phase::Succeeded => assert!(has_it, "a load succeeded without its batch"),
+                Phase::Failed | Phase::Cancelled => assert!(!has_it, "a committed load is denied"),
+                _ => {}
+            }
+        }
+        self.run = Some(run);
+    }
+
+    /// As the dispatcher does.
+    fn start(&mut self) {
+        match &self.run {
+            Some(run) if run.state == State::Running => return,
+            Some(run) if run.is_in_doubt() => return self.advance(Event::Retry),
+            _ => self.runs += 1,
+        }
+        let id: RunId = format!("r{}", self.runs).parse().unwrap();
+        let mut run =
+            Run::new(id.clone(), &Job::parse(JOB).unwrap(), &Members::new(), &self.backlog, false, self.now)
+                .unwrap();
+        for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load && task.duty == Duty::Step)
+        {
+            task.batch = Some(Batch { run: id.clone(), generation: String::new(), number: self.runs });
+        }
+        self.run = Some(run);
+        self.advance(Event::Tick);
+    }
+
+    fn deliver(&mut self) {
+        let Some(place) = (0..self.wire.len()).choose(&mut self.random) else { return };
+        let message = if self.chance(0.2) { self.wire[place].clone() } else { self.wire.remove(place) };
+        match message {
+            _ if self.chance(0.1) => {}
+            Message::Assign(lease, attempt) if self.begun.insert(lease.to_string()) => {
+                drop(self.attempts.insert(lease.to_string(), *attempt))
+            }
+            Message::Order(Effect::Commit(lease)) => {
+                drop(self.attempts.entry(lease.to_string()).and_modify(|attempt| attempt.has_leave = true))
+            }
+            Message::Order(Effect::Release(lease)) => drop(self.attempts.remove(&lease.to_string())),
+            Message::Report(event) => {
+                if let Event::Announced(lease) | Event::Prepared(lease) | Event::Finished { lease, .. } =
+                    &*event
+                    && self.run.as_ref().is_some_and(|run| run.leased(lease).is_none())
+                {
+                    self.wire.push(Message::Order(Effect::Release(lease.clone())));
+                }
+                self.advance(*event);
+            }
+            _ => {}
+        }
+    }
+
+    /// One attempt gets a little further, and reports.
+    fn work(&mut self) {
+        let Some(name) = self.attempts.keys().choose(&mut self.random).cloned() else { return };
+        let (mut attempt, lease): (Attempt, Lease) =
+            (self.attempts.remove(&name).unwrap(), name.parse().unwrap());
+        let code = *[Code::Unreachable, Code::BadValue].choose(&mut self.random).unwrap();
+        match &attempt.outcome {
+            Some(_) => {}
+            None if self.chance(0.1) => attempt.outcome = Some(Err(Fault::new(code, ""))),
+            None if attempt.task.kind == StepKind::Load => self.load(&mut attempt),
+            None if self.chance(0.5) => {}
+            None => {
+                self.sealed.insert(name.clone(), attempt.from..self.source);
+                attempt.outcome =
+                    Some(Ok(Some(Position { value: Some(self.source.to_string()), ..Position::default() })));
+            }
+        }
+        attempt.has_lock &= attempt.outcome.is_none();
+        let event = match attempt.outcome.clone() {
+            Some(outcome) => Some(Event::Finished { lease, counts: Counts::default(), outcome }),
+            None if attempt.has_lock => Some(Event::Prepared(lease)),
+            None => (attempt.task.kind == StepKind::Transfer).then_some(Event::Announced(lease)),
+        };
+        self.wire.extend(event.map(|event| Message::Report(Box::new(event))));
+        self.attempts.insert(name, attempt);
+    }
+
+    fn load(&mut self, attempt: &mut Attempt) {
+        let Some(rows) = self.sealed.get(&attempt.input.as_ref().unwrap().to_string()).cloned() else {
+            return;
+        };
+        let (batch, [commits, is_heard]) =
+            (attempt.task.batch.as_ref().unwrap().number, [!self.chance(0.1), !self.chance(0.2)]);
+        let target = self.targets.entry(attempt.task.name.clone()).or_default();
+        if attempt.has_leave {
+            assert!(attempt.has_lock);
+            if commits {
+                target.ledger = batch;
+                target.batches.insert(batch);
+                target.rows.extend(rows);
+            }
+            attempt.outcome =
+                Some(if commits && is_heard { Ok(None) } else { Err(Fault::new(Code::CommitUnknown, "")) });
+        } else if !self.attempts.values().any(|other| other.has_lock && other.task.name == attempt.task.name)
+        {
+            match target.ledger.cmp(&batch) {
+                std::cmp::Ordering::Less => attempt.has_lock = true,
+                std::cmp::Ordering::Equal => attempt.outcome = Some(Ok(None)),
+                std::cmp::Ordering::Greater => {
+                    attempt.outcome = Some(Err(Fault::new(Code::LedgerMismatch, "")))
+                }
+            }
+        }
+    }
+
+    /// An agent has a new session, perhaps after a crash.
+    fn reconnect(&mut self, agent: &AgentName) {
+        if self.chance(0.5) {
+            self.attempts.retain(|_, attempt| attempt.task.agent != *agent);
+        }
+        let held = self.attempts.keys().map(|lease| lease.parse().unwrap()).collect();
+        self.online.insert(agent.clone());
+        self.wire.push(Message::Report(Box::new(Event::Connected { agent: agent.clone(), held })));
+    }
+
+    fn step(&mut self, agents: &[AgentName]) {
+        let agent = agents.choose(&mut self.random).unwrap();
+        match self.random.random_range(0..100) {
+            0..50 => self.deliver(),
+            50..80 => self.work(),
+            80..88 => {
+                self.now = self.now + Duration::from_secs(self.random.random_range(0..20));
+                self.advance(Event::Tick);
+            }
+            88..92 => self.start(),
+            92..95 if self.wire.len() < 3 || !self.is_calm => self.reconnect(agent),
+            _ if self.is_calm => {}
+            95 => drop(self.online.remove(agent)),
+            96 => {
+                let event =
+                    [Event::Cancel, Event::Retry, Event::Restarted].choose(&mut self.random).unwrap().clone();
+                self.advance(event);
+            }
+            _ => self.source += 1,
+        }
+    }
+}
+
+#[test]
+fn every_row_arrives_once_whatever_is_lost_repeated_or_reordered() {
+    let (agents, mut doubts) = (["ship".parse().unwrap(), AgentName::local()], 0);
+    for seed in 0..60 {
+        let mut world = Simulation {
+            random: StdRng::seed_from_u64(seed),
+            now: Timestamp(0),
+            online: agents.clone().into(),
+            is_calm: false,
+            wire: Vec::new(),
+            run: None,
+            runs: 0,
+            position: 0,
+            backlog: Vec::new(),
+            source: 1,
+            begun: BTreeSet::new(),
+            attempts: BTreeMap::new(),
+            sealed: BTreeMap::new(),
+            targets: BTreeMap::new(),
+        };
+        let is_done =
+            |world: &Simulation| world.is_calm && world.position == world.source && world.backlog.is_empty();
+        for step in 0.. {
+            assert!(step < 20_000, "seed {seed}: the job never catches up");
+            world.is_calm = step > 1000;
+            world.step(&agents);
+            doubts +=
+                u32::from(world.run.as_ref().is_some_and(|run| run.tasks.iter().any(|task| task.in_doubt)));
+            assert!(
+                world.targets.values().all(|target| target
+                    .rows
+                    .iter()
+                    .copied()
+                    .eq(0..target.rows.len() as u64)),
+                "seed {seed}"
+            );
+            if is_done(&world) {
+                break;
+            }
+        }
+        assert_eq!(
+            Vec::from_iter(world.targets.values().map(|target| target.rows.len() as u64)),
+            [world.source; 2],
+            "seed {seed}"
+        );
+    }
+    assert!(doubts > 0);
+}

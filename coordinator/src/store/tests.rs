@@ -1,0 +1,259 @@
+//! One suite for both databases, and for a state that has been moved from one to the other.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use rowferry_identity::Fingerprint;
+use rowferry_job::{Definition, Job};
+use rowferry_proto::v1;
+use rowferry_types::{AgentName, Code, Position};
+
+use super::*;
+use crate::Candidate;
+use crate::run::{Booking, Members, Queued, Run, State};
+use crate::time::Timestamp;
+
+const JOB: &str =
+    "name: j\nsteps:\n- { transfer: t, from: s, table: t, cursor: id }\n- { load: l, to: w, type: insert }";
+
+/// A server that listens only on a socket in its folder.
+struct Server(tempfile::TempDir, tokio::runtime::Runtime);
+
+impl Server {
+    fn start() -> Self {
+        let server = Self(tempfile::tempdir().unwrap(), tokio::runtime::Runtime::new().unwrap());
+        assert!(
+            server.shell(
+                r#"$ROWFERRY_PG_BIN/initdb -D data -U owner -A trust -E UTF8 --no-locale --no-sync &&
+               $ROWFERRY_PG_BIN/pg_ctl -D data -l log -w -o "-h '' -k $PWD -F" start"#
+            ),
+            "run the tests with scripts/test, which installs PostgreSQL"
+        );
+        server
+    }
+
+    fn shell(&self, script: &str) -> bool {
+        const UNPRIVILEGED: &str = r#"if [ "$(id -u)" = 0 ]; then chown nobody . && exec setpriv --reuid nobody sh -c "$0"; fi; exec sh -c "$0""#;
+        Command::new("sh")
+            .args(["-c", UNPRIVILEGED, script])
+            .current_dir(&self.0)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    }
+
+    fn lead(&self) -> Option<Leadership> {
+        self.1.block_on(async {
+            let mut config = tokio_postgres::Config::new();
+            let config = config.host_path(&self.0).user("owner").dbname("postgres");
+            let (client, driver) = config.connect(tokio_postgres::NoTls).await.unwrap();
+            tokio::spawn(driver);
+            Candidate::new(client).try_lead().await.unwrap()
+        })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shell("$ROWFERRY_PG_BIN/pg_ctl -D data -m immediate stop");
+    }
+}
+
+fn agent(name: &str) -> AgentName {
+    name.parse().unwrap()
+}
+
+fn added(store: &mut Store, id: &str, key: Option<&str>) -> Result<Run> {
+    let job = Job::parse(JOB).unwrap();
+    let mut run = Run::new(id.parse().unwrap(), &job, &Members::new(), &[], false, Timestamp(1))?;
+    store.add_run(&mut run, key).map(|()| run)
+}
+
+fn end(store: &mut Store, mut run: Run, bookings: &[Booking]) {
+    (run.state, run.ended) = (State::Succeeded, Some(Timestamp(2)));
+    store.save_run(&run, bookings).unwrap();
+}
+
+fn place(value: &str) -> Place {
+    let position = Position { value: Some(value.into()), ..Position::default() };
+    Place {
+        step: "t".into(),
+        agent: agent("ship"),
+        fingerprint: BTreeMap::new(),
+        position,
+        updated: Timestamp(3),
+    }
+}
+
+fn fill(store: &mut Store) {
+    let saves = ["a", "a", "ü'?1"]
+        .map(|text| store.save_job("j", "p", &Definition::new("", text), Timestamp(5)).unwrap());
+    assert_eq!(saves, [(1, true), (1, false), (2, true)]);
+    store.save_job("Z", "p", &Definition::new("", ""), Timestamp(5)).unwrap();
+    for (paused, source) in [(false, "old"), (true, "new")] {
+        store.save_schedule("j", paused, Some(Timestamp(1 << 41))).unwrap();
+        store
+            .put_schema(&v1::Schema { project: "p".into(), name: "s".into(), source: source.into() })
+            .unwrap();
+        store
+            .save_outcome(&Outcome { job: "j".into(), state: source.into(), seconds: 0.1, succeeded: None })
+            .unwrap();
+        store.add_notice(source).unwrap();
+    }
+
+    let first = added(store, "first", Some("key")).unwrap();
+    assert!(added(store, "rival", None).is_err(), "a job has one active run");
+    let batch = first.tasks[1].batch.clone().unwrap();
+    let queued = Queued {
+        load: "l".into(),
+        agent: None,
+        batch,
+        params: BTreeMap::new(),
+        in_doubt: false,
+        tables: BTreeMap::new(),
+    };
+    end(
+        store,
+        first,
+        &[Booking::Move(place("1")), Booking::Queue(queued), Booking::Doubt { load: "l".into(), batch: 1 }],
+    );
+    let second = added(store, "second", None).unwrap();
+    end(
+        store,
+        second,
+        &[Booking::Move(place("2")), Booking::Loaded { load: "l".into(), batch: 2, target: "w".into() }],
+    );
+    added(store, "third", None).unwrap();
+
+    let [invite, key, secret] = ["invite", "key", "secret"].map(Fingerprint::of);
+    store.add_invite(&invite, &agent("ship"), Timestamp(10)).unwrap();
+    assert!(store.enrol(&invite, &key, Timestamp(10)).unwrap_err().message.contains("expired"));
+    assert_eq!(store.enrol(&invite, &key, Timestamp(9)), Ok(agent("ship")));
+    store.note_contact(&agent("ship"), "1.0", &["shop".into()], Timestamp(11)).unwrap();
+    store.note_certificate(&agent("ship"), Timestamp(12)).unwrap();
+    store.note_silence(&agent("ship"), true).unwrap();
+    let token = v1::CreateTokenRequest {
+        name: "ci".into(),
+        role: 2,
+        projects: vec!["p".into()],
+        ..Default::default()
+    };
+    store.add_token(&token, &secret, None).unwrap();
+    assert_eq!(store.add_token(&token, &key, None).unwrap_err().code, Code::Refused);
+    store
+        .add_token(&v1::CreateTokenRequest { name: "old".into(), ..token }, &key, Some(Timestamp(1)))
+        .unwrap();
+    (0..450).for_each(|number| store.audit("me", "start", &number.to_string(), "ok").unwrap());
+}
+
+fn check_jobs(store: &mut Store) {
+    assert_eq!(store.job_names().unwrap(), ["Z", "j"]);
+    assert_eq!(
+        [None, Some(1)].map(|version| store.job("j", version).unwrap().unwrap().1.text),
+        ["ü'?1", "a"]
+    );
+    assert_eq!(Vec::from_iter(store.versions("j").unwrap().iter().map(|job| job.version)), [2, 1]);
+    assert_eq!(["j", "j\0"].map(|job| store.project(job).unwrap()), [Some("p".into()), None]);
+    assert_eq!(
+        ["j", "Z"].map(|job| store.schedule(job).unwrap()),
+        [(true, Some(Timestamp(1 << 41))), (false, None)]
+    );
+    assert_eq!(store.schemas().unwrap()[0].source, "new");
+    assert_eq!([(); 2].map(|()| store.delete_schema("p", "s").unwrap()), [true, false]);
+    let outcome = store.outcomes(None).unwrap().remove(0);
+    assert_eq!((&*outcome.state, outcome.seconds, store.outcomes(Some("Z")).unwrap().len()), ("new", 0.1, 0));
+    store.remove_notice(store.next_notice().unwrap().unwrap().0).unwrap();
+    store.add_notice("newest").unwrap();
+    assert_eq!(store.next_notice().unwrap().unwrap().2, "new");
+}
+
+fn check_runs(store: &mut Store) {
+    let ids = |store: &Store, job, projects: &[String], before| {
+        Vec::from_iter(
+            store.runs(job, projects, before, 9).unwrap().iter().map(|(_, run)| run.id.to_string()),
+        )
+    };
+    let (third, first) = (store.active_runs().unwrap().remove(0), "first".parse().unwrap());
+    assert_eq!(third.tasks[1].batch.as_ref().unwrap().number, 3, "the refused run took no number");
+    assert_eq!(store.run_with_key("j", "key").unwrap(), store.run(&first).unwrap());
+    assert_eq!(ids(store, None, &["p".into(), "default".into()], i64::MAX), ["third", "second", "first"]);
+    assert_eq!(ids(store, Some("j"), &[], 2), ["first"]);
+    assert!(ids(store, None, &["p".into()], i64::MAX).is_empty());
+    assert_eq!(store.places("j").unwrap(), [place("2")]);
+    assert_eq!(["w", "other"].map(|target| store.committed("j", "l", target).unwrap()), [Some(2), None]);
+    let backlog = store.backlog("j").unwrap();
+    assert!(
+        backlog[0].in_doubt
+            && store.has_backlog_from(&first).unwrap()
+            && !store.has_marks_from(&first).unwrap()
+    );
+
+    end(store, third, &[]);
+    added(store, "fourth", None).unwrap();
+    store.forget_before(Timestamp(3)).unwrap();
+    assert_eq!(ids(store, Some("j"), &[], i64::MAX), ["fourth", "first"]);
+    let reset =
+        Reset { forget: vec![place("2")], set: vec![place("0")], drop: backlog, restart: vec!["l".into()] };
+    store.reset("j", &reset, None).unwrap();
+    assert_eq!((store.backlog_size("j"), store.committed("j", "l", "w")), (Ok(0), Ok(None)));
+    assert_eq!(store.place("j", "t", &agent("ship")), Ok(Some(place("0"))));
+    store.delete_job("j", None).unwrap();
+    assert_eq!((store.job_names().unwrap(), store.places("j").unwrap()), (vec!["Z".into()], vec![]));
+}
+
+fn check_access(store: &mut Store) {
+    let [invite, key, secret] = ["invite", "key", "secret"].map(Fingerprint::of);
+    assert_eq!(store.enrol(&invite, &key, Timestamp(99)), Ok(agent("ship")));
+    assert!(store.enrol(&invite, &secret, Timestamp(9)).unwrap_err().message.contains("already used"));
+    let Enrolled { connections, certified_until, is_silent, .. } = store.agents().unwrap().remove(0);
+    assert_eq!((connections, certified_until, is_silent), (vec!["shop".into()], Some(Timestamp(12)), true));
+    assert_eq!([(); 2].map(|()| store.revoke_agent(&agent("ship")).unwrap()), [true, false]);
+    assert_eq!(store.is_enrolled(&agent("ship"), &key), Ok(false));
+    assert_eq!(
+        [None, Some(&secret), Some(&key)].map(|secret| store.tokens(secret).unwrap().len()),
+        [2, 1, 0]
+    );
+    assert_eq!([(); 2].map(|()| store.revoke_token("ci").is_ok()), [true, false]);
+    store.audit("me", "apply", &"é".repeat(300), "ok").unwrap();
+    let entries = store.audit_entries(i64::MAX, 999).unwrap();
+    assert_eq!((entries.len(), entries[0].1.subject.len(), &*entries[1].1.subject), (451, 400, "449"));
+}
+
+fn check(place: &StateStore) {
+    let mut store = Store::open(place).unwrap();
+    [check_jobs, check_runs, check_access].iter().for_each(|check| check(&mut store));
+    store.0.migrate("SELECT 1", 99).unwrap();
+    assert_eq!(Store::open(place).err().unwrap().code, Code::Unsupported);
+}
+
+#[test]
+fn sqlite_keeps_the_state() {
+    let folder = tempfile::tempdir().unwrap();
+    let place = StateStore::File(folder.path().join("state.db"));
+    fill(&mut Store::open(&place).unwrap());
+    check(&place);
+}
+
+#[test]
+fn postgres_keeps_the_state_for_one_leader() {
+    let server = Server::start();
+    let (place, _context) = (StateStore::Shared(server.lead().unwrap()), server.1.enter());
+    fill(&mut Store::open(&place).unwrap());
+    assert!(server.lead().is_none());
+    check(&place);
+}
+
+#[test]
+fn a_moved_state_is_whole_and_is_never_overwritten() {
+    let (server, folder) = (Server::start(), tempfile::tempdir().unwrap());
+    let (leadership, _context, file) =
+        (server.lead().unwrap(), server.1.enter(), folder.path().join("state.db"));
+    let mut before = Store::open(&StateStore::File(file.clone())).unwrap();
+    fill(&mut before);
+    move_state(&file, leadership.clone()).unwrap();
+    assert_eq!(move_state(&file, leadership.clone()).unwrap_err().code, Code::Refused);
+    let place = StateStore::Shared(leadership);
+    assert_eq!(Store::open(&place).unwrap().instance(), before.instance());
+    check(&place);
+}

@@ -1,0 +1,145 @@
+//! A query on a cluster. It is planned here first, so that it has the same inputs, names and errors as any other.
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use futures::TryStreamExt;
+use rowferry_types::{Engine, Meter, Rejects, Result, Rows, Tags, fault, quote, rare};
+
+use crate::input::{Column, Form, Input};
+use crate::session::Query;
+use crate::{Cluster, Files, Mapper, error, output, rewrite};
+
+const SETTINGS: [&str; 4] = [
+    "sql_parser.enable_ident_normalization = false",
+    "sql_parser.parse_float_as_decimal = true",
+    "sql_parser.map_string_types_to_utf8view = false",
+    "execution.time_zone = 'UTC'",
+];
+
+impl Query {
+    pub(crate) async fn send(
+        mut self,
+        mut cluster: Cluster,
+        mapper: &Mapper,
+        rejects: &Rejects,
+        meter: &Meter,
+    ) -> Result<Rows> {
+        self.settle(mapper, false).await?;
+        let (_, plan) = self.plan(mapper).await.map_err(error::planning)?;
+        let guarded = rewrite::plan(plan.clone()).map_err(error::planning)?;
+        if guarded.display_indent().to_string() != plan.display_indent().to_string() {
+            meter.note("the cluster computes by its own rules: an integer that overflows wraps around, and a quotient or an average has fewer digits".into());
+        }
+        for setting in SETTINGS {
+            cluster.run(format!("SET datafusion.{setting}")).await?;
+        }
+        for (number, input) in self.inputs.iter().enumerate() {
+            input.declare(&mut cluster, number).await?;
+        }
+        let results = cluster.query(self.sql.clone()).await?;
+        if results.schema.fields().len() != plan.schema().fields().len() {
+            return Err(fault!(
+                Unsupported,
+                "the cluster gives the query other columns; name each in the SELECT"
+            ));
+        }
+        // The name of an expression depends on the engine's version.
+        let named = results.schema.fields().iter().zip(plan.schema().fields());
+        let named: Vec<_> =
+            named.map(|(result, own)| result.as_ref().clone().with_name(own.name())).collect();
+        let schema = output::schema(&self, &plan, &arrow::datatypes::Schema::new(named))?;
+        Ok(output::store(results, schema, rejects.sieve()))
+    }
+}
+
+fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+impl Input {
+    /// Makes a view under the name that the query uses, over exactly the segments of the manifest.
+    async fn declare(&self, cluster: &mut Cluster, number: usize) -> Result<()> {
+        let (table, mut parts) = (&self.table, Vec::new());
+        for Files { constant, urls } in table.files.iter().filter(|files| !files.urls.is_empty()) {
+            let name = quote(&format!("part {number} {}", parts.len()));
+            let urls: Vec<_> = urls.iter().map(|url| literal(url)).collect();
+            cluster
+                .run(format!("CREATE EXTERNAL TABLE {name} STORED AS PARQUET LOCATION ({})", urls.join(", ")))
+                .await?;
+            let list = self.list(|column| match constant {
+                Some((name, value)) if name == column.field.name() => Ok(literal(value)),
+                _ => self.typed(column),
+            });
+            parts.push(format!("SELECT {} FROM {name}", list?));
+        }
+        if parts.is_empty() {
+            let null = |column: &Column| {
+                Ok(format!("arrow_cast(NULL, {})", literal(&column.field.data_type().to_string())))
+            };
+            parts.push(format!("SELECT {} WHERE false", self.list(null)?));
+        }
+        let mut name = quote(&table.name);
+        if let Some(step) = table.within.as_deref().map(quote) {
+            cluster.run(format!("CREATE SCHEMA IF NOT EXISTS {step}")).await?;
+            name = format!("{step}.{name}");
+        }
+        cluster.run(format!("CREATE VIEW {name} AS {}", parts.join(" UNION ALL "))).await?;
+        if table.rows > 0 { self.check(cluster, &name).await } else { Ok(()) }
+    }
+
+    fn list(&self, value: impl Fn(&Column) -> Result<String>) -> Result<String> {
+        let named = |column| Ok(format!("{} AS {}", value(column)?, quote(column.field.name())));
+        Ok(self.columns.iter().map(named).collect::<Result<Vec<_>>>()?.join(", "))
+    }
+
+    fn typed(&self, Column { field, source, form }: &Column) -> Result<String> {
+        let (stored, name) = (self.table.schema.field(*source), quote(field.name()));
+        match form {
+            Form::Unpadded => Ok(format!("rtrim({name}, ' ')")),
+            _ if stored.data_type() == field.data_type() => Ok(name),
+            _ if stored.notation().is_some() => Err(fault!(
+                Unsupported,
+                "a cluster cannot read the notation of column `{}`; give the column a type with `types` on its transfer",
+                field.name()
+            )),
+            _ => Ok(format!("arrow_cast({name}, {})", literal(&field.data_type().to_string()))),
+        }
+    }
+
+    /// The cluster must find every row, and no rare value where the query looks. Those lie at the ends of a type's range.
+    async fn check(&self, cluster: &mut Cluster, view: &str) -> Result<()> {
+        let may_be_rare = |column: &&Column| {
+            let stored = self.table.schema.field(column.source);
+            column.form == Form::Examined
+                && (stored.data_type().is_temporal() || stored.data_type().is_decimal())
+                && stored.declared(Engine::Postgres).or(stored.declared(Engine::Mysql)).is_some()
+        };
+        let columns: Vec<_> =
+            self.columns.iter().filter(may_be_rare).map(|column| column.field.name()).collect();
+        let ends =
+            columns.iter().map(|name| format!(", min({0}), max({0})", quote(name))).collect::<String>();
+        let answer: Vec<_> =
+            cluster.query(format!("SELECT count(*){ends} FROM {view}")).await?.batches.try_collect().await?;
+        let found = answer.iter().find(|batch| batch.num_rows() > 0).map_or(&[][..], |batch| batch.columns());
+        let count =
+            found.first().and_then(|count| count.as_primitive_opt::<Int64Type>()).map(|count| count.value(0));
+        if count != Some(self.table.rows.cast_signed()) {
+            return Err(fault!(
+                Corrupt,
+                "the cluster does not find the {} rows of {view}; check that it reads the same store",
+                self.table.rows
+            ));
+        }
+        match columns
+            .iter()
+            .zip(found[1..].chunks(2))
+            .find(|(_, ends)| ends.iter().any(|end| rare::check(end).is_err()))
+        {
+            Some((name, _)) => Err(fault!(
+                BadValue,
+                "column `{name}` of {view} holds NaN, infinity or an impossible date, with which a map cannot compute; filter those rows out with `where` on its transfer"
+            )),
+            None => Ok(()),
+        }
+    }
+}

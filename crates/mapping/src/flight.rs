@@ -1,0 +1,104 @@
+//! A session with a Ballista scheduler, over Arrow Flight SQL.
+
+use std::time::Duration;
+
+use arrow_flight::error::FlightError;
+use arrow_flight::flight_service_client::FlightServiceClient;
+use arrow_flight::sql::client::FlightSqlServiceClient;
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_types::{Code, Fault, OrFault, Result, Rows, fault};
+use tonic::transport::{Channel, Endpoint};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Its tables and settings are its own.
+pub struct Cluster(FlightSqlServiceClient<Channel>);
+
+impl Cluster {
+    /// `address` is HOST:PORT.
+    pub async fn connect(address: &str) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .ok()
+            .filter(|endpoint| endpoint.uri().port().is_some())
+            .ok_or_else(|| fault!(BadConfig, "the URL must look like ballista://HOST:50050"))?
+            .http2_keep_alive_interval(PATIENCE)
+            .keep_alive_timeout(PATIENCE);
+        let open = async {
+            let service = FlightServiceClient::new(endpoint.connect().await.ok()?);
+            let mut client =
+                FlightSqlServiceClient::new_from_inner(service.max_decoding_message_size(usize::MAX));
+            client.handshake("rowferry", "").await.ok().map(|_| Self(client))
+        };
+        tokio::time::timeout(PATIENCE, open).await.ok().flatten().ok_or_else(|| {
+            fault!(
+                Unreachable,
+                "no Ballista scheduler answers at {address}; start it with --flight-sql, or check the URL"
+            )
+        })
+    }
+
+    /// Returns when the cluster has the result. It is fetched as it is polled.
+    pub(crate) async fn query(&mut self, sql: String) -> Result<Rows> {
+        let info = self.0.execute(sql, None).await.map_err(failed)?;
+        let tickets = info.endpoint.iter().map(|endpoint| endpoint.ticket.clone().unwrap_or_default());
+        let (tickets, client) = (tickets.collect::<Vec<_>>(), self.0.clone());
+        let parts = stream::iter(tickets).then(move |ticket| {
+            let mut client = client.clone();
+            async move { client.do_get(ticket).await }
+        });
+        Ok(Rows {
+            schema: info
+                .try_decode_schema()
+                .or_fault(Code::Unsupported, "read the cluster's columns")?
+                .into(),
+            key: Vec::new(),
+            batches: parts.try_flatten().map_err(failed).boxed(),
+        })
+    }
+
+    pub(crate) async fn run(&mut self, statement: String) -> Result<()> {
+        self.query(statement).await?.batches.try_for_each(async |_| Ok(())).await
+    }
+}
+
+/// Once rows are read, the cluster's message may quote one of their values.
+fn failed(error: FlightError) -> Fault {
+    let FlightError::Tonic(status) = error else {
+        return fault!(Unsupported, "cannot read the cluster's answer; cast the columns to simpler types");
+    };
+    let (message, code) = (status.message(), status.code());
+    let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    match code {
+        _ if says(&["Object Store error", "ObjectStore("]) => fault!(
+            Unreachable,
+            "the cluster cannot read the work store; give its scheduler and executors the store's AWS_ variables, and check their logs"
+        ),
+        tonic::Code::InvalidArgument | tonic::Code::Unimplemented => {
+            fault!(
+                BadSql,
+                "the cluster refuses the SQL: {}; rewrite it, or remove `engine`",
+                message.lines().next().unwrap_or_default()
+            )
+        }
+        _ if says(&["ResourcesExhausted", "Resources exhausted"]) => {
+            fault!(LimitExceeded, "the cluster has too little memory for the query; give its executors more")
+        }
+        _ if says(&[
+            "DivideByZero",
+            "Divide by zero",
+            "CastError",
+            "Cast error",
+            "ParseError",
+            "Parser error",
+            "verflow",
+        ]) =>
+        {
+            let cause = crate::error::explain(&message.replace("DivideByZero", "divide by zero"));
+            fault!(BadValue, "the SQL failed on a value: {cause}")
+        }
+        _ => fault!(
+            Unreachable,
+            "the cluster was lost, or could not finish the query; check its scheduler's log"
+        ),
+    }
+}

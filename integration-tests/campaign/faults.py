@@ -1,0 +1,294 @@
+"""The faults. Each is injected while a gate holds a run, and gives the evidence that it has hit."""
+
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from flight import Flight
+from hosts import Host
+from jobs import Job
+from moments import Gate, Moment
+from promises import expect, happens
+
+# It is asked when the run has ended.
+Evidence = Callable[[], bool]
+Inject = Callable[[Flight, Moment, Gate], Evidence]
+Side = Callable[[Flight], Host]
+
+# Beyond the 25 seconds in which keep-alives find a dead peer.
+LONG_SECONDS = 27
+NOTICE_SECONDS = 30
+CLOCK_JUMPS = [120, 3 * 3600, 12 * 86400]
+FULL = "disk is full|No space left|File too large|disk I/O error"
+
+
+def held() -> bool:
+    """The gate is the evidence: it held the run on the very process or connection that was hit."""
+    return True
+
+
+def site(flight: Flight) -> Host:
+    return flight.lab.site
+
+
+def hub(flight: Flight) -> Host:
+    return flight.lab.hub
+
+
+def kill(side: Side) -> Inject:
+    def inject(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+        side(flight).kill()
+        side(flight).start()
+        # So that what the dead process had sent, such as a commit, may arrive after its successor has begun.
+        time.sleep(flight.chance.choice([0, 0, 0, 1.5]))
+        return held
+
+    return inject
+
+
+def stay_away(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+    flight.lab.site.kill()
+    flight.lab.link.cut()
+    gate.release()
+    receipt = flight.receipt()
+    flight.lab.site.start()
+    return lambda: bool(receipt["state"] == "failed")
+
+
+def freeze(side: Side, seconds: float | None = None) -> Inject:
+    def inject(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+        side(flight).signal(signal.SIGSTOP)
+        gate.release()
+        time.sleep(seconds or flight.chance.uniform(0.1, 1))
+        side(flight).signal(signal.SIGCONT)
+        return held
+
+    return inject
+
+
+def wake_late(flight: Flight, moment: Moment, gate: Gate) -> Evidence:
+    """A loading agent freezes, a standby finishes its run, and it wakes with no word of that."""
+    lab, since = flight.lab, time.time()
+    lab.site.signal(signal.SIGSTOP)
+    old_link = lab.link.stall()
+    if not flight.job.has_server_target():
+        gate.release()
+    elif moment != Moment.OPENING:
+        # The server would free its locks after five minutes.
+        lab.targets[flight.job.target].relay.cut()
+    lab.standby.data.mkdir(mode=0o700, exist_ok=True)
+    shutil.copy(lab.site.data / "identity.yaml", lab.standby.data)
+    lab.standby.start()
+    receipt = flight.receipt()
+    woken = time.time()
+    lab.site.signal(signal.SIGCONT)
+    gate.release()
+    happens(lambda: lab.site.has_logged("attempt (succeeded|failed|stopped)", woken), 2)
+    lab.standby.kill()
+    for wire in old_link:
+        wire.cut()
+    return lambda: receipt["state"] == "succeeded" and lab.standby.has_logged("attempt succeeded", since)
+
+
+def cut_link(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+    was_open = flight.lab.link.cut()
+    return lambda: was_open
+
+
+def stall_link(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+    wires = flight.lab.link.stall()
+    gate.release()
+    time.sleep(flight.chance.uniform(0.2, 1.5))
+    for wire in wires:
+        wire.flowing.set()
+    return lambda: bool(wires)
+
+
+def silence_link(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+    lab, since = flight.lab, time.time()
+    wires = lab.link.stall()
+    for wire in wires:
+        flight.ending.callback(wire.cut)
+    gate.release()
+    if wires:
+        expect(
+            "the agent to notice a silent link",
+            lambda: lab.site.has_logged("trying again", since),
+            NOTICE_SECONDS,
+        )
+    return lambda: bool(wires)
+
+
+def upset_server(restarts: bool) -> Inject:
+    def inject(flight: Flight, moment: Moment, _gate: Gate) -> Evidence:
+        lab, job = flight.lab, flight.job
+        server = lab.sources[job.source] if moment == Moment.READING else lab.targets[job.target]
+        if restarts:
+            server.restart(crashes=flight.chance.random() < 0.6)
+        else:
+            server.relay.cut()
+        return held
+
+    return inject
+
+
+def fill_disk(side: Side) -> Inject:
+    def inject(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+        since = time.time()
+
+        def has_noticed() -> bool:
+            return flight.lab.hub.has_logged(FULL, since) or flight.lab.site.has_logged(FULL, since)
+
+        with side(flight).full_disk():
+            gate.release()
+            happens(lambda: has_noticed() or flight.has_ended(), 10)
+            time.sleep(flight.chance.uniform(0, 0.5))
+        return has_noticed
+
+    return inject
+
+
+def damage(flight: Flight, segment: Path) -> None:
+    content = bytearray(segment.read_bytes())
+    place = flight.chance.randrange(len(content))
+    if flight.chance.random() < 0.7:
+        content[place] ^= 1 << flight.chance.randrange(8)
+    else:
+        del content[place:]
+    segment.write_bytes(content)
+    flight.lab.note(f"{segment} is damaged at byte {place}")
+
+
+def damage_spool(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+    """A running agent has the segment in memory, so it is killed too, once its spool is whole."""
+    lab, since = flight.lab, time.time()
+    happens(lambda: any(file.name == "outcome.json" for file in lab.site.files("spool")), 10)
+    lab.site.kill()
+    lab.link.cut()
+    segments = sorted(file for file in lab.site.files("spool") if file.suffix == ".parquet")
+    for segment in segments[-1:]:
+        damage(flight, segment)
+    lab.site.start()
+    return lambda: lab.hub.has_logged("spool is damaged", since)
+
+
+def damage_work(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+    """The load may have read ahead, so its process is killed too."""
+    lab, since = flight.lab, time.time()
+    loader = lab.site if flight.job.loads_on_site else lab.hub
+    loader.kill()
+    segments = [file for file in lab.hub.files(f"work/{flight.run}") if file.suffix == ".parquet"]
+    for segment in {file.parent: file for file in sorted(segments) if file.stat().st_size}.values():
+        damage(flight, segment)
+    loader.start()
+    return lambda: lab.hub.has_logged("does not match its hash|corrupt", since)
+
+
+def jump_clock(side: Side) -> Inject:
+    def inject(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+        host, since = side(flight), time.time()
+        offset = flight.chance.choice(CLOCK_JUMPS) * flight.chance.choice([-1, 1])
+        flight.lab.note(f"the clock of {host.name} is off by {offset} s")
+        host.set_clock(offset)
+        flight.ending.callback(host.set_clock, 0)
+        return lambda: host.has_logged_with_clock(offset, since)
+
+    return inject
+
+
+def restore(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+    flight.lab.restore()
+    return held
+
+
+def back_up(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+    flight.lab.back_up()
+    return held
+
+
+class Backup(Enum):
+    # It is taken before the run, and restored during it.
+    OLDER = auto()
+    # It is taken during the run, and restored after it.
+    MID_RUN = auto()
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    inject: Inject
+    fits: Callable[[Job, Moment], bool]
+    weight: float
+    # The codes with which it may stop a run. Without any, the run must succeed.
+    stops: tuple[str, ...] = ()
+    # No fault can follow it in the same run.
+    is_last: bool = False
+    # It waits out a keep-alive.
+    is_slow: bool = False
+    wait: str | None = None
+    backup: Backup | None = None
+
+
+def always(_job: Job, _moment: Moment) -> bool:
+    return True
+
+
+def at_a_gate(_job: Job, moment: Moment) -> bool:
+    return moment != Moment.ANYWHERE
+
+
+def on_site(job: Job, moment: Moment) -> bool:
+    return moment.step() == "read" or job.loads_on_site
+
+
+def at(*moments: Moment) -> Callable[[Job, Moment], bool]:
+    return lambda _job, moment: moment in moments
+
+
+def in_target(job: Job, moment: Moment) -> bool:
+    is_elsewhere = moment in (Moment.FETCHING, Moment.ANYWHERE)
+    return job.has_server_target() and moment.step() == "write" and not is_elsewhere
+
+
+def can_be_overtaken(job: Job, moment: Moment) -> bool:
+    """Nothing frees the lock that a frozen process has on a file."""
+    holds_no_lock = (job.target, moment) in [("sqlite", Moment.OPENING), ("avro", Moment.WRITTEN)]
+    return job.loads_on_site and (holds_no_lock or in_target(job, moment))
+
+
+def before_commit(job: Job, moment: Moment) -> bool:
+    return moment.step() == "write" and moment not in (Moment.COMMITTING, Moment.COMMITTED, Moment.ANYWHERE)
+
+
+DOUBT = "commit_unknown"
+LATE = ("timeout", DOUBT)
+RESTORED = ("ledger_mismatch", "refused")
+KINDS = [
+    Kind("kill-agent", kill(site), on_site, 12),
+    Kind("kill-coordinator", kill(hub), always, 10),
+    Kind("agent-stays-away", stay_away, on_site, 3, ("agent_offline", DOUBT), is_last=True, wait="1s"),
+    Kind("freeze-agent", freeze(site), on_site, 3),
+    Kind("freeze-coordinator", freeze(hub), always, 2),
+    Kind("agent-wakes-late", wake_late, can_be_overtaken, 10, is_last=True),
+    Kind("cut-link", cut_link, on_site, 7),
+    Kind("stall-link", stall_link, on_site, 3),
+    Kind("cut-source", upset_server(restarts=False), at(Moment.READING), 5),
+    Kind("cut-target", upset_server(restarts=False), in_target, 7),
+    Kind("restart-source", upset_server(restarts=True), at(Moment.READING), 8),
+    Kind("restart-target", upset_server(restarts=True), in_target, 7),
+    Kind("full-spool", fill_disk(site), at(Moment.READING), 5, ("storage",), is_last=True),
+    Kind("full-work-disk", fill_disk(hub), at_a_gate, 6, ("storage", DOUBT), is_last=True),
+    Kind("damaged-spool", damage_spool, at(Moment.SENDING), 8),
+    Kind("damaged-work-table", damage_work, before_commit, 6, ("corrupt",), is_last=True),
+    Kind("agent-clock", jump_clock(site), on_site, 3, LATE),
+    Kind("coordinator-clock", jump_clock(hub), always, 2, LATE),
+    Kind("restore-older", restore, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.OLDER),
+    Kind("restore-mid-run", back_up, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.MID_RUN),
+    Kind("silent-link", silence_link, on_site, 0.8, is_slow=True),
+    Kind("long-freeze-agent", freeze(site, LONG_SECONDS), on_site, 0.6, is_slow=True),
+    Kind("long-freeze-coordinator", freeze(hub, LONG_SECONDS), always, 0.4, is_slow=True),
+]

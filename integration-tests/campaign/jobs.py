@@ -1,0 +1,61 @@
+"""The jobs that faults are thrown at: one transfer, perhaps a map, and one load."""
+
+from dataclasses import dataclass
+
+from client import Json
+
+PAIRS = [
+    *((mode, "insert") for mode in ["cursor", "journal", "extract"]),
+    ("journal", "apply"),
+    ("extract", "replace"),
+    ("cursor", "scd"),
+    ("extract", "upsert"),
+    ("cursor", "update"),
+    ("extract", "delete"),
+    ("journal", "scd"),
+    ("cursor", "upsert"),
+    ("extract", "scd"),
+    ("cursor", "delete"),
+    ("extract", "update"),
+    # Once more, since these show a doubled or a lost batch best.
+    ("cursor", "insert"),
+    ("journal", "insert"),
+    ("journal", "apply"),
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    # Also that of its source table and its target.
+    name: str
+    mode: str
+    load: str
+    source: str
+    target: str
+    loads_on_site: bool = False
+    has_map: bool = False
+    # Several segments, so that its load starts before the seal and its transfer has something to resume.
+    is_large: bool = False
+    resumes: bool = False
+
+    def has_server_target(self) -> bool:
+        return self.target not in ("sqlite", "avro")
+
+    def document(self, wait: str) -> Json:
+        policy = {"retries": 6, "timeout": "10m", "wait": wait}
+        transfer: Json = {"transfer": "read", "agent": "site", "from": f"source-{self.source}"}
+        transfer |= {"cursor": {"cursor": "stamp"}, "journal": {"mode": "journal"}, "extract": {}}[self.mode]
+        transfer |= {"table": self.name} | ({"resume": "key"} if self.resumes else {})
+        maps: list[Json] = [{"map": "shape", "set": {"cents": "cents + 1"}}] if self.has_map else []
+        load: Json = {"load": "write", "to": f"target-{self.target}", "type": self.load}
+        load |= {"file": f"{self.name}.avro"} if self.target == "avro" else {"table": self.name}
+        load |= {"agent": "site"} if self.loads_on_site else {}
+        if (self.mode, self.load) == ("extract", "scd"):
+            load["scd"] = {"close_missing": True}
+        return {"name": self.name, "steps": [step | policy for step in [transfer, *maps, load]]}
+
+    def __str__(self) -> str:
+        traits = [trait for trait, value in vars(self).items() if value is True]
+        return ", ".join(
+            [f"{self.name}: {self.mode} {self.load}", f"{self.source} to {self.target}", *traits]
+        )

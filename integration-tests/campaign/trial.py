@@ -1,0 +1,216 @@
+"""One job's life: its runs with their faults, the verdict on each, and an operator who does as told."""
+
+import json
+from contextlib import ExitStack
+from random import Random
+
+import leftovers
+from client import Json
+from ends import ServerTable, Source, open_target
+from faults import Backup, Evidence
+from flight import Flight
+from jobs import Job
+from lab import Lab
+from model import Model, difference, loaded
+from moments import Moment
+from plans import Injection
+from promises import Broken, expect
+from tally import Tally
+
+# The campaign has lifted the cause of these, as their messages ask.
+LIFTED = ("storage", "agent_offline", "timeout")
+# A restored journal needs the most: the ledger's row, a reset, and the row again.
+MOST_REMEDIES = 5
+
+
+def errors(receipt: Json) -> list[Json]:
+    return [step["error"] for step in receipt["steps"] if step["state"] != "succeeded" and step["error"]]
+
+
+def state(receipt: Json, name: str) -> str:
+    return next(str(step["state"]) for step in receipt["steps"] if step["name"] == name)
+
+
+class Trial:
+    def __init__(self, lab: Lab, job: Job, seed: str, tally: Tally) -> None:
+        lab.note(f"--- {job}")
+        self._lab, self._job, self._tally, self._chance = lab, job, tally, Random(f"{seed} faults")
+        self._model = Model(job, Random(f"{seed} rows"))
+        self.source, self.target = Source(lab, job), open_target(lab, job)
+        # The job's `wait` as the coordinator has it, if that is known.
+        self._wait: str | None = None
+        # Whether the model has the rows that the latest run has read.
+        self._has_read = False
+        # A run that has stopped, and whose rows are left to the next.
+        self._stopped: Json | None = None
+        self._allowed: set[str] = set()
+
+    def run(self, injections: list[Injection]) -> None:
+        """Changes the source, runs the job under these faults, and brings it back to health."""
+        backup = injections[-1].kind.backup if injections else None
+        if backup:
+            self._settle()
+        self._apply(next((kind.wait for kind, _ in injections if kind.wait), "5m"))
+        if backup == Backup.OLDER:
+            self._lab.back_up()
+            for _ in range(self._chance.choice([0, 1, 1, 2])):
+                self.run([])
+        self._change_source()
+        self._allowed = {code for kind, _ in injections for code in kind.stops}
+        with ExitStack() as ending:
+            flight = Flight(self._lab, self._job, self._chance, ending)
+            injected = self._inject(flight, injections)
+            is_restored = backup is not None and injections[-1] in injected
+            if is_restored and backup == Backup.OLDER:
+                receipt = self._go_on_without(injections[-1].moment)
+            else:
+                receipt = self._judge(flight.receipt())
+                if is_restored and receipt["state"] == "succeeded":
+                    receipt = self._rewind(flight.run)
+            hits = [injection for injection, evidence in injected.items() if evidence()]
+            self._stopped = receipt
+            if is_restored or not self._may_be_left(receipt) or self._chance.random() < 0.5:
+                self._settle()
+        self._tally.count(self._job, injections, hits, [error["code"] for error in errors(receipt)])
+
+    def finish(self) -> None:
+        self._settle()
+        self._lab.await_online()
+        self._lab.client.call("jobs", "delete", self._job.name)
+        leftovers.check(self._lab, self.source, self.target, is_deleted=True)
+        self._lab.check_no_panic()
+        self.source.drop()
+        self.target.drop()
+
+    def check_target(self) -> None:
+        if differs := difference(self._model.target, self.target.rows()):
+            raise Broken(f"the target is not what a clean run gives: {differs}")
+
+    def _apply(self, wait: str) -> None:
+        if wait != self._wait:
+            file = self._lab.logs / "job.yaml"
+            file.write_text(json.dumps(self._job.document(wait), indent=2))
+            self._lab.await_online()
+            self._lab.client.call("apply", file)
+            self._wait = wait
+
+    def _change_source(self) -> None:
+        self.source.commit(self._model.write())
+
+    def _start(self) -> str:
+        self._model.begin_run()
+        self._has_read = False
+        return str(self._lab.client.call("start", self._job.name)["run"])
+
+    def _inject(self, flight: Flight, injections: list[Injection]) -> dict[Injection, Evidence]:
+        gates = [flight.arm(moment) for _, moment in injections[:1]]
+        flight.follow(self._start())
+        injected = {}
+        for index, injection in enumerate(injections):
+            kind, moment = injection
+            is_held = flight.reaches(moment, gates[index])
+            # Before the fault, which may let another attempt run ahead.
+            gates += [flight.arm(following) for _, following in injections[index + 1 : index + 2]]
+            self._lab.note(str(injection) if is_held else f"missed: {injection}")
+            if is_held:
+                injected[injection] = kind.inject(flight, moment, gates[index])
+            gates[index].release()
+        return injected
+
+    def _await(self, run: str) -> Json:
+        with ExitStack() as ending:
+            flight = Flight(self._lab, self._job, self._chance, ending)
+            flight.follow(run)
+            return self._judge(flight.receipt())
+
+    def _judge(self, receipt: Json) -> Json:
+        model = self._model
+        self._lab.note(json.dumps(receipt))
+        if state(receipt, "read") == "succeeded" and not self._has_read:
+            model.read()
+            self._has_read = True
+        if state(receipt, "write") == "succeeded":
+            while model.due:
+                model.load()
+            self.check_target()
+        else:
+            self._check_untouched(is_in_doubt=state(receipt, "write") == "unknown")
+        for step in receipt["steps"]:
+            if step["state"] == "succeeded" and step["kind"] != "map":
+                if step["read"] != step["written"] + step["skipped"] + step["rejected"]:
+                    raise Broken(f"the receipt does not add up: {step}")
+        if receipt["state"] != "succeeded" and not errors(receipt):
+            raise Broken(f"the run is {receipt['state']}, and does not say why")
+        for error in errors(receipt):
+            if error["code"] not in self._allowed:
+                raise Broken(f"the run has stopped, which its faults do not call for: {error}")
+        return receipt
+
+    def _check_untouched(self, is_in_doubt: bool) -> None:
+        """Batches of the backlog commit one by one, so a run that has stopped may have taken some."""
+        model, found = self._model, self.target.rows()
+        while differs := difference(model.target, found):
+            if is_in_doubt and model.due:
+                if not difference(loaded(self._job, model.target, model.due[0]), found):
+                    return
+            if len(model.due) <= self._has_read:
+                raise Broken(f"a run that has stopped has changed its target: {differs}")
+            model.load()
+
+    def _go_on_without(self, moment: Moment) -> Json:
+        """The restored coordinator knows nothing of the run, which may have committed all the same."""
+        self._lab.await_online()
+        if isinstance(self.target, ServerTable):
+            server = self.target.server
+            expect(
+                "the forgotten load to end",
+                lambda: not server.relay.wires() and not server.sql(server.TRANSIENT),
+            )
+        if moment in (Moment.COMMITTING, Moment.COMMITTED):
+            if difference(self._model.target, self.target.rows()):
+                self._model.read()
+                self._model.load()
+        self.check_target()
+        return self._await(self._start())
+
+    def _rewind(self, run: str) -> Json:
+        """The restored coordinator takes up a run that has committed, and the source has moved on."""
+        self._change_source()
+        self._lab.restore()
+        self._lab.await_online()
+        receipt = self._await(run)
+        return self._await(self._start()) if receipt["state"] == "succeeded" else receipt
+
+    @staticmethod
+    def _may_be_left(receipt: Json) -> bool:
+        return receipt["state"] != "succeeded" and all(error["code"] in LIFTED for error in errors(receipt))
+
+    def _settle(self) -> None:
+        receipt, self._stopped = self._stopped, None
+        if receipt is None:
+            return
+        remedies = 0
+        while receipt["state"] != "succeeded":
+            if (remedies := remedies + 1) > MOST_REMEDIES:
+                raise Broken(f"doing what the message says does not help: {errors(receipt)}")
+            self._lab.await_online()
+            receipt = self._await(self._remedy(receipt))
+        leftovers.check(self._lab, self.source, self.target, is_deleted=False)
+
+    def _remedy(self, receipt: Json) -> str:
+        """Does what the run's message says, and gives the run to wait for."""
+        told, client = " ".join(error["message"] for error in errors(receipt)), self._lab.client
+        needs_reset = "rowferry reset" in told
+        if "delete that row" in told:
+            if not self.target.forget_ledger():
+                # The rows have gone with the file, and must all be read again.
+                self._model.target, needs_reset = [], self._job.mode != "extract"
+        elif not (needs_reset or "retry" in told or "new run" in told or self._may_be_left(receipt)):
+            raise Broken(f"the message does not say what to do: {told}")
+        if state(receipt, "write") != "unknown":
+            if needs_reset:
+                client.call("reset", self._job.name)
+                self._model.reset()
+            if needs_reset or "new run" in told:
+                return self._start()
+        return str(client.call("retry", receipt["run"])["run"])
