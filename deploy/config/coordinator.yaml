@@ -6,8 +6,12 @@ log_format: journald
 #listen: 0.0.0.0:7420
 #advertise: hub.example.com:7420
 
-# For /metrics and /healthz, which need no token:
+# For the console, and for /metrics and /healthz, which need no token:
 #http: 127.0.0.1:7421
+
+# Past one machine; see scaling.md:
+#state: postgres://rowferry:${credential:state-password}@db.example.com/rowferry
+#work: s3://BUCKET/PREFIX
 
 # Keep this below the unit's TimeoutStopSec.
 #drain: 60s
