@@ -71,7 +71,7 @@ fn cancel_rolls_back_and_retry_goes_on_from_the_work_table() {
         listed.as_array().unwrap().iter().map(|run| json!([run["run"], run["state"]])).collect();
     assert_eq!(listed, [json!([later, "failed"]), json!([failed, "failed"]), json!([run, "succeeded"])]);
     assert_eq!(lab.cli(&["runs", "list", "--limit", "1"]).stdout.lines().count(), 2);
-    assert_eq!(lab.cli(&["runs", "list", "--job", "other", "--json"]).json(), json!([]));
+    lab.cli(&["runs", "list", "--job", "other"]).failed(1, &["there is no job `other`"]);
 
     for log in ["hub.log", "ship.log"] {
         assert!(

@@ -136,7 +136,7 @@ fn no_failpoint_is_left_out() {
         .args([
             "-rhE",
             "--include=*.rs",
-            r#"failpoint\("|commit\(transaction, \["#,
+            r#"failpoint\("|commit\(\["#,
             "agent",
             "cli",
             "coordinator",

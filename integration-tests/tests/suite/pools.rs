@@ -24,8 +24,8 @@ fn rows_pass_the_coordinator_by_and_go_to_the_least_busy_agent() {
     lab.cli(&["start", "other"]).succeeded();
     lab.target.await_blocked(1);
     let steps = format!(
-        "{READ}\n- {{ map: even, pool: 'etl-*', where: id % 2 = 0 }}
-- {{ load: t, pool: 'etl-*', to: target, type: insert, output: {{ add: {{ serial: bigint }} }}, script: 'X.n = (X.n or 0) + 1; O.serial = X.n' }}"
+        "{READ}\n- {{ map: even, pool: 'etl-*', where: id % 2 = 0, set: {{ serial: '0' }} }}
+- {{ load: t, pool: 'etl-*', to: target, type: insert,  script: 'X.n = (X.n or 0) + 1; O.serial = X.n' }}"
     );
     let ran = lab.run_on_fleet(&steps).succeeded();
     assert_eq!([&ran.step("even")["agent"], &ran.step("t")["agent"]], ["etl-2", "etl-2"]);

@@ -228,7 +228,7 @@ fn a_new_invite_replaces_an_agents_key() {
     lab.spawn("rebuilt", &["agent", "--data", "rebuilt", "--join", &lab.invite("ship")]);
     assert_eq!(lab.await_exit("ship"), Some(1));
     lab.await_agent("ship", true);
-    lab.cli(&["agent", "--data", "ship"]).failed(1, &["no longer that of agent `ship`"]);
+    lab.cli(&["agent", "--data", "ship"]).failed(1, &["replaced by a later join"]);
 }
 
 #[test]

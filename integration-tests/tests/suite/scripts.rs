@@ -93,6 +93,8 @@ fn a_serial_in_x_has_no_gap_and_no_repeat_across_kills() {
     let run = lab.start(&job);
     proxy.await_caught();
     lab.kill("branch");
+    // So that the script has to run again.
+    std::fs::remove_dir_all(lab.path("branch/spool")).unwrap();
     lab.start_agent("branch", &[]);
     assert_eq!(lab.watch(&run).succeeded().step("read")["attempts"], 2);
     eventually("all rows", || {

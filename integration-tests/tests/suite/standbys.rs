@@ -130,7 +130,9 @@ fn a_move_takes_positions_backlogs_and_agents_along() {
     lab.cli(&["coordinator", "--data", "hub"]).failed(2, &["pass --work"]);
 
     lab.start_coordinator_with(&flags);
-    lab.source.sql("UPDATE t SET name = 'not read again'; INSERT INTO t VALUES (5001, md5('5001'))");
+    lab.source.sql(
+        "UPDATE t SET name = 'not read again' WHERE id < 5000; INSERT INTO t VALUES (5001, md5('5001'))",
+    );
     lab.target.sql("ALTER TABLE t DROP CONSTRAINT never");
     lab.cli(&["start", "job", "--wait"]).succeeded();
     assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("SELECT id, md5(id::text) FROM t"));
