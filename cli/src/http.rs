@@ -53,7 +53,7 @@ pub(crate) async fn listen(
     tracing::info!("serving {url}");
     let open =
         Router::new().route("/healthz", get(health)).route("/metrics", get(metrics)).with_state(coordinator);
-    let routes = if is_secure || address.ip().is_loopback() {
+    let routes = if has_console(address, is_secure) {
         open.merge(console.routes())
     } else {
         tracing::warn!("{NO_CONSOLE}");
@@ -66,6 +66,10 @@ pub(crate) async fn listen(
         None => axum::serve(listener, routes).into_future().boxed(),
     };
     Ok(Pages { url, console, serving })
+}
+
+fn has_console(address: SocketAddr, is_secure: bool) -> bool {
+    is_secure || address.ip().to_canonical().is_loopback()
 }
 
 fn tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
@@ -128,4 +132,24 @@ async fn health(State(coordinator): State<Coordinator>) -> impl IntoResponse {
 async fn metrics(State(coordinator): State<Coordinator>) -> impl IntoResponse {
     let kind = [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")];
     coordinator.metrics().await.map(|text| (kind, text)).map_err(unavailable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_tls_the_console_is_only_on_loopback() {
+        for (address, is_loopback) in [
+            ("127.0.0.1:1", true),
+            ("[::1]:1", true),
+            ("0.0.0.0:1", false),
+            ("[::]:1", false),
+            ("192.0.2.1:1", false),
+        ] {
+            let address = address.parse().unwrap();
+            assert_eq!(has_console(address, false), is_loopback, "{address}");
+            assert!(has_console(address, true), "{address}");
+        }
+    }
 }

@@ -4,12 +4,29 @@
 const STOPS = "a[href], button, summary, [tabindex]";
 
 /**
+ * Tells a stop from others across swaps: its place does not, since rows come and go, and Retry takes that of Cancel.
+ * @param {Element} stop
+ */
+function identity(stop) {
+  return stop.getAttribute("href") ?? stop.getAttribute("aria-label") ?? stop.textContent;
+}
+
+/**
+ * @param {Element} part
+ * @param {Element} stop
+ */
+function alike(part, stop) {
+  return [...part.querySelectorAll(STOPS)].filter((other) => identity(other) === identity(stop));
+}
+
+/**
  * Keeps the focus, what is unfolded, and how far tables are scrolled.
  * @param {Element} old
  * @param {Element} fresh
  */
 function swap(old, fresh) {
-  const focus = [...old.querySelectorAll(STOPS)].findIndex((stop) => stop === document.activeElement);
+  const focus = document.activeElement;
+  const stop = focus && alike(fresh, focus)[alike(old, focus).indexOf(focus)];
   const scrolled = [...old.querySelectorAll(".scroll")].map((area) => area.scrollLeft);
   const unfolded = [...old.querySelectorAll("details")].map((details) => details.open);
   old.replaceWith(fresh);
@@ -19,7 +36,6 @@ function swap(old, fresh) {
   for (const [place, details] of [...fresh.querySelectorAll("details")].entries()) {
     details.open = unfolded[place] ?? false;
   }
-  const stop = fresh.querySelectorAll(STOPS)[focus];
   if (stop instanceof HTMLElement || stop instanceof SVGElement) {
     stop.focus({ preventScroll: true });
   }
@@ -47,7 +63,8 @@ async function fetchAgain() {
 }
 
 let isPressed = false;
-for (const kind of ["pointerdown", "pointerup", "pointercancel"]) {
+// A context menu takes the release of the button that opened it.
+for (const kind of ["pointerdown", "pointerup", "pointercancel", "contextmenu"]) {
   addEventListener(kind, () => {
     isPressed = kind === "pointerdown";
   });

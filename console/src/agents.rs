@@ -41,7 +41,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
         td { (agent.version) }
         td { (when(agent.last_contact)) }
         td { (expiry(agent)) }
-        td { (connections(&visitor, agent)) }
+        td.list { (connections(&visitor, agent)) }
     } } };
     let invite = html! { @if visitor.may_manage_agents() {
         (visitor.form("/agents", html! { label { "New agent's name" input name="name" required; } button.main { "Invite" } }))

@@ -1,7 +1,7 @@
 //! A job's flow: a lane for each host, and a column for each step that has to wait for another.
 
 use maud::{Markup, html};
-use rowferry_job::{Action, Job, Map, Step, StepKind};
+use rowferry_job::{Action, Job, Map, Origin, Step, StepKind, Transfer};
 use rowferry_proto::v1::{self, StepState};
 
 use crate::widgets::word;
@@ -15,6 +15,8 @@ const ROW: usize = HEIGHT + 14;
 const MARGIN: usize = 16;
 /// The room for a lane's name.
 const TITLE: usize = 32;
+/// A flow of such a width is too wide for the page, and still legible when shrunk to fit it.
+const SHRUNK: std::ops::Range<usize> = 1150..1500;
 
 struct Lane {
     host: String,
@@ -38,12 +40,21 @@ fn layout(steps: &[Step]) -> (Vec<Lane>, Vec<(usize, usize)>) {
     }
     let (mut lanes, mut corners, mut top) = (Vec::new(), vec![(0, 0); steps.len()], 0);
     for host in hosts {
-        let mut filled = vec![0; steps.len()];
+        // A step's lines run along its row up to the last step that needs it, so no other may stand there.
+        let mut rows: Vec<Vec<std::ops::Range<usize>>> = Vec::new();
         for place in (0..steps.len()).filter(|place| steps[*place].host() == host) {
-            corners[place] = (MARGIN + columns[place] * COLUMN, top + TITLE + filled[columns[place]] * ROW);
-            filled[columns[place]] += 1;
+            let followers = (0..steps.len()).filter(|other| steps[*other].needs.contains(&place));
+            let span =
+                columns[place]..followers.map(|other| columns[other]).max().unwrap_or(columns[place] + 1);
+            let is_free = |row: &Vec<std::ops::Range<usize>>| {
+                row.iter().all(|taken| taken.end <= span.start || span.end <= taken.start)
+            };
+            let row = rows.iter().position(is_free).unwrap_or(rows.len());
+            rows.resize(rows.len().max(row + 1), Vec::new());
+            rows[row].push(span);
+            corners[place] = (MARGIN + columns[place] * COLUMN, top + TITLE + row * ROW);
         }
-        let height = TITLE + filled.into_iter().max().unwrap_or(0) * ROW;
+        let height = TITLE + rows.len() * ROW;
         lanes.push(Lane { host, top, height });
         top += height + 6;
     }
@@ -63,6 +74,7 @@ fn subject(step: &Step) -> String {
     match (&step.action, step.action.table()) {
         (Action::Map(Map::Sql { .. }), _) => "SQL".into(),
         (Action::Map(Map::Shape { .. }), _) => "set, where".into(),
+        (Action::Transfer(Transfer { connection, origin: Origin::Output, .. }), _) => connection.clone(),
         (action, table) => {
             format!("{}: {}", action.connection().unwrap_or_default(), table.as_deref().unwrap_or("query"))
         }
@@ -109,7 +121,8 @@ pub(crate) fn of(job: &Job, run: Option<&v1::Run>) -> Markup {
             right - 8
         )
     };
-    html! { .scroll.flow role="region" aria-label="Flow" tabindex="0" { svg width=(width) height=(height) {
+    let view = SHRUNK.contains(&width).then(|| format!("0 0 {width} {height}"));
+    html! { .scroll.flow role="region" aria-label="Flow" tabindex="0" { svg width=(width) height=(height) viewBox=[view] {
         @for Lane { host, top, height } in &lanes {
             rect.lane y=(top) width="100%" height=(height) {}
             text.host x=(MARGIN) y=(top + 21) { (host) }
@@ -138,4 +151,23 @@ pub(crate) fn of(job: &Job, run: Option<&v1::Run>) -> Markup {
             }
         }
     } } }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_step_stands_in_the_way_of_a_line_that_passes_its_column() {
+        let text = "name: job
+steps:
+- { transfer: items, from: shop, table: t }
+- { map: few, where: id > 1 }
+- { map: joined, sql: select * from items union all select * from few }
+- { load: write, to: shop, type: insert }";
+        let job = rowferry_job::Definition::new("job.yaml", text).check().unwrap();
+        let places: Vec<_> =
+            layout(&job.steps).1.iter().map(|(x, y)| ((x - MARGIN) / COLUMN, (y - TITLE) / ROW)).collect();
+        assert_eq!(places, [(0, 0), (1, 1), (2, 0), (3, 0)]);
+    }
 }

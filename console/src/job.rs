@@ -20,18 +20,18 @@ pub(crate) fn choice(job: &str) -> v1::JobChoice {
     v1::JobChoice { job: Some(v1::job_choice::Job::Name(job.into())) }
 }
 
-/// With each parameter's name in its place, where the job is valid that way.
-pub(crate) fn steps(file: Option<v1::JobFile>) -> Result<Job> {
+/// With each parameter's name in its place. One that is a whole file name has to give the format too, so
+/// there the last run's values stand in.
+pub(crate) fn steps(stored: &v1::Job, file: Option<v1::JobFile>) -> Result<Job> {
     let definition = Definition::from(file.unwrap_or_default());
-    let job = definition.check()?;
-    Ok(definition
-        .bind(&job.params.iter().map(|name| (name.clone(), format!("‹{name}›"))).collect())
-        .unwrap_or(job))
+    let names = |end| stored.params.iter().map(|name| (name.clone(), format!("‹{name}›{end}"))).collect();
+    let stand_ins = [names(""), stored.last_run.clone().unwrap_or_default().params, names(".csv")];
+    stand_ins.iter().find_map(|params| definition.bind(params).ok()).map_or_else(|| definition.check(), Ok)
 }
 
 /// A field for each of the job's parameters.
 pub(crate) fn param_fields(job: &v1::Job, values: &rowferry_job::Params) -> Markup {
-    html! { @for name in &job.params { label { (name) input name={ "param." (name) } value=[values.get(name)]; } } }
+    html! { @for name in &job.params { label { "Parameter " (name) input name={ "param." (name) } value=[values.get(name)]; } } }
 }
 
 fn actions(visitor: &Visitor, job: &v1::Job) -> Markup {
@@ -46,8 +46,8 @@ fn actions(visitor: &Visitor, job: &v1::Job) -> Markup {
 pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(name): Path<String>) -> Answer {
     let mut client = visitor.client();
     let v1::GetJobResponse { job, file, versions } = client.job(&name).await?;
-    let (job, flow, recent) =
-        (job.unwrap_or_default(), steps(file)?, client.runs(Some(&name), chart::BARS).await?);
+    let job = job.unwrap_or_default();
+    let (flow, recent) = (steps(&job, file)?, client.runs(Some(&name), chart::BARS).await?);
     let last = match recent.first() {
         Some(run) => Some(client.run(&run.run).await?),
         None => None,

@@ -21,6 +21,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
                 &job.project,
                 &job.owner,
                 &job.description,
+                if job.paused { "paused" } else { "" },
                 &job.last_run.as_ref().map(state).unwrap_or_default(),
             ],
         )
@@ -28,7 +29,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
     let found: Vec<_> = found.collect();
     let (shown, pager) = paged(&visitor, &found);
     let rows = html! { @for job in shown { tr {
-        td { (job_link(&job.name)) @if !job.description.is_empty() { br; span.quiet { (job.description) } } }
+        td { (job_link(&job.name)) @if !job.description.is_empty() { p.quiet { (job.description) } } }
         td { @if let Some(run) = &job.last_run { (run_link(run)) } @else { span.quiet { "never" } } }
         td { (job.project) }
         td { (job.owner) }

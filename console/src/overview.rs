@@ -49,7 +49,9 @@ async fn troubles(visitor: &Visitor, lags: &Lags, jobs: &[v1::Job], agents: &[v1
         @for run in ended.iter().take(SHOWN) {
             tr { td { (run_link(run)) } td { (job_link(&run.job)) } td.wide { (prose(&cause(run).unwrap_or_default())) } }
         }
-        (more(ended.len(), "/jobs?q=failed", "jobs"))
+        @for (state, path, what) in [(RunState::Failed, "/jobs?q=failed", "jobs that failed"), (RunState::Partial, "/jobs?q=partial", "jobs that ended partial")] {
+            (more(SHOWN + ended.iter().skip(SHOWN).filter(|run| run.state() == state).count(), path, what))
+        }
         @for job in jobs {
             @if let Some(error) = &job.error {
                 tr { td { (badge("blocked")) } td { (job_link(&job.name)) } td.wide { (prose(&error.message)) } }

@@ -83,7 +83,7 @@ impl Page {
                                 }
                             }
                             (visitor.form("/logout", html! {
-                                span { (visitor.caller.name) " (" (word(visitor.caller.role().as_str_name())) ")" }
+                                span title=(visitor.caller.name) { (visitor.caller.name) " (" (word(visitor.caller.role().as_str_name())) ")" }
                                 button { "Log out" }
                             }))
                         }

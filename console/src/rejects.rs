@@ -60,9 +60,9 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<
     });
     let shown: Vec<Reject> = after.take(PAGE).try_collect().await?;
     let rows = html! { @for [step, agent, table, row, column, reason, record] in &shown { tr {
-        td { (step) br; span.quiet { (table) } }
+        td { (step) @if table != step { " " span.quiet { (table) } } }
         td { (agent) }
-        td.figure { (row) }
+        td.figure.place { (row) }
         td { (column) }
         td.wide { (prose(reason)) }
         td.wide { code { (&record[..record.floor_char_boundary(LONGEST)]) @if record.len() > LONGEST { "…" } } }
@@ -81,11 +81,16 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<
     Ok(Page::new("Rejected rows", Section::Runs, body))
 }
 
-/// A spreadsheet computes a cell that starts like a formula, even in quotes.
+/// A spreadsheet computes a cell that starts like a formula, even in quotes. One that expects another
+/// delimiter takes no notice of the quotes, and so starts a cell after each `;`, tab and line break.
 fn as_text(cell: &str) -> String {
-    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-        || cell.starts_with(['\t', '\r', '\n']);
-    if is_formula { format!("'{cell}") } else { cell.into() }
+    let is_formula = |piece: &str| {
+        let start = piece.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
+        start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    };
+    cell.split_inclusive([';', '\t', '\r', '\n'])
+        .flat_map(|piece| [if is_formula(piece) { "'" } else { "" }, piece])
+        .collect()
 }
 
 fn lines(rows: &[Reject]) -> Result<Vec<u8>> {
@@ -107,4 +112,16 @@ pub(crate) async fn download(
         (header::CONTENT_DISPOSITION, format!("attachment; filename=\"rejects-{id}.csv\"")),
     ];
     Ok((headers, Body::from_stream(start.chain(rows))).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quote_goes_wherever_a_formula_could_start() {
+        let cells = ["=1+1", " @A1", "\t-2", "a;+1;b", "a\r\n\"=1", "a=1, -2", ""];
+        let safe = ["'=1+1", "' @A1", "\t'-2", "a;'+1;b", "a\r\n'\"=1", "a=1, -2", ""];
+        assert_eq!(cells.map(as_text), safe);
+    }
 }

@@ -1,5 +1,7 @@
 //! One run: its errors, its progress and its receipt.
 
+use std::collections::BTreeMap;
+
 use axum::Extension;
 use axum::extract::Path;
 use axum::response::Redirect;
@@ -37,15 +39,26 @@ fn errors(run: &v1::Run) -> Markup {
     errors.sort_by_key(|(step, _)| step.state() == StepState::Skipped);
     html! {
         @for (step, error) in errors.iter().take(MOST_ERRORS) {
-            p.problem { strong { "Step " (step.name) " on " (step.agent) } " " span.quiet { (error.code) } br; (prose(&error.message)) }
+            p.problem.partial[run.state() != RunState::Failed] { strong { "Step " (step.name) " on " (step.agent) } " " span.quiet { (error.code) } br; (prose(&error.message)) }
         }
         @if errors.len() > MOST_ERRORS { p { "Further errors, shown with their steps: " (errors.len() - MOST_ERRORS) } }
     }
 }
 
+/// How many entries are in each state, since those of a fleet fill several pages.
+fn tally(run: &v1::Run) -> Markup {
+    let mut counts = BTreeMap::<_, u64>::new();
+    run.steps.iter().for_each(|step| *counts.entry(step.state()).or_default() += 1);
+    let words: Vec<_> = counts
+        .iter()
+        .map(|(state, steps)| format!("{} {}", count(*steps), word(state.as_str_name())))
+        .collect();
+    text(words.join(", "))
+}
+
 fn step_cells(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
     html! {
-        td { a href={ "/jobs/" (run.job) "/steps/" (step.name) } { (step.name) } @if !step.table.is_empty() { br; span.quiet { (step.table) } } }
+        td { a href={ "/jobs/" (run.job) "/steps/" (step.name) } { (step.name) } @if !step.table.is_empty() && step.table != step.name { br; span.quiet { (step.table) } } }
         td { (agent_link(&step.agent)) }
     }
 }
@@ -94,7 +107,7 @@ fn receipt(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
         (step_cells(run, step))
         @for rows in [all.read, all.written, all.skipped, all.rejected] { td.figure.quiet[rows == 0] { (count(rows)) } }
         td.figure { @if all.wire_bytes > 0 { (size(all.wire_bytes)) } @if step.resent_bytes > 0 { br; span.quiet { (size(step.resent_bytes)) " again" } } }
-        td { (effects.join(", ")) }
+        td.list { (effects.join(", ")) }
     } }
 }
 
@@ -107,6 +120,7 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<
         (facts([
             ("Started", text(exactly(run.started_at))),
             ("Time", text(length(run.seconds))),
+            ("Steps", tally(&run)),
             ("Rows loaded", text(count(run.written))),
             ("Rows rejected", text(count(run.rejected))),
             ("Version", html! { a href={ "/jobs/" (run.job) "/versions/" (run.job_version) } { (run.job_version) } }),

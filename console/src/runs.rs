@@ -3,33 +3,37 @@
 use axum::Extension;
 use maud::{Markup, html};
 use rowferry_proto::v1;
+use rowferry_types::Code;
 
 use crate::page::{Answer, Page, Section};
-use crate::visitor::Visitor;
-use crate::widgets::{badge, count, job_link, length, nothing, state, table, when};
+use crate::visitor::{Visitor, with_query};
+use crate::widgets::{count, job_link, length, nothing, run_link, table};
 
 pub(crate) fn rows(runs: &[v1::Run]) -> Markup {
     let rows = html! { @for run in runs { tr {
-        td { (badge(&state(run))) }
+        td { (run_link(run)) }
         td { (job_link(&run.job)) }
-        td { a.id href={ "/runs/" (run.run) } { (run.run) } }
-        td { (when(run.started_at)) }
         td.figure { (length(run.seconds)) }
         td.figure { (count(run.written)) }
         td.figure { (count(run.rejected)) }
+        td.figure { a.id href={ "/runs/" (run.run) } tabindex="-1" { (run.run) } }
     } } };
-    table("Runs", &["State", "Job", "Run", "Started", "#Time", "#Loaded", "#Rejected"], rows)
+    table("Runs", &["Run", "Job", "#Time", "#Loaded", "#Rejected", "#Id"], rows)
 }
 
 pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
     let (job, page_token) = (visitor.field("job").trim(), visitor.field("page"));
     let request = v1::ListRunsRequest { job: job.into(), page_token: page_token.into(), page_size: 0 };
-    let page = visitor.client().list_runs(request).await?;
+    let (page, is_known) = match visitor.client().list_runs(request).await {
+        Err(fault) if fault.code == Code::NotFound => (Default::default(), false),
+        page => (page?, true),
+    };
     let body = html! {
         h1 { "Runs" }
-        form.row role="search" { label { "Job" input type="search" name="job" value=(job); } button { "Search" } }
+        form.row role="search" { label { "Job's name" input type="search" name="job" value=(job); } button { "Search" } }
         #runs.live {
-            @if page.runs.is_empty() { (nothing("There are no runs yet.")) } @else { (rows(&page.runs)) }
+            @if !is_known { p.nothing { "No job has this name. " a href=(with_query("/jobs", [("q", job)])) { "Search the jobs for it" } "." } }
+            @else if page.runs.is_empty() { (nothing("There are no runs yet.")) } @else { (rows(&page.runs)) }
             nav.pager aria-label="Pages" {
                 @if !page_token.is_empty() { a href=(visitor.here_with(&[("page", "")])) { "Newest" } }
                 @if !page.next_page_token.is_empty() { a href=(visitor.here_with(&[("page", &page.next_page_token)])) { "Older" } }

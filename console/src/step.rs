@@ -25,7 +25,8 @@ pub(crate) async fn show(
     Path((name, wanted)): Path<(String, String)>,
 ) -> Answer {
     let v1::GetJobResponse { job: stored, file, .. } = visitor.client().job(&name).await?;
-    let (stored, job) = (stored.unwrap_or_default(), steps(file)?);
+    let stored = stored.unwrap_or_default();
+    let job = steps(&stored, file)?;
     let step = job.steps.iter().find(|step| step.name == wanted).ok_or_else(|| {
         fault!(
             NotFound,
@@ -128,7 +129,7 @@ fn mapping(job: &str, plan: &v1::StepPlan) -> Markup {
             _ if !column.expression.is_empty() => { td { code { (column.expression) } } td { (step_link(job, &plan.name)) } },
             _ => { td { (column.from_column) } td { (step_link(job, &column.from_step)) } },
         }
-        td { (prose(&column.risks.join("; "))) }
+        td.list { (prose(&column.risks.join("; "))) }
     } } };
     html! {
         @if plan.creates_target { p.quiet { "The target does not exist yet. The load will create it." } }
@@ -155,7 +156,7 @@ fn script(step: &Step, statements: Vec<String>) -> Markup {
         Action::Load(_) => {}
     }
     parts.extend(step.action.script().map(|script| ("Lua", script.program.text.clone())));
-    parts.push(("Generated SQL", statements.join("\n")));
+    parts.push(("Generated SQL", statements.join("\n\n")));
     parts.retain(|(_, text)| !text.is_empty());
     html! {
         @if parts.is_empty() { (nothing("The step has no SQL and no script.")) }
