@@ -11,7 +11,7 @@ use rowferry_types::changes::Provenance;
 use rowferry_types::{Code, OrFault, Result, Rows, Tags, batch_of, describe, fault};
 use rowferry_worktable::Gaps;
 
-use super::shelves::Stored;
+use super::shelves::{Stored, digest_of};
 
 const AGENT: &str = "_agent";
 
@@ -139,12 +139,14 @@ fn united(mut parts: Vec<(String, Stored)>) -> Result<Stored> {
         urls: stored.table.files.iter().flat_map(|files| files.urls.clone()).collect(),
     };
     let files = parts.iter().map(files).collect();
+    let digest = digest_of(parts.iter().map(|(_, stored)| stored));
     let scan =
         scan(Arc::clone(&schema), parts.into_iter().map(|(agent, stored)| (agent, stored.table)).collect());
     Ok(Stored {
         table: Table { schema, key, rows, bytes, scan, files, ..first.table },
         gaps,
         count: Arc::new(rows.into()),
+        digest,
         provenance: Provenance { agents, of_fleet: true, ..first.provenance },
         ..first
     })

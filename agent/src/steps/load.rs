@@ -11,7 +11,7 @@ use rowferry_types::{Code, Counts, Rejects, Result, Rows, fault};
 use rowferry_worktable::Contents;
 
 use super::script::Scripts;
-use super::shelves::{Stored, whole};
+use super::shelves::{Stored, digest_of, whole};
 use super::{Findings, Step, changes, sample};
 use indexmap::IndexMap;
 
@@ -68,6 +68,7 @@ impl Step {
         entry.follows = entry
             .follows
             .filter(|_| !tables.iter().all(|stored| stored.contents == Contents::Full || reloads(stored)));
+        entry.digest = digest_of(&tables);
         for stored in tables {
             let load = of_table(load, stored.name.as_deref())?;
             let step = self.of_table(stored.name.as_ref().map(|_| load.destination.name()));
@@ -127,7 +128,7 @@ impl Step {
     }
 
     async fn input(&self, load: Load, entry: Entry, stored: Stored, scripts: &Scripts) -> Result<Input> {
-        let Stored { name, table, gaps, contents, provenance, count } = stored;
+        let Stored { name, table, gaps, contents, provenance, count, .. } = stored;
         let erases = load.load_type == LoadType::Replace || load.scd.close_missing;
         if erases && contents != Contents::Full {
             return Err(fault!(
@@ -169,6 +170,7 @@ impl Step {
             batch: entry.batch,
             in_doubt: entry.in_doubt,
             follows: entry.follows,
+            digest: Default::default(),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use rowferry_proto::v1;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -26,6 +26,8 @@ pub(super) struct Stored {
     pub provenance: Provenance,
     /// Its rows. With a head start, that is all of them only once they have been read.
     pub count: Arc<AtomicU64>,
+    /// Of its segments, and like `count` with a head start.
+    pub digest: Arc<AtomicU64>,
 }
 
 impl Step {
@@ -62,6 +64,9 @@ impl Step {
         };
         let open = |part: Part| {
             let (schema, bytes) = (part.arrow_schema()?, part.decoded_bytes());
+            let digest = growing
+                .as_ref()
+                .map_or_else(|| Arc::new(part.digest().into()), |table| Arc::clone(&table.digest));
             let Part { name, gaps, provenance, key, rows, segments, .. } = part;
             let url = |info: &SegmentInfo| self.agent.link.work_store()?.url_of(&id, *info);
             let files = vec![Files { constant: None, urls: segments.iter().filter_map(url).collect() }];
@@ -77,7 +82,7 @@ impl Step {
                 Ok(scan(Arc::clone(&tables), id.clone(), Arc::clone(&whole), listed, columns, batch_rows))
             });
             let table = Table { within: None, name: called.into(), schema, key, rows, bytes, scan, files };
-            Ok(Stored { name, table, gaps, contents, provenance, count })
+            Ok(Stored { name, table, gaps, contents, provenance, count, digest })
         };
         parts.into_iter().map(open).collect()
     }
@@ -117,6 +122,14 @@ impl Step {
         let manifest = Manifest { contents: Contents::Full, parts };
         self.tables.seal(&id, &manifest).await.map(|()| manifest.rows())
     }
+}
+
+/// The digest of several tables. Only one alone can be growing.
+pub(super) fn digest_of<'a>(tables: impl IntoIterator<Item = &'a Stored>) -> Arc<AtomicU64> {
+    let sum = |one: Arc<AtomicU64>, other: Arc<AtomicU64>| {
+        Arc::new(one.load(Ordering::Relaxed).wrapping_add(other.load(Ordering::Relaxed)).into())
+    };
+    tables.into_iter().map(|stored| Arc::clone(&stored.digest)).reduce(sum).unwrap_or_default()
 }
 
 /// Reading starts at the first poll.

@@ -1,6 +1,8 @@
 //! The ledger: a target's own record of the last batch that each stream committed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use chrono::{SecondsFormat, Utc};
 use rowferry_connectors::Checks;
@@ -28,6 +30,9 @@ pub struct Entry {
     /// For an input of new rows only: the batch that the target must have already, or 0 if this is
     /// the first. An input of all rows builds on none: runs fail, and targets get rebuilt.
     pub follows: Option<u64>,
+    /// Stands for the input's rows, with a head start only once they have been read. A coordinator that was
+    /// restored in the middle of a run reads its sources again, and brings other rows as the same batch.
+    pub digest: Arc<AtomicU64>,
 }
 
 /// A batch's receipt, with that of each table if it had several.
@@ -40,15 +45,18 @@ pub(crate) struct Booked {
     /// The script's X for each table, or under the empty name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     x: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    digest: Option<String>,
 }
 
 impl Booked {
     /// The booking after this one, from each input's source, X and receipt.
     pub(crate) fn next<'a>(
         &self,
+        entry: &Entry,
         inputs: impl IntoIterator<Item = (Option<&'a String>, Option<&'a Memory>, Receipt)>,
     ) -> Self {
-        let mut booked = Self { x: self.x.clone(), ..Self::default() };
+        let mut booked = Self { x: self.x.clone(), digest: Some(entry.digest()), ..Self::default() };
         for (source, memory, receipt) in inputs {
             booked.total += receipt;
             booked.tables.extend(source.map(|name| (name.clone(), receipt)));
@@ -90,6 +98,10 @@ struct Record {
 }
 
 impl Entry {
+    fn digest(&self) -> String {
+        format!("{:016x}", self.digest.load(Ordering::Relaxed))
+    }
+
     /// Marks a table as this stream's to drop.
     pub(crate) fn transient_note(&self) -> String {
         let plain = |c: &char| c.is_ascii_alphanumeric() || "_-./".contains(*c);
@@ -122,6 +134,10 @@ impl Entry {
 
     /// Whether `last` shows that this batch is committed.
     fn is_committed(&self, last: &Record) -> Result<bool> {
+        let is_this_run = last.batch == self.batch && last.run == self.run.as_str();
+        // After a doubt the rows are the same, though a map that was repeated may spell them otherwise.
+        let has_these_rows =
+            self.in_doubt || last.receipt.digest.as_ref().is_none_or(|digest| *digest == self.digest());
         if last.version != VERSION {
             Err(fault!(
                 Unsupported,
@@ -129,17 +145,17 @@ impl Entry {
             ))
         } else if last.batch < self.batch {
             self.check_follows(last.batch).map(|()| false)
-        } else if last.batch == self.batch && last.run == self.run.as_str() {
+        } else if is_this_run && has_these_rows {
             Ok(true)
         } else {
+            let brought = if is_this_run { "other rows".into() } else { format!("batch {}", self.batch) };
             Err(fault!(
                 LedgerMismatch,
-                "the target's ledger has batch {} of `{}` from run {}, and this run brings batch {}; if the coordinator \
+                "the target's ledger has batch {} of `{}` from run {}, and this run brings {brought}; if the coordinator \
                  was restored from a backup, check what the target holds, then delete that row of {TABLE}, or move the file",
                 last.batch,
                 self.stream,
-                last.run,
-                self.batch
+                last.run
             ))
         }
     }
@@ -320,7 +336,7 @@ impl<'a> FileLedger<'a> {
             generation,
             batch,
             run: run.to_string(),
-            receipt: self.last().next([(None, terms.memory.as_ref(), receipt)]),
+            receipt: self.last().next(self.entry, [(None, terms.memory.as_ref(), receipt)]),
             transient: terms.load.transient,
         };
         let records: Vec<_> =

@@ -69,7 +69,8 @@ impl Unsealed {
         };
         let [part] = &mut outline.parts[..] else { return None };
         (part.rows, part.segments) = (first.rows, vec![first]);
-        Some(Growing { outline, rows: Arc::new(first.rows.into()), table: table.clone(), growth })
+        let (rows, digest) = (Arc::new(first.rows.into()), Arc::new(part.digest().into()));
+        Some(Growing { outline, rows, digest, table: table.clone(), growth })
     }
 }
 
@@ -78,8 +79,9 @@ impl Unsealed {
 pub struct Growing {
     /// The manifest as if the first segment were the last.
     pub outline: Manifest,
-    /// Becomes the manifest's count before the segments end.
+    /// These become the manifest's before the segments end.
     pub rows: Arc<AtomicU64>,
+    pub digest: Arc<AtomicU64>,
     table: TableId,
     growth: watch::Receiver<Growth>,
 }
@@ -112,6 +114,7 @@ impl Growing {
         let (sealed, mut read) = (tables.manifest(&self.table).await.map_err(|_| given_up())?, self.outline);
         if let [part] = &mut read.parts[..] {
             (part.rows, part.segments) = (sealed.rows(), given);
+            self.digest.store(part.digest(), Ordering::Relaxed);
         }
         self.rows.store(sealed.rows(), Ordering::Relaxed);
         if read == sealed { Ok(()) } else { Err(given_up()) }

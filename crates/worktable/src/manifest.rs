@@ -11,6 +11,8 @@ use rowferry_types::changes::Provenance;
 use rowferry_types::{Code, OrFault, Result, fault};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::store::IF_LOST;
+
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +112,12 @@ impl Part {
         self.segments.iter().fold(0, |sum, segment| sum.saturating_add(segment.decoded_bytes))
     }
 
+    /// Tells these rows from others. Digests add up, with wrapping.
+    pub fn digest(&self) -> u64 {
+        let start = |segment: &SegmentInfo| segment.hash.first_chunk().copied().map_or(0, u64::from_le_bytes);
+        self.segments.iter().map(start).fold(0, u64::wrapping_add)
+    }
+
     /// Refuses a list with a gap, or whose rows do not add up.
     fn check(&self) -> Result<()> {
         let in_order = (0..).zip(&self.segments).all(|(index, segment)| segment.index == index);
@@ -148,16 +156,15 @@ impl Manifest {
     }
 
     pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
-        let any: Stored<serde::de::IgnoredAny> =
-            serde_json::from_slice(json).or_fault(Code::Corrupt, "read a manifest")?;
+        let damaged = |error| fault!(Corrupt, "cannot read a manifest: {error}; {IF_LOST}");
+        let any: Stored<serde::de::IgnoredAny> = serde_json::from_slice(json).map_err(damaged)?;
         if any.version != VERSION {
             return Err(fault!(
                 Unsupported,
                 "the work table was written by a newer rowferry; upgrade this one"
             ));
         }
-        let manifest =
-            serde_json::from_slice::<Stored<Self>>(json).or_fault(Code::Corrupt, "read a manifest")?.manifest;
+        let manifest = serde_json::from_slice::<Stored<Self>>(json).map_err(damaged)?.manifest;
         manifest.check().map(|()| manifest)
     }
 }

@@ -37,11 +37,7 @@ impl Segment {
         if bytes.len() as u64 == info.bytes && blake3::hash(&bytes) == info.hash {
             return Ok(Self { info, bytes, checkpoint: None });
         }
-        Err(fault!(
-            Corrupt,
-            "segment {} does not match its hash; check the disk, and start a new run",
-            info.index
-        ))
+        Err(fault!(Corrupt, "segment {} does not match its hash", info.index))
     }
 
     pub fn info(&self) -> SegmentInfo {

@@ -17,6 +17,10 @@ use crate::growth::{Growing, Unsealed};
 use crate::segment::decode;
 use crate::{Manifest, Resumed, Segment, SegmentInfo};
 
+/// A backlog and a cursor's marks outlast their run, so a new run may need the same table.
+pub(crate) const IF_LOST: &str = "check the disk, and start a new run. If that fails in the same way, \
+    `rowferry reset` gives up the job's backlog and reads everything again";
+
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shelf {
@@ -181,9 +185,7 @@ impl WorkStore {
 
     pub(crate) fn failed(&self, error: Error) -> Fault {
         match (&self.medium, error) {
-            (_, Error::NotFound { .. }) => {
-                fault!(NotFound, "the work table is not in the store; start a new run")
-            }
+            (_, Error::NotFound { .. }) => fault!(NotFound, "the work table is not in the store; {IF_LOST}"),
             (Medium::Bucket(classify), error) => classify(error).within("the work store"),
             (Medium::Folder(_), error) => {
                 fault!(Storage, "the work store failed: {error}; check the disk that holds it")
@@ -313,7 +315,8 @@ impl WorkTables for WorkStore {
 
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
         let bytes = self.read(&segment_path(table, info)).await?;
-        blocking(move || Segment::verified(info, bytes)).await
+        let damaged = |fault| fault!(Corrupt, "{fault}; {IF_LOST}");
+        blocking(move || Segment::verified(info, bytes).map_err(damaged)).await
     }
 }
 

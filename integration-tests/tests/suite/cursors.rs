@@ -109,6 +109,27 @@ fn a_changed_cursor_stops_the_job_until_a_reset_and_new_rows_never_replace_a_tab
 }
 
 #[test]
+fn a_damaged_backlog_names_the_way_out() {
+    let lab = Lab::fleet(&[]);
+    lab.source.sql("CREATE TABLE t AS SELECT 1 AS id");
+    lab.target.sql("CREATE TABLE t (id int CONSTRAINT never CHECK (false))");
+    let steps =
+        "- { transfer: read, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }";
+    let run = lab.run_on_fleet(steps).failed(1, &["never"]).json()["run"].as_str().unwrap().to_owned();
+    lab.target.sql("ALTER TABLE t DROP CONSTRAINT never");
+    let folder = format!("hub/work/{run}/0.1");
+    let segment = lab.files_in(&folder).into_iter().find(|file| file.ends_with(".parquet")).unwrap();
+
+    for file in [&segment, "manifest.json"] {
+        lab.write(&format!("{folder}/{file}"), "damaged");
+        lab.run_on_fleet(steps).failed(1, &["the backlog from run", "`rowferry reset`"]);
+    }
+    lab.cli(&["reset", "job"]).succeeded();
+    lab.run_on_fleet(steps).succeeded();
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "1");
+}
+
+#[test]
 fn a_backlog_outlasts_a_broken_target_and_drains_in_order_for_each_load_alone() {
     let mut lab = Lab::fleet(&["ship"]);
     lab.source.sql("CREATE TABLE s (id int PRIMARY KEY, v text, n serial)");

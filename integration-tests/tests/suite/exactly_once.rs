@@ -80,7 +80,7 @@ fn rowferry_run_finishes_a_killed_run_before_it_starts_another() {
 
 /// The coordinator's state goes back to before the loads, so it hands out the same batches again.
 #[test]
-fn a_batch_that_comes_again_changes_no_kind_of_target_and_an_older_one_is_refused() {
+fn a_batch_that_comes_again_changes_no_kind_of_target_and_an_altered_or_older_one_is_refused() {
     let mut lab = Lab::new();
     lab.declare("lite: { url: 'sqlite://out.db', writable: true }");
     lab.source.sql("CREATE TABLE t AS SELECT generate_series(1, 3) AS id");
@@ -122,13 +122,19 @@ fn a_batch_that_comes_again_changes_no_kind_of_target_and_an_older_one_is_refuse
     assert_eq!(lab.watch(&run).succeeded().step("avro")["inserted"], 3);
     assert_eq!(counts(&lab), ["3"; 4]);
 
+    let is_refused = |lab: &mut Lab, what: &str| {
+        restore(lab);
+        let ran = lab.watch(&run).failed(1, &[what, "restored from a backup"]);
+        assert_eq!(
+            ["t", "lite", "avro", "parquet"].map(|step| ran.step(step)["error"]["code"].clone()),
+            ["ledger_mismatch"; 4]
+        );
+    };
+    lab.source.sql("UPDATE t SET id = 4 WHERE id = 3");
+    is_refused(&mut lab, "this run brings other rows");
+
     lab.cli(&["start", "job", "--wait"]).succeeded();
-    restore(&mut lab);
-    let ran = lab.watch(&run).failed(1, &["restored from a backup"]);
-    assert_eq!(
-        ["t", "lite", "avro", "parquet"].map(|step| ran.step(step)["error"]["code"].clone()),
-        ["ledger_mismatch"; 4]
-    );
+    is_refused(&mut lab, "this run brings batch 1");
     assert_eq!(counts(&lab), ["6"; 4]);
 }
 

@@ -68,8 +68,8 @@ pub(crate) async fn load(
     let receipts = write(session, &names, inputs, columns).await?;
     if let Some(ledger) = &ledger {
         let each = sources.iter().zip(&memories).zip(&receipts);
-        let booked =
-            last.next(each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt)));
+        let each = each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt));
+        let booked = last.next(ledger.entry, each);
         ledger.advance(session, &booked).await?;
     }
     rowferry_types::failpoint("load.written");
