@@ -12,6 +12,10 @@ from promises import HANG_SECONDS, Broken
 Json = dict[str, Any]
 
 
+def state(receipt: Json, name: str) -> str:
+    return next(str(step["state"]) for step in receipt["steps"] if step["name"] == name)
+
+
 class Client:
     def __init__(self, rowferry: Path, profile: Path, note: Callable[[str], None]) -> None:
         self._command: list[str | Path] = [rowferry, "--json", "--profile", profile]

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from databases import Server
 from flight import Flight
 from hosts import Host
-from jobs import Job
+from jobs import Job, Limits
 from moments import Gate, Moment
 from promises import expect, happens
 
@@ -39,13 +40,20 @@ def hub(flight: Flight) -> Host:
     return flight.lab.hub
 
 
+def logged(flight: Flight, pattern: str) -> Evidence:
+    """That either side logs this from now on."""
+    lab, since = flight.lab, time.time()
+    return lambda: lab.hub.has_logged(pattern, since) or lab.site.has_logged(pattern, since)
+
+
 def kill(side: Side) -> Inject:
     def inject(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
+        had_a_step = logged(flight, "restarted while it ran the step|going on with the rows in the spool")
         side(flight).kill()
         side(flight).start()
         # So that what the dead process had sent, such as a commit, may arrive after its successor has begun.
         time.sleep(flight.chance.choice([0, 0, 0, 1.5]))
-        return held
+        return had_a_step if side is site else held
 
     return inject
 
@@ -87,11 +95,14 @@ def wake_late(flight: Flight, moment: Moment, gate: Gate) -> Evidence:
     woken = time.time()
     lab.site.signal(signal.SIGCONT)
     gate.release()
-    happens(lambda: lab.site.has_logged("attempt (succeeded|failed|stopped)", woken), 2)
+    happens(lambda: lab.site.has_logged("attempt at .* (succeeded|failed|stopped)", woken), 2)
     lab.standby.kill()
     for wire in old_link:
         wire.cut()
-    return lambda: receipt["state"] == "succeeded" and lab.standby.has_logged("attempt succeeded", since)
+    return lambda: (
+        receipt["state"] == "succeeded"
+        and lab.standby.has_logged("attempt at step `write` .* succeeded", since)
+    )
 
 
 def cut_link(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
@@ -123,26 +134,38 @@ def silence_link(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
     return lambda: bool(wires)
 
 
+def server_at(flight: Flight, moment: Moment) -> Server:
+    lab, job = flight.lab, flight.job
+    return lab.sources[job.source] if moment == Moment.READING else lab.targets[job.target]
+
+
+def silence_server(flight: Flight, moment: Moment, gate: Gate) -> Evidence:
+    """The step's time runs out. What was held back, such as a commit, may arrive after that."""
+    wires = server_at(flight, moment).relay.stall()
+    gate.release()
+    receipt = flight.receipt()
+    is_lost = flight.chance.random() < 0.3
+    for wire in wires:
+        wire.cut() if is_lost else wire.flowing.set()
+    return lambda: bool(receipt["state"] == "failed")
+
+
 def upset_server(restarts: bool) -> Inject:
     def inject(flight: Flight, moment: Moment, _gate: Gate) -> Evidence:
-        lab, job = flight.lab, flight.job
-        server = lab.sources[job.source] if moment == Moment.READING else lab.targets[job.target]
+        server = server_at(flight, moment)
+        has_noticed = logged(flight, f"attempt at step `{moment.step()}` .* failed")
         if restarts:
             server.restart(crashes=flight.chance.random() < 0.6)
         else:
             server.relay.cut()
-        return held
+        return has_noticed
 
     return inject
 
 
 def fill_disk(side: Side) -> Inject:
     def inject(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
-        since = time.time()
-
-        def has_noticed() -> bool:
-            return flight.lab.hub.has_logged(FULL, since) or flight.lab.site.has_logged(FULL, since)
-
+        has_noticed = logged(flight, FULL)
         with side(flight).full_disk():
             gate.release()
             happens(lambda: has_noticed() or flight.has_ended(), 10)
@@ -165,7 +188,7 @@ def damage(flight: Flight, segment: Path) -> None:
 
 def damage_spool(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
     """A running agent has the segment in memory, so it is killed too, once its spool is whole."""
-    lab, since = flight.lab, time.time()
+    lab, has_noticed = flight.lab, logged(flight, "spool is damaged")
     happens(lambda: any(file.name == "outcome.json" for file in lab.site.files("spool")), 10)
     lab.site.kill()
     lab.link.cut()
@@ -173,19 +196,19 @@ def damage_spool(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
     for segment in segments[-1:]:
         damage(flight, segment)
     lab.site.start()
-    return lambda: lab.hub.has_logged("spool is damaged", since)
+    return has_noticed
 
 
 def damage_work(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
     """The load may have read ahead, so its process is killed too."""
-    lab, since = flight.lab, time.time()
+    lab, has_noticed = flight.lab, logged(flight, "does not match its hash")
     loader = lab.site if flight.job.loads_on_site else lab.hub
     loader.kill()
     segments = [file for file in lab.hub.files(f"work/{flight.run}") if file.suffix == ".parquet"]
     for segment in {file.parent: file for file in sorted(segments) if file.stat().st_size}.values():
         damage(flight, segment)
     loader.start()
-    return lambda: lab.hub.has_logged("does not match its hash|corrupt", since)
+    return has_noticed
 
 
 def jump_clock(side: Side) -> Inject:
@@ -206,8 +229,11 @@ def restore(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
 
 
 def back_up(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
-    flight.lab.back_up()
-    return held
+    while True:
+        flight.backup_has_rows = flight.has_read()
+        flight.lab.back_up()
+        if flight.backup_has_rows == flight.has_read():
+            return held
 
 
 class Backup(Enum):
@@ -227,9 +253,9 @@ class Kind:
     stops: tuple[str, ...] = ()
     # No fault can follow it in the same run.
     is_last: bool = False
-    # It waits out a keep-alive.
+    # It waits out a keep-alive or a `timeout`.
     is_slow: bool = False
-    wait: str | None = None
+    limits: Limits | None = None
     backup: Backup | None = None
 
 
@@ -254,6 +280,11 @@ def in_target(job: Job, moment: Moment) -> bool:
     return job.has_server_target() and moment.step() == "write" and not is_elsewhere
 
 
+def in_a_server(job: Job, moment: Moment) -> bool:
+    """Only jobs that a busy machine runs well within a short `timeout`."""
+    return not job.is_large and (moment == Moment.READING or in_target(job, moment))
+
+
 def can_be_overtaken(job: Job, moment: Moment) -> bool:
     """Nothing frees the lock that a frozen process has on a file."""
     holds_no_lock = (job.target, moment) in [("sqlite", Moment.OPENING), ("avro", Moment.WRITTEN)]
@@ -266,11 +297,12 @@ def before_commit(job: Job, moment: Moment) -> bool:
 
 DOUBT = "commit_unknown"
 LATE = ("timeout", DOUBT)
+IMPATIENT, HURRIED = Limits(wait="1s"), Limits(timeout="15s")
 RESTORED = ("ledger_mismatch", "refused")
 KINDS = [
     Kind("kill-agent", kill(site), on_site, 12),
     Kind("kill-coordinator", kill(hub), always, 10),
-    Kind("agent-stays-away", stay_away, on_site, 3, ("agent_offline", DOUBT), is_last=True, wait="1s"),
+    Kind("agent-stays-away", stay_away, on_site, 3, ("agent_offline", DOUBT), is_last=True, limits=IMPATIENT),
     Kind("freeze-agent", freeze(site), on_site, 3),
     Kind("freeze-coordinator", freeze(hub), always, 2),
     Kind("agent-wakes-late", wake_late, can_be_overtaken, 10, is_last=True),
@@ -288,7 +320,8 @@ KINDS = [
     Kind("coordinator-clock", jump_clock(hub), always, 2, LATE),
     Kind("restore-older", restore, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.OLDER),
     Kind("restore-mid-run", back_up, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.MID_RUN),
-    Kind("silent-link", silence_link, on_site, 0.8, is_slow=True),
+    Kind("silent-link", silence_link, on_site, 1.2, is_slow=True),
+    Kind("silent-database", silence_server, in_a_server, 2, LATE, is_last=True, is_slow=True, limits=HURRIED),
     Kind("long-freeze-agent", freeze(site, LONG_SECONDS), on_site, 0.6, is_slow=True),
     Kind("long-freeze-coordinator", freeze(hub, LONG_SECONDS), always, 0.4, is_slow=True),
 ]

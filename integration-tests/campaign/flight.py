@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from random import Random
 
-from client import Json
+from client import Json, state
 from jobs import Job
 from lab import Lab
 from moments import Gate, Moment, arm
@@ -15,6 +15,9 @@ class Flight:
         self.lab, self.job, self.chance = lab, job, chance
         # What faults leave to be undone once the run has been judged.
         self.ending = ending
+        self._shown: Json = {}
+        # Whether a backup that was taken during the run has the rows of its transfer.
+        self.backup_has_rows = False
 
     def arm(self, moment: Moment) -> Gate:
         gate = arm(self.lab, self.job, moment, self.chance)
@@ -41,8 +44,11 @@ class Flight:
             step["name"] == moment.step() and step["state"] == "running" for step in self._shown["steps"]
         )
 
-    def receipt(self) -> Json:
-        happens(self.has_ended, HANG_SECONDS)
+    def has_read(self) -> bool:
+        return state(self._show(), "read") == "succeeded"
+
+    def receipt(self, within: float = HANG_SECONDS) -> Json:
+        happens(self.has_ended, within)
         receipt = self._watch.receipt()
         if receipt is None:
             raise self._hang()
@@ -50,7 +56,7 @@ class Flight:
 
     def _show(self) -> Json:
         self.lab.check_alive()
-        self._shown: Json = self.lab.client.attempt("runs", "show", self.run)
+        self._shown = dict(self.lab.client.attempt("runs", "show", self.run))
         return self._shown
 
     def _hang(self) -> Broken:

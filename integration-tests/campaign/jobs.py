@@ -1,6 +1,6 @@
 """The jobs that faults are thrown at: one transfer, perhaps a map, and one load."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from client import Json
 
@@ -25,6 +25,12 @@ PAIRS = [
 
 
 @dataclass(frozen=True)
+class Limits:
+    wait: str = "5m"
+    timeout: str = "10m"
+
+
+@dataclass(frozen=True)
 class Job:
     # Also that of its source table and its target.
     name: str
@@ -41,8 +47,8 @@ class Job:
     def has_server_target(self) -> bool:
         return self.target not in ("sqlite", "avro")
 
-    def document(self, wait: str) -> Json:
-        policy = {"retries": 6, "timeout": "10m", "wait": wait}
+    def document(self, limits: Limits) -> Json:
+        policy = {"retries": 6, **asdict(limits)}
         transfer: Json = {"transfer": "read", "agent": "site", "from": f"source-{self.source}"}
         transfer |= {"cursor": {"cursor": "stamp"}, "journal": {"mode": "journal"}, "extract": {}}[self.mode]
         transfer |= {"table": self.name} | ({"resume": "key"} if self.resumes else {})

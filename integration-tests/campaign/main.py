@@ -110,7 +110,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rowferry", type=Path, required=True, metavar="BIN", help="the binary to try")
     parser.add_argument("--seed", type=int, default=1, help="decides jobs, rows and faults (default 1)")
     parser.add_argument("--faults", type=int, default=1000, metavar="N", help="at least (default 1000)")
-    parser.add_argument("--labs", type=int, default=8, metavar="N", help="side by side (default 8)")
+    parser.add_argument("--labs", type=int, metavar="N", help="side by side (default 8, or 4 with --short)")
     parser.add_argument("--only", action="append", choices=names, metavar="KIND", help="may be repeated")
     parser.add_argument("--job", action="append", type=int, metavar="N", help="only the job of this number")
     parser.add_argument("--short", action="store_true", help="each quick kind once, and no MariaDB")
@@ -130,7 +130,8 @@ def main() -> int:
         Path(name).chmod(0o755)
         faults = 0 if arguments.short else arguments.faults
         campaign = Campaign(tools, planner, Path(name).resolve(), faults, arguments.job or [])
-        labs = [threading.Thread(target=campaign.work, daemon=True) for _ in range(arguments.labs)]
+        width = arguments.labs or (4 if arguments.short else 8)
+        labs = [threading.Thread(target=campaign.work, daemon=True) for _ in range(width)]
         for lab in labs:
             lab.start()
         for lab in labs:

@@ -116,8 +116,9 @@ class Model:
     def __init__(self, job: Job, chance: Random) -> None:
         self._job, self._chance, self._stamp, self._next_id = job, chance, 0, 0
         self._source: dict[int, Row] = {}
-        # What has changed since the job's position, or `None` if it has none.
-        self._unread: list[Change] | None = None
+        self._log: list[Change] = []
+        # How much of the log the job has read, if it has a position.
+        self.position: int | None = None
         # Batches that are read and not yet loaded, oldest first.
         self.due: list[Batch] = []
         self.target = first_rows(job)
@@ -128,8 +129,7 @@ class Model:
             transactions = [self._transact(LARGE_ROWS if self._job.is_large else 200, 0, 0)]
         else:
             transactions = [self._transact(25, 30, 8) for _ in range(3)]
-        if self._unread is not None:
-            self._unread += [change for changes in transactions for change in changes]
+        self._log += [change for changes in transactions for change in changes]
         return transactions
 
     def _transact(self, inserts: int, updates: int, deletes: int) -> list[Change]:
@@ -149,16 +149,17 @@ class Model:
 
     def next_batch(self) -> Batch:
         """What a transfer would read now."""
-        if self._unread is None:
+        if self.position is None:
             return Batch([Change(None, row) for row in self._source.values()], is_whole=True)
+        unread = self._log[self.position :]
         if self._job.mode == "journal":
-            return Batch(self._unread, is_whole=False)
-        keys = {after.id for _, after in self._unread if after} & self._source.keys()
+            return Batch(unread, is_whole=False)
+        keys = {after.id for _, after in unread if after} & self._source.keys()
         return Batch([Change(None, self._source[key]) for key in keys], is_whole=False)
 
     def read(self) -> None:
         self.due.append(self.next_batch())
-        self._unread = None if self._job.mode == "extract" else []
+        self.position = None if self._job.mode == "extract" else len(self._log)
 
     def load(self) -> None:
         self.target = loaded(self._job, self.target, self.due.pop(0))
@@ -169,4 +170,4 @@ class Model:
             self.due = []
 
     def reset(self) -> None:
-        self._unread, self.due = None, []
+        self.position, self.due = None, []

@@ -45,6 +45,7 @@ class Planner:
             moments = [moment for stage in stages(job) for moment in stage]
             if any(kind.fits(job, moment) for kind in ([lead] if lead else self.kinds) for moment in moments):
                 break
+        runs: list[list[Injection]]
         if self.is_short:
             # Half of the faults then meet a position and a target with rows.
             runs = [[]] * chance.randrange(2) + [self._run(job, chance, lead)]
@@ -77,8 +78,8 @@ class Planner:
 
         course = stages(job)
         [main] = draw([lead] if lead else self.kinds, [moment for stage in course for moment in stage])
-        # With so short a `wait`, any other fault could stop the run first.
-        others = [] if main.kind.wait else [kind for kind in self.kinds if not kind.is_last]
+        # With such short limits, any other fault could stop the run first.
+        others = [] if main.kind.limits else [kind for kind in self.kinds if not kind.is_last]
         injections = []
         for stage in course:
             if main.moment in stage:

@@ -109,8 +109,11 @@ class Relay:
         sender, receiver = (wire.client, wire.server) if upward else (wire.server, wire.client)
         with suppress(OSError):
             while chunk := sender.recv(1 << 16):
-                for trap in self._traps:
+                # Also the traps that are set while another holds this chunk.
+                passed: list[Trap] = []
+                while trap := next((trap for trap in self._traps if trap not in passed), None):
                     chunk = trap.filter(wire, upward, chunk)
+                    passed.append(trap)
                 wire.flowing.wait()
                 receiver.sendall(chunk)
         wire.flowing.wait()

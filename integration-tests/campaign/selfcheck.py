@@ -1,15 +1,20 @@
 """Proof that the checks can fail: each of these misdeeds must be noticed."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from random import Random
 
 import leftovers
+from client import Json
 from ends import Table
+from flight import Flight
 from jobs import Job
 from lab import Lab
+from moments import Moment
 from promises import Broken
 from tally import Tally
-from trial import Trial
+from trial import Trial, check_receipt
 
 ROW = "id = (SELECT min(id) FROM tampered WHERE cents IS NOT NULL)"
 # Each statement, and the one that undoes it.
@@ -34,25 +39,54 @@ BESIDE_ROWS = [
 SLOT = ("SELECT pg_create_physical_replication_slot('stray')", "SELECT pg_drop_replication_slot('stray')")
 
 
+def must_fail(what: str, check: Callable[[], object]) -> None:
+    try:
+        check()
+    except Broken:
+        return
+    raise AssertionError(f"the campaign's own check has missed this: {what}")
+
+
 def must_notice(
     what: str, check: Callable[[], None], do: Callable[[], object], undo: Callable[[], object]
 ) -> None:
     check()
     do()
-    try:
-        check()
-    except Broken:
-        undo()
-    else:
-        raise AssertionError(f"the campaign's own check has missed this: {what}")
+    must_fail(what, check)
+    undo()
+
+
+def in_a_run(lab: Lab, job: Job) -> int:
+    """It hangs for a while, and then its receipt is forged."""
+    with ExitStack() as ending:
+        flight = Flight(lab, job, Random(0), ending)
+        gate = flight.arm(Moment.READING)
+        flight.follow(lab.client.call("start", job.name)["run"])
+        must_fail("a run that hangs", partial(flight.receipt, within=0.1))
+        gate.release()
+        receipt = flight.receipt()
+    check_receipt(receipt, set())
+    step = receipt["steps"][0]
+    forgeries: dict[str, Json] = {
+        "a row that the receipt loses": {"steps": [step | {"written": step["written"] - 1}]},
+        "a stop without a reason": {"state": "failed"},
+        "a stop without a fault": {"steps": [step | {"state": "failed", "error": {"code": "timeout"}}]},
+    }
+    for what, forgery in forgeries.items():
+        must_fail(what, partial(check_receipt, receipt | forgery, {"storage"}))
+    return 1 + len(forgeries)
 
 
 def run(lab: Lab) -> int:
     """Gives the number of misdeeds."""
-    trial = Trial(lab, Job("tampered", "extract", "insert", "postgres", "postgres"), "", Tally([]))
+    job = Job("tampered", "extract", "insert", "postgres", "postgres")
+    trial = Trial(lab, job, "", Tally([]))
     trial.run([])
     assert isinstance(trial.target, Table)
-    is_clean = partial(leftovers.check, lab, trial.source, trial.target, is_deleted=True, patience=0)
+
+    def is_clean() -> None:
+        leftovers.check(lab, trial.source, trial.target, is_deleted=True, patience=0)
+
     in_sql = [
         *((trial.check_target, trial.target.sql, pair) for pair in IN_ROWS),
         *((is_clean, trial.target.sql, pair) for pair in BESIDE_ROWS),
@@ -63,5 +97,6 @@ def run(lab: Lab) -> int:
     files = [lab.site.data / "spool/stray", lab.hub.data / "work/stray"]
     for file in files:
         must_notice(str(file), is_clean, file.touch, file.unlink)
+    misdeeds = len(in_sql) + len(files) + in_a_run(lab, job)
     trial.finish()
-    return len(in_sql) + len(files)
+    return misdeeds

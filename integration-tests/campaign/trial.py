@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from random import Random
 
 import leftovers
-from client import Json
+from client import Json, state
 from ends import ServerTable, Source, open_target
 from faults import Backup, Evidence
 from flight import Flight
-from jobs import Job
+from jobs import Job, Limits
 from lab import Lab
 from model import Model, difference, loaded
 from moments import Moment
@@ -27,8 +27,16 @@ def errors(receipt: Json) -> list[Json]:
     return [step["error"] for step in receipt["steps"] if step["state"] != "succeeded" and step["error"]]
 
 
-def state(receipt: Json, name: str) -> str:
-    return next(str(step["state"]) for step in receipt["steps"] if step["name"] == name)
+def check_receipt(receipt: Json, allowed: set[str]) -> None:
+    for step in receipt["steps"]:
+        if step["state"] == "succeeded" and step["kind"] != "map":
+            if step["read"] != step["written"] + step["skipped"] + step["rejected"]:
+                raise Broken(f"the receipt does not add up: {step}")
+    if receipt["state"] != "succeeded" and not errors(receipt):
+        raise Broken(f"the run is {receipt['state']}, and does not say why")
+    for error in errors(receipt):
+        if error["code"] not in allowed:
+            raise Broken(f"the run has stopped, which its faults do not call for: {error}")
 
 
 class Trial:
@@ -37,8 +45,8 @@ class Trial:
         self._lab, self._job, self._tally, self._chance = lab, job, tally, Random(f"{seed} faults")
         self._model = Model(job, Random(f"{seed} rows"))
         self.source, self.target = Source(lab, job), open_target(lab, job)
-        # The job's `wait` as the coordinator has it, if that is known.
-        self._wait: str | None = None
+        # Those of the job as the coordinator has it.
+        self._limits: Limits | None = None
         # Whether the model has the rows that the latest run has read.
         self._has_read = False
         # A run that has stopped, and whose rows are left to the next.
@@ -50,7 +58,8 @@ class Trial:
         backup = injections[-1].kind.backup if injections else None
         if backup:
             self._settle()
-        self._apply(next((kind.wait for kind, _ in injections if kind.wait), "5m"))
+        self._apply(next((kind.limits for kind, _ in injections if kind.limits), Limits()))
+        position = self._model.position
         if backup == Backup.OLDER:
             self._lab.back_up()
             for _ in range(self._chance.choice([0, 1, 1, 2])):
@@ -62,11 +71,11 @@ class Trial:
             injected = self._inject(flight, injections)
             is_restored = backup is not None and injections[-1] in injected
             if is_restored and backup == Backup.OLDER:
-                receipt = self._go_on_without(injections[-1].moment)
+                receipt = self._go_on_without(injections[-1].moment, position)
             else:
                 receipt = self._judge(flight.receipt())
                 if is_restored and receipt["state"] == "succeeded":
-                    receipt = self._rewind(flight.run)
+                    receipt = self._rewind(flight, position)
             hits = [injection for injection, evidence in injected.items() if evidence()]
             self._stopped = receipt
             if is_restored or not self._may_be_left(receipt) or self._chance.random() < 0.5:
@@ -86,13 +95,13 @@ class Trial:
         if differs := difference(self._model.target, self.target.rows()):
             raise Broken(f"the target is not what a clean run gives: {differs}")
 
-    def _apply(self, wait: str) -> None:
-        if wait != self._wait:
+    def _apply(self, limits: Limits) -> None:
+        if limits != self._limits:
             file = self._lab.logs / "job.yaml"
-            file.write_text(json.dumps(self._job.document(wait), indent=2))
+            file.write_text(json.dumps(self._job.document(limits), indent=2))
             self._lab.await_online()
             self._lab.client.call("apply", file)
-            self._wait = wait
+            self._limits = limits
 
     def _change_source(self) -> None:
         self.source.commit(self._model.write())
@@ -135,15 +144,7 @@ class Trial:
             self.check_target()
         else:
             self._check_untouched(is_in_doubt=state(receipt, "write") == "unknown")
-        for step in receipt["steps"]:
-            if step["state"] == "succeeded" and step["kind"] != "map":
-                if step["read"] != step["written"] + step["skipped"] + step["rejected"]:
-                    raise Broken(f"the receipt does not add up: {step}")
-        if receipt["state"] != "succeeded" and not errors(receipt):
-            raise Broken(f"the run is {receipt['state']}, and does not say why")
-        for error in errors(receipt):
-            if error["code"] not in self._allowed:
-                raise Broken(f"the run has stopped, which its faults do not call for: {error}")
+        check_receipt(receipt, self._allowed)
         return receipt
 
     def _check_untouched(self, is_in_doubt: bool) -> None:
@@ -157,7 +158,7 @@ class Trial:
                 raise Broken(f"a run that has stopped has changed its target: {differs}")
             model.load()
 
-    def _go_on_without(self, moment: Moment) -> Json:
+    def _go_on_without(self, moment: Moment, position: int | None) -> Json:
         """The restored coordinator knows nothing of the run, which may have committed all the same."""
         self._lab.await_online()
         if isinstance(self.target, ServerTable):
@@ -171,14 +172,17 @@ class Trial:
                 self._model.read()
                 self._model.load()
         self.check_target()
+        self._model.position = position
         return self._await(self._start())
 
-    def _rewind(self, run: str) -> Json:
+    def _rewind(self, flight: Flight, position: int | None) -> Json:
         """The restored coordinator takes up a run that has committed, and the source has moved on."""
         self._change_source()
         self._lab.restore()
+        if not flight.backup_has_rows:
+            self._model.position, self._has_read = position, False
         self._lab.await_online()
-        receipt = self._await(run)
+        receipt = self._await(flight.run)
         return self._await(self._start()) if receipt["state"] == "succeeded" else receipt
 
     @staticmethod
@@ -194,12 +198,14 @@ class Trial:
             if (remedies := remedies + 1) > MOST_REMEDIES:
                 raise Broken(f"doing what the message says does not help: {errors(receipt)}")
             self._lab.await_online()
-            receipt = self._await(self._remedy(receipt))
+            receipt = self._await(self._remedy(receipt, is_first=remedies == 1))
         leftovers.check(self._lab, self.source, self.target, is_deleted=False)
 
-    def _remedy(self, receipt: Json) -> str:
+    def _remedy(self, receipt: Json, is_first: bool) -> str:
         """Does what the run's message says, and gives the run to wait for."""
         told, client = " ".join(error["message"] for error in errors(receipt)), self._lab.client
+        if is_first:
+            told = told.partition("If that fails in the same way")[0]
         needs_reset = "rowferry reset" in told
         if "delete that row" in told:
             if not self.target.forget_ledger():
@@ -211,6 +217,8 @@ class Trial:
             if needs_reset:
                 client.call("reset", self._job.name)
                 self._model.reset()
-            if needs_reset or "new run" in told:
+            # A retry of such a run would load rows of two moments.
+            is_pieced = self._job.resumes and "other rows" in told
+            if needs_reset or is_pieced or "new run" in told:
                 return self._start()
         return str(client.call("retry", receipt["run"])["run"])
