@@ -7,7 +7,7 @@ use std::path::Path;
 use rowferry_coordinator::Snapshot;
 use rowferry_types::{Fault, Result, fault};
 
-use crate::output::{Exit, Output};
+use crate::output::{Exit, Output, note};
 use crate::stores::{AUTHORITY, STATE, WORK};
 
 pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
@@ -39,6 +39,9 @@ pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
         std::fs::rename(draft.path(), to)
     };
     finish().map_err(failed)?;
+    if !data.join(WORK).exists() {
+        note("warning: the work tables are in the store that --work names, and not in this backup");
+    }
     output.result(
         &serde_json::json!({ "backup": to }),
         format_args!("{} can be a coordinator's --data", to.display()),

@@ -12,7 +12,7 @@ use rowferry_identity::Peer;
 use rowferry_job::Connections;
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Lease, Meter, Result};
-use rowferry_worktable::{Owner, WorkStore, WorkTables};
+use rowferry_worktable::{WorkStore, WorkTables};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::stores::Stores;
@@ -41,8 +41,9 @@ impl Host {
     ) -> Result<Self> {
         let work = stores.work.clone();
         let coordinator = Coordinator::open(stores.state.clone(), work.clone(), settings).await?;
-        if let Some(authority) = stores.authority.clone() {
-            work.claim(&Owner { state: coordinator.instance().await?, authority }).await?;
+        match &stores.authority {
+            Some(authority) => coordinator.claim_work_store(authority).await?,
+            None => coordinator.check_work_store().await?,
         }
         let wiring = Wiring { coordinator: coordinator.clone(), work };
         let local = Agent::new(Box::new(wiring.clone()), connections, data, limits)?;

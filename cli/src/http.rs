@@ -39,11 +39,7 @@ pub(crate) async fn listen(
     coordinator: Coordinator,
     client: impl Fn(&str) -> Result<Client> + Send + Sync + 'static,
 ) -> Result<Pages> {
-    let tls = match (&settings.http_certificate, &settings.http_key) {
-        (Some(chain), Some(key)) => Some(tls(chain, key)?),
-        (None, None) => None,
-        _ => return Err(fault!(BadUsage, "--http-certificate and --http-key go together; pass both")),
-    };
+    let tls = tls(settings)?;
     let (address, listener) = crate::services::bind(wanted, "--http").await?;
     let is_secure = tls.is_some() || settings.http_behind_proxy == Some(true);
     let (url, console) = (
@@ -72,7 +68,15 @@ fn has_console(address: SocketAddr, is_secure: bool) -> bool {
     is_secure || address.ip().to_canonical().is_loopback()
 }
 
-fn tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
+pub(crate) fn tls(settings: &CoordinatorSettings) -> Result<Option<rustls::ServerConfig>> {
+    match (&settings.http_certificate, &settings.http_key) {
+        (Some(chain), Some(key)) => read_tls(chain, key).map(Some),
+        (None, None) => Ok(None),
+        _ => Err(fault!(BadUsage, "--http-certificate and --http-key go together; pass both")),
+    }
+}
+
+fn read_tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
     // A parser's message may quote the key.
     let unreadable = |path: &Path, what| {
         fault!(

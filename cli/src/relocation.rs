@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use futures::future::OptionFuture;
 use rowferry_coordinator::{Coordinator, Settings, StateStore, move_state};
 use rowferry_identity::Authority;
 use rowferry_types::{Fault, Result, blocking, fault};
-use rowferry_worktable::{Owner, WorkStore};
+use rowferry_worktable::WorkStore;
 
 use crate::output::{Exit, Output};
 use crate::stores::{self, AUTHORITY, MOVED, STATE, WORK};
@@ -39,17 +40,26 @@ pub(crate) async fn run(Move { data, state, work }: Move, output: Output) -> Res
     if state.is_none() && work.is_none() {
         return Err(fault!(
             BadUsage,
-            "{} has nothing left to move there; start the coordinator with these flags",
+            "{} has nothing left to move there; start the coordinator with the flags of the earlier move",
             data.display()
         ));
     }
     let (mut rows, mut bytes, mut lines) = (None, None, Vec::new());
-    // Before anything changes, and while the state is still here to say whose the work tables are.
-    let candidate =
-        futures::future::OptionFuture::from(state.as_deref().map(stores::candidate)).await.transpose()?;
-    if let Some(url) = &work {
-        let (from, to) = (WorkStore::in_folder(&folder)?, stores::own_work(url).await?);
-        to.claim(&owner(&data, &from).await?).await?;
+    let candidate = OptionFuture::from(state.as_deref().map(stores::candidate)).await.transpose()?;
+    let target =
+        OptionFuture::from(work.as_deref().map(|url| stores::own_work(url, &data))).await.transpose()?;
+    if file.exists() && folder.exists() {
+        mark(&data).await?;
+    }
+    if let Some(to) = target {
+        let from = WorkStore::in_folder(&folder)?;
+        to.claim(
+            &from
+                .owner()
+                .await?
+                .ok_or_else(|| fault!(NotFound, "{} has no owner.json; restore it", folder.display()))?,
+        )
+        .await?;
         let copied = *bytes.insert(from.copy_to(&to).await?);
         lines.push(format!(
             "moved {} of work tables; {}",
@@ -67,19 +77,12 @@ pub(crate) async fn run(Move { data, state, work }: Move, output: Output) -> Res
     Ok(Exit::Success)
 }
 
-async fn owner(data: &Path, work: &WorkStore) -> Result<Owner> {
-    if let Some(owner) = work.owner().await? {
-        return Ok(owner);
-    } else if !data.join(STATE).exists() {
-        return Err(fault!(
-            BadUsage,
-            "the state has moved on; start the coordinator with --state once, then move its work tables"
-        ));
-    }
-    let settings = Settings { takes_up_runs: false, ..Settings::default() };
-    let coordinator = Coordinator::open(StateStore::File(data.join(STATE)), work.clone(), &settings).await?;
-    let authority = Authority::open(&data.join(AUTHORITY))?.fingerprint().as_str().into();
-    Ok(Owner { state: coordinator.instance().await?, authority })
+/// From here on, neither the state nor its work tables can be used with others.
+async fn mark(data: &Path) -> Result<()> {
+    let (work, settings) =
+        (WorkStore::in_folder(&data.join(WORK))?, Settings { takes_up_runs: false, ..Settings::default() });
+    let coordinator = Coordinator::open(StateStore::File(data.join(STATE)), work, &settings).await?;
+    coordinator.claim_work_store(Authority::open(&data.join(AUTHORITY))?.fingerprint().as_str()).await
 }
 
 /// Its new name keeps a coordinator from starting without `flag`.

@@ -26,6 +26,7 @@ use crate::output::Exit;
 use crate::settings::{self, AgentSettings, CoordinatorSettings};
 use crate::stores::{self, Stores, claim};
 
+const LISTEN: &str = "127.0.0.1:7420";
 const GRACE: Duration = Duration::from_secs(60);
 
 /// A coordinator that has its ports and has written `admin.yaml`.
@@ -45,8 +46,9 @@ pub(crate) async fn coordinator(mut settings: CoordinatorSettings) -> Result<Exi
     let (mut signals, grace) = (Signals::new()?, settings::length("--drain", &settings.drain, GRACE)?);
     settings.webhook = settings.webhook.or_else(|| credential("webhook"));
     let file = ConnectionsFile { data: settings.data()?.into(), stated: settings.connections.clone() };
-    // A standby's mistakes show now, and not when it has to take over.
-    engine(&settings).and(file.read())?;
+    if settings.state.is_some() {
+        rehearse(&settings).await.and(file.read())?;
+    }
     let Some(stores) = signals.stand_by(Stores::open(&settings, supervision::ready)).await.transpose()?
     else {
         return Ok(Exit::Success);
@@ -56,6 +58,19 @@ pub(crate) async fn coordinator(mut settings: CoordinatorSettings) -> Result<Exi
         served = serving => served.map(|()| Exit::Failure),
         stopped = signals.attend(&local, Some(&coordinator), &file, grace) => stopped.map(|()| Exit::Success),
     }
+}
+
+/// A standby's mistakes must show now, and not when it has to take over.
+async fn rehearse(settings: &CoordinatorSettings) -> Result<()> {
+    engine(settings)?;
+    settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?;
+    lifetime(settings)?;
+    crate::http::tls(settings)?;
+    if let Some(wanted) = &settings.http {
+        bind(wanted, "--http").await?;
+    }
+    let (address, _) = bind(settings.listen.as_deref().unwrap_or(LISTEN), "--listen").await?;
+    advertised(settings.advertise.as_deref(), address).map(drop)
 }
 
 fn engine(settings: &CoordinatorSettings) -> Result<Settings> {
@@ -82,12 +97,18 @@ pub(crate) async fn bind(wanted: &str, flag: &str) -> Result<(SocketAddr, TcpLis
     })
 }
 
-fn authority(data: &Path, lifetime: &Option<String>) -> Result<Arc<Authority>> {
-    let mut authority = Authority::open(&data.join(stores::AUTHORITY))?;
-    authority.lifetime = settings::length("--certificate-lifetime", lifetime, authority.lifetime)?;
-    if authority.lifetime < Duration::from_secs(5) {
-        return Err(fault!(BadUsage, "--certificate-lifetime must be at least 5s"));
+fn lifetime(settings: &CoordinatorSettings) -> Result<Duration> {
+    let lifetime =
+        settings::length("--certificate-lifetime", &settings.certificate_lifetime, Authority::LIFETIME)?;
+    match lifetime < Duration::from_secs(5) {
+        true => Err(fault!(BadUsage, "--certificate-lifetime must be at least 5s")),
+        false => Ok(lifetime),
     }
+}
+
+fn authority(data: &Path, lifetime: Duration) -> Result<Arc<Authority>> {
+    let mut authority = Authority::open(&data.join(stores::AUTHORITY))?;
+    authority.lifetime = lifetime;
     std::fs::write(data.join("authority.crt"), authority.certificate())
         .map_err(|error| Fault::io("write authority.crt", &error))?;
     Ok(Arc::new(authority))
@@ -102,14 +123,11 @@ pub(crate) async fn listen(settings: &CoordinatorSettings, stores: Stores) -> Re
         (settings.data()?, settings::limits(settings.max_steps, settings.map_memory.as_deref(), None)?);
     let connections = ConnectionsFile { data: data.into(), stated: settings.connections.clone() }.read()?;
     let host = Host::open(data, stores, connections, &engine(settings)?, limits).await?;
-    let (address, listener) =
-        bind(settings.listen.as_deref().unwrap_or("127.0.0.1:7420"), "--listen").await?;
+    let (address, listener) = bind(settings.listen.as_deref().unwrap_or(LISTEN), "--listen").await?;
     let (wiring, coordinator, local) =
         (host.wiring.clone(), host.wiring.coordinator.clone(), Arc::clone(&host.local));
-    let (advertised, authority) = (
-        advertised(settings.advertise.as_deref(), address)?,
-        authority(data, &settings.certificate_lifetime)?,
-    );
+    let (advertised, authority) =
+        (advertised(settings.advertise.as_deref(), address)?, authority(data, lifetime(settings)?)?);
     let (mut pages, mut console) = (std::future::pending().boxed(), None);
     if let Some(wanted) = &settings.http {
         let api = ClientApi::for_tokens(coordinator.clone(), Arc::clone(&authority), advertised.clone());

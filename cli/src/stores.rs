@@ -21,6 +21,8 @@ pub(crate) const MOVED: &str = "moved";
 const POLL: Duration = Duration::from_millis(500);
 /// How long a leader that has just started may take to claim its work store.
 const CLAIMING: Duration = Duration::from_secs(5);
+/// Longer than a dead leader's lease lasts.
+const LAPSING: Duration = Duration::from_secs(20);
 
 pub(crate) struct Stores {
     pub state: StateStore,
@@ -47,7 +49,7 @@ impl Stores {
         let _claim = claim(data)?;
         let work = match &settings.work {
             Some(url) => {
-                let own = data.join(WORK);
+                let (store, own) = (own_work(url, data).await?, data.join(WORK));
                 if own.exists() && WorkStore::in_folder(&own)?.is_used().await? {
                     return Err(fault!(
                         BadUsage,
@@ -55,7 +57,7 @@ impl Stores {
                         own.display()
                     ));
                 }
-                own_work(url).await?
+                store
             }
             None if data.join(WORK).with_added_extension(MOVED).exists() => {
                 return Err(fault!(
@@ -106,12 +108,15 @@ async fn lead(
             }
             return Ok(StateStore::Shared(leadership));
         }
-        if !is_checked && let Some(owner) = work.owner().await? {
+        let owner = if is_checked { None } else { work.owner().await? };
+        // Without a shared store, the leader can only be this coordinator's own last process.
+        let patience = if owner.is_some() { LAPSING } else { CLAIMING };
+        if let Some(owner) = owner.filter(|_| work.is_shared()) {
             owner.check_authority(authority)?;
             tracing::info!("another coordinator leads; standing by");
             stands_by();
             is_checked = true;
-        } else if !is_checked && started.elapsed() > CLAIMING {
+        } else if !is_checked && started.elapsed() > patience {
             return Err(fault!(
                 BadConfig,
                 "another coordinator leads, and has its work tables elsewhere; give both the same --work"
@@ -158,7 +163,18 @@ pub(crate) fn work(url: &str) -> Result<WorkStore> {
 }
 
 /// A coordinator would remove what else it finds there.
-pub(crate) async fn own_work(url: &str) -> Result<WorkStore> {
+pub(crate) async fn own_work(url: &str, data: &Path) -> Result<WorkStore> {
+    let real = |path: &Path| {
+        path.ancestors().find_map(|part| Some(part.canonicalize().ok()?.join(path.strip_prefix(part).ok()?)))
+    };
+    if let (Place::Folder(folder), Some(data)) = (place("--work", url)?, real(data))
+        && real(&folder).is_some_and(|folder| folder.starts_with(data.join(WORK)))
+    {
+        return Err(fault!(
+            BadUsage,
+            "--work names the coordinator's private work folder; name another, or leave the flag out"
+        ));
+    }
     let store = work(url)?;
     if store.is_used().await? && store.owner().await?.is_none() {
         return Err(fault!(

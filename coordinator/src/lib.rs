@@ -10,6 +10,7 @@ mod backup;
 mod dispatcher;
 mod enrolment;
 mod leadership;
+mod ownership;
 mod positions;
 mod receipt;
 mod rejects;
@@ -143,15 +144,11 @@ impl Coordinator {
         .await
     }
 
-    /// Tells this state from any other.
-    pub async fn instance(&self) -> Result<String> {
-        self.with(|dispatcher| dispatcher.store.instance()).await
-    }
-
     /// Fails unless the state can be read within a few seconds.
     pub async fn check_health(&self) -> Result<()> {
         let late = |_| rowferry_types::fault!(Timeout, "the coordinator's state does not answer");
-        tokio::time::timeout(Duration::from_secs(10), self.instance()).await.map_err(late)?.map(drop)
+        let answer = self.with(|dispatcher| dispatcher.store.instance());
+        tokio::time::timeout(Duration::from_secs(10), answer).await.map_err(late)?.map(drop)
     }
 
     /// In the OpenMetrics text format.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rowferry_types::{Result, RunId};
 use rowferry_worktable::Shelf;
 
-use crate::dispatcher::Dispatcher;
-use crate::run::State;
+use crate::run::{Run, State};
+use crate::store::Store;
 use crate::time::Timestamp;
 use crate::{Coordinator, StateStore};
 
@@ -21,17 +21,28 @@ impl Coordinator {
             },
             StateStore::Shared(_) => None,
         };
-        let history = self.0.history;
-        self.with(move |dispatcher| dispatcher.store.forget_before(Timestamp::now().minus(history))).await?;
+        let (history, retention) = (self.0.history, self.0.retention);
+        let trials = self.with(move |dispatcher| {
+            dispatcher.store.forget_before(Timestamp::now().minus(history))?;
+            Ok(std::mem::take(&mut dispatcher.ended_trials))
+        });
+        // A state from a backup does not know the runs since, and another coordinator may still need their tables.
+        let since =
+            chrono::DateTime::from_timestamp_millis(Timestamp::now().minus(retention).0).unwrap_or_default();
+        let (trials, spared) = (trials.await?, self.0.work.is_shared().then(|| RunId::new(since)));
         for shelf in [Shelf::Rows, Shelf::Marks, Shelf::Rejects] {
-            let (stored, retention) = (self.0.work.runs(shelf).await?, self.0.retention);
-            let unneeded = self.with(move |dispatcher| {
-                let is_unneeded =
-                    |run: RunId| Ok((!is_needed(dispatcher, shelf, &run, retention)?).then_some(run));
-                stored.into_iter().map(is_unneeded).collect::<Result<Vec<_>>>()
-            });
-            for run in unneeded.await?.into_iter().flatten() {
-                self.0.work.remove(shelf, &run).await?;
+            for run in self.0.work.runs(shelf).await? {
+                let (id, is_spared) = (
+                    run.clone(),
+                    !trials.contains(&run) && spared.as_ref().is_some_and(|first| run >= *first),
+                );
+                let needed = self.with(move |dispatcher| match dispatcher.store.run(&id)? {
+                    Some(run) => is_needed(&dispatcher.store, shelf, &run, retention),
+                    None => Ok(is_spared || dispatcher.is_active(&id)),
+                });
+                if !needed.await? {
+                    self.0.work.remove(shelf, &run).await?;
+                }
             }
         }
         Ok(())
@@ -48,13 +59,11 @@ impl Coordinator {
 }
 
 /// Only a job's latest run can be retried. Rejects may be the only copy of their rows, and stay.
-fn is_needed(dispatcher: &Dispatcher, shelf: Shelf, id: &RunId, retention: Duration) -> Result<bool> {
-    let store = &dispatcher.store;
-    let Some(run) = store.run(id)? else { return Ok(dispatcher.is_active(id)) };
+fn is_needed(store: &Store, shelf: Shelf, run: &Run, retention: Duration) -> Result<bool> {
     Ok(match run.state {
         _ if shelf == Shelf::Rejects => true,
-        _ if shelf == Shelf::Rows && store.has_backlog_from(id)? => true,
-        _ if shelf == Shelf::Marks && store.has_marks_from(id)? => true,
+        _ if shelf == Shelf::Rows && store.has_backlog_from(&run.id)? => true,
+        _ if shelf == Shelf::Marks && store.has_marks_from(&run.id)? => true,
         State::Running => true,
         State::Succeeded | State::Partial => false,
         _ if run.is_in_doubt() => true,

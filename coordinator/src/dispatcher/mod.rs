@@ -61,6 +61,8 @@ pub(crate) struct Dispatcher {
     timers: Option<BTreeMap<String, schedules::Timer>>,
     /// Jobs whose positions are being changed, with how many callers do so.
     held: BTreeMap<String, u32>,
+    /// Those whose work tables have yet to be removed.
+    pub ended_trials: BTreeSet<RunId>,
     /// No run starts any more.
     pub is_draining: bool,
     lookout: notices::Lookout,
@@ -80,6 +82,7 @@ impl Dispatcher {
             sessions_opened: 0,
             timers: settings.keeps_schedules.then(BTreeMap::new),
             held: BTreeMap::new(),
+            ended_trials: BTreeSet::new(),
             is_draining: false,
             lookout: notices::Lookout::new(settings),
             tally: Default::default(),

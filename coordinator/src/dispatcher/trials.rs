@@ -91,6 +91,7 @@ impl Dispatcher {
         self.advance(id, Event::Cancel)?;
         let Active { run, job, trial, .. } =
             self.active.remove(id).ok_or_else(|| fault!(Internal, "the trial was lost"))?;
+        self.ended_trials.insert(id.clone());
         self.run_ended.notify_one();
         Ok((run, job, trial.unwrap_or_default()))
     }

@@ -1,7 +1,11 @@
 -- For SQLite; postgres.rs translates the types. Times are milliseconds since 1970, and flags are 0 or 1.
 
 -- One row. It tells what this coordinator makes on sources from what another does.
-CREATE TABLE instance (id TEXT NOT NULL) STRICT;
+CREATE TABLE instance (
+    id TEXT NOT NULL,
+    -- Where its work tables are, once their store has been marked as its own.
+    work TEXT
+) STRICT;
 
 CREATE TABLE schedules (
     job TEXT PRIMARY KEY,

@@ -74,7 +74,8 @@ impl Store {
         let store = Self::connect(place)?;
         store.transaction(|| {
             store.migrate()?;
-            const NAME: &str = "INSERT INTO instance SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM instance)";
+            const NAME: &str =
+                "INSERT INTO instance (id) SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM instance)";
             store.change(NAME, [random_hex::<16>()])
         })?;
         Ok(store)
@@ -100,6 +101,14 @@ impl Store {
 
     pub(crate) fn instance(&self) -> Result<String> {
         self.one("SELECT id FROM instance", ())?.ok_or_else(|| failed("it has no identity"))
+    }
+
+    pub(crate) fn work_store(&self) -> Result<Option<String>> {
+        Ok(self.one("SELECT work FROM instance", ())?.flatten())
+    }
+
+    pub(crate) fn note_work_store(&mut self, place: &str) -> Result<()> {
+        self.write("UPDATE instance SET work = ?1", [place])
     }
 
     fn transaction<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -34,6 +34,8 @@ pub struct Authority {
 }
 
 impl Authority {
+    pub const LIFETIME: std::time::Duration = std::time::Duration::from_hours(30 * 24);
+
     /// Opens the PEM file with the authority's certificate and key, making it on first use.
     pub fn open(file: &Path) -> Result<Self> {
         if !file.exists() {
@@ -48,7 +50,7 @@ impl Authority {
                 issuer,
                 certificate: certificate.to_owned(),
                 fingerprint: Fingerprint::of(der),
-                lifetime: std::time::Duration::from_hours(30 * 24),
+                lifetime: Self::LIFETIME,
             })
         };
         read().ok_or_else(|| fault!(BadConfig, "{} is damaged; restore it from a backup", file.display()))

@@ -50,6 +50,15 @@ fn attempts(table: &TableId, beyond: u32) -> impl Iterator<Item = TableId> + use
     (1..beyond).rev().map(move |attempt| table.shelf.of(&Lease { attempt, ..table.lease.clone() }))
 }
 
+/// What is missing or damaged only costs sending its rows again. Other faults may pass, and a call that is repeated
+/// must take over the same segments.
+fn usable<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(fault) if matches!(fault.code, Code::NotFound | Code::Corrupt) => Ok(None),
+        read => read.map(Some),
+    }
+}
+
 impl WorkStore {
     pub(crate) async fn keep(
         &self,
@@ -77,7 +86,7 @@ impl WorkStore {
         checkpoint: Option<&Checkpoint>,
     ) -> Result<bool> {
         for holder in attempts(table, table.lease.attempt.saturating_add(1)) {
-            if self.get(&holder, info).await.is_ok() {
+            if usable(self.get(&holder, info).await)?.is_some() {
                 if holder != *table {
                     self.objects
                         .copy(&segment_path(&holder, info), &segment_path(table, info))
@@ -90,11 +99,11 @@ impl WorkStore {
         Ok(false)
     }
 
-    /// One that cannot be read only costs sending its rows again.
-    async fn checkpoint(&self, table: &TableId, chain: u64, index: usize) -> Option<Stored> {
-        let stored: Stored =
-            serde_json::from_slice(&self.read(&checkpoint_path(table, chain, index)).await.ok()?).ok()?;
-        (stored.version == VERSION).then_some(stored)
+    async fn checkpoint(&self, table: &TableId, chain: u64, index: usize) -> Result<Option<Stored>> {
+        let bytes = usable(self.read(&checkpoint_path(table, chain, index)).await)?;
+        Ok(bytes
+            .and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok())
+            .filter(|stored| stored.version == VERSION))
     }
 
     pub(crate) async fn take_over(&self, table: &TableId, chain: u64) -> Result<Resumed> {
@@ -102,7 +111,7 @@ impl WorkStore {
         // Two attempts may have cut the rows differently, so only one's segments are taken.
         for earlier in attempts(table, table.lease.attempt) {
             while let Some(Stored { segment, key, .. }) =
-                self.checkpoint(&earlier, chain, resumed.segments.len()).await
+                self.checkpoint(&earlier, chain, resumed.segments.len()).await?
                 && self.adopt(table, segment, Some(&Checkpoint { chain, key: key.clone() })).await?
             {
                 resumed.segments.push(segment);

@@ -174,6 +174,10 @@ impl WorkStore {
         Self { unsealed: Arc::default(), ..self.clone() }
     }
 
+    pub fn url(&self) -> Option<&str> {
+        self.url.as_deref()
+    }
+
     pub fn is_shared(&self) -> bool {
         self.url.is_some()
     }

@@ -105,6 +105,9 @@ fn a_coordinator_that_would_do_harm_does_not_start() {
     lab.write("third/authority.pem", lab.read("hub/authority.pem"));
     start("third", &["--state", &other, "--work", &work]).failed(2, &["another state"]);
     start("third", &["--work", &work]).failed(2, &["pass --state"]);
+    start("third", &["--state", &state, "--work", &work, "--advertise", "hub-a,hub-b"])
+        .failed(2, &["HOST:PORT"]);
+    start("third", &["--work", "third/work"]).failed(2, &["private work folder"]);
     start("third", &["--state", "mysql://127.0.0.1/db"]).failed(2, &["postgres://"]);
     start("third", &["--state", &other, "--work", &work.replace("test-", "none-")])
         .failed(2, &["bucket does not exist"]);
@@ -126,8 +129,16 @@ fn a_move_takes_positions_backlogs_and_agents_along() {
     with_flags(&lab, "move").failed(1, &["another rowferry process"]);
     lab.kill("hub");
     with_flags(&lab, "coordinator").failed(2, &["rowferry move"]);
+
+    let start = |lab: &Lab, more: &[&str]| {
+        lab.cli(&[&["coordinator", "--data", "hub", "--listen", "127.0.0.1:0"], more].concat())
+    };
+    lab.cli(&[&["move", "--data", "hub"], &flags[..2]].concat()).succeeded();
+    start(&lab, &[]).failed(2, &["pass --state"]);
+    start(&lab, &["--state", &Database::new().url()]).failed(2, &["another state"]);
     with_flags(&lab, "move").succeeded();
-    lab.cli(&["coordinator", "--data", "hub"]).failed(2, &["pass --work"]);
+    start(&lab, &flags[..2]).failed(2, &["pass --work"]);
+    start(&lab, &[&flags[..2], &["--work", "empty"]].concat()).failed(2, &["not where it looks now"]);
 
     lab.start_coordinator_with(&flags);
     lab.source.sql(
@@ -138,4 +149,26 @@ fn a_move_takes_positions_backlogs_and_agents_along() {
     assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("SELECT id, md5(id::text) FROM t"));
     assert_eq!(lab.cli(&["runs", "list", "--json"]).json().as_array().unwrap().len(), 2);
     lab.cli(&["backup", "--data", "hub", "copy"]).failed(1, &["pg_dump"]);
+}
+
+#[test]
+fn a_restored_state_spares_the_tables_of_later_runs() {
+    let mut lab = Lab::new();
+    lab.source.sql(ROWS);
+    lab.start_coordinator_with(&["--work", "shared"]);
+    assert!(lab.cli(&["backup", "--data", "hub", "drill"]).succeeded().stderr.contains("not in this backup"));
+    lab.run_on_fleet(
+        "- { transfer: read, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }",
+    )
+    .succeeded();
+    lab.cli(&["plan", "job"]).succeeded();
+    let marks = eventually("all but the marks to go", || {
+        Some(lab.files_in("shared")).filter(|files| files.len() == 3)
+    });
+
+    // Once it has removed this one, it has looked at all.
+    lab.write("shared/_rejects/20000101-000000-00000000/0.1/manifest.json", "");
+    lab.spawn("drill", &["coordinator", "--data", "drill", "--listen", "127.0.0.1:0", "--work", "shared"]);
+    eventually("a sweep", || lab.files_in("shared/_rejects").is_empty().then_some(()));
+    assert_eq!(lab.files_in("shared"), marks);
 }
