@@ -29,13 +29,13 @@ fn actions(visitor: &Visitor, run: &v1::Run) -> Markup {
     } }
 }
 
+/// Unless its state says all that there is to say.
+fn error(step: &v1::StepReceipt) -> Option<&v1::Error> {
+    step.error.as_ref().filter(|_| !matches!(step.state(), StepState::Succeeded | StepState::Cancelled))
+}
+
 fn errors(run: &v1::Run) -> Markup {
-    let mut errors: Vec<_> = run
-        .steps
-        .iter()
-        .filter(|step| step.state() != StepState::Succeeded)
-        .filter_map(|step| Some((step, step.error.as_ref()?)))
-        .collect();
+    let mut errors: Vec<_> = run.steps.iter().filter_map(|step| Some((step, error(step)?))).collect();
     errors.sort_by_key(|(step, _)| step.state() == StepState::Skipped);
     html! {
         @for (step, error) in errors.iter().take(MOST_ERRORS) {
@@ -74,11 +74,11 @@ fn progress(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
             (badge(&state))
             @if step.state() == StepState::Running {
                 " " progress aria-label="Rows read" max=(counts.expected.max(counts.read)) value=[(counts.expected > 0).then_some(counts.read)] {}
-                " " (count(counts.read))
+                " " (count(counts.read)) " rows"
             }
             @if step.attempts > 1 { span.quiet { " attempt " (step.attempts) } }
             @if !step.waiting_for.is_empty() { p.quiet { "for " (prose(&step.waiting_for)) } }
-            @if let (Some(error), false) = (&step.error, step.state() == StepState::Succeeded) { details { summary { (error.code) } (prose(&error.message)) } }
+            @if let Some(error) = error(step) { details { summary { (error.code) } (prose(&error.message)) } }
             @for note in &step.notes { p.quiet { (prose(note)) } }
         }
         td.figure { @if start.is_some() { (length(step.seconds)) } }
