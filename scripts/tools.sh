@@ -74,6 +74,26 @@ need_grpcurl() {
     export ROWFERRY_GRPCURL
 }
 
+# Sets ROWFERRY_CHROMIUM. To test with another build, such as Chrome, set it to that program.
+need_chromium() {
+    if [ -z "${ROWFERRY_CHROMIUM:-}" ]; then
+        command -v chromium >/dev/null || install_packages chromium
+        ROWFERRY_CHROMIUM=$(command -v chromium)
+    fi
+    export ROWFERRY_CHROMIUM
+}
+
+# Installs the checkers of the console's script and stylesheet, and sets ROWFERRY_WEB_LINTERS to their folder.
+need_web_linters() {
+    local packages=(@biomejs/biome@2.6.11 typescript@7.1.2) folder=$cache/web-linters
+    if [ "$(cat "$folder/installed" 2>/dev/null)" != "${packages[*]}" ]; then
+        command -v npm >/dev/null || install_packages npm
+        npm install --prefix "$folder" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error "${packages[@]}"
+        echo "${packages[*]}" >"$folder/installed"
+    fi
+    export ROWFERRY_WEB_LINTERS=$folder/node_modules/.bin
+}
+
 # Sets ROWFERRY_PROMTOOL. Debian's package is only unpacked, because installing it would start a server.
 need_promtool() {
     ROWFERRY_PROMTOOL=$(command -v promtool || echo "$cache/promtool/usr/bin/promtool")
