@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 use indicatif::HumanCount;
 use rowferry_job::Params;
 use rowferry_proto::v1;
+pub(crate) use rowferry_proto::word;
 use serde::Serialize;
 
 use crate::output::{self, Exit, Output};
@@ -64,11 +65,6 @@ struct LoadCounts {
 struct Error<'a> {
     code: &'a str,
     message: &'a str,
-}
-
-/// `STEP_STATE_RUNNING` is `running`.
-pub(crate) fn word(constant: &str) -> String {
-    constant.rsplit('_').next().unwrap_or(constant).to_lowercase()
 }
 
 pub(crate) fn outline(run: &v1::Run) -> Outline<'_> {

@@ -65,6 +65,9 @@ fn general(job: &Job, step: &Step) -> Markup {
     let (inputs, after) =
         step.needs.iter().map(|need| &job.steps[*need]).partition(|need| is_input(step, &need.name));
     facts([
+        ("Description", text(&step.description)),
+        ("Owner", text(&step.owner)),
+        ("Administrator", text(&step.administrator)),
         ("Host", text(step.host())),
         ("Connection", text(step.action.connection().unwrap_or_default())),
         ("Table or file", text(step.action.table().unwrap_or_default())),

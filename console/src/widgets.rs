@@ -4,15 +4,11 @@ use chrono::{DateTime, Utc};
 use maud::{Markup, html};
 use prost_types::Timestamp;
 use rowferry_proto::v1;
+pub(crate) use rowferry_proto::word;
 
 use crate::visitor::Visitor;
 
 pub(crate) const PAGE: usize = 50;
-
-/// The last word of an enum's constant.
-pub(crate) fn word(constant: &str) -> String {
-    constant.rsplit('_').next().unwrap_or(constant).to_lowercase()
-}
 
 pub(crate) fn badge(state: &str) -> Markup {
     html! { span.badge.(state) { (state) } }

@@ -24,3 +24,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub mod v1 {
     tonic::include_proto!("rowferry.v1");
 }
+
+/// The last word of the name of an enum's value, as people read it: `running` for `RUN_STATE_RUNNING`.
+pub fn word(constant: &str) -> String {
+    constant.rsplit('_').next().unwrap_or(constant).to_lowercase()
+}

@@ -67,7 +67,7 @@ impl Caller {
 }
 
 fn word(role: Role) -> String {
-    role.as_str_name().trim_start_matches("ROLE_").to_lowercase()
+    rowferry_proto::word(role.as_str_name())
 }
 
 impl Dispatcher {

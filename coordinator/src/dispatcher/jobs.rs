@@ -67,10 +67,21 @@ impl Dispatcher {
         })
     }
 
+    /// Lists are asked for often, and parsing is most of their cost.
+    fn checked(&self, definition: Definition) -> Result<Job> {
+        let mut known = self.checked.borrow_mut();
+        if let Some((_, job)) = known.get(&definition.file_name).filter(|(before, _)| *before == definition) {
+            return Ok(job.clone());
+        }
+        let job = definition.check()?;
+        known.insert(definition.file_name.clone(), (definition, job.clone()));
+        Ok(job)
+    }
+
     pub(crate) fn job(&self, name: &str) -> Result<v1::Job> {
         let (version, definition) = self.definition(name, None)?;
         let Job { name, project, description, owner, administrator, schedule, params, steps } =
-            definition.check()?;
+            self.checked(definition)?;
         let timer = self.timer(&name);
         Ok(v1::Job {
             params,

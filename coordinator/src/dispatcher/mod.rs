@@ -57,6 +57,8 @@ pub(crate) struct Dispatcher {
     active: BTreeMap<RunId, Active>,
     sessions: BTreeMap<AgentName, Session>,
     sessions_opened: u64,
+    /// Each job as it was last listed.
+    checked: std::cell::RefCell<BTreeMap<String, (Definition, Job)>>,
     /// For each job with a schedule, unless this coordinator keeps none.
     timers: Option<BTreeMap<String, schedules::Timer>>,
     /// Jobs whose positions are being changed, with how many callers do so.
@@ -80,6 +82,7 @@ impl Dispatcher {
             active,
             sessions,
             sessions_opened: 0,
+            checked: Default::default(),
             timers: settings.keeps_schedules.then(BTreeMap::new),
             held: BTreeMap::new(),
             ended_trials: BTreeSet::new(),

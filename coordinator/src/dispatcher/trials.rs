@@ -16,6 +16,9 @@ use crate::trial::{Findings, Trial};
 pub(crate) fn errand(name: &str, agent: &AgentName, transfer: Transfer) -> Step {
     Step {
         name: name.into(),
+        description: String::new(),
+        owner: String::new(),
+        administrator: String::new(),
         agent: Agents::One(agent.clone()),
         pool: None,
         inputs: Vec::new(),

@@ -42,6 +42,7 @@ CREATE TABLE runs (
     record TEXT NOT NULL
 ) STRICT;
 CREATE INDEX runs_of_a_job ON runs (job, sequence);
+CREATE INDEX runs_of_a_project ON runs (project, sequence);
 CREATE INDEX fleeting_runs ON runs (job, sequence) WHERE fleeting = 1;
 CREATE INDEX ended_runs ON runs (ended_at);
 CREATE UNIQUE INDEX one_run_for_a_key ON runs (job, start_key) WHERE start_key IS NOT NULL;

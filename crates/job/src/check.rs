@@ -1,20 +1,19 @@
 //! From a job file to a plan: names, inputs, order and SQL syntax.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use indexmap::IndexMap;
 use rowferry_types::{AgentName, changes, check_name, suggest};
 use serde_saphyr::{Location, Spanned};
 
-use crate::cursor::{self, Cursor};
+use crate::cursor;
+use crate::keys::{policy, transfer};
 use crate::params::Binder;
-use crate::syntax::{Columns, JobFile, Shorthand, StepEntry, Text, Versioned};
-use crate::tables::check_patterns;
-use crate::yaml::{self, JobError, at, parse_duration};
+use crate::syntax::{JobFile, StepEntry, Text, Versioned};
+
+use crate::yaml::{self, JobError, at};
 use crate::{
-    Action, Definition, Format, Input, Job, LAST, Load, Map, Options, Origin, Policy, Step, StepKind,
-    TableName, Transfer, sql,
+    Action, Definition, Format, Input, Job, LAST, Load, Map, Options, Step, StepKind, TableName, sql,
 };
 
 pub(crate) type Checked<T> = Result<T, JobError>;
@@ -151,8 +150,13 @@ impl Planner<'_> {
         cursors.sort_unstable();
         cursors.dedup();
         let (name, policy) = (name.value.clone(), policy(entry)?);
+        let [description, owner, administrator] = [&entry.description, &entry.owner, &entry.administrator]
+            .map(|key| value(key).unwrap_or_default());
         let step = Step {
             name,
+            description,
+            owner,
+            administrator,
             agent,
             pool,
             inputs,
@@ -280,84 +284,6 @@ impl Planner<'_> {
     }
 }
 
-fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<Transfer> {
-    let origin = match (&entry.table, &entry.query, &entry.files, &entry.tables) {
-        (Some(table), None, None, None) => Origin::Table(table_name(table)?),
-        (None, Some(query), None, None) => Origin::Query(query.value.clone()),
-        (None, None, Some(files), None) => Origin::Files(files.value.clone()),
-        (None, None, None, Some(tables)) => {
-            let patterns = match &tables.value {
-                Shorthand::Short(pattern) => vec![pattern.clone()],
-                Shorthand::Long(patterns) => patterns.clone(),
-            };
-            at(tables, check_patterns(&patterns)).map(|()| Origin::Tables(patterns))?
-        }
-        (None, None, None, None) => Origin::Output,
-        _ => {
-            let message =
-                "a transfer reads only one of `table`, `tables`, `query` and `files`; remove the others";
-            return Err(JobError::new(name.referenced, message));
-        }
-    };
-    let columns = match entry.columns.as_ref().map(|columns| (&columns.value, columns.referenced)) {
-        Some((Columns::List(list), place)) => Some((list, place)),
-        Some((Columns::Mapping(_), place)) => {
-            return Err(JobError::new(
-                place,
-                "a transfer's `columns` must be a list; write it like `[a, b]`",
-            ));
-        }
-        None => None,
-    };
-    // A program's connection, or the files in a folder, may give the format.
-    let format = match &entry.files {
-        Some(files) if !files.value.ends_with('/') => {
-            Some(at(files, Format::choose(value(&entry.format), &files.value))?)
-        }
-        _ => value(&entry.format),
-    };
-    let options = file_options(entry, matches!(origin, Origin::Files(_) | Origin::Output), format)?;
-    only_if(&entry.min_age, entry.files.is_some(), "`min_age` applies to `files` only; remove it")?;
-    let cursor = Cursor::check(entry)?;
-    only_if(
-        &entry.max_backlog,
-        cursor.is_some(),
-        "only a transfer with a `cursor` or a journal has a backlog; remove this key",
-    )?;
-    only_if(
-        &entry.resume,
-        matches!(origin, Origin::Table(_) | Origin::Tables(_)),
-        "`resume: key` needs a `table` or `tables`, and an unchanged file resumes by itself; remove it",
-    )?;
-    only_if(
-        &entry.resume,
-        cursor.is_none(),
-        "a position stands for one moment, and rows that `resume: key` reads are of several; remove it",
-    )?;
-    only_if(
-        &entry.resume,
-        entry.script.is_none() && policy(entry)?.reject == 0,
-        "`resume: key` cannot carry over a script's buffers or rejected rows; move `script` and `on_error` to the load",
-    )?;
-    Ok(Transfer {
-        resumes: entry.resume.is_some(),
-        connection: connection(entry.from.as_ref(), "from", name)?,
-        origin,
-        access_code: value(&entry.access_code).unwrap_or(true),
-        columns: column_list(columns)?,
-        filter: filter(entry)?,
-        types: value(&entry.types).unwrap_or_default(),
-        cursor,
-        script: crate::Script::check(entry, definition, rowferry_script::Side::Source)?,
-        min_age: entry
-            .min_age
-            .as_ref()
-            .map_or(Ok(Duration::ZERO), |age| at(age, parse_duration(&age.value)))?,
-        format: value(&entry.format),
-        options,
-    })
-}
-
 pub(crate) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
     key.as_ref().map(|key| key.value.clone())
 }
@@ -383,7 +309,7 @@ pub(crate) fn table_name(table: &Text) -> Checked<String> {
     at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
 }
 
-fn filter(entry: &StepEntry) -> Checked<Option<String>> {
+pub(crate) fn filter(entry: &StepEntry) -> Checked<Option<String>> {
     let Some(filter) = &entry.filter else { return Ok(None) };
 
     at(filter, sql::expression(&filter.value)).map(|_| Some(filter.value.clone()))
@@ -419,43 +345,6 @@ pub(crate) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Fo
         options.0.insert(key.clone(), setting.value.clone());
     }
     Ok(options)
-}
-
-fn rate(key: &Text) -> Checked<u64> {
-    let bytes =
-        key.value.strip_suffix("B/s").and_then(|size| format!("{size}B").parse::<bytesize::ByteSize>().ok());
-    bytes.map(|bytes| bytes.as_u64()).filter(|bytes| *bytes >= 1000).ok_or_else(|| {
-        JobError::new(key.referenced, "`rate` is bytes a second, at least 1kB/s; write it like `5MB/s`")
-    })
-}
-
-fn policy(entry: &StepEntry) -> Checked<Policy> {
-    let default = Policy::default();
-    let length = |key: &Option<Text>, default| {
-        key.as_ref().map_or(Ok(default), |key| at(key, parse_duration(&key.value)))
-    };
-    let timeout = length(&entry.timeout, default.timeout)?;
-    let wait = length(&entry.wait, default.wait)?.min(timeout);
-    let reject = match entry.on_error.as_ref().map(|key| (&key.value, key.referenced)) {
-        Some((Shorthand::Short(word), place)) if word != "fail" => {
-            return Err(JobError::new(
-                place,
-                "`on_error` is `fail`, or `{ reject: N }` to keep up to N bad rows aside",
-            ));
-        }
-        Some((Shorthand::Long(keys), _)) => keys.reject,
-        _ => 0,
-    };
-    let max_backlog = value(&entry.max_backlog).map_or(default.max_backlog, Into::into);
-    Ok(Policy {
-        retries: value(&entry.retries).unwrap_or(default.retries),
-        timeout,
-        wait,
-        skips_missing: value(&entry.missing) == Some(crate::syntax::Missing::Skip),
-        rate: entry.rate.as_ref().map(rate).transpose()?,
-        reject,
-        max_backlog,
-    })
 }
 
 #[cfg(test)]

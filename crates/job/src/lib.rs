@@ -10,6 +10,7 @@ mod connections;
 mod cursor;
 mod definition;
 mod format;
+mod keys;
 mod load;
 mod params;
 mod place;

@@ -48,6 +48,9 @@ pub struct Job {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub name: String,
+    pub description: String,
+    pub owner: String,
+    pub administrator: String,
     /// With a pool it is `local`, under whose name the step's X is kept.
     pub agent: crate::Agents,
     /// Each attempt goes to the least busy of these.
