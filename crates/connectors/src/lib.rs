@@ -7,6 +7,8 @@
 mod database;
 mod dialect;
 mod files;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod journal;
 mod mysql;
 mod postgres;

@@ -7,6 +7,8 @@
 mod authority;
 mod credentials;
 mod fingerprint;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod invite;
 mod peer;
 mod pinned;

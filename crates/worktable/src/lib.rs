@@ -4,6 +4,8 @@
 //! - A manifest is written only when every segment that it lists is durable, and never changes.
 //! - Readers follow the manifest; they never list a folder. One that starts before the seal ends well only after it.
 
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod growth;
 mod manifest;
 mod owner;

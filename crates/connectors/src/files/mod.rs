@@ -19,6 +19,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 pub use avro::avro_columns;
+#[cfg(any(fuzzing, test))]
+pub(crate) use csv::fuzz;
 use indexmap::IndexMap;
 pub(crate) use read::Files;
 use rowferry_job::{Format, Options};

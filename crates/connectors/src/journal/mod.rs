@@ -7,6 +7,8 @@ mod batch;
 mod cells;
 mod collected;
 mod due;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

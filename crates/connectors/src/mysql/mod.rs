@@ -12,6 +12,8 @@ mod types;
 mod write;
 
 pub(crate) use journal::Binlog;
+#[cfg(any(fuzzing, test))]
+pub(crate) use journal::fuzz;
 pub(crate) use session::Session;
 
 /// A name for a reading session, where double quotes keep the meaning that a user's `query` expects.

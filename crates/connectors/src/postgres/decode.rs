@@ -17,7 +17,7 @@ use crate::source::SET_TYPES;
 
 /// Few enough that the rows stay in the processor's cache while each column passes over them.
 const ROWS: usize = 2048;
-const MALFORMED: &str = "the server sent a value of the wrong length";
+const MALFORMED: &str = "the server sent a value that its type cannot have";
 
 pub(super) struct Decoder {
     schema: SchemaRef,
@@ -53,8 +53,8 @@ impl Decoder {
                 self.bytes.extend_from_slice(fields);
                 self.ends.push(self.bytes.len());
             }
-            Some(_) => return Err(broken()),
-            None => {}
+            None if message.is_empty() => {}
+            _ => return Err(broken()),
         }
         let due = self.ended || self.ends.len() >= ROWS || self.bytes.len() >= BATCH_BYTES;
         (due && !self.ends.is_empty()).then(|| self.flush()).transpose()
@@ -99,10 +99,14 @@ fn column(rows: &mut [&[u8]], data_type: &DataType) -> Result<ArrayRef, Misfit> 
         DataType::Int64 => primitive::<Int64Type>(rows, data_type, |v| fixed(v).map(i64::from_be_bytes)),
         DataType::Float32 => primitive::<Float32Type>(rows, data_type, |v| fixed(v).map(f32::from_be_bytes)),
         DataType::Float64 => primitive::<Float64Type>(rows, data_type, |v| fixed(v).map(f64::from_be_bytes)),
-        DataType::Decimal128(precision, scale) => primitive::<Decimal128Type>(rows, data_type, |v| {
-            numeric::decode(v, *scale)
-                .or_else(|| (v.get(4..6)? == &numeric::NAN[4..6]).then(|| rare::not_a_number(*precision)))
-        }),
+        DataType::Decimal128(precision, scale) => {
+            let nan = rare::not_a_number(*precision);
+            primitive::<Decimal128Type>(rows, data_type, |v| match numeric::decode(v, *scale) {
+                // One with too many digits would pass for NaN.
+                Some(value) => (value.abs() < nan).then_some(value),
+                None => (v.get(4..6)? == &numeric::NAN[4..6]).then_some(nan),
+            })
+        }
         DataType::Date32 => primitive::<Date32Type>(rows, data_type, |v| {
             Some(i32::from_be_bytes(fixed(v)?).wrapping_add(EPOCH_DAYS))
         }),
@@ -116,7 +120,7 @@ fn column(rows: &mut [&[u8]], data_type: &DataType) -> Result<ArrayRef, Misfit> 
             let mut values = Vec::with_capacity(rows.len());
             let nulls = each_field(rows, MALFORMED, |v| {
                 values.push(v == Some(&[1]));
-                Some(())
+                matches!(v, None | Some([0 | 1])).then_some(())
             })?;
             Ok(Arc::new(BooleanArray::new(values.into(), nulls)))
         }

@@ -5,6 +5,8 @@ mod decode;
 mod dialect;
 mod encode;
 mod error;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod journal;
 mod numeric;
 mod read;

@@ -6,11 +6,16 @@ const NEGATIVE: u16 = 0x4000;
 pub(super) const NAN: &[u8] = &[0, 0, 0, 0, 0xc0, 0, 0, 0];
 const BASE: u16 = 10_000;
 
-/// The value times ten to `scale`. `None` for NaN, infinity, or more digits than that holds.
+/// The value times ten to `scale`. `None` for NaN, infinity, more digits than that holds, or what is no number.
 pub(super) fn decode(bytes: &[u8], scale: i8) -> Option<i128> {
-    let ([_count, weight, sign, _display_scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
+    let ([count, weight, sign, _display_scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
         return None;
     };
+    if usize::from(u16::from_be_bytes(*count)) != digits.len()
+        || digits.iter().any(|digit| u16::from_be_bytes(*digit) >= BASE)
+    {
+        return None;
+    }
     let sign = match u16::from_be_bytes(*sign) {
         POSITIVE => 1,
         NEGATIVE => -1,

@@ -1,6 +1,8 @@
 //! Delimited text. An empty field is NULL and `""` is the empty string, a difference that the CSV
 //! libraries lose; they also read a file that ends inside a quote as complete. Hence a parser of our own.
 
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod parser;
 mod sniff;
 mod write;

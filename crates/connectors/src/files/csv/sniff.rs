@@ -22,7 +22,16 @@ struct Trial {
 pub(super) fn marks(csv: &Csv, lines: &mut Lines) -> Result<Marks> {
     let (start, is_whole) = lines.peek()?;
     // Excel's own way to say it.
-    if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[..] {
+    if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[..]
+        && !b"\r\n".contains(&delimiter)
+    {
+        if !delimiter.is_ascii() || [csv.marks.quote, csv.marks.escape].contains(&delimiter) {
+            return Err(fault!(
+                BadFile,
+                "the line `sep={}` names a delimiter that is the quote, the escape or not ASCII; correct that line",
+                delimiter.escape_ascii()
+            ));
+        }
         lines.read(&mut Vec::new())?;
         return Ok(Marks { delimiter, ..csv.marks });
     } else if start

@@ -9,12 +9,15 @@ use super::values::{date_and_time, decimal, little, time};
 
 /// The server's own limit.
 const DEEPEST: usize = 101;
+/// No byte gives more text than this, unless entries share what they point to: then each level can double it.
+const MOST_GROWTH: usize = 12;
 
 pub(super) fn write(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let limit = out.len() + MOST_GROWTH * stored.len();
     stored
         .split_first()
         .map_or(Some((&4, &[0][..])), Some)
-        .and_then(|(kind, body)| value(*kind, body, 0, out))
+        .and_then(|(kind, body)| value(*kind, body, 0, limit, out))
 }
 
 fn number(bytes: &[u8], at: usize, width: usize) -> Option<usize> {
@@ -31,10 +34,10 @@ fn string(bytes: &[u8], out: &mut Vec<u8>) -> Option<()> {
     serde_json::to_writer(out, str::from_utf8(bytes).ok()?).ok()
 }
 
-fn value(kind: u8, body: &[u8], depth: usize, out: &mut Vec<u8>) -> Option<()> {
+fn value(kind: u8, body: &[u8], depth: usize, limit: usize, out: &mut Vec<u8>) -> Option<()> {
     match kind {
         0..=3 if depth < DEEPEST => {
-            container(kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 }, body, depth, out)
+            container(kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 }, body, depth, limit, out)
         }
         4 => out.write_all(["null", "true", "false"].get(usize::from(*body.first()?))?.as_bytes()).ok(),
         5..=10 => {
@@ -47,6 +50,7 @@ fn value(kind: u8, body: &[u8], depth: usize, out: &mut Vec<u8>) -> Option<()> {
             }
         }
         11 => match f64::from_bits(little(body.get(..8)?)) {
+            float if !float.is_finite() => None,
             float
                 if float != 0.0
                     && !(1e-15..1e15).contains(&float.abs())
@@ -63,11 +67,21 @@ fn value(kind: u8, body: &[u8], depth: usize, out: &mut Vec<u8>) -> Option<()> {
 }
 
 /// A count and a size, an entry for each key and then for each value, and what the entries point to.
-fn container(is_object: bool, width: usize, body: &[u8], depth: usize, out: &mut Vec<u8>) -> Option<()> {
+fn container(
+    is_object: bool,
+    width: usize,
+    body: &[u8],
+    depth: usize,
+    limit: usize,
+    out: &mut Vec<u8>,
+) -> Option<()> {
     let count = number(body, 0, width)?;
     let values = 2 * width + if is_object { count * (width + 2) } else { 0 };
     out.push(if is_object { b'{' } else { b'[' });
     for place in 0..count {
+        if out.len() > limit {
+            return None;
+        }
         out.extend_from_slice(if place > 0 { b", " } else { b"" });
         if is_object {
             let entry = 2 * width + place * (width + 2);
@@ -81,6 +95,7 @@ fn container(is_object: bool, width: usize, body: &[u8], depth: usize, out: &mut
             kind,
             body.get(if is_inline { entry + 1 } else { number(body, entry + 1, width)? }..)?,
             depth + 1,
+            limit,
             out,
         )?;
     }

@@ -2,6 +2,8 @@
 
 mod catalog;
 mod events;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod jsonb;
 mod statement;
 mod values;

@@ -7,7 +7,7 @@ use sqlparser::tokenizer::{Token, Tokenizer};
 use crate::journal::Collected;
 use crate::mysql::session::parts;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Meaning {
     Nothing,
     Begin,
@@ -53,7 +53,9 @@ pub(super) fn meaning(sql: &str, database: &str, ignores_case: bool, changes: &C
         "was changed by a session that logs statements and not rows (see its `binlog_format`)";
     const REMADE: &str = "was dropped, renamed or made anew";
     let Some(all) = words(sql) else {
-        let named = changes.find(|table| sql.contains(&table.described.name.name));
+        let fold = |text: &str| if ignores_case { text.to_lowercase() } else { text.to_owned() };
+        let sql = fold(sql);
+        let named = changes.find(|table| sql.contains(&fold(&table.described.name.name)));
         return named.map_or(Meaning::Nothing, |table| {
             Meaning::Unfollowable(table, "is named in a statement that rowferry cannot read")
         });

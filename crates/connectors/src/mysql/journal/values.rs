@@ -87,6 +87,10 @@ impl Layout {
                 _ => {}
             }
         }
+        // Rows without columns would take no bytes, and so never end.
+        if map.columns_count() == 0 {
+            return Err(damaged());
+        }
         if names.len() as u64 != map.columns_count() {
             return Err(lost(
                 "the log has rows without their columns' names (set `binlog_row_metadata` to FULL)",
@@ -156,8 +160,11 @@ impl Layout {
                 ));
             }
         }
-        for op in ops.iter().cycle() {
-            let Some(nulls) = event.split_off(..bitmap) else { break };
+        for (image, op) in ops.iter().enumerate().cycle() {
+            if image == 0 && event.is_empty() {
+                break;
+            }
+            let nulls = event.split_off(..bitmap).ok_or_else(damaged)?;
             self.text.clear();
             self.spans.clear();
             for (place, column) in self.columns.iter().enumerate() {
@@ -196,7 +203,10 @@ pub(super) fn decimal(stored: &[u8], precision: usize, scale: usize, out: &mut V
     let mut digits = |groups: &mut dyn Iterator<Item = usize>| {
         groups
             .filter(|width| *width > 0)
-            .map(|width| Some(format!("{:0width$}", big(rest.split_off(..decimal_size(width))?))))
+            .map(|width| {
+                Some(format!("{:0width$}", big(rest.split_off(..decimal_size(width))?)))
+                    .filter(|group| group.len() == width)
+            })
             .collect::<Option<String>>()
     };
     let before = digits(&mut [whole % 9].into_iter().chain(std::iter::repeat_n(9, whole / 9)))?;
@@ -320,6 +330,8 @@ impl Column {
                 Some(place) => self.text(self.members.get(place)?, out),
                 None => Some(()),
             },
+            // A bit without a member.
+            MYSQL_TYPE_SET if self.members.len() < 64 && little(stored) >> self.members.len() != 0 => None,
             MYSQL_TYPE_SET => {
                 let mut chosen = self
                     .members

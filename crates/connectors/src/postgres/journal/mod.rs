@@ -1,6 +1,8 @@
 //! PostgreSQL's log, through one replication slot and one publication of the same name.
 
 mod catalog;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod link;
 mod pgoutput;
 

@@ -27,7 +27,7 @@ pub(super) struct Stream {
 }
 
 #[derive(Default)]
-struct Decoder {
+pub(super) struct Decoder {
     relations: HashMap<u32, Relation>,
     stamp: Stamp,
 }
@@ -177,14 +177,8 @@ pub(super) async fn read_at_once(
         (Decoder::default(), first.slice_ref(first.strip_prefix(COPY_HEADER).ok_or_else(malformed)?));
     while row != COPY_TRAILER {
         // After the number of columns, and the length of the only one.
-        let mut reader = Reader(row.get(6..).ok_or_else(malformed)?);
-        match reader.byte()? {
-            b'B' => match reader.position()? {
-                commit if commit >= to => break,
-                commit => decoder.begin(commit, reader)?,
-            },
-            b'C' => {}
-            kind => decoder.take(kind, reader, changes)?,
+        if !decoder.message(row.get(6..).ok_or_else(malformed)?, to, changes)? {
+            break;
         }
         row = link.copied().await?.ok_or_else(malformed)?;
     }
@@ -192,6 +186,20 @@ pub(super) async fn read_at_once(
 }
 
 impl Decoder {
+    /// False if it begins a transaction that commits at `to` or later.
+    pub(super) fn message(&mut self, message: &[u8], to: u64, changes: &mut Collected) -> Result<bool> {
+        let mut reader = Reader(message);
+        match reader.byte()? {
+            b'B' => match reader.position()? {
+                commit if commit >= to => return Ok(false),
+                commit => self.begin(commit, reader)?,
+            },
+            b'C' => {}
+            kind => self.take(kind, reader, changes)?,
+        }
+        Ok(true)
+    }
+
     fn begin(&mut self, commit: u64, mut reader: Reader<'_>) -> Result<()> {
         let time = i64::from_be_bytes(reader.fixed()?).saturating_add(EPOCH_MICROS);
         self.stamp =
@@ -287,6 +295,9 @@ impl Plan {
             let image = if reader.byte()? == b'N' { &mut new } else { &mut old };
             *image = Some(reader.row(width)?);
         }
+        if !matches!((kind, &old, &new), (b'I', None, Some(_)) | (b'U', _, Some(_)) | (b'D', Some(_), None)) {
+            return Err(malformed());
+        }
         let before = |column: &Column| match (&old, column.place) {
             (Some(old), Some(place)) if self.is_whole || column.identifies => old[place],
             (_, None) if self.is_whole => Cell::Null,
@@ -311,7 +322,9 @@ impl Plan {
         changes: &mut Collected,
     ) -> Result<()> {
         let unhexed = |column: &Column| match cell(column) {
-            Cell::Value(text) => hex::decode(text.get(2..).unwrap_or_default()).map_err(|_| malformed()),
+            Cell::Value(text) => {
+                text.strip_prefix(b"\\x").and_then(|digits| hex::decode(digits).ok()).ok_or_else(malformed)
+            }
             _ => Ok(Vec::new()),
         };
         let binaries =

@@ -1,0 +1,7 @@
+#![no_main]
+
+use rowferry_fuzz as _;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    rowferry_connectors::fuzz::pgoutput(input);
+});
