@@ -174,6 +174,17 @@ fn mysql_values_are_the_same_from_the_log_as_from_a_snapshot() {
 }
 
 #[test]
+fn mysql_commits_within_one_second_are_each_a_version() {
+    let (targets, job) = (Targets::new(), FROM_MYSQL.replace("apply", "scd, scd: { version: v }"));
+    let lab = &targets.lab;
+    targets.mysql.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0)");
+    lab.run(&job).succeeded();
+    targets.mysql.sql("SET timestamp = unix_timestamp(); UPDATE t SET n = 1; BEGIN; UPDATE t SET n = 2; UPDATE t SET n = 3; COMMIT");
+    lab.run(&job).succeeded();
+    assert_eq!(lab.target.sql("SELECT n FROM t ORDER BY v"), "0\n1\n3");
+}
+
+#[test]
 fn mysql_changes_are_read_with_the_columns_of_their_own_time() {
     let Targets { lab, mysql } = Targets::new();
     mysql.sql("CREATE TABLE t (id varchar(9) PRIMARY KEY, a text); INSERT INTO t VALUES ('a', 'first')");

@@ -9,7 +9,7 @@ use rowferry_types::{Code, Result, Rows, Sieve, quote_list};
 use super::changes::{self, ADDED, KIND, MOVED_OUT};
 use super::keyed::{self, Part};
 use super::scd::Dimension;
-use super::stage::{self, EFFECTIVE, ROW, STAGE, Stage};
+use super::stage::{self, COMMIT, EFFECTIVE, ROW, STAGE, Stage};
 use super::{Target, omitted, plain};
 use crate::Receipt;
 use crate::session::Postponed;
@@ -49,7 +49,8 @@ pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Re
     if target.terms.only_reloads() {
         stage.keep_one_row_per_key(target).await?;
     } else {
-        let group = stage.key_list("") + &if is_dimension { format!(", {EFFECTIVE}") } else { String::new() };
+        let version = if stage::follows_commits(target.load) { COMMIT } else { EFFECTIVE };
+        let group = stage.key_list("") + &if is_dimension { format!(", {version}") } else { String::new() };
         stage.keep_first(target, &group, &format!("{ROW} DESC")).await?;
     }
     omitted::check_found(target, &seen.omitted).await?;

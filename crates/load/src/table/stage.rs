@@ -22,6 +22,8 @@ pub(super) const STAGE: &str = "_rowferry_stage";
 /// The row's number in the input.
 pub(super) const ROW: &str = "_rowferry_row";
 pub(super) const EFFECTIVE: &str = "_rowferry_effective";
+/// For a dimension that a journal dates, what tells commits apart. Their times may be equal.
+pub(super) const COMMIT: &str = "_rowferry_commit";
 const LOSERS: &str = "_rowferry_losers";
 const LATEST: &str = "_rowferry_latest";
 
@@ -57,10 +59,12 @@ fn ordering(input: &Schema, key: &str, column: &str) -> Result<(usize, DataType)
 
 /// The input column that dates a dimension's versions.
 pub(super) fn dated_by(load: &Load) -> Option<&str> {
-    load.scd
-        .effective
-        .as_deref()
-        .or((load.of_changes && load.load_type == LoadType::Scd).then_some(changes::TIME))
+    load.scd.effective.as_deref().or(follows_commits(load).then_some(changes::TIME))
+}
+
+/// Whether the load makes a version for each commit of a journal.
+pub(super) fn follows_commits(load: &Load) -> bool {
+    load.of_changes && load.load_type == LoadType::Scd && load.scd.effective.is_none()
 }
 
 pub(super) fn effective(input: &Schema, column: &str) -> Result<(usize, DataType)> {
@@ -116,6 +120,11 @@ impl Stage {
         }
         for name in [KIND, MASK].into_iter().filter(|_| load.of_changes) {
             let (index, field) = (input.schema.index_of(name).ok(), Field::new(name, DataType::Int64, false));
+            own.push((target.session.database.column_for(&field, 0).await?, field, index));
+        }
+        if follows_commits(load) {
+            let index = input.schema.index_of(changes::POSITION).ok();
+            let field = Field::new(COMMIT, DataType::Utf8, false);
             own.push((target.session.database.column_for(&field, 0).await?, field, index));
         }
         if let Some((index, data_type)) = effective {
