@@ -5,7 +5,7 @@ import os
 import resource
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +20,15 @@ def isolate_mounts() -> bool:
     if ctypes.CDLL(None).unshare(CLONE_NEWNS) != 0:
         return False
     return subprocess.call(["mount", "--make-rprivate", "/"], stderr=subprocess.DEVNULL) == 0
+
+
+@contextmanager
+def in_memory(folder: Path, size: str) -> Iterator[None]:
+    subprocess.check_call(["mount", "-t", "tmpfs", "-o", f"size={size}", "campaign", folder])
+    try:
+        yield
+    finally:
+        subprocess.check_call(["umount", "--lazy", folder])
 
 
 def find_faketime() -> Path:
@@ -41,8 +50,9 @@ class Host(Process):
     def __init__(self, tools: Tools, folder: Path, log: Path, *arguments: str | Path) -> None:
         self._disk, self._clock, self._is_mounted = folder / "disk", folder / "clock", tools.may_mount
         self._disk.mkdir(parents=True)
+        self._mounts = ExitStack()
         if self._is_mounted:
-            subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=96m", "campaign", self._disk])
+            self._mounts.enter_context(in_memory(self._disk, "96m"))
         self.data = self._disk / "data"
         self.set_clock(0)
         clock = [
@@ -93,5 +103,4 @@ class Host(Process):
 
     def close(self) -> None:
         self.kill()
-        if self._is_mounted:
-            subprocess.check_call(["umount", "--lazy", self._disk])
+        self._mounts.close()

@@ -8,13 +8,13 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import count
 from pathlib import Path
 
 import selfcheck
 from faults import KINDS
-from hosts import Tools, find_faketime, isolate_mounts
+from hosts import Tools, find_faketime, in_memory, isolate_mounts
 from lab import Lab, Templates
 from plans import CHANCES, Planner
 from promises import Broken
@@ -126,7 +126,10 @@ def main() -> int:
     kinds = [kind for kind in KINDS if kind.name in arguments.only] if arguments.only else quick
     engines = ["postgres"] if arguments.short else ["postgres", "mariadb"]
     planner = Planner(arguments.seed, kinds, engines, arguments.short)
-    with tempfile.TemporaryDirectory(prefix="rowferry-campaign-", ignore_cleanup_errors=True) as name:
+    with (
+        tempfile.TemporaryDirectory(prefix="rowferry-campaign-", ignore_cleanup_errors=True) as name,
+        in_memory(Path(name), "50%") if tools.may_mount else nullcontext(),
+    ):
         Path(name).chmod(0o755)
         faults = 0 if arguments.short else arguments.faults
         campaign = Campaign(tools, planner, Path(name).resolve(), faults, arguments.job or [])
