@@ -12,6 +12,7 @@ from statistics import median
 import isolation
 import options
 import servers
+import tables
 
 PARTS = ["catch-up", "delay", "script"]
 TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, n integer, amount numeric(12,2), note text,
@@ -27,7 +28,11 @@ CHANGES = f"""DO $$ DECLARE first bigint := (SELECT min(id) FROM t); BEGIN FOR k
         AND id < first + 50 * {{count}} + (k + 1) * 200;
     DELETE FROM t WHERE id >= first + k * 50 AND id < first + 50 + k * 50;
     COMMIT; END LOOP; END $$"""
-SCRIPT = 'script: "O.n = I.n + 1; O.note = I.note .. I.n"'
+# The same script for each table.
+SCRIPTS = {
+    "t": "O.n = I.n + 1; O.note = I.note .. I.n",
+    "lineitem": "O.l_linenumber = I.l_linenumber + 1; O.l_comment = I.l_comment .. I.l_linenumber",
+}
 
 
 @contextmanager
@@ -114,14 +119,14 @@ def delay(binary: Path, database: servers.Postgres, duration: int) -> None:
     print(f"  half within {half:.2f} s, 99% within {most:.2f} s, all within {longest:.2f} s", flush=True)
 
 
-def scripted(binary: Path, database: servers.Postgres, rows: int, rounds: int) -> None:
-    print(f"a transfer of {rows:,} rows")
-    start_anew(database, rows, "target")
-    steps = "- {{ transfer: read, agent: site, from: source, table: t, {} }}"
+def scripted(binary: Path, database: servers.Postgres, table: str, rounds: int) -> None:
+    rows = int(database.sql("source", f"SELECT count(*) FROM {table}"))
+    print(f"a transfer of {rows:,} rows of `{table}`")
+    steps = "- {{ transfer: read, agent: site, from: source, table: {}, {} }}"
     seconds: dict[str, list[float]] = {"plain": [], "scripted": []}
     for _ in range(rounds):
-        for times, keys in zip(seconds.values(), ["", SCRIPT], strict=True):
-            with job(binary, database, steps.format(keys)) as fleet:
+        for times, keys in zip(seconds.values(), ["", f'script: "{SCRIPTS[table]}"'], strict=True):
+            with job(binary, database, steps.format(table, keys)) as fleet:
                 step = fleet.client.call("start", "bench", "--wait")["steps"][0]
                 if step["written"] != rows:
                     sys.exit("rows are missing")
@@ -144,7 +149,10 @@ def main() -> None:
         if "delay" in parts:
             delay(arguments.rowferry, database, seconds)
         if "script" in parts:
-            scripted(arguments.rowferry, database, rows, arguments.rounds)
+            start_anew(database, rows, "target")
+            scripted(arguments.rowferry, database, "t", arguments.rounds)
+            tables.fresh_source(database, "lineitem", 0.2 * arguments.scale)
+            scripted(arguments.rowferry, database, "lineitem", arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def try_proxy() -> None:
                 client.sendall(block)
             client.shutdown(socket.SHUT_WR)
             client.recv(1)
-            seconds = time.perf_counter() - started - ROUND_TRIP
+            # The proxy passes on a hang-up without delay.
+            seconds = time.perf_counter() - started - ROUND_TRIP / 2
             core = (time.process_time() - cpu) / seconds
     share = blocks * len(block) / seconds / BYTES_PER_SECOND
     print(

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use arrow::datatypes::Int64Type;
 use mlua::{Function, Lua, Table, Value};
 
@@ -45,10 +45,11 @@ pub(crate) fn unpacker(lua: &Lua) -> mlua::Result<Function> {
 
 /// The values of 64-bit integers or texts. What follows the last row is no value of theirs.
 pub(crate) fn list(lua: &Lua, unpacker: &Function, values: &ArrayRef) -> mlua::Result<Table> {
+    let size = |texts: &StringArray| texts.offsets().lengths().sum::<usize>();
     let (packing, bytes) = match values.as_string_opt::<i32>() {
-        Some(texts) if texts.value_data().len() > MOST_BYTES => return lua.create_sequence_from(texts),
+        Some(texts) if size(texts) > MOST_BYTES => return lua.create_sequence_from(texts),
         Some(texts) => {
-            let mut bytes = Vec::with_capacity(texts.value_data().len() + 8 * texts.len());
+            let mut bytes = Vec::with_capacity(size(texts) + 8 * texts.len());
             for text in texts.iter().map(Option::unwrap_or_default) {
                 bytes.extend_from_slice(&text.len().to_ne_bytes());
                 bytes.extend_from_slice(text.as_bytes());

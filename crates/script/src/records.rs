@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array};
 use arrow::compute::kernels::zip::zip;
-use arrow::compute::{filter_record_batch, nullif};
+use arrow::compute::{concat_batches, filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use mlua::{Table, Value};
 use rowferry_types::{
@@ -18,6 +18,8 @@ use crate::shape::Column;
 use crate::{Setting, Side, json};
 
 const DOING: &str = "collect the script's records";
+/// Lua's values for so many rows stay in the processor's cache.
+const SLICE_ROWS: usize = 512;
 
 /// Selected, skipped, or a bad row.
 type Verdict = Result<bool>;
@@ -163,6 +165,24 @@ impl<'a> Pass<'a> {
 }
 
 pub(crate) fn transform(
+    machine: &Machine,
+    setting: &Setting,
+    batch: &RecordBatch,
+    before: u64,
+) -> Result<RecordBatch> {
+    let rows = batch.num_rows();
+    // A cut could part the halves of an update.
+    if setting.of_changes || rows <= SLICE_ROWS {
+        return transform_slice(machine, setting, batch, before);
+    }
+    let slices = (0..rows).step_by(SLICE_ROWS).map(|at| {
+        transform_slice(machine, setting, &batch.slice(at, SLICE_ROWS.min(rows - at)), before + at as u64)
+    });
+    concat_batches(&machine.shape.schema, &slices.collect::<Result<Vec<_>>>()?)
+        .or_fault(Code::Internal, DOING)
+}
+
+fn transform_slice(
     machine: &Machine,
     setting: &Setting,
     batch: &RecordBatch,
