@@ -231,6 +231,11 @@ fn a_long_backlog_arrives_whole_even_if_the_target_has_some_of_its_new_rows() {
         assert_eq!(lab.run(&job).succeeded().step("t")["inserted"], inserted);
         assert_eq!(lab.target.sql(SUM), lab.source.sql(SUM));
     }
+    lab.target.sql("DELETE FROM t WHERE id = 200");
+    lab.source.sql("UPDATE t SET at = NULL");
+    let load = lab.run(&job).succeeded().step("t");
+    assert_eq!([&load["inserted"], &load["updated"], &load["unchanged"]], [1, 11_900, 90]);
+    assert_eq!(lab.target.sql(SUM), lab.source.sql(SUM));
     assert_eq!(lab.run(&job).succeeded().step("read")["read"], 0);
     lab.cli(&["reset", "job.yaml", "read", "--to", "yesterday"]).failed(2, &["no place in a log"]);
 }

@@ -118,7 +118,7 @@ fn is_unique(target: &Target<'_, '_>, stage: &Stage) -> bool {
 }
 
 /// `update`, and for `upsert` an insert of the rest.
-async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
+pub(super) async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
     let (dialect, table, mut receipt) = (target.session.dialect, target.name.quoted(), Receipt::default());
     let mut changed_keys = 0;
     let updated = [&stage.values[..], &stage.respelled].concat();
@@ -138,6 +138,9 @@ async fn merge(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Resul
         if is_unique {
             changed_keys = receipt.updated;
         }
+    }
+    if changed_keys == part.rows && !target.session.rehearses() {
+        return Ok(receipt);
     }
     let new = without_match(target, stage, part);
     if target.load.load_type != LoadType::Update {

@@ -88,29 +88,40 @@ pub(super) async fn apply_part(
         format!("(SELECT * FROM {} AS part WHERE {KIND} >= {least} AND {KIND} < {beyond})", part.from)
     };
     let mut rest = Part { from: kinds(ADDED, MOVED_OUT), rows: part.rows - ended.rows };
-    if stage.upsert.is_some()
-        && (rest.rows >= MANY || target.session.rehearses())
-        && let Some(inserted) = try_to_insert(target, stage, &kinds(ADDED, ADDED + 1)).await?
-    {
-        (receipt.inserted, rest) =
-            (inserted, Part { from: kinds(ADDED + 1, MOVED_OUT), rows: rest.rows - inserted });
+    // Rows that are new to the source are nearly always new to the target, and its others are there. A plain insert
+    // takes half the time of an upsert, and a plain update three quarters. The upsert is for what they cannot do.
+    if stage.upsert.is_some() && (rest.rows >= MANY || target.session.rehearses()) {
+        let columns = quote_list("", stage.key.iter().chain(&stage.values));
+        let (insert, added) = (target.session.dialect.insert(target.name, &columns), kinds(ADDED, ADDED + 1));
+        let insert = format!("{insert} SELECT {columns} FROM {added} AS s");
+        if let Some(inserted) =
+            unless_refused(target, async |target| target.session.run(&insert).await).await?
+        {
+            (receipt.inserted, rest) =
+                (inserted, Part { from: kinds(ADDED + 1, MOVED_OUT), rows: rest.rows - inserted });
+        }
+        if let Some(merged) =
+            unless_refused(target, async |target| keyed::merge(target, stage, &rest).await).await?
+        {
+            receipt += merged;
+            return Ok(receipt);
+        }
     }
     receipt += keyed::apply_part(target, stage, dimension, &rest).await?;
     Ok(receipt)
 }
 
-/// Rows that are new to the source are nearly always new to the target, and inserting them takes half the time
-/// of an upsert. `None` if the target refuses one.
-async fn try_to_insert(target: &mut Target<'_, '_>, stage: &Stage, from: &str) -> Result<Option<u64>> {
-    let columns = quote_list("", stage.key.iter().chain(&stage.values));
-    let insert =
-        format!("{} SELECT {columns} FROM {from} AS s", target.session.dialect.insert(target.name, &columns));
+/// `None`, with the work undone, if the target refuses a row.
+async fn unless_refused<T>(
+    target: &mut Target<'_, '_>,
+    work: impl AsyncFnOnce(&mut Target<'_, '_>) -> Result<T>,
+) -> Result<Option<T>> {
     target.session.start_part().await?;
-    let inserted = match target.session.run(&insert).await {
+    let done = match work(target).await {
         Err(fault) if fault.code != Code::BadValue => return Err(fault),
         outcome => outcome.ok(),
     };
-    target.session.end_part(inserted.is_some()).await.map(|()| inserted)
+    target.session.end_part(done.is_some()).await.map(|()| done)
 }
 
 async fn postpone_deletes(target: &mut Target<'_, '_>, stage: &Stage, all: &Part) -> Result<()> {
