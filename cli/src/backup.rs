@@ -30,7 +30,7 @@ pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
     // It gets its name only when it is whole.
     let draft = tempfile::tempdir_in(to.with_file_name(".")).map_err(failed)?;
     let _snapshot = Snapshot::take(&data.join(STATE), &draft.path().join(STATE))?;
-    for name in [AUTHORITY, "admin.yaml", WORK] {
+    for name in [AUTHORITY, "admin.yaml", "connections.yaml", WORK] {
         copy(&data.join(name), &draft.path().join(name)).map_err(failed)?;
     }
     let finish = || {
@@ -57,7 +57,7 @@ fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
             .try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))));
     }
     match std::fs::copy(from, to) {
-        // A segment that was still being written, and that the copied state does not name.
+        // A file that this coordinator does without, or a segment that the copied state does not name yet.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         copied => copied.and_then(|_| std::fs::File::open(to)?.sync_all()),
     }

@@ -33,6 +33,13 @@ impl Remote {
         let path = self.profile.ok_or_else(|| {
             fault!(BadUsage, "this command needs a coordinator; set ROWFERRY_TOKEN, or pass --profile or set ROWFERRY_PROFILE to admin.yaml in its data folder")
         })?;
+        if matches!(path.try_exists(), Ok(false)) {
+            return Err(fault!(
+                NotFound,
+                "the profile {} does not exist; a coordinator writes it when it has started, so wait for that, or check the path",
+                path.display()
+            ));
+        }
         let mut profile = Profile::read(&path)?;
         profile.coordinator = self.address.unwrap_or(profile.coordinator);
         Client::connect(&profile).await

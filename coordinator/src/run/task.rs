@@ -295,7 +295,7 @@ impl Task {
         {
             self.give_up(
                 Phase::Missing,
-                fault!(AgentOffline, "agent `{}` is offline, so the run went on without it", self.agent),
+                fault!(AgentOffline, "agent `{}` is offline, so it was left out", self.agent),
                 now,
             );
         } else if is_away {

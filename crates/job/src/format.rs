@@ -95,7 +95,7 @@ impl Format {
             let by_name = if path.ends_with('/') {
                 ""
             } else {
-                "end its name in .avro, .parquet, .csv, .tsv, .jsonl or .xlsx, or "
+                "end its name in .avro, .parquet, .csv, .tsv, .jsonl or (for a source) .xlsx, or "
             };
             fault!(BadJob, "cannot tell the format of `{path}`; {by_name}set `format`")
         })

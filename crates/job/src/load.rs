@@ -305,7 +305,9 @@ fn destination(
             return Ok((Destination::Table(TABLE.into()), None));
         }
         (true, false) => {
-            return refuse("the input has several tables; put {table} into this name, in quotes");
+            return refuse(
+                "the input has several tables; put {table} into this name, in quotes, as in 'copy_of_{table}'",
+            );
         }
         (false, true) => {
             return refuse(

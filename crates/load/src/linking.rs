@@ -7,8 +7,8 @@ use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::avro_columns;
 use rowferry_job::{Drift, Load, LoadType, NewColumn, TargetSchema, sql};
 use rowferry_types::{
-    Fault, Result, Rows, Sieve, Slot, Tags, batch_of, changes, convertible, describe, fault, find_column,
-    fit_batch, respelled, suggest,
+    Fault, Limit, Misfit, Result, Rows, Sieve, Slot, SqlType, Tags, batch_of, changes, convertible, describe,
+    fault, find_column, fit_batch, respelled, suggest,
 };
 
 /// What a load's keys make of one input column. The expressions of `columns` have been computed
@@ -217,9 +217,15 @@ pub(crate) fn fit(input: Rows, slots: Vec<Slot>, links: Vec<Option<usize>>, siev
         let column = |(link, slot): (&Option<usize>, &Slot)| match link {
             None => Ok(new_null_array(&DataType::Null, batch.num_rows())),
             Some(index) if slot.is_text => Ok(batch.column(*index).clone()),
-            Some(index) => respelled(batch.column(*index), spelled.field(*index)).map_err(|misfit| {
-                misfit.at(&slot.name, &slot.type_name, before, "correct the value, or the option")
-            }),
+            Some(index) => {
+                let (values, field) = (batch.column(*index), spelled.field(*index));
+                let placed = |fix| move |misfit: Misfit| misfit.at(&slot.name, &slot.type_name, before, fix);
+                if slot.is_number() && field.sql_type() == Some(SqlType::Text) {
+                    let fix = "make the target's column text, or call it a number with `types` or a cast";
+                    Limit::NoCode.check(values).map_err(placed(fix))?;
+                }
+                respelled(values, field).map_err(placed("correct the value, or the option"))
+            }
         };
         let columns = links.iter().zip(&slots).map(column).collect::<Result<_>>()?;
         fit_batch(&slots, &batch_of(&linked, columns, batch.num_rows())?, before)

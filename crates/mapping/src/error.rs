@@ -21,6 +21,12 @@ pub(crate) fn planning(error: DataFusionError) -> Fault {
             }
             other => fault!(BadSql, "{other}; correct the SQL"),
         },
+        DataFusionError::NotImplemented(what) if what.contains("Subquery(") || what.contains("Exists(") => {
+            fault!(
+                BadSql,
+                "the engine cannot run this subquery, which refers to the query around it; write it as a join"
+            )
+        }
         other => {
             let message = other.message();
             // What follows the first line is a list of every signature that a function has.

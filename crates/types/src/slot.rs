@@ -39,6 +39,8 @@ pub enum Limit {
     MachineNumber,
     /// Text that is no number, or one that is spelled the same after it was stored as one.
     StaysText,
+    /// Text that is not digits after a zero or a plus, as postal codes and phone numbers are.
+    NoCode,
     NoNan,
     /// Microseconds with at most this many digits after the second.
     SecondDigits(u32),
@@ -72,6 +74,12 @@ impl Slot {
         let array = convert(array, &self.data_type)?;
         self.limits.iter().try_for_each(|limit| limit.check(&array))?;
         Ok(array)
+    }
+
+    pub fn is_number(&self) -> bool {
+        let of_numbers =
+            |limit: &Limit| matches!(limit, Limit::Numeric | Limit::MachineNumber | Limit::Digits(..));
+        self.data_type.is_numeric() || self.limits.iter().any(of_numbers)
     }
 
     /// The ways in which a value of `input` may not fit. `same_type` says that the source declared it alike.
@@ -179,6 +187,10 @@ impl Limit {
                 Number::parse(text.trim_ascii()).is_some()
                     && !text.parse::<i64>().is_ok_and(|n| n.to_string() == text)
             }),
+            Self::NoCode => first_text(array, |text| {
+                let digits = text.trim_ascii().strip_prefix(['0', '+']).unwrap_or_default();
+                !digits.is_empty() && digits.bytes().all(|digit| digit.is_ascii_digit())
+            }),
             Self::NoNan => {
                 array.as_primitive_opt::<Float64Type>()?.iter().position(|v| v.is_some_and(f64::is_nan))
             }
@@ -213,6 +225,7 @@ impl Limit {
                 "the value is not a number that a 64-bit integer or float holds exactly".into()
             }
             Self::StaysText => "the column would turn this text into a number".into(),
+            Self::NoCode => "the text starts with a zero or a plus, which a number would drop".into(),
             Self::NoNan => "the value is NaN, which the target would store as NULL".into(),
             Self::SecondDigits(_) => "the value has more fractional digits than the type keeps".into(),
         }

@@ -141,7 +141,7 @@ fn a_backlog_outlasts_a_broken_target_and_drains_in_order_for_each_load_alone() 
         assert_eq!(lab.run_on_fleet(steps).failed(1, &["check constraint"]).step("fine")["written"], 1);
     }
     lab.source.sql("DELETE FROM s; INSERT INTO s (id, v) VALUES (1, 'd')");
-    let held = lab.run_on_fleet(steps).failed(1, &["the backlog from run"]).step("s");
+    let held = lab.run_on_fleet(steps).failed(1, &["the backlog from run", "rows are stored"]).step("s");
     assert!(
         held["state"] == "skipped" && held["error"]["message"].as_str().unwrap().contains("`max_backlog`"),
         "{held}"

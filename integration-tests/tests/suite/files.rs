@@ -24,6 +24,35 @@ fn a_csv_column_gets_a_type_only_if_every_value_survives_it() {
 }
 
 #[test]
+fn a_later_files_code_is_no_number_unless_the_job_says_so() {
+    let lab = Lab::new();
+    lab.target.sql("CREATE TABLE whole (zip int); CREATE TABLE long (zip numeric)");
+    lab.write("first.csv", "zip\n10115\n0\n");
+    let url = lab.target.url();
+    for target in [
+        &["z.parquet"][..],
+        &["z.db", "--to-table", "z"],
+        &[&url, "--to-table", "whole"],
+        &[&url, "--to-table", "long"],
+    ] {
+        let insert = |file| lab.cli(&[&["copy", file], target, &["--type", "insert"]].concat());
+        insert("first.csv").succeeded();
+        for code in ["01067", "+49"] {
+            lab.write("later.csv", &format!("zip\n7\n{code}\n"));
+            insert("later.csv").failed(1, &["row 2", "a zero or a plus", "--types"]);
+        }
+    }
+    lab.write("files/later.csv", "zip\n01067\n+49\n");
+    for (kind, table) in [("integer", "whole"), ("numeric", "long")] {
+        lab.run(&format!(
+            "- {{ transfer: z, from: files, files: later.csv, types: {{ zip: {kind} }} }}\n- {{ load: {table}, to: target, type: insert }}"
+        ))
+        .succeeded();
+        assert_eq!(lab.target.sql(&format!("TABLE {table} ORDER BY 1")), "0\n49\n1067\n10115");
+    }
+}
+
+#[test]
 fn null_and_the_empty_string_stay_apart_even_in_one_column() {
     let lab = Lab::new();
     lab.source.sql(r"CREATE TABLE t AS SELECT unnest(ARRAY[NULL, '', 'NULL', '\N', ' ', NULL]) AS v");

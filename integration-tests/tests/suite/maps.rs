@@ -136,6 +136,7 @@ fn sql_that_would_mislead_is_refused_without_showing_a_value() {
         ("1 / (i - i)", &["nullif"]),
         ("-i", &["wider type"]),
         ("i from t a, t b union select 1", &["write it like `table.i`"]),
+        ("(select count(*) from t u where u.i < t.i) as n", &["write it as a join"]),
         ("1 from t a full join t b using (i) union select 1", &["needs `on`"]),
     ] {
         assert!(

@@ -105,7 +105,10 @@ fn a_backup_has_the_agents_the_positions_and_the_backlog() {
     lab.source.sql("CREATE TABLE t AS SELECT 1 AS id");
     lab.target.sql("CREATE TABLE t (id int CONSTRAINT never CHECK (false))");
     lab.run_on_fleet(JOB).failed(1, &["never"]);
+    lab.write("hub/connections.yaml", "lake: { url: lake }");
     lab.cli(&["backup", "--data", "hub", "saved"]).succeeded();
+    assert_eq!(lab.read("saved/connections.yaml"), "lake: { url: lake }");
+    lab.cli(&["agents", "list", "--profile", "early/admin.yaml"]).failed(1, &["when it has started"]);
     lab.kill("hub");
     std::fs::remove_dir_all(lab.path("hub")).unwrap();
     std::fs::rename(lab.path("saved"), lab.path("hub")).unwrap();
