@@ -2,7 +2,7 @@
 
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{Engine, Meter, Rejects, Result, Rows, Tags, fault, quote, rare};
 
 use crate::input::{Column, Form, Input};
@@ -25,7 +25,7 @@ impl Query {
         meter: &Meter,
     ) -> Result<Rows> {
         self.settle(mapper, false).await?;
-        let (_, plan) = self.plan(mapper).await.map_err(error::planning)?;
+        let (state, plan) = self.plan(mapper).await.map_err(error::planning)?;
         let guarded = rewrite::plan(plan.clone()).map_err(error::planning)?;
         if guarded.display_indent().to_string() != plan.display_indent().to_string() {
             meter.note("the cluster computes by its own rules: an integer that overflows wraps around, and a quotient or an average has fewer digits".into());
@@ -36,7 +36,14 @@ impl Query {
         for (number, input) in self.inputs.iter().enumerate() {
             input.declare(&mut cluster, number).await?;
         }
-        let results = cluster.query(self.sql.clone()).await?;
+        let mut rest = cluster.query(self.sql.clone()).await?;
+        let first = rest.try_next().await?;
+        let schema = match &first {
+            Some(batch) => batch.schema(),
+            None => state.optimize(&plan).map_err(error::planning)?.schema().inner().clone(),
+        };
+        let results =
+            Rows { schema, key: Vec::new(), batches: stream::iter(first.map(Ok)).chain(rest).boxed() };
         if results.schema.fields().len() != plan.schema().fields().len() {
             return Err(fault!(
                 Unsupported,
@@ -119,7 +126,7 @@ impl Input {
         let ends =
             columns.iter().map(|name| format!(", min({0}), max({0})", quote(name))).collect::<String>();
         let answer: Vec<_> =
-            cluster.query(format!("SELECT count(*){ends} FROM {view}")).await?.batches.try_collect().await?;
+            cluster.query(format!("SELECT count(*){ends} FROM {view}")).await?.try_collect().await?;
         let found = answer.iter().find(|batch| batch.num_rows() > 0).map_or(&[][..], |batch| batch.columns());
         let count =
             found.first().and_then(|count| count.as_primitive_opt::<Int64Type>()).map(|count| count.value(0));

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Code, Fault, OrFault, Result, Rows, fault};
+use rowferry_types::{Fault, Flow, Result, fault};
 use tonic::transport::{Channel, Endpoint};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -38,7 +39,8 @@ impl Cluster {
     }
 
     /// Returns when the cluster has the result. It is fetched as it is polled.
-    pub(crate) async fn query(&mut self, sql: String) -> Result<Rows> {
+    /// Only its batches tell its columns: the schema that Ballista announces can be that of an earlier stage.
+    pub(crate) async fn query(&mut self, sql: String) -> Result<Flow<RecordBatch>> {
         let info = self.0.execute(sql, None).await.map_err(failed)?;
         let tickets = info.endpoint.iter().map(|endpoint| endpoint.ticket.clone().unwrap_or_default());
         let (tickets, client) = (tickets.collect::<Vec<_>>(), self.0.clone());
@@ -46,18 +48,11 @@ impl Cluster {
             let mut client = client.clone();
             async move { client.do_get(ticket).await }
         });
-        Ok(Rows {
-            schema: info
-                .try_decode_schema()
-                .or_fault(Code::Unsupported, "read the cluster's columns")?
-                .into(),
-            key: Vec::new(),
-            batches: parts.try_flatten().map_err(failed).boxed(),
-        })
+        Ok(parts.try_flatten().map_err(failed).boxed())
     }
 
     pub(crate) async fn run(&mut self, statement: String) -> Result<()> {
-        self.query(statement).await?.batches.try_for_each(async |_| Ok(())).await
+        self.query(statement).await?.try_for_each(async |_| Ok(())).await
     }
 }
 

@@ -84,7 +84,7 @@ fn tpch_gives_the_same_rows_and_outlasts_the_cluster() {
     let generator =
         std::path::Path::new(&std::env::var("ROWFERRY_PYTHON").unwrap()).with_file_name("tpchgen-cli");
     let generated = Command::new(generator)
-        .args(["-s", "0.05", "--format", "parquet", "--output-dir"])
+        .args(["parquet", "-s", "0.05", "--output-dir"])
         .arg(lab.path("files"))
         .status();
     assert!(generated.unwrap().success());
@@ -129,8 +129,9 @@ fn inputs_mean_on_the_cluster_what_they_mean_here() {
            where code = 'a' and price > 9"#).succeeded();
     check_same(&lab, 4);
     lab.cli(&["plan", "job"]).succeeded();
-    assert!(
-        run("select avg(price) as mean from shops.sale").succeeded().step("distributed")["notes"]
+    run("select _agent, count(*) as n, sum(Id) as total from shops.sale where Id > 3 group by 1").succeeded();
+    check_same(&lab, 0);
+    assert!(run("select _agent, avg(price) as mean from shops.sale group by 1").succeeded().step("distributed")["notes"]
             .to_string()
             .contains("its own rules")
     );
