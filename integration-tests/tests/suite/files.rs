@@ -38,7 +38,7 @@ fn a_later_files_code_is_no_number_unless_the_job_says_so() {
         let insert = |file| lab.cli(&[&["copy", file], target, &["--type", "insert"]].concat());
         insert("first.csv").succeeded();
         for code in ["01067", "+49"] {
-            lab.write("later.csv", &format!("zip\n7\n{code}\n"));
+            lab.write("later.csv", format!("zip\n7\n{code}\n"));
             insert("later.csv").failed(1, &["row 2", "a zero or a plus", "--types"]);
         }
     }
