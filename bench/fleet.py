@@ -144,11 +144,11 @@ def main() -> None:
         if "gather" in parts:
             for _ in range(arguments.rounds):
                 gather(client, folder, coordinator, database, expected)
-            if "idle" in parts:
-                largest = max(largest, idle("after the run", coordinator, agents))
         if "rate" in parts:
             for _ in range(arguments.rounds):
                 limited(client, folder, sites[0])
+        if "idle" in parts and len(parts) > 1:
+            largest = max(largest, idle("after the runs", coordinator, agents))
     if largest >= IDLE_LIMIT_MIB:
         sys.exit(f"an idle agent takes {largest:.1f} MiB, and should stay under {IDLE_LIMIT_MIB}")
 

@@ -1,6 +1,7 @@
 //! The leases that this agent holds, and how far the attempt under each has come.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -51,6 +52,20 @@ impl Attempts {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.lock().is_empty()
+    }
+
+    pub(crate) async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
+        let mut changes = self.changes();
+        loop {
+            // A release announces nothing.
+            while !self.is_empty() {
+                tokio::time::sleep(quiet / 15).await;
+            }
+            if tokio::time::timeout(quiet, changes.changed()).await.is_err() {
+                rest();
+                let _ = changes.changed().await;
+            }
+        }
     }
 
     pub(crate) fn report(&self) -> Vec<v1::LeaseReport> {
@@ -213,5 +228,33 @@ impl Agent {
             Err(fault) => tracing::warn!(code = %fault.code, "{subject} failed: {fault}"),
         }
         self.attempts.end(&lease, outcome);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::pending;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_rests_after_each_spell_of_work_and_never_during_one() {
+        const QUIET: Duration = Duration::from_millis(15);
+        let (attempts, (tell, mut told)) = (Attempts::default(), mpsc::channel(8));
+        let story = async {
+            assert_eq!(told.recv().await, Some(true));
+            for lease in ["first", "second"] {
+                attempts.spawn(lease.into(), Meter::default(), None, pending());
+                assert!(tokio::time::timeout(QUIET * 4, told.recv()).await.is_err());
+                attempts.release(lease);
+                assert_eq!(told.recv().await, Some(true));
+            }
+            assert!(tokio::time::timeout(QUIET * 4, told.recv()).await.is_err());
+        };
+        tokio::select! {
+            never = attempts.when_idle(QUIET, || tell.try_send(attempts.is_empty()).unwrap()) => match never {},
+            () = story => {}
+        }
     }
 }

@@ -17,6 +17,7 @@ mod spool;
 mod steps;
 mod wire;
 
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -114,6 +115,11 @@ impl Agent {
         *self.connections.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(connections);
         self.journals.close();
         self.attempts.announce();
+    }
+
+    /// Calls `rest` once whenever the agent has held no step for `quiet`.
+    pub async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
+        self.attempts.when_idle(quiet, rest).await
     }
 
     /// Asks for no more steps, and ends when the coordinator has the results of all that it holds.

@@ -28,6 +28,8 @@ use crate::stores::{self, Stores, claim};
 
 const LISTEN: &str = "127.0.0.1:7420";
 const GRACE: Duration = Duration::from_secs(60);
+/// The runtime's spare threads end after ten seconds, and free their memory only then.
+const IDLE: Duration = Duration::from_secs(15);
 
 /// A coordinator that has its ports and has written `admin.yaml`.
 pub(crate) struct Listening {
@@ -233,6 +235,7 @@ pub(crate) async fn agent(settings: AgentSettings) -> Result<Exit> {
     let agent = Agent::new(Box::new(RemoteLink::new(identity, data, work)), connections, data, limits)?;
     tokio::select! {
         refusal = Arc::clone(&agent).serve() => Err(refusal),
+        never = agent.when_idle(IDLE, rowferry_footprint::shrink) => match never {},
         stopped = signals.attend(&agent, None, &file, grace) => stopped.map(|()| Exit::Success),
     }
 }
