@@ -15,7 +15,8 @@ import options
 import servers
 
 PARTS = ["idle", "gather", "rate"]
-IDLE_SECONDS = 20
+# An agent gives memory back after 15 s, and reports every 20 s.
+IDLE_SECONDS = 45
 IDLE_LIMIT_MIB = 30
 
 

@@ -63,7 +63,8 @@ impl Attempts {
             }
             if tokio::time::timeout(quiet, changes.changed()).await.is_err() {
                 rest();
-                let _ = changes.changed().await;
+                // Dialling again and renewing a certificate are work too, and announce nothing.
+                let _ = tokio::time::timeout(quiet * 20, changes.changed()).await;
             }
         }
     }
@@ -234,26 +235,33 @@ impl Agent {
 #[cfg(test)]
 mod tests {
     use futures::future::pending;
-    use tokio::sync::mpsc;
+    use tokio::time::{Instant, sleep};
 
     use super::*;
 
     #[tokio::test]
-    async fn an_agent_rests_after_each_spell_of_work_and_never_during_one() {
+    async fn an_agent_rests_only_after_a_quiet_time_without_steps() {
         const QUIET: Duration = Duration::from_millis(15);
-        let (attempts, (tell, mut told)) = (Attempts::default(), mpsc::channel(8));
+        let (attempts, (rests, mut last_rest)) = (Attempts::default(), watch::channel(Instant::now()));
+        let rest = || {
+            assert!(attempts.is_empty());
+            rests.send_replace(Instant::now());
+        };
         let story = async {
-            assert_eq!(told.recv().await, Some(true));
-            for lease in ["first", "second"] {
-                attempts.spawn(lease.into(), Meter::default(), None, pending());
-                assert!(tokio::time::timeout(QUIET * 4, told.recv()).await.is_err());
-                attempts.release(lease);
-                assert_eq!(told.recv().await, Some(true));
+            // This step comes while the first quiet time runs.
+            sleep(QUIET / 3).await;
+            attempts.spawn("lease".into(), Meter::default(), None, pending());
+            sleep(QUIET * 4).await;
+            let released = Instant::now();
+            attempts.release("lease");
+            last_rest.mark_unchanged();
+            for _ in 0..2 {
+                last_rest.changed().await.unwrap();
+                assert!(*last_rest.borrow() >= released + QUIET);
             }
-            assert!(tokio::time::timeout(QUIET * 4, told.recv()).await.is_err());
         };
         tokio::select! {
-            never = attempts.when_idle(QUIET, || tell.try_send(attempts.is_empty()).unwrap()) => match never {},
+            never = attempts.when_idle(QUIET, rest) => match never {},
             () = story => {}
         }
     }

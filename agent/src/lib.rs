@@ -117,7 +117,7 @@ impl Agent {
         self.attempts.announce();
     }
 
-    /// Calls `rest` once whenever the agent has held no step for `quiet`.
+    /// Calls `rest` when the agent has held no step for `quiet`, and now and then while it stays so.
     pub async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
         self.attempts.when_idle(quiet, rest).await
     }

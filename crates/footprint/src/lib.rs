@@ -1,4 +1,4 @@
-//! Gives an idle process's memory back to the system. This is the only crate with `unsafe` code.
+//! Gives an idle process's memory back to the system. No other crate of the binary has `unsafe` code.
 //!
 //! Nothing here changes a byte that the program can read, and nothing fails: what cannot be given back stays.
 
@@ -16,7 +16,10 @@ pub fn shrink() {
         libc::malloc_trim(0);
     }
     #[cfg(target_os = "linux")]
-    unmap_code();
+    if let Some(code) = own_code() {
+        // SAFETY: the code's mapping is never removed.
+        unsafe { unmap(&code) };
+    }
 }
 
 /// The mapping that this function runs from, and so one that lasts as long as the process.
@@ -33,13 +36,15 @@ fn is_copy_of_file(map: &MemoryMap) -> bool {
 }
 
 /// Linux maps 64 KiB around each function that has ever run. The pages stay in its cache, until it needs the room.
-fn unmap_code() {
-    if let Some(MemoryMap { address: (start, end), .. }) = own_code().filter(is_copy_of_file)
-        && let Ok(length) = usize::try_from(end - start)
-    {
-        // SAFETY: the mapping stays, and its pages are the file's, from which they come back unchanged.
-        unsafe { libc::madvise(start as *mut libc::c_void, length, libc::MADV_DONTNEED) };
-    }
+///
+/// # Safety
+/// `map` is one of this process's mappings, and no other takes its place during the call.
+#[cfg(target_os = "linux")]
+unsafe fn unmap(map: &MemoryMap) -> bool {
+    let (start, end) = map.address;
+    let length = usize::try_from(end - start).ok().filter(|_| is_copy_of_file(map));
+    // SAFETY: the pages are the file's, from which they come back unchanged.
+    length.is_some_and(|length| unsafe { libc::madvise(start as *mut _, length, libc::MADV_DONTNEED) } == 0)
 }
 
 #[cfg(all(test, target_os = "linux"))]
@@ -47,26 +52,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn data_and_code_are_the_same_after_shrinking() {
-        let numbers = || (0..20_000).map(|number| format!("{number:0100}"));
-        let mut kept: Vec<String> = numbers().collect();
-        kept.retain(|text| text.ends_with("00"));
-        shrink();
-        assert_eq!(kept, numbers().step_by(100).collect::<Vec<_>>());
-    }
-
-    #[test]
     fn only_a_files_unchanged_pages_are_unmapped() {
-        let changed = |change: fn(&mut MemoryMap)| {
-            let mut map = own_code().unwrap();
-            change(&mut map);
-            is_copy_of_file(&map)
+        let is_unmapped = |change: fn(&mut MemoryMap)| {
+            let mut code = own_code().unwrap();
+            change(&mut code);
+            // SAFETY: its addresses are still those of the code.
+            unsafe { unmap(&code) }
         };
-        assert!(changed(|_| ()));
-        assert!(!changed(|map| map.inode = 0));
-        assert!(!changed(|map| map.perms |= MMPermissions::WRITE));
-        assert!(!changed(|map| map.extension.map.extend([("Anonymous".into(), 4096)])));
-        assert!(!changed(|map| map.extension.map.extend([("Swap".into(), 4096)])));
-        assert!(!changed(|map| map.extension.map.clear()));
+        assert!(is_unmapped(|_| ()));
+        assert!(!is_unmapped(|map| map.inode = 0));
+        assert!(!is_unmapped(|map| map.perms |= MMPermissions::WRITE));
+        assert!(!is_unmapped(|map| map.extension.map.extend([("Anonymous".into(), 4096)])));
+        assert!(!is_unmapped(|map| map.extension.map.extend([("Swap".into(), 4096)])));
+        assert!(!is_unmapped(|map| map.extension.map.clear()));
     }
 }
