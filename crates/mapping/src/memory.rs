@@ -2,6 +2,7 @@
 //! of the few batches that it needs even to spill, and the query then fails.
 
 use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::{
@@ -22,16 +23,31 @@ pub(crate) fn batch_rows(limit: usize, row_bytes: u64) -> usize {
     (batch_bytes(limit) / usize::try_from(row_bytes).unwrap_or(usize::MAX).max(1)).clamp(1, BATCH_ROWS)
 }
 
-/// Half of the limit is shared fairly. The other half guarantees each operator a few batches.
+/// Half of the limit is shared fairly. The other half guarantees each operator a few batches, and each
+/// sort the room to merge the batches that it holds.
 #[derive(Debug)]
 pub(crate) struct Pool {
     fair: FairSpillPool,
     limit: usize,
+    sorts: Mutex<Vec<Sort>>,
+}
+
+/// A sort that still holds batches. It merges them under a second name, and fails if it is refused memory for
+/// that. Once the sort has gone, that name merges spilled runs, with as much as it can get.
+#[derive(Debug)]
+struct Sort {
+    id: usize,
+    merge_name: String,
+    merge_id: Option<usize>,
 }
 
 impl Pool {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { fair: FairSpillPool::new(limit / 2), limit }
+        Self { fair: FairSpillPool::new(limit / 2), limit, sorts: Mutex::default() }
+    }
+
+    fn sorts(&self) -> MutexGuard<'_, Vec<Sort>> {
+        self.sorts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -47,10 +63,19 @@ impl MemoryPool for Pool {
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
+        let (mut sorts, name, id) = (self.sorts(), consumer.name(), consumer.id());
+        if let Some(partition) = name.strip_prefix("ExternalSorter[") {
+            sorts.push(Sort { id, merge_name: format!("ExternalSorterMerge[{partition}"), merge_id: None });
+        } else if let Some(sort) =
+            sorts.iter_mut().find(|sort| sort.merge_id.is_none() && sort.merge_name == name)
+        {
+            sort.merge_id = Some(id);
+        }
         self.fair.register(consumer);
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
+        self.sorts().retain(|sort| sort.id != consumer.id());
         self.fair.unregister(consumer);
     }
 
@@ -65,7 +90,8 @@ impl MemoryPool for Pool {
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
         // An operator's first request is one batch, however large a single row makes it.
         let is_needed = reservation.size() == 0
-            || reservation.size() + additional <= GUARANTEED_BATCHES * batch_bytes(self.limit);
+            || reservation.size() + additional <= GUARANTEED_BATCHES * batch_bytes(self.limit)
+            || self.sorts().iter().any(|sort| sort.merge_id == Some(reservation.consumer().id()));
         if is_needed && self.reserved() + additional <= self.limit {
             self.grow(reservation, additional);
             return Ok(());
@@ -79,5 +105,47 @@ impl MemoryPool for Pool {
 
     fn memory_limit(&self) -> MemoryLimit {
         MemoryLimit::Finite(self.limit)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+    use datafusion::datasource::memory::MemorySourceConfig;
+    use datafusion::execution::TaskContext;
+    use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+    use datafusion::physical_expr::PhysicalSortExpr;
+    use datafusion::physical_expr::expressions::Column;
+    use datafusion::physical_plan::collect;
+    use datafusion::physical_plan::sorts::sort::SortExec;
+    use datafusion::prelude::SessionConfig;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_sort_finishes_though_others_have_taken_the_shared_half() {
+        const LIMIT: usize = 32 << 20;
+        let pool: Arc<dyn MemoryPool> = Arc::new(Pool::new(LIMIT));
+        let others = MemoryConsumer::new("others").with_can_spill(true).register(&pool);
+        others.try_grow(LIMIT / 2).unwrap();
+
+        let text = |number: usize| format!("{number:05}{}", "x".repeat(1000));
+        let batch = |first: usize| {
+            let texts = StringArray::from_iter_values((first..20_000).step_by(400).map(text));
+            RecordBatch::try_from_iter([("a", Arc::new(texts) as ArrayRef)]).unwrap()
+        };
+        let batches: Vec<_> = (0..400).map(batch).collect();
+        let input = MemorySourceConfig::try_new_exec(&[batches], batch(0).schema(), None).unwrap();
+        let sort =
+            SortExec::new([PhysicalSortExpr::new_default(Arc::new(Column::new("a", 0)))].into(), input);
+        let config = SessionConfig::new().with_batch_size(50).with_sort_spill_reservation_bytes(0);
+        let runtime = RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc().unwrap();
+        let task = TaskContext::default().with_session_config(config).with_runtime(runtime);
+
+        let sorted = collect(Arc::new(sort), Arc::new(task)).await.unwrap();
+        let texts = sorted.iter().flat_map(|batch| batch.column(0).as_string::<i32>()).flatten();
+        assert!(texts.eq((0..20_000).map(text)));
     }
 }
