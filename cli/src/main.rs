@@ -53,6 +53,9 @@ fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    if matches!(arguments.command, Command::Agent(_)) {
+        rowferry_footprint::use_one_heap();
+    }
     let output = Output { json: arguments.json };
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .enable_all()

@@ -7,6 +7,16 @@
 use procfs_core::FromRead;
 use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps};
 
+/// Has all threads share one heap, unless the environment says otherwise. glibc gives back the end of no other.
+/// It holds for the threads that start afterwards.
+pub fn use_one_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
+        // SAFETY: it sets a number under the allocator's own lock.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}
+
 /// Takes some milliseconds, and so does the next piece of work, which needs the pages again.
 pub fn shrink() {
     // glibc keeps what threads have freed, however long they rest.
