@@ -127,14 +127,9 @@ fn a_newer_format_is_refused_by_name() {
     let mut lab = opened(&Path::new(SAMPLES).join("1"));
     let raise = |lab: &Lab, name: &str, from: u8, to: u8| {
         let sed = format!(r#"s/"version":{from}/"version":{to}/"#);
-        let mut find = Command::new("find");
-        assert!(
-            find.arg(lab.path(""))
-                .args(["-name", name, "-exec", "sed", "-i", &sed, "{}", "+"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        // It fails on a work table that the coordinator removes meanwhile, and goes on with the others.
+        let arguments = ["-name", name, "-exec", "sed", "-i", &sed, "{}", ";"];
+        Command::new("find").arg(lab.path("")).args(arguments).status().unwrap();
     };
     lab.write("newer.yaml", lab.read("job.yaml").replace("version: 1", "version: 2"));
     assert!(lab.cli(&["check", "newer.yaml"]).failed(2, &[]).stderr.contains("upgrade"));
