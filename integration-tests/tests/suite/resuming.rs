@@ -7,8 +7,6 @@ const BIG: &str = "CREATE TABLE t AS SELECT n AS id, (SELECT string_agg(sha512(i
     FROM generate_series(1, 13000) n";
 const BIG_JOB: &str =
     "- { transfer: read, agent: ship, from: source, table: t }\n- { load: t, to: target, type: insert }";
-/// Six of its segments, which is how many an agent sends ahead. A busy coordinator may have stored none of them.
-const IN_FLIGHT: u64 = 8_000_000;
 const DIGEST: &str = "SELECT count(*), md5(string_agg(id || md5(body), '' ORDER BY id)) FROM t";
 
 /// The link of agent `ship` has stalled near the end.
@@ -19,8 +17,11 @@ fn stalled_upload() -> (Lab, Proxy, String) {
     lab.join("ship", &["--coordinator", &format!("https://127.0.0.1:{}", proxy.port)]);
     let run = lab.start(BIG_JOB);
     proxy.await_caught();
-    eventually("a durable segment", || {
-        lab.files_in("hub/work").iter().any(|file| file.ends_with(".parquet")).then_some(())
+    eventually("the segments that have passed to be durable", || {
+        let segments = lab.path(&format!("hub/work/{run}/0.1")).read_dir().ok()?.flatten();
+        let segments = segments.filter(|file| file.path().extension().is_some_and(|end| end == "parquet"));
+        let bytes: u64 = segments.flat_map(|file| file.metadata()).map(|file| file.len()).sum();
+        (bytes > 10_400_000).then_some(())
     });
     (lab, proxy, run)
 }
@@ -33,7 +34,7 @@ fn a_broken_link_costs_only_the_segments_in_flight_and_frees_the_source_early() 
     let read = lab.watch(&run).succeeded().step("read");
     assert_eq!(read["attempts"], 1);
     let [sent, again] = ["wire_bytes", "resent_bytes"].map(|key| read[key].as_u64().unwrap());
-    assert!((13_300_000..13_700_000).contains(&(sent - again)) && (1..IN_FLIGHT).contains(&again), "{read}");
+    assert!((13_300_000..13_700_000).contains(&(sent - again)) && (1..3_000_000).contains(&again), "{read}");
     assert_eq!(lab.target.sql(DIGEST), lab.source.sql(DIGEST));
 }
 
@@ -74,7 +75,7 @@ fn a_killed_agent_goes_on_from_its_spool_unless_that_is_damaged() {
         lab.start_agent("ship", &[]);
         let read = lab.watch(&run).succeeded().step("read");
         assert_eq!(read["attempts"], 1 + u8::from(is_damaged));
-        assert!(read["resent_bytes"].as_u64().unwrap() < IN_FLIGHT, "{read}");
+        assert!(read["resent_bytes"].as_u64().unwrap() < 3_000_000, "{read}");
         assert_eq!(lab.target.sql(DIGEST), digest);
         eventually("the spool to be empty", || lab.files_in("ship/spool").is_empty().then_some(()));
     }

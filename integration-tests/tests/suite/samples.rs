@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::lab::{Lab, read_file};
+use crate::lab::{Lab, eventually, read_file};
 
 const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples");
 const KEPT: &str = "hub ship files out.db shop.db job.yaml token";
@@ -127,9 +127,11 @@ fn a_newer_format_is_refused_by_name() {
     let mut lab = opened(&Path::new(SAMPLES).join("1"));
     let raise = |lab: &Lab, name: &str, from: u8, to: u8| {
         let sed = format!(r#"s/"version":{from}/"version":{to}/"#);
-        // It fails on a work table that the coordinator removes meanwhile, and goes on with the others.
-        let arguments = ["-name", name, "-exec", "sed", "-i", &sed, "{}", ";"];
-        Command::new("find").arg(lab.path("")).args(arguments).status().unwrap();
+        let arguments = ["-name", name, "-exec", "sed", "-i", &sed, "{}", "+"];
+        // It fails on a work table that the coordinator removes meanwhile.
+        eventually("the versions to be raised", || {
+            Command::new("find").arg(lab.path("")).args(arguments).status().unwrap().success().then_some(())
+        });
     };
     lab.write("newer.yaml", lab.read("job.yaml").replace("version: 1", "version: 2"));
     assert!(lab.cli(&["check", "newer.yaml"]).failed(2, &[]).stderr.contains("upgrade"));
