@@ -61,7 +61,7 @@ impl CoordinatorService for ClientApi {
                 asked.page_size,
                 &asked.page_token,
                 String::clone,
-            );
+            )?;
             let jobs = names.iter().map(|name| dispatcher.job(name));
             Ok(v1::ListJobsResponse { jobs: jobs.collect::<rowferry_types::Result<_>>()?, next_page_token })
         })
@@ -247,7 +247,7 @@ impl CoordinatorService for ClientApi {
             let (agents, next_page_token) =
                 paging::by_name(dispatcher.agents()?, asked.page_size, &asked.page_token, |agent| {
                     agent.name.clone()
-                });
+                })?;
             Ok(v1::ListAgentsResponse { agents, next_page_token })
         })
         .await
@@ -296,7 +296,7 @@ impl CoordinatorService for ClientApi {
             let (schemas, next_page_token) =
                 paging::by_name(all, asked.page_size, &asked.page_token, |schema| {
                     format!("{}/{}", schema.project, schema.name)
-                });
+                })?;
             Ok(v1::ListSchemasResponse { schemas, next_page_token })
         })
         .await
@@ -347,7 +347,7 @@ impl CoordinatorService for ClientApi {
                     asked.page_size,
                     &asked.page_token,
                     |token| token.name.clone(),
-                );
+                )?;
                 Ok(v1::ListTokensResponse { tokens, next_page_token })
             },
         )
