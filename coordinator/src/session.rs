@@ -98,12 +98,13 @@ impl Coordinator {
             return Ok(report);
         }
         let (agent, held) = (agent.clone(), lease.clone());
-        if self
-            .with(move |dispatcher| {
-                Ok(dispatcher.grant(&agent, &held).is_ok_and(|grant| grant.writes.contains(&Shelf::Rows)))
-            })
-            .await?
-        {
+        let writes_rows = self.with(move |dispatcher| match dispatcher.grant(&agent, &held) {
+            Ok(grant) => Ok(grant.writes.contains(&Shelf::Rows)),
+            // The lease is over, and the report will only be answered with its release.
+            Err(fault) if fault.code == Code::Denied => Ok(false),
+            Err(fault) => Err(fault),
+        });
+        if writes_rows.await? {
             let sealed = match self.0.work.manifest(&Shelf::Rows.of(&lease)).await {
                 // The agent reports again in its next session.
                 Err(fault) if !matches!(fault.code, Code::NotFound | Code::Corrupt | Code::Unsupported) => {
