@@ -42,16 +42,15 @@ impl Dispatcher {
         }
     }
 
+    fn resolve_reset(&self, job: &Job, request: &v1::ResetJobRequest) -> Result<Reset> {
+        let placements = self.placements(job)?;
+        resolve(job, &placements, self.store.places(&job.name)?, self.store.backlog(&job.name)?, request)
+    }
+
     /// The journals that the reset would make start anew.
     pub(crate) fn check_reset(&self, job: &Job, request: &v1::ResetJobRequest) -> Result<Vec<Step>> {
         self.settled(&job.name)?;
-        resolve(
-            job,
-            &self.placements(job)?,
-            self.store.places(&job.name)?,
-            self.store.backlog(&job.name)?,
-            request,
-        )?;
+        self.resolve_reset(job, request)?;
         let mut journals = self.journals(job)?;
         journals.retain(|step| {
             request.to.is_none() && step.agent.one().is_some_and(|agent| is_meant(request, &step.name, agent))
@@ -61,13 +60,7 @@ impl Dispatcher {
 
     pub(crate) fn reset(&mut self, job: &Job, request: &v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
         let latest = self.settled(&job.name)?;
-        let reset = resolve(
-            job,
-            &self.placements(job)?,
-            self.store.places(&job.name)?,
-            self.store.backlog(&job.name)?,
-            request,
-        )?;
+        let reset = self.resolve_reset(job, request)?;
         self.store.reset(&job.name, &reset, latest.as_ref())?;
         tracing::info!(job = job.name, step = request.step, "positions of job `{}` were reset", job.name);
         self.hurry(&job.name);
