@@ -6,13 +6,12 @@ mod jobs;
 mod metrics;
 mod notices;
 mod orders;
+mod placement;
 mod positions;
 mod reset;
 mod schedules;
 mod trials;
 mod verifications;
-
-use crate::run::Members;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,7 +20,8 @@ pub(crate) use access::{Caller, Credential, Scope};
 use agents::Session;
 pub(crate) use agents::SessionId;
 pub use orders::Grant;
-use rowferry_job::{Definition, Job, Params, Step};
+pub use placement::Placement;
+use rowferry_job::{Definition, Job, Params};
 use rowferry_proto::v1;
 use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
@@ -32,13 +32,6 @@ use crate::run::{Event, Phase, Run, State, World};
 use crate::store::Store;
 use crate::time::Timestamp;
 use crate::trial::Findings;
-
-/// Where steps run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
-    AsWritten,
-    AllLocal,
-}
 
 struct Active {
     run: Run,
@@ -272,52 +265,6 @@ impl Dispatcher {
     /// For whatever does not depend on parameters.
     pub(crate) fn chosen(&self, choice: &v1::JobChoice) -> Result<Job> {
         Ok(self.placed(self.definition_of(choice)?.check()?))
-    }
-
-    fn placed(&self, mut job: Job) -> Job {
-        if self.placement == Placement::AllLocal {
-            job.steps.iter_mut().for_each(Step::make_local);
-        }
-        job
-    }
-
-    /// Each step with each of its agents, online or not.
-    fn placements<'a>(&self, job: &'a Job) -> Result<Vec<(&'a Step, AgentName)>> {
-        let enrolled = if job.steps.iter().any(|step| step.agent.is_pattern()) {
-            self.store.agents()?
-        } else {
-            Vec::new()
-        };
-        let agents = |step: &Step| match self.placement {
-            Placement::AllLocal => vec![AgentName::local()],
-            Placement::AsWritten => step.agent.among(enrolled.iter().map(|agent| &agent.name)),
-        };
-        Ok(job
-            .steps
-            .iter()
-            .flat_map(|step| agents(step).into_iter().map(move |agent| (step, agent)))
-            .collect())
-    }
-
-    fn members(&self, job: &Job) -> Result<Members> {
-        let placements = self.placements(job)?;
-        let members = |(index, step): (usize, &Step)| {
-            let agents: Vec<_> = placements
-                .iter()
-                .filter(|(own, _)| own.name == step.name)
-                .map(|(_, agent)| agent.clone())
-                .collect();
-            match agents.is_empty() {
-                true => Err(fault!(
-                    NotFound,
-                    "step `{}`: no agent matches `{}`; see `rowferry agents list`",
-                    step.name,
-                    step.agent
-                )),
-                false => Ok((index, agents)),
-            }
-        };
-        job.steps.iter().enumerate().filter(|(_, step)| step.agent.is_pattern()).map(members).collect()
     }
 
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
