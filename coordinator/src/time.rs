@@ -1,9 +1,16 @@
-//! Wall-clock time, as the state stores it.
+//! Wall-clock time, as the state stores it, and the pause between tries.
 
 use std::ops::Add;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
+
+/// The pause after a failure that follows so many others.
+pub(crate) fn back_off(earlier_failures: u32) -> Duration {
+    Duration::from_secs(2u64.saturating_pow(earlier_failures)).min(LONGEST_BACK_OFF)
+}
 
 /// Milliseconds since 1970.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -8,9 +8,8 @@ use rowferry_types::{Fault, Result};
 
 use super::Dispatcher;
 use crate::run::{Run, State};
-use crate::time::Timestamp;
+use crate::time::{Timestamp, back_off};
 
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
 /// Between the runs of a continuous job that has no journal to wait for changes.
 const BREATH: Duration = Duration::from_secs(1);
 
@@ -43,9 +42,7 @@ impl Timer {
     }
 
     fn back_off(&mut self, now: Timestamp) {
-        self.due = self
-            .due
-            .map(|_| now + Duration::from_secs(2u64.saturating_pow(self.failures)).min(LONGEST_BACK_OFF));
+        self.due = self.due.map(|_| now + back_off(self.failures));
         self.failures += 1;
     }
 }

@@ -8,11 +8,10 @@ use rowferry_types::{AgentName, Class, Code, Counts, Fault, Lease, Position, Run
 use serde::{Deserialize, Serialize};
 
 use super::head_start::HeadStart;
-use crate::time::Timestamp;
+use crate::time::{Timestamp, back_off};
 
 /// Attempts that a load gets beyond its `retries`, to learn from the ledger whether it committed.
 const LEDGER_ATTEMPTS: u32 = 5;
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Task {
@@ -359,8 +358,8 @@ impl Task {
         self.failures += 1;
         let allowed = self.policy.retries.saturating_add(if self.in_doubt { LEDGER_ATTEMPTS } else { 0 });
         if fault.class() != Class::Permanent && self.failures <= allowed {
-            let back_off = Duration::from_secs(2u64.saturating_pow(self.failures - 1)).min(LONGEST_BACK_OFF);
-            (self.phase, self.error) = (Phase::Waiting { until: now + back_off }, Some(fault));
+            let until = now + back_off(self.failures - 1);
+            (self.phase, self.error) = (Phase::Waiting { until }, Some(fault));
         } else {
             self.give_up(Phase::Failed, fault, now);
         }
