@@ -18,7 +18,7 @@ fn failed(error: std::io::Error) -> Fault {
     Fault::io("lock the coordinator's work tables", &error)
 }
 
-/// `None` while a backup is being made.
+/// `None` while a backup is being made. It blocks.
 pub(crate) fn try_hold(state: &Path) -> Result<Option<File>> {
     let file = hold(state)?;
     match file.try_lock_shared() {

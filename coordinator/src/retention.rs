@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rowferry_types::{Result, RunId};
+use rowferry_types::{Result, RunId, blocking};
 use rowferry_worktable::Shelf;
 
 use crate::run::{Run, State};
@@ -15,10 +15,13 @@ const AT_LEAST_EVERY: Duration = Duration::from_mins(10);
 impl Coordinator {
     pub async fn sweep(&self) -> Result<()> {
         let _no_backup = match &self.0.state {
-            StateStore::File(file) => match crate::backup::try_hold(file)? {
-                None => return Ok(()),
-                hold => hold,
-            },
+            StateStore::File(file) => {
+                let file = file.clone();
+                match blocking(move || crate::backup::try_hold(&file)).await? {
+                    None => return Ok(()),
+                    hold => hold,
+                }
+            }
             StateStore::Shared(_) => None,
         };
         let (history, retention) = (self.0.history, self.0.retention);
