@@ -21,7 +21,12 @@ const LONGEST: usize = 2000;
 
 type Reject = [String; 7];
 
-async fn read(visitor: &Visitor, run: &str) -> Result<Flow<Vec<Reject>>> {
+/// `finish` takes each batch of rows, off the runtime's threads.
+async fn read<T: Send + 'static>(
+    visitor: &Visitor,
+    run: &str,
+    finish: fn(Vec<Reject>) -> Result<T>,
+) -> Result<Flow<T>> {
     let mut pieces = visitor.client().rejects(run, None).await?;
     Ok(produce(move |outlet| {
         let mut file = Vec::new();
@@ -33,7 +38,8 @@ async fn read(visitor: &Visitor, run: &str) -> Result<Flow<Vec<Reject>>> {
                 for batch in
                     reader.and_then(|reader| reader.build()).or_fault(Code::Corrupt, "read the rejects")?
                 {
-                    outlet.send(rows(&batch.or_fault(Code::Corrupt, "read the rejects")?))?;
+                    let batch = batch.or_fault(Code::Corrupt, "read the rejects")?;
+                    outlet.send(finish(rows(&batch))?)?;
                 }
             }
             let Some(piece) = piece else { return Ok(()) };
@@ -49,7 +55,7 @@ fn rows(batch: &RecordBatch) -> Vec<Reject> {
 
 pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<String>) -> Answer {
     let (run, first) = (visitor.client().run(&id).await?, skipped(&visitor));
-    let all = read(&visitor, &id)
+    let all = read::<Vec<Reject>>(&visitor, &id, Ok)
         .await?
         .map_ok(|rows| stream::iter(rows).map(Ok::<_, rowferry_types::Fault>))
         .try_flatten();
@@ -104,7 +110,7 @@ pub(crate) async fn download(
     Extension(visitor): Extension<Visitor>,
     Path(id): Path<String>,
 ) -> Answer<Response> {
-    let rows = read(&visitor, &id).await?.map(|rows| lines(&rows?));
+    let rows = read::<Vec<u8>>(&visitor, &id, |rows| lines(&rows)).await?;
     // Without the byte order mark, Excel takes the file for one in the system's code page.
     let start = stream::iter([Ok(format!("\u{feff}{}\n", COLUMNS.join(",")).into_bytes())]);
     let headers = [
