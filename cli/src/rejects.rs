@@ -30,13 +30,16 @@ pub(crate) async fn run(client: &mut Client, request: Rejects, output: Output) -
         );
         return Ok(Exit::Success);
     }
-    let mut rejects = Vec::new();
+    let most = if output.json { usize::MAX } else { MOST_SHOWN };
+    let (mut rejects, mut total) = (Vec::<Value>::new(), 0_usize);
     for file in files {
         let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(file).map_err(unwritable)?)
             .and_then(|builder| builder.build());
         for batch in reader.or_fault(Code::Corrupt, "read the rejects")? {
             let batch = batch.or_fault(Code::Corrupt, "read the rejects")?;
-            rejects.extend((0..batch.num_rows()).map(|row| object(&batch, row)));
+            let kept = batch.num_rows().min(most - rejects.len());
+            rejects.extend((0..kept).map(|row| object(&batch, row)));
+            total += batch.num_rows();
         }
     }
     let row = |reject: &Value| {
@@ -57,11 +60,8 @@ pub(crate) async fn run(client: &mut Client, request: Rejects, output: Output) -
         Some(_) => output.result(&json!({ "rows": 0, "file": null }), text),
         None => output.result(&rejects, text),
     }
-    if rejects.len() > MOST_SHOWN && !output.json {
-        note(format_args!(
-            "showing {MOST_SHOWN} of {} rows; pass --output FILE or --json for all",
-            rejects.len()
-        ));
+    if total > rejects.len() {
+        note(format_args!("showing {MOST_SHOWN} of {total} rows; pass --output FILE or --json for all"));
     }
     Ok(Exit::Success)
 }
