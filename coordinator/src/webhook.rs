@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rowferry_types::{Code, OrFault, Result, fault};
+use rowferry_proto::root_cause;
+use rowferry_types::{Code, OrFault, Result, fault, hide_values};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::Coordinator;
@@ -41,7 +42,9 @@ impl Webhook {
             Ok(answer) if answer.status().is_success() => Ok(()),
             Ok(answer) => Err(fault!(Unreachable, "the webhook answered {}; check its URL", answer.status())),
             Err(error) => {
-                Err(fault!(Unreachable, "cannot reach the webhook: {}; check its URL", error.without_url()))
+                // A refused certificate's message quotes the host.
+                let cause = hide_values(&root_cause(&error.without_url()));
+                Err(fault!(Unreachable, "cannot reach the webhook: {cause}; check its URL"))
             }
         }
     }

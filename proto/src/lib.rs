@@ -15,7 +15,7 @@ pub use line::Line;
 pub use link::{
     KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, handshakes, server,
 };
-pub use status::{from_status, to_status};
+pub use status::{from_status, root_cause, to_status};
 
 /// For reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -51,7 +51,8 @@ pub fn from_status(status: Status) -> Fault {
     }
 }
 
-pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
+/// The innermost message. Those around it only say that a request failed.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
