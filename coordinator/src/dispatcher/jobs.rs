@@ -129,6 +129,7 @@ impl Dispatcher {
         let latest = self.settled(name)?;
         self.store.delete_job(name, latest.as_ref())?;
         self.timers.iter_mut().for_each(|timers| drop(timers.remove(name)));
+        self.checked.get_mut().remove(name);
         tracing::info!(job = name, "job `{name}` is deleted");
         self.run_ended.notify_one();
         Ok(())
