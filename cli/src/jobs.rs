@@ -5,7 +5,7 @@ use rowferry_types::Result;
 use serde_json::{Value, json};
 
 use crate::arguments::Jobs;
-use crate::output::{self, Exit, Output, note};
+use crate::output::{self, Exit, Output, given, note};
 use crate::receipt;
 
 pub(crate) async fn run(client: &mut Client, command: Jobs, output: Output) -> Result<Exit> {
@@ -35,19 +35,18 @@ fn next_runs(job: &v1::Job) -> Vec<String> {
 }
 
 fn object(job: &v1::Job) -> Value {
-    let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     json!({
         "name": job.name,
         "project": job.project,
         "version": job.version,
-        "description": text(&job.description),
-        "owner": text(&job.owner),
-        "administrator": text(&job.administrator),
-        "schedule": text(&job.schedule),
+        "description": given(&job.description),
+        "owner": given(&job.owner),
+        "administrator": given(&job.administrator),
+        "schedule": given(&job.schedule),
         "paused": job.paused,
         "next_runs": next_runs(job),
         "last_run": job.last_run.as_ref().map(receipt::outline),
-        "error": job.error.as_ref().map(|error| json!({ "code": error.code, "message": error.message })),
+        "error": job.error.as_ref().map(output::error),
     })
 }
 

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use comfy_table::{CellAlignment, Table, presets};
+use rowferry_proto::v1;
 use rowferry_types::{Code, Fault, hide_passwords};
 use serde::Serialize;
 
@@ -133,4 +134,14 @@ pub(crate) fn time(time: Option<prost_types::Timestamp>) -> Option<String> {
         chrono::DateTime::from_timestamp(time?.seconds, 0)?
             .to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
     )
+}
+
+/// The protocol's empty text is JSON's null.
+pub(crate) fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+/// An error within a result, as JSON. Its names are public.
+pub(crate) fn error(error: &v1::Error) -> serde_json::Value {
+    serde_json::json!({ "code": error.code, "message": error.message })
 }

@@ -3,7 +3,7 @@
 use rowferry_proto::v1::{self, Filling};
 use serde_json::{Value, json};
 
-use crate::output::{self, Exit, Output, note};
+use crate::output::{self, Exit, Output, given, note};
 use crate::receipt::word;
 
 pub(crate) fn show(plan: &v1::PlanJobResponse, output: Output) -> Exit {
@@ -18,10 +18,6 @@ pub(crate) fn show(plan: &v1::PlanJobResponse, output: Output) -> Exit {
         exit = Exit::Failure;
     }
     exit
-}
-
-fn given(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
 }
 
 fn step(step: &v1::StepPlan) -> Value {
@@ -51,7 +47,7 @@ fn step(step: &v1::StepPlan) -> Value {
         "options": step.options.iter().map(option).collect::<Vec<_>>(),
         "sql": step.statements,
         "notes": step.notes,
-        "error": step.error.as_ref().map(|error| json!({ "code": error.code, "message": error.message })),
+        "error": step.error.as_ref().map(output::error),
     })
 }
 

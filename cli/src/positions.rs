@@ -4,7 +4,7 @@ use indicatif::{HumanBytes, HumanCount};
 use rowferry_proto::v1;
 use serde_json::{Value, json};
 
-use crate::output::{self, Output, note};
+use crate::output::{self, Output, given, note};
 
 pub(crate) fn show(positions: &[v1::CursorPosition], output: Output) {
     output.result(&positions.iter().map(position).collect::<Vec<_>>(), table(positions));
@@ -22,16 +22,16 @@ fn position(position: &v1::CursorPosition) -> Value {
     json!({
         "step": position.step,
         "agent": position.agent,
-        "table": Some(&position.table).filter(|table| !table.is_empty()),
-        "cursor": Some(&position.cursor).filter(|cursor| !cursor.is_empty()),
+        "table": given(&position.table),
+        "cursor": given(&position.cursor),
         "position": position.value,
         "updated_at": output::time(position.updated_at),
         "backlog": position.backlog.iter().map(backlog).collect::<Vec<_>>(),
         "x": position.x.as_deref().and_then(|x| serde_json::from_str::<Value>(x).ok()),
-        "journal": Some(&position.journal).filter(|name| !name.is_empty()),
+        "journal": given(&position.journal),
         "retained_bytes": position.log.map(|log| log.retained_bytes),
         "lag_bytes": position.log.and_then(|log| log.lag_bytes),
-        "error": position.error.as_ref().map(|error| json!({ "code": error.code, "message": error.message })),
+        "error": position.error.as_ref().map(output::error),
     })
 }
 

@@ -7,7 +7,7 @@ use rowferry_proto::v1;
 pub(crate) use rowferry_proto::word;
 use serde::Serialize;
 
-use crate::output::{self, Exit, Output};
+use crate::output::{self, Exit, Output, given};
 
 /// A run without its steps.
 #[derive(Serialize)]
@@ -48,7 +48,7 @@ struct Step<'a> {
     attempts: u32,
     waiting_for: Option<&'a str>,
     notes: &'a [String],
-    error: Option<Error<'a>>,
+    error: Option<serde_json::Value>,
 }
 
 #[derive(Serialize)]
@@ -59,12 +59,6 @@ struct LoadCounts {
     unchanged: u64,
     unmatched: u64,
     backlog_batches: u64,
-}
-
-#[derive(Serialize)]
-struct Error<'a> {
-    code: &'a str,
-    message: &'a str,
 }
 
 pub(crate) fn outline(run: &v1::Run) -> Outline<'_> {
@@ -99,7 +93,7 @@ fn step(step: &v1::StepReceipt) -> Step<'_> {
         name: &step.name,
         kind: word(step.kind().as_str_name()),
         agent: &step.agent,
-        table: Some(step.table.as_str()).filter(|table| !table.is_empty()),
+        table: given(&step.table),
         state: word(step.state().as_str_name()),
         read,
         written,
@@ -117,9 +111,9 @@ fn step(step: &v1::StepReceipt) -> Step<'_> {
         resent_bytes: step.resent_bytes,
         seconds: step.seconds,
         attempts: step.attempts,
-        waiting_for: Some(step.waiting_for.as_str()).filter(|what| !what.is_empty()),
+        waiting_for: given(&step.waiting_for),
         notes: &step.notes,
-        error: step.error.as_ref().map(|error| Error { code: &error.code, message: &error.message }),
+        error: step.error.as_ref().map(output::error),
     }
 }
 

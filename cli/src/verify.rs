@@ -4,7 +4,7 @@ use indicatif::HumanCount;
 use rowferry_proto::v1::{self, Verdict};
 use serde_json::{Value, json};
 
-use crate::output::{self, Exit, Output, note};
+use crate::output::{self, Exit, Output, given, note};
 use crate::receipt::word;
 
 pub(crate) fn show(found: &v1::VerifyJobResponse, has_repaired: bool, output: Output) -> Exit {
@@ -36,7 +36,6 @@ fn known(value: &v1::ComparedValue) -> Option<&str> {
 }
 
 fn object(comparison: &v1::Comparison) -> Value {
-    let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let difference = |difference: &v1::Difference| {
         let both = |value: &v1::ComparedValue| {
             (value.column.clone(), json!({ "source": value.source, "target": value.target }))
@@ -54,7 +53,7 @@ fn object(comparison: &v1::Comparison) -> Value {
         "target_agent": comparison.target_agent,
         "verdict": word(comparison.verdict().as_str_name()),
         "reason": given(&comparison.reason),
-        "error": comparison.error.as_ref().map(|error| json!({ "code": error.code, "message": error.message })),
+        "error": comparison.error.as_ref().map(output::error),
         "source_rows": comparison.source_rows,
         "target_rows": comparison.target_rows,
         "missing": comparison.missing,
