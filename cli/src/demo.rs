@@ -12,7 +12,7 @@ use tokio::process::{Child, Command};
 
 use crate::output::{Exit, Output, note};
 use crate::settings::CoordinatorSettings;
-use crate::{fleet, receipt, services};
+use crate::{fleet, receipt, services, supervision};
 
 const JOB: &str = include_str!("../../examples/demo/job.yaml");
 const SHOP: &str = include_str!("../../examples/demo/north/shop.sql");
@@ -27,7 +27,7 @@ const AGENTS: [&str; 2] = ["north", "south"];
 const MARKER: &str = ".rowferry-demo";
 
 pub(crate) async fn run(dir: &Path, serve: bool, output: Output) -> Result<Exit> {
-    let mut stop = std::pin::pin!(services::stop_signal()?);
+    let mut stop = std::pin::pin!(supervision::stop_signal()?);
     prepare(dir)?;
     let settings = CoordinatorSettings {
         data: Some(dir.join("hub")),

@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::output::{Exit, Output, note};
 use crate::progress::Progress;
 use crate::stores::Stores;
-use crate::{receipt, services, settings};
+use crate::{receipt, settings, supervision};
 
 const DATA: &str = ".rowferry";
 
@@ -131,7 +131,7 @@ pub(crate) async fn execute(
     job: Definition,
     params: Params,
 ) -> Result<v1::Run> {
-    let stop = services::stop_signal()?;
+    let stop = supervision::stop_signal()?;
     let host = Host::open(data, Stores::in_folder(data)?, connections, &Settings::default(), limits).await?;
     let coordinator = &host.wiring.coordinator;
     coordinator.local_is_online().await?;

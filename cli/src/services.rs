@@ -239,9 +239,3 @@ pub(crate) async fn agent(settings: AgentSettings) -> Result<Exit> {
         stopped = signals.attend(&agent, None, &file, grace) => stopped.map(|()| Exit::Success),
     }
 }
-
-/// Ends at SIGINT or SIGTERM. From this call on, neither kills the process by itself.
-pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut signals = Signals::without_reload()?;
-    Ok(async move { signals.stop().await })
-}

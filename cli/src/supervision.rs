@@ -53,12 +53,18 @@ pub(crate) fn ready() {
     notify(NotifyState::Ready);
 }
 
+/// Ends at SIGINT or SIGTERM. From this call on, neither kills the process by itself.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut signals = Signals::without_reload()?;
+    Ok(async move { signals.stop().await })
+}
+
 impl Signals {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self { hang_up: Some(listen(SignalKind::hangup())?), ..Self::without_reload()? })
     }
 
-    pub(crate) fn without_reload() -> Result<Self> {
+    fn without_reload() -> Result<Self> {
         Ok(Self {
             interrupt: listen(SignalKind::interrupt())?,
             terminate: listen(SignalKind::terminate())?,
