@@ -170,7 +170,7 @@ impl Coordinator {
         self.with(move |dispatcher| dispatcher.cancel(&run)).await
     }
 
-    pub async fn receipt(&self, run: RunId) -> Result<v1::Run> {
+    async fn receipt(&self, run: RunId) -> Result<v1::Run> {
         self.with(move |dispatcher| dispatcher.receipt(&run)).await
     }
 

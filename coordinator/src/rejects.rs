@@ -11,7 +11,7 @@ const CHUNK: usize = 1 << 20;
 
 impl Coordinator {
     /// Of one step, or of all if `step` is empty.
-    pub async fn rejects(&self, id: RunId, step: String) -> Result<Flow<v1::GetRejectsResponse>> {
+    pub(crate) async fn rejects(&self, id: RunId, step: String) -> Result<Flow<v1::GetRejectsResponse>> {
         let run = self.with(move |dispatcher| dispatcher.run(&id)).await?;
         if !step.is_empty() && run.tasks.iter().all(|task| task.name != step) {
             return Err(fault!(

@@ -26,7 +26,7 @@ pub(crate) enum Trial {
 }
 
 impl Coordinator {
-    pub async fn plan(&self, request: v1::PlanJobRequest) -> Result<v1::PlanJobResponse> {
+    pub(crate) async fn plan(&self, request: v1::PlanJobRequest) -> Result<v1::PlanJobResponse> {
         let (run, job, mut findings) = self.try_out(Trial::Plan(request)).await?;
         let describe = |(index, task): (usize, &crate::run::Task)| {
             let step = &job.steps[task.step];
@@ -71,7 +71,7 @@ impl Coordinator {
         Ok(v1::PlanJobResponse { job: run.job, steps })
     }
 
-    pub async fn preview(&self, request: v1::PreviewStepRequest) -> Result<v1::PreviewStepResponse> {
+    pub(crate) async fn preview(&self, request: v1::PreviewStepRequest) -> Result<v1::PreviewStepResponse> {
         if request.rows > MOST_ROWS {
             return Err(fault!(BadUsage, "a preview has up to {MOST_ROWS} rows; load a file for more"));
         }

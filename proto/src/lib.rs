@@ -12,9 +12,7 @@ mod transfer;
 
 pub use client::Client;
 pub use line::Line;
-pub use link::{
-    KEEP_ALIVE, KEEP_ALIVE_TIMEOUT, LARGEST_MESSAGE, WINDOW, caller, dial, dial_to_join, handshakes, server,
-};
+pub use link::{LARGEST_MESSAGE, caller, dial, dial_to_join, handshakes, server};
 pub use status::{from_status, root_cause, to_status};
 
 /// For reflection.

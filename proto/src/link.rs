@@ -15,10 +15,10 @@ use crate::Line;
 use crate::status::root_cause;
 
 /// A silent link is noticed within these two together.
-pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
-pub const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(15);
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Bytes in flight on one link.
-pub const WINDOW: u32 = 4 << 20;
+const WINDOW: u32 = 4 << 20;
 /// Enough for the manifest of a table of several terabytes.
 pub const LARGEST_MESSAGE: usize = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);

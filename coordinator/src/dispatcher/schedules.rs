@@ -57,7 +57,7 @@ impl Dispatcher {
     }
 
     /// Sets a job's timer from its newest version. Unless the job `has_changed` its schedule, it stays due when it was.
-    pub(crate) fn wind(&mut self, name: &str, has_changed: bool) -> Result<()> {
+    pub(super) fn wind(&mut self, name: &str, has_changed: bool) -> Result<()> {
         let Some(before) = self.timers.as_mut().map(|timers| timers.remove(name)) else { return Ok(()) };
         let job = self.definition(name, None)?.1.check()?;
         let Some(schedule) = job.schedule else { return Ok(()) };
