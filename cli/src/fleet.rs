@@ -1,13 +1,12 @@
 //! The commands that talk to a coordinator, all through its public API.
 
-use rowferry_types::AgentName;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rowferry_identity::Profile;
 use rowferry_job::Step;
 use rowferry_proto::{Client, v1};
-use rowferry_types::{Class, Result, fault, suggest};
+use rowferry_types::{AgentName, Class, Result, fault, suggest};
 use serde_json::json;
 
 use crate::arguments::{Agents, Fleet, Runs};

@@ -1,30 +1,27 @@
 //! `rowferry coordinator` and `rowferry agent`.
 
-use crate::logging;
-use crate::supervision::{self, ConnectionsFile, Signals, credential};
-use futures::FutureExt;
-use rowferry_coordinator::Webhook;
-use rowferry_identity::server_config;
-use rowferry_proto::v1::coordinator_service_server::CoordinatorServiceServer;
-use rowferry_types::Fault;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use tonic_reflection::server::Builder;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use rowferry_agent::{Agent, RemoteLink, Segments};
-use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings, StateStore};
-use rowferry_identity::{Authority, Profile};
-use rowferry_types::{Code, OrFault, Result, fault};
+use rowferry_coordinator::{AgentApi, ClientApi, Coordinator, Placement, Settings, StateStore, Webhook};
+use rowferry_identity::{Authority, Profile, server_config};
+use rowferry_proto::v1::coordinator_service_server::CoordinatorServiceServer;
+use rowferry_types::{Code, Fault, OrFault, Result, fault};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
+use tonic_reflection::server::Builder;
 
 use crate::host::Host;
+use crate::logging;
 use crate::output::Exit;
 use crate::settings::{self, AgentSettings, CoordinatorSettings};
 use crate::stores::{self, Stores, claim};
+use crate::supervision::{self, ConnectionsFile, Signals, credential};
 
 const LISTEN: &str = "127.0.0.1:7420";
 const GRACE: Duration = Duration::from_secs(60);
@@ -164,11 +161,12 @@ pub(crate) async fn listen(settings: &CoordinatorSettings, stores: Stores) -> Re
     );
     let serving = async move {
         let _host = host;
+        let calls = router.serve_with_incoming(rowferry_proto::handshakes(listener, tls));
         tokio::select! {
-                    served = router.serve_with_incoming(rowferry_proto::handshakes(listener, tls)) => served.or_fault(Code::Internal, "serve"),
-                    served = pages => served.or_fault(Code::Internal, "serve --http"),
-        fault = deposed => Err(fault.or_fault(Code::Internal, "keep the lease")?),
-                }
+            served = calls => served.or_fault(Code::Internal, "serve"),
+            served = pages => served.or_fault(Code::Internal, "serve --http"),
+            fault = deposed => Err(fault.or_fault(Code::Internal, "keep the lease")?),
+        }
     };
     Ok(Listening { address, admin, coordinator, console, local, serving: Box::pin(serving) })
 }

@@ -82,9 +82,9 @@ impl Signals {
     /// Waits for something that may take days. `None` if the service is to stop.
     pub(crate) async fn stand_by<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
-        ended = wait => Some(ended),
-        () = self.stop() => None,
-        never = feed_watchdog(None) => match never {},
+            ended = wait => Some(ended),
+            () = self.stop() => None,
+            never = feed_watchdog(None) => match never {},
         }
     }
 

@@ -1,11 +1,10 @@
 //! An attempt as its agent is told about it.
 
-use crate::run::Sealed;
 use rowferry_job::Step;
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::{Lease, Position, Result};
 
-use crate::run::{Duty, Phase, Run, Task};
+use crate::run::{Duty, Phase, Run, Sealed, Task};
 use crate::store::Store;
 use crate::time::Timestamp;
 

@@ -4,8 +4,7 @@
 use rowferry_job::{Job, Origin, Transfer};
 use rowferry_proto::v1;
 use rowferry_proto::v1::browse_connection_request::Described;
-use rowferry_types::AgentName;
-use rowferry_types::{Result, RunId, fault};
+use rowferry_types::{AgentName, Result, RunId, fault};
 use tokio::sync::oneshot;
 
 use crate::Coordinator;

@@ -1,10 +1,9 @@
 //! The client API as plain Rust calls.
 
-use rowferry_identity::Invite;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use rowferry_identity::Profile;
+use rowferry_identity::{Invite, Profile};
 use rowferry_job::{Definition, Params};
 use rowferry_types::{Flow, Result, fault};
 use tonic::body::Body;

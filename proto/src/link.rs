@@ -1,14 +1,14 @@
 //! Both ends of a link to the coordinator: TLS, keep-alives and windows.
 
-use futures::{Stream, StreamExt};
 use std::time::Duration;
-use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tonic::transport::server::TcpIncoming;
 
+use futures::{Stream, StreamExt};
 use rowferry_identity::{Credentials, Fingerprint, Peer, SERVER_NAME, pinned_verifier};
 use rowferry_types::{Result, fault};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tonic::Request;
+use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server};
 
 use crate::Line;

@@ -25,9 +25,14 @@ impl Dispatcher {
         for name in definition.lacking_schemas() {
             let (project, mut schemas) = (definition.check()?.project, self.store.schemas()?);
             schemas.retain(|schema| schema.project == project || schema.project == GLOBAL);
-            let found = schemas.iter().filter(|schema| schema.name == name).max_by_key(|schema| schema.project == project).ok_or_else(|| {
+            let named = schemas.iter().filter(|schema| schema.name == name);
+            let found = named.max_by_key(|schema| schema.project == project).ok_or_else(|| {
                 let others = rowferry_types::suggest(&name, schemas.iter().map(|schema| &schema.name));
-                fault!(BadJob, "the coordinator has no schema `{name}` for project `{project}`; store it with `rowferry schemas put`, or name an .avsc file ({others})")
+                fault!(
+                    BadJob,
+                    "the coordinator has no schema `{name}` for project `{project}`; \
+                     store it with `rowferry schemas put`, or name an .avsc file ({others})"
+                )
             })?;
             definition.attachments.insert(name, found.source.clone());
         }

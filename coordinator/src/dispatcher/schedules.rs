@@ -115,7 +115,10 @@ impl Dispatcher {
                 self.tell_of_refusal(&job, fault)?;
             }
             let Some(timer) = self.timer_mut(&job) else { continue };
-            timer.refusal = started.err().inspect(|fault| tracing::error!(job, code = %fault.code, "the schedule cannot start job `{job}`: {fault}"));
+            timer.refusal = started.err();
+            if let Some(fault) = &timer.refusal {
+                tracing::error!(job, code = %fault.code, "the schedule cannot start job `{job}`: {fault}");
+            }
             if !continuous {
                 // An interval keeps its beat, unless a whole one has been missed.
                 let next = timer

@@ -1,14 +1,11 @@
 //! The dispatcher's side of plans and previews.
 
-use crate::run::Members;
-use rowferry_job::{Action, Agents, Policy, Step, Transfer};
-use rowferry_job::{Job, Params};
+use rowferry_job::{Action, Agents, Job, Params, Policy, Step, Transfer};
 use rowferry_proto::v1;
-use rowferry_types::AgentName;
-use rowferry_types::{Result, RunId, fault, suggest};
+use rowferry_types::{AgentName, Result, RunId, fault, suggest};
 
 use super::{Active, Dispatcher};
-use crate::run::{Duty, Event, Run};
+use crate::run::{Duty, Event, Members, Run};
 use crate::time::Timestamp;
 use crate::trial::{Findings, Trial};
 

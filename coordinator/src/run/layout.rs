@@ -1,14 +1,13 @@
 //! The tasks of a new run: one for each step, then those that drain the backlog, then those that remove
 //! transient targets and release logs.
 
-use super::task::Sealed;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_job::{Action, Job, Params, StepKind, waits_for};
 use rowferry_types::{AgentName, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
-use super::task::{Batch, Duty, Input, Task};
+use super::task::{Batch, Duty, Input, Sealed, Task};
 use crate::time::Timestamp;
 
 /// New rows that a load has yet to take. It is stored as JSON.
