@@ -110,7 +110,7 @@ impl<'a> Form<'a> {
             }
             (Self::Plain(_), _) => unquoted(json)
                 .map(Some)
-                .ok_or(("the string has half of a character".into(), "correct its \\u escape")),
+                .ok_or_else(|| ("the string has half of a character".into(), "correct its \\u escape")),
         }
     }
 }

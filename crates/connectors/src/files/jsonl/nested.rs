@@ -117,9 +117,9 @@ pub(super) fn build(values: &[Option<&str>], data_type: &DataType) -> Result<Arr
         DataType::Struct(fields) => {
             let objects: Vec<_> = values.iter().map(|json| json.map(members)).collect();
             let member = |(index, field): (usize, &Arc<Field>)| {
-                let of = |object: &Option<Members<'_>>| Some(object.as_ref()?.0.get(index)?.1.to_owned());
-                let texts: Vec<_> = objects.iter().map(of).collect();
-                build(&texts.iter().map(Option::as_deref).collect::<Vec<_>>(), field.data_type())
+                let texts: Vec<Option<&str>> =
+                    objects.iter().map(|object| Some(object.as_ref()?.0.get(index)?.1)).collect();
+                build(&texts, field.data_type())
             };
             let columns = fields.iter().enumerate().map(member).collect::<Result<_>>()?;
             Arc::new(StructArray::try_new(fields.clone(), columns, nulls).or_fault(Code::Internal, DOING)?)
