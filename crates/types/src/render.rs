@@ -5,7 +5,9 @@ use std::fmt::{Debug, Display, Write};
 use arrow::array::{
     Array, AsArray, StringArray, StringBuilder, downcast_integer_array, downcast_temporal_array,
 };
-use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, DecimalType, Float32Type, Float64Type};
+use arrow::datatypes::{
+    DataType, Decimal128Type, Decimal256Type, DecimalType, Float32Type, Float64Type, write_decimal,
+};
 
 use crate::convert::{Misfit, unconvertible};
 use crate::{rare, to_json};
@@ -92,7 +94,8 @@ fn float<F: Into<f64> + Debug + Copy>(out: &mut StringBuilder, value: F) -> Opti
 
 fn decimals<T: DecimalType>(array: &dyn Array) -> Result<StringArray, Misfit> {
     let values = array.as_primitive::<T>();
-    each(array, |row, out| put(out, values.value_as_string(row)))
+    let scale = values.scale();
+    each(array, |row, out| write_decimal(out, values.value(row), scale).ok())
 }
 
 fn binary(out: &mut StringBuilder, bytes: &[u8]) -> Option<()> {
