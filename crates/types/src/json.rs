@@ -1,7 +1,9 @@
 //! Values as JSON: nested ones for a target that has no nesting, and whole rows.
 
-use arrow::array::{Array, ArrayRef, AsArray, StringArray};
-use arrow::datatypes::{DataType, Fields};
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
+use arrow::datatypes::{DataType, FieldRef, Fields};
 
 use crate::convert::Misfit;
 use crate::{to_plain, to_text};
@@ -10,11 +12,6 @@ use crate::{to_plain, to_text};
 /// data are strings, in their one spelling.
 pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
     let is_valid = |row| !array.logical_nulls().is_some_and(|nulls| nulls.is_null(row));
-    let nulls = array.logical_nulls();
-    let each = |spell: &dyn Fn(usize) -> String| {
-        let valid = |row: &usize| !nulls.as_ref().is_some_and(|nulls| nulls.is_null(*row));
-        (0..array.len()).map(|row| Some(row).filter(valid).map(spell)).collect::<StringArray>()
-    };
     // A misfit inside a value has a row of its own array, which only a search turns into one of this.
     let inner = |part: &ArrayRef| {
         to_json(part).map_err(|misfit| {
@@ -26,13 +23,15 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
     Ok(match array.data_type() {
         DataType::Struct(fields) => {
             let members = array.as_struct().columns().iter().map(inner).collect::<Result<Vec<_>, _>>()?;
-            each(&|row| object(fields, &members, row))
+            let objects = Objects::new(fields, members);
+            each(array, |row, out| objects.write(row, out))
         }
         DataType::List(_) => {
             let (lists, offsets) = (array.as_list::<i32>(), array.as_list::<i32>().value_offsets());
             let (start, spans) = spans(offsets);
             let items = inner(&lists.values().slice(start, spans.last().map_or(0, |span| span.end)))?;
-            each(&|row| format!("[{}]", joined(spans[row].clone().map(|item| cell(&items, item).into()))))
+            let item = |index: usize, out: &mut String| out.push_str(cell(&items, index));
+            each(array, |row, out| enclose(['[', ']'], spans[row].clone(), out, item))
         }
         DataType::LargeList(item)
         | DataType::FixedSizeList(item, _)
@@ -47,11 +46,15 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
             let length = spans.last().map_or(0, |span| span.end);
             let keys = inner(&maps.keys().slice(start, length))?;
             let values = inner(&maps.values().slice(start, length))?;
-            let entry = |entry| match cell(&keys, entry) {
-                key if key.starts_with('"') => format!("{key}:{}", cell(&values, entry)),
-                key => format!("{}:{}", string(key), cell(&values, entry)),
+            let entry = |index: usize, out: &mut String| {
+                match cell(&keys, index) {
+                    key if key.starts_with('"') => out.push_str(key),
+                    key => string(key, out),
+                }
+                out.push(':');
+                out.push_str(cell(&values, index));
             };
-            each(&|row| format!("{{{}}}", joined(spans[row].clone().map(entry))))
+            each(array, |row, out| enclose(['{', '}'], spans[row].clone(), out, entry))
         }
         DataType::Union(..) => {
             let branch = |row| {
@@ -68,23 +71,48 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
                 *kind == DataType::Boolean
                     || kind.is_numeric() && text.ends_with(|c: char| c.is_ascii_digit())
             };
-            each(&|row| {
-                if is_bare(text.value(row)) { text.value(row).into() } else { string(text.value(row)) }
+            each(array, |row, out| {
+                let value = text.value(row);
+                if is_bare(value) { out.push_str(value) } else { string(value, out) }
             })
         }
     })
 }
 
-/// One row of columns that are JSON already, as an object.
-pub fn object(fields: &Fields, members: &[StringArray], row: usize) -> String {
-    let member = |(field, values): (&arrow::datatypes::FieldRef, _)| {
-        format!("{}:{}", string(field.name()), cell(values, row))
-    };
-    format!("{{{}}}", joined(fields.iter().zip(members).map(member)))
+/// Columns that are JSON already, as one object for each row. Each has its key, spelled once.
+pub struct Objects(Vec<(String, StringArray)>);
+
+impl Objects {
+    pub fn new(fields: &Fields, members: Vec<StringArray>) -> Self {
+        let key = |field: &FieldRef| format!("{}:", serde_json::Value::from(field.name().as_str()));
+        Self(fields.iter().map(key).zip(members).collect())
+    }
+
+    pub fn write(&self, row: usize, out: &mut String) {
+        enclose(['{', '}'], 0..self.0.len(), out, |index, out| {
+            let (key, values) = &self.0[index];
+            out.push_str(key);
+            out.push_str(cell(values, row));
+        });
+    }
+}
+
+fn each(array: &ArrayRef, write: impl Fn(usize, &mut String)) -> StringArray {
+    let (nulls, mut texts, mut text) = (array.logical_nulls(), StringBuilder::new(), String::new());
+    for row in 0..array.len() {
+        if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+            texts.append_null();
+        } else {
+            text.clear();
+            write(row, &mut text);
+            texts.append_value(&text);
+        }
+    }
+    texts.finish()
 }
 
 /// Where the items start, and each row's items counted from there.
-fn spans(offsets: &[i32]) -> (usize, Vec<std::ops::Range<usize>>) {
+fn spans(offsets: &[i32]) -> (usize, Vec<Range<usize>>) {
     let at = |offset: i32| offset.unsigned_abs() as usize;
     let start = offsets.first().copied().map_or(0, at);
     (start, offsets.windows(2).map(|pair| at(pair[0]) - start..at(pair[1]) - start).collect())
@@ -94,10 +122,28 @@ fn cell(values: &StringArray, row: usize) -> &str {
     if values.is_null(row) { "null" } else { values.value(row) }
 }
 
-fn string(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+fn string(text: &str, out: &mut String) {
+    // Most texts need no escapes, and so no allocation.
+    if text.bytes().any(|byte| matches!(byte, 0..=0x1f | b'"' | b'\\')) {
+        out.push_str(&serde_json::Value::from(text).to_string());
+    } else {
+        out.extend(["\"", text, "\""]);
+    }
 }
 
-fn joined(parts: impl Iterator<Item = String>) -> String {
-    parts.collect::<Vec<_>>().join(",")
+/// Writes the parts inside brackets, with commas between them.
+fn enclose(
+    [open, close]: [char; 2],
+    parts: Range<usize>,
+    out: &mut String,
+    write: impl Fn(usize, &mut String),
+) {
+    out.push(open);
+    for (place, part) in parts.enumerate() {
+        if place > 0 {
+            out.push(',');
+        }
+        write(part, out);
+    }
+    out.push(close);
 }

@@ -36,7 +36,7 @@ pub use flow::{
 };
 pub use ids::{AgentName, Lease, RunId, check_name, random_hex};
 pub use inference::{Doubt, Finding, Inference};
-pub use json::{object, to_json};
+pub use json::{Objects, to_json};
 pub use names::{check_distinct, find_column, quote, quote_list, suggest};
 pub use notation::{Notation, convert_column, respelled};
 pub use number::Number;

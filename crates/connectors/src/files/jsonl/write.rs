@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{Field, Schema};
-use rowferry_types::{Misfit, Number, Result, SqlType, Tags, describe, object, to_json};
+use rowferry_types::{Misfit, Number, Objects, Result, SqlType, Tags, describe, to_json};
 use serde_json::value::RawValue;
 
 use crate::files::Batches;
@@ -17,7 +17,7 @@ pub(super) fn write(
     put: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<()> {
     text.check("a key", schema.fields().iter().map(|field| Some(field.name().as_str())), 0)?;
-    let mut before = 0;
+    let (mut out, mut before) = (String::new(), 0);
     for batch in batches {
         let (batch, mut members) = (batch?, Vec::new());
         for (column, field) in batch.columns().iter().zip(schema.fields()) {
@@ -27,9 +27,13 @@ pub(super) fn write(
             text.check(field.name(), &values, before)?;
             members.push(values);
         }
-        put(&(0..batch.num_rows())
-            .map(|row| object(schema.fields(), &members, row) + "\n")
-            .collect::<String>())?;
+        let objects = Objects::new(schema.fields(), members);
+        for row in 0..batch.num_rows() {
+            objects.write(row, &mut out);
+            out.push('\n');
+        }
+        put(&out)?;
+        out.clear();
         before += batch.num_rows() as u64;
     }
     Ok(())
