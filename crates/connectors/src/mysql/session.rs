@@ -6,7 +6,7 @@ use std::time::Duration;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, Opts, OptsBuilder, Params, SslOpts};
 use rowferry_job::{Connection, TableName};
-use rowferry_types::{Result, fault};
+use rowferry_types::{Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::error::{connecting, failed};
@@ -73,8 +73,10 @@ impl Session {
                  special characters as ${{NAME}}"
             )
         })?;
-        let secure = parsed.ssl_opts().cloned().or(ssl_options(&tls, parsed.socket().is_some())?);
         let insists = tls.mode > Mode::Prefer || parsed.ssl_opts().is_some();
+        let is_socket = parsed.socket().is_some();
+        let by_mode = blocking(move || ssl_options(&tls, is_socket)).await?;
+        let secure = parsed.ssl_opts().cloned().or(by_mode);
         // The driver would otherwise move to whatever local socket the server names.
         let plain = OptsBuilder::from_opts(parsed)
             .prefer_socket(false)
@@ -149,6 +151,7 @@ pub(super) fn parts(table: &TableName) -> [&str; 2] {
     [table.schema.as_deref().unwrap_or_default(), &table.name]
 }
 
+/// It blocks: it reads certificates from files, perhaps all of the system's.
 fn ssl_options(tls: &Tls, is_socket: bool) -> Result<Option<SslOpts>> {
     if tls.mode == Mode::Disable || is_socket {
         return Ok(None);

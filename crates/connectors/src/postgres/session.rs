@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_job::{Connection, TableName};
-use rowferry_types::{Result, fault};
+use rowferry_types::{Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::oneshot;
 use tokio_postgres::types::ToSql;
@@ -66,9 +66,11 @@ pub(super) fn configuration(base: &Path, url: &SecretString) -> Result<(Config, 
 /// The second must be polled for the first to work.
 async fn dial(base: &Path, url: &SecretString) -> Result<(Client, impl Future<Output: Send> + Send + use<>)> {
     let (config, tls) = configuration(base, url)?;
+    // It reads certificates from files, perhaps all of the system's.
+    let connector = blocking(move || verifier::connector(&tls)).await?;
     let late =
         |_| fault!(Unreachable, "PostgreSQL did not answer within 30 seconds; check the URL's host and port");
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(verifier::connector(&tls)?)).await;
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, config.connect(connector)).await;
     connected.map_err(late)?.map_err(connecting)
 }
 
