@@ -31,13 +31,13 @@ pub(super) fn chunks(batch: &RecordBatch) -> impl Iterator<Item = RecordBatch> {
 }
 
 /// Row after row.
-pub(super) fn values(batch: &RecordBatch, columns: &[TargetColumn]) -> Result<Vec<Value>> {
+pub(super) fn values(batch: &RecordBatch, columns: &[TargetColumn], rows_before: u64) -> Result<Vec<Value>> {
     let width = batch.num_columns();
     let mut values = vec![Value::NULL; width * batch.num_rows()];
     for (place, (array, column)) in batch.columns().iter().zip(columns).enumerate() {
         let cells = values.iter_mut().skip(place).step_by(width);
         fill(cells, array)
-            .map_err(|misfit| misfit.at(&column.name, &column.type_name, 0, "correct the value"))?;
+            .map_err(|misfit| misfit.at(&column.name, &column.type_name, rows_before, "correct the value"))?;
     }
     Ok(values)
 }

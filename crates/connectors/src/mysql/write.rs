@@ -233,9 +233,12 @@ impl Database for Session {
         let another = format!(", {}", markers(&columns));
         let mut batches = rows.batches;
         let mut chunks = produce(move |outlet| {
+            let mut before = 0;
             while let Some(batch) = outlet.pull(&mut batches).transpose()? {
-                encode::chunks(&batch)
-                    .try_for_each(|chunk| outlet.send(encode::values(&chunk, &columns)?))?;
+                for chunk in encode::chunks(&batch) {
+                    outlet.send(encode::values(&chunk, &columns, before)?)?;
+                    before += chunk.num_rows() as u64;
+                }
             }
             Ok(())
         });
