@@ -113,7 +113,7 @@ pub async fn target(
 
 /// The server's message can quote the access code, which may hold a key.
 fn in_access_code(fault: Fault) -> Fault {
-    let cause = fault.message.rsplit_once("; ").map_or(fault.message.as_str(), |(cause, _)| cause);
+    let cause = fault.without_fix();
     Fault::new(
         fault.code,
         format!("the connection's `on_connect` failed: {}; correct it there", hide_values(cause)),

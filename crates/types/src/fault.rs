@@ -136,6 +136,11 @@ impl Fault {
         self.code.class()
     }
 
+    /// The message without its last part, which says what to do.
+    pub fn without_fix(&self) -> &str {
+        self.message.rsplit_once("; ").map_or(self.message.as_str(), |(cause, _)| cause)
+    }
+
     /// Says where the fault happened.
     #[must_use]
     pub fn within(self, place: impl Display) -> Self {

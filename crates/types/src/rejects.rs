@@ -127,9 +127,7 @@ impl Sieve {
             .fold(row, |row, dropped| row + dropped.partition_point(|passed| *passed < row) as u64);
         let (column, reason) = match fault.spot {
             Some(spot) => (spot.column, spot.cause),
-            None => {
-                (None, fault.message.rsplit_once("; ").map_or(&*fault.message, |(cause, _)| cause).into())
-            }
+            None => (None, fault.without_fix().to_owned()),
         };
         if kept.used[0].fetch_add(1, Ordering::Relaxed) >= kept.limit {
             let column = column.map(|name| format!("column `{name}`, ")).unwrap_or_default();

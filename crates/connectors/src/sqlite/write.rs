@@ -251,7 +251,7 @@ impl Database for Writer {
 }
 
 fn in_row(fault: Fault, row: u64) -> Fault {
-    let cause = fault.message.rsplit_once("; ").map_or(fault.message.as_str(), |(cause, _)| cause).to_owned();
+    let cause = fault.without_fix().to_owned();
     let placed = fault.within(format_args!("row {row}"));
     if placed.code == Code::BadValue { placed.of_row(None, cause) } else { placed }
 }
