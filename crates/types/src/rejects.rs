@@ -33,11 +33,17 @@ pub struct Rejects {
 struct Kept {
     limit: u64,
     rows: Vec<Reject>,
-    /// The rows and the bytes that the whole step has kept.
-    used: Arc<[AtomicU64; 2]>,
+    used: Arc<Used>,
     tables: BTreeMap<String, Rejects>,
     /// For each stage and each row that it dropped, how many rows it had let through before.
     dropped: Vec<Vec<u64>>,
+}
+
+/// What the whole step has kept, over all its tables.
+#[derive(Default)]
+struct Used {
+    rows: AtomicU64,
+    bytes: AtomicU64,
 }
 
 /// Where one stage of a step puts its bad rows. Later stages no longer see those, and so count
@@ -129,7 +135,7 @@ impl Sieve {
             Some(spot) => (spot.column, spot.cause),
             None => (None, fault.without_fix().to_owned()),
         };
-        if kept.used[0].fetch_add(1, Ordering::Relaxed) >= kept.limit {
+        if kept.used.rows.fetch_add(1, Ordering::Relaxed) >= kept.limit {
             let column = column.map(|name| format!("column `{name}`, ")).unwrap_or_default();
             return Err(fault!(
                 LimitExceeded,
@@ -139,7 +145,7 @@ impl Sieve {
         }
         let record = record();
         let size = (record.len() + reason.len()) as u64;
-        if kept.used[1].fetch_add(size, Ordering::Relaxed) + size > MOST_BYTES {
+        if kept.used.bytes.fetch_add(size, Ordering::Relaxed) + size > MOST_BYTES {
             return Err(fault!(
                 LimitExceeded,
                 "the bad rows take more than 256 MiB; correct them at the source"
