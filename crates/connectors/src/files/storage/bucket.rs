@@ -68,7 +68,8 @@ impl Bucket {
             path,
             size: object.size,
             modified: object.last_modified.into(),
-            tags: [object.version, object.e_tag],
+            version: object.version,
+            e_tag: object.e_tag,
         }
     }
 
@@ -87,7 +88,7 @@ impl Bucket {
 
     fn download(&self, file: &Found, alive: Alive<'_>) -> Result<TempPath> {
         let mut copy = NamedTempFile::new_in(&self.scratch).map_err(in_scratch)?;
-        let options = GetOptions { if_match: file.tags[1].clone(), ..GetOptions::default() };
+        let options = GetOptions { if_match: file.e_tag.clone(), ..GetOptions::default() };
         let lost = |error| match failed(error) {
             fault if matches!(fault.code, Code::Conflict | Code::NotFound) => changed_while_read(),
             fault => fault,
@@ -105,7 +106,7 @@ impl Bucket {
     }
 
     fn check_unchanged(&self, path: &Path, old: Option<&Found>) -> Result<()> {
-        let tag = |file: &Found| file.tags[1].clone();
+        let tag = |file: &Found| file.e_tag.clone();
         if self.find(path)?.1.as_ref().map(tag) == old.map(tag) { Ok(()) } else { Err(changed_by_another()) }
     }
 
@@ -113,7 +114,7 @@ impl Bucket {
     /// the look just before guards against another writer.
     fn joiner(&self, old: Option<&Found>) -> Result<Arc<dyn Remote>> {
         let mut headers = HeaderMap::new();
-        match old.map(|old| old.tags[1].as_deref().and_then(|tag| HeaderValue::from_str(tag).ok())) {
+        match old.map(|old| old.e_tag.as_deref().and_then(|tag| HeaderValue::from_str(tag).ok())) {
             _ if self.place.cloud != Cloud::S3 => {}
             Some(tag) => tag.into_iter().for_each(|tag| drop(headers.insert("if-match", tag))),
             None => drop(headers.insert("if-none-match", HeaderValue::from_static("*"))),
@@ -208,7 +209,7 @@ impl Unnamed for Draft<'_> {
         };
         if size <= PART {
             let update = |old: &Found| {
-                PutMode::Update(UpdateVersion { e_tag: old.tags[1].clone(), version: old.tags[0].clone() })
+                PutMode::Update(UpdateVersion { e_tag: old.e_tag.clone(), version: old.version.clone() })
             };
             let bytes = next_part()?;
             bucket.check_unchanged(path, old).and_then(|()| leave())?;

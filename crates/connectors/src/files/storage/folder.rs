@@ -67,7 +67,8 @@ impl Folder {
                 path: path.into(),
                 size: metadata.len(),
                 modified: metadata.modified().map_or(UNIX_EPOCH, cap_std::time::SystemTime::into_std),
-                tags: [Some(metadata.ino().to_string()), None],
+                version: Some(metadata.ino().to_string()),
+                e_tag: None,
             })),
             Ok(_) => Err(fault!(
                 BadJob,

@@ -28,8 +28,10 @@ pub(crate) struct Found {
     pub path: PathBuf,
     pub size: u64,
     modified: SystemTime,
-    /// What else tells it from another version: an inode, or an entity tag and a generation.
-    tags: [Option<String>; 2],
+    /// A file's inode, or an object's generation.
+    version: Option<String>,
+    /// Only objects have one.
+    e_tag: Option<String>,
 }
 
 pub(crate) trait Storage: Send + Sync {
@@ -105,7 +107,7 @@ impl Found {
         let since = self.modified.duration_since(UNIX_EPOCH).unwrap_or_default();
         let version = format!("{} {}", self.size, since.as_nanos());
         // A bucket's times have whole seconds only.
-        let tag = self.tags[1].as_deref().unwrap_or_default();
+        let tag = self.e_tag.as_deref().unwrap_or_default();
         rowferry_types::fingerprint([
             version.as_bytes(),
             tag.as_bytes(),
