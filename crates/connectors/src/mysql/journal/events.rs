@@ -8,11 +8,11 @@ use mysql_async::binlog::events::{
     AnonymousGtidEvent, Event, EventData, GtidEvent, QueryEvent, RotateEvent, TableMapEvent,
 };
 use mysql_async::{BinlogStream, Error};
-use rowferry_types::{Fault, Result, changes, fault, uuid_text};
+use rowferry_types::{Fault, Result, fault, uuid_text};
 
 use super::Place;
 use super::statement::{self, Meaning};
-use super::values::Layout;
+use super::values::{IMAGES, Layout, little};
 use crate::journal::{Collected, Stamp, lost};
 use crate::mysql::session::parts;
 
@@ -25,13 +25,22 @@ const FORMAT: u8 = 15;
 const XID: u8 = 16;
 const LOAD_QUERY: u8 = 18;
 const TABLE_MAP: u8 = 19;
+/// Rows events come in threes: insert, update and delete.
+const INSERT_V1: u8 = 23;
+const DELETE_V1: u8 = 25;
 const INCIDENT: u8 = 26;
 const HEARTBEATS: [u8; 2] = [27, 41];
+const INSERT_V2: u8 = 30;
+const DELETE_V2: u8 = 32;
+const GTID: u8 = 33;
 const ANONYMOUS_GTID: u8 = 34;
 const XA_PREPARE: u8 = 38;
 const PARTIAL_UPDATE: u8 = 39;
+const TAGGED_GTID: u8 = 42;
 const MARIADB_GTID: u8 = 162;
 const MARIADB_COMPRESSED_QUERY: u8 = 165;
+const FIRST_COMPRESSED_ROWS: u8 = 166;
+const LAST_COMPRESSED_ROWS: u8 = 171;
 /// Stop, a statement's context, comments, lists of transactions, and the wrapper of compressed events.
 const HARMLESS: [u8; 17] = [3, 5, 9, 11, 13, 14, 17, 28, 29, 35, 36, 37, 40, 160, 161, 163, 164];
 const IGNORABLE_FLAG: u16 = 0x80;
@@ -147,13 +156,7 @@ impl Stream {
     }
 
     fn take(&mut self, kind: u8, event: &Event, changes: &mut Collected) -> Result<()> {
-        let table_id = || {
-            event
-                .data()
-                .get(..6)
-                .map(|bytes| bytes.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte)))
-                .unwrap_or_default()
-        };
+        let table_id = || event.data().get(..6).map_or(0, little);
         let is_followed = |tables: &HashMap<u64, (_, Option<_>)>| {
             tables.get(&table_id()).is_none_or(|(_, layout)| layout.is_some())
         };
@@ -163,7 +166,7 @@ impl Stream {
             )))
         };
         match kind {
-            33 | ANONYMOUS_GTID | 42 | MARIADB_GTID => self.begin(kind, event, changes.count)?,
+            GTID | ANONYMOUS_GTID | TAGGED_GTID | MARIADB_GTID => self.begin(kind, event, changes.count)?,
             QUERY => {
                 let query: QueryEvent<'_> = event.read_event().map_err(damaged)?;
                 self.statement(&query.query(), &query.schema(), changes)?;
@@ -189,8 +192,12 @@ impl Stream {
                     (event.data().into(), table.map(|table| Layout::new(&map, table, changes)).transpose()?),
                 );
             }
-            23..=25 | 30..=32 | PARTIAL_UPDATE | 166..=171 if !is_followed(&self.tables) => {}
-            23..=25 | 30..=32 => {
+            INSERT_V1..=DELETE_V1
+            | INSERT_V2..=DELETE_V2
+            | PARTIAL_UPDATE
+            | FIRST_COMPRESSED_ROWS..=LAST_COMPRESSED_ROWS
+                if !is_followed(&self.tables) => {}
+            INSERT_V1..=DELETE_V1 | INSERT_V2..=DELETE_V2 => {
                 let layout = self
                     .tables
                     .get_mut(&table_id())
@@ -198,12 +205,14 @@ impl Stream {
                     .filter(|_| self.state == State::Open);
                 let layout =
                     layout.ok_or_else(|| lost("the job's position is not at the start of a transaction"))?;
-                let ops = [&[changes::PUT][..], &[changes::BEFORE, changes::AFTER], &[changes::DELETE]]
-                    [usize::from(kind - 23) % 7];
-                layout.rows(event.data(), kind >= 30, ops, &self.stamp, changes)?;
+                let has_extras = kind >= INSERT_V2;
+                let ops = IMAGES[usize::from(kind - if has_extras { INSERT_V2 } else { INSERT_V1 })];
+                layout.rows(event.data(), has_extras, ops, &self.stamp, changes)?;
             }
             PARTIAL_UPDATE => return unreadable("a part of a JSON value", "binlog_row_value_options"),
-            MARIADB_COMPRESSED_QUERY..=171 => return unreadable("a compressed event", "log_bin_compress"),
+            MARIADB_COMPRESSED_QUERY..=LAST_COMPRESSED_ROWS => {
+                return unreadable("a compressed event", "log_bin_compress");
+            }
             INCIDENT => return Err(lost("the server could not log some changes")),
             _ if HARMLESS.contains(&kind) || event.header().flags_raw() & IGNORABLE_FLAG != 0 => {}
             _ => {

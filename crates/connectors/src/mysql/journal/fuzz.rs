@@ -3,10 +3,10 @@
 use arrow::datatypes::{DataType, Field};
 use mysql_async::binlog::BinlogVersion;
 use mysql_async::binlog::events::{Event, FormatDescriptionEvent};
-use rowferry_types::{Engine, Tags, changes};
+use rowferry_types::{Engine, Tags};
 
 use super::statement::meaning;
-use super::values::Layout;
+use super::values::{IMAGES, Layout};
 use crate::fuzz::pieces;
 use crate::journal::Stamp;
 use crate::journal::fuzz::{delivers, following};
@@ -55,8 +55,7 @@ pub fn binlog(input: &[u8]) -> bool {
             fields.push(Field::new(name, data_type, true).with_declared(Engine::Mysql, declared));
         }
         let (kind, event) = pieces[0].split_first()?;
-        let ops = [&[changes::PUT][..], &[changes::BEFORE, changes::AFTER], &[changes::DELETE]]
-            [usize::from(kind / 2 % 3)];
+        let ops = IMAGES[usize::from(kind / 2 % 3)];
         let (map, mut changes) = (table_map(&kinds, &metadata)?, following(fields, true));
         let mut layout = Layout::new(&map.read_event().ok()?, 0, &changes).ok()?;
         let event = &event[..event.len().checked_sub(cut)?];

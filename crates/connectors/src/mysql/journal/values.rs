@@ -7,11 +7,15 @@ use std::ops::Range;
 use encoding_rs::Encoding;
 use mysql_async::binlog::events::{OptionalMetadataField, TableMapEvent};
 use mysql_async::consts::ColumnType::{self, *};
-use rowferry_types::{Engine, Fault, Result, Tags, fault, rare, uuid_text};
+use rowferry_types::{Engine, Fault, Result, Tags, changes, fault, rare, uuid_text};
 
 use super::jsonb;
 use crate::journal::{Cell, Collected, Stamp, lost};
 use crate::mysql::types::Declared;
+
+/// For an insert, an update and a delete: the operation of each image of a row.
+pub(super) const IMAGES: [&[&str]; 3] =
+    [&[changes::PUT], &[changes::BEFORE, changes::AFTER], &[changes::DELETE]];
 
 pub(super) struct Layout {
     table: usize,
