@@ -13,7 +13,7 @@ use rowferry_types::{
 use serde_json::Value;
 
 use super::container::Header;
-use super::schema::ORIGINAL_NAME;
+use super::schema::{ORIGINAL_NAME, declared_type, is_in_millis};
 use crate::files::read::UUID;
 
 const STRICT: CastOptions<'static> = CastOptions { safe: false, format_options: FormatOptions::new() };
@@ -149,21 +149,16 @@ fn default_text(default: &Value, data_type: &DataType) -> Option<String> {
     }
 }
 
-fn declared(field: &Field) -> Value {
-    field.declared(Engine::Avro).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
-}
-
 fn symbols(declared: &Value) -> Option<Vec<String>> {
     serde_json::from_value(declared["symbols"].clone()).ok()
 }
 
 /// What a column's declared type allows less of than its plain type does.
 pub(in crate::files) fn limits(field: &Field) -> Vec<Limit> {
-    let declared = declared(field);
-    let is_coarse = declared["logicalType"].as_str().is_some_and(|name| name.ends_with("-millis"));
+    let declared = declared_type(field);
     let limits = [
         symbols(&declared).map(Limit::OneOf),
-        is_coarse.then_some(Limit::SecondDigits(3)),
+        is_in_millis(&declared).then_some(Limit::SecondDigits(3)),
         is_uuid_text(&declared).then_some(Limit::Uuid),
     ];
     limits.into_iter().flatten().collect()
@@ -183,7 +178,7 @@ pub(super) fn for_writing(layout: &Schema, columns: &Schema) -> Schema {
 /// Values that have passed the [`limits`] of their `column`, in `layout`.
 pub(super) fn lay_out(values: &ArrayRef, column: &Field, layout: &DataType) -> Result<ArrayRef> {
     const DOING: &str = "write these columns as Avro";
-    match (symbols(&declared(column)), values.as_string_opt::<i32>()) {
+    match (symbols(&declared_type(column)), values.as_string_opt::<i32>()) {
         (Some(symbols), Some(texts)) if matches!(layout, DataType::Dictionary(..)) => {
             let place = |text| i32::try_from(symbols.iter().position(|symbol| symbol == text)?).ok();
             let keys: Int32Array = texts.iter().map(|text| place(text?)).collect();

@@ -9,6 +9,15 @@ use serde_json::{Value, json};
 /// The attribute of a field that keeps a name which had to be changed.
 pub(super) const ORIGINAL_NAME: &str = "rowferry.name";
 
+/// The type that an Avro source gave the column, or else null.
+pub(super) fn declared_type(field: &Field) -> Value {
+    field.declared(Engine::Avro).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
+pub(super) fn is_in_millis(declared: &Value) -> bool {
+    declared["logicalType"].as_str().is_some_and(|name| name.ends_with("-millis"))
+}
+
 pub(super) fn stored_type(field: &Field) -> Result<DataType> {
     Ok(match (field.data_type(), field.sql_type()) {
         (kept @ (DataType::Timestamp(..) | DataType::Decimal256(..) | DataType::FixedSizeBinary(_)), _)
@@ -63,9 +72,8 @@ fn nullable_type(field: &Field, path: &str) -> Result<Value> {
 
 fn avro_type(field: &Field, path: &str) -> Result<Value> {
     let logical = |base: &str, name: &str| json!({ "type": base, "logicalType": name });
-    let declared: Value =
-        field.declared(Engine::Avro).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
-    let is_coarse = declared["logicalType"].as_str().is_some_and(|name| name.ends_with("-millis"));
+    let declared = declared_type(field);
+    let is_coarse = is_in_millis(&declared);
     Ok(match field.data_type() {
         DataType::Utf8 if declared["type"] == "enum" => {
             json!({ "type": "enum", "name": path, "symbols": declared["symbols"] })
