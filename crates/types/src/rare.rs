@@ -14,8 +14,9 @@ use arrow::datatypes::{
 use crate::Misfit;
 
 pub const MICROS_A_DAY: i64 = 86_400_000_000;
-/// PostgreSQL counts from 2000. Moved to 1970 with wrapping, its infinities and its last years land
-/// below these.
+/// From 1970 to 2000, where PostgreSQL counts from.
+pub const POSTGRES_EPOCH_DAYS: i32 = 10_957;
+/// Moved to 1970 with wrapping, PostgreSQL's infinities and its last years land below these.
 const FIRST_REAL_DAY: i32 = -2_000_000_000;
 const FIRST_REAL_MICRO: i64 = -8_500_000_000_000_000_000;
 /// Where the dates of [`OddDate`] start.
@@ -103,19 +104,18 @@ fn first<T: ArrowPrimitiveType>(array: &dyn Array, is_rare: impl Fn(T::Native) -
 
 /// A rare value as its engine spells it.
 pub fn spell(array: &dyn Array, row: usize) -> Option<String> {
-    const EPOCH_DAYS: i32 = 10_957;
     check(&array.slice(row, 1)).err()?;
     let date = |OddDate { year, month, day }| format!("{year:04}-{month:02}-{day:02}");
     match array.data_type() {
         DataType::Decimal128(..) => Some("NaN".into()),
         DataType::Date32 => match array.as_primitive::<Date32Type>().value(row) {
-            days if days.wrapping_sub(EPOCH_DAYS) == i32::MAX => Some("infinity".into()),
-            days if days.wrapping_sub(EPOCH_DAYS) == i32::MIN => Some("-infinity".into()),
+            days if days.wrapping_sub(POSTGRES_EPOCH_DAYS) == i32::MAX => Some("infinity".into()),
+            days if days.wrapping_sub(POSTGRES_EPOCH_DAYS) == i32::MIN => Some("-infinity".into()),
             days => OddDate::from_days(days).map(date),
         },
         DataType::Timestamp(..) => {
             let micros = array.as_primitive::<TimestampMicrosecondType>().value(row);
-            match micros.wrapping_sub(i64::from(EPOCH_DAYS) * MICROS_A_DAY) {
+            match micros.wrapping_sub(i64::from(POSTGRES_EPOCH_DAYS) * MICROS_A_DAY) {
                 i64::MAX => Some("infinity".into()),
                 i64::MIN => Some("-infinity".into()),
                 _ => OddDate::from_micros(micros).map(|(day, time)| format!("{} {}", date(day), clock(time))),

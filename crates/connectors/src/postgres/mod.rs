@@ -17,7 +17,7 @@ mod verifier;
 mod write;
 
 pub(crate) use journal::Wal;
-use rowferry_types::rare::MICROS_A_DAY;
+use rowferry_types::rare::{MICROS_A_DAY, POSTGRES_EPOCH_DAYS};
 pub(crate) use session::Session;
 pub use session::client;
 pub(crate) use snapshot::open;
@@ -26,5 +26,5 @@ pub(crate) use snapshot::open;
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const COPY_TRAILER: &[u8] = b"\xff\xff";
 /// PostgreSQL counts from 2000, Arrow from 1970. What wraps around on the way becomes a rare value.
-const EPOCH_DAYS: i32 = 10_957;
+const EPOCH_DAYS: i32 = POSTGRES_EPOCH_DAYS;
 const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * MICROS_A_DAY;
