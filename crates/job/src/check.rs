@@ -4,19 +4,14 @@ use std::collections::HashSet;
 
 use indexmap::IndexMap;
 use rowferry_types::{AgentName, changes, check_name, suggest};
-use serde_saphyr::{Location, Spanned};
+use serde_saphyr::Location;
 
 use crate::cursor;
-use crate::keys::{policy, transfer};
+use crate::keys::{connection, filter, only_if, policy, transfer, value};
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text, Versioned};
-
-use crate::yaml::{self, JobError, at};
-use crate::{
-    Action, Definition, Format, Input, Job, LAST, Load, Map, Options, Step, StepKind, TableName, sql,
-};
-
-pub(crate) type Checked<T> = Result<T, JobError>;
+use crate::yaml::{self, Checked, JobError, at};
+use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, sql};
 
 impl Job {
     /// Checks a job that names no other file, with stand-ins for its parameters.
@@ -282,69 +277,6 @@ impl Planner<'_> {
             )),
         }
     }
-}
-
-pub(crate) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
-    key.as_ref().map(|key| key.value.clone())
-}
-
-pub(crate) fn only_if<T>(key: &Option<Spanned<T>>, applies: bool, message: &str) -> Checked<()> {
-    key.as_ref().filter(|_| !applies).map_or(Ok(()), |key| Err(JobError::new(key.referenced, message)))
-}
-
-pub(crate) fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
-    let named = named.ok_or_else(|| {
-        JobError::new(step.referenced, format!("this step has no `{key}`; add it with a connection's name"))
-    })?;
-    if named.value.contains("://") {
-        let message =
-            "jobs name connections and hold no URLs; declare it in connections.yaml and put its name here";
-        return Err(JobError::new(named.referenced, message));
-    }
-    at(named, check_name("connection", &named.value))?;
-    Ok(named.value.clone())
-}
-
-pub(crate) fn table_name(table: &Text) -> Checked<String> {
-    at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
-}
-
-pub(crate) fn filter(entry: &StepEntry) -> Checked<Option<String>> {
-    let Some(filter) = &entry.filter else { return Ok(None) };
-
-    at(filter, sql::expression(&filter.value)).map(|_| Some(filter.value.clone()))
-}
-
-pub(crate) fn column_list(list: Option<(&Vec<Text>, Location)>) -> Checked<Vec<String>> {
-    let Some((list, place)) = list else { return Ok(Vec::new()) };
-    if list.is_empty() {
-        return Err(JobError::new(place, "the list is empty; name a column, or remove the key"));
-    }
-    let mut seen = HashSet::new();
-    if let Some(again) = list.iter().find(|column| !seen.insert(&column.value)) {
-        return Err(JobError::new(
-            again.referenced,
-            format!("`{}` is listed twice; remove one", again.value),
-        ));
-    }
-    Ok(list.iter().map(|column| column.value.clone()).collect())
-}
-
-pub(crate) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Format>) -> Checked<Options> {
-    only_if(&entry.format, has_files, "`format` applies to files only; remove it")?;
-    only_if(&entry.options, has_files, "`options` apply to files only; remove them")?;
-    let mut options = Options::default();
-    for (key, setting) in entry.options.iter().flat_map(|options| &options.value) {
-        at(
-            setting,
-            match format {
-                Some(format) => format.check_option(key, &setting.value),
-                None => Format::check_any_option(key, &setting.value),
-            },
-        )?;
-        options.0.insert(key.clone(), setting.value.clone());
-    }
-    Ok(options)
 }
 
 #[cfg(test)]

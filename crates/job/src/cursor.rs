@@ -7,9 +7,9 @@ use std::time::Duration;
 use rowferry_types::{Fault, Number, Result, fault};
 use serde_saphyr::Location;
 
-use crate::check::{Checked, only_if};
+use crate::keys::only_if;
 use crate::syntax::{Shorthand, StepEntry};
-use crate::yaml::{JobError, at};
+use crate::yaml::{Checked, JobError, at};
 use crate::{Action, LoadType, Origin, Step, Transfer, parse_duration};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

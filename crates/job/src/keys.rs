@@ -1,13 +1,80 @@
-//! The keys of a step that can be checked without the other steps: a transfer's, and any step's policy.
+//! The keys of a step that can be checked without the other steps: a transfer's, any step's policy, and
+//! those that several kinds of step share.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use crate::check::{Checked, column_list, connection, file_options, filter, only_if, table_name, value};
+use rowferry_types::check_name;
+use serde_saphyr::{Location, Spanned};
+
 use crate::cursor::Cursor;
 use crate::syntax::{Columns, Shorthand, StepEntry, Text};
 use crate::tables::check_patterns;
-use crate::yaml::{JobError, at, parse_duration};
-use crate::{Definition, Format, Origin, Policy, Transfer};
+use crate::yaml::{Checked, JobError, at, parse_duration};
+use crate::{Definition, Format, Options, Origin, Policy, TableName, Transfer, sql};
+
+pub(crate) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
+    key.as_ref().map(|key| key.value.clone())
+}
+
+pub(crate) fn only_if<T>(key: &Option<Spanned<T>>, applies: bool, message: &str) -> Checked<()> {
+    key.as_ref().filter(|_| !applies).map_or(Ok(()), |key| Err(JobError::new(key.referenced, message)))
+}
+
+pub(crate) fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checked<String> {
+    let named = named.ok_or_else(|| {
+        JobError::new(step.referenced, format!("this step has no `{key}`; add it with a connection's name"))
+    })?;
+    if named.value.contains("://") {
+        let message =
+            "jobs name connections and hold no URLs; declare it in connections.yaml and put its name here";
+        return Err(JobError::new(named.referenced, message));
+    }
+    at(named, check_name("connection", &named.value))?;
+    Ok(named.value.clone())
+}
+
+pub(crate) fn table_name(table: &Text) -> Checked<String> {
+    at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
+}
+
+pub(crate) fn filter(entry: &StepEntry) -> Checked<Option<String>> {
+    let Some(filter) = &entry.filter else { return Ok(None) };
+
+    at(filter, sql::expression(&filter.value)).map(|_| Some(filter.value.clone()))
+}
+
+pub(crate) fn column_list(list: Option<(&Vec<Text>, Location)>) -> Checked<Vec<String>> {
+    let Some((list, place)) = list else { return Ok(Vec::new()) };
+    if list.is_empty() {
+        return Err(JobError::new(place, "the list is empty; name a column, or remove the key"));
+    }
+    let mut seen = HashSet::new();
+    if let Some(again) = list.iter().find(|column| !seen.insert(&column.value)) {
+        return Err(JobError::new(
+            again.referenced,
+            format!("`{}` is listed twice; remove one", again.value),
+        ));
+    }
+    Ok(list.iter().map(|column| column.value.clone()).collect())
+}
+
+pub(crate) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Format>) -> Checked<Options> {
+    only_if(&entry.format, has_files, "`format` applies to files only; remove it")?;
+    only_if(&entry.options, has_files, "`options` apply to files only; remove them")?;
+    let mut options = Options::default();
+    for (key, setting) in entry.options.iter().flat_map(|options| &options.value) {
+        at(
+            setting,
+            match format {
+                Some(format) => format.check_option(key, &setting.value),
+                None => Format::check_any_option(key, &setting.value),
+            },
+        )?;
+        options.0.insert(key.clone(), setting.value.clone());
+    }
+    Ok(options)
+}
 
 pub(crate) fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) -> Checked<Transfer> {
     let origin = match (&entry.table, &entry.query, &entry.files, &entry.tables) {

@@ -4,10 +4,10 @@ use indexmap::IndexMap;
 use rowferry_types::{Fault, SqlType};
 use serde::Deserialize;
 
-use crate::check::{Checked, column_list, connection, file_options, only_if, table_name, value};
+use crate::keys::{column_list, connection, file_options, only_if, table_name, value};
 use crate::syntax::{Columns, Shorthand, StepEntry, Text};
 use crate::tables::TABLE;
-use crate::yaml::{JobError, at};
+use crate::yaml::{Checked, JobError, at};
 use crate::{Definition, Format, Options, sql};
 
 #[derive(Clone, Debug, PartialEq)]

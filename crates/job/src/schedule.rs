@@ -9,9 +9,8 @@ use rowferry_types::{Result, fault};
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 
-use crate::check::Checked;
 use crate::syntax::{Shorthand, Text};
-use crate::yaml::{JobError, at, parse_duration};
+use crate::yaml::{Checked, JobError, at, parse_duration};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Schedule {

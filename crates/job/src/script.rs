@@ -5,9 +5,9 @@ use rowferry_script::{Output, Program, Side};
 use rowferry_types::SqlType;
 use serde::Deserialize;
 
-use crate::check::{Checked, connection, only_if, table_name};
+use crate::keys::{connection, only_if, table_name};
 use crate::syntax::{Shorthand, StepEntry, Text};
-use crate::yaml::{JobError, at};
+use crate::yaml::{Checked, JobError, at};
 use crate::{Definition, Format, Options, Origin, Transfer};
 
 #[derive(Clone, Debug, PartialEq)]

@@ -11,6 +11,8 @@ use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
 /// The size limit of any file that rowferry reads whole.
 const LARGEST_FILE: u64 = 1 << 20;
 
+pub(crate) type Checked<T> = Result<T, JobError>;
+
 /// What is wrong in a file, and where.
 #[derive(Debug)]
 pub struct JobError {
