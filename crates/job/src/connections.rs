@@ -20,7 +20,7 @@ pub struct Connection {
     pub writable: bool,
     pub allow_sql: bool,
     pub journal: bool,
-    pub allowed: Allowed,
+    allowed: Allowed,
     /// The only projects whose jobs may use it.
     projects: Option<Vec<String>>,
     pub options: Options,
@@ -32,7 +32,7 @@ pub struct Connection {
 
 /// The tables or files that steps may touch.
 #[derive(Clone, Debug, Default)]
-pub struct Allowed(Option<Patterns>);
+struct Allowed(Option<Patterns>);
 
 #[derive(Clone, Debug)]
 struct Patterns {

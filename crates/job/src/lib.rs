@@ -26,7 +26,7 @@ mod variables;
 mod yaml;
 
 pub use agents::Agents;
-pub use connections::{Allowed, Connection, Connections};
+pub use connections::{Connection, Connections};
 pub use cursor::{Cursor, Fingerprint, Lookback, waits_for};
 pub use definition::Definition;
 pub use format::{Format, Options, split_compression};

@@ -65,7 +65,7 @@ impl Place {
         }
     }
 
-    pub fn has_files(&self) -> bool {
+    pub(crate) fn has_files(&self) -> bool {
         matches!(self, Self::Folder(_) | Self::Bucket(_))
     }
 }

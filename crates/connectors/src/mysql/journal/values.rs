@@ -58,7 +58,7 @@ fn encoding(declared: &Declared) -> Option<Option<&'static Encoding>> {
     }))
 }
 
-pub(super) fn big(bytes: &[u8]) -> u64 {
+fn big(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
 }
 
@@ -195,7 +195,7 @@ impl Layout {
 }
 
 /// The bytes of so many decimal digits, of which nine take four.
-pub(super) fn decimal_size(digits: usize) -> usize {
+fn decimal_size(digits: usize) -> usize {
     digits / 9 * 4 + [0, 1, 1, 2, 2, 3, 3, 4, 4][digits % 9]
 }
 
