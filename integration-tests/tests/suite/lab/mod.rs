@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use bucket::{Bucket, server as bucket_server};
 pub(crate) use mysql::{Mysql, server as mysql_server};
-pub(crate) use postgres::{Database, server};
+pub(crate) use postgres::{Database, Holding, server};
 pub(crate) use proxy::{Proxy, Trap};
 use serde_json::Value;
 pub(crate) use server::PASSWORD;
