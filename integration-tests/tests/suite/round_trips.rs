@@ -146,17 +146,20 @@ fn every_postgres_type_comes_back_equal_through_each_other_engine_and_format() {
     lab.source.sql(&format!("{OWN_TYPES} {table}"));
     lab.target.sql(&format!("{OWN_TYPES} {table}"));
     let (source, target, mysql) = (lab.source.url(), lab.target.url(), targets.mysql.url());
+    let expected = lab.source.dump("TABLE t");
     for stop in [&mysql, "t.db", "t.csv", "t.tsv.gz", "t.jsonl", "t.parquet", "t.avro"] {
         lab.target.sql("TRUNCATE t");
         lab.cli(&["copy", &source, stop, "--table", "t"]).succeeded();
         let table = if stop == mysql || stop == "t.db" { &["--table", "t"][..] } else { &[] };
         lab.cli(&[&["copy", stop, &target], table].concat()).succeeded();
-        for (place, (kind, _)) in
-            POSTGRES.iter().enumerate().filter(|_| lab.target.dump("TABLE t") != lab.source.dump("TABLE t"))
-        {
+        if lab.target.dump("TABLE t") == expected {
+            continue;
+        }
+        for (place, (kind, _)) in POSTGRES.iter().enumerate() {
             let column = format!("SELECT n, c{place} FROM t");
             assert_eq!(lab.target.dump(&column), lab.source.dump(&column), "{kind} through {stop}");
         }
+        panic!("the rows differ through {stop}");
     }
 }
 
