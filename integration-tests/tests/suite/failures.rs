@@ -122,14 +122,13 @@ fn a_value_that_the_target_cannot_hold_is_named_by_column_and_row() {
         ("'2024-01-01'::timestamp", "'2024-01-01 00:00:00.6'", "timestamp(0)", "more fractional digits"),
         ("'2024-01-01'::timestamp", "'2024-01-01 10:00'", "date", "time of day"),
         ("'ok'", "'private'", "mood", "invalid input value"),
-        ("'{1}'", "'{private}'", "int[]", "array literal"),
+        ("'{1}'", "'{private}'", "int[]", "invalid input syntax"),
     ] {
         lab.target.sql(&format!("DROP TABLE IF EXISTS kept; CREATE TABLE kept (id int, v {column} DEFAULT NULL); INSERT INTO kept SELECT 0, ({good})::text::{}", column.replace(" NOT NULL", "")).replace("('2024-01-01'::timestamp)", "'2024-01-01'"));
         let before = lab.target.dump("TABLE kept");
         let query = format!(
             "select n as id, case when n <> 9000 then {good} else {bad} end as v from generate_series(1, 9001) n"
         );
-        let cause = if column == "int[]" { "invalid input syntax" } else { cause };
         let ran = lab
             .run(&format!("- {{ transfer: read, from: source, query: \"{query}\" }}\n{LOAD}"))
             .failed(1, &["`kept`", "column `v`", "row 9000", cause, "correct the value"]);
