@@ -23,7 +23,7 @@ fn each_command_needs_its_role_and_its_project() {
     let lab = Lab::fleet(&[]);
     lab.write("ids.yaml", "id: bigint not null\nnote: text");
     lab.cli(&["schemas", "put", "ids", "ids.yaml", "--project", "global"]).succeeded();
-    let run = lab.run_on_fleet(JOB).succeeded().json()["run"].as_str().unwrap().to_owned();
+    let run = lab.run_on_fleet(JOB).succeeded().run_id();
     assert_eq!(lab.target.definition("t"), "id bigint not null, note text");
     let own = ["viewer", "operator", "admin"]
         .map(|role| lab.token(role.trim_end_matches('n'), role, &["--project", "sales"]));

@@ -193,7 +193,7 @@ fn parameters_reach_sql_as_values_and_stay_with_their_run() {
     let failed = lab.cli(&[&["start", "job", "--wait", "--json"], &params[..], &[r"name=o'b\"]].concat());
     assert_eq!((failed.status, &failed.json()["params"]["least"]), (Some(1), &json!("9")));
     std::fs::remove_file(lab.path("files/2025")).unwrap();
-    lab.cli(&["retry", failed.json()["run"].as_str().unwrap(), "--wait"]).succeeded();
+    lab.cli(&["retry", &failed.run_id(), "--wait"]).succeeded();
     assert_eq!(lab.read("files/2025/out.csv"), "id,name\n10,o'b\\\n11,o'b\\\n");
 
     let ran = lab.cli(&[&["run", "job.yaml", "--json"], &params[..], &["name=' or 'a' = 'a"]].concat());

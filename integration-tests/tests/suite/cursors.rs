@@ -115,7 +115,7 @@ fn a_damaged_backlog_names_the_way_out() {
     lab.target.sql("CREATE TABLE t (id int CONSTRAINT never CHECK (false))");
     let steps =
         "- { transfer: read, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }";
-    let run = lab.run_on_fleet(steps).failed(1, &["never"]).json()["run"].as_str().unwrap().to_owned();
+    let run = lab.run_on_fleet(steps).failed(1, &["never"]).run_id();
     lab.target.sql("ALTER TABLE t DROP CONSTRAINT never");
     let folder = format!("hub/work/{run}/0.1");
     let segment = lab.files_in(&folder).into_iter().find(|file| file.ends_with(".parquet")).unwrap();

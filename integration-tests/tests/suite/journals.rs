@@ -183,10 +183,7 @@ fn bad_changes_are_kept_aside_as_they_came() {
         [7, 3, 1, 1].map(|count| json!(count))
     );
     assert_eq!(lab.target.sql("SELECT * FROM t"), "4|4");
-    let rejects =
-        lab.cli(&["runs", "rejects", ran.json()["run"].as_str().unwrap(), "--json"]).succeeded().json();
-    let ids: Vec<_> =
-        rejects.as_array().unwrap().iter().map(|reject| reject["record"]["id"].clone()).collect();
+    let ids: Vec<_> = lab.rejects(&ran).iter().map(|reject| reject["record"]["id"].clone()).collect();
     assert_eq!(ids, ["2", "3", "5"]);
 }
 

@@ -70,7 +70,7 @@ const CLIENTS: &str = "CoordinatorService";
 async fn every_client_method_needs_its_role_and_its_project() {
     rowferry_identity::install_crypto();
     let lab = Lab::fleet(&[]);
-    let run = lab.run_on_fleet(JOB).succeeded().json()["run"].as_str().unwrap().to_owned();
+    let run = lab.run_on_fleet(JOB).succeeded().run_id();
     let token = async |name, role, more: &[&str]| Caller::with_token(&lab.token(name, role, more)).await;
     let sales = ["--project", "sales"];
     let ranks = [

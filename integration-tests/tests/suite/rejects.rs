@@ -41,7 +41,7 @@ fn rejects_come_from_a_remote_agent_outlast_their_run_and_reach_no_log() {
         "- { transfer: s, from: source, table: s }\n- { map: m, agent: ship, set: { v: cast(v as int) }, where: n > 1, on_error: { reject: 4 } }
 - { load: t, to: target, type: insert }",
     );
-    let (map, run) = (ran.step("m"), ran.succeeded().json()["run"].as_str().unwrap().to_owned());
+    let (map, run) = (ran.step("m"), ran.succeeded().run_id());
     assert_eq!(
         ["read", "written", "skipped", "rejected"].map(|count| map[count].clone()),
         [20000, 19995, 1, 4]

@@ -47,5 +47,5 @@ fn a_job_is_not_deleted_with_rows_in_its_backlog() {
     lab.cli(&["jobs", "delete", "job"]).failed(1, &["backlog", "--force"]);
     lab.cli(&["jobs", "delete", "job", "--force"]).succeeded();
     lab.cli(&["jobs", "show", "job"]).failed(1, &["no job `job`"]);
-    lab.cli(&["retry", ran.json()["run"].as_str().unwrap()]).failed(1, &["deleted"]);
+    lab.cli(&["retry", &ran.run_id()]).failed(1, &["deleted"]);
 }

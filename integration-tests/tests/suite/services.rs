@@ -124,7 +124,7 @@ fn old_runs_leave_the_history_but_a_jobs_last_one_stays() {
     let mut lab = Lab::new();
     lab.start_coordinator_with(&["--history", "1s"]);
     let job = "- { transfer: read, from: source, query: select 1 }";
-    let first = lab.run_on_fleet(job).succeeded().json()["run"].as_str().unwrap().to_owned();
+    let first = lab.run_on_fleet(job).succeeded().run_id();
     eventually("the first run to go", || {
         lab.run_on_fleet(job).succeeded();
         (lab.cli(&["runs", "show", &first]).status == Some(1)).then_some(())

@@ -138,8 +138,7 @@ fn each_table_has_its_own_cursor_and_its_own_bad_rows() {
     let steps = "- { transfer: all, from: source, tables: '*', cursor: id }\n- { load: out, to: target, type: insert, on_error: { reject: 1 } }";
     let ran = lab.run(steps).succeeded();
     assert_eq!(each(&ran, "out", "rejected"), "a 0, b 1");
-    let rejects =
-        lab.cli(&["runs", "rejects", ran.json()["run"].as_str().unwrap(), "--json"]).succeeded().json();
+    let rejects = lab.rejects(&ran);
     assert_eq!(
         format!("{} {} {}", rejects[0]["table"], rejects[0]["row"], rejects[0]["record"]["v"]),
         r#""b" 2 "x""#

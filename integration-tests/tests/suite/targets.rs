@@ -17,14 +17,8 @@ impl Targets {
 
     /// The row, column and record of each reject of a run.
     pub(crate) fn rejects(&self, ran: &Ran) -> Vec<Value> {
-        let listed = self
-            .lab
-            .cli(&["runs", "rejects", ran.json()["run"].as_str().unwrap(), "--json"])
-            .succeeded()
-            .json();
-        listed
-            .as_array()
-            .unwrap()
+        self.lab
+            .rejects(ran)
             .iter()
             .map(|reject| json!([reject["row"], reject["column"], reject["record"]]))
             .collect()

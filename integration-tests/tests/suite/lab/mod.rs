@@ -88,6 +88,11 @@ impl Ran {
         self
     }
 
+    /// The id of a receipt's run.
+    pub(crate) fn run_id(&self) -> String {
+        self.json()["run"].as_str().unwrap().into()
+    }
+
     /// One step of a receipt.
     pub(crate) fn step(&self, name: &str) -> Value {
         self.json()["steps"].as_array().unwrap().iter().find(|step| step["name"] == name).unwrap().clone()
@@ -227,6 +232,11 @@ impl Lab {
 
     pub(crate) fn run_on_fleet(&self, steps: &str) -> Ran {
         self.watch(&self.start(steps))
+    }
+
+    /// The bad rows of a receipt's run.
+    pub(crate) fn rejects(&self, ran: &Ran) -> Vec<Value> {
+        self.cli(&["runs", "rejects", &ran.run_id(), "--json"]).succeeded().json().as_array().unwrap().clone()
     }
 
     pub(crate) fn await_step(&self, run: &str, step: &str, holds: impl Fn(&Value) -> bool) {
