@@ -1,11 +1,10 @@
 //! The commands around a run.
 
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use serde_json::json;
 
-use crate::lab::{Lab, binary, eventually, python, read_file};
+use crate::lab::{Lab, binary, eventually, python, read_file, send_signal};
 
 const JOB: &str =
     "- { transfer: read, agent: ship, from: source, table: t }\n- { load: t, to: target, type: insert }";
@@ -92,9 +91,7 @@ fn a_step_ends_when_its_time_is_up_or_the_command_is_interrupted() {
     lab.write_job(JOB);
     let running = lab.command(&["run", "job.yaml", "--json"]).spawn().unwrap();
     lab.target.await_blocked(1);
-    assert!(
-        Command::new("sh").args(["-c", &format!("kill -INT {}", running.id())]).status().unwrap().success()
-    );
+    send_signal(&running, "INT");
     let ran = Lab::finish(running);
     assert_eq!((ran.status, ran.json()["state"].as_str()), (Some(1), Some("cancelled")));
 }

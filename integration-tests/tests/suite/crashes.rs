@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use crate::lab::{Lab, eventually, read_file};
+use crate::lab::{CRASHED, Lab, eventually, read_file};
 
-const CRASHED: Option<i32> = Some(86);
 const JOB: &str = "- { transfer: changes, agent: ship, from: source, table: t, mode: journal }
 - { load: trail, to: target, type: insert }
 - { transfer: new, agent: ship, from: source, table: t, cursor: id }

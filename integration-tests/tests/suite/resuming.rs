@@ -1,6 +1,6 @@
 //! What a broken link or a killed process costs a transfer.
 
-use crate::lab::{Lab, Proxy, Targets, Trap, eventually};
+use crate::lab::{CRASHED, Lab, Proxy, Targets, Trap, eventually};
 
 /// About 13 MB that do not compress, so several segments.
 const BIG: &str = "CREATE TABLE t AS SELECT n AS id, (SELECT string_agg(sha512(int4send(n * 16 + m)), '') FROM generate_series(0, 15) m) AS body
@@ -89,7 +89,7 @@ fn killed_midway(lab: &mut Lab, source: &str, meanwhile: impl Fn(&Lab)) -> serde
     let run = lab.start(&format!(
         "- {{ transfer: read, agent: ship, {source} }}\n- {{ load: t, to: target, type: replace }}"
     ));
-    assert_eq!(lab.await_exit("ship"), Some(86));
+    assert_eq!(lab.await_exit("ship"), CRASHED);
     meanwhile(lab);
     lab.start_agent("ship", &[]);
     let read = lab.watch(&run).succeeded().step("read");

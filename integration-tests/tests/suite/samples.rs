@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::lab::{Lab, eventually, read_file};
+use crate::lab::{CRASHED, Lab, eventually, read_file};
 
 const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples");
 const KEPT: &str = "hub ship files out.db shop.db job.yaml token";
@@ -59,7 +59,7 @@ fn make() -> Lab {
     lab.failpoint = Some("spool.completed".into());
     lab.start_agent("ship", &[]);
     lab.start(JOB);
-    assert_eq!(lab.await_exit("ship"), Some(86));
+    assert_eq!(lab.await_exit("ship"), CRASHED);
     lab.kill("hub");
     lab.sqlite("hub/state.db").execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
     lab.sqlite("shop.db").execute_batch("DELETE FROM t WHERE id = 3").unwrap();

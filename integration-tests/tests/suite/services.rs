@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 
 use serde_json::Value;
 
-use crate::lab::{Lab, eventually, free_port};
+use crate::lab::{Lab, eventually, free_port, send_signal};
 
 const JOB: &str = "- { transfer: read, agent: ship, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }";
 
@@ -86,13 +86,7 @@ fn a_service_tells_systemd_how_it_is_and_finishes_its_steps_after_sigterm() {
     ["READY=1", "WATCHDOG=1", "WATCHDOG=1"].into_iter().for_each(hear);
     let (lock, run) = (lab.source.lock("t"), lab.start(JOB));
     lab.source.await_blocked(1);
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", &format!("kill {}", agent.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    send_signal(&agent, "TERM");
     hear("STOPPING=1");
     drop(lock);
     assert_eq!(lab.watch(&run).succeeded().step("read")["attempts"], 1);

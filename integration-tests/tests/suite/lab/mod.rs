@@ -21,6 +21,9 @@ use serde_json::Value;
 pub(crate) use server::PASSWORD;
 pub(crate) use targets::{DATABASES, Kind, TARGETS, Targets};
 
+/// The exit status of a process that has ended at its failpoint.
+pub(crate) const CRASHED: Option<i32> = Some(86);
+
 /// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
 #[track_caller]
 pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
@@ -36,6 +39,11 @@ pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) ->
 
 pub(crate) fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub(crate) fn send_signal(process: &Child, signal: &str) {
+    let kill = format!("kill -{signal} {}", process.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 pub(crate) fn binary() -> PathBuf {
@@ -311,13 +319,7 @@ impl Lab {
     }
 
     pub(crate) fn signal(&self, name: &str, signal: &str) {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -{signal} {}", self.pid(name))])
-                .status()
-                .unwrap()
-                .success()
-        );
+        send_signal(&self.services[name], signal);
     }
 
     /// As `kill -9` does.
