@@ -134,6 +134,7 @@ async fn a_revoked_expired_or_foreign_certificate_opens_no_method() {
     let revoked = Caller::with_certificate(&profile(&lab, "gone/identity.yaml")).await;
     let anonymous = Caller(viewer.0.clone(), None);
     eventually("the certificate to expire", || expired.credentials.has_expired().then_some(()));
+    // TLS counts whole seconds, and takes a certificate until its last one is over.
     std::thread::sleep(std::time::Duration::from_secs(1));
 
     for service in [CLIENTS, "SegmentService", "AgentService"] {

@@ -9,6 +9,7 @@ const READ: &str = "- { transfer: read, agent: ship, from: source, table: t, cur
 fn rows_pass_the_coordinator_by_and_go_to_the_least_busy_agent() {
     let (mut lab, bucket) = (Lab::new(), Bucket::new());
     let work = ["--work", &bucket.work()];
+    // The coordinator would crash if a segment went through it.
     lab.failpoint = Some("segment.storing".into());
     lab.start_coordinator_with(&work);
     ["ship", "etl-1", "etl-2"].iter().for_each(|agent| lab.join(agent, &work));
