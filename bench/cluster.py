@@ -11,14 +11,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import drivers
-import isolation
-import options
+import parts
 import servers
 import tables
-from report import Target, spread, table, target, verdicts
+from report import Target, spread, table, target
 from workloads import WORKLOADS
 
-PARTS = ["bytes", "runs", "failover"]
 KEY = "benchmark"
 SMALL_RUNS = 100
 
@@ -130,18 +128,7 @@ def failover(binary: Path, database: servers.Postgres, scale: float, rounds: int
     return [target("extra time after `kill -9`, at worst", max(killed) - min(clean), "at most", 30, " s", 1)]
 
 
-def main() -> None:
-    flags = options.parser(__doc__, PARTS, rounds=3)
-    options.add_scale(flags)
-    arguments = flags.parse_args()
-    isolation.only_loopback()
-    targets = []
-    with servers.postgres() as database:
-        for part, measure in zip(PARTS, [per_byte, per_run, failover], strict=True):
-            if part in (arguments.only or PARTS):
-                targets += measure(arguments.rowferry, database, arguments.scale, arguments.rounds)
-    verdicts(targets)
-
+PARTS: dict[str, parts.Part] = {"bytes": per_byte, "runs": per_run, "failover": failover}
 
 if __name__ == "__main__":
-    main()
+    parts.run(__doc__, PARTS)

@@ -9,15 +9,13 @@ from pathlib import Path
 from statistics import median
 
 import drivers
-import isolation
-import options
+import parts
 import servers
 import tables
 from links import BYTES_PER_SECOND, ROUND_TRIP
-from report import Target, spread, table, target, verdicts
+from report import Target, spread, table, target
 from workloads import KEYS, WORKLOADS
 
-PARTS = ["cut", "silence", "verify"]
 CUT_AT = 0.9
 # How long a silent link stays so if nobody notices.
 PATIENCE = 90
@@ -165,18 +163,7 @@ def one_cent(binary: Path, database: servers.Postgres, scale: float, rounds: int
     return [target(f"bytes to find a cent in {count:,} rows, at worst", most, "under", 1, "%", 3)]
 
 
-def main() -> None:
-    flags = options.parser(__doc__, PARTS, rounds=3)
-    options.add_scale(flags)
-    arguments = flags.parse_args()
-    isolation.only_loopback()
-    targets = []
-    with servers.postgres() as database:
-        for part, measure in zip(PARTS, [cuts, silences, one_cent], strict=True):
-            if part in (arguments.only or PARTS):
-                targets += measure(arguments.rowferry, database, arguments.scale, arguments.rounds)
-    verdicts(targets)
-
+PARTS: dict[str, parts.Part] = {"cut": cuts, "silence": silences, "verify": one_cent}
 
 if __name__ == "__main__":
-    main()
+    parts.run(__doc__, PARTS)
