@@ -42,9 +42,8 @@ def write_orders(site: Path, rows: int) -> str:
     return f"{site.name}|{rows}|{rows}|{sum(row * cents for row, cents, _ in orders)}|{33 * rows}"
 
 
-def run(client: servers.Client, folder: Path, name: str, *steps: dict[str, Any]) -> Any:
-    (folder / "job.yaml").write_text(json.dumps({"name": name, "steps": steps}))
-    client.call("apply", folder / "job.yaml")
+def run(client: servers.Client, name: str, *steps: dict[str, Any]) -> Any:
+    client.apply(name, *steps)
     return client.call("start", name, "--wait")
 
 
@@ -68,17 +67,13 @@ def idle(when: str, coordinator: servers.Process, agents: list[servers.Process])
 
 
 def gather(
-    client: servers.Client,
-    folder: Path,
-    coordinator: servers.Process,
-    database: servers.Postgres,
-    expected: list[str],
+    client: servers.Client, coordinator: servers.Process, database: servers.Postgres, expected: list[str]
 ) -> None:
     read = {"transfer": "read", "agent": "site-*", "from": "exports", "files": "orders.csv"}
     types = {"types": {"id": "bigint", "cents": "bigint"}}
     load = {"load": "orders", "to": "warehouse", "type": "replace"}
     before = coordinator.cpu_seconds()
-    receipt = run(client, folder, "gather", read | types, load)
+    receipt = run(client, "gather", read | types, load)
     cpu = coordinator.cpu_seconds() - before
     sums = "count(*), count(DISTINCT id), sum(id * cents), sum(length(note))"
     found = database.sql("postgres", f"SELECT _agent, {sums} FROM orders GROUP BY 1")
@@ -94,13 +89,13 @@ def gather(
     print(f"  coordinator  peak {coordinator.peak_mib():.0f} MiB, {cpu:.1f} s of CPU")
 
 
-def limited(client: servers.Client, folder: Path, site: Path) -> None:
+def limited(client: servers.Client, site: Path) -> None:
     for kilobytes in [100, 1000, 5000]:
         # Enough for about ten seconds: compression halves hexadecimal digits.
         lines = (f"n{random.randbytes(500).hex()}\n" for _ in range(kilobytes * 20))
         (site / "exports/noise.csv").write_text("note\n" + "".join(lines))
         read = {"transfer": "read", "agent": site.name, "from": "exports", "files": "noise.csv"}
-        step = run(client, folder, "limited", read | {"rate": f"{kilobytes}kB/s"})["steps"][0]
+        step = run(client, "limited", read | {"rate": f"{kilobytes}kB/s"})["steps"][0]
         sent, seconds = step["wire_bytes"] / 1000, step["seconds"]
         print(f"rate {kilobytes} kB/s gives {sent / seconds:.0f} kB/s: {sent:.0f} kB in {seconds:.1f} s")
 
@@ -144,10 +139,10 @@ def main() -> None:
             print(f"  each connected agent costs the coordinator {each:.0f} KiB")
         if "gather" in parts:
             for _ in range(arguments.rounds):
-                gather(client, folder, coordinator, database, expected)
+                gather(client, coordinator, database, expected)
         if "rate" in parts:
             for _ in range(arguments.rounds):
-                limited(client, folder, sites[0])
+                limited(client, sites[0])
         if "idle" in parts and len(parts) > 1:
             largest = max(largest, idle("after the runs", coordinator, agents))
     if largest >= IDLE_LIMIT_MIB:
