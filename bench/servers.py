@@ -31,7 +31,7 @@ def wait_until(what: str, done: Callable[[], bool]) -> None:
     deadline = time.monotonic() + 60
     while not done():
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{what} did not start")
+            raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.05)
 
 
