@@ -20,6 +20,15 @@
 ---@field uses_w boolean
 ---@field of_changes boolean
 
+--- One of O's columns, for one batch.
+---@class Output
+---@field values any[]
+---@field kind string
+---@field least integer
+---@field most integer
+---@field inherits boolean
+---@field helped table<integer, boolean> The rows whose values needed the host's help.
+
 ---@type Host, fun(...: any): (fun(): any, any), table<string, any>
 local host, script, globals = ...
 local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
@@ -33,11 +42,8 @@ local row, rows_before = 0, 0
 local has_before = {}
 ---@type table<any, any[]>, table<any, any[]>
 local inputs, written = {}, {}
----@type table<any, string>, table<any, integer>, table<any, integer>, table<any, boolean>
-local kinds, least, most, inherits = {}, {}, {}, {}
---- Of `written`, the columns whose values need no help from the host, and the rows of each that did.
----@type table<any, any[]>, table<any, any[]>, table<any, table<integer, boolean>>
-local texts, wholes, helped = {}, {}, {}
+---@type table<any, Output>
+local outputs = {}
 --- The fields of I that the batch has used so far. They are copied for each record, which spares a call for each use.
 ---@type any[], any[][], table<any, any>
 local used, used_columns, current = {}, {}, {}
@@ -53,13 +59,12 @@ local function fetch(name, buffer)
 end
 
 ---@param name any
----@return any[]
+---@return Output
 local function open(name)
-    kinds[name], least[name], most[name], inherits[name] = host.output(name)
-    written[name], helped[name] = {}, {}
-    if kinds[name] == "text" then texts[name] = written[name] end
-    if kinds[name] == "integer" then wholes[name] = written[name] end
-    return written[name]
+    local kind, least, most, inherits = host.output(name)
+    written[name] = {}
+    outputs[name] = { values = written[name], kind = kind, least = least, most = most, inherits = inherits, helped = {} }
+    return outputs[name]
 end
 
 ---@param name string
@@ -112,26 +117,20 @@ local B = buffer("B", function(_, name)
 end)
 
 local O = buffer("O", function(_, name)
-    local value = (written[name] or open(name))[row]
+    local output = outputs[name] or open(name)
+    local value = output.values[row]
     if value == NULL then return nil end
-    if value == nil and inherits[name] then return read(name, "O", row) end
+    if value == nil and output.inherits then return read(name, "O", row) end
     return value
 end, function(_, name, value)
-    local column = texts[name]
-    if column then
-        if type(value) == "string" and #value <= SHORT and is_text(value) then
-            column[row] = value
-            return
-        end
+    local output = outputs[name] or open(name)
+    local kind = output.kind
+    if kind == "text" and type(value) == "string" and #value <= SHORT and is_text(value)
+        or kind == "integer" and number_type(value) == "integer" and value >= output.least and value <= output.most then
+        output.values[row] = value
     else
-        column = wholes[name]
-        if column and number_type(value) == "integer" and value >= least[name] and value <= most[name] then
-            column[row] = value
-            return
-        end
+        output.values[row], output.helped[row] = host.checked(name, value, row), true
     end
-    column = written[name] or open(name)
-    column[row], helped[name][row] = host.checked(name, value, row), true
 end)
 
 local F = buffer("F", function(_, name) return host.found(name) end)
@@ -186,7 +185,7 @@ local driver = {}
 ---@return table, table, table # What the script will write, its verdicts other than SELECT, and their reasons.
 function driver.start(before, second_halves)
     rows_before, has_before, inputs, written, verdicts, reasons = before, second_halves, {}, {}, {}, {}
-    texts, wholes, used, used_columns = {}, {}, {}, {}
+    outputs, used, used_columns = {}, {}, {}
     for name in next, current do current[name] = nil end
     return written, verdicts, reasons
 end
@@ -197,20 +196,27 @@ end
 ---@param rows integer
 ---@return string
 function driver.packed(name, format, rows)
-    local column, is_helped, blank, rest = written[name], helped[name], texts[name] and "" or 0, {}
+    local output, rest = outputs[name], {}
+    local column, is_helped, blank = output.values, output.helped, output.kind == "text" and "" or 0
+    written[name] = rest
+    -- Most often every row has a plain value. Packing fails if one has none.
+    if not next(is_helped) then
+        local is_packed, bytes = pcall(pack, format, unpack(column, 1, rows))
+        if is_packed then return bytes end
+    end
     for at = 1, rows do
         if column[at] == nil or is_helped[at] then rest[at], column[at] = column[at] or false, blank end
     end
-    written[name] = rest
     return pack(format, unpack(column, 1, rows))
 end
 
 ---@param first integer
 ---@param last integer
 function driver.run(first, last)
+    local names, columns, fields = used, used_columns, current
     for at = first, last do
         row = at
-        for place = 1, #used do current[used[place]] = used_columns[place][at] end
+        for place = 1, #names do fields[names[place]] = columns[place][at] end
         if uses_w then
             for name in next, W do W[name] = nil end
         end

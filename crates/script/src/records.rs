@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array};
 use arrow::compute::kernels::zip::zip;
-use arrow::compute::{concat_batches, filter_record_batch, nullif};
+use arrow::compute::{concat, filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use mlua::{Table, Value};
 use rowferry_types::{
@@ -23,6 +23,14 @@ const SLICE_ROWS: usize = 512;
 
 /// Selected, skipped, or a bad row.
 type Verdict = Result<bool>;
+
+/// A slice of one of O's columns.
+#[derive(Clone)]
+enum Piece {
+    /// It is as in this column of the input.
+    Input(usize),
+    New(ArrayRef),
+}
 
 struct Pass<'a> {
     machine: &'a Machine,
@@ -93,12 +101,12 @@ impl<'a> Pass<'a> {
     }
 
     /// One of O's columns. It adds the rows that the script left UNCHANGED to `omitted`.
-    fn output(&mut self, column: &'a Column, omitted: &mut Vec<(usize, &'a str)>) -> Result<ArrayRef> {
+    fn output<'c>(&mut self, column: &'c Column, omitted: &mut Vec<(usize, &'c str)>) -> Result<Piece> {
         let (field, rows) = (&column.writer.field, self.batch.num_rows());
         let written = || lua(self.results.written.raw_get::<Option<Table>>(field.name().as_str()));
         let is_touched = written()?.is_some();
         if let (false, Some(source), false) = (is_touched, column.source, column.converts) {
-            return Ok(Arc::clone(self.batch.column(source)));
+            return Ok(Piece::Input(source));
         }
         let packing = column.writer.packing().filter(|_| is_touched);
         let packed = packing
@@ -125,13 +133,15 @@ impl<'a> Pass<'a> {
             .writer
             .array(&cells)
             .map_err(|misfit| misfit.at(field.name(), "O", self.before, "correct the script"))?;
-        let Some(source) = column.source.filter(|_| is_written.contains(&false)) else { return Ok(new) };
+        let Some(source) = column.source.filter(|_| is_written.contains(&false)) else {
+            return Ok(Piece::New(new));
+        };
         let old = if column.converts {
             self.converted(source, field, &is_written)?
         } else {
             Arc::clone(self.batch.column(source))
         };
-        zip(&BooleanArray::from(is_written), &new, &old).or_fault(Code::Internal, DOING)
+        zip(&BooleanArray::from(is_written), &new, &old).map(Piece::New).or_fault(Code::Internal, DOING)
     }
 
     /// An input column in the type of `to`, in the rows that still need it.
@@ -162,6 +172,29 @@ impl<'a> Pass<'a> {
         }
         Ok(typed(&masked(&unneeded)?).unwrap_or_else(|_| new_null_array(to.data_type(), values.len())))
     }
+
+    /// Adds whether each row is selected, or `None` for a bad one, which goes to the sieve.
+    fn judge(self, setting: &Setting, selected: &mut Vec<Option<bool>>) -> Result<()> {
+        for (row, verdict) in self.verdicts.into_iter().enumerate() {
+            let number = self.before + row as u64 + 1;
+            selected.push(verdict.as_ref().ok().copied());
+            match verdict {
+                Ok(true) => {}
+                Ok(false) => setting.sieve.skip(number),
+                Err(fault) if fault.code == Code::BadValue => {
+                    let placed = fault!(
+                        BadValue,
+                        "row {number}: {fault}; correct the row or the script, or set `on_error`"
+                    );
+                    setting
+                        .sieve
+                        .reject(number, placed.of_row(None, fault.message), || record(self.batch, row))?;
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn transform(
@@ -170,59 +203,49 @@ pub(crate) fn transform(
     batch: &RecordBatch,
     before: u64,
 ) -> Result<RecordBatch> {
-    let rows = batch.num_rows();
+    let (shape, rows) = (&machine.shape, batch.num_rows());
     // A cut could part the halves of an update.
-    if setting.of_changes || rows <= SLICE_ROWS {
-        return transform_slice(machine, setting, batch, before);
+    let step = if setting.of_changes { rows.max(1) } else { SLICE_ROWS };
+    let (mut pieces, mut selected, mut omitted) =
+        (vec![Vec::new(); shape.outputs.len()], Vec::new(), Vec::new());
+    for at in (0..rows.max(1)).step_by(step) {
+        let slice = batch.slice(at, step.min(rows - at));
+        let mut pass = Pass::new(machine, &slice, before + at as u64)?;
+        pass.run(0, slice.num_rows(), |fault| setting.sieve.takes(fault))?;
+        for (column, pieces) in shape.outputs.values().zip(&mut pieces) {
+            pieces.push(pass.output(column, &mut omitted)?);
+        }
+        pass.judge(setting, &mut selected)?;
     }
-    let slices = (0..rows).step_by(SLICE_ROWS).map(|at| {
-        transform_slice(machine, setting, &batch.slice(at, SLICE_ROWS.min(rows - at)), before + at as u64)
-    });
-    concat_batches(&machine.shape.schema, &slices.collect::<Result<Vec<_>>>()?)
-        .or_fault(Code::Internal, DOING)
-}
-
-fn transform_slice(
-    machine: &Machine,
-    setting: &Setting,
-    batch: &RecordBatch,
-    before: u64,
-) -> Result<RecordBatch> {
-    let (mut pass, mut omitted, shape) = (Pass::new(machine, batch, before)?, Vec::new(), &machine.shape);
-    pass.run(0, batch.num_rows(), |fault| setting.sieve.takes(fault))?;
-    let mut columns =
-        shape.outputs.values().map(|column| pass.output(column, &mut omitted)).collect::<Result<Vec<_>>>()?;
+    let mut columns = pieces.iter().map(|pieces| joined(pieces, batch, step)).collect::<Result<Vec<_>>>()?;
     columns.extend(
         shape.schema.fields()[columns.len()..]
             .iter()
             .filter_map(|field| batch.column_by_name(field.name()).cloned()),
     );
-
-    let mut selected = Vec::new();
-    for (row, verdict) in pass.verdicts.into_iter().enumerate() {
-        let number = before + row as u64 + 1;
-        selected.push(verdict.as_ref().ok().copied());
-        match verdict {
-            Ok(true) => {}
-            Ok(false) => setting.sieve.skip(number),
-            Err(fault) if fault.code == Code::BadValue => {
-                let placed = fault!(
-                    BadValue,
-                    "row {number}: {fault}; correct the row or the script, or set `on_error`"
-                );
-                setting.sieve.reject(number, placed.of_row(None, fault.message), || record(batch, row))?;
-            }
-            Err(fault) => return Err(fault),
-        }
-    }
     setting.meter.update(|counts| {
         counts.skipped += selected.iter().filter(|selected| **selected == Some(false)).count() as u64
     });
-    let whole = batch_of(&shape.schema, columns, batch.num_rows())?;
+    let whole = batch_of(&shape.schema, columns, rows)?;
     match setting.of_changes {
         true => changes::settle(&with_omitted(whole, &omitted)?, &selected),
         false => filter_record_batch(&whole, &selected.into()).or_fault(Code::Internal, DOING),
     }
+}
+
+/// A column that no slice has changed is the input's own, without a copy.
+fn joined(pieces: &[Piece], input: &RecordBatch, step: usize) -> Result<ArrayRef> {
+    if let [Piece::Input(source), rest @ ..] = pieces
+        && rest.iter().all(|piece| matches!(piece, Piece::Input(_)))
+    {
+        return Ok(Arc::clone(input.column(*source)));
+    }
+    let array = |(piece, at): (&Piece, usize)| match piece {
+        Piece::Input(source) => input.column(*source).slice(at, step.min(input.num_rows() - at)),
+        Piece::New(array) => Arc::clone(array),
+    };
+    let arrays: Vec<ArrayRef> = pieces.iter().zip((0..).step_by(step)).map(array).collect();
+    concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>()).or_fault(Code::Internal, DOING)
 }
 
 fn with_omitted(batch: RecordBatch, more: &[(usize, &str)]) -> Result<RecordBatch> {
