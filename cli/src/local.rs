@@ -140,9 +140,8 @@ pub(crate) async fn execute(
     let run = match coordinator.resume(name.clone(), params.clone()).await? {
         Some(run) => {
             note(format_args!(
-                "finishing run {} instead of starting a new one; to give it up, delete {}",
-                run.run,
-                data.display()
+                "finishing run {} instead of starting a new one; to give it up, press Ctrl-C",
+                run.run
             ));
             run
         }

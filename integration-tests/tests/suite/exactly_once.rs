@@ -72,7 +72,8 @@ fn rowferry_run_finishes_a_killed_run_before_it_starts_another() {
     lab.run(SMALL_JOB).failed(1, &["another rowferry process"]);
     first.kill().and_then(|()| first.wait()).unwrap();
 
-    assert!(lab.run(SMALL_JOB).succeeded().stderr.contains("finishing run"));
+    let said = lab.run(SMALL_JOB).succeeded().stderr;
+    assert!(said.contains("finishing run") && said.contains("to give it up, press Ctrl-C"), "{said}");
     assert!(versions(&lab).starts_with("500|"));
     lab.run(SMALL_JOB).succeeded();
     assert!(versions(&lab).starts_with("1000|"));
