@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry_job::{Bucket, Connection, Connections, Definition, Job, Place, TableName, split_compression};
+use rowferry_job::{
+    Bucket, Connection, Connections, Definition, Format, Job, Place, TableName, split_compression,
+};
 use rowferry_types::{Fault, Result, fault, quote};
 use serde_json::{Map, Value, json};
 
@@ -44,6 +46,15 @@ impl Side {
         };
         Ok(Self { connection: Connection::new(name, place, here), file })
     }
+
+    /// No load adds rows to one.
+    fn is_text_file(&self, options: &[(String, String)]) -> bool {
+        let Some(file) = self.file.as_deref().filter(|file| !file.ends_with('/')) else { return false };
+        let stated = options.iter().rfind(|(name, _)| name == "format");
+        stated
+            .map_or_else(|| Format::of_file(file), |(_, name)| Format::from_name(name))
+            .is_some_and(Format::is_text)
+    }
 }
 
 /// The folder above a path's last part or its first pattern, and the rest.
@@ -83,6 +94,11 @@ async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
         .to_string();
     Job::parse(&job).map_err(|error| fault!(BadUsage, "{}", in_flags(&error.message)))?;
 
+    let if_not_empty = if target.is_text_file(&copy.to_option) {
+        "pass --type replace, or name a new file"
+    } else {
+        "pass --type insert to add to them, or --type replace"
+    };
     let mut connections = Connections::default();
     connections.add(source.connection);
     connections.add(target.connection);
@@ -95,21 +111,16 @@ async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
         Default::default(),
     )
     .await?;
-    run.steps
-        .iter_mut()
-        .filter_map(|step| step.error.as_mut())
-        .for_each(|error| error.message = in_flags(&error.message));
+    run.steps.iter_mut().filter_map(|step| step.error.as_mut()).for_each(|error| {
+        error.message = in_flags(&error.message).replace("empty it, or remove `require_empty`", if_not_empty);
+    });
     run.steps.iter_mut().flat_map(|step| &mut step.notes).for_each(|note| *note = in_flags(note));
     Ok(run)
 }
 
 /// The engine's advice names job keys; here the user has flags.
 fn in_flags(message: &str) -> String {
-    const FLAGS: [(&str, &str); 7] = [
-        (
-            "choose the type `insert` to add to them, or `replace`",
-            "pass --type insert to add to them, or --type replace",
-        ),
+    const FLAGS: [(&str, &str); 6] = [
         ("set `allow_empty`", "pass --allow-empty"),
         ("`types`", "--types COLUMN=TYPE"),
         ("set the option", "set --option"),

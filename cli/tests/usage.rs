@@ -3,11 +3,45 @@
 
 use std::process::Command;
 
+use tempfile::TempDir;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_rowferry");
+
 /// The exit status, stdout and stderr.
-fn rowferry(arguments: &[&str]) -> std::io::Result<(Option<i32>, String, String)> {
-    let output = Command::new(env!("CARGO_BIN_EXE_rowferry")).env_clear().args(arguments).output()?;
+type Ran = (Option<i32>, String, String);
+
+fn finish(command: &mut Command) -> std::io::Result<Ran> {
+    let output = command.output()?;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     Ok((output.status.code(), text(&output.stdout), text(&output.stderr)))
+}
+
+fn rowferry(arguments: &[&str]) -> std::io::Result<Ran> {
+    finish(Command::new(BINARY).env_clear().args(arguments))
+}
+
+fn rowferry_in(folder: &TempDir, line: &str) -> std::io::Result<Ran> {
+    finish(Command::new(BINARY).env_clear().current_dir(folder).args(line.split(' ')))
+}
+
+/// With a job that loads `a.csv` into the SQLite file `out/t.db`. `load` has the load's further keys.
+fn folder_with_job(load: &str) -> std::io::Result<TempDir> {
+    let folder = tempfile::tempdir()?;
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text);
+    std::fs::create_dir(folder.path().join("out"))?;
+    write("a.csv", "id,day,at\n1,2024-01-31,2024-01-31 10:00:00\n")?;
+    write(
+        "connections.yaml",
+        "here: { url: . }\nout: { url: out, writable: true }\ndb: { url: 'sqlite://out/t.db', writable: true }",
+    )?;
+    let steps = format!("- {{ transfer: a, from: here, files: a.csv }}\n- {{ load: t, to: db, {load} }}");
+    write("job.yaml", &format!("name: job\nsteps:\n{steps}\n"))?;
+    Ok(folder)
+}
+
+#[track_caller]
+fn assert_fails((status, _, stderr): Ran, expected: i32, words: &str) {
+    assert!(status == Some(expected) && stderr.contains(words), "{status:?}: {stderr}");
 }
 
 #[test]
@@ -54,4 +88,17 @@ fn check_shows_the_line_of_a_mistake() {
     let (status, _, stderr) =
         rowferry(&["check", job_name, "--connections", connections.to_str().unwrap()]).unwrap();
     assert!(status == Some(2) && stderr.contains("did you mean `shops`?"), "{stderr}");
+}
+
+#[test]
+fn a_target_with_rows_is_refused_with_advice_that_works() {
+    let folder = folder_with_job("type: insert, require_empty: true").unwrap();
+    for (line, advice) in [
+        ("run job.yaml", "already has rows; empty it, or remove `require_empty`"),
+        ("copy a.csv b.db", "already has rows; pass --type insert to add to them, or --type replace"),
+        ("copy a.csv b.csv", "already has rows; pass --type replace, or name a new file"),
+    ] {
+        assert_eq!(rowferry_in(&folder, line).unwrap().0, Some(0), "{line}");
+        assert_fails(rowferry_in(&folder, line).unwrap(), 1, advice);
+    }
 }

@@ -226,10 +226,7 @@ impl Terms {
     /// Why the load may not go on if the target has rows. Rejects can add a reason as it runs.
     fn objection(&self) -> Result<()> {
         if self.load.require_empty {
-            Err(fault!(
-                Refused,
-                "the target already has rows; choose the type `insert` to add to them, or `replace`"
-            ))
+            Err(fault!(Refused, "the target already has rows; empty it, or remove `require_empty`"))
         } else if self.erases() && self.rejected_upstream > 0
             || self.closes_missing() && self.rejects.count() > 0
         {
