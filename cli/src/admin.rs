@@ -10,6 +10,8 @@ use rowferry_proto::{Client, v1};
 use rowferry_types::{Result, fault};
 use serde_json::{Value, json};
 
+use crate::fleet::Remote;
+use crate::local::Quiet;
 use crate::output::{self, Exit, Output};
 use crate::receipt::word;
 
@@ -58,6 +60,9 @@ pub(crate) struct Connection {
     /// The agent whose host declares it
     #[arg(long, value_name = "NAME", default_value = "local")]
     agent: String,
+    /// Instead of asking an agent, connect from this process, as this file declares
+    #[arg(long, value_name = "FILE", conflicts_with = "agent")]
+    connections: Option<PathBuf>,
     /// The project to act for
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PROJECT)]
     project: String,
@@ -114,6 +119,21 @@ pub(crate) enum Tokens {
     },
 }
 
+impl Connections {
+    /// The engine in this process, if the command names a connections file.
+    pub(crate) async fn own_host(&self, remote: &Remote) -> Result<Option<Quiet>> {
+        let (Self::Test(connection) | Self::Tables(connection) | Self::Columns { connection, .. }) = self;
+        match &connection.connections {
+            Some(file) => Quiet::open(None, rowferry_job::Connections::read(file)?).await.map(Some),
+            None if remote.token.is_some() || remote.profile.is_some() => Ok(None),
+            None => Err(fault!(
+                BadUsage,
+                "this command needs a connections file or a coordinator; pass --connections FILE, or set ROWFERRY_TOKEN or ROWFERRY_PROFILE"
+            )),
+        }
+    }
+}
+
 pub(crate) async fn run(client: &mut Client, command: Admin, output: Output) -> Result<Exit> {
     match command {
         Admin::Connections(command) => connections(client, command, output).await?,
@@ -133,7 +153,7 @@ pub(crate) async fn run(client: &mut Client, command: Admin, output: Output) -> 
 }
 
 async fn connections(client: &mut Client, command: Connections, output: Output) -> Result<()> {
-    let request = |Connection { name, agent, project }, described| v1::BrowseConnectionRequest {
+    let request = |Connection { name, agent, project, .. }, described| v1::BrowseConnectionRequest {
         agent,
         connection: name,
         project,

@@ -9,6 +9,7 @@ use rowferry_proto::{Client, v1};
 use rowferry_types::{AgentName, Class, Result, fault, suggest};
 use serde_json::json;
 
+use crate::admin::Admin;
 use crate::arguments::{Agents, Fleet, Runs};
 use crate::output::{self, Exit, Output, note};
 use crate::progress::Progress;
@@ -55,6 +56,7 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
         Fleet::Runs(Runs::Rejects(rejects)) => {
             local::host_of_run(&rejects.run, rejects.data.as_deref()).await?
         }
+        Fleet::Admin(Admin::Connections(command)) => command.own_host(&remote).await?,
         _ => None,
     };
     let mut client = match &host {

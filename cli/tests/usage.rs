@@ -102,3 +102,18 @@ fn a_target_with_rows_is_refused_with_advice_that_works() {
         assert_fails(rowferry_in(&folder, line).unwrap(), 1, advice);
     }
 }
+
+#[test]
+fn a_connection_is_tested_without_a_coordinator() {
+    let folder = folder_with_job("type: insert").unwrap();
+    let ask = |line: &str| {
+        rowferry_in(&folder, &format!("connections {line} --connections connections.yaml")).unwrap()
+    };
+    assert_eq!(ask("test out").1, "`out` works on `local`\n");
+    assert!(ask("tables here").1.contains("a.csv"));
+    assert!(ask("columns here --file a.csv").1.contains("timestamp"));
+    assert_fails(ask("test out --agent ship"), 2, "cannot be used with");
+    assert_fails(rowferry_in(&folder, "connections test out").unwrap(), 2, "pass --connections FILE");
+    assert_eq!(folder.path().join("out").read_dir().unwrap().count(), 0);
+    assert!(!folder.path().join(".rowferry").exists());
+}
