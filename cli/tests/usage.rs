@@ -1,6 +1,8 @@
 //! What the binary does without a server. Having a test here also makes `cargo test` build the
 //! binary that `integration-tests` runs.
 
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -22,6 +24,27 @@ fn rowferry(arguments: &[&str]) -> std::io::Result<Ran> {
 
 fn rowferry_in(folder: &TempDir, line: &str) -> std::io::Result<Ran> {
     finish(Command::new(BINARY).env_clear().current_dir(folder).args(line.split(' ')))
+}
+
+/// While `name` is read-only, even to root.
+fn with_read_only(folder: &TempDir, name: &str, line: &str) -> std::io::Result<Ran> {
+    let path = folder.path().join(name);
+    let before = path.metadata()?;
+    std::fs::set_permissions(&path, Permissions::from_mode(0o555))?;
+    let ran = if before.uid() == 0 {
+        let flags = ["--bounding-set=-dac_override", "--inh-caps=-dac_override", BINARY];
+        finish(
+            Command::new("/usr/bin/setpriv")
+                .env_clear()
+                .current_dir(folder)
+                .args(flags)
+                .args(line.split(' ')),
+        )
+    } else {
+        rowferry_in(folder, line)
+    };
+    std::fs::set_permissions(&path, before.permissions())?;
+    ran
 }
 
 /// With a job that loads `a.csv` into the SQLite file `out/t.db`. `load` has the load's further keys.
@@ -116,4 +139,19 @@ fn a_connection_is_tested_without_a_coordinator() {
     assert_fails(rowferry_in(&folder, "connections test out").unwrap(), 2, "pass --connections FILE");
     assert_eq!(folder.path().join("out").read_dir().unwrap().count(), 0);
     assert!(!folder.path().join(".rowferry").exists());
+}
+
+#[test]
+fn a_writable_connection_works_only_if_it_can_be_written() {
+    let folder = folder_with_job("type: insert").unwrap();
+    assert_eq!(rowferry_in(&folder, "run job.yaml").unwrap().0, Some(0));
+    let test = |name: &str, read_only: &str| {
+        with_read_only(&folder, read_only, &format!("connections test {name} --connections connections.yaml"))
+            .unwrap()
+    };
+    assert_fails(test("out", "out"), 1, "cannot write to the folder");
+    assert_fails(test("db", "out"), 1, "cannot write to the folder");
+    assert_fails(test("db", "out/t.db"), 1, "t.db is read-only");
+    assert_eq!([test("here", ".").0, test("db", "a.csv").0], [Some(0); 2]);
+    assert_eq!(folder.path().join("out").read_dir().unwrap().count(), 1);
 }

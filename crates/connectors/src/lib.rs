@@ -50,16 +50,25 @@ pub async fn source(
     }
 }
 
-/// The names of the tables or files that a connection permits. It fails if the connection does not work.
+/// The names of the tables or files that a connection permits. It fails if the connection does not work,
+/// or if it is a `writable` folder or SQLite file that cannot be written.
 pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<String>> {
     let (code, shared, all) =
         (connection.access_code(true)?, Arc::clone(&connection), rowferry_job::Origin::Tables(Vec::new()));
+    let writable = connection.writable;
     let tables = match &connection.place {
         Place::Postgres(url) => {
             postgres::Session::connect(shared, url, code).await?.chosen(&all, false).await?
         }
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.chosen(&all, false).await?,
-        Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec(),
+        Place::Sqlite(path) => {
+            let tables = sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec();
+            if writable {
+                let path = path.clone();
+                blocking(move || sqlite::check_writable(&path)).await?;
+            }
+            tables
+        }
         Place::Ballista(_) => return Err(connection.only_for_maps()),
         Place::Program(..) => {
             return Err(rowferry_types::fault!(
@@ -69,11 +78,24 @@ pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<S
         }
         Place::Folder(_) | Place::Bucket(_) => {
             let scratch = scratch.to_owned();
-            return rowferry_types::blocking(move || files::open_storage(shared, None, &scratch)?.names())
-                .await;
+            return blocking(move || {
+                let storage = files::open_storage(Arc::clone(&shared), None, &scratch)?;
+                if writable && let Place::Folder(folder) = &shared.place {
+                    try_write(folder)?;
+                }
+                storage.names()
+            })
+            .await;
         }
     };
     Ok(tables.iter().map(rowferry_job::TableName::written).collect())
+}
+
+/// The file has no name, so nothing is left behind.
+fn try_write(folder: &Path) -> Result<()> {
+    tempfile::tempfile_in(folder)
+        .map(drop)
+        .map_err(|error| Fault::io(format_args!("write to the folder {}", folder.display()), &error))
 }
 
 pub enum Target {

@@ -59,6 +59,22 @@ fn open(path: &Path, flags: OpenFlags, access_code: Option<SecretString>) -> Res
     Ok(database)
 }
 
+/// A load writes the file, and a journal beside it.
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    real.parent().map_or(Ok(()), crate::try_write)?;
+    // Only SQLite may open the file: to close another handle would drop this process's locks on it.
+    let database = open(path, OpenFlags::SQLITE_OPEN_READ_WRITE, None)?;
+    if database.is_readonly(rusqlite::MAIN_DB).map_err(failed)? {
+        return Err(fault!(
+            Denied,
+            "{} is read-only; let the user that runs rowferry write to it",
+            path.display()
+        ));
+    }
+    Ok(())
+}
+
 /// The table's name as the database spells it, if it exists, once `allow` has passed it.
 fn find(
     database: &rusqlite::Connection,
