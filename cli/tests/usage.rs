@@ -155,3 +155,15 @@ fn a_writable_connection_works_only_if_it_can_be_written() {
     assert_eq!([test("here", ".").0, test("db", "a.csv").0], [Some(0); 2]);
     assert_eq!(folder.path().join("out").read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn a_load_into_a_sqlite_file_in_a_read_only_folder_names_the_folder() {
+    let folder = folder_with_job("type: insert").unwrap();
+    assert_fails(with_read_only(&folder, "out", "run job.yaml").unwrap(), 1, "cannot write to the folder");
+    assert_eq!(rowferry_in(&folder, "run job.yaml").unwrap().0, Some(0));
+    assert_fails(
+        with_read_only(&folder, "out", "run job.yaml").unwrap(),
+        1,
+        "write to the file and its folder",
+    );
+}

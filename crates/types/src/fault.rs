@@ -1,6 +1,7 @@
 //! The one error type: a stable code, a class that decides what happens next, and a message.
 
 use std::fmt::{self, Display};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -156,6 +157,11 @@ impl Fault {
                 Denied,
                 "cannot {doing}: the file system is read-only; under systemd, add the folder to ReadWritePaths="
             ),
+            PermissionDenied if names_a_home(&doing.to_string()) => fault!(
+                Denied,
+                "cannot {doing}: {error}; give the user that runs rowferry access to it, or under systemd, \
+                 where ProtectHome= hides home folders, move it to a place like /srv"
+            ),
             PermissionDenied => {
                 fault!(Denied, "cannot {doing}: {error}; give the user that runs rowferry access to it")
             }
@@ -163,6 +169,13 @@ impl Fault {
             _ => fault!(Storage, "cannot {doing}: {error}"),
         }
     }
+}
+
+/// Whether the text has a path that systemd's `ProtectHome=` covers.
+fn names_a_home(text: &str) -> bool {
+    let is_in_home =
+        |word: &str| ["/home", "/root", "/run/user"].iter().any(|home| Path::new(word).starts_with(home));
+    text.split([' ', '`']).any(is_in_home)
 }
 
 /// Turns a library's error into a fault.
@@ -224,6 +237,15 @@ mod tests {
         assert_eq!(hide_passwords("bad 'postgres://a:p@ss w/d@h/db'"), "bad 'postgres://a:***@h/db'");
         assert_eq!(hide_passwords("postgres://h/db?password=x&a=b"), "postgres://h/db?password=***&a=b");
         assert_eq!(hide_passwords("https://h:7420\nme@example.com"), "https://h:7420\nme@example.com");
+    }
+
+    #[test]
+    fn only_a_refusal_in_a_home_folder_names_protect_home() {
+        let names_it = |path: &str| {
+            let refusal = std::io::Error::from(std::io::ErrorKind::PermissionDenied);
+            Fault::io(format_args!("open the folder {path}"), &refusal).message.contains("ProtectHome=")
+        };
+        assert_eq!(["/home/ann", "/root", "/srv/home", "/homes"].map(names_it), [true, true, false, false]);
     }
 
     #[test]

@@ -20,8 +20,9 @@ use secrecy::{ExposeSecret, SecretString};
 pub(crate) use write::Writer;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
-const WAL: &str =
-    "in WAL mode even a reader writes to the folder, which systemd permits with ReadWritePaths=";
+/// A journal is kept beside the file, and in WAL mode even a reader writes there.
+const PERMIT: &str = "let the user that runs rowferry write to the file and its folder, \
+                      and under systemd add the folder to ReadWritePaths=";
 
 /// Ends the statement in progress when the step that runs it is dropped.
 struct Interrupter(Option<InterruptHandle>);
@@ -50,13 +51,22 @@ fn open(path: &Path, flags: OpenFlags, access_code: Option<SecretString>) -> Res
         database.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
         Ok(database)
     };
-    let database = open().map_err(failed)?;
+    let database = open().map_err(|error| obstacle(path, flags).unwrap_or_else(|| failed(error)))?;
     if let Some(sql) = access_code {
         // SQLite's message may repeat any word of the statement.
         let failed = |_| fault!(BadSql, "SQLite refused it; try it in the sqlite3 shell");
         database.execute_batch(sql.expose_secret()).map_err(failed).map_err(crate::in_access_code)?;
     }
     Ok(database)
+}
+
+/// Why a file cannot be opened, which SQLite does not say.
+fn obstacle(path: &Path, flags: OpenFlags) -> Option<Fault> {
+    let error = path.metadata().err()?;
+    if error.kind() == std::io::ErrorKind::NotFound && flags.contains(OpenFlags::SQLITE_OPEN_CREATE) {
+        return crate::try_write(path.parent()?).err();
+    }
+    Some(Fault::io(format_args!("open {}", path.display()), &error))
 }
 
 /// A load writes the file, and a journal beside it.
@@ -122,10 +132,10 @@ fn failed(error: rusqlite::Error) -> Fault {
             )
         }
         Some(ErrorCode::CannotOpen) => {
-            fault!(NotFound, "{message}; check the path in the connection's URL, and its permissions ({WAL})")
+            fault!(NotFound, "{message}; check the path in the connection's URL, or {PERMIT}")
         }
         Some(ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => {
-            fault!(Denied, "{message}; check the permissions of the file and its folder ({WAL})")
+            fault!(Denied, "{message}; {PERMIT}")
         }
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
             fault!(BadFile, "{message}; check the path in the connection's URL")
