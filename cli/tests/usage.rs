@@ -167,3 +167,19 @@ fn a_load_into_a_sqlite_file_in_a_read_only_folder_names_the_folder() {
         "write to the file and its folder",
     );
 }
+
+#[test]
+fn a_plan_warns_only_of_text_that_sqlite_could_turn_into_a_number() {
+    let warnings = |load: &str| {
+        let (status, plan, stderr) = rowferry_in(&folder_with_job(load).unwrap(), "plan job.yaml").unwrap();
+        assert_eq!(status, Some(0), "{stderr}");
+        plan.matches("into a number").count()
+    };
+    assert_eq!(warnings("type: insert"), 0);
+    assert_eq!(
+        warnings(
+            "type: insert, schema: { id: bigint, day: date, at: timestamp }, columns: { day: \"'0042'\" }"
+        ),
+        1
+    );
+}

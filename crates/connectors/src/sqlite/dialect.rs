@@ -129,6 +129,10 @@ impl Dialect for Sqlite {
             Affinity::Text | Affinity::Blob => (natural, None),
             Affinity::Numeric if declared.holds_numbers() => (DataType::Utf8, Some(Limit::MachineNumber)),
             Affinity::Numeric if declared.meaning == Some(SqlType::Boolean) => (DataType::Boolean, None),
+            // Only text is turned into a number, and that of a date or a time spells none.
+            Affinity::Numeric if natural != DataType::Utf8 || input.data_type().is_temporal() => {
+                (natural, None)
+            }
             Affinity::Numeric => (natural, Some(Limit::StaysText)),
         };
         let limits = digits.into_iter().chain(limit).chain([Limit::NoNan]).collect();
