@@ -135,9 +135,10 @@ pub(crate) async fn listen(settings: &CoordinatorSettings, stores: Stores) -> Re
         (pages, console) = (listening.serving, Some((listening.url, listening.console)));
     }
     // The other coordinators are for when this one does not lead.
-    let dialled =
-        Some(own_address(address)).into_iter().chain(advertised.contains(',').then(|| advertised.clone()));
-    let admin = admin_profile(&data.join("admin.yaml"), &authority, dialled.collect::<Vec<_>>().join(","))?;
+    let own = own_address(address);
+    let others = advertised.split(',').filter(|other| advertised.contains(',') && *other != own);
+    let dialled = std::iter::once(own.as_str()).chain(others).collect::<Vec<_>>().join(",");
+    let admin = admin_profile(&data.join("admin.yaml"), &authority, dialled)?;
     let named =
         advertised.split(',').filter_map(|address| address.trim_start_matches("https://").rsplit_once(':'));
     let named = named.map(|(host, _)| host.trim_matches(['[', ']'])).chain(["localhost", "127.0.0.1"]);

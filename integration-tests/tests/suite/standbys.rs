@@ -43,6 +43,8 @@ impl Pair {
 #[test]
 fn the_standby_finishes_the_run_of_a_killed_leader() {
     let mut pair = Pair::start();
+    let profile = pair.lab.read("hub/admin.yaml");
+    assert!(pair.addresses.iter().all(|address| profile.matches(address.as_str()).count() == 1));
     pair.lab.join("ship", &[]);
     let (unread, unwritten) = (pair.lab.source.lock("t"), pair.lab.target.lock("t"));
     let run = pair.lab.start(
