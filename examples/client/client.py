@@ -14,36 +14,36 @@ import yaml
 # grpcio-tools generates the modules in memory, from .proto files that it finds on the import path.
 sys.path.append(str(Path(__file__).resolve().parents[2] / "proto"))
 api, services = grpc.protos_and_services("rowferry/v1/coordinator.proto")
+access = grpc.protos("rowferry/v1/access.proto")
 
 # The coordinator's certificate has this name, whatever its address.
 SERVER_NAME = "coordinator.rowferry.internal"
 DEADLINE_SECONDS = 30
+PROBE_SECONDS = 5
 ATTEMPTS = 30
 
 T = TypeVar("T")
 
 
 def connect(profile: Path) -> grpc.Channel:
+    """A profile may list several coordinators, of which only the leader answers."""
     keys: dict[str, str] = yaml.safe_load(profile.read_text())
     credentials = grpc.ssl_channel_credentials(
         root_certificates=keys["authority"].encode(),
         private_key=keys["key"].encode(),
         certificate_chain=keys["certificate"].encode(),
     )
-    options = [("grpc.ssl_target_name_override", SERVER_NAME), ("grpc.max_reconnect_backoff_ms", 1000)]
-    return grpc.secure_channel(keys["coordinator"].removeprefix("https://"), credentials, options)
-
-
-def patiently(call: Callable[[], T]) -> T:
-    """Outlasts a restart of the coordinator. Only for a call that does no harm if it is repeated."""
-    for _ in range(ATTEMPTS - 1):
+    options = [("grpc.ssl_target_name_override", SERVER_NAME)]
+    *others, last = (address.strip().removeprefix("https://") for address in keys["coordinator"].split(","))
+    for address in others:
+        channel = grpc.secure_channel(address, credentials, options)
         try:
-            return call()
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.UNAVAILABLE:
-                raise
-            time.sleep(1)
-    return call()
+            stub = services.CoordinatorServiceStub(channel)
+            stub.GetCaller(access.GetCallerRequest(), timeout=PROBE_SECONDS)
+            return channel
+        except grpc.RpcError:
+            channel.close()
+    return grpc.secure_channel(last, credentials, options)
 
 
 class Client:
@@ -73,6 +73,23 @@ class Client:
         raise ConnectionError("the watch ended before the run did")
 
 
+def once(profile: Path, call: Callable[[Client], T]) -> T:
+    with connect(profile) as channel:
+        return call(Client(channel))
+
+
+def patiently(profile: Path, call: Callable[[Client], T]) -> T:
+    """Outlasts a restart or a change of leader. Only for a call that does no harm if it is repeated."""
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return once(profile, call)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
+                raise
+            time.sleep(1)
+    return once(profile, call)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("profile", type=Path, help="the coordinator's admin.yaml")
@@ -80,11 +97,9 @@ def main() -> int:
     parser.add_argument("--key", default=str(uuid.uuid4()), help="an idempotency key (default: a new one)")
     arguments = parser.parse_args()
     try:
-        with connect(arguments.profile) as channel:
-            client = Client(channel)
-            job = client.apply(arguments.job)
-            run = patiently(lambda: client.start(job, arguments.key))
-            receipt = patiently(lambda: client.watch(run))
+        job = once(arguments.profile, lambda client: client.apply(arguments.job))
+        run = patiently(arguments.profile, lambda client: client.start(job, arguments.key))
+        receipt = patiently(arguments.profile, lambda client: client.watch(run))
     except grpc.RpcError as error:
         print(f"error: {error.code().name}: {error.details()}", file=sys.stderr)
         return 1

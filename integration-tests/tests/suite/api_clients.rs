@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use crate::lab::{Lab, Ran, python, read_file};
+use crate::lab::{Lab, Ran, free_port, python, read_file};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/client/client.py");
 
@@ -22,6 +22,13 @@ fn the_python_example_applies_starts_once_and_watches_a_job() {
     let first = example("monday").succeeded().stdout;
     assert!(first.contains("RUN_STATE_SUCCEEDED") && first.contains("write on local: 3 rows"), "{first}");
     assert_eq!(example("monday").succeeded().stdout, first);
+    // As with standbys, which do not listen.
+    let (profile, leader) = (lab.read("hub/admin.yaml"), format!("https://127.0.0.1:{}", lab.port));
+    let standby = format!("https://127.0.0.1:{}", free_port());
+    for addresses in [format!("{standby},{leader}"), format!("{leader},{standby}")] {
+        lab.write("hub/admin.yaml", profile.replace(&leader, &addresses));
+        assert_eq!(example("monday").succeeded().stdout, first);
+    }
     assert_eq!(read_file(&lab.path("files/out.parquet"))["rows"].as_array().unwrap().len(), 3);
 
     std::fs::remove_file(lab.path("files/in.csv")).unwrap();
