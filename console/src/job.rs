@@ -6,7 +6,7 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use rowferry_job::{Definition, Job};
 use rowferry_proto::v1::{self, RunState};
-use rowferry_types::Result;
+use rowferry_types::{Code, Result};
 
 use crate::page::{Answer, Page, Section};
 use crate::visitor::Visitor;
@@ -18,6 +18,14 @@ use crate::{chart, graph, runs};
 
 pub(crate) fn choice(job: &str) -> v1::JobChoice {
     v1::JobChoice { job: Some(v1::job_choice::Job::Name(job.into())) }
+}
+
+/// The job of a run, unless it has been deleted since. Another project may then have taken its name.
+pub(crate) async fn find(visitor: &Visitor, name: &str) -> Result<Option<v1::GetJobResponse>> {
+    match visitor.client().job(name).await {
+        Err(fault) if matches!(fault.code, Code::NotFound | Code::Denied) => Ok(None),
+        found => found.map(Some),
+    }
 }
 
 /// With each parameter's name in its place. One that is a whole file name has to give the format too, so
@@ -75,7 +83,7 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(name): Pat
                     (chart::bars("Rows loaded", &recent, |run| (run.written as f64, count(run.written))))
                     (chart::bars("Duration", &recent, |run| (run.seconds, length(run.seconds))))
                 }
-                (runs::rows(&recent[..recent.len().min(5)]))
+                (runs::rows(&recent[..recent.len().min(5)], &[]))
                 p { a href={ "/runs?job=" (name) } { "All runs" } }
             }
         }

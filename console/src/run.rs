@@ -8,14 +8,39 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use rowferry_proto::v1::{self, RunState, StepKind, StepState};
 
+use crate::job;
 use crate::page::{Answer, Page, Section};
 use crate::visitor::Visitor;
 use crate::widgets::{
-    agent_link, badge, count, exactly, facts, heading, job_link, length, paged, prose, seconds, size, state,
-    table, text, word,
+    agent_link, badge, count, deleted_job, exactly, facts, heading, job_link, length, paged, prose, seconds,
+    size, state, table, text, word,
 };
 
 const MOST_ERRORS: usize = 5;
+
+/// Which of the things that a run names still have a page.
+#[derive(Default)]
+struct Links {
+    has_job: bool,
+    has_version: bool,
+    /// Those of the job's newest version.
+    steps: Vec<String>,
+}
+
+impl Links {
+    fn of(run: &v1::Run, found: v1::GetJobResponse) -> Self {
+        // A job that is deleted and applied again counts its versions anew.
+        let is_the_runs = |stored: &v1::JobVersion| {
+            stored.version == run.job_version && stored.applied_at.map(seconds) <= run.started_at.map(seconds)
+        };
+        let newest = job::steps(&found.job.unwrap_or_default(), found.file).unwrap_or_default();
+        Self {
+            has_job: true,
+            has_version: found.versions.iter().any(is_the_runs),
+            steps: newest.steps.into_iter().map(|step| step.name).collect(),
+        }
+    }
+}
 
 fn actions(visitor: &Visitor, run: &v1::Run) -> Markup {
     let form = |verb: &str, button| visitor.form(&format!("/runs/{}/{verb}", run.run), button);
@@ -56,20 +81,23 @@ fn tally(run: &v1::Run) -> Markup {
     text(words.join(", "))
 }
 
-fn step_cells(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
+fn step_cells(run: &v1::Run, links: &Links, step: &v1::StepReceipt) -> Markup {
     html! {
-        td { a href={ "/jobs/" (run.job) "/steps/" (step.name) } { (step.name) } @if !step.table.is_empty() && step.table != step.name { br; span.quiet { (step.table) } } }
+        td {
+            @if links.steps.contains(&step.name) { a href={ "/jobs/" (run.job) "/steps/" (step.name) } { (step.name) } } @else { (step.name) }
+            @if !step.table.is_empty() && step.table != step.name { br; span.quiet { (step.table) } }
+        }
         td { (agent_link(&step.agent)) }
     }
 }
 
-fn progress(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
+fn progress(run: &v1::Run, links: &Links, step: &v1::StepReceipt) -> Markup {
     let (counts, state) = (step.counts.unwrap_or_default(), word(step.state().as_str_name()));
     let share = |seconds: f64| (seconds / run.seconds.max(0.001) * 100.0).clamp(0.0, 100.0);
     let start =
         step.started_at.zip(run.started_at).map(|(own, run)| share(seconds(own) - seconds(run)).min(99.0));
     html! { tr {
-        (step_cells(run, step))
+        (step_cells(run, links, step))
         td {
             (badge(&state))
             @if step.state() == StepState::Running {
@@ -89,7 +117,7 @@ fn progress(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
     } }
 }
 
-fn receipt(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
+fn receipt(run: &v1::Run, links: &Links, step: &v1::StepReceipt) -> Markup {
     let all = step.counts.unwrap_or_default();
     let effects = [
         (all.inserted, "inserted"),
@@ -104,7 +132,7 @@ fn receipt(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
         .map(|(rows, effect)| format!("{} {effect}", count(*rows)))
         .collect();
     html! { tr {
-        (step_cells(run, step))
+        (step_cells(run, links, step))
         @for rows in [all.read, all.written, all.skipped, all.rejected] { td.figure.quiet[rows == 0] { (count(rows)) } }
         td.figure { @if all.wire_bytes > 0 { (size(all.wire_bytes)) } @if step.resent_bytes > 0 { br; span.quiet { (size(step.resent_bytes)) " again" } } }
         td.list { (effects.join(", ")) }
@@ -113,9 +141,11 @@ fn receipt(run: &v1::Run, step: &v1::StepReceipt) -> Markup {
 
 pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<String>) -> Answer {
     let run = visitor.client().run(&id).await?;
+    let links = job::find(&visitor, &run.job).await?.map(|found| Links::of(&run, found)).unwrap_or_default();
+    let name = if links.has_job { job_link(&run.job) } else { deleted_job(&run.job) };
     let (steps, pager) = paged(&visitor, &run.steps);
     let body = html! { #run.live {
-        (heading(html! { a href="/runs" { "Runs" } " / " (run.run) }, html! { (job_link(&run.job)) " " (badge(&state(&run))) }, actions(&visitor, &run)))
+        (heading(html! { a href="/runs" { "Runs" } " / " (run.run) }, html! { (name) " " (badge(&state(&run))) }, actions(&visitor, &run)))
         (errors(&run))
         (facts([
             ("Started", text(exactly(run.started_at))),
@@ -123,13 +153,13 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<
             ("Steps", tally(&run)),
             ("Rows loaded", text(count(run.written))),
             ("Rows rejected", text(count(run.rejected))),
-            ("Version", html! { a href={ "/jobs/" (run.job) "/versions/" (run.job_version) } { (run.job_version) } }),
+            ("Version", html! { @if links.has_version { a href={ "/jobs/" (run.job) "/versions/" (run.job_version) } { (run.job_version) } } @else { (run.job_version) } }),
             ("Parameters", html! { @for (name, value) in &run.params { code { (name) "=" (value) } " " } }),
         ]))
         h2 { "Progress" }
-        (table("Progress", &["Step", "Agent", "State", "#Time", "Timeline"], html! { @for step in steps { (progress(&run, step)) } }))
+        (table("Progress", &["Step", "Agent", "State", "#Time", "Timeline"], html! { @for step in steps { (progress(&run, &links, step)) } }))
         h2 { "Receipt" }
-        (table("Receipt", &["Step", "Agent", "#Read", "#Written", "#Skipped", "#Rejected", "#On the wire", "In the target"], html! { @for step in steps { (receipt(&run, step)) } }))
+        (table("Receipt", &["Step", "Agent", "#Read", "#Written", "#Skipped", "#Rejected", "#On the wire", "In the target"], html! { @for step in steps { (receipt(&run, &links, step)) } }))
         (pager)
     } };
     let page = Page::new(format!("{}: {}", run.job, state(&run)), Section::Runs, body);

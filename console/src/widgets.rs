@@ -22,6 +22,10 @@ pub(crate) fn job_link(job: &str) -> Markup {
     html! { a href={ "/jobs/" (job) } { (job) } }
 }
 
+pub(crate) fn deleted_job(job: &str) -> Markup {
+    html! { (job) " " span.quiet { "(deleted)" } }
+}
+
 pub(crate) fn agent_link(agent: &str) -> Markup {
     html! { a href={ "/agents/" (agent) } { (agent) } }
 }

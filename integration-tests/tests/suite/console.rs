@@ -102,3 +102,32 @@ print(server.getresponse().getheader('set-cookie'))",
     ));
     assert!(cookie.starts_with("__Host-rowferry=") && cookie.contains("; Secure"), "{cookie}");
 }
+
+#[test]
+fn a_run_links_only_to_what_is_left_of_its_job() {
+    let mut lab = Lab::new();
+    let url = serve(&mut lab, &[]);
+    lab.write("files/a.csv", "id\n1\n");
+    let run = lab.run_on_fleet("- { transfer: read, from: files, files: a.csv }").succeeded().run_id();
+    let program = format!(
+        "import http.client, re, urllib.parse
+server = http.client.HTTPConnection('{}')
+form = urllib.parse.urlencode({{'token': open('viewer.token').read()}})
+server.request('POST', '/login', form, {{'content-type': 'application/x-www-form-urlencoded'}})
+answer = server.getresponse()
+answer.read()
+cookie = answer.getheader('set-cookie').split(';')[0]
+for path in ['/runs', '/runs/{run}']:
+    server.request('GET', path, headers={{'cookie': cookie}})
+    answer = server.getresponse()
+    assert answer.status == 200
+    print(*sorted(set(re.findall(r'/jobs/[\\w/]+|[(]deleted[)]', answer.read().decode()))))",
+        url.strip_prefix("http://").unwrap()
+    );
+    assert_eq!(lab.python(&program), "/jobs/job\n/jobs/job /jobs/job/steps/read /jobs/job/versions/1");
+    lab.cli(&["jobs", "delete", "job"]).succeeded();
+    assert_eq!(lab.python(&program), "(deleted)\n(deleted)");
+    lab.write_job("- { transfer: other, from: files, files: a.csv }");
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    assert_eq!(lab.python(&program), "/jobs/job\n/jobs/job");
+}
