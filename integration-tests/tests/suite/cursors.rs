@@ -216,13 +216,18 @@ fn a_file_is_read_once_in_each_version_and_only_when_it_is_old_enough() {
         let changed = std::time::SystemTime::now() - std::time::Duration::from_hours(hours_ago);
         std::fs::File::open(lab.path(&format!("files/{name}"))).unwrap().set_modified(changed).unwrap();
     };
+    let steps = "- { transfer: s, from: files, files: '*.csv', cursor: files, min_age: 1h }\n- { load: t, to: target, type: insert }";
     let run = || {
-        let steps = "- { transfer: s, from: files, files: '*.csv', cursor: files, min_age: 1h }\n- { load: t, to: target, type: insert }";
         lab.run(steps).succeeded();
         lab.target.sql("SELECT string_agg(n::text, ' ' ORDER BY n) FROM t")
     };
-    put("b.csv", 1, 5);
     put("c.csv", 2, 0);
+    let early = lab.run(steps).succeeded().step("s");
+    assert_eq!(
+        json!([early["read"], early["notes"]]),
+        json!([0, ["passed over 1 file younger than `min_age`"]])
+    );
+    put("b.csv", 1, 5);
     assert_eq!([run(), run()], ["1", "1"]);
     put("a.csv", 3, 9);
     put("b.csv", 4, 4);

@@ -168,7 +168,12 @@ fn survey(
                 if files.is_empty() { Format::Csv } else { Format::choose(format, pattern)? },
                 files.last().cloned(),
             );
-            withheld = files.extract_if(.., |file| file.age() < transfer.min_age).count() > 0;
+            let young = files.extract_if(.., |file| file.age() < transfer.min_age).count();
+            withheld = young > 0;
+            if withheld {
+                let noun = if young == 1 { "file" } else { "files" };
+                request.meter.note(format!("passed over {young} {noun} younger than `min_age`"));
+            }
             marks.extend(files.iter().map(Found::mark));
             files.retain(|file| !request.known_files.contains(&file.mark()));
             if files.is_empty() && request.last_columns.is_none() {
