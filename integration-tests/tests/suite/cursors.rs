@@ -221,6 +221,7 @@ fn a_file_is_read_once_in_each_version_and_only_when_it_is_old_enough() {
         lab.run(steps).succeeded();
         lab.target.sql("SELECT string_agg(n::text, ' ' ORDER BY n) FROM t")
     };
+    lab.run(steps).failed(1, &["no such file", "a first one must give the columns"]);
     put("c.csv", 2, 0);
     let early = lab.run(steps).succeeded().step("s");
     assert_eq!(

@@ -159,10 +159,13 @@ fn survey(
                 files.extend(storage.named(pattern)?);
             }
             if files.is_empty() && request.last_columns.is_none() {
-                return Err(fault!(
-                    NotFound,
-                    "there is no such file in the connection's folder; check the name"
-                ));
+                let fix = match transfer.cursor {
+                    Some(Cursor::Files) => {
+                        ", and a first one must give the columns; check the name, or run again when it is there"
+                    }
+                    _ => "; check the name",
+                };
+                return Err(fault!(NotFound, "there is no such file in the connection's folder{fix}"));
             }
             let (format, sample) = (
                 if files.is_empty() { Format::Csv } else { Format::choose(format, pattern)? },
