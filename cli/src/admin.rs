@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use rowferry_job::{DEFAULT_PROJECT, parse_duration, read_text};
+use rowferry_job::{DEFAULT_PROJECT, GLOBAL, parse_duration, read_text};
 use rowferry_proto::v1::browse_connection_request::Described;
 use rowferry_proto::{Client, v1};
 use rowferry_types::{Result, fault};
@@ -79,7 +79,7 @@ pub(crate) enum Schemas {
     },
     /// List the schemas
     List,
-    /// Print a schema
+    /// Print a schema: the project's, or else the global one
     Show(Schema),
     /// Remove a schema; jobs keep their copies
     Delete(Schema),
@@ -225,15 +225,13 @@ async fn schemas(client: &mut Client, command: Schemas, output: Output) -> Resul
                 .schemas(usize::MAX)
                 .await?
                 .into_iter()
-                .find(|schema| schema.name == name && schema.project == project);
-            let source = found
-                .ok_or_else(|| {
-                    fault!(
-                        NotFound,
-                        "project `{project}` has no schema `{name}`; see `rowferry schemas list`"
-                    )
-                })?
-                .source;
+                .filter(|schema| {
+                    schema.name == name && (schema.project == project || schema.project == GLOBAL)
+                })
+                .max_by_key(|schema| schema.project == project);
+            let v1::Schema { project, source, .. } = found.ok_or_else(|| {
+                fault!(NotFound, "project `{project}` has no schema `{name}`; see `rowferry schemas list`")
+            })?;
             output.result(&json!({ "name": name, "project": project, "source": source }), source.trim_end());
         }
         Schemas::Delete(Schema { name, project }) => {

@@ -119,3 +119,14 @@ fn certificates_renew_and_an_expired_or_revoked_agent_must_join_again() {
     });
     lab.cli(&["agent", "--data", "ship", "--join", &void]).failed(1, &["wait a minute"]);
 }
+
+#[test]
+fn a_schema_is_shown_from_its_project_or_else_from_global() {
+    let lab = Lab::fleet(&[]);
+    lab.write("ids.yaml", "id: bigint");
+    for project in ["global", "default"] {
+        lab.cli(&["schemas", "put", "ids", "ids.yaml", "--project", project]).succeeded();
+        assert_eq!(lab.cli(&["schemas", "show", "ids", "--json"]).succeeded().json()["project"], project);
+    }
+    lab.cli(&["schemas", "show", "other"]).failed(1, &["no schema `other`"]);
+}
