@@ -183,3 +183,11 @@ fn a_plan_warns_only_of_text_that_sqlite_could_turn_into_a_number() {
         1
     );
 }
+
+#[test]
+fn a_stored_schema_is_refused_without_a_coordinator() {
+    let folder = folder_with_job("type: insert, schema: sale").unwrap();
+    for line in ["run job.yaml", "plan job.yaml"] {
+        assert_fails(rowferry_in(&folder, line).unwrap(), 2, "runs without one; name an .avsc file");
+    }
+}

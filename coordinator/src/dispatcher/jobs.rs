@@ -4,7 +4,7 @@ use rowferry_job::{Definition, GLOBAL, Job, Step, TargetSchema};
 use rowferry_proto::v1;
 use rowferry_types::{Result, fault};
 
-use super::Dispatcher;
+use super::{Dispatcher, Placement};
 use crate::receipt;
 use crate::time::Timestamp;
 
@@ -27,6 +27,13 @@ impl Dispatcher {
             schemas.retain(|schema| schema.project == project || schema.project == GLOBAL);
             let named = schemas.iter().filter(|schema| schema.name == name);
             let found = named.max_by_key(|schema| schema.project == project).ok_or_else(|| {
+                if self.placement == Placement::AllLocal {
+                    return fault!(
+                        BadJob,
+                        "`schema: {name}` names a coordinator's schema, and this job runs without one; \
+                         name an .avsc file or list the columns, or use `rowferry apply`"
+                    );
+                }
                 let others = rowferry_types::suggest(&name, schemas.iter().map(|schema| &schema.name));
                 fault!(
                     BadJob,
