@@ -10,7 +10,7 @@ use rowferry_types::{Fault, Result, RunId, fault};
 
 use crate::arguments::{Check, Run};
 use crate::host::Host;
-use crate::output::{Exit, Output, note};
+use crate::output::{Exit, Output, counted, note};
 use crate::progress::Progress;
 use crate::stores::Stores;
 use crate::{receipt, settings, supervision};
@@ -100,10 +100,7 @@ pub(crate) fn check(files: &Check, output: Output) -> Result<Exit> {
     warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     let (name, steps) = (&job.name, job.steps.len());
     let json = serde_json::json!({ "job": name, "steps": steps, "warnings": warnings });
-    output.result(
-        &json,
-        format_args!("job `{name}` is valid ({steps} {})", if steps == 1 { "step" } else { "steps" }),
-    );
+    output.result(&json, format_args!("job `{name}` is valid ({})", counted(steps as u64, "step")));
     Ok(Exit::Success)
 }
 

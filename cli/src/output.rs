@@ -5,6 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::HumanCount;
 use rowferry_proto::v1;
 use rowferry_types::{Code, Fault, hide_passwords};
 use serde::Serialize;
@@ -21,6 +22,11 @@ impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
         Self::from(exit as u8)
     }
+}
+
+/// Such as "1 row" and "1,000 rows".
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 #[derive(Clone, Copy)]

@@ -80,8 +80,8 @@ pub(crate) fn show_reset(reset: &v1::ResetJobResponse, output: Output) {
     );
     if *dropped_batches > 0 {
         note(format_args!(
-            "dropped {} rows from the backlog; the next run reads the source from its start",
-            HumanCount(*dropped_rows)
+            "dropped {} from the backlog; the next run reads the source from its start",
+            output::counted(*dropped_rows, "row")
         ));
     }
 }

@@ -8,7 +8,7 @@ use indicatif::{HumanBytes, HumanCount, MultiProgress, ProgressBar, ProgressStyl
 use rowferry_proto::v1;
 use rowferry_types::{Flow, Result, fault};
 
-use crate::output::{note, printable};
+use crate::output::{counted, note, printable};
 
 #[derive(Default)]
 pub(crate) struct Progress {
@@ -85,8 +85,8 @@ fn figures(counts: v1::Counts, seconds: f64) -> String {
         String::new()
     };
     format!(
-        "{} rows, {}, {} rows/s{wire}",
-        HumanCount(counts.read),
+        "{}, {}, {} rows/s{wire}",
+        counted(counts.read, "row"),
         HumanBytes(counts.bytes),
         HumanCount(rate)
     )

@@ -26,7 +26,7 @@ pub(crate) async fn run(client: &mut Client, request: Rejects, output: Output) -
         let rows = copy::export(&folder.path().join("*.parquet"), target).await?;
         output.result(
             &json!({ "rows": rows, "file": target }),
-            format_args!("wrote {rows} rejected rows to {}", target.display()),
+            format_args!("wrote {} to {}", output::counted(rows, "rejected row"), target.display()),
         );
         return Ok(Exit::Success);
     }

@@ -102,7 +102,7 @@ fn progress(run: &v1::Run, links: &Links, step: &v1::StepReceipt) -> Markup {
             (badge(&state))
             @if step.state() == StepState::Running {
                 " " progress aria-label="Rows read" max=(counts.expected.max(counts.read)) value=[(counts.expected > 0).then_some(counts.read)] {}
-                " " (count(counts.read)) " rows"
+                " " (count(counts.read)) @if counts.read == 1 { " row" } @else { " rows" }
             }
             @if step.attempts > 1 { span.quiet { " attempt " (step.attempts) } }
             @if !step.waiting_for.is_empty() { p.quiet { "for " (prose(&step.waiting_for)) } }

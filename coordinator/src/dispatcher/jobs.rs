@@ -131,7 +131,8 @@ impl Dispatcher {
         match backlog.iter().map(crate::run::Queued::rows).sum::<u64>() {
             rows @ 1.. if !force => Err(fault!(
                 Refused,
-                "{rows} rows wait in the job's backlog; run it to load them, or give them up with --force"
+                "the job's backlog holds {rows} {}; run the job to load it, or give it up with --force",
+                if rows == 1 { "row" } else { "rows" }
             )),
             _ => self.journals(job),
         }

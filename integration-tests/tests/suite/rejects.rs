@@ -51,7 +51,8 @@ fn rejects_come_from_a_remote_agent_outlast_their_run_and_reach_no_log() {
     assert!(
         lab.cli(&["runs", "rejects", &run]).succeeded().stdout.contains(r#"{"n":"15000","v":"private"}"#)
     );
-    lab.cli(&["runs", "rejects", &run, "--output", "bad.parquet"]).succeeded();
+    let said = lab.cli(&["runs", "rejects", &run, "--output", "bad.parquet"]).succeeded().stdout;
+    assert_eq!(said, "wrote 4 rejected rows to bad.parquet\n");
     lab.cli(&["runs", "rejects", &run, "--output", "bad.parquet"]).failed(1, &["has rows already"]);
     let rows = read_file(&lab.path("bad.parquet"))["rows"].clone();
     assert_eq!(

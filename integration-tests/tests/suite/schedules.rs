@@ -44,7 +44,7 @@ fn a_job_is_not_deleted_with_rows_in_its_backlog() {
     lab.source.sql("CREATE TABLE t AS SELECT 1 AS id");
     lab.target.sql("CREATE TABLE copy (other int)");
     let ran = lab.run_on_fleet("- { transfer: t, from: source, table: t, cursor: id }\n- { load: copy, to: target, type: insert }").failed(1, &["`id`"]);
-    lab.cli(&["jobs", "delete", "job"]).failed(1, &["backlog", "--force"]);
+    lab.cli(&["jobs", "delete", "job"]).failed(1, &["backlog holds 1 row;", "--force"]);
     lab.cli(&["jobs", "delete", "job", "--force"]).succeeded();
     lab.cli(&["jobs", "show", "job"]).failed(1, &["no job `job`"]);
     lab.cli(&["retry", &ran.run_id()]).failed(1, &["deleted"]);

@@ -303,7 +303,9 @@ fn new_rows_never_go_into_a_target_that_has_lost_the_earlier_ones_or_has_them_fr
             _ => targets.execute(kind, "DROP TABLE t"),
         }
         run("1\n2\n").failed(1, &["lacks batch 1", "`rowferry reset`"]);
-        assert_eq!(targets.lab.cli(&["reset", "job.yaml", "--json"]).succeeded().json()["dropped_rows"], 1);
+        let reset = targets.lab.cli(&["reset", "job.yaml", "--json"]).succeeded();
+        assert_eq!(reset.json()["dropped_rows"], 1);
+        assert!(reset.stderr.contains("dropped 1 row from"), "{reset:?}");
         run("1\n2\n").succeeded();
 
         forget();
