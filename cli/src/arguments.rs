@@ -297,11 +297,11 @@ pub(crate) enum Fleet {
 
 #[derive(Subcommand)]
 pub(crate) enum Agents {
-    /// Print a token with which one agent can join, once
+    /// Print an invite with which one agent can join, once
     Invite {
         /// What jobs will call the agent
         name: String,
-        /// How long the token works [default: 24h]
+        /// How long the invite works [default: 24h]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         expires: Option<Duration>,
     },

@@ -82,8 +82,8 @@ pub(crate) struct AgentSettings {
     /// Where to keep the agent's identity and spool
     #[arg(long, value_name = "DIR", env = "ROWFERRY_DATA")]
     pub data: Option<PathBuf>,
-    /// A token from `rowferry agents invite`; only the first start needs it
-    #[arg(long, value_name = "TOKEN", env = "ROWFERRY_JOIN", hide_env_values = true)]
+    /// An invite from `rowferry agents invite`; only the first start needs it
+    #[arg(long, value_name = "INVITE", env = "ROWFERRY_JOIN", hide_env_values = true)]
     pub join: Option<String>,
     /// This host's connections [default: connections.yaml in --data]
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]

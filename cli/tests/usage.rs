@@ -191,3 +191,9 @@ fn a_stored_schema_is_refused_without_a_coordinator() {
         assert_fails(rowferry_in(&folder, line).unwrap(), 2, "runs without one; name an .avsc file");
     }
 }
+
+#[test]
+fn the_help_calls_an_invite_an_invite() {
+    assert!(rowferry(&["agents", "invite", "--help"]).unwrap().1.starts_with("Print an invite"));
+    assert!(rowferry(&["agent", "--help"]).unwrap().1.contains("--join <INVITE>"));
+}
