@@ -58,12 +58,15 @@ fn encode(array: &ArrayRef) -> Result<ArrayRef> {
     ))
 }
 
-fn decode(cells: &[Value], field: &Field) -> Result<ArrayRef> {
+/// `before` is the number of rows in earlier batches.
+fn decode(cells: &[Value], field: &Field, before: u64) -> Result<ArrayRef> {
     if is_native(field.data_type()) {
         let numbers =
             cells.iter().map(|cell| if let Value::Integer(number) = cell { Some(*number) } else { None });
         return convert(&(Arc::new(numbers.collect::<Int64Array>()) as ArrayRef), field.data_type()).map_err(
-            |misfit| misfit.at(field.name(), &describe(field.data_type()), 0, "give the column a wider type"),
+            |misfit| {
+                misfit.at(field.name(), &describe(field.data_type()), before, "give the column a wider type")
+            },
         );
     }
     let converter = converter(field.data_type())?;
@@ -116,6 +119,7 @@ impl Scratch {
             let database = scratch.writer.lock();
             let mut statement = database.prepare(&select).map_err(failed)?;
             let mut rows = statement.query([]).map_err(failed)?;
+            let mut before = 0;
             loop {
                 let (mut columns, mut count, mut bytes) = (vec![Vec::new(); schema.fields().len()], 0, 0);
                 while count < BATCH_ROWS
@@ -132,8 +136,10 @@ impl Scratch {
                 if count == 0 {
                     return Ok(());
                 }
-                let arrays = columns.iter().zip(schema.fields()).map(|(cells, field)| decode(cells, field));
+                let arrays =
+                    columns.iter().zip(schema.fields()).map(|(cells, field)| decode(cells, field, before));
                 outlet.send(batch_of(&schema, arrays.collect::<Result<_>>()?, count)?)?;
+                before += count as u64;
             }
         })
     }
@@ -263,5 +269,17 @@ impl Dialect for Opaque {
 
     fn prepare_joins(&self, name: &str, key: &[&TargetColumn]) -> Option<String> {
         Sqlite.prepare_joins(name, key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misfit_is_counted_from_the_first_row_of_the_table() {
+        let cells = [Value::Integer(1), Value::Integer(1 << 40)];
+        let fault = decode(&cells, &Field::new("n", DataType::Int32, true), 9000).unwrap_err();
+        assert!(fault.message.contains("row 9002:"), "{fault}");
     }
 }
