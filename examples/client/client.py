@@ -108,7 +108,7 @@ def main() -> int:
         return 1
     print(run, api.RunState.Name(receipt.state))
     for step in receipt.steps:
-        print(f"{step.name} on {step.agent}:", step.error.message or f"{step.counts.written} rows written")
+        print(f"{step.name} on {step.agent}:", step.error.message or f"rows written: {step.counts.written}")
     return 0 if receipt.state == api.RUN_STATE_SUCCEEDED else 1
 
 

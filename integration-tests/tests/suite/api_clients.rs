@@ -20,7 +20,10 @@ fn the_python_example_applies_starts_once_and_watches_a_job() {
         "- { transfer: read, from: files, files: in.csv }\n- { load: write, to: files, file: out.parquet, type: insert }",
     );
     let first = example("monday").succeeded().stdout;
-    assert!(first.contains("RUN_STATE_SUCCEEDED") && first.contains("write on local: 3 rows"), "{first}");
+    assert!(
+        first.contains("RUN_STATE_SUCCEEDED") && first.contains("write on local: rows written: 3"),
+        "{first}"
+    );
     assert_eq!(example("monday").succeeded().stdout, first);
     // As with standbys, which do not listen.
     let (profile, leader) = (lab.read("hub/admin.yaml"), format!("https://127.0.0.1:{}", lab.port));
