@@ -15,6 +15,8 @@ use crate::back_off::BackOff;
 const BUSY_REPORTS: Duration = Duration::from_millis(250);
 const IDLE_REPORTS: Duration = Duration::from_secs(20);
 const ACCEPTANCE: Duration = Duration::from_secs(60);
+/// The coordinator takes messages of up to 4 MiB, and one lease's result may have 3.
+const REPORT_BYTES: usize = 1 << 20;
 
 impl Agent {
     /// Serves the coordinator until it refuses this agent for good, and returns why.
@@ -82,7 +84,8 @@ impl Agent {
 
     /// A report whenever an attempt changes phase, and otherwise at intervals.
     fn reports(self: &Arc<Self>) -> impl futures::Stream<Item = session_request::Message> + use<> {
-        stream::unfold((Arc::clone(self), self.attempts.changes()), |(agent, mut changes)| async move {
+        let start = (Arc::clone(self), self.attempts.changes());
+        let rounds = stream::unfold(start, |(agent, mut changes)| async move {
             let interval = match agent.attempts.is_empty() {
                 true => IDLE_REPORTS,
                 // A load with a head start can ask for leave a moment too early.
@@ -90,12 +93,50 @@ impl Agent {
                 false => BUSY_REPORTS,
             };
             let _ = tokio::time::timeout(interval, changes.changed()).await;
-            let report = v1::Report {
-                leases: agent.attempts.report(),
+            let common = v1::Report {
+                leases: Vec::new(),
                 connections: agent.connections().names(),
                 draining: agent.is_draining.load(std::sync::atomic::Ordering::Relaxed),
             };
-            Some((session_request::Message::Report(report), (agent, changes)))
-        })
+            let reports = spread(agent.attempts.report(), &common);
+            Some((stream::iter(reports), (agent, changes)))
+        });
+        rounds.flatten().map(session_request::Message::Report)
+    }
+}
+
+/// At least one report, and as many as the leases need. Only a hello loses the leases that it leaves out.
+fn spread(leases: Vec<v1::LeaseReport>, common: &v1::Report) -> Vec<v1::Report> {
+    let (mut reports, mut report, mut bytes) = (Vec::new(), common.clone(), 0);
+    for lease in leases {
+        let size = prost::Message::encoded_len(&lease);
+        if bytes + size > REPORT_BYTES && !report.leases.is_empty() {
+            reports.push(std::mem::replace(&mut report, common.clone()));
+            bytes = 0;
+        }
+        bytes += size;
+        report.leases.push(lease);
+    }
+    reports.push(report);
+    reports
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_results_go_in_reports_of_their_own() {
+        let lease = |bytes: usize| v1::LeaseReport { notes: vec!["x".repeat(bytes)], ..Default::default() };
+        let leases = Vec::from([3 << 20, 2 << 20, 10, 20, 3 << 20].map(lease));
+        let common = v1::Report { leases: Vec::new(), connections: vec!["shop".into()], draining: true };
+        let reports = spread(leases.clone(), &common);
+        assert_eq!(Vec::from_iter(reports.iter().map(|report| report.leases.len())), [1, 1, 2, 1]);
+        for report in &reports {
+            assert!(prost::Message::encoded_len(report) < 4 << 20);
+            assert!(report.draining && report.connections == common.connections);
+        }
+        assert!(reports.into_iter().flat_map(|report| report.leases).eq(leases));
+        assert_eq!(spread(Vec::new(), &common), [common]);
     }
 }
