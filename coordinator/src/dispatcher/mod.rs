@@ -300,7 +300,7 @@ impl Dispatcher {
             .map(|(name, _)| name.clone())
             .collect();
         let busy = self.busy_beside(id);
-        let Some(active) = self.active.get_mut(id) else { return Ok(()) };
+        let Some(active) = self.active.get(id) else { return Ok(()) };
         let mut run = active.run.clone();
         let effects = run.advance(
             event,
@@ -308,10 +308,11 @@ impl Dispatcher {
         );
         if run != active.run {
             if active.trial.is_none() {
-                self.store.save_run(&run, &run.bookings(&active.run, Timestamp::now()))?;
+                let (bookings, news) = (run.bookings(&active.run, Timestamp::now()), self.news_of(&run)?);
+                self.store.save_run(&run, &bookings, news.as_ref())?;
                 log_changes(&active.run, &run);
             }
-            active.run = run;
+            self.active.entry(id.clone()).and_modify(|active| active.run = run);
             self.changes.send_replace(());
         }
         let refused: Vec<Event> =
@@ -324,7 +325,6 @@ impl Dispatcher {
             if let Some(Active { run, .. }) = self.active.remove(id) {
                 self.note_end(&run);
                 self.tally.count(&run);
-                self.tell_of(&run).unwrap_or_else(|fault| tracing::error!("{fault}"));
             }
             self.run_ended.notify_one();
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Dispatcher;
 use crate::run::{Duty, Phase, Run, State};
-use crate::store::Outcome;
+use crate::store::{News, Outcome};
 use crate::time::Timestamp;
 
 pub(super) struct Lookout {
@@ -30,21 +30,22 @@ impl Lookout {
 }
 
 impl Dispatcher {
-    fn tell(&mut self, event: &str, text: String, mut facts: Value) -> Result<()> {
+    /// `None` if there is no webhook to tell.
+    fn notice(&self, event: &str, text: String, mut facts: Value) -> Option<String> {
         if !self.lookout.has_webhook {
-            return Ok(());
+            return None;
         }
         let at = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
         for (key, value) in [("id", random_hex::<12>()), ("event", event.into()), ("at", at), ("text", text)]
         {
             facts[key] = value.into();
         }
-        self.store.add_notice(&facts.to_string())
+        Some(facts.to_string())
     }
 
-    pub(super) fn tell_of(&mut self, run: &Run) -> Result<()> {
-        if run.state == State::Cancelled {
-            return Ok(());
+    pub(super) fn news_of(&self, run: &Run) -> Result<Option<News>> {
+        if matches!(run.state, State::Running | State::Cancelled) {
+            return Ok(None);
         }
         let (before, ended, state) =
             (self.store.outcomes(Some(&run.job))?.pop(), run.ended.unwrap_or(run.started), run.state.name());
@@ -53,7 +54,7 @@ impl Dispatcher {
             State::Succeeded => has_changed.then_some("recovered"),
             _ => (has_changed || !run.continuous).then_some(state),
         };
-        if let Some(event) = event {
+        let notice = event.and_then(|event| {
             let troubled =
                 run.tasks.iter().filter(|task| task.duty != Duty::Release && task.phase != Phase::Succeeded);
             let mut errors: Vec<_> = troubled.filter_map(|task| Some((task, task.error.as_ref()?))).collect();
@@ -69,35 +70,30 @@ impl Dispatcher {
                 first.unwrap_or_default()
             );
             let errors: Vec<_> = errors.iter().take(20).map(|(task, fault)| json!({ "step": task.name, "agent": task.host(), "code": fault.code, "message": fault.message })).collect();
-            self.tell(
+            self.notice(
                 &format!("run_{event}"),
                 text,
                 json!({ "job": run.job, "project": run.project, "run": run.id, "errors": errors }),
-            )?;
-        }
+            )
+        });
         let succeeded = if run.state == State::Succeeded {
             Some(ended)
         } else {
             before.and_then(|before| before.succeeded)
         };
-        self.store.save_outcome(&Outcome {
-            job: run.job.clone(),
-            state: state.into(),
-            seconds: ended.since(run.started).as_secs_f64(),
-            succeeded,
-        })
+        let seconds = ended.since(run.started).as_secs_f64();
+        let outcome = Outcome { job: run.job.clone(), state: state.into(), seconds, succeeded };
+        Ok(Some(News { outcome, notice }))
     }
 
     pub(super) fn tell_of_refusal(&mut self, job: &str, fault: &Fault) -> Result<()> {
         let facts = json!({ "job": job, "project": self.store.project(job)?, "errors": [{ "code": fault.code, "message": fault.message }] });
-        self.tell("job_blocked", format!("the schedule cannot start job `{job}`: {fault}"), facts)?;
+        let notice =
+            self.notice("job_blocked", format!("the schedule cannot start job `{job}`: {fault}"), facts);
         let succeeded = self.store.outcomes(Some(job))?.pop().and_then(|before| before.succeeded);
-        self.store.save_outcome(&Outcome {
-            job: job.into(),
-            state: State::Failed.name().into(),
-            seconds: 0.0,
-            succeeded,
-        })
+        let outcome =
+            Outcome { job: job.into(), state: State::Failed.name().into(), seconds: 0.0, succeeded };
+        self.store.save_news(&News { outcome, notice })
     }
 
     /// Looks for agents that have fallen silent or come back, once a second.
@@ -118,7 +114,9 @@ impl Dispatcher {
                 ),
                 _ => continue,
             };
-            self.tell(event, text, json!({ "agent": name }))?;
+            if let Some(notice) = self.notice(event, text, json!({ "agent": name })) {
+                self.store.add_notice(&notice)?;
+            }
             self.store.note_silence(name, !agent.is_silent)?;
         }
         Ok(())

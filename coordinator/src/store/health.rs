@@ -12,7 +12,23 @@ pub(crate) struct Outcome {
     pub succeeded: Option<Timestamp>,
 }
 
+/// What there is to say of a job whose run has ended, or could not start.
+pub(crate) struct News {
+    pub outcome: Outcome,
+    /// For the webhook.
+    pub notice: Option<String>,
+}
+
 impl Store {
+    pub(crate) fn save_news(&mut self, news: &News) -> Result<()> {
+        self.transaction(|| self.write_news(news))
+    }
+
+    pub(super) fn write_news(&self, News { outcome, notice }: &News) -> Result<()> {
+        notice.iter().try_for_each(|body| self.add_notice(body))?;
+        self.save_outcome(outcome)
+    }
+
     /// Of one job, or of all.
     pub(crate) fn outcomes(&self, job: Option<&str>) -> Result<Vec<Outcome>> {
         let rows = self.all(
@@ -25,10 +41,7 @@ impl Store {
             .collect())
     }
 
-    pub(crate) fn save_outcome(
-        &mut self,
-        Outcome { job, state, seconds, succeeded }: &Outcome,
-    ) -> Result<()> {
+    pub(super) fn save_outcome(&self, Outcome { job, state, seconds, succeeded }: &Outcome) -> Result<()> {
         const SAVE: &str = "INSERT INTO outcomes VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT (job) DO UPDATE SET state = ?2, seconds = ?3, succeeded_at = ?4";
         self.write(SAVE, (job, state, seconds, succeeded))
@@ -39,7 +52,7 @@ impl Store {
         Ok(self.one("SELECT count(*) FROM backlog WHERE job = ?1", [job])?.unwrap_or_default())
     }
 
-    pub(crate) fn add_notice(&mut self, body: &str) -> Result<()> {
+    pub(crate) fn add_notice(&self, body: &str) -> Result<()> {
         self.write("INSERT INTO notices (at, body) VALUES (?1, ?2)", (Timestamp::now(), body))
     }
 

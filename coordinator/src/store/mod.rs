@@ -16,7 +16,7 @@ mod tests;
 use std::path::PathBuf;
 
 pub(crate) use agents::Enrolled;
-pub(crate) use health::Outcome;
+pub(crate) use health::{News, Outcome};
 pub use moving::move_state;
 pub(crate) use positions::{Place, Reset};
 use rowferry_types::{Fault, Result, failpoint, fault, random_hex};

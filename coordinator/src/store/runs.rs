@@ -4,7 +4,7 @@ use rowferry_job::StepKind;
 use rowferry_types::{Result, RunId, random_hex};
 use serde::Serialize;
 
-use super::{Store, failed, from_json, json, values};
+use super::{News, Store, failed, from_json, json, values};
 use crate::run::{Batch, Booking, Duty, Run, State};
 use crate::time::Timestamp;
 
@@ -46,10 +46,12 @@ impl Store {
         })
     }
 
-    pub(crate) fn save_run(&mut self, run: &Run, bookings: &[Booking]) -> Result<()> {
+    /// The `news` of its end are stored with it, so that no crash can lose them.
+    pub(crate) fn save_run(&mut self, run: &Run, bookings: &[Booking], news: Option<&News>) -> Result<()> {
         self.commit(["state.saving", "state.saved"], || {
             self.update_run(run)?;
-            bookings.iter().try_for_each(|booking| self.book(&run.job, booking))
+            bookings.iter().try_for_each(|booking| self.book(&run.job, booking))?;
+            news.map_or(Ok(()), |news| self.write_news(news))
         })
     }
 

@@ -72,7 +72,25 @@ fn added(store: &mut Store, id: &str, key: Option<&str>) -> Result<Run> {
 
 fn end(store: &mut Store, mut run: Run, bookings: &[Booking]) {
     (run.state, run.ended) = (State::Succeeded, Some(Timestamp(2)));
-    store.save_run(&run, bookings).unwrap();
+    store.save_run(&run, bookings, None).unwrap();
+}
+
+/// Ends a run, whose end, outcome and notice are stored all or not at all.
+fn check_end(store: &mut Store, mut run: Run) {
+    (run.state, run.ended) = (State::Succeeded, Some(Timestamp(2)));
+    let outcome = Outcome { job: "j".into(), state: "succeeded".into(), seconds: 1.0, succeeded: run.ended };
+    let news = News { outcome, notice: Some("ended".into()) };
+    let stored = |store: &Store| {
+        let is_told = store.exists("SELECT 1 FROM notices WHERE body = ?1", ["ended"]).unwrap();
+        let has_outcome = store.outcomes(Some("j")).unwrap()[0].state == "succeeded";
+        [store.active_runs().unwrap().is_empty(), has_outcome, is_told]
+    };
+    store.0.run("ALTER TABLE outcomes RENAME TO away").unwrap();
+    assert!(store.save_run(&run, &[], Some(&news)).is_err());
+    store.0.run("ALTER TABLE away RENAME TO outcomes").unwrap();
+    assert_eq!(stored(store), [false; 3]);
+    store.save_run(&run, &[], Some(&news)).unwrap();
+    assert_eq!(stored(store), [true; 3]);
 }
 
 fn place(value: &str) -> Place {
@@ -189,7 +207,7 @@ fn check_runs(store: &mut Store) {
             && !store.has_marks_from(&first).unwrap()
     );
 
-    end(store, third, &[]);
+    check_end(store, third);
     added(store, "fourth", None).unwrap();
     store.forget_before(Timestamp(3)).unwrap();
     assert_eq!(ids(store, Some("j"), &[], i64::MAX), ["fourth", "first"]);
