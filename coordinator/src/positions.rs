@@ -63,8 +63,8 @@ impl Coordinator {
         &self,
         v1::DeleteJobRequest { job, force }: v1::DeleteJobRequest,
     ) -> Result<Vec<String>> {
-        let choice = v1::JobChoice { job: Some(v1::job_choice::Job::Name(job)) };
-        self.holding(choice, move |this, job| async move {
+        let job = self.with(move |dispatcher| dispatcher.to_delete(&job)).await?;
+        self.holding_job(job, move |this, job| async move {
             let (name, checked) = (job.name.clone(), job.clone());
             let journals = this.with(move |dispatcher| dispatcher.check_delete(&checked, force)).await?;
             let notes = this.forget(&job, journals, force).await?;
@@ -84,7 +84,16 @@ impl Coordinator {
         choice: v1::JobChoice,
         work: impl FnOnce(Self, Job) -> F + Send + 'static,
     ) -> Result<T> {
-        let (this, job) = (self.clone(), self.chosen(&choice).await?);
+        let job = self.chosen(&choice).await?;
+        self.holding_job(job, work).await
+    }
+
+    async fn holding_job<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        job: Job,
+        work: impl FnOnce(Self, Job) -> F + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
         let task = async move {
             let [held, freed] = [(); 2].map(|()| job.name.clone());
             let done = async {

@@ -62,7 +62,7 @@ impl CoordinatorService for ClientApi {
                 &asked.page_token,
                 String::clone,
             )?;
-            let jobs = names.iter().map(|name| dispatcher.job(name));
+            let jobs = names.iter().map(|name| dispatcher.listed(name));
             Ok(v1::ListJobsResponse { jobs: jobs.collect::<rowferry_types::Result<_>>()?, next_page_token })
         })
         .await

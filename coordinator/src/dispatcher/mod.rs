@@ -10,7 +10,10 @@ mod placement;
 mod positions;
 mod reset;
 mod schedules;
+#[cfg(test)]
+mod tests;
 mod trials;
+mod unreadable;
 mod verifications;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,7 +38,7 @@ use crate::trial::Findings;
 
 struct Active {
     run: Run,
-    /// The version that the run started with.
+    /// The version that the run started with. It has no steps if that no longer parses.
     job: Job,
     definition: Definition,
     /// Set for a plan or a preview, which is never stored.
@@ -89,7 +92,7 @@ impl Dispatcher {
             dispatcher.take_up(run, Event::Restarted)?;
         }
         for name in dispatcher.store.job_names()? {
-            dispatcher.wind(&name, false)?;
+            dispatcher.wind(&name, false).or_else(|fault| dispatcher.pass_over(&name, fault))?;
         }
         Ok(dispatcher)
     }
@@ -269,7 +272,14 @@ impl Dispatcher {
 
     fn take_up(&mut self, run: Run, event: Event) -> Result<()> {
         let (id, definition) = (run.id.clone(), self.definition(&run.job, Some(run.job_version))?.1);
-        let job = self.placed(definition.bind(&run.params)?);
+        let job = match definition.bind(&run.params) {
+            // The attempts that are under way can still end, and the run can be cancelled.
+            Err(fault) if !matches!(event, Event::Retry) => {
+                tracing::error!(job = run.job, run = %id, "run {id} can start no more steps, since its job no longer parses: {fault}");
+                self.stand_in(&run.job)?
+            }
+            bound => self.placed(bound?),
+        };
         self.active
             .insert(id.clone(), Active { run, job, definition, trial: None, verifications: Vec::new() });
         self.advance(&id, event).inspect_err(|_| {

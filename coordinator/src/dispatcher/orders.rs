@@ -77,7 +77,9 @@ impl Dispatcher {
                     |(name, now): (&String, &String)| (name.clone(), params.get(name).unwrap_or(now).clone());
                 definition.bind(&run.params.iter().map(value).collect())?.steps.swap_remove(task.step)
             }
-            _ => job.steps[task.step].clone(),
+            _ => job.steps.get(task.step).cloned().ok_or_else(|| {
+                fault!(BadJob, "the run's version of the job no longer parses; apply a corrected file, and start a new run")
+            })?,
         };
         let verification = verifications.get(lease.task).cloned();
         let features =

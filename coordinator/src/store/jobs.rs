@@ -82,6 +82,11 @@ impl Store {
         Ok((paused == 1, due))
     }
 
+    /// Whether it has had a schedule, and is not paused.
+    pub(crate) fn is_scheduled(&self, job: &str) -> Result<bool> {
+        self.exists("SELECT 1 FROM schedules WHERE job = ?1 AND paused = 0", [job])
+    }
+
     pub(crate) fn save_schedule(&mut self, job: &str, paused: bool, due: Option<Timestamp>) -> Result<()> {
         const SAVE: &str =
             "INSERT INTO schedules VALUES (?1, ?2, ?3) ON CONFLICT (job) DO UPDATE SET paused = ?2, due = ?3";

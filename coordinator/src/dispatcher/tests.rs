@@ -1,0 +1,51 @@
+//! A coordinator without agents, so that its runs wait.
+
+use std::path::Path;
+
+use rowferry_job::{Definition, Params};
+use rowferry_proto::v1;
+use rowferry_types::RunId;
+use rowferry_worktable::WorkStore;
+
+use crate::{Coordinator, Settings, StateStore};
+
+async fn open(folder: &Path) -> Coordinator {
+    let (state, work) =
+        (StateStore::File(folder.join("state.db")), WorkStore::in_folder(&folder.join("work")));
+    let settings = Settings { keeps_schedules: true, ..Settings::default() };
+    Coordinator::open(state, work.unwrap(), &settings).await.unwrap()
+}
+
+async fn apply(coordinator: &Coordinator, name: &str) {
+    let steps = "- { transfer: t, from: s, table: t, cursor: id }\n- { load: l, to: w, type: insert }";
+    coordinator.apply(Definition::new(name, &format!("name: {name}\nsteps:\n{steps}"))).await.unwrap();
+}
+
+async fn start(coordinator: &Coordinator, name: &str) -> RunId {
+    coordinator.start(name.into(), Params::new()).await.unwrap().run.parse().unwrap()
+}
+
+#[tokio::test]
+async fn jobs_that_no_longer_parse_are_listed_replaced_and_deleted() {
+    let folder = tempfile::tempdir().unwrap();
+    let before = open(folder.path()).await;
+    apply(&before, "gone").await;
+    apply(&before, "mended").await;
+    let run = start(&before, "gone").await;
+    drop(before);
+    let state = rusqlite::Connection::open(folder.path().join("state.db")).unwrap();
+    state.execute_batch("UPDATE jobs SET source = 'steps: 5'").unwrap();
+    drop(state);
+
+    let coordinator = open(folder.path()).await;
+    let listed = coordinator.with(|dispatcher| dispatcher.listed("mended")).await.unwrap();
+    assert_eq!((&*listed.name, &*listed.project, listed.version), ("mended", "default", 1));
+    assert!(listed.error.is_some());
+    apply(&coordinator, "mended").await;
+    let listed = coordinator.with(|dispatcher| dispatcher.listed("mended")).await.unwrap();
+    assert_eq!((listed.version, listed.error), (2, None));
+
+    assert_eq!(coordinator.cancel(run).await.unwrap().state(), v1::RunState::Cancelled);
+    coordinator.delete(v1::DeleteJobRequest { job: "gone".into(), force: false }).await.unwrap();
+    assert_eq!(coordinator.with(|dispatcher| dispatcher.store.job_names()).await.unwrap(), ["mended"]);
+}
