@@ -109,6 +109,13 @@ impl Dispatcher {
             .map(|active| &active.run)
     }
 
+    fn check_not_draining(&self) -> Result<()> {
+        match self.is_draining {
+            true => Err(fault!(Unreachable, "the coordinator is stopping; try again when it is back")),
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn start(
         &mut self,
         name: &str,
@@ -123,9 +130,8 @@ impl Dispatcher {
                     Err(fault!(Refused, "run {} has this key, and other parameters; use a new key", run.id))
                 }
             };
-        } else if self.is_draining {
-            return Err(fault!(Unreachable, "the coordinator is stopping; try again when it is back"));
         }
+        self.check_not_draining()?;
         self.check_not_held(name)?;
         if let Some(run) = self.running(name) {
             return Err(fault!(
@@ -188,6 +194,7 @@ impl Dispatcher {
 
     pub(crate) fn retry(&mut self, id: &RunId) -> Result<v1::Run> {
         let run = self.run(id)?;
+        self.check_not_draining()?;
         self.check_not_held(&run.job)?;
         if let Some(later) = self.store.latest_run(&run.job)?.filter(|latest| latest.id != *id) {
             return Err(fault!(

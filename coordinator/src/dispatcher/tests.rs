@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
-use rowferry_types::RunId;
+use rowferry_types::{Code, RunId};
 use rowferry_worktable::WorkStore;
 
 use crate::{Coordinator, Settings, StateStore};
@@ -48,4 +48,17 @@ async fn jobs_that_no_longer_parse_are_listed_replaced_and_deleted() {
     assert_eq!(coordinator.cancel(run).await.unwrap().state(), v1::RunState::Cancelled);
     coordinator.delete(v1::DeleteJobRequest { job: "gone".into(), force: false }).await.unwrap();
     assert_eq!(coordinator.with(|dispatcher| dispatcher.store.job_names()).await.unwrap(), ["mended"]);
+}
+
+#[tokio::test]
+async fn a_stopping_coordinator_neither_starts_nor_retries_a_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let coordinator = open(folder.path()).await;
+    apply(&coordinator, "orders").await;
+    let run = start(&coordinator, "orders").await;
+    coordinator.cancel(run.clone()).await.unwrap();
+    coordinator.drain().await.unwrap();
+    let started = coordinator.start("orders".into(), Params::new()).await;
+    let retried = coordinator.with(move |dispatcher| dispatcher.retry(&run)).await;
+    assert_eq!([started.unwrap_err().code, retried.unwrap_err().code], [Code::Unreachable; 2]);
 }
