@@ -28,15 +28,18 @@ pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
     }
     let failed = |error| Fault::io(format_args!("write the backup {}", to.display()), &error);
     // It gets its name only when it is whole.
-    let draft = tempfile::tempdir_in(to.with_file_name(".")).map_err(failed)?;
+    let parent = to.with_file_name(".");
+    let draft = tempfile::tempdir_in(&parent).map_err(failed)?;
     let _snapshot = Snapshot::take(&data.join(STATE), &draft.path().join(STATE))?;
     for name in [AUTHORITY, "admin.yaml", "connections.yaml", WORK] {
         copy(&data.join(name), &draft.path().join(name)).map_err(failed)?;
     }
     let finish = || {
         std::fs::set_permissions(draft.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-        std::fs::File::open(draft.path().join(STATE))?.sync_all()?;
-        std::fs::rename(draft.path(), to)
+        sync(&draft.path().join(STATE))?;
+        sync(draft.path())?;
+        std::fs::rename(draft.path(), to)?;
+        sync(&parent)
     };
     finish().map_err(failed)?;
     if !data.join(WORK).exists() {
@@ -52,13 +55,18 @@ pub(crate) fn run(data: &Path, to: &Path, output: Output) -> Result<Exit> {
 fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
     if from.is_dir() {
         std::fs::DirBuilder::new().mode(0o700).create(to)?;
-        return from
-            .read_dir()?
-            .try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))));
+        from.read_dir()?
+            .try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))))?;
+        return sync(to);
     }
     match std::fs::copy(from, to) {
         // A file that this coordinator does without, or a segment that the copied state does not name yet.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        copied => copied.and_then(|_| std::fs::File::open(to)?.sync_all()),
+        copied => copied.and_then(|_| sync(to)),
     }
+}
+
+/// A file's name is durable only once its folder is synced too.
+fn sync(path: &Path) -> std::io::Result<()> {
+    std::fs::File::open(path)?.sync_all()
 }
