@@ -189,8 +189,7 @@ impl TableLedger<'_> {
                     .map_err(|fault| fault.within(format_args!("creating the ledger {}", self.table)))?;
             }
         }
-        // No rows are at stake yet, so a commit in doubt is only a reason to try again.
-        session.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
+        session.commit_repeatable().await
     }
 
     /// Locks the stream's row, which waits for any other attempt to end, and then reads it: the last batch,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rowferry_connectors::{Checks, Database, Dialect, TargetColumn, Temporary};
 use rowferry_job::TableName;
-use rowferry_types::{Result, Rows, fault};
+use rowferry_types::{Code, Result, Rows, fault};
 
 use crate::Forecast;
 
@@ -59,6 +59,14 @@ impl<'a> Session<'a> {
 
     pub(crate) async fn commit(&mut self) -> Result<()> {
         if self.notes("COMMIT") { Ok(()) } else { self.database.commit().await }
+    }
+
+    /// For work that does no harm if it is done twice, so that a commit in doubt is only a reason to try again.
+    pub(crate) async fn commit_repeatable(&mut self) -> Result<()> {
+        self.commit().await.map_err(|fault| match fault.code {
+            Code::CommitUnknown => fault!(Unreachable, "{fault}"),
+            _ => fault,
+        })
     }
 
     pub(crate) async fn lock_name(&mut self, table: &TableName) -> Result<()> {

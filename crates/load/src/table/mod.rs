@@ -102,8 +102,7 @@ pub(crate) async fn discard(session: &mut Session<'_>, name: &TableName, entry: 
     if session.database.columns(name).await?.is_some() {
         drop_transient(session, name, entry).await?;
     }
-    // Doing it twice does no harm.
-    session.commit().await.map_err(|fault| fault!(Unreachable, "{fault}"))
+    session.commit_repeatable().await
 }
 
 impl<'a, 'b> Target<'a, 'b> {
