@@ -97,6 +97,16 @@ struct Record {
     transient: bool,
 }
 
+fn check_version(version: u32) -> Result<()> {
+    match version {
+        VERSION => Ok(()),
+        _ => Err(fault!(
+            Unsupported,
+            "the target's ledger was written by a newer rowferry; upgrade this agent"
+        )),
+    }
+}
+
 impl Entry {
     fn digest(&self) -> String {
         format!("{:016x}", self.digest.load(Ordering::Relaxed))
@@ -138,12 +148,8 @@ impl Entry {
         // After a doubt the rows are the same, though a map that was repeated may spell them otherwise.
         let has_these_rows =
             self.in_doubt || last.receipt.digest.as_ref().is_none_or(|digest| *digest == self.digest());
-        if last.version != VERSION {
-            Err(fault!(
-                Unsupported,
-                "the target's ledger was written by a newer rowferry; upgrade this agent"
-            ))
-        } else if last.batch < self.batch {
+        check_version(last.version)?;
+        if last.batch < self.batch {
             self.check_follows(last.batch).map(|()| false)
         } else if is_this_run && has_these_rows {
             Ok(true)
@@ -213,6 +219,8 @@ impl TableLedger<'_> {
         if session.rehearses() {
             return Ok((Booked::default(), false));
         }
+        // A newer version may give the other columns another shape.
+        row.as_ref().and_then(|row| row.first()?.parse::<u32>().ok()).map_or(Ok(()), check_version)?;
         let record = row.and_then(|row| {
             let [version, batch, run, receipt] = <[String; 4]>::try_from(row).ok()?;
             let (stream, generation) = (key[0].into(), key[1].into());

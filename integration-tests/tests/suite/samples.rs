@@ -146,7 +146,7 @@ fn a_newer_format_is_refused_by_name() {
 
     let run = start_both(&mut lab);
     lab.watch(&run);
-    lab.sqlite("out.db").execute_batch("UPDATE _rowferry_loads SET version = 9").unwrap();
+    lab.sqlite("out.db").execute_batch("UPDATE _rowferry_loads SET version = 9, receipt = '[]'").unwrap();
     raise(&lab, "t.avro", 1, 9);
     let ran = lab.cli(&["start", "job", "--wait", "--json"]);
     for step in ["early", "avro"] {
