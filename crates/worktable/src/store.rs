@@ -284,16 +284,20 @@ impl WorkTables for WorkStore {
     }
 
     async fn seal(&self, table: &TableId, manifest: &Manifest) -> Result<()> {
+        /// Each check is a round trip to a bucket.
+        const CHECKS_AT_ONCE: usize = 16;
         manifest.check()?;
-        for info in manifest.segments().collect::<Vec<_>>() {
+        let check = |info: SegmentInfo| async move {
             match self.objects.head(&segment_path(table, info)).await {
-                Ok(stored) if stored.size == info.bytes => {}
+                Ok(stored) if stored.size == info.bytes => Ok(()),
                 Ok(_) | Err(Error::NotFound { .. }) => {
-                    return Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index));
+                    Err(fault!(Corrupt, "segment {} never arrived; run the step again", info.index))
                 }
-                Err(error) => return Err(self.failed(error)),
+                Err(error) => Err(self.failed(error)),
             }
-        }
+        };
+        let listed: Vec<SegmentInfo> = manifest.segments().collect();
+        futures::stream::iter(listed).map(check).buffered(CHECKS_AT_ONCE).try_collect::<()>().await?;
         rowferry_types::failpoint("table.sealing");
         match self
             .objects
