@@ -309,7 +309,10 @@ impl WorkTables for WorkStore {
                 self.unsealed.end(table);
                 Ok(())
             }
-            Err(Error::AlreadyExists { .. }) if self.manifest(table).await? == *manifest => Ok(()),
+            Err(Error::AlreadyExists { .. }) if self.manifest(table).await? == *manifest => {
+                self.unsealed.end(table);
+                Ok(())
+            }
             Err(Error::AlreadyExists { .. }) => {
                 Err(fault!(Refused, "the work table is sealed already, with other rows"))
             }
@@ -390,6 +393,18 @@ mod tests {
         let read: Vec<_> =
             scan(Arc::new(store), table, batch.schema(), listed, vec![0], 9).try_collect().await.unwrap();
         assert_eq!(read, [batch]);
+    }
+
+    #[tokio::test]
+    async fn a_repeated_seal_ends_the_growth_too() {
+        let Written { folder: _folder, store, table, segment, manifest, .. } = three_rows().await;
+        store.put(&table, &segment).await.unwrap();
+        store.announce(&table, &manifest).await.unwrap();
+        // As if the manifest had been written, and the answer lost.
+        store.unfollowed().seal(&table, &manifest).await.unwrap();
+        assert!(store.growing(&table).is_some());
+        store.seal(&table, &manifest).await.unwrap();
+        assert!(store.growing(&table).is_none());
     }
 
     #[tokio::test]
