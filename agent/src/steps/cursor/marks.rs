@@ -7,7 +7,7 @@ use arrow::array::{Array, AsArray, FixedSizeBinaryArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
-    BATCH_ROWS, Code, OrFault, Position, Result, Rows, batch_of, fault, fingerprint, show, to_text,
+    BATCH_ROWS, Code, OrFault, Position, Result, Rows, batch_of, blocking, fault, fingerprint, show, to_text,
 };
 use rowferry_worktable::Shelf;
 
@@ -33,8 +33,8 @@ impl Step {
                 all.columns = Some(stored.table.schema);
                 continue;
             }
-            let (mut batches, marks) =
-                (whole(stored.table).batches, all.of_tables.entry(stored.name).or_default());
+            let (mut batches, mut marks) =
+                (whole(stored.table).batches, all.of_tables.remove(&stored.name).unwrap_or_default());
             while let Some(batch) = batches.try_next().await? {
                 let column = batch.columns().first().and_then(|column| column.as_fixed_size_binary_opt());
                 let column = column
@@ -43,7 +43,11 @@ impl Step {
                     column.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
                 );
             }
-            marks.sort_unstable();
+            let sorted = blocking(move || {
+                marks.sort_unstable();
+                Ok(marks)
+            });
+            all.of_tables.insert(stored.name, sorted.await?);
         }
         Ok(all)
     }

@@ -1,16 +1,17 @@
 //! Whether two staged rows may have one key. Hashing the keys as they pass costs a tenth of asking the database.
 
 use std::hash::{DefaultHasher, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::RecordBatch;
-use futures::{StreamExt, TryStreamExt};
-use rowferry_types::Rows;
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_types::{Result, Rows, blocking};
 
 const MOST_ROWS: usize = 2 << 20;
 
-/// The hashes so far; `None` if only the database can tell.
-pub(super) struct Repeats(Arc<Mutex<Option<Vec<u64>>>>);
+/// True until the rows have ended and their hashes have all differed.
+pub(super) struct Repeats(Arc<AtomicBool>);
 
 impl Repeats {
     /// `key` has places in `rows`, which are in the target's types.
@@ -20,6 +21,7 @@ impl Repeats {
             let kind = rows.schema.field(*place).data_type();
             kind.is_primitive() && !kind.is_floating()
         };
+        // `None` if only the database can tell.
         let hashes = Arc::new(Mutex::new(key.iter().all(is_exact).then(Vec::new)));
         let shared = Arc::clone(&hashes);
         let batches = rows.batches.inspect_ok(move |batch| {
@@ -27,16 +29,27 @@ impl Repeats {
             hashes.take_if(|known| known.len() + batch.num_rows() > MOST_ROWS);
             hashes.iter_mut().for_each(|known| known.extend(hashed(batch, &key)));
         });
-        (Self(hashes), Rows { batches: batches.boxed(), ..rows })
+        let are_possible = Arc::new(AtomicBool::new(true));
+        let verdict = Arc::clone(&are_possible);
+        let judge = move || -> Result<()> {
+            let all = hashes.lock().unwrap_or_else(PoisonError::into_inner).take();
+            verdict.store(all.is_none_or(has_repeats), Ordering::Relaxed);
+            Ok(())
+        };
+        let end = stream::once(async move { blocking(judge).await })
+            .try_filter_map(|()| std::future::ready(Ok(None::<RecordBatch>)));
+        (Self(are_possible), Rows { batches: batches.chain(end).boxed(), ..rows })
     }
 
     /// For when all the rows have passed.
     pub(super) fn are_possible(self) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().is_none_or(|mut hashes| {
-            hashes.sort_unstable();
-            hashes.windows(2).any(|pair| pair[0] == pair[1])
-        })
+        self.0.load(Ordering::Relaxed)
     }
+}
+
+fn has_repeats(mut hashes: Vec<u64>) -> bool {
+    hashes.sort_unstable();
+    hashes.windows(2).any(|pair| pair[0] == pair[1])
 }
 
 fn hashed(batch: &RecordBatch, key: &[usize]) -> impl Iterator<Item = u64> {
