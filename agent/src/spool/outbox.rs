@@ -13,7 +13,7 @@ use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, Shelf, TableId
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::outcome::{Listed, Outcome};
-use super::{Spool, failed};
+use super::{Spool, discard, failed};
 use crate::steps::Findings;
 
 /// While one segment waits for its acknowledgement, the next keep the link busy.
@@ -48,8 +48,7 @@ struct Folder {
 impl Drop for Folder {
     fn drop(&mut self) {
         if *self.is_released.get_mut() || !*self.is_complete.get_mut() {
-            // What stays is removed at the next start.
-            drop(std::fs::remove_dir_all(&self.path));
+            discard(&self.path);
         }
     }
 }
