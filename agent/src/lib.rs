@@ -52,7 +52,7 @@ pub trait Link: Send + Sync {
     fn work_store(&self) -> Option<&WorkStore>;
 
     /// Takes a new certificate for the same key.
-    fn renew(&self, _certificate: String) -> Result<()> {
+    async fn renew(&self, _certificate: String) -> Result<()> {
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use rowferry_identity::Profile;
 use rowferry_proto::v1::agent_service_client::AgentServiceClient;
 use rowferry_proto::v1::segment_service_client::SegmentServiceClient;
 use rowferry_proto::{LARGEST_MESSAGE, Line, dial, from_status, v1};
-use rowferry_types::{Flow, Lease, Meter, Result};
+use rowferry_types::{Flow, Lease, Meter, Result, blocking};
 use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, TableId, WorkStore, WorkTables};
 use tokio::sync::OnceCell;
 
@@ -107,13 +107,17 @@ impl Link for RemoteLink {
         self.store.as_ref()
     }
 
-    fn renew(&self, certificate: String) -> Result<()> {
+    async fn renew(&self, certificate: String) -> Result<()> {
         let mut profile = self.dialler().profile.clone();
         profile.credentials.certificate = certificate;
         *self.current.lock().unwrap_or_else(PoisonError::into_inner) = Dialler::new(profile.clone());
-        // An address from the command line is not kept.
-        let stored = Profile { credentials: profile.credentials, ..Profile::read(&self.file)? };
-        stored.write(&self.file).inspect(|()| tracing::info!("renewed the certificate"))
+        let file = self.file.clone();
+        let kept = blocking(move || {
+            // An address from the command line is not kept.
+            let stored = Profile { credentials: profile.credentials, ..Profile::read(&file)? };
+            stored.write(&file)
+        });
+        kept.await.inspect(|()| tracing::info!("renewed the certificate"))
     }
 
     fn is_remote(&self) -> bool {

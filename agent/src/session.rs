@@ -64,6 +64,7 @@ impl Agent {
                 Some(session_response::Message::Certificate(certificate)) => {
                     self.link
                         .renew(certificate)
+                        .await
                         .unwrap_or_else(|fault| tracing::error!("cannot keep the new certificate: {fault}"));
                 }
                 None => {}
