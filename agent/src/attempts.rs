@@ -34,6 +34,8 @@ struct Attempt {
 pub(crate) struct Attempts {
     by_lease: Mutex<BTreeMap<String, Attempt>>,
     changes: watch::Sender<()>,
+    /// How many there are. A release changes this, and calls for no report.
+    held: watch::Sender<usize>,
 }
 
 impl Attempts {
@@ -54,13 +56,20 @@ impl Attempts {
         self.lock().is_empty()
     }
 
+    /// It counts under the channel's lock, so that an older count cannot overwrite a newer one.
+    fn recount(&self) {
+        self.held.send_modify(|held| *held = self.lock().len());
+    }
+
+    pub(crate) async fn until_empty(&self) {
+        let mut held = self.held.subscribe();
+        drop(held.wait_for(|held| *held == 0).await);
+    }
+
     pub(crate) async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
         let mut changes = self.changes();
         loop {
-            // A release announces nothing.
-            while !self.is_empty() {
-                tokio::time::sleep(quiet / 15).await;
-            }
+            self.until_empty().await;
             if tokio::time::timeout(quiet, changes.changed()).await.is_err() {
                 rest();
                 // Dialling again and renewing a certificate are work too, and announce nothing.
@@ -126,6 +135,7 @@ impl Attempts {
     pub(crate) fn release(&self, lease: &str) {
         let attempt = self.lock().remove(lease);
         attempt.and_then(|attempt| attempt.outbox).inspect(|outbox| outbox.release());
+        self.recount();
     }
 
     fn spawn(
@@ -145,6 +155,7 @@ impl Attempts {
             leave,
             _task: AbortOnDropHandle::new(tokio::spawn(work)),
         });
+        self.recount();
         self.announce();
     }
 
@@ -238,6 +249,20 @@ mod tests {
     use tokio::time::{Instant, sleep};
 
     use super::*;
+
+    #[tokio::test]
+    async fn the_last_release_ends_a_wait_at_once_and_calls_for_no_report() {
+        let attempts = Attempts::default();
+        for lease in ["first", "second"] {
+            attempts.spawn(lease.into(), Meter::default(), None, pending());
+        }
+        let (changes, mut wait) = (attempts.changes(), Box::pin(attempts.until_empty()));
+        attempts.release("first");
+        assert!(wait.as_mut().now_or_never().is_none());
+        attempts.release("second");
+        assert!(wait.now_or_never().is_some());
+        assert!(!changes.has_changed().unwrap());
+    }
 
     #[tokio::test]
     async fn an_agent_rests_only_after_a_quiet_time_without_steps() {

@@ -126,9 +126,7 @@ impl Agent {
     pub async fn drain(&self) {
         self.is_draining.store(true, Ordering::Relaxed);
         self.attempts.announce();
-        while !self.attempts.is_empty() {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        self.attempts.until_empty().await;
     }
 }
 
