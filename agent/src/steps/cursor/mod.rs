@@ -97,15 +97,15 @@ impl Column {
             lt(&values, &Scalar::new(&least)).ok()
         };
         let narrow = move |batch: RecordBatch| {
-            let (values, whole) = (batch.column(index), is_old(batch.column(index)));
-            let stays = |row| {
-                let (old, place) = whole
-                    .clone()
-                    .map(|old| (old, row))
-                    .or_else(|| Some((is_old(&values.slice(row, 1))?, 0)))?;
-                Some(old.is_null(place) || !old.value(place))
+            let values = batch.column(index);
+            let keep: BooleanArray = match is_old(values) {
+                Some(old) => old.iter().map(|old| Some(old != Some(true))).collect(),
+                // A value that does not convert stays, and must not keep the old rows around it.
+                None => (0..values.len())
+                    .map(|row| is_old(&values.slice(row, 1)))
+                    .map(|old| Some(old.is_none_or(|old| old.is_null(0) || !old.value(0))))
+                    .collect(),
             };
-            let keep: BooleanArray = (0..values.len()).map(|row| Some(stays(row).unwrap_or(true))).collect();
             std::future::ready(filter_record_batch(&batch, &keep).map_err(internal))
         };
         Ok(Rows { batches: rows.batches.and_then(narrow).boxed(), ..rows })
