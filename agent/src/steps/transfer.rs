@@ -33,6 +33,21 @@ enum Progress {
     Files(Option<cursor::Moved>),
 }
 
+/// Those of `tables`, or else one without a name.
+pub(super) fn table_names(source: &dyn Source, transfer: &Transfer) -> Vec<Option<String>> {
+    match transfer.origin {
+        Origin::Tables(_) => source.tables().iter().map(TableName::written).map(Some).collect(),
+        _ => vec![None],
+    }
+}
+
+/// For one of [`table_names`].
+pub(super) fn request_for(transfer: &Transfer, table: Option<String>) -> Request {
+    let mut request = Request { is_one_of_many: table.is_some(), ..Request::new(transfer.clone()) };
+    request.transfer.origin = table.map_or(request.transfer.origin, Origin::Table);
+    request
+}
+
 impl Step {
     pub(super) async fn transfer(&self, transfer: &Transfer) -> Result<Findings> {
         let (connection, scratch) =
@@ -59,19 +74,14 @@ impl Step {
     ) -> Result<Findings> {
         let position = self.position()?;
         let marks = self.marks_at(&position).await?;
-        let tables = match transfer.origin {
-            Origin::Tables(_) => source.tables().iter().map(TableName::written).map(Some).collect(),
-            _ => vec![None],
-        };
+        let tables = table_names(source.as_ref(), transfer);
         let trails = Arc::new(Mutex::new(Vec::new()));
         let feeding = |table: Option<String>| {
-            let mut request = Request {
+            let request = Request {
                 columns_only: self.assignment.limit == Some(0),
                 last_columns: marks.columns.clone(),
-                is_one_of_many: table.is_some(),
-                ..Request::new(transfer.clone())
+                ..request_for(transfer, table.clone())
             };
-            request.transfer.origin = table.clone().map_or(request.transfer.origin, Origin::Table);
             // What `reset --to` has set holds for every table.
             let own = table.as_ref().and_then(|table| position.tables.get(table)).unwrap_or(&position);
             let (own, known) = (

@@ -6,7 +6,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use futures::{StreamExt, TryFutureExt};
 use rowferry_connectors::{Request, Source};
-use rowferry_job::{Action, Map, Origin, TableName, Transfer};
+use rowferry_job::{Action, Map, Transfer};
 use rowferry_mapping::Table;
 use rowferry_proto::v1;
 use rowferry_types::{Code, Meter, OrFault, Rejects, Result, Rows, SqlType, Tags, produce};
@@ -16,6 +16,7 @@ use super::held::held;
 use super::rule::{Digested, Rule};
 use super::{Message, message};
 use crate::steps::script::Scripts;
+use crate::steps::transfer::{request_for, table_names};
 use crate::steps::{Step, gather};
 
 /// What the source's host has found of one table.
@@ -64,10 +65,7 @@ impl Step {
     ) -> Result<Vec<(Option<String>, Rows)>> {
         let (replay, followed, mut tables) =
             (self.replay(transfer, terms).await?, self.position()?.journal, Vec::new());
-        let mut names = match transfer.origin {
-            Origin::Tables(_) => replay.source.tables().iter().map(TableName::written).map(Some).collect(),
-            _ => vec![None],
-        };
+        let mut names = table_names(replay.source.as_ref(), transfer);
         names.retain(|name| {
             name.as_ref()
                 .zip(followed.as_ref())
@@ -125,9 +123,7 @@ impl Step {
 impl Replay {
     async fn rows(&self, table: &Option<String>, columns_only: bool, rejects: &Rejects) -> Result<Rows> {
         let own = |step: &Step| Step { table: table.clone(), rejects: rejects.clone(), ..step.clone() };
-        let mut request =
-            Request { columns_only, is_one_of_many: table.is_some(), ..Request::new(self.transfer.clone()) };
-        request.transfer.origin = table.clone().map_or(request.transfer.origin, Origin::Table);
+        let request = Request { columns_only, ..request_for(&self.transfer, table.clone()) };
         let feed = own(&self.steps[0].0).read_whole(self.source.as_ref(), request).await?;
         let mut rows = if columns_only { feed.rows.first(0) } else { feed.rows };
         for (step, scripts) in &self.steps {
