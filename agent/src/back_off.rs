@@ -1,3 +1,5 @@
+//! Trying again across a link, with growing pauses.
+
 use std::time::Duration;
 
 use rowferry_types::{Class, Result};

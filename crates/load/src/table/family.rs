@@ -132,7 +132,7 @@ async fn write(
             && circle.contains(&index)
             && fault.message.to_lowercase().contains("foreign key")
         {
-            let cause = fault.message.rsplit_once("; ").map_or(&*fault.message, |(cause, _)| cause);
+            let cause = fault.without_fix();
             fault = fault!(
                 BadValue,
                 "{cause}; foreign keys lead in a circle here, so make one of them DEFERRABLE, or drop it"
