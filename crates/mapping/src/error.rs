@@ -49,6 +49,14 @@ pub(crate) fn running(error: DataFusionError) -> Fault {
             )
         }
         DataFusionError::IoError(error) => Fault::io("spill to the data folder", error),
+        // Its text may quote a panic's, and so a value.
+        DataFusionError::ExecutionJoin(_) => {
+            fault!(
+                Internal,
+                "a task of the SQL engine crashed or was stopped; please report this, with the agent's log"
+            )
+        }
+        // Also `Internal`, which is what `to_date` and `to_local_time` call a value out of range.
         other => fault!(BadValue, "the SQL failed on a value: {}", explain(&other.message())),
     }
 }
@@ -70,5 +78,20 @@ pub(crate) fn explain(message: &str) -> String {
         "a result is out of its type's range; cast to a wider type, or guard it with `case`".into()
     } else {
         format!("{cause}; guard it with `case` or `try_cast`")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rowferry_types::Code;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_lost_task_is_not_blamed_on_a_value() {
+        let task = tokio::spawn(std::future::pending::<()>());
+        task.abort();
+        let error = DataFusionError::ExecutionJoin(Box::new(task.await.unwrap_err()));
+        assert_eq!(running(error.context("sorting")).code, Code::Internal);
     }
 }
