@@ -25,15 +25,21 @@ impl Cluster {
             .http2_keep_alive_interval(PATIENCE)
             .keep_alive_timeout(PATIENCE);
         let open = async {
-            let service = FlightServiceClient::new(endpoint.connect().await.ok()?);
-            let mut client =
-                FlightSqlServiceClient::new_from_inner(service.max_decoding_message_size(usize::MAX));
-            client.handshake("rowferry", "").await.ok().map(|_| Self(client))
+            let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
+            let service = FlightServiceClient::new(channel).max_decoding_message_size(usize::MAX);
+            let mut client = FlightSqlServiceClient::new_from_inner(service);
+            // The error quotes whatever the server has sent.
+            client
+                .handshake("rowferry", "")
+                .await
+                .map_err(|_| "the Flight SQL handshake failed".to_owned())?;
+            Ok::<_, String>(Self(client))
         };
-        tokio::time::timeout(PATIENCE, open).await.ok().flatten().ok_or_else(|| {
+        let opened = tokio::time::timeout(PATIENCE, open).await;
+        opened.unwrap_or_else(|_| Err(format!("no answer within {}s", PATIENCE.as_secs()))).map_err(|cause| {
             fault!(
                 Unreachable,
-                "no Ballista scheduler answers at {address}; start it with --flight-sql, or check the URL"
+                "no Ballista scheduler answers at {address}: {cause}; start it with --flight-sql, or check the URL"
             )
         })
     }
@@ -54,6 +60,10 @@ impl Cluster {
     pub(crate) async fn run(&mut self, statement: String) -> Result<()> {
         self.query(statement).await?.try_for_each(async |_| Ok(())).await
     }
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Once rows are read, the cluster's message may quote one of their values.
