@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use rowferry_types::{Code, OrFault, Result, fault};
+use rowferry_types::{Code, Fault, OrFault, Result, fault};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -60,7 +60,13 @@ impl Parts {
             return Ok(Self { folder: folder.into(), number: 0, manifest: None });
         };
         let manifest =
-            serde_json::from_reader::<_, Manifest>(BufReader::new(storage.open(&file, alive)?)).ok();
+            match serde_json::from_reader::<_, Manifest>(BufReader::new(storage.open(&file, alive)?)) {
+                Err(error) if error.is_io() => {
+                    let error = std::io::Error::from(error);
+                    return Err(Fault::io(format_args!("read {}", file.path.display()), &error));
+                }
+                parsed => parsed.ok(),
+            };
         let manifest = manifest.filter(|manifest| manifest.version == VERSION).ok_or_else(|| {
             fault!(
                 Unsupported,
