@@ -37,7 +37,7 @@ pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -
         (None, None) => {
             return Err(fault!(
                 BadUsage,
-                "this agent has not joined yet; pass --join with a token from `rowferry agents invite NAME`"
+                "this agent has not joined yet; pass --join with an invite from `rowferry agents invite NAME`"
             ));
         }
     };

@@ -79,7 +79,7 @@ impl Link for RemoteLink {
         let refused = |status| match dialler.profile.credentials.has_expired() {
             true => fault!(
                 Denied,
-                "this agent's certificate has expired; join again with a token from `rowferry agents invite NAME`"
+                "this agent's certificate has expired; join again with an invite from `rowferry agents invite NAME`"
             ),
             false => from_status(status),
         };

@@ -265,7 +265,7 @@ impl Task {
             let limit = self.policy.max_backlog;
             self.error = Some(fault!(
                 LimitExceeded,
-                "a load has {limit} batches in its backlog, so no more is read; mend that load, or raise `max_backlog`"
+                "a load's backlog is at its limit of {limit}, so no more is read; mend that load, or raise `max_backlog`"
             ));
         }
     }

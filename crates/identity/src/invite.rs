@@ -44,10 +44,7 @@ impl Invite {
 
     pub fn from_token(token: &str) -> Result<Self> {
         Self::read(token, PREFIX).ok_or_else(|| {
-            fault!(
-                BadUsage,
-                "the invite is not a whole token; copy all that `rowferry agents invite NAME` printed"
-            )
+            fault!(BadUsage, "not a whole invite; copy all that `rowferry agents invite NAME` printed")
         })
     }
 

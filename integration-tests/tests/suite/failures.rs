@@ -193,7 +193,7 @@ fn an_invite_works_once_and_expires() {
         .cli(&["agent", "--data", "other", "--join", &token])
         .failed(1, &["already used", "rowferry agents invite shop"]);
     assert!(!ran.stderr.contains(&token));
-    lab.cli(&["agent", "--data", "other", "--join", &token[..60]]).failed(2, &["not a whole token"]);
+    lab.cli(&["agent", "--data", "other", "--join", &token[..60]]).failed(2, &["not a whole invite"]);
     lab.cli(&["agent", "--data", "other"]).failed(2, &["has not joined", "--join"]);
     let expired = lab.cli(&["agents", "invite", "late", "--expires", "0s"]).stdout;
     lab.cli(&["agent", "--data", "other", "--join", &expired]).failed(1, &["has expired"]);

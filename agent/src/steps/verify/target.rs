@@ -206,7 +206,7 @@ fn notes(rule: &Rule, source: &Selected, terms: &v1::Verification) -> Vec<String
         (!carried.is_empty()).then(|| {
             format!("each run gives other values to `{}`, so they are not compared", carried.join("`, `"))
         }),
-        (source.rejected > 0).then(|| format!("{} bad rows of the source are left out", source.rejected)),
+        (source.rejected > 0).then(|| format!("bad rows of the source left out: {}", source.rejected)),
         terms
             .ignores_extra
             .then(|| "the source stands for only some of the target's rows, so none counts as extra".into()),
