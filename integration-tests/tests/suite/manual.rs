@@ -1,5 +1,7 @@
 //! The examples and the links of the README and the docs.
 
+mod sessions;
+
 use std::path::{Path, PathBuf};
 
 use crate::lab::{Lab, PASSWORD, read_file, server};
@@ -8,22 +10,26 @@ const SHOP: &str = "CREATE TABLE customer (id int PRIMARY KEY, name text, city t
     CREATE TABLE orders (id int PRIMARY KEY, status text, region_id int); INSERT INTO orders VALUES (1, 'paid', 7);
     CREATE TABLE sale (id int PRIMARY KEY, amount numeric(9,2)); INSERT INTO sale VALUES (1, 9.5)";
 
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
 fn pages() -> Vec<(PathBuf, String)> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let root = root();
     let docs = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let paths =
         docs.filter(|path| path.extension().is_some_and(|kind| kind == "md")).chain([root.join("README.md")]);
     paths.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect()
 }
 
+fn fenced(text: &str, language: &str) -> Vec<String> {
+    text.split("```")
+        .filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned()))
+        .collect()
+}
+
 fn examples(language: &str) -> Vec<String> {
-    let blocks = |(_, text): (_, String)| {
-        Vec::from_iter(
-            text.split("```")
-                .filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned())),
-        )
-    };
-    pages().into_iter().flat_map(blocks).collect()
+    pages().into_iter().flat_map(|(_, text)| fenced(&text, language)).collect()
 }
 
 fn shop() -> Lab {
@@ -57,7 +63,7 @@ fn every_job_moves_rows_and_every_connection_is_understood() {
     }
 }
 
-/// Most name hosts that do not exist, so they are only parsed.
+/// On any page, also one whose blocks `sessions` does not run.
 #[test]
 fn every_command_line_is_accepted() {
     let (lab, scripts) = (shop(), examples("sh").concat().replace("\\\n", ""));
