@@ -1,7 +1,8 @@
-//! Gives an idle process's memory back to the system. No other crate of the binary has `unsafe` code.
+//! Gives an idle process's memory back to the system.
 //!
 //! Nothing here changes a byte that the program can read, and nothing fails: what cannot be given back stays.
 
+#![allow(unsafe_code, reason = "it calls libc")]
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 use procfs_core::FromRead;

@@ -18,7 +18,7 @@ use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, desc
 use crate::decimal::{self, Decimal};
 use crate::error::{bad_value, mistake};
 use crate::moment::{Moment, Sort};
-use crate::packed::{self, Packing};
+use crate::{packed, plain};
 
 /// What a column's values are to a script.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -194,21 +194,12 @@ impl Writer {
         }
     }
 
-    /// What the driver can check by itself.
-    pub(crate) fn shortcut(&self) -> (&'static str, i64, i64) {
-        match (self.packing(), self.kind) {
-            (Some(Packing::Texts), _) => ("text", 0, 0),
-            (Some(Packing::Integers), Kind::Integer(least, most)) => ("integer", least, most),
-            _ => ("other", 0, 0),
-        }
-    }
-
-    pub(crate) fn packing(&self) -> Option<Packing> {
+    pub(crate) fn plain(&self) -> plain::Column {
         match self.kind {
-            _ if self.is_closed => None,
-            Kind::Text => Some(Packing::Texts),
-            Kind::Integer(..) => Some(Packing::Integers),
-            _ => None,
+            _ if self.is_closed => plain::Column::Other,
+            Kind::Text => plain::Column::Texts(Vec::new(), Vec::new()),
+            Kind::Integer(least, most) => plain::Column::Wholes(least..=most, Vec::new()),
+            _ => plain::Column::Other,
         }
     }
 

@@ -6,7 +6,8 @@
 ---@field unknown fun(buffer: string, name: any)
 ---@field input fun(name: any, buffer: string): any[], boolean A column, and whether all its values can be read.
 ---@field unreadable fun(name: string, row: integer)
----@field output fun(name: any): string, integer, integer, boolean Its kind, its range, and whether it starts as I's.
+---@field output fun(name: any): integer, boolean Its place, and whether it starts as I's.
+---@field keep fun(place: integer, row: integer, value: any): boolean Takes an integer or a short text that fits.
 ---@field checked fun(name: string, value: any, row: integer): any
 ---@field found fun(name: any): any
 ---@field names table<string, string[]>
@@ -22,20 +23,17 @@
 
 --- One of O's columns, for one batch.
 ---@class Output
----@field values any[]
----@field kind string
----@field least integer
----@field most integer
+---@field place integer
 ---@field inherits boolean
----@field helped table<integer, boolean> The rows whose values needed the host's help.
+---@field row integer The last that was written.
+---@field value any What that row got.
+---@field others any[] The values that the host has not kept.
 
 ---@type Host, fun(...: any): (fun(): any, any), table<string, any>
 local host, script, globals = ...
 local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
-local type, number_type, is_text, next = type, math.type, utf8.len, next
-local pack, unpack = string.pack, table.unpack
--- Longer strings are not copied in bulk.
-local SHORT <const> = 1000
+local keep, type, next = host.keep, type, next
+local LONGEST_MOVE <const> = 20000000
 
 local row, rows_before = 0, 0
 ---@type table<integer, boolean>
@@ -61,9 +59,9 @@ end
 ---@param name any
 ---@return Output
 local function open(name)
-    local kind, least, most, inherits = host.output(name)
+    local place, inherits = host.output(name)
     written[name] = {}
-    outputs[name] = { values = written[name], kind = kind, least = least, most = most, inherits = inherits, helped = {} }
+    outputs[name] = { place = place, inherits = inherits, row = 0, value = false, others = written[name] }
     return outputs[name]
 end
 
@@ -118,19 +116,19 @@ end)
 
 local O = buffer("O", function(_, name)
     local output = outputs[name] or open(name)
-    local value = output.values[row]
-    if value == NULL then return nil end
-    if value == nil and output.inherits then return read(name, "O", row) end
-    return value
-end, function(_, name, value)
-    local output = outputs[name] or open(name)
-    local kind = output.kind
-    if kind == "text" and type(value) == "string" and #value <= SHORT and is_text(value)
-        or kind == "integer" and number_type(value) == "integer" and value >= output.least and value <= output.most then
-        output.values[row] = value
-    else
-        output.values[row], output.helped[row] = host.checked(name, value, row), true
+    if output.row == row then
+        if output.value ~= NULL then return output.value end
+    elseif output.inherits then
+        return read(name, "O", row)
     end
+    return nil
+end, function(_, name, value)
+    local output, at = outputs[name] or open(name), row
+    if output.row == at or not keep(output.place, at, value) then
+        value = host.checked(name, value, at)
+        output.others[at] = value
+    end
+    output.row, output.value = at, value
 end)
 
 local F = buffer("F", function(_, name) return host.found(name) end)
@@ -165,6 +163,15 @@ for name in ("assert error ipairs next pairs select tonumber tostring type math 
     library[name] = _G[name]
 end
 library.tonumber = function(value, base) return tonumber(type(value) == "userdata" and tostring(value) or value, base) end
+-- These two could run for years inside one instruction, and use no memory.
+local rep, move = string.rep, table.move
+library.string.rep = function(text, count, between)
+    return text == "" and (between or "") == "" and "" or rep(text, count, between)
+end
+library.table.move = function(from, first, last, ...)
+    if last - (first + 0.0) > LONGEST_MOVE then host.mistake("table.move is given over 20 million places; check its range") end
+    return move(from, first, last, ...)
+end
 library.pcall = function(...) return unless_fatal(pcall(...)) end
 local encode = library.json.encode
 library.json.encode = function(value) return encode(copies[value] and copies[value]() or value) end
@@ -188,26 +195,6 @@ function driver.start(before, second_halves)
     outputs, used, used_columns = {}, {}, {}
     for name in next, current do current[name] = nil end
     return written, verdicts, reasons
-end
-
---- Takes a column's plain values out of `written`. That keeps the others, and false for a row without a value.
----@param name string
----@param format string For all rows.
----@param rows integer
----@return string
-function driver.packed(name, format, rows)
-    local output, rest = outputs[name], {}
-    local column, is_helped, blank = output.values, output.helped, output.kind == "text" and "" or 0
-    written[name] = rest
-    -- Most often every row has a plain value. Packing fails if one has none.
-    if not next(is_helped) then
-        local is_packed, bytes = pcall(pack, format, unpack(column, 1, rows))
-        if is_packed then return bytes end
-    end
-    for at = 1, rows do
-        if column[at] == nil or is_helped[at] then rest[at], column[at] = column[at] or false, blank end
-    end
-    return pack(format, unpack(column, 1, rows))
 end
 
 ---@param first integer

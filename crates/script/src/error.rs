@@ -38,7 +38,10 @@ pub(crate) fn to_fault(error: &Error) -> Fault {
             let message = text.split("\nstack traceback:").next().unwrap_or_default();
             line = line_in(text).map(|(line, _)| line).or(line);
             let code = if matches!(cause, Error::SyntaxError { .. }) { Code::BadJob } else { Code::BadValue };
-            Fault::new(code, line_in(message).map_or(message, |(_, rest)| rest.trim_start()))
+            // A line of the driver means nothing to the script's author.
+            let in_driver = || Some(message.strip_prefix("driver:")?.split_once(':')?.1);
+            let rest = line_in(message).map(|(_, rest)| rest).or_else(in_driver);
+            Fault::new(code, rest.map_or(message, str::trim_start))
         }
         other => other.downcast_ref::<Fault>().cloned().unwrap_or_else(|| fault!(BadValue, "{other}")),
     };

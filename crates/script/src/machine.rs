@@ -7,8 +7,9 @@ use mlua::{Function, Lua, Table, Value, Variadic};
 use rowferry_types::{Code, Result, changes, suggest};
 
 use crate::error::{bad_value, mistake, to_fault};
+use crate::plain::{self, Plain};
 use crate::shape::Shape;
-use crate::{Setting, column, helpers, json, sandbox};
+use crate::{Setting, column, helpers, json, keeper, sandbox};
 
 const OF_A_CHANGE: [&str; 5] = ["op", "sequence", "position", "transaction", "commit_time"];
 
@@ -17,6 +18,7 @@ pub(crate) struct Machine {
     driver: Table,
     x: Table,
     pub unchanged: Table,
+    pub plain: Arc<Plain>,
     state: Arc<Shared>,
     lua: Lua,
 }
@@ -33,7 +35,7 @@ struct State {
 
 /// What the script has done with a batch so far, by rows from 1.
 pub(crate) struct Results {
-    /// By the names of O's columns.
+    /// By the names of O's columns. A value here takes the place of a plain one.
     pub written: Table,
     pub verdicts: Table,
     pub reasons: Table,
@@ -79,6 +81,9 @@ impl Machine {
         host.set("X", &x)?;
         host.set("uses_w", sandbox::uses(text, "W"))?;
         host.set("of_changes", setting.of_changes)?;
+        let plain =
+            Arc::new(Plain::new(shape.outputs.values().map(|column| column.writer.plain()).collect()));
+        host.set("keep", keeper::function(&lua, Arc::clone(&plain))?)?;
         names(&lua, &host, &shape, setting)?;
         columns(&lua, &host, &shape, &state)?;
         lookups(&lua, &host, setting, &state)?;
@@ -88,7 +93,7 @@ impl Machine {
         if sandbox::may_loop(text) {
             sandbox::limit_instructions(&lua, driver.get("record")?)?;
         }
-        Ok(Self { shape, driver, x: lua.unpack(x)?, unchanged, state, lua })
+        Ok(Self { shape, driver, x: lua.unpack(x)?, unchanged, plain, state, lua })
     }
 
     fn function(&self, name: &str) -> mlua::Result<Function> {
@@ -103,6 +108,7 @@ impl Machine {
         second_halves: Vec<bool>,
     ) -> mlua::Result<Results> {
         self.state.lock().batch = Some(batch.clone());
+        self.plain.lock().iter_mut().for_each(plain::Column::clear);
         let (written, verdicts, reasons) =
             self.function("start")?.call((before, self.lua.create_sequence_from(second_halves)?))?;
         Ok(Results { written, verdicts, reasons })
@@ -111,11 +117,6 @@ impl Machine {
     /// Runs the rows from `first` to `last`, counted from 1, or up to the one that fails.
     pub(crate) fn run(&self, first: usize, last: usize) -> mlua::Result<()> {
         self.function("run")?.call((first, last))
-    }
-
-    /// Moves the plain values that the script has given one of O's columns out of [`Results::written`].
-    pub(crate) fn packed(&self, name: &str, format: String, rows: usize) -> mlua::Result<mlua::LuaString> {
-        self.function("packed")?.call((name, format, rows))
     }
 
     /// The number, in the whole input, of the record that ran last.
@@ -176,9 +177,9 @@ fn columns(lua: &Lua, host: &Table, shape: &Arc<Shape>, state: &Arc<Shared>) -> 
 
     let own = Arc::clone(shape);
     let output = move |_: &Lua, name: String| {
-        let output = own.outputs.get(&name).ok_or_else(|| unknown("O", &name, own.outputs.keys()))?;
-        let (kind, least, most) = output.writer.shortcut();
-        Ok((kind, least, most, output.source.is_some()))
+        let (place, _, output) =
+            own.outputs.get_full(&name).ok_or_else(|| unknown("O", &name, own.outputs.keys()))?;
+        Ok((place, output.source.is_some()))
     };
     host.set("output", lua.create_function(output)?)?;
 

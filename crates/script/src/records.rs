@@ -101,30 +101,28 @@ impl<'a> Pass<'a> {
     }
 
     /// One of O's columns. It adds the rows that the script left UNCHANGED to `omitted`.
-    fn output<'c>(&mut self, column: &'c Column, omitted: &mut Vec<(usize, &'c str)>) -> Result<Piece> {
+    fn output<'c>(
+        &mut self,
+        place: usize,
+        column: &'c Column,
+        omitted: &mut Vec<(usize, &'c str)>,
+    ) -> Result<Piece> {
         let (field, rows) = (&column.writer.field, self.batch.num_rows());
         let written = || lua(self.results.written.raw_get::<Option<Table>>(field.name().as_str()));
         let is_touched = written()?.is_some();
         if let (false, Some(source), false) = (is_touched, column.source, column.converts) {
             return Ok(Piece::Input(source));
         }
-        let packing = column.writer.packing().filter(|_| is_touched);
-        let packed = packing
-            .map(|packing| lua(self.machine.packed(field.name(), packing.format(rows), rows)))
-            .transpose()?;
-        let packed = packed.as_ref().map(mlua::LuaString::as_bytes);
-        let (mut cells, mut is_written) = match packing.zip(packed.as_deref()) {
-            Some((packing, bytes)) => (packing.cells(bytes), vec![true; rows]),
-            None => (vec![Cell::Null; rows], vec![false; rows]),
-        };
+        let (plain, mut cells, mut is_written) =
+            (self.machine.plain.lock(), vec![Cell::Null; rows], vec![false; rows]);
+        plain[place].for_each(|row, cell| (cells[row - 1], is_written[row - 1]) = (cell, true));
         let take = |row: usize, value: Value| {
-            (cells[row - 1], is_written[row - 1]) = match value {
-                Value::Boolean(false) if packing.is_some() => (Cell::Null, false),
-                _ if value.as_table() == Some(&self.machine.unchanged) => {
+            (cells[row - 1], is_written[row - 1]) = match value.as_table() == Some(&self.machine.unchanged) {
+                true => {
                     omitted.push((row - 1, field.name()));
                     (Cell::Null, true)
                 }
-                _ => (column.writer.cell(&value)?, true),
+                false => (column.writer.cell(&value)?, true),
             };
             Ok(())
         };
@@ -212,8 +210,8 @@ pub(crate) fn transform(
         let slice = batch.slice(at, step.min(rows - at));
         let mut pass = Pass::new(machine, &slice, before + at as u64)?;
         pass.run(0, slice.num_rows(), |fault| setting.sieve.takes(fault))?;
-        for (column, pieces) in shape.outputs.values().zip(&mut pieces) {
-            pieces.push(pass.output(column, &mut omitted)?);
+        for (place, column) in shape.outputs.values().enumerate() {
+            pieces[place].push(pass.output(place, column, &mut omitted)?);
         }
         pass.judge(setting, &mut selected)?;
     }

@@ -201,6 +201,9 @@ fn mistakes_name_their_line_and_a_script_reaches_nothing() {
         ("load('return 1')()", "has no `load`"),
         ("while true do pcall(function() while true do end end) end", "instructions"),
         ("local n = 0 goto on ::on:: goto on", "instructions"),
+        ("table.move({}, 1, 1 << 60, 1)", "20 million places"),
+        ("O.id = string.rep('', 1 << 62)", "O.id"),
+        ("string.rep({}, 2)", "string expected"),
         ("local s = string.rep('x', 1 << 30)", "MiB"),
     ] {
         let ran = lab.scripted(&format!("-- a comment\n{lua}"), "");
