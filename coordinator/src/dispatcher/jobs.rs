@@ -67,7 +67,7 @@ impl Dispatcher {
     }
 
     pub(crate) fn job_with_file(&self, asked: &v1::GetJobRequest) -> Result<v1::GetJobResponse> {
-        let (job, v1::GetJobRequest { job: name, version }) = (self.job(&asked.job)?, asked);
+        let (job, v1::GetJobRequest { job: name, version }) = (self.listed(&asked.job)?, asked);
         let (_, definition) =
             self.store.job(name, Some(*version).filter(|version| *version > 0))?.ok_or_else(|| {
                 fault!(NotFound, "job `{name}` has no version {version}; its newest is {}", job.version)
