@@ -67,6 +67,66 @@ fn the_slot_moves_while_the_table_is_idle_and_goes_with_a_reset() {
 }
 
 #[test]
+fn a_long_stretch_is_decoded_in_two_parts_with_each_change_once_and_in_order() {
+    const AUDIT: &str = "- { transfer: read, from: source, table: t, mode: journal }\n- { load: t, to: target, type: insert }";
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id serial PRIMARY KEY, a text); CREATE TABLE other (a text)");
+    // Each transaction has over 100 kB of log.
+    let write = |table: &str, transactions: u32| {
+        lab.source.sql(&format!(
+            "DO $$ BEGIN FOR n IN 1..{transactions} LOOP
+             INSERT INTO {table} (a) SELECT repeat('x', 1000) FROM generate_series(1, 100); COMMIT; END LOOP; END $$"
+        ))
+    };
+    let follow = |rows: u32, is_split: &str| {
+        lab.run(AUDIT).succeeded();
+        assert_eq!(
+            lab.target.sql("SELECT count(*), max(id), bool_and(id = _seq) FROM t"),
+            format!("{rows}|{rows}|t")
+        );
+        let asked = format!(
+            "SELECT count(*) > 0 FROM pg_read_binary_file(current_setting('data_directory') || '/../log') AS log,
+             regexp_matches(encode(log, 'escape'), $$changes\\('rowferry_peek_[^)]*$$ || (SELECT slot_name {SLOTS}))"
+        );
+        assert_eq!(lab.source.sql(&asked), is_split);
+    };
+    write("t", 1);
+    follow(100, "f");
+    write("t", 169);
+    follow(17_000, "t");
+    // The server has no room for its answer about the second part, and then about either.
+    lab.source.sql(&format!("ALTER DATABASE {0} SET temp_file_limit = '1MB'", lab.source.name));
+    for (table, rows) in [("other", 23_100), ("t", 41_200)] {
+        write("t", 1);
+        write(table, 120);
+        write("t", 60);
+        follow(rows, "t");
+    }
+}
+
+#[test]
+fn a_link_that_could_not_keep_the_urls_promise_is_refused() {
+    let lab = followed();
+    let url = format!("{}?channel_binding=require", lab.source.url());
+    lab.declare(&format!("bound: {{ url: '{url}', journal: true }}"));
+    lab.cli(&["reset", "job.yaml"]).succeeded();
+    lab.run(&JOB.replace("from: source", "from: bound")).failed(1, &["channel_binding", "verify-full"]);
+}
+
+#[test]
+fn one_of_several_tables_without_a_key_says_how_to_leave_it_out() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (n int); ALTER TABLE u REPLICA IDENTITY FULL",
+    );
+    let job = |tables| JOB.replace("table: t", &format!("tables: [{tables}]"));
+    lab.source.sql("INSERT INTO t VALUES (1)");
+    lab.run(&job("'*'")).failed(1, &["table `u`", "!NAME", "reset"]);
+    lab.reloads(&job("'*', '!u'"));
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "1");
+}
+
+#[test]
 fn a_lost_or_replaced_slot_asks_for_a_reload() {
     let lab = followed();
     let slot = lab.source.sql(&format!("SELECT slot_name {SLOTS}"));

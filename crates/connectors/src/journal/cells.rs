@@ -11,13 +11,10 @@ use arrow::datatypes::{
     SchemaRef, Time64MicrosecondType, TimestampMicrosecondType,
 };
 use chrono::NaiveDate;
-use rowferry_types::rare::{self, MICROS_A_DAY, OddDate};
+use rowferry_types::rare::{self, MICROS_A_DAY, OddDate, POSTGRES_EPOCH_DAYS as EPOCH_DAYS};
 use rowferry_types::{Misfit, Number, Result, batch_of, changes, describe, fault};
 
 use super::collected::{Chunk, NULL, OMITTED};
-
-/// PostgreSQL's infinities are the ends of its own count, which starts in 2000.
-const EPOCH_DAYS: i32 = 10_957;
 
 type Cells<'a> = [Option<&'a [u8]>];
 

@@ -1,6 +1,5 @@
 //! A journal's changes on their way to the stage: each becomes a row that a key gets, or the end of a key.
 
-use rowferry_types::Tags;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, make_comparator};
@@ -8,7 +7,7 @@ use arrow::compute::{SortOptions, filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimestampMicrosecondType};
 use chrono::{DateTime, Utc};
 use rowferry_job::LoadType;
-use rowferry_types::{Code, Meter, OrFault, Result, Rows, Sieve, batch_of, changes, fault, produce};
+use rowferry_types::{Code, Meter, OrFault, Result, Rows, Sieve, Tags, batch_of, changes, fault, produce};
 
 use super::Target;
 

@@ -166,6 +166,7 @@ async fn write(
             let mut target =
                 Target::new(session, &names[index], &input.terms, columns, &rows.schema.clone()).await?;
             target.is_parent = referenced.contains(&names[index]);
+            target.is_one_of_many = names.len() > 1;
             let receipt = target.write(rows, cleared[index]).await?;
             if names.len() > 1 {
                 session.drop_temporaries().await?;

@@ -1,14 +1,13 @@
 //! `update`, `upsert` and `delete`, as set-based statements from the stage, and the search for the
 //! staged rows that a target refuses.
 
-use super::{replay, stage};
 use rowferry_connectors::TargetColumn;
 use rowferry_job::LoadType;
 use rowferry_types::{Result, Rows, Sieve, quote, quote_list};
 
-use super::Target;
 use super::scd::Dimension;
-use super::stage::{ROW, STAGE, Stage};
+use super::stage::{self, ROW, STAGE, Stage};
+use super::{Target, replay};
 use crate::Receipt;
 
 /// Some of the staged rows.

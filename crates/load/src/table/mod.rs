@@ -4,6 +4,7 @@
 mod changes;
 pub(crate) mod create;
 mod family;
+mod fresh;
 mod keyed;
 mod omitted;
 mod plain;
@@ -39,6 +40,7 @@ pub(crate) struct Target<'a, 'b> {
     may_drop_rows: bool,
     /// A table of the same load has a foreign key to it.
     is_parent: bool,
+    is_one_of_many: bool,
     /// The column that gets `_agent` unchanged.
     agent: Option<TargetColumn>,
 }
@@ -123,6 +125,7 @@ impl<'a, 'b> Target<'a, 'b> {
             links: Vec::new(),
             may_drop_rows,
             is_parent: false,
+            is_one_of_many: false,
             agent: None,
         };
         let Links { sources, .. } = linking::link(load, input, &target.names())?;

@@ -11,6 +11,7 @@ use rowferry_types::{Result, Rows, blocking};
 const MOST_ROWS: usize = 2 << 20;
 
 /// True until the rows have ended and their hashes have all differed.
+#[derive(Clone)]
 pub(super) struct Repeats(Arc<AtomicBool>);
 
 impl Repeats {

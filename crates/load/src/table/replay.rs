@@ -18,7 +18,7 @@ use crate::session::Postponed;
 const TURNS: &str = "_rowferry_turns";
 const TURN: &str = "_rowferry_turn";
 /// So many rows are worth a statement more.
-const MANY: u64 = 5000;
+pub(super) const MANY: u64 = 5000;
 
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
     let (key, is_dimension) = (stage::key(target, &input)?, target.load.load_type == LoadType::Scd);
@@ -88,6 +88,10 @@ pub(super) async fn apply_part(
         format!("(SELECT * FROM {} AS part WHERE {KIND} >= {least} AND {KIND} < {beyond})", part.from)
     };
     let mut rest = Part { from: kinds(ADDED, MOVED_OUT), rows: part.rows - ended.rows };
+    if let Some(fresh) = &stage.fresh {
+        let (inserted, staged) = fresh.write(target).await?;
+        (receipt.inserted, rest.rows) = (inserted, rest.rows + staged);
+    }
     // Rows that are new to the source are nearly always new to the target, and its others are there. A plain insert
     // takes half the time of an upsert, and a plain update three quarters. The upsert is for what they cannot do.
     if stage.upsert.is_some() && (rest.rows >= MANY || target.session.rehearses()) {
@@ -97,8 +101,10 @@ pub(super) async fn apply_part(
         if let Some(inserted) =
             unless_refused(target, async |target| target.session.run(&insert).await).await?
         {
-            (receipt.inserted, rest) =
-                (inserted, Part { from: kinds(ADDED + 1, MOVED_OUT), rows: rest.rows - inserted });
+            (receipt.inserted, rest) = (
+                receipt.inserted + inserted,
+                Part { from: kinds(ADDED + 1, MOVED_OUT), rows: rest.rows - inserted },
+            );
         }
         if let Some(merged) =
             unless_refused(target, async |target| keyed::merge(target, stage, &rest).await).await?
@@ -112,7 +118,7 @@ pub(super) async fn apply_part(
 }
 
 /// `None`, with the work undone, if the target refuses a row.
-async fn unless_refused<T>(
+pub(super) async fn unless_refused<T>(
     target: &mut Target<'_, '_>,
     work: impl AsyncFnOnce(&mut Target<'_, '_>) -> Result<T>,
 ) -> Result<Option<T>> {

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::{TargetColumn, Temporary};
-use rowferry_job::Load;
-use rowferry_job::{LoadType, TableName};
+use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::{
     Fault, Result, Rows, Sieve, SqlType, Tags, changes, convert_column, describe, fault, find_column, quote,
     quote_list,
 };
 
 use super::changes::{KIND, MASK};
+use super::fresh::{self, Fresh};
 use super::repeats::Repeats;
 use super::{Link, Target, columns_of, list, plain};
-use crate::linking;
+use crate::{check_count, linking};
 
 pub(super) const STAGE: &str = "_rowferry_stage";
 /// The row's number in the input.
@@ -42,6 +42,8 @@ pub(super) struct Stage {
     pub skipped: u64,
     /// The engine's own statement for an upsert from the stage, if that can be used.
     pub upsert: Option<String>,
+    /// Rows of the input that are not among `rows`.
+    pub fresh: Option<Fresh>,
     may_repeat_keys: bool,
     shared: Vec<TargetColumn>,
 }
@@ -106,6 +108,7 @@ impl Stage {
             rows: 0,
             skipped: 0,
             upsert: None,
+            fresh: None,
             may_repeat_keys: true,
         };
         stage.upsert = stage.own_upsert(target).await?;
@@ -146,6 +149,7 @@ impl Stage {
             .session
             .create_temporary(STAGE, Temporary::Columns(&definitions), &stage.columns(&stage.key))
             .await?;
+        let withholds = stage.upsert.is_some() && fresh::suits(target, &input);
         let copies = own.into_iter().map(|(_, field, source)| (field, source)).collect();
         let rows = target.fit(&links, extended(input, copies, target.terms.rejects.sieve()));
         let named = [(EFFECTIVE, &load.scd.effective), (LATEST, &load.latest_by)];
@@ -158,7 +162,13 @@ impl Stage {
         let table = TableName { schema: None, name: STAGE.into() };
         let key = (0..links.len()).filter(|place| stage.key.contains(&links[*place].0.name)).collect();
         let (repeats, rows) = Repeats::watch(rows.map_err(in_their_names)?, key);
-        let staged = plain::append(target, &table, columns_of(&links), rows).await;
+        let staged = if withholds {
+            let (fresh, rows) = Fresh::withhold(rows, columns_of(&links), repeats.clone());
+            let staged = target.session.append(&table, columns_of(&links), rows).await?;
+            check_count(target.terms.good_rows(), staged + stage.fresh.insert(fresh).rows()).map(|()| staged)
+        } else {
+            plain::append(target, &table, columns_of(&links), rows).await
+        };
         stage.may_repeat_keys = repeats.are_possible() || target.session.rehearses();
         stage.rows = staged.map_err(in_their_names)?;
         if stage.upsert.is_none() {
@@ -267,10 +277,12 @@ pub(super) fn key(target: &Target<'_, '_>, input: &Rows) -> Result<Vec<String>> 
         .into_iter()
         .find(|key: &Vec<String>| !key.is_empty());
     let key = key.ok_or_else(|| {
-        fault!(
-            BadJob,
-            "neither the target nor the source has a primary key; say which columns match rows with `key`"
-        )
+        // One `key` seldom suits all of several tables.
+        let fix = match target.is_one_of_many {
+            true => "give either of them one, or leave the table out with \"!NAME\" in `tables`, and run `rowferry reset`",
+            false => "say which columns match rows with `key`",
+        };
+        fault!(BadJob, "neither the target nor the source has a primary key; {fix}")
     })?;
     let resolve = |part: &String| {
         let named = |name: &String| {

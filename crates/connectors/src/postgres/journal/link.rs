@@ -8,17 +8,19 @@ use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::backend::ErrorFields;
 use postgres_protocol::message::{backend, frontend};
 use rowferry_job::Connection;
-use rowferry_types::{Fault, Result, fault};
+use rowferry_types::{Fault, Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::Config;
-use tokio_postgres::config::Host;
+use tokio_postgres::config::{ChannelBinding, Host, TargetSessionAttrs};
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
+use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::postgres::session::{SPELLINGS, configuration};
 use crate::postgres::{error, verifier};
-use crate::tls::{Mode, Tls};
+use crate::tls::Mode;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,7 +39,12 @@ fn broken(error: impl std::fmt::Display) -> Fault {
     )
 }
 
-async fn dial(config: &Config, tls: &Tls, place: usize) -> Result<Box<dyn Socket>> {
+async fn dial(
+    config: &Config,
+    mode: Mode,
+    mut connector: MakeRustlsConnect,
+    place: usize,
+) -> Result<Box<dyn Socket>> {
     let port = config.get_ports().get(place).or(config.get_ports().first()).copied().unwrap_or(5432);
     let address = config.get_hostaddrs().get(place).map(ToString::to_string);
     let name = match config.get_hosts().get(place) {
@@ -52,16 +59,20 @@ async fn dial(config: &Config, tls: &Tls, place: usize) -> Result<Box<dyn Socket
     let mut plain =
         TcpStream::connect((address.as_ref().unwrap_or(&name).as_str(), port)).await.map_err(broken)?;
     plain.set_nodelay(true).map_err(broken)?;
-    if tls.mode > Mode::Disable {
+    let keepalive = TcpKeepalive::new()
+        .with_time(config.get_keepalives_idle())
+        .with_interval(config.get_keepalives_interval().unwrap_or_default())
+        .with_retries(config.get_keepalives_retries().unwrap_or_default());
+    SockRef::from(&plain).set_tcp_keepalive(&keepalive).map_err(broken)?;
+    if mode > Mode::Disable {
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);
         plain.write_all(&request).await.map_err(broken)?;
         if plain.read_u8().await.map_err(broken)? == b'S' {
             let connector =
-                MakeTlsConnect::<TcpStream>::make_tls_connect(&mut verifier::connector(tls)?, &name)
-                    .map_err(broken)?;
+                MakeTlsConnect::<TcpStream>::make_tls_connect(&mut connector, &name).map_err(broken)?;
             return Ok(Box::new(connector.connect(plain).await.map_err(broken)?));
-        } else if tls.mode > Mode::Prefer {
+        } else if mode > Mode::Prefer {
             return Err(fault!(
                 AuthFailed,
                 "the server does not offer TLS; turn on `ssl` there, or lower the URL's `sslmode`"
@@ -93,11 +104,28 @@ impl Link {
         access_code: Option<&SecretString>,
     ) -> Result<Self> {
         let (config, tls) = configuration(&connection.base, url)?;
+        if config.get_channel_binding() == ChannelBinding::Require {
+            return Err(fault!(
+                BadConfig,
+                "a journal cannot bind its login to the channel; in the URL, put `sslmode=verify-full` in place of `channel_binding=require`"
+            ));
+        }
+        let (mode, connector) = (tls.mode, blocking(move || verifier::connector(&tls)).await?);
         let mut outcome = Err(broken("it has no host"));
         for place in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
             let connect = async {
-                let mut link = Self { socket: dial(&config, &tls, place).await?, input: BytesMut::new() };
-                link.log_in(&config).await.map(|()| link)
+                let mut link = Self {
+                    socket: dial(&config, mode, connector.clone(), place).await?,
+                    input: BytesMut::new(),
+                };
+                link.log_in(&config).await?;
+                // It must reach the same host as the other sessions do.
+                if config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite
+                    && link.query("SHOW transaction_read_only").await? == ["on"]
+                {
+                    return Err(broken("the server is read-only"));
+                }
+                Ok(link)
             };
             outcome = tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(broken).flatten();
             if outcome.is_ok() {

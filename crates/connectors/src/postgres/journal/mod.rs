@@ -4,6 +4,7 @@ mod catalog;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
 mod link;
+mod peek;
 mod pgoutput;
 
 use std::sync::Arc;
@@ -21,9 +22,6 @@ use super::error::failed;
 use super::{Session, snapshot};
 use crate::Source;
 use crate::journal::{Collected, Described, Gauge, Log, Moment, Stretch, lost};
-
-/// Stretches of so many bytes are read with one query. The server keeps its whole answer in a temporary file.
-const AT_ONCE: std::ops::Range<u64> = 4 << 20..512 << 20;
 
 pub(crate) struct Wal {
     session: Session,
@@ -169,8 +167,9 @@ impl Wal {
 #[async_trait]
 impl Log for Wal {
     async fn end(&mut self) -> Result<String> {
-        if !std::mem::replace(&mut self.is_checked, true) {
+        if !self.is_checked {
             self.session.check_replication().await?;
+            self.is_checked = true;
         }
         self.present_end().await.map(spell)
     }
@@ -226,7 +225,7 @@ impl Log for Wal {
         _: &mut String,
         changes: &mut Collected,
     ) -> Result<String> {
-        let (from, to) = (parse(stretch.from)?, parse(stretch.to)?);
+        let (mut from, to) = (parse(stretch.from)?, parse(stretch.to)?);
         if self.first.is_some() {
             return Ok(stretch.to.into());
         } else if from > to {
@@ -238,11 +237,12 @@ impl Log for Wal {
         if stretch.enough == u64::MAX
             && self.stream.is_none()
             && stretch.durable == stretch.from
-            && AT_ONCE.contains(&(to - from))
+            && peek::STRETCHES.contains(&(to - from))
         {
             self.release(stretch.from).await?;
             self.check_leads_on(self.slot().await?.as_ref(), from)?;
-            if pgoutput::read_at_once(self.link().await?, &self.name, to, changes).await? {
+            from = self.peek(from, to, changes).await?;
+            if from == to {
                 return Ok(stretch.to.into());
             }
         }

@@ -9,7 +9,7 @@ use rowferry_types::{Fault, Result, changes, fault};
 
 use super::link::Link;
 use crate::journal::{Cell, Collected, Stamp};
-use crate::postgres::{COPY_HEADER, COPY_TRAILER, EPOCH_MICROS};
+use crate::postgres::EPOCH_MICROS;
 
 /// How soon a quiet server is asked how far it has read, and how long it may take to answer.
 const QUIET: Duration = Duration::from_millis(10);
@@ -54,7 +54,7 @@ struct Column {
     identifies: bool,
 }
 
-fn malformed() -> Fault {
+pub(super) fn malformed() -> Fault {
     fault!(Corrupt, "the server's replication stream breaks the protocol; check any proxy in between")
 }
 
@@ -153,36 +153,6 @@ impl Stream {
         }
         Ok(())
     }
-}
-
-/// Reads from the slot's position up to `to` with one query, which costs the server half of what a stream does.
-/// False if the server refuses that, as it may for lack of temporary space.
-pub(super) async fn read_at_once(
-    mut link: Link,
-    slot: &str,
-    to: u64,
-    changes: &mut Collected,
-) -> Result<bool> {
-    let copy = format!(
-        "COPY (SELECT data FROM pg_catalog.pg_logical_slot_peek_binary_changes('{slot}', '{}', NULL,
-            'proto_version', '1', 'publication_names', '{slot}')) TO STDOUT (FORMAT binary)",
-        super::spell(to)
-    );
-    let first = async {
-        link.query(&copy).await?;
-        link.copied().await
-    };
-    let Ok(Some(first)) = first.await else { return Ok(false) };
-    let (mut decoder, mut row) =
-        (Decoder::default(), first.slice_ref(first.strip_prefix(COPY_HEADER).ok_or_else(malformed)?));
-    while row != COPY_TRAILER {
-        // After the number of columns, and the length of the only one.
-        if !decoder.message(row.get(6..).ok_or_else(malformed)?, to, changes)? {
-            break;
-        }
-        row = link.copied().await?.ok_or_else(malformed)?;
-    }
-    Ok(true)
 }
 
 impl Decoder {
