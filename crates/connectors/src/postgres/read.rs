@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use async_trait::async_trait;
-use futures::TryStreamExt;
+use bytes::Bytes;
+use futures::{StreamExt, stream};
 use rowferry_job::{Origin, Transfer};
-use rowferry_types::{Engine, Result, Rows, SqlType, Tags, fault, produce, quote, suggest};
-use tokio::sync::OwnedMutexGuard;
-use tokio_postgres::Column;
+use rowferry_types::{Engine, Flow, Result, Rows, SqlType, Tags, fault, produce, quote, suggest};
+use tokio::sync::{OwnedMutexGuard, mpsc};
+use tokio_postgres::{Column, CopyOutStream};
 
 use super::decode::Decoder;
 use super::error::failed;
@@ -18,6 +19,8 @@ use super::session::Located;
 use super::{Session, condition, types};
 use crate::snapshot::Lane;
 use crate::source::{Reading, Request, wanted};
+
+const BUNDLE_BYTES: usize = 128 << 10;
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -97,13 +100,15 @@ impl Lane for Session {
             selected.join(", "),
             relation.sql
         );
-        let messages = lane.client.copy_out(&copy).await.map_err(failed)?.map_err(failed);
+        let messages = lane.client.copy_out(&copy).await.map_err(failed)?;
+        let mut bundles = bundled(messages);
 
         let mut decoder = Decoder::new(Arc::clone(&schema));
         let batches = produce(move |outlet| {
-            let mut messages = pin!(messages);
-            while let Some(message) = outlet.pull(&mut messages).transpose()? {
-                decoder.push(&message)?.map_or(Ok(()), |batch| outlet.send(batch))?;
+            while let Some(bundle) = outlet.pull(&mut bundles).transpose()? {
+                for message in bundle {
+                    decoder.push(&message)?.map_or(Ok(()), |batch| outlet.send(batch))?;
+                }
             }
             decoder.finish().map(|()| drop(lane))
         });
@@ -115,6 +120,32 @@ impl Lane for Session {
             ..Reading::unfiltered(Rows { schema, key: relation.key, batches })
         })
     }
+}
+
+/// Gathers messages on the runtime, beside the driver. Waking the decoder's thread for each packet costs more.
+fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
+    let (sender, mut receiver) = mpsc::channel(2);
+    tokio::spawn(async move {
+        let gather = async {
+            let (mut messages, mut bundle, mut bytes) = (pin!(messages), Vec::new(), 0);
+            while let Some(message) = messages.next().await {
+                match message {
+                    Ok(message) => bytes += bundle.push_mut(message).len(),
+                    Err(error) => return sender.send(Err(failed(error))).await,
+                }
+                if bytes >= BUNDLE_BYTES {
+                    bytes = 0;
+                    sender.send(Ok(std::mem::take(&mut bundle))).await?;
+                }
+            }
+            sender.send(Ok(bundle)).await
+        };
+        tokio::select! {
+            _ = gather => {}
+            () = sender.closed() => {}
+        }
+    });
+    stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
 }
 
 /// A column's field, and the expression that selects it in a form that the decoder reads.
