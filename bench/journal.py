@@ -13,6 +13,7 @@ import isolation
 import options
 import servers
 import tables
+from report import spread
 
 PARTS = ["catch-up", "delay", "script"]
 TABLE = """CREATE TABLE t (id bigserial PRIMARY KEY, n integer, amount numeric(12,2), note text,
@@ -21,12 +22,12 @@ FILL = "INSERT INTO t (n, amount, note) SELECT n, n / 100.0, md5(n::text) FROM g
 FOLLOW = """- { transfer: read, agent: site, from: source, table: t, mode: journal }
 - { load: t, to: target, type: apply }"""
 CHECKSUM = "SELECT count(*), sum(hashtextextended((id, n, amount, note, sent)::text, 0)::numeric) FROM t"
-# Transactions of 250 inserts, 200 updates and 50 deletes.
+# Each transaction is half inserts, two fifths updates and a tenth deletes. It has ten times `tenth` changes.
 CHANGES = f"""DO $$ DECLARE first bigint := (SELECT min(id) FROM t); BEGIN FOR k IN 0..{{count}} - 1 LOOP
-    {FILL.format(250)};
-    UPDATE t SET n = n + 1 WHERE id >= first + 50 * {{count}} + k * 200
-        AND id < first + 50 * {{count}} + (k + 1) * 200;
-    DELETE FROM t WHERE id >= first + k * 50 AND id < first + 50 + k * 50;
+    {FILL.format("5 * {tenth}")};
+    UPDATE t SET n = n + 1 WHERE id >= first + {{tenth}} * ({{count}} + 4 * k)
+        AND id < first + {{tenth}} * ({{count}} + 4 * k + 4);
+    DELETE FROM t WHERE id >= first + {{tenth}} * k AND id < first + {{tenth}} * (k + 1);
     COMMIT; END LOOP; END $$"""
 # The same script for each table.
 SCRIPTS = {
@@ -58,7 +59,7 @@ def check(database: servers.Postgres, *names: str) -> None:
 
 def report(seconds: dict[str, list[float]]) -> None:
     for tool, times in seconds.items():
-        print(f"  {tool:12} median {median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+        print(f"  {tool:12} {spread(times)} s")
     other, ours = map(median, seconds.values())
     print(f"  {'ratio':12} {ours / other:.2f}", flush=True)
 
@@ -69,24 +70,25 @@ def subscribed(database: servers.Postgres) -> float:
     database.sql("subscriber", "ALTER SUBSCRIPTION s ENABLE")
     wait = f"WHILE NOT EXISTS (SELECT FROM t WHERE id = {last}) LOOP PERFORM pg_sleep(0.02); COMMIT; END LOOP"
     since = """SELECT extract(epoch FROM clock_timestamp() - backend_start) FROM pg_stat_activity
-        WHERE backend_type = 'logical replication worker'"""
-    seconds = float(database.sql("subscriber", f"DO $$ BEGIN {wait}; END $$", since))
+        WHERE backend_type LIKE 'logical replication%worker'"""
+    patience = "SET statement_timeout = '10min'"
+    seconds = float(database.sql("subscriber", patience, f"DO $$ BEGIN {wait}; END $$", since))
     database.sql("subscriber", "ALTER SUBSCRIPTION s DISABLE")
     return seconds
 
 
-def catch_up(binary: Path, database: servers.Postgres, transactions: int, rounds: int) -> None:
-    print(f"catching up {500 * transactions:,} changes")
-    changes = CHANGES.format(count=transactions)
+def catch_up(binary: Path, database: servers.Postgres, transactions: int, size: int, rounds: int) -> None:
+    print(f"catching up {size * transactions:,} changes, in transactions of {size}")
+    changes = ["SET synchronous_commit = off", CHANGES.format(count=transactions, tenth=size // 10)]
     seconds: dict[str, list[float]] = {"subscription": [], "rowferry": []}
     for _ in range(rounds):
-        start_anew(database, 500 * transactions, "target")
+        start_anew(database, size * transactions, "target")
         database.sql("postgres", "CREATE DATABASE subscriber TEMPLATE source")
         slot = "SELECT pg_create_logical_replication_slot('s', 'pgoutput')"
         with job(binary, database, FOLLOW) as fleet:
             fleet.client.call("start", "bench", "--wait")
             database.sql("target", "VACUUM ANALYZE")
-            database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, changes, "VACUUM", "CHECKPOINT")
+            database.sql("source", "CREATE PUBLICATION p FOR TABLE t", slot, *changes, "VACUUM", "CHECKPOINT")
             unstarted = "create_slot = false, copy_data = false, enabled = false"
             subscribe = f"CREATE SUBSCRIPTION s CONNECTION '{database.url('source')}' PUBLICATION p"
             database.sql("subscriber", "SET client_min_messages = error", f"{subscribe} WITH ({unstarted})")
@@ -135,7 +137,7 @@ def scripted(binary: Path, database: servers.Postgres, table: str, rounds: int) 
 
 
 def main() -> None:
-    flags = options.parser(__doc__, PARTS, rounds=3)
+    flags = options.parser(__doc__, PARTS, rounds=9)
     flags.add_argument(
         "--scale", type=options.size, default=1, help="a factor on rows and duration (default 1)"
     )
@@ -145,7 +147,8 @@ def main() -> None:
     transactions, seconds, rows = (max(1, round(size * arguments.scale)) for size in [1000, 30, 1_000_000])
     with servers.postgres("wal_level=logical", "track_commit_timestamp=on") as database:
         if "catch-up" in parts:
-            catch_up(arguments.rowferry, database, transactions, arguments.rounds)
+            for size in [500, 10]:
+                catch_up(arguments.rowferry, database, transactions * 500 // size, size, arguments.rounds)
         if "delay" in parts:
             delay(arguments.rowferry, database, seconds)
         if "script" in parts:
