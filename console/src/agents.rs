@@ -4,7 +4,8 @@ use axum::Extension;
 use axum::extract::Path;
 use axum::response::Redirect;
 use maud::{Markup, html};
-use rowferry_proto::v1::{self, browse_connection_request::Described};
+use rowferry_proto::v1::browse_connection_request::Described;
+use rowferry_proto::v1::{self};
 use rowferry_types::fault;
 
 use crate::page::{Answer, Page, Section};

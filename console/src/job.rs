@@ -55,7 +55,8 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(name): Pat
     let mut client = visitor.client();
     let v1::GetJobResponse { job, file, versions } = client.job(&name).await?;
     let job = job.unwrap_or_default();
-    let (flow, recent) = (steps(&job, file)?, client.runs(Some(&name), chart::BARS).await?);
+    // A file that no longer parses has no steps, and its error is shown.
+    let (flow, recent) = (steps(&job, file).ok(), client.runs(Some(&name), chart::BARS).await?);
     let last = match recent.first() {
         Some(run) => Some(client.run(&run.run).await?),
         None => None,
@@ -75,8 +76,10 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(name): Pat
                 ("Backlog", html! { @if job.backlog_batches > 0 { "batches: " (count(job.backlog_batches)) } }),
                 ("Version", text(job.version)),
             ]))
-            h2 { "Flow" }
-            (graph::of(&flow, last.as_ref().filter(|run| run.job_version == job.version)))
+            @if let Some(flow) = &flow {
+                h2 { "Flow" }
+                (graph::of(flow, last.as_ref().filter(|run| run.job_version == job.version)))
+            }
             h2 { "Recent runs" }
             @if recent.is_empty() { (nothing("The job has not run yet.")) } @else {
                 .halves {

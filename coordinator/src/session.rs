@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use rowferry_identity::Peer;
-use rowferry_proto::v1::{self, session_request::Message};
+use rowferry_proto::v1::session_request::Message;
+use rowferry_proto::v1::{self};
 use rowferry_types::{AgentName, Code, Flow, Lease, Result, fault};
 use rowferry_worktable::{Shelf, WorkTables};
 use tokio::sync::mpsc;

@@ -1,7 +1,8 @@
 //! The dispatcher's side of agents: who is enrolled, who is online, and what they report.
 
 use rowferry_identity::{Fingerprint, Peer};
-use rowferry_proto::v1::{self, LeasePhase, session_response::Message};
+use rowferry_proto::v1::session_response::Message;
+use rowferry_proto::v1::{self, LeasePhase};
 use rowferry_types::{AgentName, Fault, Lease, Result, fault};
 use tokio::sync::mpsc;
 

@@ -115,7 +115,7 @@ impl Dispatcher {
 
     /// The times that pass during a pause are not made up for.
     pub(crate) fn pause(&mut self, name: &str, paused: bool) -> Result<v1::Job> {
-        self.definition(name, None)?;
+        self.definition(name, None)?.1.check()?;
         if self.store.schedule(name)?.0 != paused {
             self.store.save_schedule(name, paused, None)?;
             self.wind(name, true)?;

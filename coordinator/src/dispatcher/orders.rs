@@ -1,7 +1,8 @@
 //! What agents are told to do, and what they may touch while they do it.
 
 use rowferry_job::StepKind;
-use rowferry_proto::v1::{self, session_response::Message};
+use rowferry_proto::v1::session_response::Message;
+use rowferry_proto::v1::{self};
 use rowferry_types::{AgentName, Counts, Lease, Result, RunId, fault};
 use rowferry_worktable::{Shelf, TableId};
 

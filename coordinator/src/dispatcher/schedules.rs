@@ -60,7 +60,7 @@ impl Dispatcher {
     pub(super) fn wind(&mut self, name: &str, has_changed: bool) -> Result<()> {
         let Some(before) = self.timers.as_mut().map(|timers| timers.remove(name)) else { return Ok(()) };
         let job = self.definition(name, None)?.1.check()?;
-        let Some(schedule) = job.schedule else { return Ok(()) };
+        let Some(schedule) = job.schedule else { return self.store.unschedule(name) };
         let (paused, due) = self.store.schedule(name)?;
         let due = due.filter(|_| !has_changed || before.is_some_and(|before| before.schedule == schedule));
         let has_journal = job.steps.iter().any(|step| step.action.is_journal());

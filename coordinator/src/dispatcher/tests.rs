@@ -41,9 +41,10 @@ async fn jobs_that_no_longer_parse_are_listed_replaced_and_deleted() {
     let listed = coordinator.with(|dispatcher| dispatcher.listed("mended")).await.unwrap();
     assert_eq!((&*listed.name, &*listed.project, listed.version), ("mended", "default", 1));
     assert!(listed.error.is_some());
+    assert!(coordinator.with(|dispatcher| dispatcher.pause("mended", true)).await.is_err());
     apply(&coordinator, "mended").await;
     let listed = coordinator.with(|dispatcher| dispatcher.listed("mended")).await.unwrap();
-    assert_eq!((listed.version, listed.error), (2, None));
+    assert_eq!((listed.version, listed.error, listed.paused), (2, None, false));
 
     assert_eq!(coordinator.cancel(run).await.unwrap().state(), v1::RunState::Cancelled);
     coordinator.delete(v1::DeleteJobRequest { job: "gone".into(), force: false }).await.unwrap();

@@ -82,9 +82,14 @@ impl Store {
         Ok((paused == 1, due))
     }
 
-    /// Whether it has had a schedule, and is not paused.
+    /// Whether it has a schedule, and is not paused.
     pub(crate) fn is_scheduled(&self, job: &str) -> Result<bool> {
         self.exists("SELECT 1 FROM schedules WHERE job = ?1 AND paused = 0", [job])
+    }
+
+    /// A pause outlasts the schedule.
+    pub(crate) fn unschedule(&mut self, job: &str) -> Result<()> {
+        self.write("DELETE FROM schedules WHERE job = ?1 AND paused = 0", [job])
     }
 
     pub(crate) fn save_schedule(&mut self, job: &str, paused: bool, due: Option<Timestamp>) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use rowferry_job::Fingerprint;
 use rowferry_types::{AgentName, Position, Result, RunId};
-
 use serde::{Deserialize, Serialize};
 
 use super::{Store, json};
