@@ -78,21 +78,25 @@ fn a_long_stretch_is_decoded_in_two_parts_with_each_change_once_and_in_order() {
              INSERT INTO {table} (a) SELECT repeat('x', 1000) FROM generate_series(1, 100); COMMIT; END LOOP; END $$"
         ))
     };
+    let asked = format!(
+        "SELECT position(convert_to('changes(''' || slot_name || '_peek', 'UTF8')
+             IN pg_read_binary_file(current_setting('data_directory') || '/../log')) > 0 {SLOTS}"
+    );
     let follow = |rows: u32, is_split: &str| {
         lab.run(AUDIT).succeeded();
         assert_eq!(
             lab.target.sql("SELECT count(*), max(id), bool_and(id = _seq) FROM t"),
             format!("{rows}|{rows}|t")
         );
-        let asked = format!(
-            "SELECT count(*) > 0 FROM pg_read_binary_file(current_setting('data_directory') || '/../log') AS log,
-             regexp_matches(encode(log, 'escape'), $$changes\\('rowferry_peek_[^)]*$$ || (SELECT slot_name {SLOTS}))"
-        );
         assert_eq!(lab.source.sql(&asked), is_split);
     };
     write("t", 1);
     follow(100, "f");
     write("t", 169);
+    // A preview leaves the slot alone, even when a new column makes it read to the log's end.
+    lab.source.sql("ALTER TABLE t ADD b int");
+    lab.cli(&["preview", "job.yaml", "read"]).succeeded();
+    assert_eq!(lab.source.sql(&format!("ALTER TABLE t DROP b; {asked}")), "f");
     follow(17_000, "t");
     // The server has no room for its answer about the second part, and then about either.
     lab.source.sql(&format!("ALTER DATABASE {0} SET temp_file_limit = '1MB'", lab.source.name));

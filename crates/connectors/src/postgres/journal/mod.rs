@@ -100,6 +100,7 @@ impl Wal {
 
     /// A session that still reads the slot belongs to an attempt that is over.
     async fn free_slot(&self) -> Result<Option<Slot>> {
+        self.end_copy().await;
         for attempt in 0..200 {
             match self.slot().await? {
                 Some(Slot { reader: Some(reader), .. }) if attempt % 40 == 20 => {
@@ -235,6 +236,7 @@ impl Log for Wal {
             )));
         }
         if stretch.enough == u64::MAX
+            && !self.only_looks
             && self.stream.is_none()
             && stretch.durable == stretch.from
             && peek::STRETCHES.contains(&(to - from))

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use rowferry_types::{Result, random_hex};
+use rowferry_types::Result;
 
 use super::link::Link;
 use super::pgoutput::{Decoder, malformed};
@@ -18,7 +18,7 @@ const IN_TWO: u64 = 16 << 20;
 /// Others, and snapshots, need slots and senders more than this does.
 const HAS_ROOM: &str = "SELECT '' WHERE
     current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_catalog.pg_replication_slots) > 2
-    AND current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_catalog.pg_stat_replication) > 3";
+    AND current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_catalog.pg_stat_replication) > 2";
 
 /// An answer that the server has begun to send.
 struct Peek {
@@ -54,24 +54,36 @@ impl Peek {
 impl Wal {
     /// The slot is at `from`. Returns how far it has got, which is short of `to` if the server has refused.
     pub(super) async fn peek(&self, from: u64, to: u64, changes: &mut Collected) -> Result<u64> {
+        // It comes first, so that the second session cannot take the last sender.
+        let link = self.link().await?;
         let is_split = to - from >= IN_TWO && !self.session.texts(HAS_ROOM, &[]).await?.is_empty();
         let middle = if is_split { from + (to - from) / 10 * 7 } else { to };
+        // The error `None` is a refusal, which makes the second part useless.
         let first = async {
-            match Peek::ask(self.link().await?, &self.name, &self.name, middle).await {
-                Some(peek) => peek.read(changes).await,
-                None => Ok(from),
-            }
+            Ok(Peek::ask(link, &self.name, &self.name, middle).await.ok_or(None)?.read(changes).await?)
         };
         let second = async { Ok(if is_split { self.peek_copy(middle, to).await } else { None }) };
-        match futures::try_join!(first, second)? {
-            (reached, Some(second)) if reached == middle => second.read(changes).await,
-            (reached, _) => Ok(reached),
+        match futures::try_join!(first, second) {
+            Ok((_, Some(second))) => second.read(changes).await,
+            Ok((reached, None)) => Ok(reached),
+            Err(None) => Ok(from),
+            Err(Some(fault)) => Err(fault),
         }
+    }
+
+    fn copy_name(&self) -> String {
+        format!("{}_peek", self.name)
+    }
+
+    /// A copy that a frozen attempt has left would hold the log.
+    pub(super) async fn end_copy(&self) {
+        const END: &str = "SELECT pg_catalog.pg_terminate_backend(active_pid) FROM pg_catalog.pg_replication_slots WHERE slot_name = $1::text";
+        drop(self.session.rows(END, &[&self.copy_name()]).await);
     }
 
     /// Through a copy of the slot, which goes with its session.
     async fn peek_copy(&self, from: u64, to: u64) -> Option<Peek> {
-        let (mut link, slot) = (self.link().await.ok()?, format!("rowferry_peek_{}", random_hex::<8>()));
+        let (mut link, slot) = (self.link().await.ok()?, self.copy_name());
         let copy =
             format!("SELECT pg_catalog.pg_copy_logical_replication_slot('{}', '{slot}', true)", self.name);
         link.query(&copy).await.ok()?;
