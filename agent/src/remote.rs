@@ -1,7 +1,5 @@
 //! The coordinator and its work store, across a link that this agent dialled.
 
-use crate::pace::Pace;
-use rowferry_types::fault;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,12 +11,13 @@ use rowferry_identity::Profile;
 use rowferry_proto::v1::agent_service_client::AgentServiceClient;
 use rowferry_proto::v1::segment_service_client::SegmentServiceClient;
 use rowferry_proto::{LARGEST_MESSAGE, Line, dial, from_status, v1};
-use rowferry_types::{Flow, Lease, Meter, Result, blocking};
+use rowferry_types::{Flow, Lease, Meter, Result, blocking, fault};
 use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, TableId, WorkStore, WorkTables};
 use tokio::sync::OnceCell;
 
 use crate::back_off::persist;
 use crate::direct::{DirectTables, check_owner};
+use crate::pace::Pace;
 use crate::{Link, wire};
 
 type Client = SegmentServiceClient<Line>;

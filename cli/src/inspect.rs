@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use rowferry_proto::v1::{self, job_choice::Job};
+use rowferry_proto::v1::job_choice::Job;
+use rowferry_proto::v1::{self};
 use rowferry_types::{Result, fault};
 use serde_json::{Value, json};
 

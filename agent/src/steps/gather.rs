@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_mapping::{Files, Scan, Table};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Code, OrFault, Result, Rows, Tags, batch_of, describe, fault};
+use rowferry_types::{Code, OrFault, Result, Rows, Tags, batch_of, fault};
 use rowferry_worktable::Gaps;
 
 use super::shelves::{Stored, digest_of};
@@ -57,7 +57,7 @@ pub(super) fn gathered(parts: Vec<(String, Vec<Stored>)>) -> Result<Vec<Stored>>
 /// What decides how each column's values read, by its name.
 fn outline(schema: &Schema) -> BTreeMap<&String, String> {
     let kind = |field: &Field| {
-        let name = field.meaning().map_or_else(|| describe(field.data_type()), |meaning| meaning.to_string());
+        let name = field.type_name();
         let notation = field
             .notation()
             .into_iter()

@@ -13,7 +13,6 @@ use rowferry_worktable::Contents;
 use super::script::Scripts;
 use super::shelves::{Stored, digest_of, whole};
 use super::{Findings, Step, changes, sample};
-use indexmap::IndexMap;
 
 /// The load of one of its input's tables.
 pub(super) fn of_table(load: &Load, table: Option<&str>) -> Result<Load> {
@@ -176,14 +175,10 @@ impl Step {
 
     /// A load's input, with the expressions of its `columns` as columns of their targets' names.
     async fn computed(&self, table: Table, load: &Load) -> Result<Rows> {
-        if load.columns.values().all(Option::is_none) {
+        let set = load.expressions();
+        if set.is_empty() {
             return Ok(whole(table));
         }
-        let set: IndexMap<String, String> = load
-            .columns
-            .iter()
-            .filter_map(|(column, source)| Some((column.clone(), source.clone()?)))
-            .collect();
         let (key, mapper, of_changes) = (table.key.clone(), self.agent.mapper.clone(), load.of_changes);
         let start = async move |table, rejects: Rejects| match of_changes {
             true => changes::shaped(&mapper, table, set.clone(), None, &rejects).await,

@@ -3,12 +3,12 @@
 use futures::FutureExt;
 use rowferry_job::{Map, sql};
 use rowferry_mapping::{Cluster, Table};
+use rowferry_types::changes::{Provenance, Span};
 use rowferry_types::{Result, Rows, fault};
 use rowferry_worktable::{Contents, Gaps, WorkStore};
 
 use super::shelves::Stored;
 use super::{Feed, Findings, Step, changes, find_table};
-use rowferry_types::changes::{Provenance, Span};
 
 impl Step {
     pub(super) async fn map(&self, map: &Map) -> Result<Findings> {

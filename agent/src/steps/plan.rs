@@ -6,7 +6,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use rowferry_job::{Action, Format, Load, Map, Options, Origin, Transfer, sql};
 use rowferry_load::{Filling, Forecast};
 use rowferry_proto::v1;
-use rowferry_types::{Result, Tags, describe, fault};
+use rowferry_types::{Result, Tags, fault};
 
 use super::{Findings, Step};
 
@@ -32,7 +32,7 @@ pub(super) fn column(field: &Field) -> v1::PlannedColumn {
     let (from_step, from_column) = field.origin().unwrap_or_default();
     v1::PlannedColumn {
         name: field.name().clone(),
-        r#type: field.meaning().map_or_else(|| describe(field.data_type()), |meaning| meaning.to_string()),
+        r#type: field.type_name(),
         filling: v1::Filling::Input.into(),
         from_step: from_step.into(),
         from_column: from_column.into(),

@@ -1,12 +1,12 @@
 //! A step's way to the work store.
 
-use rowferry_proto::v1;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_mapping::{Files, Table};
+use rowferry_proto::v1;
 use rowferry_types::changes::Provenance;
 use rowferry_types::{BATCH_ROWS, Fault, Flow, Meter, Result, Rows};
 use rowferry_worktable::{

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::script::Scripts;
 use arrow::array::ArrayRef;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use futures::{FutureExt, StreamExt};
@@ -19,6 +18,7 @@ use rowferry_types::{
 use rowferry_worktable::{Contents, Gaps, Part, Resumed, SegmentInfo, Shelf};
 
 use super::cursor::{self, Marks};
+use super::script::Scripts;
 use super::{Feed, Findings, Step};
 
 /// What reading one table leaves behind, besides its rows.

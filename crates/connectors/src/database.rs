@@ -31,6 +31,11 @@ pub struct TargetColumn {
 }
 
 impl TargetColumn {
+    /// False for a type that users define, such as an enum or a domain, whose name says little about its values.
+    pub fn is_built_in(&self) -> bool {
+        self.underlying.is_none() && !matches!(self.base_type.as_str(), "" | "enum")
+    }
+
     pub(crate) fn new(field: &Field, type_name: String) -> Self {
         Self {
             name: field.name().clone(),
@@ -93,16 +98,15 @@ pub trait Database: Send {
     /// A new column that holds `field`. It is part of a key of `key_parts` columns, or else that is 0.
     async fn column_for(&mut self, field: &Field, key_parts: usize) -> Result<TargetColumn>;
 
-    /// A statement that upserts the rows of `from` through `table`'s primary key, if the engine has one
+    /// A statement that upserts the rows that its two halves enclose through `table`'s primary key, if the engine has one
     /// that is faster than UPDATE and INSERT and does just the same. `key` and `values` are all the
     /// table's columns. It selects the numbers of rows inserted and updated.
     async fn upsert_by_primary_key(
         &mut self,
         _table: &TableName,
-        _from: &str,
         _key: &[String],
         _values: &[String],
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<[String; 2]>> {
         Ok(None)
     }
 

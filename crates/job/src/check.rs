@@ -6,12 +6,11 @@ use indexmap::IndexMap;
 use rowferry_types::{AgentName, changes, check_name, suggest};
 use serde_saphyr::Location;
 
-use crate::cursor;
 use crate::keys::{connection, filter, only_if, policy, transfer, value};
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, Checked, JobError, at};
-use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, sql};
+use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, cursor, sql};
 
 impl Job {
     /// Checks a job that names no other file, with stand-ins for its parameters.

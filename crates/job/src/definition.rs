@@ -1,15 +1,14 @@
 //! A job as it is stored and sent: its text, with the files that it names.
 
-use crate::load::is_stored_schema;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use rowferry_types::Result;
 
+use crate::load::is_stored_schema;
 use crate::params::Binder;
 use crate::syntax::{JobFile, Shorthand};
-use crate::yaml;
-use crate::{Job, Params, read_text};
+use crate::{Job, Params, read_text, yaml};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Definition {

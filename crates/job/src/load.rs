@@ -199,6 +199,11 @@ impl Load {
         }
     }
 
+    /// What `columns` computes, under the names of its targets.
+    pub fn expressions(&self) -> IndexMap<String, String> {
+        self.columns.iter().filter_map(|(column, text)| Some((column.clone(), text.clone()?))).collect()
+    }
+
     /// The target columns that the load fills in by itself.
     pub fn managed_columns(&self) -> Vec<&str> {
         let scd = &self.scd;

@@ -7,10 +7,9 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Location, Spanned};
 
-use crate::{Drift, Format, LoadType, Scd, StepKind};
-
 use crate::schedule::ScheduleKeys;
 use crate::script::{LookupKeys, ScriptFile};
+use crate::{Drift, Format, LoadType, Scd, StepKind};
 
 pub(crate) type Text = Spanned<String>;
 

@@ -1,13 +1,12 @@
 //! A load into files, by writing the next version of each.
 
-use rowferry_job::LoadType;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::FutureExt;
 use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Scratch};
-use rowferry_job::{Load, TableName};
+use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault};
 
 use crate::ledger::FileLedger;

@@ -5,7 +5,6 @@ use datafusion::common::Column;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
-
 use rowferry_types::Tags;
 
 use crate::input::Input;

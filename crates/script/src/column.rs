@@ -13,7 +13,7 @@ use arrow::datatypes::{
 };
 use bigdecimal::BigDecimal;
 use mlua::{IntoLua, Lua, Table, Value};
-use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, describe, rare, respelled};
+use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, rare, respelled};
 
 use crate::decimal::{self, Decimal};
 use crate::error::{bad_value, mistake};
@@ -204,9 +204,7 @@ impl Writer {
     }
 
     pub(crate) fn cell(&self, value: &Value) -> mlua::Result<Cell<'static>> {
-        let (name, type_name) = (self.field.name(), || {
-            self.field.meaning().map_or_else(|| describe(self.field.data_type()), |known| known.to_string())
-        });
+        let (name, type_name) = (self.field.name(), || self.field.type_name());
         let misfit = |cause: &str| bad_value(format_args!("O.{name} is {}, and {cause}", type_name()));
         let is_number = matches!(value, Value::Integer(_) | Value::Number(_)) || decimal::is_decimal(value);
         let scaled = |scale: i8| decimal::scaled(value, scale).map_err(misfit);

@@ -69,6 +69,9 @@ pub trait Tags: Sized {
     /// The type of the values, however they are spelled; none for nested data.
     fn sql_type(&self) -> Option<SqlType>;
 
+    /// As messages and plans show it.
+    fn type_name(&self) -> String;
+
     /// Records how a text column spells numbers and dates, or forgets that.
     #[must_use]
     fn with_notation(self, notation: Option<&Notation>) -> Self;
@@ -135,6 +138,10 @@ impl Tags for Field {
 
     fn sql_type(&self) -> Option<SqlType> {
         self.meaning().or_else(|| SqlType::holding(self.data_type()))
+    }
+
+    fn type_name(&self) -> String {
+        self.meaning().map_or_else(|| crate::describe(self.data_type()), |meaning| meaning.to_string())
     }
 
     fn with_notation(self, notation: Option<&Notation>) -> Self {

@@ -337,8 +337,7 @@ mod tests {
     use rowferry_types::Rows;
 
     use super::*;
-    use crate::Part;
-    use crate::encode;
+    use crate::{Part, encode};
 
     struct Written {
         folder: tempfile::TempDir,

@@ -1,6 +1,7 @@
 //! Seeded changes while a continuous job follows them and its processes are killed.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};

@@ -211,6 +211,19 @@ fn plans_and_previews_leave_the_source_alone() {
 }
 
 #[test]
+fn a_label_that_the_target_lacks_is_named_by_its_own_row() {
+    let (lab, job) = (Lab::new(), format!("{FOLLOW}\n- {{ load: t, to: target, type: apply }}"));
+    for database in [&lab.source, &lab.target] {
+        database.sql("CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int PRIMARY KEY, mood mood)");
+    }
+    lab.source.sql("INSERT INTO t VALUES (0, 'calm')");
+    lab.run(&job).succeeded();
+    lab.source.sql("ALTER TYPE mood ADD VALUE 'wild'");
+    lab.source.sql("INSERT INTO t SELECT generate_series(1, 100); UPDATE t SET mood = 'wild' WHERE id = 0");
+    lab.run(&job).failed(1, &["column `mood`, row 101"]);
+}
+
+#[test]
 fn a_long_backlog_arrives_whole_even_if_the_target_has_some_of_its_new_rows() {
     const SUM: &str = "SELECT count(*), sum(hashtext(t::text)) FROM t";
     let (lab, job) = (Lab::new(), format!("{FOLLOW}\n- {{ load: t, to: target, type: apply }}"));

@@ -130,12 +130,10 @@ impl Replay {
             let step = own(step);
             rows = match &*step.action {
                 Action::Map(map) => shaped(&step, rows, map).await?,
-                Action::Load(load) if load.columns.values().any(Option::is_some) => {
-                    let set = load
-                        .columns
-                        .iter()
-                        .filter_map(|(column, text)| Some((column.clone(), text.clone()?)))
-                        .collect();
+                Action::Load(load)
+                    if let set = load.expressions()
+                        && !set.is_empty() =>
+                {
                     Rows {
                         key: rows.key.clone(),
                         ..shaped(&step, rows, &Map::Shape { set, filter: None }).await?

@@ -1,6 +1,7 @@
 //! Files in any [`Storage`], in any format that implements [`Codec`].
 
 mod avro;
+mod columns;
 mod csv;
 mod grid;
 mod jsonl;

@@ -12,8 +12,8 @@ use rowferry_types::{
     Limit, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault, produce, random_hex,
 };
 
+use super::columns::read_as;
 use super::parts::{Manifest, Part, Parts};
-use super::read::read_as;
 use super::storage::{Found, Storage, Unnamed};
 use super::{Alive, Codec, Summary, Version, avro, codec, place_of, unreadable};
 

@@ -14,7 +14,6 @@ use rowferry_job::{Listed, Origin, TableName, Transfer, choose_tables};
 use rowferry_types::{
     BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, show, suggest,
 };
-
 use tokio::sync::OwnedMutexGuard;
 
 use super::error::failed;

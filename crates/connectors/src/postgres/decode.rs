@@ -16,7 +16,7 @@ use super::{COPY_HEADER, COPY_TRAILER, EPOCH_DAYS, EPOCH_MICROS, numeric};
 use crate::source::SET_TYPES;
 
 /// Few enough that the rows stay in the processor's cache while each column passes over them.
-const ROWS: usize = 2048;
+pub(super) const ROWS: usize = 2048;
 const MALFORMED: &str = "the server sent a value that its type cannot have";
 
 pub(super) struct Decoder {

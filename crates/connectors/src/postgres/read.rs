@@ -13,7 +13,7 @@ use rowferry_types::{Engine, Flow, Result, Rows, SqlType, Tags, fault, produce, 
 use tokio::sync::{OwnedMutexGuard, mpsc};
 use tokio_postgres::{Column, CopyOutStream};
 
-use super::decode::Decoder;
+use super::decode::{Decoder, ROWS};
 use super::error::failed;
 use super::session::Located;
 use super::{Session, condition, types};
@@ -133,7 +133,7 @@ fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
                     Ok(message) => bytes += bundle.push_mut(message).len(),
                     Err(error) => return sender.send(Err(failed(error))).await,
                 }
-                if bytes >= BUNDLE_BYTES {
+                if bytes >= BUNDLE_BYTES || bundle.len() >= ROWS {
                     bytes = 0;
                     sender.send(Ok(std::mem::take(&mut bundle))).await?;
                 }

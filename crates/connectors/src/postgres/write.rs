@@ -184,10 +184,9 @@ impl Database for Session {
     async fn upsert_by_primary_key(
         &mut self,
         table: &TableName,
-        from: &str,
         key: &[String],
         values: &[String],
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<[String; 2]>> {
         // ON CONFLICT would fire insert triggers for updated rows, and does not see rules, heirs or a deferrable key.
         const IS_ODD: &str = "SELECT '' FROM pg_catalog.pg_class c LEFT JOIN pg_catalog.pg_index i ON i.indrelid = c.oid AND i.indisprimary
             WHERE c.oid = pg_catalog.to_regclass($1) AND (c.relkind <> 'r' OR NOT i.indimmediate)";
@@ -199,13 +198,17 @@ impl Database for Session {
         }
         let (key, set, new) = (quote_list("", key), quote_list("", values), quote_list("excluded.", values));
         // An updated row carries the lock that ON CONFLICT took; a new one has none.
-        Ok(Some(format!(
-            "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM {from} AS s
+        let start = format!(
+            "WITH written AS (INSERT INTO {} AS t ({key}, {set}) OVERRIDING SYSTEM VALUE SELECT {key}, {set} FROM ",
+            table.quoted()
+        );
+        let end = format!(
+            " AS s
                 ON CONFLICT ({key}) DO UPDATE SET ({set}) = ROW({new}) WHERE {} RETURNING xmax = 0 AS is_new)
             SELECT count(*) FILTER (WHERE is_new), count(*) FILTER (WHERE NOT is_new) FROM written",
-            table.quoted(),
             differs_from("excluded", values)
-        )))
+        );
+        Ok(Some([start, end]))
     }
 
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64> {

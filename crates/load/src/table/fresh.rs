@@ -28,10 +28,10 @@ pub(super) struct Fresh {
 }
 
 /// A row that the stage refuses is known by its place, which is right only if all go there. So no row is withheld
-/// unless the values are of the target's own types.
+/// unless the values are of the target's own types, and those are built in.
 pub(super) fn suits(target: &Target<'_, '_>, input: &Rows) -> bool {
     let is_alike = |(column, source): &super::Link| {
-        target.session.dialect.is_declared_alike(column, input.schema.field(*source))
+        target.session.dialect.is_declared_alike(column, input.schema.field(*source)) && column.is_built_in()
     };
     target.load.load_type == LoadType::Apply
         && !target.terms.rejects.are_kept()

@@ -86,14 +86,7 @@ pub(super) async fn apply_part(
         (Some(dimension), _) => dimension.apply(target, part).await,
         (None, LoadType::Delete) => delete(target, stage, part).await,
         (None, _) if let Some(upsert) = &stage.upsert => {
-            let [inserted, updated] = target
-                .session
-                .numbers(&upsert.replacen(
-                    &format!(" FROM {STAGE} AS s"),
-                    &format!(" FROM {} AS s", part.from),
-                    1,
-                ))
-                .await?;
+            let [inserted, updated] = target.session.numbers(&upsert.join(&part.from)).await?;
             Ok(Receipt { inserted, updated, unchanged: part.rows - inserted - updated, ..Receipt::default() })
         }
         (None, _) => merge(target, stage, part).await,

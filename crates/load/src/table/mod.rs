@@ -18,8 +18,7 @@ pub(crate) use family::load;
 use rowferry_connectors::{Checks, TargetColumn};
 use rowferry_job::{Drift, Load, LoadType, TableName};
 use rowferry_types::changes::Span;
-use rowferry_types::{Result, Rows, fault, find_column};
-use rowferry_types::{Tags, quote};
+use rowferry_types::{Result, Rows, Tags, fault, find_column, quote};
 
 use crate::linking::Links;
 use crate::session::Session;

@@ -10,9 +10,13 @@ use rowferry_types::{Result, Rows, blocking};
 
 const MOST_ROWS: usize = 2 << 20;
 
-/// True until the rows have ended and their hashes have all differed.
 #[derive(Clone)]
-pub(super) struct Repeats(Arc<AtomicBool>);
+pub(super) struct Repeats {
+    /// False if only the database can.
+    pub can_tell: bool,
+    /// True until the rows have ended and their hashes have all differed.
+    are_possible: Arc<AtomicBool>,
+}
 
 impl Repeats {
     /// `key` has places in `rows`, which are in the target's types.
@@ -22,8 +26,8 @@ impl Repeats {
             let kind = rows.schema.field(*place).data_type();
             kind.is_primitive() && !kind.is_floating()
         };
-        // `None` if only the database can tell.
-        let hashes = Arc::new(Mutex::new(key.iter().all(is_exact).then(Vec::new)));
+        let can_tell = key.iter().all(is_exact);
+        let hashes = Arc::new(Mutex::new(can_tell.then(Vec::new)));
         let shared = Arc::clone(&hashes);
         let batches = rows.batches.inspect_ok(move |batch| {
             let mut hashes = shared.lock().unwrap_or_else(PoisonError::into_inner);
@@ -39,12 +43,12 @@ impl Repeats {
         };
         let end = stream::once(async move { blocking(judge).await })
             .try_filter_map(|()| std::future::ready(Ok(None::<RecordBatch>)));
-        (Self(are_possible), Rows { batches: batches.chain(end).boxed(), ..rows })
+        (Self { can_tell, are_possible }, Rows { batches: batches.chain(end).boxed(), ..rows })
     }
 
     /// For when all the rows have passed.
     pub(super) fn are_possible(self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.are_possible.load(Ordering::Relaxed)
     }
 }
 

@@ -2,13 +2,13 @@
 //! changes, and the versions of one key never overlap. No statement names a temporary table twice,
 //! which MySQL forbids.
 
-use super::changes::Truncate;
 use arrow::datatypes::{DataType, Field};
 use chrono::{DateTime, SubsecRound, Utc};
 use rowferry_connectors::{Dialect, TargetColumn};
 use rowferry_job::Scd;
 use rowferry_types::{Limit, Misfit, Result, SqlType, fault, find_column, quote};
 
+use super::changes::Truncate;
 use super::keyed::Part;
 use super::stage::{EFFECTIVE, ROW, STAGE, Stage};
 use super::{Target, list};

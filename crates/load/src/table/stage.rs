@@ -40,8 +40,8 @@ pub(super) struct Stage {
     pub rows: u64,
     /// Rows that lost to a later one with their key.
     pub skipped: u64,
-    /// The engine's own statement for an upsert from the stage, if that can be used.
-    pub upsert: Option<String>,
+    /// The engine's own statement for an upsert, before and after its rows, if that can be used.
+    pub upsert: Option<[String; 2]>,
     /// Rows of the input that are not among `rows`.
     pub fresh: Option<Fresh>,
     may_repeat_keys: bool,
@@ -162,7 +162,7 @@ impl Stage {
         let table = TableName { schema: None, name: STAGE.into() };
         let key = (0..links.len()).filter(|place| stage.key.contains(&links[*place].0.name)).collect();
         let (repeats, rows) = Repeats::watch(rows.map_err(in_their_names)?, key);
-        let staged = if withholds {
+        let staged = if withholds && repeats.can_tell {
             let (fresh, rows) = Fresh::withhold(rows, columns_of(&links), repeats.clone());
             let staged = target.session.append(&table, columns_of(&links), rows).await?;
             check_count(target.terms.good_rows(), staged + stage.fresh.insert(fresh).rows()).map(|()| staged)
@@ -177,7 +177,7 @@ impl Stage {
         Ok(stage)
     }
 
-    async fn own_upsert(&self, target: &mut Target<'_, '_>) -> Result<Option<String>> {
+    async fn own_upsert(&self, target: &mut Target<'_, '_>) -> Result<Option<[String; 2]>> {
         // An unlinked column's default would be computed for updated rows too, and a sequence would lose numbers.
         let is_placed = |column: &TargetColumn| match column.in_primary_key {
             true => self.key.contains(&column.name),
@@ -189,7 +189,7 @@ impl Stage {
         {
             return Ok(None);
         }
-        target.session.database.upsert_by_primary_key(target.name, STAGE, &self.key, &self.values).await
+        target.session.database.upsert_by_primary_key(target.name, &self.key, &self.values).await
     }
 
     /// Of the rows that share `group`, which has the key, keeps those that come first in `order`.

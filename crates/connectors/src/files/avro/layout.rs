@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::container::Header;
 use super::schema::{ORIGINAL_NAME, declared_type, is_in_millis};
-use crate::files::read::UUID;
+use crate::files::columns::{UUID, plain_field};
 
 const STRICT: CastOptions<'static> = CastOptions { safe: false, format_options: FormatOptions::new() };
 
@@ -29,7 +29,7 @@ pub(super) fn of(json: &str) -> Result<SchemaRef> {
 /// The columns that an `.avsc` file declares.
 pub fn avro_columns(json: &str) -> Result<Schema> {
     let columns = described(of(json)?.as_ref(), json.as_bytes());
-    let plain = columns.fields().iter().map(|field| crate::files::read::plain_field(field));
+    let plain = columns.fields().iter().map(|field| plain_field(field));
     Ok(Schema::new(plain.collect::<Result<Vec<_>>>()?))
 }
 

@@ -19,9 +19,9 @@ pub use layout::avro_columns;
 use rowferry_job::Options;
 use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Code, Fault, OrFault, Result, batch_of, fault};
 
+use super::columns::plain_field;
 use super::{
-    Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, read::plain_field, shared_schema,
-    unreadable, unwritable,
+    Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unreadable, unwritable,
 };
 
 /// More than the digits that a count of rejects can add.

@@ -15,15 +15,15 @@ use parquet::arrow::arrow_reader::{
 };
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, GzipLevel, LogicalType, Type, ZstdLevel};
-use parquet::file::metadata::KeyValue;
+use parquet::file::metadata::{ColumnChunkMetaData, KeyValue, RowGroupMetaData};
 use parquet::file::properties::WriterProperties;
 use rowferry_job::Options;
 use rowferry_types::{
     BATCH_BYTES, BATCH_ROWS, Fault, Misfit, Result, SqlType, Tags, batch_of, fault, to_plain,
 };
 
+use super::columns::{UUID, plain_field, read_as};
 use super::limits::{LARGEST_RECORD, too_large};
-use super::read::{UUID, plain_field, read_as};
 use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unreadable};
 
 /// The writer holds one row group in memory.
@@ -67,12 +67,14 @@ fn open(file: &File, schema: Option<&Schema>) -> Result<Builder> {
 }
 
 fn reader(builder: Builder, columns: &[usize]) -> Result<ParquetRecordBatchReader> {
-    let row_bytes = builder
-        .metadata()
-        .row_groups()
-        .iter()
-        .map(|group| group.total_byte_size() / group.num_rows().max(1))
-        .max();
+    // A dictionary has a repeated value only once, so its size says little.
+    let unpacked = |column: &ColumnChunkMetaData| {
+        column.uncompressed_size().max(column.unencoded_byte_array_data_bytes().unwrap_or(0))
+    };
+    let row_bytes = |group: &RowGroupMetaData| {
+        group.columns().iter().map(unpacked).fold(0, i64::saturating_add) / group.num_rows().max(1)
+    };
+    let row_bytes = builder.metadata().row_groups().iter().map(row_bytes).max();
     if row_bytes.is_some_and(|bytes| bytes.unsigned_abs() > LARGEST_RECORD as u64) {
         return Err(too_large("a row, once it is unpacked,", "split its largest values"));
     }
@@ -243,5 +245,27 @@ fn laid_out(values: &ArrayRef, layout: &DataType) -> Result<ArrayRef, Misfit> {
     match (0..rows).find(|row| *read.slice(*row, 1) != *values.slice(*row, 1)) {
         Some(row) => Err(Misfit::new(row, "the file's own type cannot hold the value exactly")),
         None => Ok(stored),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::StringArray;
+
+    use super::*;
+
+    #[test]
+    fn a_large_value_that_repeats_makes_no_large_batch() {
+        let texts = Arc::new(StringArray::new_repeated("x".repeat(50_000), 400)) as ArrayRef;
+        let (batch, file) =
+            (RecordBatch::try_from_iter([("t", texts)]).unwrap(), tempfile::tempfile().unwrap());
+        let mut writer = ArrowWriter::try_new(&file, batch.schema(), None).unwrap();
+        writer.write(&batch).and_then(|()| writer.close()).unwrap();
+        let sizes: Vec<_> = reader(open(&file, None).unwrap(), &[0])
+            .unwrap()
+            .map(|batch| batch.unwrap().num_rows())
+            .collect();
+        assert_eq!(sizes.iter().sum::<usize>(), 400);
+        assert_eq!(sizes[0], BATCH_BYTES / 50_000);
     }
 }

@@ -7,13 +7,12 @@ mod folder;
 mod glob;
 mod program;
 
-pub use cloud::{failed as bucket_fault, objects as bucket_objects};
-
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+pub use cloud::{failed as bucket_fault, objects as bucket_objects};
 pub(super) use program::output_of;
 use rowferry_job::{Connection, Place};
 use rowferry_types::{Fault, Result, fault};
