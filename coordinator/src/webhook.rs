@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use rowferry_proto::root_cause;
-use rowferry_types::{Code, OrFault, Result, fault, hide_values};
+use rowferry_types::{Code, OrFault, Result, fault, hide_values, root_cause};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::Coordinator;

@@ -13,7 +13,7 @@ mod transfer;
 pub use client::Client;
 pub use line::Line;
 pub use link::{LARGEST_MESSAGE, caller, dial, dial_to_join, handshakes, server};
-pub use status::{from_status, root_cause, to_status};
+pub use status::{from_status, to_status};
 
 /// For reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

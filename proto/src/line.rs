@@ -5,14 +5,14 @@ use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select_ok};
-use rowferry_types::{Result, fault};
+use rowferry_types::{Result, fault, root_cause};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::http::{Request, Response};
 use tonic::transport::{Channel, Endpoint};
 use tower::{Service, ServiceExt};
 
-use crate::status::{root_cause, to_status};
+use crate::status::to_status;
 
 /// After a call has failed on the way, the next dials anew.
 #[derive(Clone)]

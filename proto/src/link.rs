@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use rowferry_identity::{Credentials, Fingerprint, Peer, SERVER_NAME, pinned_verifier};
-use rowferry_types::{Result, fault};
+use rowferry_types::{Result, fault, root_cause};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -13,7 +13,6 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server};
 
 use crate::Line;
-use crate::status::root_cause;
 
 /// A silent link is noticed within these two together.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use rowferry_types::{Code, Counts, Fault, Position, fault};
+use rowferry_types::{Code, Counts, Fault, Position, fault, root_cause};
 use tonic::Status;
 use tonic::metadata::MetadataValue;
 
@@ -49,11 +49,6 @@ pub fn from_status(status: Status) -> Fault {
             fault!(Unreachable, "lost the link to the coordinator: {cause}; check that it is running")
         }
     }
-}
-
-/// The innermost message. Those around it only say that a request failed.
-pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 impl From<Fault> for v1::Error {

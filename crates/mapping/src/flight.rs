@@ -7,7 +7,7 @@ use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Fault, Flow, Result, fault};
+use rowferry_types::{Fault, Flow, Result, fault, root_cause};
 use tonic::transport::{Channel, Endpoint};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -60,10 +60,6 @@ impl Cluster {
     pub(crate) async fn run(&mut self, statement: String) -> Result<()> {
         self.query(statement).await?.try_for_each(async |_| Ok(())).await
     }
-}
-
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Once rows are read, the cluster's message may quote one of their values.

@@ -190,6 +190,11 @@ impl<T, E: Display> OrFault<T> for Result<T, E> {
     }
 }
 
+/// The innermost message. Those around it only say that a request failed.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
 /// Blanks everything from the first quote mark to the last: engines quote offending values, and
 /// do not escape the quotes inside them.
 pub fn hide_values(message: &str) -> String {

@@ -30,7 +30,7 @@ mod tags;
 pub use convert::{Misfit, always_converts, convert, convertible};
 pub use counts::{Counts, Meter};
 pub use failpoint::failpoint;
-pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values};
+pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values, root_cause};
 pub use flow::{
     BATCH_BYTES, BATCH_ROWS, Flow, Outlet, Rows, batch_bytes, batch_of, blocking, compute, produce,
 };
