@@ -26,7 +26,7 @@ impl From<Exit> for ExitCode {
 
 /// Such as "1 row" and "1,000 rows".
 pub(crate) fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+    rowferry_types::counted(HumanCount(count), noun)
 }
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use clap::Args;
 use futures::future::OptionFuture;
 use rowferry_coordinator::{Coordinator, Settings, StateStore, move_state};
 use rowferry_identity::Authority;
-use rowferry_types::{Fault, Result, blocking, fault};
+use rowferry_types::{Fault, Result, blocking, counted, fault};
 use rowferry_worktable::WorkStore;
 
 use crate::output::{Exit, Output};
@@ -71,7 +71,7 @@ pub(crate) async fn run(Move { data, state, work }: Move, output: Output) -> Res
         let busy = || fault!(Refused, "a coordinator is using that database; name another");
         let (leadership, from) = (candidate.try_lead().await?.ok_or_else(busy)?, file.clone());
         let copied = *rows.insert(blocking(move || move_state(&from, leadership)).await?);
-        lines.push(format!("moved {copied} rows of state; {}", retire(&file, "--state")?));
+        lines.push(format!("moved {} of state; {}", counted(copied, "row"), retire(&file, "--state")?));
     }
     output.result(&serde_json::json!({ "state_rows": rows, "work_bytes": bytes }), lines.join("\n"));
     Ok(Exit::Success)

@@ -2,7 +2,7 @@
 
 use rowferry_job::{Definition, GLOBAL, Job, Step, TargetSchema};
 use rowferry_proto::v1;
-use rowferry_types::{Result, fault};
+use rowferry_types::{Result, counted, fault};
 
 use super::{Dispatcher, Placement};
 use crate::receipt;
@@ -131,8 +131,8 @@ impl Dispatcher {
         match backlog.iter().map(crate::run::Queued::rows).sum::<u64>() {
             rows @ 1.. if !force => Err(fault!(
                 Refused,
-                "the job's backlog holds {rows} {}; run the job to load it, or give it up with --force",
-                if rows == 1 { "row" } else { "rows" }
+                "the job's backlog holds {}; run the job to load it, or give it up with --force",
+                counted(rows, "row")
             )),
             _ => self.journals(job),
         }

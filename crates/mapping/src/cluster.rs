@@ -3,7 +3,7 @@
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Engine, Meter, Rejects, Result, Rows, Tags, fault, quote, rare};
+use rowferry_types::{Engine, Meter, Rejects, Result, Rows, Tags, counted, fault, quote, rare};
 
 use crate::input::{Column, Form, Input};
 use crate::session::Query;
@@ -133,8 +133,8 @@ impl Input {
         if count != Some(self.table.rows.cast_signed()) {
             return Err(fault!(
                 Corrupt,
-                "the cluster does not find the {} rows of {view}; check that it reads the same store",
-                self.table.rows
+                "the cluster does not find the {} of {view}; check that it reads the same store",
+                counted(self.table.rows, "row")
             ));
         }
         match columns

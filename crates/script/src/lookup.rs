@@ -6,7 +6,9 @@ use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::compute::concat_batches;
 use futures::TryStreamExt;
 use mlua::{Lua, Value};
-use rowferry_types::{Code, OrFault, Result, Rows, batch_bytes, blocking, fault, find_column, to_text};
+use rowferry_types::{
+    Code, OrFault, Result, Rows, batch_bytes, blocking, counted, fault, find_column, to_text,
+};
 
 use crate::column::{self, Kind};
 use crate::decimal;
@@ -94,8 +96,8 @@ impl Lookup {
     pub(crate) fn find(&self, key: &[Value]) -> mlua::Result<Option<usize>> {
         if key.len() != self.key.len() {
             return Err(mistake(format_args!(
-                "the lookup's key has {} columns, and the call gives {}; pass one value for each",
-                self.key.len(),
+                "the lookup's key has {}, and the call gives {}; pass one value for each",
+                counted(self.key.len(), "column"),
                 key.len()
             )));
         } else if key.iter().any(Value::is_nil) {

@@ -28,7 +28,7 @@ mod survey;
 mod tags;
 
 pub use convert::{Misfit, always_converts, convert, convertible};
-pub use counts::{Counts, Meter};
+pub use counts::{Counts, Meter, counted};
 pub use failpoint::failpoint;
 pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values, root_cause};
 pub use flow::{

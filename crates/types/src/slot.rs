@@ -9,7 +9,7 @@ use arrow::datatypes::{
 use chrono::NaiveDate;
 
 use crate::rare::{self, MICROS_A_DAY, OddDate};
-use crate::{Misfit, Number, Result, always_converts, convert, describe};
+use crate::{Misfit, Number, Result, always_converts, convert, counted, describe};
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -209,7 +209,7 @@ impl Limit {
     fn cause(&self) -> String {
         match self {
             Self::Finite => "the value is NaN or infinite".into(),
-            Self::ExactBytes(length) => format!("the value is not {length} bytes long"),
+            Self::ExactBytes(length) => format!("the value is not {} long", counted(length, "byte")),
             Self::NoTrailingSpace => "the text ends in a space, which the column would drop".into(),
             Self::Uuid => "the value is not a UUID".into(),
             Self::Json => "the text is not JSON".into(),
@@ -217,8 +217,8 @@ impl Limit {
             Self::OneOf(_) => "the text is not one of the type's values".into(),
             Self::SomeOf(_) => "the text is not a list of the type's values, in their order".into(),
             Self::Years(first, last) => format!("the year is not from {first} to {last}"),
-            Self::Chars(most) => format!("the text is longer than {most} characters"),
-            Self::Bytes(most) => format!("the text is longer than {most} bytes"),
+            Self::Chars(most) => format!("the text is longer than {}", counted(most, "character")),
+            Self::Bytes(most) => format!("the text is longer than {}", counted(most, "byte")),
             Self::NoNul => "the text holds a NUL character".into(),
             Self::Digits(..) => "the number has more digits than the type keeps".into(),
             Self::MachineNumber => {

@@ -101,7 +101,7 @@ fn a_damaged_or_ambiguous_file_is_refused_with_its_cause() {
     };
     for (name, content, words) in [
         ("a.csv", b"a,b\n1,\"cut".to_vec(), &["line 2", "never closes"][..]),
-        ("a.csv", b"a,b\n1,2\n3\n".to_vec(), &["line 3", "1 fields"]),
+        ("a.csv", b"a,b\n1,2\n3\n".to_vec(), &["line 3", "has 1 field and"]),
         ("a.csv", b"a;b,c\n1;2,3\n".to_vec(), &["`;`", "--option `delimiter`"]),
         ("a.csv", b"a,b\n1,gr\xf6\xdfe\n".to_vec(), &["line 2", "UTF-8"]),
         ("a.csv", b"a,a\n1,2\n".to_vec(), &["two columns are named `a`"]),

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, Field, Schema};
 use async_trait::async_trait;
 use rowferry_job::{Connection, Cursor, Format, Options, Origin, Place, Transfer, sql};
-use rowferry_types::{Result, Rows, batch_of, check_distinct, compute, fault, produce};
+use rowferry_types::{Result, Rows, batch_of, check_distinct, compute, counted, fault, produce};
 
 use super::columns::{source_field, typed};
 use super::limits::check_schema;
@@ -169,8 +169,7 @@ fn survey(
             let young = files.extract_if(.., |file| file.age() < transfer.min_age).count();
             withheld = young > 0;
             if withheld {
-                let noun = if young == 1 { "file" } else { "files" };
-                request.meter.note(format!("passed over {young} {noun} younger than `min_age`"));
+                request.meter.note(format!("passed over {} younger than `min_age`", counted(young, "file")));
             }
             marks.extend(files.iter().map(Found::mark));
             files.retain(|file| !request.known_files.contains(&file.mark()));

@@ -11,7 +11,7 @@ use std::ops::Range;
 pub(super) use header::find_header;
 pub(super) use read::{count_rows, read};
 use rowferry_job::Options;
-use rowferry_types::{Fault, Meter, Notation, Result, fault, record_of};
+use rowferry_types::{Fault, Meter, Notation, Result, counted, fault, record_of};
 pub(super) use survey::survey;
 
 /// How many records show where the header is.
@@ -235,7 +235,7 @@ impl<'a> Grid<'a> {
             {
                 (
                     None,
-                    format!("the record has {} fields and the first has {width}", row.cells.len()),
+                    format!("the record has {} and the first has {width}", counted(row.cells.len(), "field")),
                     "correct it, or check `delimiter`, `skip_rows` for a title, and `skip_last_rows` for a footer",
                 )
             }
