@@ -318,6 +318,8 @@ impl Dispatcher {
             .collect();
         let busy = self.busy_beside(id);
         let Some(active) = self.active.get(id) else { return Ok(()) };
+        // Giving up the doubts of a run that has ended does not end it again.
+        let had_ended = active.run.state != State::Running && !matches!(event, Event::Retry);
         let mut run = active.run.clone();
         let effects = run.advance(
             event,
@@ -325,7 +327,8 @@ impl Dispatcher {
         );
         if run != active.run {
             if active.trial.is_none() {
-                let (bookings, news) = (run.bookings(&active.run, Timestamp::now()), self.news_of(&run)?);
+                let bookings = run.bookings(&active.run, Timestamp::now());
+                let news = if had_ended { None } else { self.news_of(&run)? };
                 self.store.save_run(&run, &bookings, news.as_ref())?;
                 log_changes(&active.run, &run);
             }
@@ -339,7 +342,7 @@ impl Dispatcher {
             .get(id)
             .is_some_and(|active| active.run.state != State::Running && active.trial.is_none())
         {
-            if let Some(Active { run, .. }) = self.active.remove(id) {
+            if let Some(Active { run, .. }) = self.active.remove(id).filter(|_| !had_ended) {
                 self.note_end(&run);
                 self.tally.count(&run);
             }

@@ -7,6 +7,7 @@ use rowferry_proto::v1;
 use rowferry_types::{Code, RunId};
 use rowferry_worktable::WorkStore;
 
+use crate::run::State;
 use crate::{Coordinator, Settings, StateStore};
 
 async fn open(folder: &Path) -> Coordinator {
@@ -23,6 +24,29 @@ async fn apply(coordinator: &Coordinator, name: &str) {
 
 async fn start(coordinator: &Coordinator, name: &str) -> RunId {
     coordinator.start(name.into(), Params::new()).await.unwrap().run.parse().unwrap()
+}
+
+/// A failed run whose load may have committed. No news of it are stored.
+async fn in_doubt(coordinator: &Coordinator, name: &str) -> RunId {
+    apply(coordinator, name).await;
+    let id = start(coordinator, name).await;
+    coordinator.cancel(id.clone()).await.unwrap();
+    let doubted = coordinator.with(move |dispatcher| {
+        let mut run = dispatcher.run(&id)?;
+        (run.state, run.tasks[1].in_doubt) = (State::Failed, true);
+        dispatcher.store.save_run(&run, &[], None).map(|()| id)
+    });
+    doubted.await.unwrap()
+}
+
+#[tokio::test]
+async fn giving_up_a_doubt_is_no_news_of_a_failure() {
+    let folder = tempfile::tempdir().unwrap();
+    let coordinator = open(folder.path()).await;
+    let run = in_doubt(&coordinator, "orders").await;
+    assert_eq!(coordinator.cancel(run).await.unwrap().state(), v1::RunState::Failed);
+    assert!(coordinator.with(|dispatcher| dispatcher.store.outcomes(None)).await.unwrap().is_empty());
+    start(&coordinator, "orders").await;
 }
 
 #[tokio::test]
