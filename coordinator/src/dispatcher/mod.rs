@@ -29,6 +29,7 @@ use rowferry_proto::v1;
 use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
 pub(crate) use trials::errand;
+use unreadable::give_up;
 
 use crate::receipt;
 use crate::run::{Event, Phase, Run, State, World};
@@ -140,7 +141,9 @@ impl Dispatcher {
                 run.id
             ));
         }
-        if let Some(Run { id, .. }) = self.store.latest_run(name)?.filter(Run::is_in_doubt) {
+        if let Some(run) = self.store.latest_run(name)?.filter(Run::is_in_doubt) {
+            let id = &run.id;
+            self.check_can_settle(&run, &give_up(id))?;
             return Err(fault!(
                 Refused,
                 "a load of run {id} may have committed; settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
@@ -177,7 +180,11 @@ impl Dispatcher {
         match last.state {
             State::Running if is_current || last.is_in_doubt() => self.receipt(&last.id).map(Some),
             State::Running => self.cancel(&last.id).map(|_| None),
-            _ if last.is_in_doubt() => self.retry(&last.id).map(Some),
+            _ if last.is_in_doubt() => {
+                // Without a coordinator there is no `rowferry cancel`.
+                self.check_can_settle(&last, "finish the run with the release of rowferry that started it")?;
+                self.retry(&last.id).map(Some)
+            }
             _ => Ok(None),
         }
     }
@@ -217,6 +224,7 @@ impl Dispatcher {
                 Err(fault!(Refused, "run {id} succeeded; start a new run with `rowferry start {}`", run.job))
             }
             State::Failed | State::Cancelled => {
+                self.check_can_settle(&run, &give_up(id))?;
                 self.take_up(run, Event::Retry).and_then(|()| self.receipt(id))
             }
         }

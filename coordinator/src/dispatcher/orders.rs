@@ -8,7 +8,7 @@ use rowferry_worktable::{Shelf, TableId};
 
 use super::{Active, Dispatcher};
 use crate::assignment;
-use crate::run::{Duty, Effect, Event};
+use crate::run::{Duty, Effect, Event, no_longer_parses};
 
 /// What the holder of a lease may touch in the work store.
 pub struct Grant {
@@ -78,9 +78,7 @@ impl Dispatcher {
                     |(name, now): (&String, &String)| (name.clone(), params.get(name).unwrap_or(now).clone());
                 definition.bind(&run.params.iter().map(value).collect())?.steps.swap_remove(task.step)
             }
-            _ => job.steps.get(task.step).cloned().ok_or_else(|| {
-                fault!(BadJob, "the run's version of the job no longer parses; apply a corrected file, and start a new run")
-            })?,
+            _ => job.steps.get(task.step).cloned().ok_or_else(no_longer_parses)?,
         };
         let verification = verifications.get(lease.task).cloned();
         let features =

@@ -54,8 +54,8 @@ async fn jobs_that_no_longer_parse_are_listed_replaced_and_deleted() {
     let folder = tempfile::tempdir().unwrap();
     let before = open(folder.path()).await;
     apply(&before, "gone").await;
-    apply(&before, "mended").await;
     let run = start(&before, "gone").await;
+    let doubted = in_doubt(&before, "mended").await;
     drop(before);
     let state = rusqlite::Connection::open(folder.path().join("state.db")).unwrap();
     state.execute_batch("UPDATE jobs SET source = 'steps: 5'").unwrap();
@@ -69,6 +69,15 @@ async fn jobs_that_no_longer_parse_are_listed_replaced_and_deleted() {
     apply(&coordinator, "mended").await;
     let listed = coordinator.with(|dispatcher| dispatcher.listed("mended")).await.unwrap();
     assert_eq!((listed.version, listed.error, listed.paused), (2, None, false));
+
+    let (id, advice) = (doubted.clone(), format!("give the run up with `rowferry cancel {doubted}`"));
+    let started = coordinator.start("mended".into(), Params::new()).await;
+    let retried = coordinator.with(move |dispatcher| dispatcher.retry(&id)).await;
+    for refusal in [started.unwrap_err(), retried.unwrap_err()] {
+        assert!(refusal.message.ends_with(&advice), "{refusal}");
+    }
+    coordinator.cancel(doubted).await.unwrap();
+    start(&coordinator, "mended").await;
 
     assert_eq!(coordinator.cancel(run).await.unwrap().state(), v1::RunState::Cancelled);
     coordinator.delete(v1::DeleteJobRequest { job: "gone".into(), force: false }).await.unwrap();

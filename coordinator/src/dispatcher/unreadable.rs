@@ -3,13 +3,32 @@
 
 use rowferry_job::Job;
 use rowferry_proto::v1;
-use rowferry_types::{Fault, Result};
+use rowferry_types::{Fault, Result, RunId, fault};
 
 use super::Dispatcher;
 use crate::receipt;
+use crate::run::Run;
 use crate::time::Timestamp;
 
+/// The way out of a doubt that no retry can settle.
+pub(super) fn give_up(id: &RunId) -> String {
+    format!("look at the target, and give the run up with `rowferry cancel {id}`")
+}
+
 impl Dispatcher {
+    /// Only a retry reads the ledger, and it needs the run's own version of the job.
+    pub(super) fn check_can_settle(&self, run: &Run, fix: &str) -> Result<()> {
+        if run.is_in_doubt() && self.definition(&run.job, Some(run.job_version))?.1.bind(&run.params).is_err()
+        {
+            return Err(fault!(
+                Refused,
+                "a load of run {} may have committed, and its version of the job no longer parses; {fix}",
+                run.id
+            ));
+        }
+        Ok(())
+    }
+
     /// Gives `fault` back unless the job's newest version fails to parse.
     fn excuse(&self, name: &str, fault: Fault) -> Result<Fault> {
         self.definition(name, None)?.1.check().err().ok_or(fault)

@@ -18,7 +18,7 @@ pub(crate) use layout::{Members, Pair, Queued, stream};
 use rowferry_job::{Job, Params};
 use rowferry_types::{AgentName, Counts, Lease, Position, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
-pub(crate) use task::{Batch, Duty, Input, Phase, Sealed, Task};
+pub(crate) use task::{Batch, Duty, Input, Phase, Sealed, Task, no_longer_parses};
 
 use crate::time::Timestamp;
 

@@ -13,6 +13,14 @@ use crate::time::{Timestamp, back_off};
 /// Attempts that a load gets beyond its `retries`, to learn from the ledger whether it committed.
 const LEDGER_ATTEMPTS: u32 = 5;
 
+/// Why no attempt of a run can start, now or in a retry.
+pub(crate) fn no_longer_parses() -> Fault {
+    fault!(
+        BadJob,
+        "the run's version of the job no longer parses; apply a corrected file, and start a new run"
+    )
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Task {
     /// The step's position in the job.
@@ -375,6 +383,13 @@ impl Task {
     fn give_up(&mut self, phase: Phase, fault: Fault, now: Timestamp) {
         self.ended = Some(now);
         (self.phase, self.error) = match self.in_doubt {
+            true if fault == no_longer_parses() => {
+                let (cause, fix) = (fault.without_fix(), "look at the target, and cancel this run");
+                (
+                    Phase::Unknown,
+                    Some(fault!(CommitUnknown, "the load may have committed, and {cause}; {fix}")),
+                )
+            }
             true => {
                 let fix =
                     "retry this run before you start another: that reads the ledger, and never loads twice";
