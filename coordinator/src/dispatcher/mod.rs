@@ -92,9 +92,7 @@ impl Dispatcher {
         for run in dispatcher.store.active_runs()?.into_iter().filter(|_| settings.takes_up_runs) {
             dispatcher.take_up(run, Event::Restarted)?;
         }
-        for name in dispatcher.store.job_names()? {
-            dispatcher.wind(&name, false).or_else(|fault| dispatcher.pass_over(&name, fault))?;
-        }
+        dispatcher.wind_all()?;
         Ok(dispatcher)
     }
 

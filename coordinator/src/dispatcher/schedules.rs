@@ -56,11 +56,27 @@ impl Dispatcher {
         self.timers.as_mut()?.get_mut(job)
     }
 
+    /// Sets every timer at start-up.
+    pub(super) fn wind_all(&mut self) -> Result<()> {
+        let scheduled = self.store.scheduled()?;
+        for name in self.store.job_names()? {
+            let was_scheduled = scheduled.contains(&name);
+            if let Err(fault) = self.wind(&name, false) {
+                self.pass_over(&name, fault, was_scheduled)?;
+            } else if was_scheduled && self.timers.is_some() && self.timer(&name).is_none() {
+                self.store.unschedule(&name)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Sets a job's timer from its newest version. Unless the job `has_changed` its schedule, it stays due when it was.
     pub(super) fn wind(&mut self, name: &str, has_changed: bool) -> Result<()> {
         let Some(before) = self.timers.as_mut().map(|timers| timers.remove(name)) else { return Ok(()) };
         let job = self.definition(name, None)?.1.check()?;
-        let Some(schedule) = job.schedule else { return self.store.unschedule(name) };
+        let Some(schedule) = job.schedule else {
+            return if has_changed { self.store.unschedule(name) } else { Ok(()) };
+        };
         let (paused, due) = self.store.schedule(name)?;
         let due = due.filter(|_| !has_changed || before.is_some_and(|before| before.schedule == schedule));
         let has_journal = job.steps.iter().any(|step| step.action.is_journal());

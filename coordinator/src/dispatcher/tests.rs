@@ -96,3 +96,14 @@ async fn a_stopping_coordinator_neither_starts_nor_retries_a_run() {
     let retried = coordinator.with(move |dispatcher| dispatcher.retry(&run)).await;
     assert_eq!([started.unwrap_err().code, retried.unwrap_err().code], [Code::Unreachable; 2]);
 }
+
+#[tokio::test]
+async fn a_schedule_that_its_job_has_lost_goes_at_start_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let before = open(folder.path()).await;
+    apply(&before, "orders").await;
+    before.with(|dispatcher| dispatcher.store.save_schedule("orders", false, None)).await.unwrap();
+    drop(before);
+    let coordinator = open(folder.path()).await;
+    assert!(coordinator.with(|dispatcher| dispatcher.store.scheduled()).await.unwrap().is_empty());
+}

@@ -41,10 +41,10 @@ impl Dispatcher {
     }
 
     /// For a job whose timer could not be set.
-    pub(super) fn pass_over(&mut self, name: &str, fault: Fault) -> Result<()> {
+    pub(super) fn pass_over(&mut self, name: &str, fault: Fault, is_scheduled: bool) -> Result<()> {
         let fault = self.excuse(name, fault)?;
         tracing::error!(job = name, code = %fault.code, "job `{name}` no longer parses; apply a corrected file, or delete it: {fault}");
-        if self.store.is_scheduled(name)? { self.tell_of_refusal(name, &fault) } else { Ok(()) }
+        if is_scheduled { self.tell_of_refusal(name, &fault) } else { Ok(()) }
     }
 
     /// A job as a list shows it.

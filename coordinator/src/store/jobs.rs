@@ -1,5 +1,7 @@
 //! Jobs in all their versions, where their schedules stand, and the schemas that they can name.
 
+use std::collections::BTreeSet;
+
 use rowferry_job::Definition;
 use rowferry_proto::v1;
 use rowferry_types::Result;
@@ -82,9 +84,9 @@ impl Store {
         Ok((paused == 1, due))
     }
 
-    /// Whether it has a schedule, and is not paused.
-    pub(crate) fn is_scheduled(&self, job: &str) -> Result<bool> {
-        self.exists("SELECT 1 FROM schedules WHERE job = ?1 AND paused = 0", [job])
+    /// The jobs that have a schedule, and are not paused.
+    pub(crate) fn scheduled(&self) -> Result<BTreeSet<String>> {
+        Ok(self.all::<String>("SELECT job FROM schedules WHERE paused = 0", ())?.into_iter().collect())
     }
 
     /// A pause outlasts the schedule.
