@@ -157,6 +157,18 @@ fn a_writable_connection_works_only_if_it_can_be_written() {
 }
 
 #[test]
+fn a_writable_connection_works_if_the_first_load_can_make_it() {
+    let folder = folder_with_job("type: insert").unwrap();
+    let line = |name: &str| format!("connections test {name} --connections connections.yaml");
+    assert_eq!(rowferry_in(&folder, &line("db")).unwrap().0, Some(0));
+    std::fs::remove_dir(folder.path().join("out")).unwrap();
+    assert_eq!(rowferry_in(&folder, &line("out")).unwrap().0, Some(0));
+    assert_fails(with_read_only(&folder, ".", &line("out")).unwrap(), 1, "cannot write to the folder");
+    assert!(rowferry_in(&folder, &line("db")).unwrap().2.contains("does not exist"));
+    assert!(!folder.path().join("out").exists());
+}
+
+#[test]
 fn a_load_into_a_sqlite_file_in_a_read_only_folder_names_the_folder() {
     let folder = folder_with_job("type: insert").unwrap();
     assert_fails(with_read_only(&folder, "out", "run job.yaml").unwrap(), 1, "cannot write to the folder");

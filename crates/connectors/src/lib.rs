@@ -51,7 +51,7 @@ pub async fn source(
 }
 
 /// The names of the tables or files that a connection permits. It fails if the connection does not work,
-/// or if it is a `writable` folder or SQLite file that cannot be written.
+/// or if it is a `writable` folder or SQLite file that cannot be written. One that the first load would make is empty.
 pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<String>> {
     let (code, shared, all) =
         (connection.access_code(true)?, Arc::clone(&connection), rowferry_job::Origin::Tables(Vec::new()));
@@ -61,6 +61,18 @@ pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<S
             postgres::Session::connect(shared, url, code).await?.chosen(&all, false).await?
         }
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.chosen(&all, false).await?,
+        Place::Sqlite(path) | Place::Folder(path) if writable && is_missing(path) => {
+            // A load makes the folders above a folder, but not those above a SQLite file.
+            let (path, is_folder) = (Path::new(".").join(path), matches!(connection.place, Place::Folder(_)));
+            blocking(move || {
+                path.ancestors()
+                    .skip(1)
+                    .find(|above| !(is_folder && is_missing(above)))
+                    .map_or(Ok(()), try_write)
+            })
+            .await?;
+            Vec::new()
+        }
         Place::Sqlite(path) => {
             let tables = sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec();
             if writable {
@@ -89,6 +101,10 @@ pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<S
         }
     };
     Ok(tables.iter().map(rowferry_job::TableName::written).collect())
+}
+
+fn is_missing(path: &Path) -> bool {
+    path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }
 
 /// The file has no name, so nothing is left behind.
