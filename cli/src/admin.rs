@@ -153,11 +153,13 @@ pub(crate) async fn run(client: &mut Client, command: Admin, output: Output) -> 
 }
 
 async fn connections(client: &mut Client, command: Connections, output: Output) -> Result<()> {
+    let try_write = matches!(command, Connections::Test(_));
     let request = |Connection { name, agent, project, .. }, described| v1::BrowseConnectionRequest {
         agent,
         connection: name,
         project,
         described,
+        try_write,
     };
     match command {
         Connections::Test(connection) => {

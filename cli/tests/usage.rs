@@ -152,6 +152,11 @@ fn a_writable_connection_works_only_if_it_can_be_written() {
     assert_fails(test("out", "out"), 1, "cannot write to the folder");
     assert_fails(test("db", "out"), 1, "cannot write to the folder");
     assert_fails(test("db", "out/t.db"), 1, "t.db is read-only");
+    for name in ["out", "db"] {
+        let line = format!("connections tables {name} --connections connections.yaml");
+        let (status, _, stderr) = with_read_only(&folder, "out", &line).unwrap();
+        assert_eq!(status, Some(0), "{stderr}");
+    }
     assert_eq!([test("here", ".").0, test("db", "a.csv").0], [Some(0); 2]);
     assert_eq!(folder.path().join("out").read_dir().unwrap().count(), 1);
 }

@@ -100,6 +100,7 @@ pub(crate) async fn browse(Extension(visitor): Extension<Visitor>, Path(agent): 
         connection: connection.into(),
         project: project.into(),
         described,
+        try_write: false,
     };
     let content = match visitor.client().browse_connection(request).await {
         Err(fault) => problem(&fault.message),

@@ -46,7 +46,7 @@ pub(crate) fn of(
         Duty::Plan => Purpose::Plan,
         Duty::Sample | Duty::Trace => Purpose::Sample,
         Duty::Release => Purpose::Release,
-        Duty::Browse => Purpose::Browse,
+        Duty::Browse | Duty::Probe => Purpose::Browse,
         Duty::Gauge => Purpose::Gauge,
         Duty::Forget => Purpose::Forget,
         Duty::Verify | Duty::Judge => Purpose::Verify,
@@ -67,6 +67,7 @@ pub(crate) fn of(
         only: task.only.clone(),
         trial,
         trace: task.duty == Duty::Trace,
+        try_write: task.duty == Duty::Probe,
         journal: if step.action.is_journal() {
             journal_name(store, &run.job, &step.name, &task.agent)?
         } else {

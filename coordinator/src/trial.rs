@@ -97,6 +97,7 @@ impl Coordinator {
         })
         .await?;
         let (duty, origin) = match request.described {
+            None if request.try_write => (Duty::Probe, Origin::Tables(Vec::new())),
             None => (Duty::Browse, Origin::Tables(Vec::new())),
             Some(Described::Table(table)) => (Duty::Plan, Origin::Table(table)),
             Some(Described::File(file)) => (Duty::Plan, Origin::Files(file)),

@@ -93,7 +93,9 @@ impl Agent {
             if let rowferry_job::Place::Ballista(address) = &connection.place {
                 return rowferry_mapping::Cluster::connect(address).await.map(|_| Findings::default());
             }
-            let mut names = rowferry_connectors::browse(connection, &self.mapper.spill_folder).await?;
+            let mut names =
+                rowferry_connectors::browse(connection, assignment.try_write, &self.mapper.spill_folder)
+                    .await?;
             names.truncate(10_000);
             return Ok(Findings { names, ..Findings::default() });
         }

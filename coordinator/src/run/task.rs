@@ -95,6 +95,8 @@ pub(crate) enum Duty {
     Trace,
     /// Listing a connection's tables.
     Browse,
+    /// The same, and trying whether it can be written.
+    Probe,
     /// Measuring a journal's log.
     Gauge,
     /// Removing what a journal has made on its source.

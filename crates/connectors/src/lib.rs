@@ -51,31 +51,35 @@ pub async fn source(
 }
 
 /// The names of the tables or files that a connection permits. It fails if the connection does not work,
-/// or if it is a `writable` folder or SQLite file that cannot be written. One that the first load would make is empty.
-pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<String>> {
+/// or with `tries_write` if it is a `writable` folder or SQLite file that cannot be written. One that the first
+/// load would make is empty.
+pub async fn browse(connection: Arc<Connection>, tries_write: bool, scratch: &Path) -> Result<Vec<String>> {
     let (code, shared, all) =
         (connection.access_code(true)?, Arc::clone(&connection), rowferry_job::Origin::Tables(Vec::new()));
-    let writable = connection.writable;
+    let tries_write = tries_write && connection.writable;
     let tables = match &connection.place {
         Place::Postgres(url) => {
             postgres::Session::connect(shared, url, code).await?.chosen(&all, false).await?
         }
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.chosen(&all, false).await?,
-        Place::Sqlite(path) | Place::Folder(path) if writable && is_missing(path) => {
-            // A load makes the folders above a folder, but not those above a SQLite file.
-            let (path, is_folder) = (Path::new(".").join(path), matches!(connection.place, Place::Folder(_)));
-            blocking(move || {
-                path.ancestors()
-                    .skip(1)
-                    .find(|above| !(is_folder && is_missing(above)))
-                    .map_or(Ok(()), try_write)
-            })
-            .await?;
+        Place::Sqlite(path) | Place::Folder(path) if connection.writable && is_missing(path) => {
+            if tries_write {
+                // A load makes the folders above a folder, but not those above a SQLite file.
+                let (path, is_folder) =
+                    (Path::new(".").join(path), matches!(connection.place, Place::Folder(_)));
+                blocking(move || {
+                    path.ancestors()
+                        .skip(1)
+                        .find(|above| !(is_folder && is_missing(above)))
+                        .map_or(Ok(()), try_write)
+                })
+                .await?;
+            }
             Vec::new()
         }
         Place::Sqlite(path) => {
             let tables = sqlite::Reader::open(shared, path.clone(), code, all).await?.tables().to_vec();
-            if writable {
+            if tries_write {
                 let path = path.clone();
                 blocking(move || sqlite::check_writable(&path)).await?;
             }
@@ -92,7 +96,7 @@ pub async fn browse(connection: Arc<Connection>, scratch: &Path) -> Result<Vec<S
             let scratch = scratch.to_owned();
             return blocking(move || {
                 let storage = files::open_storage(Arc::clone(&shared), None, &scratch)?;
-                if writable && let Place::Folder(folder) = &shared.place {
+                if tries_write && let Place::Folder(folder) = &shared.place {
                     try_write(folder)?;
                 }
                 storage.names()
