@@ -25,7 +25,7 @@ pub use linking::matched;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Fault, Flow, Memory, Meter, Rejects, Result, Rows, compute, fault};
+use rowferry_types::{Fault, Flow, Memory, Meter, Rejects, Result, Rows, compute, counted, fault};
 use serde::{Deserialize, Serialize};
 use session::Session;
 
@@ -258,7 +258,8 @@ fn check_count(expected: u64, written: u64) -> Result<()> {
     }
     Err(fault!(
         Refused,
-        "the target took {written} of {expected} rows, so nothing was committed; look for a trigger or rule that drops rows"
+        "the target took {written} of {}, so nothing was committed; look for a trigger or rule that drops rows",
+        counted(expected, "row")
     ))
 }
 

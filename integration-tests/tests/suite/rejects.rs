@@ -74,6 +74,6 @@ fn a_trigger_that_drops_rows_stops_a_keyed_load_too() {
     for (row, kind) in [("1,new", "update"), ("2,new", "upsert"), ("1,", "delete")] {
         targets
             .load_csv(Kind::Postgres, &format!("id,v\n{row}\n"), &format!("type: {kind}"))
-            .failed(1, &["took 0 of 1 rows"]);
+            .failed(1, &["took 0 of 1 row,"]);
     }
 }
