@@ -53,6 +53,7 @@ fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    rowferry_footprint::keep_room();
     if matches!(arguments.command, Command::Agent(_)) {
         rowferry_footprint::use_one_heap();
     }

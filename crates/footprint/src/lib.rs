@@ -1,4 +1,4 @@
-//! Gives an idle process's memory back to the system.
+//! How much free memory a process keeps: a little while it works, and none when it is idle.
 //!
 //! Nothing here changes a byte that the program can read, and nothing fails: what cannot be given back stays.
 
@@ -15,6 +15,15 @@ pub fn use_one_heap() {
     if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
         // SAFETY: it sets a number under the allocator's own lock.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}
+
+/// Has each heap keep room for a few batches. glibc would give their pages back at once, and fault them in again.
+pub fn keep_room() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 8 << 20), (libc::M_TRIM_THRESHOLD, 16 << 20)] {
+        // SAFETY: it sets a number under the allocator's own lock.
+        unsafe { libc::mallopt(setting, bytes) };
     }
 }
 
