@@ -155,6 +155,7 @@ impl Step {
             memory: self.action.keeps_x().then(|| scripts.memory(name.as_deref())),
             overrides: self.position()?.of(name.as_deref()).is_some_and(|position| position.overrides),
             scratch,
+            originals: self.originals.clone(),
         };
         Ok(Input::new(name, terms, rows))
     }

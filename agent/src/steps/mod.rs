@@ -20,10 +20,10 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use rowferry_job::{Action, TableName};
+use rowferry_job::{Action, Format, TableName};
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Fault, Lease, Meter, Position, Rejects, Result, Rows, fault, suggest};
+use rowferry_types::{Fault, Lease, Meter, Originals, Position, Rejects, Result, Rows, fault, suggest};
 use rowferry_worktable::{Gaps, SegmentInfo, WorkTables};
 
 use crate::Agent;
@@ -43,6 +43,7 @@ struct Step {
     table: Option<String>,
     meter: Meter,
     rejects: Rejects,
+    originals: Originals,
 }
 
 /// What an attempt reports beside its counts.
@@ -102,9 +103,25 @@ impl Agent {
         connections.check(&action, &assignment.project)?;
         let (tables, rejects) =
             (self.link.work_tables(&lease, &meter, assignment.rate), Rejects::up_to(assignment.reject));
+        let originals = match &*action {
+            Action::Load(load) if load.format().is_ok_and(|format| format == Format::Parquet) => {
+                Originals::kept()
+            }
+            _ => Originals::default(),
+        };
         let (agent, assignment) = (Arc::clone(self), Arc::new(assignment));
-        let step =
-            Step { agent, connections, assignment, action, lease, tables, table: None, meter, rejects };
+        let step = Step {
+            agent,
+            connections,
+            assignment,
+            action,
+            lease,
+            tables,
+            table: None,
+            meter,
+            rejects,
+            originals,
+        };
         let done = match &self.spool {
             Some(spool)
                 if step.assignment.purpose() == Purpose::Run && !matches!(*step.action, Action::Load(_)) =>

@@ -74,12 +74,14 @@ impl Step {
                 growing.as_ref().map_or_else(|| Arc::new(rows.into()), |table| Arc::clone(&table.rows));
             let (tables, id, growing, whole) =
                 (Arc::clone(&self.tables), id.clone(), growing.clone(), Arc::clone(&schema));
+            let originals = self.originals.clone();
             let scan = Arc::new(move |columns, batch_rows| {
                 let listed = match &growing {
                     Some(growing) => growing.segments(Arc::clone(&tables)),
                     None => stream::iter(segments.clone()).map(Ok).boxed(),
                 };
-                Ok(scan(Arc::clone(&tables), id.clone(), Arc::clone(&whole), listed, columns, batch_rows))
+                let (tables, schema) = (Arc::clone(&tables), Arc::clone(&whole));
+                Ok(scan(tables, id.clone(), schema, listed, columns, batch_rows, originals.clone()))
             });
             let table = Table { within: None, name: called.into(), schema, key, rows, bytes, scan, files };
             Ok(Stored { name, table, gaps, contents, provenance, count, digest })

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use database::{Checks, Database, TargetColumn};
 pub use dialect::{Assignments, Dialect, Temporary};
-pub use files::{Alive, Draft, FileTarget, FileTargets, avro_columns, bucket_fault, bucket_objects};
+pub use files::{Alive, Draft, FileTarget, FileTargets, Keep, avro_columns, bucket_fault, bucket_objects};
 pub use journal::{Batch, Gauge, Journal, Resend};
 pub use postgres::client as postgres_client;
 use rowferry_job::{Connection, Load, Place, Transfer};

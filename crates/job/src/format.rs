@@ -103,7 +103,8 @@ impl Format {
 
     fn options(self) -> &'static [&'static str] {
         match self {
-            Self::Avro | Self::Parquet => &["compression", "file_column"],
+            Self::Avro => &["compression", "file_column"],
+            Self::Parquet => &["compression", "repack", "file_column"],
             Self::Csv | Self::Tsv => DELIMITED,
             Self::Jsonl => &["encoding", "compression", "file_column"],
             Self::Xlsx => SHEET,
@@ -123,7 +124,7 @@ impl Format {
             ("header_rows", _) => "1",
             ("skip_last_rows", _) => "0",
             ("empty_rows", _) => "skip",
-            ("trim", _) => "false",
+            ("trim" | "repack", _) => "false",
             ("encoding", _) => "utf-8",
             ("decimal", _) => ".",
             ("date_format", _) => "%Y-%m-%d",
@@ -132,7 +133,10 @@ impl Format {
             ("compression", _) => "as the name says",
             _ => "",
         };
-        let applies = |key: &&&str| reads || !FOR_READING.contains(key) && **key != "file_column";
+        let applies = |key: &&&str| match reads {
+            true => **key != "repack",
+            false => !FOR_READING.contains(key) && **key != "file_column",
+        };
         self.options().iter().filter(applies).map(|key| (*key, default(*key))).collect()
     }
 
@@ -149,7 +153,7 @@ impl Format {
             ("delimiter" | "quote" | "escape", _) => {
                 (byte(value).is_some(), "one ASCII character, other than a line break")
             }
-            ("header" | "trim", _) => (value.parse::<bool>().is_ok(), "true or false"),
+            ("header" | "trim" | "repack", _) => (value.parse::<bool>().is_ok(), "true or false"),
             ("skip_rows", _) => (value.parse::<u64>().is_ok(), "a number of lines"),
             ("header_rows", _) => (matches!(value.parse(), Ok(1..=50)), "a number of rows from 1 to 50"),
             ("skip_last_rows", _) => (matches!(value.parse(), Ok(0..=1000)), "a number of rows up to 1000"),
@@ -181,7 +185,7 @@ impl Format {
             Err(fault!(
                 BadJob,
                 "unknown option `{key}`; {}",
-                suggest(key, DELIMITED.iter().chain(&["sheet"]))
+                suggest(key, DELIMITED.iter().chain(&["sheet", "repack"]))
             ))
         })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::FutureExt;
-use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Scratch};
+use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Keep, Scratch};
 use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault};
 
@@ -176,7 +176,11 @@ fn rewrite<'a, T>(
         std::iter::from_fn(|| outlet.check().err().map(Err).or_else(|| outlet.pull(&mut rows.batches)));
     let batches =
         batches.inspect(|batch| written += batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
-    let keeps_columns = kept_schema(target, &terms.load).is_some();
+    let keep = match kept_schema(target, &terms.load) {
+        Some(_) if appends => Keep::Rows,
+        Some(_) => Keep::Columns,
+        None => Keep::Nothing,
+    };
     // An Avro file's ledger is measured before the rows, when X may still grow.
     let has_ended = std::cell::Cell::new(false);
     let batches = batches.chain(std::iter::from_fn(|| {
@@ -185,7 +189,7 @@ fn rewrite<'a, T>(
     }));
     let room = || if terms.memory.is_some() && !has_ended.get() { 2 * Memory::LARGEST } else { 0 };
     let ledger = || Ok(ledger.advanced(final_receipt(), terms)? + &" ".repeat(room()));
-    let draft = target.draft((appends, keeps_columns), &rows.schema, &ledger, &|| outlet.check(), batches)?;
+    let draft = target.draft(keep, &rows.schema, &terms.originals, &ledger, &|| outlet.check(), batches)?;
     if receipt.is_none() {
         check_count(terms.good_rows(), written)?;
     }

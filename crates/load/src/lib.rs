@@ -25,7 +25,7 @@ pub use linking::matched;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Fault, Flow, Memory, Meter, Rejects, Result, Rows, compute, counted, fault};
+use rowferry_types::{Fault, Flow, Memory, Meter, Originals, Rejects, Result, Rows, compute, counted, fault};
 use serde::{Deserialize, Serialize};
 use session::Session;
 
@@ -67,6 +67,7 @@ pub struct Terms {
     pub overrides: bool,
     /// A folder for files that go when the attempt ends.
     pub scratch: PathBuf,
+    pub originals: Originals,
 }
 
 /// What a committed load did. The ledger keeps it.

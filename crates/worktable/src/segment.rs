@@ -11,7 +11,10 @@ use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
-use rowferry_types::{BATCH_BYTES, Code, Flow, OrFault, Result, Rows, batch_bytes, batch_of, fault, produce};
+use rowferry_types::{
+    BATCH_BYTES, Code, Flow, OrFault, Original, Originals, Result, Rows, batch_bytes, batch_of, fault,
+    produce,
+};
 
 use crate::{Checkpoint, SegmentInfo};
 
@@ -163,6 +166,7 @@ pub fn decode(
     columns: Vec<usize>,
     batch_rows: usize,
     mut segments: Flow<Segment>,
+    originals: Originals,
 ) -> Flow<RecordBatch> {
     const DOING: &str = "read a segment";
     produce(move |outlet| {
@@ -170,7 +174,8 @@ pub fn decode(
         let schema = Arc::new(schema.project(&columns).or_fault(Code::Internal, DOING)?);
         while let Some(Segment { info, bytes, .. }) = outlet.pull(&mut segments).transpose()? {
             let row_bytes = usize::try_from(info.decoded_bytes / info.rows.max(1)).unwrap_or(usize::MAX);
-            let builder = ParquetRecordBatchReaderBuilder::try_new(bytes).or_fault(Code::Corrupt, DOING)?;
+            let builder =
+                ParquetRecordBatchReaderBuilder::try_new(bytes.clone()).or_fault(Code::Corrupt, DOING)?;
             if builder.schema().fields().len() != width {
                 return Err(fault!(Corrupt, "segment {} has other columns than its manifest", info.index));
             }
@@ -181,6 +186,10 @@ pub fn decode(
             let mut rows = 0;
             for batch in reader.build().or_fault(Code::Corrupt, DOING)? {
                 let batch = batch.or_fault(Code::Corrupt, DOING)?;
+                originals.note(
+                    &batch,
+                    Original { file: bytes.clone(), first_row: rows, columns: columns.clone() },
+                );
                 rows += batch.num_rows() as u64;
                 outlet.send(batch_of(&schema, batch.columns().to_vec(), batch.num_rows())?)?;
             }

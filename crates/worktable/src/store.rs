@@ -11,7 +11,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
-use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Result, RunId, blocking, fault};
+use rowferry_types::{Code, Fault, Flow, Lease, OrFault, Originals, Result, RunId, blocking, fault};
 
 use crate::growth::{Growing, Unsealed};
 use crate::segment::decode;
@@ -98,6 +98,7 @@ pub fn scan(
     listed: Flow<SegmentInfo>,
     columns: Vec<usize>,
     batch_rows: usize,
+    originals: Originals,
 ) -> Flow<RecordBatch> {
     let mut fetched = listed
         .and_then(move |info| {
@@ -109,7 +110,7 @@ pub fn scan(
     let ahead = rowferry_types::produce(move |outlet| {
         std::iter::from_fn(|| outlet.pull(&mut fetched)).try_for_each(|segment| outlet.send(segment?))
     });
-    decode(schema, columns, batch_rows, ahead)
+    decode(schema, columns, batch_rows, ahead, originals)
 }
 
 #[derive(Clone)]
@@ -390,7 +391,10 @@ mod tests {
 
         let listed = futures::stream::iter(manifest.parts[0].segments.clone()).map(Ok).boxed();
         let read: Vec<_> =
-            scan(Arc::new(store), table, batch.schema(), listed, vec![0], 9).try_collect().await.unwrap();
+            scan(Arc::new(store), table, batch.schema(), listed, vec![0], 9, Originals::default())
+                .try_collect()
+                .await
+                .unwrap();
         assert_eq!(read, [batch]);
     }
 

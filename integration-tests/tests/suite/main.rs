@@ -34,6 +34,7 @@ mod manual;
 mod maps;
 mod methods;
 mod mysql;
+mod parquet_pages;
 mod permissions;
 mod plans;
 mod pools;

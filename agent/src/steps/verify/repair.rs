@@ -118,6 +118,7 @@ impl Step {
                 memory: None,
                 overrides: false,
                 scratch: scratch.clone(),
+                originals: Default::default(),
             };
             Input::new(source, terms, whole(changes))
         };

@@ -25,11 +25,11 @@ pub(crate) use csv::fuzz;
 use indexmap::IndexMap;
 pub(crate) use read::Files;
 use rowferry_job::{Format, Options};
-use rowferry_types::{Fault, Meter, Result, Sieve, SqlType, fault};
+use rowferry_types::{Fault, Meter, Originals, Result, Sieve, SqlType, fault};
 pub(crate) use storage::open_storage;
 pub use storage::{bucket_fault, bucket_objects};
 pub(crate) use target::Storing;
-pub use target::{Draft, FileTarget, FileTargets};
+pub use target::{Draft, FileTarget, FileTargets, Keep};
 
 /// Where Avro and Parquet files keep their ledger, in their own metadata.
 const LEDGER_KEY: &str = "rowferry.ledger";
@@ -109,6 +109,7 @@ struct Version<'a> {
     declared: Option<&'a str>,
     /// Its answer is final only once `batches` has ended.
     ledger: &'a dyn Fn() -> Result<String>,
+    originals: &'a Originals,
     batches: Batches<'a>,
 }
 

@@ -9,7 +9,8 @@ use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, make_array, new_nu
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use rowferry_job::{Connection, Format, Load, LoadType, TargetSchema, split_compression};
 use rowferry_types::{
-    Limit, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault, produce, random_hex,
+    Limit, Originals, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault, produce,
+    random_hex,
 };
 
 use super::columns::read_as;
@@ -49,6 +50,16 @@ enum Form {
 
 /// Gives a column the type in which a new file stores it.
 pub(crate) type Storing = Arc<dyn Fn(&Field) -> Result<Field> + Send + Sync>;
+
+/// What a target's next version takes over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keep {
+    Nothing,
+    /// The new columns start with the target's own.
+    Columns,
+    /// Those, and its rows, which come first.
+    Rows,
+}
 
 /// A complete new version of the target. Dropping it, or a crash, leaves nothing behind.
 pub struct Draft<'a> {
@@ -248,18 +259,18 @@ impl FileTarget {
         self.storing()(field)
     }
 
-    /// Writes `batches`, after the target's present rows if it `appends`. With `keeps_columns`, `schema`
-    /// starts with the target's own.
     pub fn draft(
         &self,
-        (appends, keeps_columns): (bool, bool),
+        keep: Keep,
         schema: &SchemaRef,
+        originals: &Originals,
         ledger: &dyn Fn() -> Result<String>,
         alive: Alive<'_>,
         batches: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<Draft<'_>> {
+        let appends = keep == Keep::Rows;
         let write = |appends, ledger: &dyn Fn() -> Result<String>, batches: super::Batches<'_>| {
-            let earlier = self.found.as_ref().filter(|_| keeps_columns && !self.format.is_text());
+            let earlier = self.found.as_ref().filter(|_| keep != Keep::Nothing && !self.format.is_text());
             let (earlier, file) =
                 (earlier.map(|file| self.storage.open(file, alive)).transpose()?, self.storage.draft()?);
             let version = Version {
@@ -268,6 +279,7 @@ impl FileTarget {
                 schema,
                 declared: self.declared.as_deref(),
                 ledger,
+                originals,
                 batches: &mut &mut *batches,
             };
             self.codec.write(file.handle()?, version).map(|()| file)

@@ -108,7 +108,7 @@ impl Codec for Avro {
 
     /// Earlier rows are copied as the blocks that they are, under the file's own schema and codec.
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        let Version { earlier, appends, schema, declared, ledger, batches } = version;
+        let Version { earlier, appends, schema, declared, ledger, batches, .. } = version;
         let mut header = match &earlier {
             Some(earlier) => Header::like(&reader(earlier.try_clone().map_err(unreadable)?)?)?,
             None => Header::new(declared.unwrap_or_default().into(), self.compression),

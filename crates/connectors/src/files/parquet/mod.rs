@@ -1,6 +1,7 @@
 //! Parquet files.
 
 mod footer;
+mod groups;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -10,24 +11,22 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{
     DataType, Field, Schema, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
 };
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
-use parquet::arrow::{ArrowWriter, ProjectionMask};
-use parquet::basic::{Compression, GzipLevel, LogicalType, Type, ZstdLevel};
+use parquet::basic::{Compression, Encoding, GzipLevel, LogicalType, Type, ZstdLevel};
 use parquet::file::metadata::{ColumnChunkMetaData, KeyValue, RowGroupMetaData};
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use rowferry_job::Options;
 use rowferry_types::{
     BATCH_BYTES, BATCH_ROWS, Fault, Misfit, Result, SqlType, Tags, batch_of, fault, to_plain,
 };
 
+use self::groups::{Groups, Pages};
 use super::columns::{UUID, plain_field, read_as};
 use super::limits::{LARGEST_RECORD, too_large};
 use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unreadable};
-
-/// The writer holds one row group in memory.
-const ROW_GROUP_BYTES: usize = 32 << 20;
 
 /// A column with more distinct values gains little from one, and hashing them is slow.
 const LARGEST_DICTIONARY: usize = 128 << 10;
@@ -36,6 +35,7 @@ type Builder = ParquetRecordBatchReaderBuilder<File>;
 
 pub(super) struct Parquet {
     compression: Option<Compression>,
+    repacks: bool,
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {
@@ -54,7 +54,7 @@ impl Parquet {
             "snappy" => Compression::SNAPPY,
             _ => Compression::ZSTD(ZstdLevel::default()),
         });
-        Self { compression }
+        Self { compression, repacks: options.parsed("repack").unwrap_or(false) }
     }
 }
 
@@ -178,7 +178,8 @@ impl Codec for Parquet {
     }
 
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        let Version { earlier, appends, schema, ledger, batches, .. } = version;
+        let Version { earlier, appends, schema, ledger, originals, batches, .. } = version;
+        let (mut batches, mut copies) = (batches.peekable(), !self.repacks);
         let (mut layout, mut compression, mut notes) =
             (schema.as_ref().clone(), self.compression, Vec::new());
         if let Some(earlier) = &earlier {
@@ -190,8 +191,10 @@ impl Codec for Parquet {
                     .cloned()
                     .collect::<Vec<_>>(),
             );
-            let first = builder.metadata().row_groups().iter().flat_map(|group| group.columns()).next();
-            compression = compression.or(first.map(|column| column.compression()));
+            let mut chunks = builder.metadata().row_groups().iter().flat_map(|group| group.columns());
+            compression = compression.or(chunks.clone().next().map(|chunk| chunk.compression()));
+            // Whoever reads a file that lacks the segments' encoding may not know it.
+            copies &= chunks.any(|chunk| chunk.encodings_mask().is_set(Encoding::DELTA_BINARY_PACKED));
             notes.extend(
                 builder.metadata().file_metadata().key_value_metadata().into_iter().flatten().cloned(),
             );
@@ -199,14 +202,19 @@ impl Codec for Parquet {
         }
         // Readers such as pyarrow take the file's metadata from its Arrow schema.
         layout.metadata.extend(notes.iter().filter_map(|note| Some((note.key.clone(), note.value.clone()?))));
+        let compression = compression.unwrap_or(Compression::ZSTD(ZstdLevel::default()));
+        let first = batches.peek().and_then(|first| originals.of(first.as_ref().ok()?));
+        copies &= matches!(compression, Compression::ZSTD(_))
+            && first.and_then(|start| Pages::at(start, &layout)).is_some();
+        // Copied pages have no indexes, and some readers want them for all row groups or none.
         let properties = WriterProperties::builder()
-            .set_compression(compression.unwrap_or(Compression::ZSTD(ZstdLevel::default())))
+            .set_compression(compression)
+            .set_statistics_enabled(if copies { EnabledStatistics::Chunk } else { EnabledStatistics::Page })
+            .set_offset_index_disabled(copies)
             .set_key_value_metadata(Some(notes))
-            .set_dictionary_page_size_limit(LARGEST_DICTIONARY)
-            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES));
+            .set_dictionary_page_size_limit(LARGEST_DICTIONARY);
         let (layout, mut before) = (Arc::new(layout), 0);
-        let mut writer =
-            ArrowWriter::try_new(out, Arc::clone(&layout), Some(properties.build())).map_err(unwritable)?;
+        let mut groups = Groups::new(out, Arc::clone(&layout), properties.build()).map_err(unwritable)?;
         let mut write = |batch: RecordBatch| {
             let column = |(values, field): (_, &Arc<Field>)| {
                 laid_out(values, field.data_type()).map_err(|misfit| {
@@ -220,7 +228,9 @@ impl Codec for Parquet {
             };
             let columns = batch.columns().iter().zip(layout.fields()).map(column).collect::<Result<_>>()?;
             before += batch.num_rows() as u64;
-            writer.write(&batch_of(&layout, columns, batch.num_rows())?).map_err(unwritable)
+            let batch = batch_of(&layout, columns, batch.num_rows())?;
+            let original = originals.of(&batch).filter(|_| copies);
+            groups.write(&batch, original).map_err(unwritable)
         };
         if let Some(earlier) = earlier.filter(|_| appends) {
             read_as(self, &earlier, schema, &mut write)?;
@@ -228,8 +238,7 @@ impl Codec for Parquet {
         for batch in batches {
             write(batch?)?;
         }
-        writer.append_key_value_metadata(KeyValue::new(LEDGER_KEY.into(), ledger()?));
-        writer.close().map(drop).map_err(unwritable)
+        groups.close(KeyValue::new(LEDGER_KEY.into(), ledger()?)).map_err(unwritable)
     }
 }
 
@@ -251,6 +260,7 @@ fn laid_out(values: &ArrayRef, layout: &DataType) -> Result<ArrayRef, Misfit> {
 #[cfg(test)]
 mod tests {
     use arrow::array::StringArray;
+    use parquet::arrow::ArrowWriter;
 
     use super::*;
 
