@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use rowferry_job::TableName;
 use rowferry_types::{Result, Rows, Tags};
 
-use crate::Dialect;
+use crate::{Constraints, Dialect};
 
 /// A column of a table that exists, or that a load is about to make.
 #[derive(Clone, Debug, Default)]
@@ -61,7 +61,7 @@ pub enum Checks {
 
 /// One session with a writable database. Dropping it rolls back.
 #[async_trait]
-pub trait Database: Send {
+pub trait Database: Constraints {
     fn dialect(&self) -> &'static dyn Dialect;
 
     /// The full name under which the table exists or would be made, if the connection permits it.
@@ -81,34 +81,8 @@ pub trait Database: Send {
     /// The note that [`Dialect::create_table`] left on a table.
     async fn note(&mut self, table: &TableName) -> Result<Option<String>>;
 
-    /// The other tables whose rows would change if this one's were deleted.
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>>;
-
-    /// The tables that this one's foreign keys refer to.
-    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>>;
-
-    /// The columns by which the table refers to itself, where they must be cleared before its rows can be deleted.
-    async fn self_references(&mut self, _table: &TableName) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
-
-    /// Whether a trigger, rule or policy could make a statement pass over a row without an error.
-    async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool>;
-
     /// A new column that holds `field`. It is part of a key of `key_parts` columns, or else that is 0.
     async fn column_for(&mut self, field: &Field, key_parts: usize) -> Result<TargetColumn>;
-
-    /// A statement that upserts the rows that its two halves enclose through `table`'s primary key, if the engine has one
-    /// that is faster than UPDATE and INSERT and does just the same. `key` and `values` are all the
-    /// table's columns. It selects the numbers of rows inserted and updated.
-    async fn upsert_by_primary_key(
-        &mut self,
-        _table: &TableName,
-        _key: &[String],
-        _values: &[String],
-    ) -> Result<Option<[String; 2]>> {
-        Ok(None)
-    }
 
     /// Returns the number of rows that it was to change.
     async fn execute(&mut self, sql: &str, parameters: &[&str]) -> Result<u64>;

@@ -4,6 +4,7 @@
 //! - A source's rows end without an error only if it said that there are no more.
 //! - A target's rows change only at its commit, and dropping it undoes everything since it began.
 
+mod constraints;
 mod database;
 mod dialect;
 mod files;
@@ -20,6 +21,7 @@ mod tls;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use constraints::Constraints;
 pub use database::{Checks, Database, TargetColumn};
 pub use dialect::{Assignments, Dialect, Temporary};
 pub use files::{Alive, Draft, FileTarget, FileTargets, Keep, avro_columns, bucket_fault, bucket_objects};

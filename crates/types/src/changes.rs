@@ -44,6 +44,12 @@ pub struct Span {
     pub reloads: bool,
     /// The `_seq` of their last truncate.
     pub truncated: Option<i64>,
+    /// They begin at nothing, and so build on no earlier batch of the table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub from_start: bool,
+    /// They are a snapshot of a table that the journal followed already, and the source's history is whole.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_reread: bool,
 }
 
 pub fn fields() -> [Field; 6] {

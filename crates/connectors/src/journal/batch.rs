@@ -146,7 +146,12 @@ impl Source for Batch {
                 )
                 .boxed();
         }
-        let span = Span { reloads: due.is_new, truncated: self.changes.truncated(index) };
+        let span = Span {
+            reloads: due.is_new,
+            truncated: self.changes.truncated(index),
+            from_start: due.is_new,
+            is_reread: false,
+        };
         Ok(Reading { span, ..Reading::unfiltered(Rows { schema, key: key.clone(), batches }) })
     }
 }

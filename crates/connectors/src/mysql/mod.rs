@@ -1,5 +1,6 @@
 //! MySQL and MariaDB, through prepared statements in both directions.
 
+mod constraints;
 mod decode;
 mod dialect;
 mod encode;

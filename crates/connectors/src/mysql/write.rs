@@ -53,15 +53,6 @@ impl Session {
         }
     }
 
-    async fn related(&mut self, query: &str, table: &TableName) -> Result<Vec<TableName>> {
-        Ok(self
-            .rows(query, &parts(table))
-            .await?
-            .into_iter()
-            .map(|(schema, name)| TableName { schema, name })
-            .collect())
-    }
-
     /// The first of these collations that the server has.
     async fn collation(&mut self, wanted: Option<&str>) -> Result<String> {
         const HAS: &str = "SELECT 1 FROM information_schema.collations WHERE collation_name = ?";
@@ -151,30 +142,6 @@ impl Database for Session {
         const NOTE: &str =
             "SELECT table_comment FROM information_schema.tables WHERE table_schema = ? AND table_name = ?";
         Ok(self.rows(NOTE, &parts(table)).await?.pop())
-    }
-
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        const CASCADES: &str = "SELECT DISTINCT constraint_schema, table_name FROM information_schema.referential_constraints
-            WHERE unique_constraint_schema = ? AND referenced_table_name = ? AND delete_rule NOT IN ('RESTRICT', 'NO ACTION') ORDER BY 1, 2";
-        self.related(CASCADES, table).await
-    }
-
-    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        const PARENTS: &str = "SELECT DISTINCT unique_constraint_schema, referenced_table_name FROM information_schema.referential_constraints
-            WHERE constraint_schema = ? AND table_name = ?";
-        self.related(PARENTS, table).await
-    }
-
-    /// A foreign key is checked here after each row.
-    async fn self_references(&mut self, table: &TableName) -> Result<Vec<String>> {
-        const COLUMNS: &str = "SELECT DISTINCT column_name FROM information_schema.key_column_usage
-            WHERE table_schema = ? AND table_name = ? AND referenced_table_schema = table_schema AND referenced_table_name = table_name";
-        self.rows(COLUMNS, &parts(table)).await
-    }
-
-    /// A trigger here can only raise an error.
-    async fn may_drop_rows(&mut self, _: &TableName) -> Result<bool> {
-        Ok(false)
     }
 
     async fn column_for(&mut self, field: &Field, key_parts: usize) -> Result<TargetColumn> {

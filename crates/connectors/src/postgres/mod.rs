@@ -1,6 +1,7 @@
 //! PostgreSQL, through binary COPY in both directions.
 
 mod condition;
+mod constraints;
 mod decode;
 mod dialect;
 mod encode;

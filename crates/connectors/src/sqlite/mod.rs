@@ -1,5 +1,6 @@
 //! SQLite. Any value can stand in any column there, so each one is checked against its column's type.
 
+mod constraints;
 mod dialect;
 mod read;
 mod scratch;

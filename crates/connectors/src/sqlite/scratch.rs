@@ -22,7 +22,7 @@ use super::dialect::Sqlite;
 use super::{Writer, failed};
 use crate::dialect::standard_update;
 use crate::files::Storing;
-use crate::{Assignments, Checks, Database, Dialect, FileTarget, TargetColumn, Temporary};
+use crate::{Assignments, Checks, Constraints, Database, Dialect, FileTarget, TargetColumn, Temporary};
 
 const DOING: &str = "hold the file's rows for a keyed load";
 
@@ -146,6 +146,21 @@ impl Scratch {
 }
 
 #[async_trait]
+impl Constraints for Scratch {
+    async fn cascades(&mut self, _: &TableName) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    async fn parents(&mut self, _: &TableName) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    async fn may_drop_rows(&mut self, _: &TableName) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+#[async_trait]
 impl Database for Scratch {
     fn dialect(&self) -> &'static dyn Dialect {
         &Opaque
@@ -174,18 +189,6 @@ impl Database for Scratch {
 
     async fn note(&mut self, _: &TableName) -> Result<Option<String>> {
         Ok(None)
-    }
-
-    async fn cascades(&mut self, _: &TableName) -> Result<Vec<TableName>> {
-        Ok(Vec::new())
-    }
-
-    async fn parents(&mut self, _: &TableName) -> Result<Vec<TableName>> {
-        Ok(Vec::new())
-    }
-
-    async fn may_drop_rows(&mut self, _: &TableName) -> Result<bool> {
-        Ok(false)
     }
 
     async fn column_for(&mut self, field: &Field, _: usize) -> Result<TargetColumn> {

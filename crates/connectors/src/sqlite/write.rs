@@ -17,7 +17,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::dialect::Sqlite;
 use super::types::{Declared, type_for};
-use super::{Interrupter, failed, find, open, texts};
+use super::{Interrupter, failed, find, open};
 use crate::{Checks, Database, Dialect, Intent, TargetColumn};
 
 const WRITE: OpenFlags = OpenFlags::SQLITE_OPEN_READ_WRITE.union(OpenFlags::SQLITE_OPEN_CREATE);
@@ -66,22 +66,12 @@ impl Writer {
         }
     }
 
-    async fn related(&self, query: &'static str, table: &TableName) -> Result<Vec<TableName>> {
-        let name = table.name.clone();
-        Ok(self
-            .with(move |database| texts(database, query, [name]))
-            .await?
-            .into_iter()
-            .map(|name| TableName { schema: None, name })
-            .collect())
-    }
-
     /// For a thread that may block.
     pub(super) fn lock(&self) -> MutexGuard<'_, rusqlite::Connection> {
         self.database.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn with<T: Send + 'static>(
+    pub(super) async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&rusqlite::Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -171,30 +161,11 @@ impl Database for Writer {
         Ok(Some(columns).filter(|columns| !columns.is_empty()))
     }
 
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        const CASCADES: &str =
-            "SELECT DISTINCT t.name FROM sqlite_schema t, pragma_foreign_key_list(t.name) k
-            WHERE t.type = 'table' AND t.name <> ?1 AND k.\"table\" = ?1 COLLATE NOCASE
-                AND k.on_delete IN ('CASCADE', 'SET NULL', 'SET DEFAULT') ORDER BY 1";
-        self.related(CASCADES, table).await
-    }
-
-    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        const PARENTS: &str = "SELECT DISTINCT t.name FROM pragma_foreign_key_list(?1) k JOIN sqlite_schema t ON t.name = k.\"table\" COLLATE NOCASE";
-        self.related(PARENTS, table).await
-    }
-
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
         let found = self
             .first_row("SELECT sql FROM sqlite_schema WHERE type = 'table' AND name = ?1", &[&table.name])
             .await?;
         Ok(found.and_then(|row| Some(row.first()?.strip_suffix(" */)")?.rsplit_once("/* ")?.1.into())))
-    }
-
-    async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool> {
-        const MAY: &str =
-            "SELECT '' FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ?1 COLLATE NOCASE";
-        Ok(self.first_row(MAY, &[&table.name]).await?.is_some())
     }
 
     async fn column_for(&mut self, field: &Field, _: usize) -> Result<TargetColumn> {

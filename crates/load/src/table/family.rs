@@ -1,110 +1,14 @@
-//! All the tables of one load, in one transaction with its ledger row: children are emptied first, and parents
-//! filled first.
+//! The order in which one load writes its tables: children are emptied first, and parents filled first.
 
-use std::collections::HashMap;
-
-use rowferry_connectors::{Checks, TargetColumn};
+use rowferry_connectors::TargetColumn;
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::{Code, Fault, Result, fault};
 
-use super::{Cleared, Target, define};
-use crate::ledger::{self, TableLedger};
+use super::{Cleared, Target};
 use crate::session::{Postponed, Session};
-use crate::{Attempt, Input, Receipt, collision};
+use crate::{Input, Receipt};
 
-pub(crate) async fn load(
-    session: &mut Session<'_>,
-    Attempt { inputs, leave }: Attempt,
-) -> Result<Vec<Receipt>> {
-    let names = locate(session, &inputs).await?;
-    let Some((first, terms)) =
-        names.iter().min_by_key(|name| &name.schema).zip(inputs.first().map(|input| input.terms.clone()))
-    else {
-        return Err(fault!(Internal, "a load needs an input"));
-    };
-    // A transient table starts anew, so a second attempt cannot add to the first.
-    let ledger = (!terms.load.transient)
-        .then(|| TableLedger { table: first.sibling(ledger::TABLE), entry: &terms.entry });
-    let sources: Vec<Option<String>> = inputs.iter().map(|input| input.source.clone()).collect();
-    let mut loaded_before = None;
-    if let Some(ledger) = &ledger {
-        rowferry_types::failpoint("ledger.creating");
-        ledger.create(session).await?;
-        rowferry_types::failpoint("ledger.created");
-
-        if terms.entry.follows > Some(0) && sources.iter().any(Option::is_some) {
-            loaded_before = Some(ledger.tables(session).await?);
-        }
-    }
-    let define_all = async |session: &mut Session<'_>| {
-        let mut all = Vec::new();
-        for (name, input) in names.iter().zip(&inputs) {
-            let is_known = loaded_before
-                .as_ref()
-                .zip(input.source.as_ref())
-                .is_none_or(|(before, source)| before.contains(source));
-            all.push(define(session, name, input, is_known).await.map_err(|fault| input.blame(fault))?);
-        }
-        Ok::<Vec<Vec<TargetColumn>>, Fault>(all)
-    };
-    let mut columns = None;
-    if !session.dialect.defines_in_transactions() {
-        columns = Some(define_all(session).await?);
-    }
-    session.begin(if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit }).await?;
-    let (last, is_committed) = match &ledger {
-        Some(ledger) => ledger.lock(session).await?,
-        None => Default::default(),
-    };
-    inputs.iter().for_each(|input| last.remind(input.source.as_ref(), &input.terms, is_committed));
-    if is_committed {
-        return Ok(last.split(&sources));
-    }
-    let columns = match columns {
-        Some(columns) => columns,
-        None => define_all(session).await?,
-    };
-    let memories: Vec<_> = inputs.iter().map(|input| input.terms.memory.clone()).collect();
-    let receipts = write(session, &names, inputs, columns).await?;
-    if let Some(ledger) = &ledger {
-        let each = sources.iter().zip(&memories).zip(&receipts);
-        let each = each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt));
-        let booked = last.next(ledger.entry, each);
-        ledger.advance(session, &booked).await?;
-    }
-    rowferry_types::failpoint("load.written");
-    leave.await?;
-    rowferry_types::failpoint("load.permitted");
-    session.commit().await?;
-    rowferry_types::failpoint("load.committed");
-    Ok(receipts)
-}
-
-async fn locate(session: &mut Session<'_>, inputs: &[Input]) -> Result<Vec<TableName>> {
-    let (mut names, mut taken) = (Vec::new(), HashMap::new());
-    for input in inputs {
-        let name = session
-            .database
-            .locate(&input.target_name().parse()?)
-            .await
-            .map_err(|fault| input.blame(fault))?;
-        if name.is_reserved() {
-            return Err(fault!(
-                Denied,
-                "names that start with `_rowferry_` are rowferry's own; load another table"
-            ));
-        }
-        let spelled =
-            if session.dialect.tells_case_apart() { name.quoted() } else { name.quoted().to_lowercase() };
-        if let Some(other) = taken.insert(spelled, input) {
-            return Err(collision(other, input));
-        }
-        names.push(name);
-    }
-    Ok(names)
-}
-
-async fn write(
+pub(super) async fn write(
     session: &mut Session<'_>,
     names: &[TableName],
     inputs: Vec<Input>,

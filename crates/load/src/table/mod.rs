@@ -2,6 +2,7 @@
 //! not even a new table or column.
 
 mod changes;
+mod commit;
 pub(crate) mod create;
 mod family;
 mod fresh;
@@ -14,18 +15,15 @@ mod scd;
 mod stage;
 
 use arrow::datatypes::Schema;
-pub(crate) use family::load;
-use rowferry_connectors::{Checks, TargetColumn};
-use rowferry_job::{Drift, Load, LoadType, TableName};
+pub(crate) use commit::{discard, load};
+use rowferry_connectors::TargetColumn;
+use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::changes::Span;
 use rowferry_types::{Result, Rows, Tags, fault, find_column, quote};
 
 use crate::linking::Links;
 use crate::session::Session;
-use crate::{
-    Entry, Filling, Input, PlannedColumn, PlannedTable, Receipt, Terms, check_count, linking,
-    transient_exists,
-};
+use crate::{Filling, PlannedColumn, PlannedTable, Receipt, Terms, check_count, linking};
 
 /// A table that exists and has the columns that the load needs.
 pub(crate) struct Target<'a, 'b> {
@@ -52,58 +50,6 @@ type Link = (TargetColumn, usize);
 pub(crate) struct Cleared {
     had_rows: bool,
     deleted: u64,
-}
-
-/// Makes the table or adds to it as need be, and returns its columns. It `is_known` unless it has just
-/// joined the load's tables.
-async fn define(
-    session: &mut Session<'_>,
-    name: &TableName,
-    Input { terms, schema: input, key: input_key, .. }: &Input,
-    is_known: bool,
-) -> Result<Vec<TargetColumn>> {
-    let load = &terms.load;
-    // Plain inserts may overlap. Anything that looks at the table first must not.
-    let is_plain = load.load_type == LoadType::Insert
-        && !(load.require_empty || load.transient)
-        && load.drift != Drift::Add;
-    let mut columns = if is_plain { session.database.columns(name).await? } else { None };
-    if columns.is_none() {
-        session.lock_name(name).await?;
-        columns = session.database.columns(name).await?;
-    }
-    if load.transient && columns.take().is_some() && !drop_transient(session, name, &terms.entry).await? {
-        return Err(transient_exists());
-    }
-    let columns = match columns {
-        Some(columns) => columns,
-        None => {
-            if is_known {
-                terms.entry.check_may_be_new()?;
-            }
-            let note = load.transient.then(|| terms.entry.transient_note());
-            create::table(session, name, load, input, input_key, note.as_deref()).await?
-        }
-    };
-    create::missing_columns(session, name, load, input, columns).await
-}
-
-/// False if the table is not the one that this stream made.
-async fn drop_transient(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<bool> {
-    let is_ours = session.database.note(name).await? == Some(entry.transient_note());
-    if is_ours {
-        session.run(&format!("DROP TABLE {}", name.quoted())).await?;
-    }
-    Ok(is_ours)
-}
-
-pub(crate) async fn discard(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<()> {
-    session.begin(Checks::AtCommit).await?;
-    session.lock_name(name).await?;
-    if session.database.columns(name).await?.is_some() {
-        drop_transient(session, name, entry).await?;
-    }
-    session.commit_repeatable().await
 }
 
 impl<'a, 'b> Target<'a, 'b> {

@@ -46,7 +46,11 @@ pub(crate) fn send_signal(process: &Child, signal: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
+/// The binary of this build, unless `ROWFERRY_BINARY` names another, such as an earlier release's.
 pub(crate) fn binary() -> PathBuf {
+    if let Some(other) = std::env::var_os("ROWFERRY_BINARY") {
+        return other.into();
+    }
     std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("rowferry")
 }
 

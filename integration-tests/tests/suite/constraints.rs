@@ -1,0 +1,1 @@
+//! Loads into targets that have keys, cascades and other constraints.

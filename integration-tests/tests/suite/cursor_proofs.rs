@@ -1,0 +1,1 @@
+//! A cursor proves its source, and finds rows that commit late.

@@ -1,0 +1,1 @@
+//! A journal through the ordinary life of a MySQL or MariaDB database.

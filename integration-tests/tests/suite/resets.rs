@@ -1,0 +1,1 @@
+//! Stored stops, and the commands that end them.

@@ -1,0 +1,1 @@
+//! A load proves that its target is the one that it wrote before.
