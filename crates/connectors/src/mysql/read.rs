@@ -1,27 +1,29 @@
 //! A table or a query, out of one read-only snapshot.
 
+mod columns;
+
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
-use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use arrow::datatypes::{Field, Schema};
 use async_trait::async_trait;
 use futures::{TryStreamExt, stream};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Row, Value};
-use rowferry_job::{Listed, Origin, TableName, Transfer, choose_tables};
+use rowferry_job::{Listed, Origin, TableName, choose_tables};
 use rowferry_types::{
-    BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, show, suggest,
+    BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, suggest,
 };
 use tokio::sync::OwnedMutexGuard;
 
+use self::columns::{Selection, spelled};
 use super::error::failed;
 use super::narrowing::{implied, without_zone};
 use super::session::{Located, parts};
 use super::{Session, backquote, decode};
 use crate::snapshot::{Lane, Snapshot};
-use crate::source::{Reading, Request, Source, wanted};
+use crate::source::{Reading, Request, Source};
 
 /// The driver's rows take much more memory than their values do.
 const ROWS: usize = 2048;
@@ -52,18 +54,9 @@ impl Lane for Session {
         };
         let whole = format!("SELECT {} FROM {}", relation.list, relation.sql);
         let columns = lane.server.prep(whole).await.map_err(failed)?.columns().to_vec();
-        let names: Vec<String> = columns.iter().map(|column| column.name_str().into_owned()).collect();
-        let field = |index: usize| {
-            let sql_type = decode::sql_type(&columns[index]);
-            let (declared, nullable) =
-                relation.declared.get(&names[index]).map_or(("", true), |(text, nullable)| (text, *nullable));
-            Field::new(&names[index], sql_type.data_type(), nullable)
-                .with_meaning(sql_type)
-                .with_declared(Engine::Mysql, declared)
-        };
-        let wanted = wanted(names.iter().map(String::as_str), request, transfer.filter.as_ref())?;
-        let fields: Vec<Field> = wanted.into_iter().map(field).collect();
-        let mut select = select(&relation.sql, &fields, request);
+        let selection = Selection::new(&relation, &columns, request)?;
+        let fields = selection.fields.clone();
+        let mut select = select(&selection.list(), &relation.sql, &fields, request);
         if let Some(range) = request.key_range(&relation.key, fields.iter(), backquote, key_literal)? {
             select = format!("{select} AND {range}");
         }
@@ -113,7 +106,7 @@ fn size(row: &Row) -> usize {
         .sum()
 }
 
-fn select(from: &str, fields: &[Field], request: &Request) -> String {
+fn select(list: &str, from: &str, fields: &[Field], request: &Request) -> String {
     let as_they_are: Vec<Field> =
         fields.iter().filter(|field| !request.transfer.types.contains_key(field.name())).cloned().collect();
     let mut conditions =
@@ -134,8 +127,7 @@ fn select(from: &str, fields: &[Field], request: &Request) -> String {
         );
     }
     conditions.push("TRUE".into());
-    let list: Vec<_> = fields.iter().map(|field| backquote(field.name())).collect();
-    format!("SELECT {} FROM {from} WHERE {}", list.join(", "), conditions.join(" AND "))
+    format!("SELECT {list} FROM {from} WHERE {}", conditions.join(" AND "))
 }
 
 /// An enum or a set sorts by its numbers, and is compared by its texts.
@@ -153,31 +145,6 @@ fn key_literal(field: &Field, value: Option<&str>) -> Option<String> {
             without_zone(crate::source::comparable(field, value.unwrap_or(sample)))
         }
     }
-}
-
-/// Dates and times that the job asks for as text, so that zero dates can come too.
-fn spelled(rows: Rows, transfer: &Transfer) -> Rows {
-    let is_asked = |field: &FieldRef| {
-        field.data_type().is_temporal() && transfer.types.get(field.name()) == Some(&SqlType::Text)
-    };
-    if !rows.schema.fields().iter().any(is_asked) {
-        return rows;
-    }
-    let retype = |field: &FieldRef| {
-        if is_asked(field) {
-            Arc::new(Field::new(field.name(), DataType::Utf8, field.is_nullable()))
-        } else {
-            Arc::clone(field)
-        }
-    };
-    let schema = Arc::new(Schema::new(rows.schema.fields().iter().map(retype).collect::<Vec<_>>()));
-    rows.map_batches(Arc::clone(&schema), move |batch, _| {
-        let spell = |(column, field): (&ArrayRef, &FieldRef)| match column.data_type() == field.data_type() {
-            true => Arc::clone(column),
-            false => Arc::new((0..column.len()).map(|row| show(column, row)).collect::<StringArray>()),
-        };
-        Ok(batch.columns().iter().zip(schema.fields()).map(spell).collect())
-    })
 }
 
 impl Session {

@@ -1,24 +1,26 @@
 //! A table or a query, out of one read-only snapshot.
 
+mod columns;
+
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use rowferry_job::{Origin, Transfer};
-use rowferry_types::{Engine, Flow, Result, Rows, SqlType, Tags, fault, produce, quote, suggest};
+use rowferry_job::Origin;
+use rowferry_types::{Flow, Result, Rows, fault, produce, quote, suggest};
 use tokio::sync::{OwnedMutexGuard, mpsc};
 use tokio_postgres::{Column, CopyOutStream};
 
-use super::decode::{Decoder, ROWS};
+use self::columns::Selection;
+use super::decode::ROWS;
 use super::error::failed;
 use super::session::Located;
-use super::{Session, condition, types};
+use super::{Session, condition};
 use crate::snapshot::Lane;
-use crate::source::{Reading, Request, wanted};
+use crate::source::{Reading, Request};
 
 const BUNDLE_BYTES: usize = 128 << 10;
 
@@ -44,17 +46,9 @@ impl Lane for Session {
         };
         let statement =
             lane.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(failed)?;
-        let (columns, declared) = (statement.columns(), lane.type_names(statement.columns()).await?);
-        let names: Vec<&str> = columns.iter().map(Column::name).collect();
-
-        let (mut fields, mut selected) = (Vec::new(), Vec::new());
-        for index in wanted(names.iter().copied(), request, None)? {
-            let (field, expression) = describe(&columns[index], &declared[index], transfer);
-            let field = field.with_domain(relation.domains.get(names[index]).map(String::as_str));
-            fields.push(field.with_nullable(!relation.not_null.iter().any(|name| name == names[index])));
-            selected.push(expression);
-        }
-        let schema = Arc::new(Schema::new(fields));
+        let names: Vec<&str> = statement.columns().iter().map(Column::name).collect();
+        let selection = Selection::new(&lane, &relation, statement.columns(), request).await?;
+        let schema = Arc::clone(&selection.schema);
         rowferry_types::check_distinct(&schema)?;
         let mut condition =
             transfer.filter.as_ref().map_or(Ok("true".into()), |filter| condition::render(filter, &names))?;
@@ -97,13 +91,13 @@ impl Lane for Session {
         }
         let copy = format!(
             "COPY (SELECT {} FROM {} WHERE {condition}) TO STDOUT (FORMAT binary)",
-            selected.join(", "),
+            selection.list(),
             relation.sql
         );
         let messages = lane.client.copy_out(&copy).await.map_err(failed)?;
         let mut bundles = bundled(messages);
 
-        let mut decoder = Decoder::new(Arc::clone(&schema));
+        let mut decoder = selection.decoder();
         let batches = produce(move |outlet| {
             while let Some(bundle) = outlet.pull(&mut bundles).transpose()? {
                 for message in bundle {
@@ -146,25 +140,6 @@ fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
         }
     });
     stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
-}
-
-/// A column's field, and the expression that selects it in a form that the decoder reads.
-fn describe(column: &Column, declared: &str, transfer: &Transfer) -> (Field, String) {
-    let built_in = column.type_().schema() == "pg_catalog";
-    let sql_type = types::sql_type(column.type_().name(), column.type_modifier()).filter(|_| built_in);
-    // The server can spell NaN and infinity, which the column's Arrow type could not hold on the way.
-    let text_is_asked =
-        transfer.types.get(column.name()).is_some_and(|to| matches!(to, SqlType::Text | SqlType::Numeric));
-    let data_type = sql_type.filter(|_| !text_is_asked).map_or(DataType::Utf8, SqlType::data_type);
-    let name = quote(column.name());
-    // A cast to text would drop the padding of a char(n), and add a mask to an address.
-    let expression = match column.type_().name() {
-        "inet" if built_in => format!("pg_catalog.abbrev({name})"),
-        _ if data_type == DataType::Utf8 && sql_type != Some(SqlType::Text) => format!("{name}::text"),
-        _ => name,
-    };
-    let field = Field::new(column.name(), data_type, true).with_declared(Engine::Postgres, declared);
-    (field.with_meaning(sql_type.unwrap_or(SqlType::Text)), expression)
 }
 
 impl Session {
