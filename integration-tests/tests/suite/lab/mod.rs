@@ -2,6 +2,7 @@
 
 mod bucket;
 mod mysql;
+mod own;
 mod postgres;
 mod proxy;
 mod server;
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use bucket::{Bucket, server as bucket_server};
 pub(crate) use mysql::{Mysql, server as mysql_server};
+#[allow(unused_imports)]
+pub(crate) use own::{OwnMysql, OwnPostgres};
 pub(crate) use postgres::{Database, Holding, server};
 pub(crate) use proxy::{Proxy, Trap};
 use serde_json::Value;

@@ -42,29 +42,35 @@ fn client(port: u16) -> Command {
     client
 }
 
+pub(super) fn is_ready(port: u16) -> bool {
+    client(port).args(["-e", "DO 1"]).output().unwrap().status.success()
+}
+
 pub(crate) fn server() -> &'static Server {
-    static SERVER: LazyLock<Server> = LazyLock::new(|| {
-        Server::start(SERVE, "KILL", |port| {
-            client(port).args(["-e", "DO 1"]).output().unwrap().status.success()
-        })
-    });
+    static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(SERVE, "KILL", is_ready));
     &SERVER
 }
 
 pub(crate) struct Mysql {
     pub name: String,
+    pub port: u16,
 }
 
 impl Mysql {
     pub(crate) fn new() -> Self {
+        Self::at(server().port)
+    }
+
+    /// A new database in the server at this port.
+    pub(crate) fn at(port: u16) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        Self { name: "mysql".into() }.sql(&format!("CREATE DATABASE {name} CHARACTER SET utf8mb4"));
-        Self { name }
+        Self { name: "mysql".into(), port }.sql(&format!("CREATE DATABASE {name} CHARACTER SET utf8mb4"));
+        Self { name, port }
     }
 
     pub(crate) fn url(&self) -> String {
-        self.url_at(server().port)
+        self.url_at(self.port)
     }
 
     pub(crate) fn url_at(&self, port: u16) -> String {
@@ -75,7 +81,7 @@ impl Mysql {
     #[track_caller]
     pub(crate) fn sql(&self, sql: &str) -> String {
         const SESSION: &str = "SET sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT,ALLOW_INVALID_DATES', time_zone = '+00:00', default_storage_engine = InnoDB;";
-        let mut client = client(server().port).arg(&self.name).spawn().unwrap();
+        let mut client = client(self.port).arg(&self.name).spawn().unwrap();
         let sent = client
             .stdin
             .take()

@@ -23,21 +23,19 @@ fn programs() -> PathBuf {
         .into()
 }
 
+pub(super) fn is_ready(port: u16) -> bool {
+    let mut check = Command::new(programs().join("pg_isready"));
+    check.args(["-q", "-h", "127.0.0.1", "-p", &port.to_string()]).status().unwrap().success()
+}
+
 pub(crate) fn server() -> &'static Server {
-    static SERVER: LazyLock<Server> = LazyLock::new(|| {
-        Server::start(SERVE, "QUIT", |port| {
-            Command::new(programs().join("pg_isready"))
-                .args(["-q", "-h", "127.0.0.1", "-p", &port.to_string()])
-                .status()
-                .unwrap()
-                .success()
-        })
-    });
+    static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(SERVE, "QUIT", is_ready));
     &SERVER
 }
 
 pub(crate) struct Database {
     pub name: String,
+    pub port: u16,
 }
 
 /// An open transaction. Dropping it rolls back.
@@ -61,15 +59,21 @@ impl Drop for Database {
 
 impl Database {
     pub(crate) fn new() -> Self {
+        Self::at(server().port)
+    }
+
+    /// A new database in the server at this port.
+    pub(crate) fn at(port: u16) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        static SERVER: LazyLock<Database> = LazyLock::new(|| Database { name: "postgres".into() });
-        SERVER.sql(&format!("CREATE DATABASE {name}"));
-        Self { name }
+        let mut database = Self { name: "postgres".into(), port };
+        database.sql(&format!("CREATE DATABASE {name}"));
+        database.name = name;
+        database
     }
 
     pub(crate) fn url(&self) -> String {
-        self.url_at(server().port)
+        self.url_at(self.port)
     }
 
     pub(crate) fn url_at(&self, port: u16) -> String {

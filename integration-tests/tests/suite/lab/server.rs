@@ -10,7 +10,7 @@ use super::{eventually, free_port};
 
 pub(crate) const PASSWORD: &str = "c0rrect-h0rse";
 /// The servers refuse to run as root.
-const NOBODY: u32 = 65534;
+pub(super) const NOBODY: u32 = 65534;
 
 pub(crate) struct Server {
     pub port: u16,
