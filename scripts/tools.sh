@@ -4,6 +4,9 @@
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/rowferry
 # Outside the checkout, so that a fresh clone reuses the built dependencies.
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+# Database servers refuse to run as root, so the tests start them as nobody, who cannot enter root's home folder.
+servers=$cache
+[ "$(id -u)" != 0 ] || servers=/var/cache/rowferry
 
 apt_get() {
     local as_root=()
@@ -50,18 +53,57 @@ need_mariadb() {
     export ROWFERRY_MYSQL_PATH
 }
 
+# Installs packages of conda-forge into a folder of their own, unless the program is there already.
+install_from_conda() {
+    local folder=$1 program=$2
+    shift 2
+    [ ! -x "$folder/bin/$program" ] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "install $program, or micromamba to fetch it with, then run this again" >&2
+        exit 1
+    fi
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" >&2
+}
+
 # Prints the path of a program: from the PATH, or else from a package of conda-forge.
 from_conda() {
-    local program=$1 package=$2 path
-    path=$(command -v "$program" || echo "$cache/$program/bin/$program")
-    if [ ! -x "$path" ]; then
-        if ! command -v micromamba >/dev/null; then
-            echo "install $program, or micromamba to fetch it with, then run this again" >&2
-            exit 1
-        fi
-        micromamba create --quiet --yes --prefix "$cache/$program" --override-channels --channel conda-forge "$package" >&2
+    local program=$1 package=$2
+    command -v "$program" && return
+    install_from_conda "$cache/$program" "$program" "$package"
+    echo "$cache/$program/bin/$program"
+}
+
+# Like need_postgres, but with PostgreSQL 18, whichever version the system has.
+need_postgres_18() {
+    install_from_conda "$servers/postgresql-18" initdb postgresql=18
+    export ROWFERRY_PG_BIN=$servers/postgresql-18/bin
+}
+
+# Like need_mariadb, but with MySQL 8.4.
+need_mysql_8_4() {
+    install_from_conda "$servers/mysql-8.4" mysqld mysql-server=8.4 mysql-client=8.4
+    export ROWFERRY_MYSQL_PATH=$servers/mysql-8.4/bin ROWFERRY_TEST_MYSQL=1
+}
+
+# Sets ROWFERRY_PGBOUNCER to the program. Debian's package is only unpacked, because installing it would start a server.
+need_pgbouncer() {
+    if [ -z "${ROWFERRY_PGBOUNCER:-}" ]; then
+        ROWFERRY_PGBOUNCER=$(PATH=$PATH:/usr/sbin command -v pgbouncer || echo "$servers/pgbouncer/usr/sbin/pgbouncer")
+        [ -x "$ROWFERRY_PGBOUNCER" ] || unpack_pgbouncer
     fi
-    echo "$path"
+    export ROWFERRY_PGBOUNCER
+}
+
+unpack_pgbouncer() {
+    local download libraries
+    refresh_packages pgbouncer
+    download=$(mktemp -d)
+    (cd "$download" && apt-get download -q pgbouncer)
+    libraries=$(dpkg-deb --field "$download"/*.deb Depends | tr ',' '\n' | grep '^ *lib' | paste -sd,)
+    apt_get satisfy -qy "$libraries"
+    mkdir -p "$servers/pgbouncer"
+    dpkg-deb --fsys-tarfile "$download"/*.deb | tar -x -C "$servers/pgbouncer" ./usr/sbin/pgbouncer
+    rm -r "$download"
 }
 
 need_minio() {
