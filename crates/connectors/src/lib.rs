@@ -29,7 +29,7 @@ pub use journal::{Batch, Gauge, Journal, Resend};
 pub use postgres::client as postgres_client;
 use rowferry_job::{Connection, Load, Place, Transfer};
 use rowferry_types::{Fault, Result, blocking, hide_values};
-pub use source::{Reading, Request, Since, Source};
+pub use source::*;
 pub use sqlite::Scratch;
 
 /// Opens what a transfer reads. `scratch` is a folder for files that go when it is done.

@@ -96,7 +96,7 @@ const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, n int, body text);";
 #[test]
 fn postgres_converges() {
     let lab = Lab::new();
-    let source = Database { name: lab.source.name.clone() };
+    let source = Database { name: lab.source.name.clone(), port: lab.source.port };
     source.sql(&format!("{TABLE} ALTER TABLE t ALTER body SET STORAGE EXTERNAL"));
     converges(lab, "source", 1, &|sql| source.sql(sql));
 }
