@@ -215,9 +215,16 @@ impl Agent {
             assignment.timeout.and_then(|timeout| Duration::try_from(timeout).ok()).unwrap_or_default()
                 + GRACE;
         let (agent, prepared) = (Arc::clone(&self), lease.clone());
+        let kind = assignment.action.as_ref().and_then(|action| action.kind.as_ref());
+        let is_load = matches!(kind, Some(v1::action::Kind::Load(_)));
         let leave = async move {
             agent.attempts.enter(&prepared, LeasePhase::Prepared, Ok(Findings::default()));
-            given.await.map_err(|_| fault!(Cancelled, "the step was stopped"))
+            given.await.map_err(|_| fault!(Cancelled, "the step was stopped"))?;
+            if !is_load {
+                // It has its rows still to read.
+                agent.attempts.enter(&prepared, LeasePhase::Running, Ok(Findings::default()));
+            }
+            Ok(())
         };
         let work = async {
             let _slot = self.slots.acquire().await;

@@ -58,7 +58,9 @@ pub(crate) fn from_manifest(manifest: Manifest) -> v1::Manifest {
             let Provenance { run: source_run, table: source_table, agents, of_fleet } = provenance;
             let spans = agents
                 .into_iter()
-                .map(|(agent, Span { reloads, truncated })| (agent, v1::Span { reloads, truncated }))
+                .map(|(agent, Span { reloads, truncated, from_start, is_reread })| {
+                    (agent, v1::Span { reloads, truncated, from_start, is_reread })
+                })
                 .collect();
             let segments = segments.into_iter().map(from_info).collect();
             v1::ManifestTable {
@@ -104,7 +106,9 @@ pub(crate) fn to_manifest(manifest: Option<v1::Manifest>) -> Result<Manifest> {
         } = table;
         let agents = spans
             .into_iter()
-            .map(|(agent, v1::Span { reloads, truncated })| (agent, Span { reloads, truncated }))
+            .map(|(agent, v1::Span { reloads, truncated, from_start, is_reread })| {
+                (agent, Span { reloads, truncated, from_start, is_reread })
+            })
             .collect();
         let provenance = Provenance { run: source_run, table: source_table, agents, of_fleet };
         let segments = segments.into_iter().map(Some).map(to_info).collect::<Result<_>>()?;

@@ -304,6 +304,9 @@ pub(crate) enum Agents {
         /// How long the invite works [default: 24h]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         expires: Option<Duration>,
+        /// Needed if an agent of this name is online; it is cut off when the invite is used
+        #[arg(long)]
+        replace: bool,
     },
     /// List the agents, and whether they are online
     List,

@@ -128,7 +128,7 @@ async fn token(client: &mut Client) -> Result<String> {
 }
 
 async fn start_agent(client: &mut Client, data: &Path, name: &str) -> Result<Child> {
-    let (token, log) = (client.invite(name, None).await?.token, data.join("agent.log"));
+    let (token, log) = (client.invite(name, None, false).await?.token, data.join("agent.log"));
     let start = || {
         let mut command = Command::new(std::env::current_exe()?);
         // Settings meant for the user's real fleet must not reach the demo's agents.

@@ -84,8 +84,8 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
         }
         Fleet::Jobs(command) => return crate::jobs::run(&mut client, command, output).await,
         Fleet::Agents(Agents::List) => return Ok(list_agents(&client.agents(usize::MAX).await?, output)),
-        Fleet::Agents(Agents::Invite { name, expires }) => {
-            return Ok(invited(&client.invite(&name, expires).await?, output));
+        Fleet::Agents(Agents::Invite { name, expires, replace }) => {
+            return Ok(invited(&name, &client.invite(&name, expires, replace).await?, output));
         }
         Fleet::Apply { .. } => {
             warn_of_strangers(&steps, &client.agents(usize::MAX).await?);
@@ -161,9 +161,14 @@ fn applied(applied: &v1::ApplyJobResponse, output: Output) -> Exit {
     Exit::Success
 }
 
-fn invited(invite: &v1::InviteAgentResponse, output: Output) -> Exit {
+fn invited(name: &str, invite: &v1::InviteAgentResponse, output: Output) -> Exit {
+    if invite.replaces {
+        note(format_args!(
+            "warning: agent `{name}` has joined before; whoever uses this invite takes its place and its positions"
+        ));
+    }
     output.result(
-        &json!({ "token": invite.token, "expires_at": output::time(invite.expires_at) }),
+        &json!({ "token": invite.token, "expires_at": output::time(invite.expires_at), "replaces": invite.replaces }),
         &invite.token,
     );
     Exit::Success

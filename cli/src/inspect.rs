@@ -57,6 +57,7 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
                 params: param.into_iter().collect(),
                 step: step.unwrap_or_default(),
                 repair,
+                ..Default::default()
             };
             return Ok(crate::verify::show(&client.verify(request).await?, repair, output));
         }
@@ -72,7 +73,15 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
             let (step, agent) = (step.unwrap_or_default(), agent.unwrap_or_default());
             positions::show_reset(
                 &client
-                    .reset(v1::ResetJobRequest { job: Some(job), step, agent, to, keep_backlog, force })
+                    .reset(v1::ResetJobRequest {
+                        job: Some(job),
+                        step,
+                        agent,
+                        to,
+                        keep_backlog,
+                        force,
+                        ..Default::default()
+                    })
                     .await?,
                 output,
             );

@@ -124,7 +124,7 @@ pub(crate) async fn browse(Extension(visitor): Extension<Visitor>, Path(agent): 
 
 pub(crate) async fn invite(Extension(visitor): Extension<Visitor>) -> Answer {
     let name = visitor.field("name").trim();
-    let invite = visitor.client().invite(name, None).await?;
+    let invite = visitor.client().invite(name, None, false).await?;
     let body = html! {
         (heading(html! { a href="/agents" { "Agents" } }, html! { "Invite for " (name) }, html! {}))
         p { "Run this on the agent's host. It works once, until " (exactly(invite.expires_at)) ", and is not shown again." }

@@ -25,6 +25,7 @@ pub(crate) fn of(
     let part = |Sealed { lease, agent, .. }| v1::InputPart {
         work_table: lease.to_string(),
         agent: agent.filter(|_| !compares).map(|agent| agent.to_string()),
+        without_tables: Vec::new(),
     };
     let input = |(place, parts): (usize, Vec<Sealed>)| v1::StepInput {
         name: step.inputs.get(place).map(|input| input.name.clone()).unwrap_or_default(),
@@ -68,6 +69,7 @@ pub(crate) fn of(
         trial,
         trace: task.duty == Duty::Trace,
         try_write: task.duty == Duty::Probe,
+        withhold: false,
         journal: if step.action.is_journal() {
             journal_name(store, &run.job, &step.name, &task.agent)?
         } else {

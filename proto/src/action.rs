@@ -232,7 +232,7 @@ steps:
   - { transfer: b0, from: d, tables: [a.*, '!a.b'] }
   - { transfer: b1, from: p }
   - { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
-  - { transfer: b3, from: f, files: x.csv, cursor: files, min_age: 5s }
+  - { transfer: b3, from: f, files: x.csv, cursor: files, on_gap: reload, min_age: 5s }
   - { load: b4, input: b, to: d, type: insert, transient: true, schema: { a: bigint not null, b: text } }
   - { map: c, input: b, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }

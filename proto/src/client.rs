@@ -59,7 +59,7 @@ impl Client {
     }
 
     pub async fn apply(&mut self, job: Definition) -> Result<v1::ApplyJobResponse> {
-        answer(self.0.apply_job(v1::ApplyJobRequest { file: Some(job.into()) })).await
+        self.apply_job(v1::ApplyJobRequest { file: Some(job.into()), move_project: false }).await
     }
 
     /// It takes as long as the job's sources do, within the steps' `timeout`.
@@ -151,9 +151,10 @@ impl Client {
         &mut self,
         name: &str,
         lifetime: Option<Duration>,
+        replace: bool,
     ) -> Result<v1::InviteAgentResponse> {
         let lifetime = lifetime.and_then(|lifetime| lifetime.try_into().ok());
-        answer(self.0.invite_agent(v1::InviteAgentRequest { name: name.into(), lifetime })).await
+        answer(self.0.invite_agent(v1::InviteAgentRequest { name: name.into(), lifetime, replace })).await
     }
 
     /// The same for every call with one `key`.
@@ -181,6 +182,7 @@ macro_rules! plain_calls {
 }
 
 plain_calls! {
+    apply_job(ApplyJobRequest) -> ApplyJobResponse;
     get_caller(GetCallerRequest) -> GetCallerResponse;
     get_job(GetJobRequest) -> GetJobResponse;
     list_runs(ListRunsRequest) -> ListRunsResponse;

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-use rowferry_types::{Code, Counts, Fault, Position, fault, root_cause};
+use rowferry_types::{Code, Counts, Fault, Position, ResetAdvice, fault, root_cause};
 use tonic::Status;
 use tonic::metadata::MetadataValue;
 
@@ -53,23 +53,35 @@ pub fn from_status(status: Status) -> Fault {
 
 impl From<Fault> for v1::Error {
     fn from(fault: Fault) -> Self {
-        Self { code: fault.code.name().into(), message: fault.message }
+        let reset = fault.reset.map(|advice| {
+            let ResetAdvice { table, lost_history, command } = *advice;
+            v1::ResetAdvice { table, lost_history, command }
+        });
+        Self { code: fault.code.name().into(), message: fault.message, reset }
     }
 }
 
 impl From<v1::Error> for Fault {
     fn from(error: v1::Error) -> Self {
-        Self::new(Code::from_name(&error.code), error.message)
+        let mut fault = Self::new(Code::from_name(&error.code), error.message);
+        fault.reset = error.reset.map(|v1::ResetAdvice { table, lost_history, command }| {
+            Box::new(ResetAdvice { table, lost_history, command })
+        });
+        fault
     }
 }
 
 impl From<Position> for v1::Position {
-    fn from(Position { value, marks, columns, tables, journal, x, overrides }: Position) -> Self {
+    fn from(
+        Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence }: Position,
+    ) -> Self {
         Self {
             value,
             journal: journal.and_then(|bookmark| serde_json::to_string(&bookmark).ok()),
             x,
             overrides,
+            stopped,
+            evidence,
             marks: marks.map(Into::into),
             columns,
             tables: tables.into_iter().map(|(name, own)| (name, own.into())).collect(),
@@ -81,7 +93,7 @@ impl TryFrom<v1::Position> for Position {
     type Error = Fault;
 
     fn try_from(
-        v1::Position { value, marks, columns, tables, journal, x, overrides }: v1::Position,
+        v1::Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence }: v1::Position,
     ) -> Result<Self, Fault> {
         let journal = journal
             .map(|json| serde_json::from_str(&json))
@@ -99,6 +111,8 @@ impl TryFrom<v1::Position> for Position {
             journal,
             x,
             overrides,
+            stopped,
+            evidence,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! A transfer on the wire, and a script, whose lookups are transfers.
 
-use rowferry_job::{Cursor, Lookup, Options, Origin, Script, Transfer};
+use rowferry_job::{Cursor, Lookup, OnGap, Options, Origin, Script, Transfer};
 use rowferry_script::{Output, Program};
 use rowferry_types::{Fault, Result, SqlType};
 
@@ -43,6 +43,8 @@ impl From<Transfer> for v1::Transfer {
             }),
             min_age: transfer.min_age.try_into().ok(),
             resume_by_key: transfer.resumes,
+            feeds_insert: transfer.feeds_insert,
+            reload_on_gap: transfer.on_gap == OnGap::Reload,
             script: transfer.script.map(|script| (*script).into()),
         }
     }
@@ -71,6 +73,8 @@ impl TryFrom<v1::Transfer> for Transfer {
             min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
             script: script(transfer.script)?,
             resumes: transfer.resume_by_key,
+            feeds_insert: transfer.feeds_insert,
+            on_gap: if transfer.reload_on_gap { OnGap::Reload } else { OnGap::Stop },
         })
     }
 }

@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Shared};
 use rowferry_job::{Action, Format, TableName};
 use rowferry_proto::v1::{self, Purpose};
 use rowferry_types::changes::Provenance;
@@ -38,6 +38,8 @@ struct Step {
     assignment: Arc<v1::Assignment>,
     action: Arc<Action>,
     lease: Lease,
+    /// Asks the coordinator, when it is first awaited, whether the attempt may do what cannot be undone.
+    permit: Shared<BoxFuture<'static, Result<()>>>,
     tables: Arc<dyn WorkTables>,
     /// Which of the several it is.
     table: Option<String>,
@@ -116,6 +118,7 @@ impl Agent {
             assignment,
             action,
             lease,
+            permit: leave.shared(),
             tables,
             table: None,
             meter,
@@ -126,9 +129,9 @@ impl Agent {
             Some(spool)
                 if step.assignment.purpose() == Purpose::Run && !matches!(*step.action, Action::Load(_)) =>
             {
-                step.through(spool, leave).await
+                step.through(spool).await
             }
-            _ => step.work(leave).await,
+            _ => step.work().await,
         };
         // They show why a step failed, too. Its own fault comes first.
         if done.is_err() && step.keep_rejects().await.is_ok() {
@@ -146,22 +149,22 @@ impl Agent {
 }
 
 impl Step {
-    async fn work(&self, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
+    async fn work(&self) -> Result<Findings> {
         match &*self.action {
             _ if self.assignment.purpose() == Purpose::Verify => self.verify().await,
             Action::Transfer(transfer) if transfer.is_journal() => self.journal(transfer).await,
             Action::Transfer(transfer) => self.transfer(transfer).await,
             Action::Map(map) => self.map(map).await,
-            Action::Load(load) => self.load(load, leave).await,
+            Action::Load(load) => self.load(load, self.permit.clone().boxed()).await,
         }
     }
 
     /// The work writes to the spool, which is sent meanwhile. If either fails, the other ends at once.
-    async fn through(&self, spool: &Spool, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
+    async fn through(&self, spool: &Spool) -> Result<Findings> {
         let outbox = Outbox::new(spool, &self.lease, Arc::clone(&self.tables), self.assignment.rate);
         self.agent.attempts.attach(&self.lease, &outbox);
         let spooling = async {
-            let findings = Self { tables: outbox.clone(), ..self.clone() }.work(leave).await?;
+            let findings = Self { tables: outbox.clone(), ..self.clone() }.work().await?;
             outbox.complete(&findings, &self.meter).await.map(|()| findings)
         };
         let (findings, table_bytes) = tokio::try_join!(spooling.boxed(), outbox.send().boxed())?;

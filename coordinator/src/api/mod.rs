@@ -151,9 +151,17 @@ fn invite(
     if name.is_local() {
         return Err(fault!(BadUsage, "`local` is the coordinator's own agent; choose another name"));
     }
+    if dispatcher.is_online(&name) && !request.replace {
+        return Err(fault!(
+            Refused,
+            "agent `{name}` is online, and whoever joins with this invite would cut it off; \
+             choose another name, or use `rowferry agents invite {name} --replace`"
+        ));
+    }
+    let replaces = dispatcher.store.agents()?.iter().any(|agent| agent.name == name);
     let expires = expiry(request.lifetime)?.unwrap_or(Timestamp::now() + INVITE_LIFETIME);
     dispatcher.store.add_invite(&invite.fingerprint(), &name, expires)?;
-    Ok(v1::InviteAgentResponse { token: invite.token()?, expires_at: Some(expires.into()) })
+    Ok(v1::InviteAgentResponse { token: invite.token()?, expires_at: Some(expires.into()), replaces })
 }
 
 fn create_token(

@@ -134,7 +134,10 @@ impl Dispatcher {
                 }
                 LeasePhase::Running | LeasePhase::Unspecified => self.changes.send_replace(()),
                 LeasePhase::Prepared
-                    if self.active.get(&run).is_some_and(|active| active.trial.is_some()) => {}
+                    if self.active.get(&run).is_some_and(|active| {
+                        active.trial.is_some()
+                            && active.run.tasks[lease.task].kind == rowferry_job::StepKind::Load
+                    }) => {}
                 LeasePhase::Prepared => self.advance(&run, Event::Prepared(lease))?,
                 LeasePhase::Succeeded => {
                     let outcome = report.position.clone().map(TryInto::try_into).transpose();

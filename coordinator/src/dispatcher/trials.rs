@@ -24,6 +24,7 @@ pub(crate) fn errand(name: &str, agent: &AgentName, transfer: Transfer) -> Step 
         moves_with: Vec::new(),
         has_tables: false,
         has_changes: false,
+        per_batch: false,
         policy: Policy { timeout: std::time::Duration::from_secs(30), ..Policy::default() },
         action: Action::Transfer(transfer),
     }

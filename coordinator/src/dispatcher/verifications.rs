@@ -90,6 +90,7 @@ impl Dispatcher {
                 keeps_extra: inserts && cursor(transfer).is_none(),
                 adds_new_rows: inserts && cursor(transfer).is_some(),
                 repair: request.repair,
+                table: request.table.clone(),
                 objection: objection(load).into(),
                 digest: last
                     .iter()

@@ -273,7 +273,10 @@ impl Run {
                 self.tasks[lease.task].announced = lease.attempt
             }
             Event::Prepared(lease) if self.leased(&lease).is_some_and(|task| !task.is_ahead()) => {
-                self.tasks[lease.task].prepare();
+                // A journal asks before it drops a slot, only to learn that its lease is still current.
+                if self.tasks[lease.task].kind == rowferry_job::StepKind::Load {
+                    self.tasks[lease.task].prepare();
+                }
                 return Some(Effect::Commit(lease));
             }
             Event::Finished { lease, counts, outcome } if self.leased(&lease).is_some() => {

@@ -10,7 +10,7 @@ use crate::keys::{connection, filter, only_if, policy, transfer, value};
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, Checked, JobError, at};
-use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, cursor, sql};
+use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, aggregates, cursor, sql};
 
 impl Job {
     /// Checks a job that names no other file, with stand-ins for its parameters.
@@ -34,6 +34,8 @@ impl Job {
         file.steps.iter().try_for_each(|entry| planner.add(&entry.value, entry.referenced))?;
         let places: Vec<_> = file.steps.iter().map(|entry| entry.referenced).collect();
         cursor::tie_together(&mut planner.steps, &places)?;
+        cursor::mark_inserted(&mut planner.steps);
+        aggregates::check(&planner.steps, &places)?;
         let schedule = file.schedule.as_ref().map(crate::Schedule::check).transpose()?;
         only_if(
             &file.schedule,
@@ -143,6 +145,11 @@ impl Planner<'_> {
         cursors.extend((entry.cursor.is_some() || action.is_journal()).then_some(self.steps.len()));
         cursors.sort_unstable();
         cursors.dedup();
+        only_if(
+            &entry.per_batch,
+            !cursors.is_empty(),
+            "`per_batch` is for a map that gets only the new rows of a `cursor` or a journal; remove it",
+        )?;
         let (name, policy) = (name.value.clone(), policy(entry)?);
         let [description, owner, administrator] = [&entry.description, &entry.owner, &entry.administrator]
             .map(|key| value(key).unwrap_or_default());
@@ -159,6 +166,7 @@ impl Planner<'_> {
             moves_with: Vec::new(),
             has_tables,
             has_changes,
+            per_batch: value(&entry.per_batch).unwrap_or(false),
             policy,
             action,
         };

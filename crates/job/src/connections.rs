@@ -1,5 +1,6 @@
 //! The connections that a host declares, and what it permits on each.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,8 +11,10 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::tables::Pattern;
-use crate::variables::expand;
-use crate::{Action, Destination, Format, Options, Origin, Place, TableName, read_settings};
+use crate::variables::{environment_names, expand};
+use crate::{
+    Action, Destination, Format, Options, Origin, Place, ProgramEnvironment, TableName, read_settings,
+};
 
 #[derive(Debug)]
 pub struct Connection {
@@ -20,6 +23,10 @@ pub struct Connection {
     pub writable: bool,
     pub allow_sql: bool,
     pub journal: bool,
+    /// Reading only the rows that PostgreSQL's row security policies show is meant.
+    pub row_security: bool,
+    /// For a program.
+    pub environment: ProgramEnvironment,
     allowed: Allowed,
     /// The only projects whose jobs may use it.
     projects: Option<Vec<String>>,
@@ -54,6 +61,10 @@ struct Entry {
     allow_sql: bool,
     #[serde(default)]
     journal: bool,
+    #[serde(default)]
+    row_security: bool,
+    #[serde(default)]
+    env: IndexMap<String, SecretString>,
     // Not an `Option` to serde: `allow:` with nothing after it must not read as "everything".
     #[serde(default, deserialize_with = "patterns")]
     allow: Option<Vec<String>>,
@@ -83,11 +94,14 @@ impl Connections {
         let file = std::path::absolute(file).or_fault(Code::BadConfig, "find the connections file")?;
         let base = file.parent().unwrap_or(Path::new("/"));
         let mut by_name = IndexMap::new();
-        for (name, entry) in entries.unwrap_or_default() {
+        let entries = entries.unwrap_or_default();
+        let variables: BTreeSet<String> = entries.values().flat_map(Entry::variables).collect();
+        for (name, entry) in entries {
             check_name("connection", &name)
                 .map_err(|fault| fault!(BadConfig, "{}: {fault}", file.display()))?;
-            let connection =
-                entry.resolve(&name, base).map_err(|fault| fault.within(format_args!("connection `{name}`")));
+            let connection = entry
+                .resolve(&name, base, &variables)
+                .map_err(|fault| fault.within(format_args!("connection `{name}`")));
             by_name.insert(name, connection.map(Arc::new));
         }
         Ok(Self { file: Some(file), by_name })
@@ -147,7 +161,15 @@ impl Connections {
 }
 
 impl Entry {
-    fn resolve(self, name: &str, base: &Path) -> Result<Connection> {
+    /// The environment variables that its values read.
+    fn variables(&self) -> BTreeSet<String> {
+        let secrets = self.url.iter().chain(self.command.iter().flatten()).chain(&self.on_connect);
+        let secrets = secrets.chain(self.storage.values()).chain(self.env.values());
+        secrets.flat_map(|value| environment_names(value.expose_secret())).map(Into::into).collect()
+    }
+
+    /// `all_variables` are those that any connection of the file reads.
+    fn resolve(self, name: &str, base: &Path, all_variables: &BTreeSet<String>) -> Result<Connection> {
         let fill = |value: &String| expand(value, base, |name| std::env::var(name).ok());
         let secret = |value: &SecretString| fill(&value.expose_secret().to_owned()).map(SecretString::from);
         let options = self.options.0.iter().map(|(key, value)| {
@@ -173,6 +195,18 @@ impl Entry {
             };
             bucket.settings.insert(key.clone(), secret(value)?);
         }
+        if self.row_security && !matches!(place, Place::Postgres(_)) {
+            return Err(fault!(BadConfig, "`row_security` applies to PostgreSQL only; remove it"));
+        }
+        if !self.env.is_empty() && !matches!(place, Place::Program(..)) {
+            return Err(fault!(BadConfig, "`env` applies to a `command` only; remove it"));
+        }
+        let given = self.env.iter().map(|(name, value)| Ok((name.clone(), secret(value)?)));
+        let environment = ProgramEnvironment {
+            given: given.collect::<Result<_>>()?,
+            own: self.variables(),
+            of_connections: all_variables.clone(),
+        };
         let allow =
             self.allow.map(|patterns| patterns.iter().map(fill).collect::<Result<Vec<_>>>()).transpose()?;
         Ok(Connection {
@@ -181,6 +215,8 @@ impl Entry {
             writable: self.writable,
             allow_sql: self.allow_sql,
             journal: self.journal,
+            row_security: self.row_security,
+            environment,
             projects: self.projects.clone(),
             allowed: allow.as_deref().map(Allowed::only).transpose()?.unwrap_or_default(),
             options: Options(options.collect::<Result<_>>()?),
@@ -200,6 +236,8 @@ impl Connection {
             writable: false,
             allow_sql: false,
             journal: false,
+            row_security: false,
+            environment: ProgramEnvironment::default(),
             allowed: Allowed::default(),
             projects: None,
             options: Options::default(),

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use rowferry_types::{Fault, Number, Result, fault};
+use serde::Deserialize;
 use serde_saphyr::Location;
 
 use crate::keys::only_if;
@@ -30,6 +31,17 @@ pub enum Lookback {
     Time(Duration),
     /// A positive number, as it was written.
     Amount(String),
+}
+
+/// What a transfer does when its source's history no longer leads on from its position.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnGap {
+    /// Fail until someone resets the position, since the target may hold the only copy of some rows.
+    #[default]
+    Stop,
+    /// Read the source again from its start.
+    Reload,
 }
 
 /// What a position depends on: each key of the job with its value.
@@ -131,6 +143,7 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
             &source.action,
             Action::Transfer(Transfer { cursor: Some(Cursor::Column { lookback: Some(_), .. }), .. })
         );
+        let reloads = matches!(&source.action, Action::Transfer(Transfer { on_gap: OnGap::Reload, .. }));
         let problem = if load.load_type == LoadType::Replace {
             "`replace` would erase the others; use `upsert` or `insert`, or remove the cursor"
         } else if load.scd.close_missing {
@@ -139,6 +152,8 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
             "a `transient` target would lose them; remove one of the two"
         } else if looks_back && !load.load_type.is_keyed() {
             "its `lookback` sends some again, which `insert` would double; use `upsert`"
+        } else if reloads && !load.load_type.is_keyed() && !step.has_changes {
+            "its `on_gap: reload` would send all again, which `insert` would double; use `upsert`, or remove `on_gap`"
         } else {
             continue;
         };
@@ -151,6 +166,17 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
         ));
     }
     Ok(())
+}
+
+/// Tells each column cursor whether its rows reach a load without a key.
+pub(crate) fn mark_inserted(steps: &mut [Step]) {
+    let inserts = |step: &&Step| matches!(&step.action, Action::Load(load) if !load.load_type.is_keyed());
+    let cursors: Vec<usize> = steps.iter().filter(inserts).flat_map(|step| step.cursors.clone()).collect();
+    for cursor in cursors {
+        if let Action::Transfer(transfer) = &mut steps[cursor].action {
+            transfer.feeds_insert = matches!(transfer.cursor, Some(Cursor::Column { .. }));
+        }
+    }
 }
 
 /// Cursors that feed one load move together or not at all: otherwise a failure of one would leave a

@@ -121,6 +121,11 @@ pub(crate) fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) 
         "only a transfer with a `cursor` or a journal has a backlog; remove this key",
     )?;
     only_if(
+        &entry.on_gap,
+        cursor.is_some(),
+        "only a transfer with a `cursor` or a journal can lose its source's history; remove this key",
+    )?;
+    only_if(
         &entry.resume,
         matches!(origin, Origin::Table(_) | Origin::Tables(_)),
         "`resume: key` needs a `table` or `tables`, and an unchanged file resumes by itself; remove it",
@@ -144,6 +149,8 @@ pub(crate) fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) 
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
         cursor,
+        on_gap: value(&entry.on_gap).unwrap_or_default(),
+        feeds_insert: false,
         script: crate::Script::check(entry, definition, rowferry_script::Side::Source)?,
         min_age: entry
             .min_age

@@ -5,10 +5,12 @@
 //!   because it may hold a secret.
 
 mod agents;
+mod aggregates;
 mod check;
 mod connections;
 mod cursor;
 mod definition;
+mod environment;
 mod format;
 mod keys;
 mod load;
@@ -27,8 +29,9 @@ mod yaml;
 
 pub use agents::Agents;
 pub use connections::{Connection, Connections};
-pub use cursor::{Cursor, Fingerprint, Lookback, waits_for};
+pub use cursor::{Cursor, Fingerprint, Lookback, OnGap, waits_for};
 pub use definition::Definition;
+pub use environment::ProgramEnvironment;
 pub use format::{Format, Options, split_compression};
 pub use load::{Destination, Drift, GLOBAL, Load, LoadType, NewColumn, Scd, TargetSchema};
 pub use params::Params;

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use rowferry_types::SqlType;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cursor, Format, Load, Options};
+use crate::{Cursor, Format, Load, OnGap, Options};
 
 /// A map's name for its default input.
 pub const LAST: &str = "_last_";
@@ -30,6 +30,10 @@ pub const FEATURES: &[&str] = &[
     "resume",
     "verify",
     "engine",
+    "on_gap",
+    "input.without_tables",
+    "trace.withhold",
+    "verify.table",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,6 +70,8 @@ pub struct Step {
     pub has_tables: bool,
     /// Whether its rows are a journal's changes.
     pub has_changes: bool,
+    /// The job means this map to aggregate each batch of new rows by itself.
+    pub per_batch: bool,
     pub policy: Policy,
     pub action: Action,
 }
@@ -138,6 +144,9 @@ pub struct Transfer {
     pub filter: Option<String>,
     pub types: IndexMap<String, SqlType>,
     pub cursor: Option<Cursor>,
+    pub on_gap: OnGap,
+    /// A load that does not match rows by key takes this cursor's rows, so a row that is sent twice would be doubled.
+    pub feeds_insert: bool,
     pub script: Option<Box<crate::Script>>,
     /// It reads in the order of the primary key, so that a new attempt goes on after the last stored one.
     pub resumes: bool,
@@ -211,6 +220,8 @@ impl Transfer {
             filter: None,
             types: IndexMap::new(),
             cursor: None,
+            on_gap: OnGap::Stop,
+            feeds_insert: false,
             script: None,
             resumes: false,
             min_age: Duration::ZERO,
@@ -279,6 +290,7 @@ impl Action {
             ("script", self.script().is_some()),
             ("engine", matches!(self, Self::Map(Map::Sql { engine: Some(_), .. }))),
             ("resume", matches!(self, Self::Transfer(transfer) if transfer.resumes)),
+            ("on_gap", matches!(self, Self::Transfer(transfer) if transfer.on_gap == OnGap::Reload)),
         ];
         [kind]
             .into_iter()

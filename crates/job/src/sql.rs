@@ -117,11 +117,19 @@ pub struct TableRead {
     pub table: Option<String>,
 }
 
-/// The work tables that a map's query reads, each once.
-pub fn tables_read(text: &str) -> Result<Vec<TableRead>> {
+/// A map's query.
+pub(crate) fn select(text: &str) -> Result<Box<Query>> {
     let statements = parser(text)?.parse_statements().map_err(unparsable)?;
     check_depth(&statements)?;
-    let [Statement::Query(query)] = statements.as_slice() else { return Err(not_a_select()) };
+    match <[Statement; 1]>::try_from(statements) {
+        Ok([Statement::Query(query)]) => Ok(query),
+        _ => Err(not_a_select()),
+    }
+}
+
+/// The work tables that a map's query reads, each once.
+pub fn tables_read(text: &str) -> Result<Vec<TableRead>> {
+    let query = select(text)?;
     let mut finder = TableFinder::default();
     match query.visit(&mut finder) {
         ControlFlow::Break(fault) => Err(fault),

@@ -9,7 +9,7 @@ use serde_saphyr::{Location, Spanned};
 
 use crate::schedule::ScheduleKeys;
 use crate::script::{LookupKeys, ScriptFile};
-use crate::{Drift, Format, LoadType, Scd, StepKind};
+use crate::{Drift, Format, LoadType, OnGap, Scd, StepKind};
 
 pub(crate) type Text = Spanned<String>;
 
@@ -180,6 +180,7 @@ step_keys! {
     types "types": IndexMap<String, SqlType>, [Transfer];
     cursor "cursor": Shorthand<CursorKeys>, [Transfer];
     mode "mode": Mode, [Transfer];
+    on_gap "on_gap": OnGap, [Transfer];
     script "script": Shorthand<ScriptFile>, [Transfer Load];
     output "output": rowferry_script::Output, [Transfer Load];
     lookups "lookups": IndexMap<String, LookupKeys>, [Transfer Load];
@@ -191,6 +192,7 @@ step_keys! {
     options "options": IndexMap<String, Text>, [Transfer Load];
     sql "sql": String, [Map];
     engine "engine": String, [Map];
+    per_batch "per_batch": bool, [Map];
     set "set": IndexMap<String, Text>, [Map];
     to "to": String, [Load];
     file "file": String, [Load];

@@ -51,6 +51,12 @@ pub(crate) fn expand(
     Ok(expanded + rest)
 }
 
+/// The environment variables that `expand` would read.
+pub(crate) fn environment_names(text: &str) -> impl Iterator<Item = &str> {
+    let names = text.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    names.filter(|name| !name.starts_with("file:") && !name.starts_with("credential:"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

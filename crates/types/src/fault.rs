@@ -109,6 +109,20 @@ pub struct Fault {
     /// Set if one row is to blame.
     #[serde(skip)]
     pub(crate) spot: Option<Box<Spot>>,
+    /// Set if a reset is the way out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset: Option<Box<ResetAdvice>>,
+}
+
+/// What a fault knows about the reset that would mend it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResetAdvice {
+    /// The source table, as a position names it, if resetting that one is enough.
+    pub table: Option<String>,
+    /// Why the source's history no longer leads on from the position. The coordinator stores it there.
+    pub lost_history: Option<String>,
+    /// The command for a shell. The coordinator adds it, since only it knows the whole job.
+    pub command: Option<String>,
 }
 
 /// The parts of a message that a rejected row keeps.
@@ -120,7 +134,32 @@ pub(crate) struct Spot {
 
 impl Fault {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), spot: None }
+        Self { code, message: message.into(), spot: None, reset: None }
+    }
+
+    /// The source is not the one that the position was taken on: it was restored or replaced, or its log has a
+    /// gap. The step then stays stopped until a reset. `table` is the only table concerned, if there is one.
+    pub fn history_lost(cause: impl Display, table: Option<&str>) -> Self {
+        let advice = ResetAdvice {
+            table: table.map(Into::into),
+            lost_history: Some(cause.to_string()),
+            command: None,
+        };
+        let fault =
+            fault!(Refused, "{cause}, so changes may be missing; the step stays stopped until it is reset");
+        Self { reset: Some(Box::new(advice)), ..fault }
+    }
+
+    pub fn is_history_lost(&self) -> bool {
+        self.reset.as_ref().is_some_and(|advice| advice.lost_history.is_some())
+    }
+
+    /// Marks a fault whose message advises a reset, so that the user is given the narrowest command for it.
+    /// `table` is the source table that needs it, or `None` for the whole step.
+    #[must_use]
+    pub fn needing_reset(mut self, table: Option<&str>) -> Self {
+        self.reset.get_or_insert_default().table = table.map(Into::into);
+        self
     }
 
     /// Marks the fault as one row's own, so that `on_error` can keep that row aside.

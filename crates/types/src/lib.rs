@@ -13,6 +13,8 @@ mod flow;
 mod ids;
 mod inference;
 mod json;
+pub mod literal;
+pub mod mixed;
 mod names;
 mod notation;
 mod number;
@@ -31,7 +33,7 @@ mod tags;
 pub use convert::{Misfit, always_converts, convert, convertible};
 pub use counts::{Counts, Meter, counted};
 pub use failpoint::failpoint;
-pub use fault::{Class, Code, Fault, OrFault, Result, hide_passwords, hide_values, root_cause};
+pub use fault::{Class, Code, Fault, OrFault, ResetAdvice, Result, hide_passwords, hide_values, root_cause};
 pub use flow::{
     BATCH_BYTES, BATCH_ROWS, Flow, Outlet, Rows, batch_bytes, batch_of, blocking, compute, produce,
 };

@@ -27,6 +27,12 @@ pub struct Position {
     /// A user has set `x`, so that it goes before a ledger's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub overrides: bool,
+    /// Why the source's history is lost. Nothing more is read until a reset, or `on_gap: reload`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped: Option<String>,
+    /// What proves that a cursor's source is the one that was read, in its connector's own terms.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub evidence: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +53,12 @@ pub struct Shape {
     /// Each partition with its file.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub partitions: BTreeMap<String, String>,
+    /// Whatever else decides what its rows mean, each under a noun such as "primary key".
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub facts: BTreeMap<String, String>,
+    /// Signs of a rewrite, which only the table's connector compares.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub signs: BTreeMap<String, String>,
 }
 
 impl Position {

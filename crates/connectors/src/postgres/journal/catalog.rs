@@ -159,6 +159,7 @@ impl Session {
                     .iter()
                     .map(|member| (member.oid.to_string(), member.file.to_string()))
                     .collect(),
+                ..Shape::default()
             };
             let notes = root.generated.iter().map(|columns| {
                 format!("the log has no generated columns, so `{name}` comes without `{columns}`")

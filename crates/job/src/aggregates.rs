@@ -1,0 +1,308 @@
+//! Finds SQL whose result for one row depends on the other rows, where it sees only a batch of new ones.
+//!
+//! After a cursor or a journal, `sum(total)` is the sum of one batch. A keyed load would write that over the
+//! sum of the earlier batches, and the run would succeed with a wrong number.
+
+use std::ops::ControlFlow;
+
+use serde_saphyr::Location;
+use sqlparser::ast::{
+    BinaryOperator, Distinct, Expr, Function, GroupByExpr, JoinOperator, ObjectName, PipeOperator, Query,
+    Select, SetExpr, SetOperator, SetQuantifier, TableFactor, TableWithJoins, Visit, Visitor,
+    visit_relations,
+};
+
+use crate::yaml::{Checked, JobError};
+use crate::{Action, Map, Step, sql};
+
+/// DataFusion's aggregate functions and their aliases, apart from those in [`AGGREGATE_FAMILIES`].
+const AGGREGATE_FUNCTIONS: &[&str] = &[
+    "any_value",
+    "array_agg",
+    "avg",
+    "bit_and",
+    "bit_or",
+    "bit_xor",
+    "bool_and",
+    "bool_or",
+    "corr",
+    "count",
+    "first_value",
+    "grouping",
+    "last_value",
+    "max",
+    "mean",
+    "median",
+    "min",
+    "nth_value",
+    "percentile_cont",
+    "quantile_cont",
+    "string_agg",
+    "sum",
+    "var",
+];
+/// Every function whose name starts like this is an aggregate.
+const AGGREGATE_FAMILIES: &[&str] = &["approx_", "covar", "regr_", "stddev", "var_"];
+
+/// A piece of SQL that combines rows, in the words that a message uses for it.
+type Construct = &'static str;
+
+/// Whether a relation holds only new rows, or else the first construct in it that combines such rows.
+type Verdict = Result<bool, Construct>;
+
+/// Refuses a keyed load whose rows were computed from a batch of new rows as if those were all the rows.
+pub(crate) fn check(steps: &[Step], places: &[Location]) -> Checked<()> {
+    // For each step, the first map on the way to it that combines new rows without `per_batch`.
+    let mut culprits: Vec<Option<(usize, Construct)>> = Vec::new();
+    for (index, step) in steps.iter().enumerate() {
+        let inherited = step.inputs.iter().find_map(|input| culprits[input.step]);
+        let own = if step.per_batch { None } else { combining_construct(step, steps) };
+        let culprit = inherited.or(own.map(|construct| (index, construct)));
+        culprits.push(culprit);
+
+        let Action::Load(load) = &step.action else { continue };
+        let Some((place, construct)) = culprit else { continue };
+        if !load.load_type.is_keyed() {
+            continue;
+        }
+        let fix = if place == index {
+            "compute it in a map that says `per_batch: true`, if that is meant"
+        } else {
+            "compute it from the whole table in a later transfer, or set `per_batch: true` on the map if that is meant"
+        };
+        let message = format!(
+            "step `{}` gets only new rows, so {construct} sees one batch at a time, and load `{}` would take \
+             that batch's result for the whole; {fix}",
+            steps[place].name, step.name
+        );
+        return Err(JobError::new(places[place], message));
+    }
+    Ok(())
+}
+
+fn combining_construct(step: &Step, steps: &[Step]) -> Option<Construct> {
+    if step.cursors.is_empty() {
+        return None;
+    }
+    match &step.action {
+        Action::Transfer(_) => None,
+        Action::Map(Map::Shape { set, .. }) => set.values().find_map(|text| in_expression(text)),
+        Action::Load(load) => load.columns.values().flatten().find_map(|text| in_expression(text)),
+        Action::Map(Map::Sql { query, .. }) => {
+            let relation = |input: &crate::Input| (input.name.clone(), !steps[input.step].cursors.is_empty());
+            let mut scope = Scope { relations: step.inputs.iter().map(relation).collect() };
+            scope.query(&*sql::select(query).ok()?).err()
+        }
+    }
+}
+
+fn in_expression(text: &str) -> Option<Construct> {
+    let mut scope = Scope { relations: Vec::new() };
+    let mut expressions = OwnExpressions::new(&mut scope, Vec::new());
+    // An expression of `set` holds no subquery, which is the only thing that ends the visit early.
+    let _ = sql::expression(text).ok()?.visit(&mut expressions);
+    expressions.function
+}
+
+/// The names that a query may read, each with whether it holds only new rows. A later one hides an earlier one.
+struct Scope {
+    relations: Vec<(String, bool)>,
+}
+
+impl Scope {
+    fn has_only_new_rows(&self, name: &ObjectName) -> bool {
+        let Some(first) = name.0.first().and_then(|part| part.as_ident()) else { return false };
+        let found = self.relations.iter().rev().find(|(known, _)| *known == first.value);
+        found.is_some_and(|(_, is_partial)| *is_partial)
+    }
+
+    fn query(&mut self, query: &Query) -> Verdict {
+        let outer_names = self.relations.len();
+        for definition in query.with.iter().flat_map(|with| &with.cte_tables) {
+            let is_partial = self.query(&definition.query)?;
+            self.relations.push((definition.alias.name.value.clone(), is_partial));
+        }
+        let mut is_partial = self.body(&query.body)?;
+        for operator in &query.pipe_operators {
+            is_partial |= self.mentions_new_rows(operator);
+            if is_partial && !matches!(operator, PipeOperator::Where { .. } | PipeOperator::OrderBy { .. }) {
+                return Err("a pipe operator");
+            }
+        }
+        self.relations.truncate(outer_names);
+        if is_partial && (query.limit_clause.is_some() || query.fetch.is_some()) {
+            return Err("its LIMIT");
+        }
+        Ok(is_partial)
+    }
+
+    fn mentions_new_rows(&self, tree: &impl Visit) -> bool {
+        let stop_at_new_rows = |name: &ObjectName| {
+            if self.has_only_new_rows(name) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        visit_relations(tree, stop_at_new_rows).is_break()
+    }
+
+    fn body(&mut self, body: &SetExpr) -> Verdict {
+        match body {
+            SetExpr::Select(select) => self.select(select),
+            SetExpr::Query(query) => self.query(query),
+            SetExpr::SetOperation { left, op, set_quantifier, right } => {
+                let left_is_partial = self.body(left)?;
+                let right_is_partial = self.body(right)?;
+                let is_partial = left_is_partial || right_is_partial;
+                let keeps_every_row = *op == SetOperator::Union
+                    && matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
+                if is_partial && !keeps_every_row {
+                    return Err("its UNION, INTERSECT or EXCEPT");
+                }
+                Ok(is_partial)
+            }
+            other if self.mentions_new_rows(other) => Err("its subquery"),
+            _ => Ok(false),
+        }
+    }
+
+    fn select(&mut self, select: &Select) -> Verdict {
+        let mut is_partial = false;
+        for tables in &select.from {
+            is_partial |= self.joined(tables)?;
+        }
+        let conditions = select.selection.as_ref().map(conjuncts).unwrap_or_default();
+        let mut expressions = OwnExpressions::new(self, conditions);
+        if let ControlFlow::Break(construct) = select.visit(&mut expressions) {
+            return Err(construct);
+        }
+        if !is_partial && !expressions.selects_by_new_rows {
+            return Ok(false);
+        }
+        let groups = match &select.group_by {
+            GroupByExpr::All(_) => true,
+            GroupByExpr::Expressions(keys, _) => !keys.is_empty(),
+        };
+        if groups || select.having.is_some() {
+            Err("its GROUP BY")
+        } else if matches!(select.distinct, Some(Distinct::Distinct | Distinct::On(_))) {
+            Err("its DISTINCT")
+        } else if select.top.is_some() {
+            Err("its LIMIT")
+        } else {
+            expressions.function.map_or(Ok(true), Err)
+        }
+    }
+
+    /// An outer or anti join acts on the absence of a row, and a row of an earlier batch only seems absent.
+    fn joined(&mut self, tables: &TableWithJoins) -> Verdict {
+        let mut left_is_partial = self.table(&tables.relation)?;
+        for join in &tables.joins {
+            let right_is_partial = self.table(&join.relation)?;
+            let misses_earlier_rows = match join.join_operator {
+                JoinOperator::Left(_)
+                | JoinOperator::LeftOuter(_)
+                | JoinOperator::Anti(_)
+                | JoinOperator::LeftAnti(_) => right_is_partial,
+                JoinOperator::Right(_) | JoinOperator::RightOuter(_) | JoinOperator::RightAnti(_) => {
+                    left_is_partial
+                }
+                JoinOperator::FullOuter(_) => left_is_partial || right_is_partial,
+                _ => false,
+            };
+            if misses_earlier_rows {
+                return Err("its outer join");
+            }
+            left_is_partial |= right_is_partial;
+        }
+        Ok(left_is_partial)
+    }
+
+    fn table(&mut self, table: &TableFactor) -> Verdict {
+        match table {
+            TableFactor::Derived { subquery, .. } => self.query(subquery),
+            TableFactor::NestedJoin { table_with_joins, .. } => self.joined(table_with_joins),
+            other => Ok(self.mentions_new_rows(other)),
+        }
+    }
+}
+
+/// The conditions that AND joins.
+fn conjuncts(condition: &Expr) -> Vec<&Expr> {
+    match condition {
+        Expr::Nested(inner) => conjuncts(inner),
+        Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
+            [conjuncts(left), conjuncts(right)].concat()
+        }
+        other => vec![other],
+    }
+}
+
+/// Visits the expressions of one SELECT, and not those of the queries inside it.
+struct OwnExpressions<'a> {
+    scope: &'a mut Scope,
+    /// The conditions of its WHERE, each of which every row must meet.
+    conditions: Vec<&'a Expr>,
+    /// How many queries deep the visit is.
+    depth: usize,
+    /// The first aggregate or window function.
+    function: Option<Construct>,
+    /// A condition like `id IN (SELECT id FROM new_rows)` makes the result a batch of new rows too.
+    selects_by_new_rows: bool,
+}
+
+impl<'a> OwnExpressions<'a> {
+    fn new(scope: &'a mut Scope, conditions: Vec<&'a Expr>) -> Self {
+        Self { scope, conditions, depth: 0, function: None, selects_by_new_rows: false }
+    }
+
+    fn subquery(&mut self, query: &Query, only_selects: bool) -> ControlFlow<Construct> {
+        match self.scope.query(query) {
+            Err(construct) => return ControlFlow::Break(construct),
+            Ok(true) if only_selects => self.selects_by_new_rows = true,
+            Ok(true) => return ControlFlow::Break("its subquery"),
+            Ok(false) => {}
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+impl Visitor for OwnExpressions<'_> {
+    type Break = Construct;
+
+    fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<Construct> {
+        self.depth += 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &Query) -> ControlFlow<Construct> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expression: &Expr) -> ControlFlow<Construct> {
+        if self.depth > 0 {
+            return ControlFlow::Continue(());
+        }
+        match expression {
+            Expr::Function(function) => {
+                self.function = self.function.or(combining_function(function));
+                ControlFlow::Continue(())
+            }
+            Expr::InSubquery { subquery, negated, .. } | Expr::Exists { subquery, negated } => {
+                let is_condition =
+                    self.conditions.iter().any(|condition| std::ptr::eq(*condition, expression));
+                self.subquery(subquery, is_condition && !negated)
+            }
+            Expr::Subquery(subquery) => self.subquery(subquery, false),
+            _ => ControlFlow::Continue(()),
+        }
+    }
+}
+
+fn combining_function(function: &Function) -> Option<Construct> {
+    if function.over.is_some() {
+        return Some("its window function");
+    }
+    let name = function.name.0.last()?.as_ident()?.value.to_lowercase();
+    let is_aggregate = AGGREGATE_FUNCTIONS.contains(&name.as_str())
+        || AGGREGATE_FAMILIES.iter().any(|start| name.starts_with(start));
+    is_aggregate.then_some("its aggregate function")
+}

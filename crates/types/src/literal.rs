@@ -1,0 +1,1 @@
+//! PostgreSQL's text for arrays, ranges, records and money.

@@ -1,0 +1,1 @@
+//! Columns whose values are of several types.
