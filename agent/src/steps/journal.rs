@@ -3,60 +3,115 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rowferry_connectors::{Gauge, Journal};
-use rowferry_job::Transfer;
+use futures::FutureExt;
+use rowferry_connectors::{Batch, Gauge, Journal};
+use rowferry_job::{OnGap, Transfer};
 use rowferry_proto::v1::{self, Purpose};
-use rowferry_types::Result;
+use rowferry_types::{Bookmark, Fault, Position, Result};
 
 use super::{Findings, Step};
 
 impl Step {
     pub(super) async fn journal(&self, transfer: &Transfer) -> Result<Findings> {
-        let (name, purpose, position) =
-            (&self.assignment.journal, self.assignment.purpose(), self.position()?);
-        let only_looks = self.assignment.trial && purpose != Purpose::Forget;
-        let parked = if only_looks { None } else { self.agent.journals.take(name) };
-        let mut journal = match parked.filter(|journal| purpose == Purpose::Run && journal.is_for(transfer)) {
-            Some(journal) => journal,
-            None => {
-                let connection = self.connections.get(&transfer.connection)?;
-                Journal::open(connection, transfer, name, &self.agent.mapper.spill_folder, only_looks).await?
+        let position = self.position()?;
+        match self.assignment.purpose() {
+            Purpose::Forget => {
+                self.open_journal(transfer).await?.forget(self.permit.clone().boxed()).await?;
+                Ok(Findings::default())
             }
-        };
-        match (purpose, position.value.as_deref()) {
-            (Purpose::Forget, _) => return journal.forget().await.map(|()| Findings::default()),
-            (Purpose::Release, Some(durable)) => {
+            Purpose::Release => {
+                let mut journal = self.open_journal(transfer).await?;
                 rowferry_types::failpoint("journal.releasing");
-                journal.release(durable).await?;
+                journal.release(&position).await?;
                 rowferry_types::failpoint("journal.released");
-                return Ok(Findings::default());
+                Ok(Findings::default())
             }
-            (Purpose::Release, None) => return Ok(Findings::default()),
-            (Purpose::Gauge, at) => {
-                let Gauge { retained, lag } = journal.gauge(at).await?;
-                return Ok(Findings {
-                    gauge: Some(v1::LogGauge { retained_bytes: retained, lag_bytes: lag }),
-                    ..Findings::default()
-                });
+            Purpose::Gauge => {
+                let mut journal = self.open_journal(transfer).await?;
+                let Gauge { retained, lag } = journal.gauge(position.value.as_deref()).await?;
+                let gauge = v1::LogGauge { retained_bytes: retained, lag_bytes: lag };
+                Ok(Findings { gauge: Some(gauge), ..Findings::default() })
             }
-            _ => {}
+            _ => self.follow(transfer, &position).await,
         }
-        let (scripts, patience) = (
-            self.scripts().await?,
-            self.assignment.patience.and_then(|patience| Duration::try_from(patience).ok()),
-        );
-        let batch = journal.next(&position, patience, &self.meter).await?;
+    }
+
+    fn only_looks(&self) -> bool {
+        self.assignment.trial && self.assignment.purpose() != Purpose::Forget
+    }
+
+    /// A continuous job's open stream, or else a new journal.
+    async fn open_journal(&self, transfer: &Transfer) -> Result<Journal> {
+        let name = &self.assignment.journal;
+        if !self.only_looks()
+            && let Some(parked) = self.agent.journals.take(name)
+            && self.assignment.purpose() == Purpose::Run
+            && parked.is_for(transfer)
+        {
+            return Ok(parked);
+        }
+        let connection = self.connections.get(&transfer.connection)?;
+        Journal::open(connection, transfer, name, &self.agent.mapper.spill_folder, self.only_looks()).await
+    }
+
+    async fn follow(&self, transfer: &Transfer, position: &Position) -> Result<Findings> {
+        let scripts = self.scripts().await?;
+        let patience = self.assignment.patience.and_then(|patience| Duration::try_from(patience).ok());
+        let (mut journal, batch) = match self.next_batch(transfer, position, patience).await {
+            Err(gap) if gap.is_history_lost() && transfer.on_gap == OnGap::Reload => {
+                self.reload(transfer, position, &gap).await?
+            }
+            outcome => outcome?,
+        };
         let move_on = batch.mover();
         let mut findings = self.read_all(Arc::new(batch), transfer, scripts).await?;
-        if let Some(position) = findings.position.as_mut().filter(|_| !only_looks) {
+        if let Some(position) = findings.position.as_mut().filter(|_| !self.only_looks()) {
             move_on(position);
+            position.stopped = None;
             rowferry_types::failpoint("journal.keeping");
             journal.keep().await?;
             rowferry_types::failpoint("journal.kept");
         }
         if patience.is_some() && Arc::ptr_eq(&self.connections, &self.agent.connections()) {
-            self.agent.journals.park(name.clone(), journal);
+            self.agent.journals.park(self.assignment.journal.clone(), journal);
         }
         Ok(findings)
+    }
+
+    async fn next_batch(
+        &self,
+        transfer: &Transfer,
+        position: &Position,
+        patience: Option<Duration>,
+    ) -> Result<(Journal, Batch)> {
+        if let Some(cause) = &position.stopped {
+            return Err(Fault::history_lost(cause, None));
+        }
+        let mut journal = self.open_journal(transfer).await?;
+        if position.value.is_none() && !self.only_looks() {
+            journal.start_anew(self.permit.clone().boxed()).await?;
+        }
+        let batch = journal.next(position, patience, &self.meter).await?;
+        Ok((journal, batch))
+    }
+
+    /// Takes a first snapshot again, after the `gap` in the source's history. The count of changes goes on.
+    async fn reload(
+        &self,
+        transfer: &Transfer,
+        position: &Position,
+        gap: &Fault,
+    ) -> Result<(Journal, Batch)> {
+        let cause = gap.reset.as_ref().and_then(|advice| advice.lost_history.as_deref()).unwrap_or_default();
+        self.meter.note(format!("{cause}, so every table is read again, as `on_gap: reload` asks"));
+        let mut journal = self.open_journal(transfer).await?;
+        if !self.only_looks() {
+            journal.forget(self.permit.clone().boxed()).await?;
+        }
+        let sequence = position.journal.as_ref().map_or(0, |bookmark| bookmark.sequence);
+        let bookmark = Bookmark { sequence, ..Bookmark::default() };
+        let start = Position { journal: Some(Box::new(bookmark)), ..Position::default() };
+        let batch = journal.next(&start, None, &self.meter).await?;
+        Ok((journal, batch))
     }
 }

@@ -11,13 +11,12 @@ use rowferry_job::{Origin, TableName, Transfer};
 use rowferry_types::changes::{self, Span};
 use rowferry_types::{Bookmark, Position, Result, Rows, fault, produce};
 
-use super::{Collected, Due, Followed, cells};
+use super::{Collected, Followed, cells};
 use crate::{Reading, Request, Source};
 
 pub struct Batch {
     names: Vec<TableName>,
     changes: Arc<Collected>,
-    dues: Vec<Due>,
     snapshot: Option<Arc<dyn Source>>,
     /// Of the snapshot.
     time: i64,
@@ -29,7 +28,6 @@ pub struct Batch {
 impl Batch {
     pub(super) fn new(
         changes: Collected,
-        dues: Vec<Due>,
         snapshot: Option<Arc<dyn Source>>,
         end: String,
         bookmark: Bookmark,
@@ -41,7 +39,6 @@ impl Batch {
         Self {
             names,
             changes: Arc::new(changes),
-            dues,
             snapshot,
             time: chrono::Utc::now().timestamp_micros(),
             sequence,
@@ -104,7 +101,7 @@ impl Source for Batch {
         self.snapshot.as_ref().map_or(2, |snapshot| snapshot.lanes())
     }
 
-    /// Leaves `where` and `types` to the caller, who must treat snapshot and log alike.
+    /// Leaves `types` to the caller, and `where` unless the source has applied it. Snapshot and log must be treated alike.
     async fn read(&self, request: &Request) -> Result<Reading> {
         let is_it = |name: &TableName| {
             !request.is_one_of_many || request.transfer.origin == Origin::Table(name.written())
@@ -114,7 +111,9 @@ impl Source for Batch {
             .iter()
             .position(is_it)
             .ok_or_else(|| fault!(Internal, "the journal does not follow this table"))?;
-        let (Followed { schema: own, key, .. }, due) = (self.changes.table(index), &self.dues[index]);
+        let Followed { schema: own, key, .. } = self.changes.table(index);
+        let due = self.changes.due(index);
+        let filtered = self.changes.is_filtered(index);
         let names = own.fields().iter().map(|field| field.name().as_str());
         crate::source::wanted(names.clone(), request, None)?;
         let schema = Arc::new(Schema::new(
@@ -125,20 +124,24 @@ impl Source for Batch {
         let mut batches = produce(move |outlet| {
             changes.chunks(index).try_fold(0, |before, chunk| {
                 let chunk = chunk?;
+                if chunk.rows == 0 {
+                    return Ok(before);
+                }
                 outlet.send(cells::batch(&chunk, &output, before)?).map(|()| before + chunk.rows as u64)
             })?;
             Ok(())
         });
         if let Some(snapshot) =
-            self.snapshot.clone().filter(|_| !request.columns_only && (due.is_new || due.resend.is_some()))
+            self.snapshot.clone().filter(|_| !request.columns_only && due.needs_snapshot())
         {
             let transfer = Transfer {
                 columns: names.map(Into::into).collect(),
+                filter: request.transfer.filter.clone().filter(|_| filtered),
                 ..Transfer::whole("", Origin::Table(self.names[index].written()))
             };
             let request = Request { resend: due.resend.clone(), ..Request::new(transfer) };
             let stamped =
-                self.stamped(if due.is_new { changes::PUT } else { changes::AFTER }, Arc::clone(&schema));
+                self.stamped(if due.reloads { changes::PUT } else { changes::AFTER }, Arc::clone(&schema));
             batches = batches
                 .chain(
                     async move { snapshot.read(&request).await.map(|reading| stamped(reading).batches) }
@@ -147,11 +150,11 @@ impl Source for Batch {
                 .boxed();
         }
         let span = Span {
-            reloads: due.is_new,
+            reloads: due.reloads,
             truncated: self.changes.truncated(index),
-            from_start: due.is_new,
-            is_reread: false,
+            from_start: due.reloads,
+            is_reread: due.reason.is_some(),
         };
-        Ok(Reading { span, ..Reading::unfiltered(Rows { schema, key: key.clone(), batches }) })
+        Ok(Reading { span, filtered, ..Reading::unfiltered(Rows { schema, key: key.clone(), batches }) })
     }
 }

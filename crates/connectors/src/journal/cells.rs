@@ -12,9 +12,9 @@ use arrow::datatypes::{
 };
 use chrono::NaiveDate;
 use rowferry_types::rare::{self, MICROS_A_DAY, OddDate, POSTGRES_EPOCH_DAYS as EPOCH_DAYS};
-use rowferry_types::{Misfit, Number, Result, batch_of, changes, describe, fault};
+use rowferry_types::{Misfit, Number, Result, batch_of, changes, describe};
 
-use super::collected::{Chunk, NULL, OMITTED};
+use super::chunk::{Chunk, NULL, OMITTED, damaged};
 
 type Cells<'a> = [Option<&'a [u8]>];
 
@@ -46,9 +46,7 @@ pub(super) fn batch(chunk: &Chunk, schema: &SchemaRef, before: u64) -> Result<Re
         }
         Some(())
     };
-    split().ok_or_else(|| {
-        fault!(Corrupt, "the changes in the agent's data folder are damaged; check its disk")
-    })?;
+    split().ok_or_else(damaged)?;
     let column = |cells: &Cells<'_>, name: &str, to: &DataType| {
         array(cells, to).map_err(|misfit| {
             misfit.at(name, &describe(to), before, "run `rowferry reset` to reload the table")

@@ -1,27 +1,16 @@
 //! The changes of one batch, sorted by table. Beyond a few MiB they wait on disk, so a transaction may have any size.
-//!
-//! A row is its `_seq` and its `_time`, and then cells: `_op`, `_transaction`, `_position`, and each column. A cell is a
-//! length and that many bytes: binary data as it is, and anything else as text.
 
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, changes};
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, Shape, changes};
 
+use super::chunk::{Cell, Chunk};
 use super::{Due, Followed};
 
 const MOST_IN_MEMORY: usize = 8 << 20;
-pub(super) const NULL: u32 = u32::MAX;
-pub(super) const OMITTED: u32 = u32::MAX - 1;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cell<'a> {
-    Null,
-    Omitted,
-    Value(&'a [u8]),
-}
 
 /// A source's transaction.
 #[derive(Default)]
@@ -33,20 +22,22 @@ pub(crate) struct Stamp {
     pub position: String,
 }
 
-/// Rows, back to back.
-#[derive(Default)]
-pub(super) struct Chunk {
-    pub bytes: Vec<u8>,
-    pub rows: usize,
+/// Where a compressed chunk lies in the file.
+#[derive(Clone, Copy)]
+struct Spilled {
+    start: u64,
+    size: usize,
+    rows: usize,
 }
 
 struct Table {
     followed: Followed,
     due: Due,
-    /// Where each of its compressed chunks lies in the file, its size, and its rows.
-    spilled: Vec<(u64, usize, usize)>,
+    spilled: Vec<Spilled>,
     open: Chunk,
     truncated: Option<i64>,
+    /// The transfer's `where` has been applied to the changes.
+    is_filtered: bool,
 }
 
 pub(crate) struct Collected {
@@ -64,13 +55,14 @@ fn failed(error: std::io::Error) -> Fault {
 }
 
 impl Collected {
-    pub(super) fn new(tables: Vec<Followed>, dues: &[Due], sequence: i64, scratch: &Path) -> Self {
-        let table = |(followed, due): (Followed, &Due)| Table {
+    pub(super) fn new(tables: Vec<Followed>, dues: Vec<Due>, sequence: i64, scratch: &Path) -> Self {
+        let table = |(followed, due): (Followed, Due)| Table {
             followed,
-            due: due.clone(),
+            due,
             spilled: Vec::new(),
             open: Chunk::default(),
             truncated: None,
+            is_filtered: false,
         };
         Self {
             tables: tables.into_iter().zip(dues).map(table).collect(),
@@ -80,6 +72,11 @@ impl Collected {
             sequence,
             count: 0,
         }
+    }
+
+    /// It follows no table, so a stretch of the log that is read into it is only passed over.
+    pub(crate) fn nothing() -> Self {
+        Self::new(Vec::new(), Vec::new(), 0, Path::new(""))
     }
 
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Followed> {
@@ -92,11 +89,45 @@ impl Collected {
 
     /// The first table that `is_it` and whose changes are wanted.
     pub(crate) fn find(&self, is_it: impl Fn(&Followed) -> bool) -> Option<usize> {
-        self.tables.iter().position(|table| !table.due.is_new && is_it(&table.followed))
+        self.tables.iter().position(|table| !table.due.reloads && is_it(&table.followed))
     }
 
     pub(crate) fn is_added(&self, table: usize, column: &str) -> bool {
         self.tables[table].due.is_added(column)
+    }
+
+    pub(super) fn due(&self, table: usize) -> &Due {
+        &self.tables[table].due
+    }
+
+    pub(super) fn dues(&self) -> impl Iterator<Item = &Due> {
+        self.tables.iter().map(|table| &table.due)
+    }
+
+    /// The table's shape at the position from which the log is read, if that is known.
+    pub(crate) fn shape_before(&self, table: usize) -> Option<&Shape> {
+        self.tables[table].due.before.as_ref()
+    }
+
+    /// Whether the table gets a snapshot in place of its changes.
+    pub(crate) fn reloads(&self, table: usize) -> bool {
+        self.tables[table].due.reloads
+    }
+
+    /// Whether some or all of the table's rows come from a snapshot.
+    pub(crate) fn needs_snapshot(&self, table: usize) -> bool {
+        self.tables[table].due.needs_snapshot()
+    }
+
+    /// Has the table read from a snapshot, because the log cannot tell what has become of its rows. Its changes
+    /// are dropped, also those that are still to come. `reason` completes "the table is read again, since".
+    pub(crate) fn read_again(&mut self, table: usize, reason: impl std::fmt::Display) {
+        let table = &mut self.tables[table];
+        table.due.read_again(reason.to_string());
+        self.in_memory -= table.open.bytes.len();
+        table.open = Chunk::default();
+        table.spilled.clear();
+        table.truncated = None;
     }
 
     /// For each of a table's columns, its place among the `names` that the log has at this point.
@@ -137,26 +168,20 @@ impl Collected {
         stamp: &Stamp,
         cells: impl Iterator<Item = Cell<'a>>,
     ) -> Result<()> {
-        (self.sequence, self.count) = (self.sequence + 1, self.count + 1);
+        if self.reloads(table) {
+            return Ok(());
+        }
+        self.sequence += 1;
+        self.count += 1;
         let open = &mut self.tables[table].open;
         let start = open.bytes.len();
-        open.bytes.extend_from_slice([self.sequence, stamp.time].map(i64::to_le_bytes).as_flattened());
-        let mut put = |cell: Cell<'_>| {
-            let (length, bytes) = match cell {
-                Cell::Null => (NULL, &[][..]),
-                Cell::Omitted => (OMITTED, &[][..]),
-                // No server sends a value of 4 GiB.
-                Cell::Value(bytes) => (u32::try_from(bytes.len()).unwrap_or(0), bytes),
-            };
-            open.bytes.extend_from_slice(&length.to_le_bytes());
-            open.bytes.extend_from_slice(bytes);
-        };
-        [op, &stamp.transaction, &stamp.position]
-            .into_iter()
-            .for_each(|text| put(Cell::Value(text.as_bytes())));
-        cells.for_each(put);
-        open.rows += 1;
+        let labels = [op, &stamp.transaction, &stamp.position].map(str::as_bytes);
+        open.push(self.sequence, stamp.time, labels, cells);
         self.in_memory += open.bytes.len() - start;
+        if op == changes::BEFORE {
+            // The two rows of an update stay in one chunk, so that they can be judged together.
+            return Ok(());
+        }
         if open.rows >= BATCH_ROWS || open.bytes.len() >= BATCH_BYTES {
             self.spill(table)?;
         } else if self.in_memory > MOST_IN_MEMORY {
@@ -166,43 +191,78 @@ impl Collected {
     }
 
     pub(crate) fn truncate(&mut self, table: usize, stamp: &Stamp) -> Result<()> {
+        if self.reloads(table) {
+            return Ok(());
+        }
         let width = self.table(table).schema.fields().len();
         self.push(table, changes::TRUNCATE, stamp, std::iter::repeat_n(Cell::Null, width))?;
         self.tables[table].truncated = Some(self.sequence);
         Ok(())
     }
 
+    pub(super) fn is_filtered(&self, table: usize) -> bool {
+        self.tables[table].is_filtered
+    }
+
+    /// Records that the source has applied `where` to the table's changes, and is to apply it to a snapshot.
+    pub(crate) fn set_filtered(&mut self, table: usize) {
+        self.tables[table].is_filtered = true;
+    }
+
     fn spill(&mut self, table: usize) -> Result<()> {
-        let Chunk { bytes, rows } = std::mem::take(&mut self.tables[table].open);
-        self.in_memory -= bytes.len();
-        let mut write = || {
-            let (file, size) = match &mut self.file {
+        let chunk = std::mem::take(&mut self.tables[table].open);
+        self.in_memory -= chunk.bytes.len();
+        if chunk.rows > 0 {
+            let spilled = self.write(&chunk)?;
+            self.tables[table].spilled.push(spilled);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, chunk: &Chunk) -> Result<Spilled> {
+        let write = || {
+            let (file, end) = match &mut self.file {
                 Some(open) => open,
                 none => none.insert((tempfile::tempfile_in(&self.scratch)?, 0)),
             };
-            let packed = zstd::bulk::compress(&bytes, -3)?;
+            let packed = zstd::bulk::compress(&chunk.bytes, -3)?;
             file.write_all(&packed)?;
-            self.tables[table].spilled.push((*size, packed.len(), rows));
-            *size += packed.len() as u64;
-            Ok(())
+            let spilled = Spilled { start: *end, size: packed.len(), rows: chunk.rows };
+            *end += packed.len() as u64;
+            Ok(spilled)
         };
-        if rows == 0 { Ok(()) } else { tokio::task::block_in_place(&mut write).map_err(failed) }
+        tokio::task::block_in_place(write).map_err(failed)
+    }
+
+    pub(crate) fn chunk_count(&self, table: usize) -> usize {
+        let table = &self.tables[table];
+        table.spilled.len() + usize::from(table.open.rows > 0)
+    }
+
+    /// It blocks.
+    pub(crate) fn chunk(&self, table: usize, index: usize) -> Result<Chunk> {
+        let table = &self.tables[table];
+        let (Some(spilled), Some((file, _))) = (table.spilled.get(index), &self.file) else {
+            return Ok(table.open.clone());
+        };
+        let mut packed = vec![0; spilled.size];
+        file.read_exact_at(&mut packed, spilled.start).map_err(failed)?;
+        Ok(Chunk { bytes: zstd::decode_all(&packed[..]).map_err(failed)?, rows: spilled.rows })
+    }
+
+    pub(crate) fn replace_chunk(&mut self, table: usize, index: usize, chunk: Chunk) -> Result<()> {
+        if index < self.tables[table].spilled.len() {
+            self.tables[table].spilled[index] = self.write(&chunk)?;
+        } else {
+            let open = &mut self.tables[table].open;
+            self.in_memory = self.in_memory - open.bytes.len() + chunk.bytes.len();
+            *open = chunk;
+        }
+        Ok(())
     }
 
     /// It blocks.
     pub(super) fn chunks(&self, table: usize) -> impl Iterator<Item = Result<Chunk>> {
-        let Table { spilled, open, .. } = &self.tables[table];
-        let read = |&(start, size, rows): &(u64, usize, usize)| {
-            let mut packed = vec![0; size];
-            self.file
-                .iter()
-                .try_for_each(|(file, _)| file.read_exact_at(&mut packed, start))
-                .map_err(failed)?;
-            Ok(Chunk { bytes: zstd::decode_all(&packed[..]).map_err(failed)?, rows })
-        };
-        spilled
-            .iter()
-            .map(read)
-            .chain((open.rows > 0).then(|| Ok(Chunk { bytes: open.bytes.clone(), rows: open.rows })))
+        (0..self.chunk_count(table)).map(move |index| self.chunk(table, index))
     }
 }

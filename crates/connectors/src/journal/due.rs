@@ -1,7 +1,6 @@
 //! What a table needs beside its log, from how it has changed since the position.
 
-use rowferry_job::TableName;
-use rowferry_types::{Fault, Position, Result, Shape, fault};
+use rowferry_types::Shape;
 
 /// Rows that the log has never shown whole.
 #[derive(Clone, Default)]
@@ -14,91 +13,81 @@ pub struct Resend {
 
 #[derive(Clone, Default)]
 pub(crate) struct Due {
-    /// It gets a snapshot in place of its changes.
-    pub is_new: bool,
+    /// The table gets a snapshot in place of its changes.
+    pub reloads: bool,
+    /// Why that is so, if the journal followed the table already. It completes "the table is read again, since".
+    pub reason: Option<String>,
     pub resend: Option<Resend>,
-    /// A partition has gone or has another file. Only a truncate of the whole table explains that.
-    has_lost_partition: bool,
-}
-
-fn cannot_follow(table: &TableName, what: std::fmt::Arguments<'_>, at: &Position) -> Fault {
-    let position = at.value.as_deref().unwrap_or_default();
-    fault!(
-        Refused,
-        "table `{table}`: {what}; run `rowferry reset` to reload, or with `--to` and a place after that change (the job is at {position}) to go on and leave the target's rows as they are"
-    )
+    /// The table's shape at the position, unless it is new or was taken as it was found.
+    pub before: Option<Shape>,
 }
 
 impl Due {
-    pub(super) fn of(
-        table: &TableName,
-        before: Option<&Option<Shape>>,
-        now: &Shape,
-        at: &Position,
-    ) -> Result<Self> {
+    /// `before` is the table's entry in the position.
+    pub(super) fn of(before: Option<&Option<Shape>>, now: &Shape) -> Self {
         let before = match before {
-            None => return Ok(Self { is_new: true, ..Self::default() }),
-            Some(None) => return Ok(Self::default()),
+            None => return Self { reloads: true, ..Self::default() },
+            Some(None) => return Self::default(),
             Some(Some(before)) => before,
         };
-        if before.identity != now.identity {
-            return Err(super::lost(format_args!(
-                "table `{table}` was made anew, or taken out of the publication"
-            )));
+        let mut due = Self { before: Some(before.clone()), ..Self::default() };
+        if let Some(reason) = change_of_meaning(before, now) {
+            due.read_again(reason);
+            return due;
         }
-        if let Some((column, _)) =
-            before.columns.iter().find(|(name, kind)| now.columns.get(*name) != Some(kind))
-        {
-            return Err(cannot_follow(
-                table,
-                format_args!("column `{column}` was dropped, renamed, left out or given another type"),
-                at,
-            ));
-        }
+        let added_columns = now.columns.keys().filter(|name| !before.columns.contains_key(*name));
+        let added_partitions = now.partitions.keys().filter(|id| !before.partitions.contains_key(*id));
         let resend = Resend {
-            columns: now.columns.keys().filter(|name| !before.columns.contains_key(*name)).cloned().collect(),
-            partitions: now
-                .partitions
-                .keys()
-                .filter(|id| !before.partitions.contains_key(*id))
-                .cloned()
-                .collect(),
+            columns: added_columns.cloned().collect(),
+            partitions: added_partitions.cloned().collect(),
         };
-        Ok(Self {
-            is_new: false,
-            resend: Some(resend)
-                .filter(|resend| !(resend.columns.is_empty() && resend.partitions.is_empty())),
-            has_lost_partition: before
-                .partitions
-                .iter()
-                .any(|(id, file)| now.partitions.get(id) != Some(file)),
-        })
+        if !resend.columns.is_empty() || !resend.partitions.is_empty() {
+            due.resend = Some(resend);
+        }
+        due
+    }
+
+    /// The first reason stays.
+    pub(super) fn read_again(&mut self, reason: String) {
+        if !self.reloads {
+            self.reloads = true;
+            self.reason = Some(reason);
+            self.resend = None;
+        }
     }
 
     pub(super) fn needs_snapshot(&self) -> bool {
-        self.is_new || self.resend.is_some() || self.has_lost_partition
-    }
-
-    pub(super) fn check_partitions(
-        &self,
-        table: &TableName,
-        was_truncated: bool,
-        at: &Position,
-    ) -> Result<()> {
-        match self.has_lost_partition && !was_truncated {
-            true => Err(cannot_follow(
-                table,
-                format_args!(
-                    "a partition was dropped, detached, truncated or rewritten, which the log does not show"
-                ),
-                at,
-            )),
-            false => Ok(()),
-        }
+        self.reloads || self.resend.is_some()
     }
 
     /// Whether the log may lack this column in its earlier changes.
     pub(super) fn is_added(&self, column: &str) -> bool {
         self.resend.as_ref().is_some_and(|resend| resend.columns.iter().any(|added| added == column))
     }
+}
+
+/// What has happened to the table, if the rows that were sent before no longer stand for its rows.
+fn change_of_meaning(before: &Shape, now: &Shape) -> Option<String> {
+    if before.identity != now.identity {
+        return Some("it was made anew, or its changes were not logged for a while".into());
+    }
+    for (name, kind) in &before.columns {
+        match now.columns.get(name) {
+            None => return Some(format!("its column `{name}` was dropped, renamed or left out")),
+            Some(present) if present != kind => {
+                return Some(format!("its column `{name}` was replaced or given another type"));
+            }
+            Some(_) => {}
+        }
+    }
+    // A position of an earlier release lacks some facts, which are then taken as they are found.
+    for (name, fact) in &before.facts {
+        if now.facts.get(name) != Some(fact) {
+            return Some(format!("its {name} changed"));
+        }
+    }
+    if before.partitions.keys().any(|id| !now.partitions.contains_key(id)) {
+        return Some("one of its partitions was dropped or detached".into());
+    }
+    None
 }

@@ -23,11 +23,14 @@ pub(crate) fn following(fields: Vec<Field>, shows_whole_rows: bool) -> Collected
         notes: Vec::new(),
     };
     let followed = Followed { described, schema: Arc::new(Schema::new(fields)), key };
-    Collected::new(vec![followed], &[Due::default()], 0, &std::env::temp_dir())
+    Collected::new(vec![followed], vec![Due::default()], 0, &std::env::temp_dir())
 }
 
 /// Whether the changes make batches. A value may not fit its column, but each change must be whole.
 pub(crate) fn delivers(collected: &Collected) -> bool {
+    if collected.reloads(0) {
+        return false;
+    }
     let own = collected.table(0).schema.fields().iter().map(|field| field.as_ref().clone());
     let schema = Arc::new(Schema::new(own.chain(changes::fields()).collect::<Vec<_>>()));
     let batches: Result<Vec<RecordBatch>> =

@@ -2,9 +2,13 @@
 //!
 //! A batch is every transaction between two positions. Rows that the log cannot give, such as those of a new
 //! table, come from a snapshot at exactly the second one.
+//!
+//! A table that has changed in a way that the log does not show is read again by itself. If the log no longer
+//! leads on from the position, history is lost, and the journal stops.
 
 mod batch;
 mod cells;
+mod chunk;
 mod collected;
 mod due;
 #[cfg(any(fuzzing, test))]
@@ -18,7 +22,8 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use async_trait::async_trait;
 pub use batch::Batch;
-pub(crate) use collected::{Cell, Collected, Stamp};
+pub(crate) use chunk::{Cell, Change, Chunk};
+pub(crate) use collected::{Collected, Stamp};
 use due::Due;
 pub use due::Resend;
 use rowferry_job::{Connection, Origin, Place, TableName, Transfer, patterns_take, sql};
@@ -68,6 +73,10 @@ pub(crate) struct Stretch<'a> {
     pub enough: u64,
 }
 
+/// Asks the coordinator whether this attempt is still the step's own. One that was frozen must remove nothing
+/// that its successor has made.
+pub type Permit = futures::future::BoxFuture<'static, Result<()>>;
+
 /// In bytes of the log.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gauge {
@@ -79,6 +88,9 @@ pub struct Gauge {
 
 #[async_trait]
 pub(crate) trait Log: Send {
+    /// Says whether the transfer has a position. A setting that keeps changes out of the log is then lost history.
+    fn set_resuming(&mut self, _is_resuming: bool) {}
+
     /// Where the log ends now. The first call also checks the server's settings.
     async fn end(&mut self) -> Result<String>;
 
@@ -98,17 +110,39 @@ pub(crate) trait Log: Send {
         changes: &mut Collected,
     ) -> Result<String>;
 
+    /// Tables that the patterns take and that have no log, each as a note for the user.
+    async fn passed_over(&mut self, _origin: &Origin, _followed: &[TableName]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The columns from which the source computes this one, if [`Self::complete`] needs their values.
+    fn inputs(&self, _table: &Described, _column: &str) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Does what only the source can do once a stretch has been read: it computes values that the log lacks, and
+    /// may apply `filter`.
+    async fn complete(&mut self, _changes: &mut Collected, _filter: Option<&str>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Removes what an earlier journal of this name has left, so that a first snapshot can be taken.
+    async fn start_anew(&mut self, _permit: Permit) -> Result<()> {
+        Ok(())
+    }
+
     /// Has the source keep its log from the first snapshot on.
     async fn keep(&mut self) -> Result<()> {
         Ok(())
     }
 
-    async fn release(&mut self, _durable: &str) -> Result<()> {
+    /// `log` is as [`Self::read`] has left it at that position.
+    async fn release(&mut self, _durable: &str, _log: &str) -> Result<()> {
         Ok(())
     }
 
     /// Removes what it has made on the source.
-    async fn forget(&mut self) -> Result<()> {
+    async fn forget(&mut self, _permit: Permit) -> Result<()> {
         Ok(())
     }
 
@@ -120,16 +154,14 @@ pub struct Journal {
     transfer: Transfer,
     scratch: PathBuf,
     only_looks: bool,
+    has_named_others: bool,
     /// By their names as jobs write them.
     followed: HashMap<String, Followed>,
 }
 
 /// The message for a log that no longer leads on from the position.
 pub(crate) fn lost(cause: impl std::fmt::Display) -> Fault {
-    fault!(
-        Refused,
-        "{cause}, so changes may be missing; run `rowferry reset`, and the next run reloads the tables"
-    )
+    Fault::history_lost(cause, None)
 }
 
 impl Journal {
@@ -162,6 +194,7 @@ impl Journal {
             transfer: transfer.clone(),
             scratch: scratch.into(),
             only_looks,
+            has_named_others: false,
             followed: HashMap::new(),
         })
     }
@@ -177,7 +210,9 @@ impl Journal {
         patience: Option<Duration>,
         meter: &Meter,
     ) -> Result<Batch> {
-        let (started, mut at) = (Instant::now(), position.clone());
+        let started = Instant::now();
+        let mut at = position.clone();
+        self.log.set_resuming(position.value.is_some());
         loop {
             let is_late = patience.is_none_or(|patience| started.elapsed() >= patience);
             let end = self.log.end().await?;
@@ -202,64 +237,95 @@ impl Journal {
         enough: u64,
         meter: &Meter,
     ) -> Result<Batch> {
-        let (mut tables, mut snapshot) = (self.log.tables(&self.transfer.origin).await?, None);
+        let mut tables = self.log.tables(&self.transfer.origin).await?;
         let names: Vec<TableName> = tables.iter().map(|table| table.name.clone()).collect();
         // After `reset --to` without an earlier position, every table is taken as loaded.
         let adopted = || Bookmark {
             tables: names.iter().filter(|_| at.value.is_some()).map(|name| (name.written(), None)).collect(),
             ..Bookmark::default()
         };
-        let mut bookmark = at.journal.as_deref().cloned().unwrap_or_else(adopted);
-        self.check_none_has_gone(&bookmark, &names)?;
-        let mut dues = self.dues(&bookmark, &tables, at)?;
-        if dues.iter().any(Due::needs_snapshot) {
-            let moment = match self.only_looks {
-                true => Moment { position: end, tables, source: self.log.source(names).await? },
-                false => self.log.snapshot(names, at.value.is_none()).await?,
-            };
-            (end, tables, snapshot) = (moment.position, moment.tables, Some(moment.source));
-            dues = self.dues(&bookmark, &tables, at)?;
+        let stored = at.journal.as_deref().cloned().unwrap_or_else(adopted);
+        let mut snapshot = None;
+        let mut dues = self.dues(&stored, &tables);
+        // The log itself may show that a table needs a snapshot. It is then read once more, up to that snapshot.
+        loop {
+            if dues.iter().any(Due::needs_snapshot) {
+                let moment = match self.only_looks {
+                    true => Moment { position: end, tables, source: self.log.source(names.clone()).await? },
+                    false => self.log.snapshot(names.clone(), at.value.is_none()).await?,
+                };
+                end = moment.position;
+                tables = moment.tables;
+                snapshot = Some(moment.source);
+                let earlier = std::mem::replace(&mut dues, self.dues(&stored, &tables));
+                for (due, earlier) in dues.iter_mut().zip(earlier) {
+                    if let Some(reason) = earlier.reason {
+                        due.read_again(reason);
+                    }
+                }
+            }
+            let followed = self.follow(&tables, snapshot.as_ref()).await?;
+            let mut changes = Collected::new(followed, dues, stored.sequence, &self.scratch);
+            let mut bookmark = stored.clone();
+            let mut reached = end.clone();
+            if !(self.only_looks && at.value.is_none()) {
+                let stretch = Stretch {
+                    durable: durable.unwrap_or(&end),
+                    from: at.value.as_ref().unwrap_or(&end),
+                    to: &end,
+                    enough: if snapshot.is_some() { u64::MAX } else { enough },
+                };
+                reached = self.log.read(stretch, &mut bookmark.log, &mut changes).await?;
+            }
+            // This comes after the log has proved the source, since a restored one may lack a table too.
+            self.check_none_has_gone(&stored, &names)?;
+            self.log.complete(&mut changes, self.transfer.filter.as_deref()).await?;
+            if snapshot.is_none() && changes.dues().any(Due::needs_snapshot) {
+                dues = changes.dues().cloned().collect();
+                continue;
+            }
+            self.write_notes(&changes, &names, meter).await?;
+            let shape = |table: &Described| (table.name.written(), Some(self.wanted(table)));
+            bookmark.tables = tables.iter().map(shape).collect();
+            return Ok(Batch::new(changes, snapshot, reached, bookmark));
         }
-        let followed = self.follow(tables, snapshot.as_ref()).await?;
-        for (table, _) in followed.iter().zip(&dues).filter(|(_, due)| due.is_new) {
-            table.described.notes.iter().for_each(|note| meter.note(note.clone()));
-        }
-
-        let mut changes = Collected::new(followed, &dues, bookmark.sequence, &self.scratch);
-        if !(self.only_looks && at.value.is_none()) {
-            let (to, enough) = (end.clone(), if snapshot.is_some() { u64::MAX } else { enough });
-            let stretch = Stretch {
-                durable: durable.unwrap_or(&to),
-                from: at.value.as_ref().unwrap_or(&to),
-                to: &to,
-                enough,
-            };
-            end = self.log.read(stretch, &mut bookmark.log, &mut changes).await?;
-        }
-        for (index, due) in dues.iter().enumerate() {
-            due.check_partitions(
-                &changes.table(index).described.name,
-                changes.truncated(index).is_some(),
-                at,
-            )?;
-        }
-        let shape = |table: &Followed| {
-            (table.described.name.written(), Some(wanted(&table.described.shape, &self.transfer)))
-        };
-        bookmark.tables = changes.tables().map(shape).collect();
-        Ok(Batch::new(changes, dues, snapshot, end, bookmark))
     }
 
-    fn dues(&self, bookmark: &Bookmark, tables: &[Described], at: &Position) -> Result<Vec<Due>> {
-        let due = |table: &Described| {
-            Due::of(
-                &table.name,
-                bookmark.tables.get(&table.name.written()),
-                &wanted(&table.shape, &self.transfer),
-                at,
-            )
-        };
+    fn dues(&self, bookmark: &Bookmark, tables: &[Described]) -> Vec<Due> {
+        let due =
+            |table: &Described| Due::of(bookmark.tables.get(&table.name.written()), &self.wanted(table));
         tables.iter().map(due).collect()
+    }
+
+    async fn write_notes(&mut self, changes: &Collected, names: &[TableName], meter: &Meter) -> Result<()> {
+        for (table, due) in changes.tables().zip(changes.dues()) {
+            let Described { name, notes, .. } = &table.described;
+            match &due.reason {
+                Some(reason) => meter.note(format!("table `{name}` is read again, since {reason}")),
+                None if due.reloads => notes.iter().for_each(|note| meter.note(note.clone())),
+                None => {}
+            }
+        }
+        // A continuous journal stays open, and tells of these once.
+        if !std::mem::replace(&mut self.has_named_others, true) {
+            for note in self.log.passed_over(&self.transfer.origin, names).await? {
+                meter.note(note);
+            }
+        }
+        Ok(())
+    }
+
+    /// The table's shape with only the columns that the transfer reads.
+    fn wanted(&self, table: &Described) -> Shape {
+        let mut shape = table.shape.clone();
+        if self.transfer.columns.is_empty() {
+            return shape;
+        }
+        let mut names = self.transfer.columns.clone();
+        names.extend(self.transfer.filter.as_deref().map(sql::words).unwrap_or_default());
+        let inputs: Vec<String> = names.iter().flat_map(|name| self.log.inputs(table, name)).collect();
+        shape.columns.retain(|name, _| names.contains(name) || inputs.contains(name));
+        shape
     }
 
     /// Its last changes could not be read any more.
@@ -276,8 +342,8 @@ impl Journal {
             {
                 return Err(fault!(
                     Refused,
-                    "table `{name}` has gone, or is no longer permitted; to go on without it, add \"!{name}\" to `tables`"
-                ));
+                    "table `{name}` has gone, or is no longer permitted; to go on without it, add \"!{name}\" to `tables`, or run `rowferry reset` for that table"
+                ).needing_reset(Some(&name.written())));
             }
         }
         Ok(())
@@ -286,7 +352,7 @@ impl Journal {
     /// Finds each table's columns as a transfer reads them, unless it is as it was.
     async fn follow(
         &mut self,
-        tables: Vec<Described>,
+        tables: &[Described],
         snapshot: Option<&Arc<dyn Source>>,
     ) -> Result<Vec<Followed>> {
         let is_known = |table: &Described| {
@@ -300,8 +366,8 @@ impl Journal {
             );
         }
         for (described, source) in unknown.into_iter().zip(source.iter().cycle()) {
-            let (name, columns) =
-                (described.name.written(), wanted(&described.shape, &self.transfer).columns);
+            let name = described.name.written();
+            let columns = self.wanted(&described).columns;
             if let Some(taken) = changes::COLUMNS.into_iter().find(|name| columns.contains_key(*name)) {
                 return Err(fault!(
                     SchemaMismatch,
@@ -335,24 +401,23 @@ impl Journal {
     }
 
     /// Lets the source drop its log up to a position that the coordinator has stored.
-    pub async fn release(&mut self, durable: &str) -> Result<()> {
-        self.log.release(durable).await
+    pub async fn release(&mut self, durable: &Position) -> Result<()> {
+        let Some(value) = &durable.value else { return Ok(()) };
+        let log = durable.journal.as_ref().map_or("", |bookmark| &bookmark.log);
+        self.log.release(value, log).await
     }
 
-    pub async fn forget(&mut self) -> Result<()> {
-        self.log.forget().await
+    /// Makes way for a first snapshot.
+    pub async fn start_anew(&mut self, permit: Permit) -> Result<()> {
+        self.log.start_anew(permit).await
+    }
+
+    /// Removes what the journal has made on its source.
+    pub async fn forget(&mut self, permit: Permit) -> Result<()> {
+        self.log.forget(permit).await
     }
 
     pub async fn gauge(&mut self, position: Option<&str>) -> Result<Gauge> {
         self.log.gauge(position).await
     }
-}
-
-/// With only the columns that the transfer reads.
-fn wanted(shape: &Shape, transfer: &Transfer) -> Shape {
-    let (mut shape, words) = (shape.clone(), transfer.filter.as_deref().map(sql::words).unwrap_or_default());
-    shape.columns.retain(|name, _| {
-        transfer.columns.is_empty() || transfer.columns.contains(name) || words.contains(name)
-    });
-    shape
 }

@@ -19,7 +19,7 @@ pub fn pgoutput(input: &[u8]) -> bool {
     let mut decoder = Decoder::default();
     for message in &pieces[1..] {
         let before = changes.count;
-        if decoder.message(message, u64::MAX, &mut changes).is_err() {
+        if decoder.message(message, u64::MAX, &mut changes).is_err() || changes.reloads(0) {
             return false;
         }
         match message {

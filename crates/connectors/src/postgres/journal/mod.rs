@@ -1,45 +1,56 @@
 //! PostgreSQL's log, through one replication slot and one publication of the same name.
 
 mod catalog;
+mod evaluate;
+mod filter;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
+mod generated;
+mod history;
 mod link;
 mod peek;
 mod pgoutput;
+mod publication;
+mod relation;
+mod rewrites;
+mod signs;
+mod slot;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
+use filter::Filters;
+use history::{Evidence, Server};
 use link::Link;
-use pgoutput::Stream;
+use pgoutput::{Decoder, Seen, Stream};
+use publication::Publication;
+use rewrites::Rewrites;
 use rowferry_job::{Connection, Origin, TableName};
 use rowferry_types::{Code, Result, fault, random_hex};
 use secrecy::SecretString;
+use signs::Signs;
+use slot::Slot;
 use tokio_postgres::types::PgLsn;
 
 use super::error::failed;
 use super::{Session, snapshot};
 use crate::Source;
-use crate::journal::{Collected, Described, Gauge, Log, Moment, Stretch, lost};
+use crate::journal::{Collected, Described, Gauge, Log, Moment, Permit, Stretch, lost};
 
 pub(crate) struct Wal {
     session: Session,
+    server: Server,
     url: SecretString,
     code: Option<SecretString>,
     name: String,
     only_looks: bool,
     is_checked: bool,
+    /// Every transaction with a lower id had ended when the log's end was last looked up.
+    horizon: Option<u32>,
     /// The temporary slot of a first snapshot, with the session that owns it.
     first: Option<(Link, String)>,
     stream: Option<Stream>,
-}
-
-struct Slot {
-    confirmed: u64,
-    restart: u64,
-    is_lost: bool,
-    reader: Option<i32>,
+    filters: Filters,
 }
 
 fn parse(position: &str) -> Result<u64> {
@@ -66,14 +77,17 @@ impl Wal {
     ) -> Result<Self> {
         let session = Session::connect(connection, &url, code.clone()).await?;
         Ok(Self {
+            server: session.server().await?,
             session,
             url,
             code,
             name: name.into(),
             only_looks,
             is_checked: false,
+            horizon: None,
             first: None,
             stream: None,
+            filters: Filters::default(),
         })
     }
 
@@ -81,72 +95,41 @@ impl Wal {
         Link::connect(&self.session.connection, &self.url, self.code.as_ref()).await
     }
 
-    async fn slot(&self) -> Result<Option<Slot>> {
-        const SLOT: &str = "SELECT confirmed_flush_lsn, restart_lsn, wal_status = 'lost', active_pid FROM pg_catalog.pg_replication_slots
-            WHERE slot_name = $1::text AND database = pg_catalog.current_database()";
-        let slot = |row: tokio_postgres::Row| {
-            let position = |column| {
-                Ok::<_, tokio_postgres::Error>(row.try_get::<_, Option<PgLsn>>(column)?.map_or(0, Into::into))
-            };
-            Ok(Slot {
-                confirmed: position(0)?,
-                restart: position(1)?,
-                is_lost: row.try_get::<_, Option<bool>>(2)? != Some(false),
-                reader: row.try_get(3)?,
-            })
+    fn plugin_options(&self) -> Vec<(&str, &str)> {
+        let mut options = vec![("proto_version", "1"), ("publication_names", self.name.as_str())];
+        if self.shows_markers() {
+            options.push(("messages", "true"));
+        }
+        options
+    }
+
+    fn shows_markers(&self) -> bool {
+        self.server.version >= 140_000
+    }
+
+    async fn present_end(&mut self) -> Result<u64> {
+        const END: &str = "SELECT pg_catalog.pg_current_wal_flush_lsn(),
+            pg_catalog.pg_snapshot_xmin(pg_catalog.pg_current_snapshot())::xid::text";
+        let row = self.session.rows(END, &[]).await?.pop();
+        let row = row.ok_or_else(|| fault!(Internal, "PostgreSQL gave no position in its log"))?;
+        self.horizon = row.try_get::<_, &str>(1).map_err(failed)?.parse().ok();
+        row.try_get::<_, PgLsn>(0).map(Into::into).map_err(failed)
+    }
+
+    /// The slot, free for this attempt, if it still leads on from `position`.
+    async fn take_slot(&self, position: u64, evidence: &Evidence) -> Result<Slot> {
+        let slot = match self.only_looks {
+            true => self.session.slot(&self.name).await?,
+            false => self.session.free_slot(&self.name).await?,
         };
-        self.session.rows(SLOT, &[&self.name]).await?.pop().map(slot).transpose().map_err(failed)
+        slot::leading_on(&self.name, slot, position, evidence)
     }
 
-    /// A session that still reads the slot belongs to an attempt that is over.
-    async fn free_slot(&self) -> Result<Option<Slot>> {
-        self.end_copy().await;
-        for attempt in 0..200 {
-            match self.slot().await? {
-                Some(Slot { reader: Some(reader), .. }) if attempt % 40 == 20 => {
-                    drop(self.session.rows("SELECT pg_catalog.pg_terminate_backend($1)", &[&reader]).await);
-                }
-                Some(Slot { reader: Some(_), .. }) => tokio::time::sleep(Duration::from_millis(25)).await,
-                slot => return Ok(slot),
-            }
-        }
-        Err(fault!(Conflict, "another session reads the slot {}; end it", self.name))
-    }
-
-    async fn drop_slot(&mut self) -> Result<()> {
-        self.stream = None;
-        if self.free_slot().await?.is_some() {
-            self.session.rows("SELECT pg_catalog.pg_drop_replication_slot($1::text)", &[&self.name]).await?;
-        }
-        Ok(())
-    }
-
-    async fn present_end(&self) -> Result<u64> {
-        parse(&self.session.texts("SELECT pg_catalog.pg_current_wal_flush_lsn()::text", &[]).await?.concat())
-    }
-
-    fn check_leads_on(&self, slot: Option<&Slot>, from: u64) -> Result<()> {
-        let name = &self.name;
-        match slot {
-            None => Err(lost(format_args!("the replication slot {name} is not there"))),
-            Some(slot) if slot.is_lost => Err(lost(format_args!(
-                "the server has dropped log that the slot {name} needed (see `max_slot_wal_keep_size`)"
-            ))),
-            Some(slot) if slot.confirmed > from => Err(lost(format_args!(
-                "the slot {name} is at {}, past the job's position {}",
-                spell(slot.confirmed),
-                spell(from)
-            ))),
-            Some(_) => Ok(()),
-        }
-    }
-
-    async fn start(&self, from: u64) -> Result<Stream> {
-        self.check_leads_on(
-            if self.only_looks { self.slot().await? } else { self.free_slot().await? }.as_ref(),
-            from,
-        )?;
-        let (mut link, mut slot) = (self.link().await?, self.name.clone());
+    /// A stream of the commits from `position` on. It has proved that the log before there is the one that was read.
+    async fn start(&self, position: u64, evidence: &Evidence) -> Result<Stream> {
+        let confirmed = self.take_slot(position, evidence).await?.confirmed;
+        let mut link = self.link().await?;
+        let mut slot = self.name.clone();
         if self.only_looks {
             slot = format!("rowferry_look_{}", random_hex::<8>());
             link.query(&format!(
@@ -155,14 +138,76 @@ impl Wal {
             ))
             .await?;
         }
+        let start = evidence.unproved_from(confirmed).min(position);
+        let options: Vec<_> =
+            self.plugin_options().iter().map(|(name, value)| format!("{name} '{value}'")).collect();
         link.query(&format!(
-            "START_REPLICATION SLOT {slot} LOGICAL {} (proto_version '1', publication_names '{}')",
-            spell(from),
-            self.name
+            "START_REPLICATION SLOT {slot} LOGICAL {} ({})",
+            spell(start),
+            options.join(", ")
         ))
         .await?;
-        Ok(Stream::new(link, from))
+        let mut stream = Stream::new(link, start);
+        if start < position {
+            stream.read(confirmed, position, u64::MAX, &mut Collected::nothing()).await?;
+            evidence.check_ends_alike(start, stream.decoder.seen.last)?;
+            stream.decoder.seen = Seen::default();
+        }
+        Ok(stream)
     }
+
+    /// Returns where it ended, and what else it has seen. The evidence then stands for that place.
+    async fn read_stretch(
+        &mut self,
+        stretch: &Stretch<'_>,
+        evidence: &mut Evidence,
+        changes: &mut Collected,
+    ) -> Result<(u64, Seen)> {
+        let mut from = parse(stretch.from)?;
+        let to = parse(stretch.to)?;
+        check_within_log(from, to)?;
+        let mut seen = Seen::default();
+        let may_peek = stretch.enough == u64::MAX && !self.only_looks && self.stream.is_none();
+        if may_peek
+            && peek::STRETCHES.contains(&(to - from))
+            && self.take_slot(from, evidence).await?.confirmed == from
+        {
+            let mut decoder = Decoder::default();
+            from = self.peek(from, to, &mut decoder, changes).await?;
+            seen = decoder.seen;
+            evidence.last = seen.last.or(evidence.last);
+            if from == to {
+                return Ok((to, seen));
+            }
+        }
+        let mut stream = match self.stream.take().filter(|stream| stream.at == from) {
+            Some(stream) => stream,
+            None => self.start(from, evidence).await?,
+        };
+        stream.decoder.seen = seen;
+        stream.read(parse(stretch.durable)?, to, stretch.enough, changes).await?;
+        let seen = std::mem::take(&mut stream.decoder.seen);
+        evidence.last = seen.last.or(evidence.last);
+        Ok((self.stream.insert(stream).at, seen))
+    }
+
+    /// `seen` is from before the permit was asked for, and the slot is dropped only if it is still the same. So an
+    /// attempt that freezes at any moment cannot drop a slot that its successor has made.
+    async fn drop_slot(&mut self, seen: &Slot) -> Result<()> {
+        self.stream = None;
+        self.session.free_slot(&self.name).await?;
+        self.session.drop_slot(&self.name, seen).await
+    }
+}
+
+fn check_within_log(position: u64, end: u64) -> Result<()> {
+    if position > end {
+        return Err(lost(format_args!(
+            "the job's position {} is past the end of the server's log",
+            spell(position)
+        )));
+    }
+    Ok(())
 }
 
 #[async_trait]
@@ -177,12 +222,36 @@ impl Log for Wal {
 
     async fn tables(&mut self, origin: &Origin) -> Result<Vec<Described>> {
         let names = self.session.chosen(origin, true).await?;
-        // Nothing is published before it is known to be safe: that can make the source refuse its own updates.
-        let described = self.session.describe(&names, &self.name, false).await?;
-        match !self.only_looks && self.session.publish(&names, &self.name).await? {
-            true => self.session.describe(&names, &self.name, false).await,
-            false => Ok(described),
+        let families = self.session.families(&names, &self.name).await?;
+        if self.only_looks {
+            return self.session.describe(&names, &families).await;
         }
+        let publication = Publication::find(&self.session, &self.name).await?;
+        let was_mended = publication.protect(&families).await?;
+        // Nothing is published before it is known to be safe: that can make the source refuse its own updates.
+        let described = self.session.describe(&names, &families).await?;
+        let was_published = publication.publish(&names, self.server.version).await?;
+        if !was_mended && !was_published {
+            return Ok(described);
+        }
+        let families = self.session.families(&names, &self.name).await?;
+        self.session.describe(&names, &families).await
+    }
+
+    async fn passed_over(&mut self, origin: &Origin, followed: &[TableName]) -> Result<Vec<String>> {
+        if !matches!(origin, Origin::Tables(_)) {
+            return Ok(Vec::new());
+        }
+        let mut others = self.session.chosen(origin, false).await?;
+        others.retain(|table| !followed.contains(table));
+        let note = |name| {
+            format!("`{name}` is not followed, since it has no log; read it with a transfer of its own")
+        };
+        Ok(self.session.unlogged(&others).await?.into_iter().map(note).collect())
+    }
+
+    fn inputs(&self, table: &Described, column: &str) -> Vec<String> {
+        Signs::of(&table.shape).and_then(|signs| signs.column(column).inputs).unwrap_or_default()
     }
 
     async fn source(&mut self, tables: Vec<TableName>) -> Result<Arc<dyn Source>> {
@@ -197,8 +266,8 @@ impl Log for Wal {
     }
 
     async fn snapshot(&mut self, tables: Vec<TableName>, is_first: bool) -> Result<Moment> {
-        if is_first {
-            self.drop_slot().await?;
+        if !is_first && self.shows_markers() {
+            self.session.write_marker().await?;
         }
         let (mut link, slot) = (self.link().await?, format!("rowferry_snapshot_{}", random_hex::<8>()));
         let made = link
@@ -210,7 +279,9 @@ impl Log for Wal {
         let leader =
             Session::connect(Arc::clone(&self.session.connection), &self.url, self.code.clone()).await?;
         let start = snapshot::Start::new(leader, tables.clone(), Some(exported)).await?.alone().await?;
-        let tables = start.leader.describe(&tables, &self.name, true).await?;
+        let families = start.leader.families(&tables, &self.name).await?;
+        catalog::check_not_rewritten(&families)?;
+        let tables = start.leader.describe(&tables, &families).await?;
         let moment = Moment {
             position: position.clone(),
             tables,
@@ -223,72 +294,83 @@ impl Log for Wal {
     async fn read(
         &mut self,
         stretch: Stretch<'_>,
-        _: &mut String,
+        log: &mut String,
         changes: &mut Collected,
     ) -> Result<String> {
-        let (mut from, to) = (parse(stretch.from)?, parse(stretch.to)?);
+        let from = parse(stretch.from)?;
+        let mut evidence = Evidence::read(log, from)?;
+        let mut reached = from;
         if self.first.is_some() {
-            return Ok(stretch.to.into());
-        } else if from > to {
-            return Err(lost(format_args!(
-                "the job's position {} is past the end of the server's log",
-                stretch.from
-            )));
+            evidence.slot_start = from;
+        } else {
+            evidence.check_server(&self.server)?;
+            let (end, seen) = self.read_stretch(&stretch, &mut evidence, changes).await?;
+            let rewrites =
+                Rewrites { session: &self.session, horizon: evidence.horizon, truncates: &seen.truncates };
+            rewrites.find(changes).await?;
+            reached = end;
         }
-        if stretch.enough == u64::MAX
-            && !self.only_looks
-            && self.stream.is_none()
-            && stretch.durable == stretch.from
-            && peek::STRETCHES.contains(&(to - from))
-        {
-            self.release(stretch.from).await?;
-            self.check_leads_on(self.slot().await?.as_ref(), from)?;
-            from = self.peek(from, to, changes).await?;
-            if from == to {
-                return Ok(stretch.to.into());
+        evidence.system.clone_from(&self.server.system);
+        evidence.started.clone_from(&self.server.started);
+        evidence.horizon = self.horizon;
+        *log = evidence.stored()?;
+        Ok(spell(reached))
+    }
+
+    async fn complete(&mut self, changes: &mut Collected, filter: Option<&str>) -> Result<()> {
+        for table in 0..changes.tables().count() {
+            generated::fill_in(&self.session, changes, table).await?;
+            if let Some(filter) = filter {
+                self.filters.apply(&self.session, filter, changes, table).await?;
             }
-        }
-        let mut stream = match self.stream.take().filter(|stream| stream.at == from) {
-            Some(stream) => stream,
-            None => self.start(from).await?,
-        };
-        stream.read(parse(stretch.durable)?, to, stretch.enough, changes).await?;
-        Ok(spell(self.stream.insert(stream).at))
-    }
-
-    async fn keep(&mut self) -> Result<()> {
-        let Some((_owner, slot)) = self.first.take() else { return Ok(()) };
-        self.session
-            .rows(
-                "SELECT FROM pg_catalog.pg_copy_logical_replication_slot($1::text, $2::text, false)",
-                &[&slot, &self.name],
-            )
-            .await
-            .map(drop)
-    }
-
-    async fn release(&mut self, durable: &str) -> Result<()> {
-        let position = parse(durable)?;
-        if self.free_slot().await?.is_some_and(|slot| slot.confirmed < position) {
-            self.session
-                .rows(
-                    "SELECT FROM pg_catalog.pg_replication_slot_advance($1::text, $2)",
-                    &[&self.name, &PgLsn::from(position)],
-                )
-                .await?;
         }
         Ok(())
     }
 
-    async fn forget(&mut self) -> Result<()> {
-        self.drop_slot().await?;
-        match self
-            .session
-            .client
-            .batch_execute(&format!("DROP PUBLICATION IF EXISTS {}", self.name))
-            .await
-            .map_err(failed)
-        {
+    async fn start_anew(&mut self, permit: Permit) -> Result<()> {
+        let Some(seen) = self.session.slot(&self.name).await? else { return Ok(()) };
+        permit.await?;
+        self.drop_slot(&seen).await
+    }
+
+    async fn keep(&mut self) -> Result<()> {
+        const COPY: &str =
+            "SELECT FROM pg_catalog.pg_copy_logical_replication_slot($1::text, $2::text, false)";
+        let Some((_owner, slot)) = self.first.take() else { return Ok(()) };
+        if self.session.slot(&self.name).await?.is_some() {
+            return Err(fault!(
+                Conflict,
+                "another attempt has made the slot {} meanwhile; run again",
+                self.name
+            ));
+        }
+        self.session.rows(COPY, &[&slot, &self.name]).await.map(drop)
+    }
+
+    async fn release(&mut self, durable: &str, log: &str) -> Result<()> {
+        let position = parse(durable)?;
+        if self.session.free_slot(&self.name).await?.is_none_or(|slot| slot.confirmed >= position) {
+            return Ok(());
+        }
+        // A slot at the position passes for proof, so it must not be moved there on a server that was just restored.
+        let evidence = Evidence::read(log, position)?;
+        if evidence.started != self.server.started {
+            evidence.check_server(&self.server)?;
+            check_within_log(position, self.present_end().await?)?;
+            drop(self.start(position, &evidence).await?);
+            self.session.free_slot(&self.name).await?;
+        }
+        self.session.advance_slot(&self.name, position).await
+    }
+
+    async fn forget(&mut self, permit: Permit) -> Result<()> {
+        let seen = self.session.slot(&self.name).await?;
+        permit.await?;
+        if let Some(seen) = seen {
+            self.drop_slot(&seen).await?;
+        }
+        let statement = format!("DROP PUBLICATION IF EXISTS {}", self.name);
+        match self.session.client.batch_execute(&statement).await.map_err(failed) {
             // Its owner made it, and may keep it. It holds no log.
             Err(fault) if fault.code == Code::Denied => Ok(()),
             dropped => dropped,
@@ -296,15 +378,16 @@ impl Log for Wal {
     }
 
     async fn gauge(&mut self, position: Option<&str>) -> Result<Gauge> {
-        let (slot, position, end) =
-            (self.slot().await?, position.map(parse).transpose()?, self.present_end().await?);
+        let slot = self.session.slot(&self.name).await?;
+        let position = position.map(parse).transpose()?;
+        let end = self.present_end().await?;
+        let retained = slot.as_ref().map_or(0, |slot| end.saturating_sub(slot.restart));
         // A running stream may have confirmed more since the position was looked up.
-        position
-            .filter(|_| slot.as_ref().is_none_or(|slot| slot.reader.is_none()))
-            .map_or(Ok(()), |from| self.check_leads_on(slot.as_ref(), from))?;
-        Ok(Gauge {
-            retained: slot.map_or(0, |slot| end.saturating_sub(slot.restart)),
-            lag: position.map(|position| end.saturating_sub(position)),
-        })
+        if let Some(position) = position
+            && slot.as_ref().is_none_or(|slot| slot.reader.is_none())
+        {
+            slot::leading_on(&self.name, slot, position, &Evidence::default())?;
+        }
+        Ok(Gauge { retained, lag: position.map(|position| end.saturating_sub(position)) })
     }
 }

@@ -7,6 +7,7 @@ use rowferry_types::Result;
 
 use super::link::Link;
 use super::pgoutput::{Decoder, malformed};
+use super::slot::copy_name;
 use super::{Wal, spell};
 use crate::journal::Collected;
 use crate::postgres::{COPY_HEADER, COPY_TRAILER};
@@ -29,10 +30,10 @@ struct Peek {
 
 impl Peek {
     /// The commits from the slot's position up to `to`. `None` if the server refuses, as it may for lack of space.
-    async fn ask(mut link: Link, slot: &str, publication: &str, to: u64) -> Option<Self> {
+    async fn ask(mut link: Link, slot: &str, options: &[(&str, &str)], to: u64) -> Option<Self> {
+        let options: String = options.iter().map(|(name, value)| format!(", '{name}', '{value}'")).collect();
         let copy = format!(
-            "COPY (SELECT data FROM pg_catalog.pg_logical_slot_peek_binary_changes('{slot}', '{}', NULL,
-                'proto_version', '1', 'publication_names', '{publication}')) TO STDOUT (FORMAT binary)",
+            "COPY (SELECT data FROM pg_catalog.pg_logical_slot_peek_binary_changes('{slot}', '{}', NULL{options})) TO STDOUT (FORMAT binary)",
             spell(to)
         );
         link.query(&copy).await.ok()?;
@@ -40,9 +41,8 @@ impl Peek {
         Some(Self { link, first, to })
     }
 
-    async fn read(mut self, changes: &mut Collected) -> Result<u64> {
+    async fn read(mut self, decoder: &mut Decoder, changes: &mut Collected) -> Result<u64> {
         let mut row = self.first.slice_ref(self.first.strip_prefix(COPY_HEADER).ok_or_else(malformed)?);
-        let mut decoder = Decoder::default();
         // A message follows the number of columns, and the length of the only one.
         while row != COPY_TRAILER && decoder.message(row.get(6..).ok_or_else(malformed)?, self.to, changes)? {
             row = self.link.copied().await?.ok_or_else(malformed)?;
@@ -53,37 +53,37 @@ impl Peek {
 
 impl Wal {
     /// The slot is at `from`. Returns how far it has got, which is short of `to` if the server has refused.
-    pub(super) async fn peek(&self, from: u64, to: u64, changes: &mut Collected) -> Result<u64> {
+    pub(super) async fn peek(
+        &self,
+        from: u64,
+        to: u64,
+        decoder: &mut Decoder,
+        changes: &mut Collected,
+    ) -> Result<u64> {
         // It comes first, so that the second session cannot take the last sender.
         let link = self.link().await?;
         let is_split = to - from >= IN_TWO && !self.session.texts(HAS_ROOM, &[]).await?.is_empty();
         let middle = if is_split { from + (to - from) / 10 * 7 } else { to };
         // The error `None` is a refusal, which makes the second part useless.
         let first = async {
-            Ok(Peek::ask(link, &self.name, &self.name, middle).await.ok_or(None)?.read(changes).await?)
+            Ok(Peek::ask(link, &self.name, &self.plugin_options(), middle)
+                .await
+                .ok_or(None)?
+                .read(decoder, changes)
+                .await?)
         };
         let second = async { Ok(if is_split { self.peek_copy(middle, to).await } else { None }) };
         match futures::try_join!(first, second) {
-            Ok((_, Some(second))) => second.read(changes).await,
+            Ok((_, Some(second))) => second.read(decoder, changes).await,
             Ok((reached, None)) => Ok(reached),
             Err(None) => Ok(from),
             Err(Some(fault)) => Err(fault),
         }
     }
 
-    fn copy_name(&self) -> String {
-        format!("{}_peek", self.name)
-    }
-
-    /// A copy that a frozen attempt has left would hold the log.
-    pub(super) async fn end_copy(&self) {
-        const END: &str = "SELECT pg_catalog.pg_terminate_backend(active_pid) FROM pg_catalog.pg_replication_slots WHERE slot_name = $1::text";
-        drop(self.session.rows(END, &[&self.copy_name()]).await);
-    }
-
     /// Through a copy of the slot, which goes with its session.
     async fn peek_copy(&self, from: u64, to: u64) -> Option<Peek> {
-        let (mut link, slot) = (self.link().await.ok()?, self.copy_name());
+        let (mut link, slot) = (self.link().await.ok()?, copy_name(&self.name));
         let copy =
             format!("SELECT pg_catalog.pg_copy_logical_replication_slot('{}', '{slot}', true)", self.name);
         link.query(&copy).await.ok()?;
@@ -93,6 +93,6 @@ impl Wal {
         );
         // Anywhere else, the two parts would overlap or leave a gap.
         link.query(&advance).await.ok().filter(|reached| *reached == [spell(from)])?;
-        Peek::ask(link, &slot, &self.name, to).await
+        Peek::ask(link, &slot, &self.plugin_options(), to).await
     }
 }

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use arrow::datatypes::DataType;
 use bytes::Bytes;
 use rowferry_types::{Fault, Result, changes, fault};
 
+use super::history::{Commit, MARKER};
 use super::link::Link;
+use super::relation::{LoggedColumn, Relation, check_partition};
+use super::signs::oid_of;
 use crate::journal::{Cell, Collected, Stamp};
 use crate::postgres::EPOCH_MICROS;
 
@@ -23,35 +25,32 @@ pub(super) struct Stream {
     pub at: u64,
     /// The start of a transaction that belongs to the next batch.
     held: Option<Bytes>,
-    decoder: Decoder,
+    pub decoder: Decoder,
 }
 
 #[derive(Default)]
 pub(super) struct Decoder {
     relations: HashMap<u32, Relation>,
+    /// The relation that was described last, if no change has come since.
+    described: Option<u32>,
+    /// Both are of the open transaction.
+    commit: Commit,
     stamp: Stamp,
+    pub seen: Seen,
 }
 
-struct Relation {
-    names: Vec<String>,
-    /// Whether each is part of the replica identity.
-    identifies: Vec<bool>,
-    is_full: bool,
-    /// For the present batch; the inner `None` if its changes are not wanted.
-    plan: Option<Option<Plan>>,
+/// What a stretch of the log has shown beside the changes.
+#[derive(Default)]
+pub(super) struct Seen {
+    /// The last transaction that had a change or a marker.
+    pub last: Option<Commit>,
+    /// For each table that was truncated, the last transaction that did so.
+    pub truncates: HashMap<u32, u32>,
 }
 
-struct Plan {
-    table: usize,
-    columns: Vec<Column>,
-    is_whole: bool,
-}
-
-struct Column {
-    place: Option<usize>,
-    is_binary: bool,
-    /// The log shows it as it was, even if it does not show the whole row.
-    identifies: bool,
+/// The bytes of a `bytea` value.
+pub(super) fn unhexed(text: &[u8]) -> Result<Vec<u8>> {
+    text.strip_prefix(b"\\x").and_then(|digits| hex::decode(digits).ok()).ok_or_else(malformed)
 }
 
 pub(super) fn malformed() -> Fault {
@@ -172,48 +171,37 @@ impl Decoder {
 
     fn begin(&mut self, commit: u64, mut reader: Reader<'_>) -> Result<()> {
         let time = i64::from_be_bytes(reader.fixed()?).saturating_add(EPOCH_MICROS);
-        self.stamp =
-            Stamp { time, transaction: reader.number()?.to_string(), position: super::spell(commit) };
+        let transaction = reader.number()?;
+        self.commit = Commit { position: commit, transaction, time };
+        self.stamp = Stamp { time, transaction: transaction.to_string(), position: super::spell(commit) };
         Ok(())
     }
 
     fn take(&mut self, kind: u8, mut reader: Reader<'_>, changes: &mut Collected) -> Result<()> {
-        let table_of = |changes: &Collected, oid: u32| {
-            changes.find(|table| table.described.shape.identity.starts_with(&format!("{oid} ")))
-        };
         match kind {
-            b'R' => {
-                let (oid, mut names, mut identifies) = (reader.number()?, Vec::new(), Vec::new());
-                let is_full = reader.name().and_then(|_| reader.name()).and_then(|_| reader.byte())? == b'f';
-                for _ in 0..u16::from_be_bytes(reader.fixed()?) {
-                    identifies.push(reader.byte()? & 1 == 1);
-                    names.push(reader.name()?);
-                    reader.bytes(8)?;
-                }
-                // A partition's changes come under its table's name, but with only what its own setting logs.
-                if let Some(table) = changes
-                    .find(|table| !is_full && table.described.shape.partitions.contains_key(&oid.to_string()))
-                {
-                    changes.lacks_before(table);
-                    self.relations.values_mut().for_each(|relation| relation.plan = None);
-                }
-                self.relations.insert(oid, Relation { names, identifies, is_full, plan: None });
-            }
+            b'R' => self.describe(reader, changes)?,
             b'I' | b'U' | b'D' => {
-                let oid = reader.number()?;
-                let relation = self.relations.get_mut(&oid).ok_or_else(malformed)?;
-                if relation.plan.is_none() {
-                    relation.plan =
-                        Some(table_of(changes, oid).map(|table| relation.plan(table, changes)).transpose()?);
-                }
-                if let Some(Some(plan)) = &relation.plan {
-                    plan.change(kind, reader, relation.names.len(), &self.stamp, changes)?;
-                }
+                self.seen.last = Some(self.commit);
+                self.change(kind, reader, changes)?;
             }
             b'T' => {
-                for _ in 0..reader.number().and_then(|count| reader.byte().map(|_options| count))? {
-                    table_of(changes, reader.number()?)
-                        .map_or(Ok(()), |table| changes.truncate(table, &self.stamp))?;
+                self.seen.last = Some(self.commit);
+                self.described = None;
+                let count = reader.number()?;
+                let _options = reader.byte()?;
+                for _ in 0..count {
+                    let oid = reader.number()?;
+                    self.seen.truncates.insert(oid, self.commit.transaction);
+                    if let Some(table) = table_of(changes, oid) {
+                        changes.truncate(table, &self.stamp)?;
+                    }
+                }
+            }
+            b'M' => {
+                let is_transactional = reader.byte()? == 1;
+                let _position = reader.position()?;
+                if is_transactional && reader.name()? == MARKER {
+                    self.seen.last = Some(self.commit);
                 }
             }
             // A type's name, or where a transaction came from.
@@ -228,84 +216,62 @@ impl Decoder {
         }
         Ok(())
     }
-}
 
-impl Relation {
-    fn plan(&self, table: usize, changes: &mut Collected) -> Result<Plan> {
-        if !self.is_full {
-            changes.lacks_before(table);
+    fn describe(&mut self, mut reader: Reader<'_>, changes: &mut Collected) -> Result<()> {
+        let oid = reader.number()?;
+        let _schema = reader.name()?;
+        let _name = reader.name()?;
+        let is_full = reader.byte()? == b'f';
+        let mut columns = Vec::new();
+        for _ in 0..u16::from_be_bytes(reader.fixed()?) {
+            columns.push(LoggedColumn {
+                identifies: reader.byte()? & 1 == 1,
+                name: reader.name()?,
+                type_oid: reader.number()?,
+                type_modifier: reader.number()?.cast_signed(),
+            });
         }
-        let places = changes.places(table, &self.names.iter().map(String::as_str).collect::<Vec<_>>())?;
-        let followed = changes.table(table);
-        let column = |(field, place): (&arrow::datatypes::FieldRef, Option<usize>)| Column {
-            place,
-            is_binary: *field.data_type() == DataType::Binary,
-            identifies: place.is_some_and(|place| self.identifies[place])
-                && followed.described.identity.as_ref().is_none_or(|shown| shown.contains(field.name())),
-        };
-        Ok(Plan {
-            table,
-            columns: followed.schema.fields().iter().zip(places).map(column).collect(),
-            is_whole: followed.described.identity.is_none(),
-        })
+        // A partition's changes come under its table's name, but with only what its own setting logs.
+        if !is_full
+            && let Some(table) =
+                changes.find(|table| table.described.shape.partitions.contains_key(&oid.to_string()))
+        {
+            changes.lacks_before(table);
+            self.relations.values_mut().for_each(|relation| relation.plan = None);
+        }
+        self.relations.insert(oid, Relation { columns, is_full, plan: None });
+        self.described = Some(oid);
+        Ok(())
     }
-}
 
-impl Plan {
-    fn change(
-        &self,
-        kind: u8,
-        mut reader: Reader<'_>,
-        width: usize,
-        stamp: &Stamp,
-        changes: &mut Collected,
-    ) -> Result<()> {
-        let (mut old, mut new) = (None, None);
+    fn change(&mut self, kind: u8, mut reader: Reader<'_>, changes: &mut Collected) -> Result<()> {
+        let oid = reader.number()?;
+        let described = self.described.take();
+        let relation = self.relations.get_mut(&oid).ok_or_else(malformed)?;
+        if relation.plan.is_none() {
+            relation.plan = Some(table_of(changes, oid).map(|table| relation.plan(table, changes)));
+        }
+        let Some(Some(plan)) = &relation.plan else { return Ok(()) };
+        // Before a partition's first change, the server describes its table and then the partition.
+        if let Some(partition) = described.filter(|described| *described != oid) {
+            check_partition(partition, plan.table, changes);
+        }
+        let mut old = None;
+        let mut new = None;
         while !reader.0.is_empty() {
             let image = if reader.byte()? == b'N' { &mut new } else { &mut old };
-            *image = Some(reader.row(width)?);
+            *image = Some(reader.row(relation.columns.len())?);
         }
-        if !matches!((kind, &old, &new), (b'I', None, Some(_)) | (b'U', _, Some(_)) | (b'D', Some(_), None)) {
-            return Err(malformed());
-        }
-        let before = |column: &Column| match (&old, column.place) {
-            (Some(old), Some(place)) if self.is_whole || column.identifies => old[place],
-            (_, None) if self.is_whole => Cell::Null,
-            _ => Cell::Omitted,
+        let op = match (kind, &old, &new) {
+            (b'I', None, Some(_)) => changes::PUT,
+            (b'U', _, Some(_)) => changes::AFTER,
+            (b'D', Some(_), None) => changes::DELETE,
+            _ => return Err(malformed()),
         };
-        if old.is_some() {
-            self.push(if kind == b'D' { changes::DELETE } else { changes::BEFORE }, stamp, before, changes)?;
-        }
-        let Some(new) = &new else { return Ok(()) };
-        let after = |column: &Column| match column.place.map(|place| new[place]) {
-            Some(Cell::Omitted) => before(column),
-            cell => cell.unwrap_or(Cell::Null),
-        };
-        self.push(if kind == b'I' { changes::PUT } else { changes::AFTER }, stamp, after, changes)
+        plan.change(op, old.as_deref(), new.as_deref(), &self.stamp, changes)
     }
+}
 
-    fn push<'a>(
-        &self,
-        op: &str,
-        stamp: &Stamp,
-        cell: impl Fn(&Column) -> Cell<'a>,
-        changes: &mut Collected,
-    ) -> Result<()> {
-        let unhexed = |column: &Column| match cell(column) {
-            Cell::Value(text) => {
-                text.strip_prefix(b"\\x").and_then(|digits| hex::decode(digits).ok()).ok_or_else(malformed)
-            }
-            _ => Ok(Vec::new()),
-        };
-        let binaries =
-            self.columns.iter().filter(|column| column.is_binary).map(unhexed).collect::<Result<Vec<_>>>()?;
-        let mut binaries = binaries.iter();
-        let cells = self.columns.iter().map(|column| {
-            match (cell(column), column.is_binary.then(|| binaries.next()).flatten()) {
-                (Cell::Value(_), Some(bytes)) => Cell::Value(bytes),
-                (cell, _) => cell,
-            }
-        });
-        changes.push(self.table, op, stamp, cells)
-    }
+fn table_of(changes: &Collected, oid: u32) -> Option<usize> {
+    changes.find(|table| oid_of(&table.described.shape) == oid)
 }
