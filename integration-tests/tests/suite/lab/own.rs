@@ -129,6 +129,8 @@ impl Process {
         let mut shell = Command::new("sh");
         shell.args(["-c", script]).current_dir(self.folder.path());
         shell.env("PORT", self.port.to_string()).env("HOME", self.folder.path());
+        // A test may build locales there with `localedef`.
+        shell.env("LOCPATH", self.folder.path());
         if let Some(user) = user_for_servers() {
             shell.uid(user).gid(user);
         }
