@@ -73,6 +73,15 @@ from_conda() {
     echo "$cache/$program/bin/$program"
 }
 
+# Like need_postgres, but with PostgreSQL 15, which comes from conda-forge unless the system has it.
+need_postgres_15() {
+    export ROWFERRY_PG_BIN=/usr/lib/postgresql/15/bin
+    if [ ! -x "$ROWFERRY_PG_BIN/initdb" ]; then
+        install_from_conda "$servers/postgresql-15" initdb postgresql=15
+        ROWFERRY_PG_BIN=$servers/postgresql-15/bin
+    fi
+}
+
 # Like need_postgres, but with PostgreSQL 18, whichever version the system has.
 need_postgres_18() {
     install_from_conda "$servers/postgresql-18" initdb postgresql=18

@@ -1,0 +1,104 @@
+"""Does what an error's message says, as a user would who knows nothing else about rowferry."""
+
+import re
+import shlex
+from collections.abc import Callable
+from functools import partial
+
+import yaml
+from common_events import commit_all
+from findings import Fault, Finding
+from flows import Job, Stop
+from sessions import Refused
+from world import World
+
+VERBS = "ALTER|CREATE|DELETE FROM|DROP|GRANT|SET GLOBAL|TRUNCATE|UPDATE|XA"
+# A statement stands in backticks, or after "run" and up to the end of its clause.
+STATEMENT = re.compile(
+    rf"`((?:{VERBS}) [^`]+)`|\brun ((?:{VERBS}) .+?)(?=,? (?:and|or|on the|for it)\b|; |\. |$)"
+)
+RESET = re.compile(r"`(rowferry reset\b[^`]*)`")
+LOAD_KEY = re.compile(r"`((?:columns|key|drift|allow_empty): [^`]+)`")
+
+
+class Adviser:
+    """Follows the advice of one stop."""
+
+    def __init__(self, world: World, job: Job, stop: Stop, meanwhile: Callable[[float], None]) -> None:
+        self._world = world
+        self._job = job
+        self._stop = stop
+        self._meanwhile = meanwhile
+
+    def follow(self) -> None:
+        """A reset comes last, since the other remedies prepare for the run that follows it."""
+        message = self._stop.message
+        actions: list[Callable[[], None]] = []
+        for match in STATEMENT.finditer(message):
+            actions.append(partial(self._run_statement, match[1] or match[2]))
+        for match in LOAD_KEY.finditer(message):
+            actions.append(partial(self._set_load_key, match[1]))
+        if re.search(r"grant (it|SELECT)\b.* to the connection's user", message) and not self._stop.is_load:
+            actions.append(self._grant)
+        for match in re.finditer(r'add "!\w+\.(\w+)" to `tables`', message):
+            actions.append(partial(self._leave_out, match[1]))
+        if clearing := re.search(r"\b(drop|empty) the target('s)? table", message):
+            actions.append(partial(self._clear_target, clearing[1]))
+        if commands := RESET.findall(message):
+            # A message may first mention the command, and then spell it out.
+            actions.append(partial(self._reset, max(commands, key=len)))
+        if not actions and not re.search(r"\b(run|try) (it )?again\b", message):
+            raise Finding(Fault.NO_ADVICE, message)
+        for action in actions:
+            action()
+
+    def _run_statement(self, statement: str) -> None:
+        end = "target" if self._stop.is_load else "source"
+        server = self._world.target if self._stop.is_load else self._world.source
+        if not self._stop.is_load:
+            # The statement may have to wait for them.
+            commit_all(self._world)
+        try:
+            self._world.engine.admin(server).run(statement)
+        except Refused as refusal:
+            detail = f"the {end} refuses `{statement}` ({refusal}), from: {self._stop.message}"
+            raise Finding(Fault.BAD_ADVICE, detail) from refusal
+        self._world.record(f"/* advice, on the {end} */ {statement};")
+
+    def _set_load_key(self, text: str) -> None:
+        self._world.record(f"-- advice: the load gets `{text}`")
+        load = self._stop.flow.load
+        for key, value in yaml.safe_load(text).items():
+            known = load.get(key)
+            load[key] = known | value if isinstance(known, dict) else value
+
+    def _leave_out(self, name: str) -> None:
+        self._world.record(f"-- advice: `tables` leaves out {name}, for as long as there is no such table")
+        self._stop.flow.left_out.add(name)
+
+    def _grant(self) -> None:
+        self._world.record("-- advice: the users get the grants that the manual asks for")
+        self._world.engine.grant(self._world.source)
+
+    def _clear_target(self, verb: str) -> None:
+        name = self._world.engine.qualified(self._stop.flow.target_schema, self._named_table())
+        self._run_statement(f"DROP TABLE {name}" if verb == "drop" else f"DELETE FROM {name}")
+
+    def _named_table(self) -> str:
+        names = [table.name for table in self._world.tables if self._stop.flow.copies(table)]
+        if len(names) == 1:
+            return names[0]
+        for word in re.findall(r"[`.\"](\w+)[`\"]", self._stop.message):
+            if word in names:
+                return str(word)
+        raise Finding(Fault.NO_ADVICE, f"no table is named in: {self._stop.message}")
+
+    def _reset(self, command: str) -> None:
+        arguments = shlex.split(command)[1:]
+        if self._job.file not in arguments:
+            # The first release leaves the job's name to the user.
+            arguments = ["reset", self._job.file]
+        self._world.record(f"-- advice: rowferry {shlex.join(arguments)}")
+        status, _, errors = self._job.command(arguments, self._meanwhile)
+        if status != 0:
+            raise Finding(Fault.BAD_ADVICE, f"`{command}` failed: {errors.strip()}")
