@@ -4,7 +4,7 @@
 //! - A source's rows end without an error only if it said that there are no more.
 //! - A target's rows change only at its commit, and dropping it undoes everything since it began.
 
-mod constraints;
+pub mod constraints;
 mod database;
 mod dialect;
 mod files;
