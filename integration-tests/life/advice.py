@@ -6,19 +6,34 @@ from collections.abc import Callable
 from functools import partial
 
 import yaml
+from catalog import Table
 from common_events import commit_all
 from findings import Fault, Finding
 from flows import Job, Stop
 from sessions import Refused
+from templates import Blanks
 from world import World
 
 VERBS = "ALTER|CREATE|DELETE FROM|DROP|GRANT|SET GLOBAL|TRUNCATE|UPDATE|XA"
 # A statement stands in backticks, or after "run" and up to the end of its clause.
 STATEMENT = re.compile(
-    rf"`((?:{VERBS}) [^`]+)`|\brun ((?:{VERBS}) .+?)(?=,? (?:and|or|on the|for it)\b|; |\. |$)"
+    rf"`((?:{VERBS}) [^`]+)`|\brun ((?:{VERBS}) .+?)(?=,? (?:and|or|on the|for it)\b|; |\. |\n|$)"
 )
 RESET = re.compile(r"`(rowferry reset\b[^`]*)`")
 LOAD_KEY = re.compile(r"`((?:columns|key|drift|allow_empty): [^`]+)`")
+LEAVE_OUT = re.compile(r'add "!\w+\.(\w+)" to `tables`')
+GRANT = re.compile(r"\bgrant (it|SELECT|LOCK TABLES)\b")
+RUN_AGAIN = re.compile(r"\b(run|try) (it )?again\b")
+
+# Advice in words that leave no choice, with the statement that they describe. See `templates` for the blanks.
+DESCRIBED = {
+    "user BYPASSRLS": "ALTER ROLE {user} BYPASSRLS",
+    "deferrable.*make it an ordinary one": (
+        "ALTER TABLE {table} DROP CONSTRAINT {key_name}, ADD PRIMARY KEY ({key})"
+    ),
+    "drop the target('s)? table": "DROP TABLE {target}",
+    "empty the target('s)? table": "DELETE FROM {target}",
+}
 
 
 class Adviser:
@@ -36,21 +51,29 @@ class Adviser:
         actions: list[Callable[[], None]] = []
         for match in STATEMENT.finditer(message):
             actions.append(partial(self._run_statement, match[1] or match[2]))
+        if not actions:
+            for words, template in DESCRIBED.items():
+                if re.search(words, message):
+                    actions.append(partial(self._run_described, template))
         for match in LOAD_KEY.finditer(message):
             actions.append(partial(self._set_load_key, match[1]))
-        if re.search(r"grant (it|SELECT)\b.* to the connection's user", message) and not self._stop.is_load:
+        if "set `allow_empty`" in message:
+            actions.append(partial(self._set_load_key, "allow_empty: true"))
+        if GRANT.search(message) and not self._stop.is_load:
             actions.append(self._grant)
-        for match in re.finditer(r'add "!\w+\.(\w+)" to `tables`', message):
-            actions.append(partial(self._leave_out, match[1]))
-        if clearing := re.search(r"\b(drop|empty) the target('s)? table", message):
-            actions.append(partial(self._clear_target, clearing[1]))
         if commands := RESET.findall(message):
-            # A message may first mention the command, and then spell it out.
-            actions.append(partial(self._reset, max(commands, key=len)))
-        if not actions and not re.search(r"\b(run|try) (it )?again\b", message):
+            actions.append(partial(self._reset, self._stop.command or commands[0]))
+        elif gone := LEAVE_OUT.search(message):
+            actions.append(partial(self._leave_out, gone[1]))
+        if not actions and not RUN_AGAIN.search(message):
             raise Finding(Fault.NO_ADVICE, message)
         for action in actions:
             action()
+
+    def _run_described(self, template: str) -> None:
+        table = self._named_table()
+        target = self._world.engine.qualified(self._stop.flow.target_schema, table.name)
+        self._run_statement(Blanks(self._world, table).fill(template.replace("{target}", target)))
 
     def _run_statement(self, statement: str) -> None:
         end = "target" if self._stop.is_load else "source"
@@ -80,17 +103,13 @@ class Adviser:
         self._world.record("-- advice: the users get the grants that the manual asks for")
         self._world.engine.grant(self._world.source)
 
-    def _clear_target(self, verb: str) -> None:
-        name = self._world.engine.qualified(self._stop.flow.target_schema, self._named_table())
-        self._run_statement(f"DROP TABLE {name}" if verb == "drop" else f"DELETE FROM {name}")
-
-    def _named_table(self) -> str:
-        names = [table.name for table in self._world.tables if self._stop.flow.copies(table)]
-        if len(names) == 1:
-            return names[0]
-        for word in re.findall(r"[`.\"](\w+)[`\"]", self._stop.message):
-            if word in names:
-                return str(word)
+    def _named_table(self) -> Table:
+        tables = {table.name: table for table in self._world.tables if self._stop.flow.copies(table)}
+        # A message starts with all the tables of its step, and then comes to the one at fault.
+        names = re.findall(r"\.[`\"]?(\w+)", self._stop.message.split("; ")[0])
+        for name in [*reversed(names), self._stop.flow.name]:
+            if name in tables:
+                return tables[name]
         raise Finding(Fault.NO_ADVICE, f"no table is named in: {self._stop.message}")
 
     def _reset(self, command: str) -> None:

@@ -69,9 +69,14 @@ class Stop:
 
     flow: Flow
     is_load: bool
-    table: str | None
     code: str
     message: str
+    # The reset that the message advises, ready to be pasted. The first release gives none.
+    command: str | None
+
+
+def read_stop(flow: Flow, is_load: bool, error: dict[str, str]) -> Stop:
+    return Stop(flow, is_load, error["code"], error["message"], error.get("command"))
 
 
 @dataclass
@@ -98,8 +103,7 @@ class Job:
             raise Finding(Fault.CRASH, f"`rowferry run` ended with status {status}: {errors[-500:]}")
         receipt = json.loads(output)
         if "steps" not in receipt:
-            error = receipt["error"]
-            return Outcome(stops=[Stop(self.flows[0], False, None, error["code"], error["message"])])
+            return Outcome(stops=[read_stop(self.flows[0], False, receipt["error"])])
 
         outcome = Outcome()
         for flow in self.flows:
@@ -110,7 +114,7 @@ class Job:
                 outcome.notes += entry["notes"]
                 if error := entry["error"]:
                     is_load = entry["name"] == flow.load_name
-                    outcome.stops.append(Stop(flow, is_load, entry["table"], error["code"], error["message"]))
+                    outcome.stops.append(read_stop(flow, is_load, error))
         if status != 0 and not outcome.stops:
             raise Finding(Fault.NO_ADVICE, f"the run ended as {receipt['state']}, and no step has an error")
         return outcome

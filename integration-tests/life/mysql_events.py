@@ -3,8 +3,10 @@
 from functools import partial
 
 from catalog import Table
+from databases import execute
 from templates import (
     WRITES,
+    Blanks,
     anywhere,
     fed,
     followed,
@@ -41,6 +43,25 @@ def purge_unread_logs(world: World, table: Table) -> None:
     world.run("FLUSH BINARY LOGS")
     world.run(f"PURGE BINARY LOGS TO '{world.engine.current_log(world.source)}'")
     world.oldest_needed_log = None
+
+
+def import_tablespace(world: World, table: Table) -> None:
+    """Puts the data file of a changed copy in the place of the table's own."""
+    blanks = Blanks(world, table)
+    for statement in [blanks.fill(step) for step in CHANGED_COPY]:
+        world.run(statement)
+    copy = blanks.fill("{new}")
+    folder = world.source.folder
+    world.run(f"ALTER TABLE shop.{table.name} FORCE")
+    world.run(f"ALTER TABLE attic.{copy} FORCE")
+    world.run(f"ALTER TABLE shop.{table.name} DISCARD TABLESPACE")
+    world.run(f"FLUSH TABLES attic.{copy} FOR EXPORT")
+    for suffix in ("ibd", "cfg"):
+        execute(["cp", "-a", folder / f"attic/{copy}.{suffix}", folder / f"shop/{table.name}.{suffix}"])
+    world.record("-- the copy's files are put in the table's place")
+    world.run("UNLOCK TABLES")
+    world.run(f"ALTER TABLE shop.{table.name} IMPORT TABLESPACE")
+    world.run(f"DROP TABLE attic.{copy}")
 
 
 WRITING = [
@@ -188,6 +209,15 @@ COLUMNS = [
 
 KEYS = [
     schema(
+        "add a spatial index",
+        whole,
+        ALTER + " ADD {new_column} point NOT NULL DEFAULT (point(1, 2))",
+        ALTER + " ADD SPATIAL INDEX {new} ({new_column})",
+        WRITES,
+        later=[ALTER + " DROP INDEX {new}"],
+        weight=0.5,
+    ),
+    schema(
         "widen the primary key",
         free,
         ALTER + " ADD tenant int NOT NULL DEFAULT 1, DROP PRIMARY KEY, ADD PRIMARY KEY (tenant, {key})",
@@ -258,6 +288,12 @@ KEYS = [
 ]
 
 TABLES = [
+    Kind(
+        "import a tablespace",
+        Group.SCHEMA,
+        lambda table: whole(table) and table.name in ("item", "online"),
+        import_tablespace,
+    ),
     schema(
         "truncate in a comment that runs",
         free,
@@ -607,6 +643,16 @@ KINDS = (
 )
 
 MARIADB = [
+    schema(
+        "update a portion of a period",
+        whole,
+        "CREATE TABLE {new_table} (id int PRIMARY KEY, amount int, since date NOT NULL, until date NOT NULL)",
+        "INSERT INTO {new_table} VALUES (1, 1, '2020-01-01', '2021-01-01')",
+        "ALTER TABLE {new_table} ADD PERIOD FOR valid (since, until), DROP PRIMARY KEY, "
+        "ADD PRIMARY KEY (id, since)",
+        later=["UPDATE {new_table} FOR PORTION OF valid FROM '2020-03-01' TO '2020-04-01' SET amount = 2"],
+        weight=0.5,
+    ),
     schema(
         "truncate in MariaDB's own syntax",
         free,

@@ -251,6 +251,14 @@ KEYS = [
 ]
 
 TABLES = [
+    schema(
+        "rename the schema and back",
+        followed,
+        "ALTER SCHEMA shop RENAME TO {new}",
+        "UPDATE {new}.{name} SET {column} = {column_value}",
+        always=["ALTER SCHEMA {new} RENAME TO shop"],
+        weight=0.5,
+    ),
     schema("truncate with cascade", linked, "TRUNCATE {table} CASCADE", WRITES, weight=0.5),
     schema("truncate and refill in a transaction", free, "BEGIN", "TRUNCATE {table}", WRITES, "COMMIT"),
     schema(
@@ -533,6 +541,12 @@ SETTINGS = [
 ]
 
 MAINTENANCE = [
+    maintenance(
+        "empty a tablespace",
+        None,
+        "ALTER TABLE ALL IN TABLESPACE annex SET TABLESPACE pg_default",
+        weight=0.3,
+    ),
     maintenance("vacuum", anywhere, "VACUUM [[|ANALYZE|FREEZE]] {table}"),
     maintenance("vacuum full", anywhere, "VACUUM FULL {table}", weight=2),
     maintenance("vacuum full of a partition", partitioned, "VACUUM FULL {partition}"),
