@@ -12,7 +12,7 @@ const SERVE: &str = r#"
 PATH=$ROWFERRY_MYSQL_PATH:$PATH
 printf '%s;\n' "CREATE USER owner IDENTIFIED BY '$(cat password)'" 'GRANT ALL ON *.* TO owner WITH GRANT OPTION' >init.sql
 if command -v mariadbd >/dev/null && [ -z "$ROWFERRY_TEST_MYSQL" ]; then
-    mariadb-install-db --no-defaults --datadir="$PWD/data" --skip-test-db >log 2>&1 || exit
+    mariadb-install-db --no-defaults --datadir="$PWD/data" --tmpdir="$PWD" --skip-test-db >log 2>&1 || exit
     set -- mariadbd --no-defaults
 else
     mysqld --no-defaults --initialize-insecure --datadir="$PWD/data" >log 2>&1 || exit

@@ -24,7 +24,7 @@ fi
 "#;
 const MAKE_MYSQL: &str = r#"
 printf '%s;\n' 'SET sql_log_bin = 0' "CREATE USER IF NOT EXISTS owner IDENTIFIED BY '$(cat password)'" 'GRANT ALL ON *.* TO owner WITH GRANT OPTION' >init.sql
-$install --datadir="$PWD/data" --innodb-log-file-size=8M"#;
+$install --datadir="$PWD/data" --tmpdir="$PWD" --innodb-log-file-size=8M"#;
 const SERVE_MYSQL: &str = r#"$serve --datadir="$PWD/data" --socket="$PWD/socket" --tmpdir="$PWD" --bind-address=127.0.0.1 --port="$PORT" \
     --init-file="$PWD/init.sql" --skip-name-resolve --innodb-log-file-size=8M --log-bin=binlog --server-id=1 --binlog-format=ROW --binlog-row-metadata=FULL"#;
 
