@@ -184,8 +184,14 @@ pub(crate) enum Inspect {
     Verify {
         #[command(flatten)]
         job: JobChoice,
-        /// Only this load's target
+        /// Only this load's target, or those that this transfer feeds
         step: Option<String>,
+        /// Only what this agent reads or loads
+        #[arg(long, value_name = "NAME")]
+        agent: Option<String>,
+        /// Only this table, by its name in the source or the target
+        #[arg(long)]
+        table: Option<String>,
         /// Mend the differences, in one transaction for each load
         #[arg(long)]
         repair: bool,
@@ -207,6 +213,12 @@ pub(crate) enum Inspect {
         /// Only this agent's position
         #[arg(long, value_name = "NAME")]
         agent: Option<String>,
+        /// Only this source table's; the other tables go on, and a journal keeps its slot
+        #[arg(long, conflicts_with = "to")]
+        table: Option<String>,
+        /// Forget nothing, and let a load that is new or has another target begin at the position
+        #[arg(long, conflicts_with_all = ["to", "table"])]
+        keep_position: bool,
         /// Take everything up to and including this value as read; the backlog stays
         #[arg(long, value_name = "POSITION", allow_hyphen_values = true)]
         to: Option<String>,
@@ -257,6 +269,9 @@ pub(crate) enum Fleet {
     Apply {
         #[arg(value_name = "JOB.yaml")]
         job: PathBuf,
+        /// Needed if the stored job of this name is in another project
+        #[arg(long = "move")]
+        move_project: bool,
     },
     /// List, show, pause and delete stored jobs
     #[command(subcommand)]

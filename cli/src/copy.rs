@@ -109,6 +109,7 @@ async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
         settings::limits(None, None, None)?,
         Definition::new("copy", &job),
         Default::default(),
+        None,
     )
     .await?;
     run.steps.iter_mut().filter_map(|step| step.error.as_mut()).for_each(|error| {

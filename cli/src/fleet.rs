@@ -49,7 +49,7 @@ impl Remote {
 pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Result<Exit> {
     // A bad job file is reported whether or not the coordinator is there.
     let (definition, steps) = match &command {
-        Fleet::Apply { job } => local::read_job(job).map(|(definition, job)| (definition, job.steps))?,
+        Fleet::Apply { job, .. } => local::read_job(job).map(|(definition, job)| (definition, job.steps))?,
         _ => Default::default(),
     };
     let host = match &command {
@@ -87,9 +87,10 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
         Fleet::Agents(Agents::Invite { name, expires, replace }) => {
             return Ok(invited(&name, &client.invite(&name, expires, replace).await?, output));
         }
-        Fleet::Apply { .. } => {
+        Fleet::Apply { move_project, .. } => {
             warn_of_strangers(&steps, &client.agents(usize::MAX).await?);
-            return Ok(applied(&client.apply(definition).await?, output));
+            let request = v1::ApplyJobRequest { file: Some(definition.into()), move_project };
+            return Ok(applied(&client.apply_job(request).await?, output));
         }
     };
     Ok(if wait {

@@ -51,13 +51,14 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
             (if trace { show_trace } else { show_sample })(&preview.sample.unwrap_or_default(), output);
             preview.notes.iter().for_each(|text| note(format_args!("note: {text}")));
         }
-        Inspect::Verify { step, repair, param, .. } => {
+        Inspect::Verify { step, agent, table, repair, param, .. } => {
             let request = v1::VerifyJobRequest {
                 job: Some(job),
                 params: param.into_iter().collect(),
                 step: step.unwrap_or_default(),
+                agent: agent.unwrap_or_default(),
+                table: table.unwrap_or_default(),
                 repair,
-                ..Default::default()
             };
             return Ok(crate::verify::show(&client.verify(request).await?, repair, output));
         }
@@ -69,22 +70,18 @@ pub(crate) async fn run(command: Inspect, remote: Remote, output: Output) -> Res
                 output,
             );
         }
-        Inspect::Reset { step, agent, to, keep_backlog, force, .. } => {
-            let (step, agent) = (step.unwrap_or_default(), agent.unwrap_or_default());
-            positions::show_reset(
-                &client
-                    .reset(v1::ResetJobRequest {
-                        job: Some(job),
-                        step,
-                        agent,
-                        to,
-                        keep_backlog,
-                        force,
-                        ..Default::default()
-                    })
-                    .await?,
-                output,
-            );
+        Inspect::Reset { step, agent, table, to, keep_position, keep_backlog, force, .. } => {
+            let request = v1::ResetJobRequest {
+                job: Some(job),
+                step: step.unwrap_or_default(),
+                agent: agent.unwrap_or_default(),
+                table: table.unwrap_or_default(),
+                to,
+                keep_position,
+                keep_backlog,
+                force,
+            };
+            positions::show_reset(&client.reset(request).await?, output);
         }
     }
     Ok(Exit::Success)
@@ -102,7 +99,10 @@ async fn open(choice: &JobChoice, command: &Inspect) -> Result<(Quiet, rowferry_
     };
     let data = local::data_folder(path, choice.data.as_deref(), &job.name);
     let is_kept = data.exists() || matches!(command, Inspect::Reset { .. } | Inspect::SetX { .. });
-    Ok((Quiet::open(Some(data.as_path()).filter(|_| is_kept), connections).await?, definition))
+    let arguments = local::job_file_arguments(path, choice.connections.as_deref(), choice.data.as_deref());
+    let host =
+        Quiet::open_for(Some(arguments), Some(data.as_path()).filter(|_| is_kept), connections).await?;
+    Ok((host, definition))
 }
 
 fn show_sample(sample: &v1::Sample, output: Output) {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rowferry_agent::Limits;
-use rowferry_coordinator::{ClientApi, Settings};
+use rowferry_coordinator::{ClientApi, JobFileArguments, Settings};
 use rowferry_job::{Connections, Definition, Job, Params};
 use rowferry_proto::{Client, v1};
 use rowferry_types::{Fault, Result, RunId, fault};
@@ -40,6 +40,21 @@ pub(crate) fn data_folder(job: &Path, given: Option<&Path>, name: &str) -> PathB
     given.map_or_else(|| beside(job, DATA), Into::into).join("jobs").join(name)
 }
 
+/// What a command needs to find this job file's state and connections again, from the same folder.
+pub(crate) fn job_file_arguments(
+    job: &Path,
+    connections: Option<&Path>,
+    data: Option<&Path>,
+) -> JobFileArguments {
+    let mut options = Vec::new();
+    for (flag, path) in [("--connections", connections), ("--data", data)] {
+        if let Some(path) = path {
+            options.extend([flag.to_owned(), path.display().to_string()]);
+        }
+    }
+    JobFileArguments { file: job.display().to_string(), options }
+}
+
 /// An engine that answers questions about a job's state, and takes up none of its runs.
 pub(crate) struct Quiet {
     host: Host,
@@ -49,8 +64,17 @@ pub(crate) struct Quiet {
 impl Quiet {
     /// Without `data`, the job has no state yet and gets none.
     pub(crate) async fn open(data: Option<&Path>, connections: Connections) -> Result<Self> {
+        Self::open_for(None, data, connections).await
+    }
+
+    /// The same, for a job file that advice is to name.
+    pub(crate) async fn open_for(
+        job_file: Option<JobFileArguments>,
+        data: Option<&Path>,
+        connections: Connections,
+    ) -> Result<Self> {
         let stand_in = tempfile::tempdir().map_err(|error| Fault::io("make a folder in TMPDIR", &error))?;
-        let engine = Settings { takes_up_runs: false, ..Settings::default() };
+        let engine = Settings { takes_up_runs: false, job_file, ..Settings::default() };
         let (data, limits) = (data.unwrap_or(stand_in.path()), settings::limits(None, None, None)?);
         let host = Host::open(data, Stores::in_folder(data)?, connections, &engine, limits).await?;
         host.wiring.coordinator.local_is_online().await?;
@@ -111,7 +135,8 @@ pub(crate) async fn run(run: Run, output: Output) -> Result<Exit> {
     let limits = settings::limits(run.limits.max_steps, run.limits.map_memory.as_deref(), None)?;
     let data = data_folder(&run.files.job, run.data.as_deref(), &job.name);
     let connections = connections(&run.files.job, run.files.connections.as_deref())?;
-    let ended = execute(&data, connections, limits, definition, params).await?;
+    let arguments = job_file_arguments(&run.files.job, run.files.connections.as_deref(), run.data.as_deref());
+    let ended = execute(&data, connections, limits, definition, params, Some(arguments)).await?;
     let elsewhere = data.ancestors().nth(2).filter(|folder| *folder != Path::new(DATA));
     Ok(receipt::conclude_with(
         &ended,
@@ -127,9 +152,11 @@ pub(crate) async fn execute(
     limits: Limits,
     job: Definition,
     params: Params,
+    job_file: Option<JobFileArguments>,
 ) -> Result<v1::Run> {
     let stop = supervision::stop_signal()?;
-    let host = Host::open(data, Stores::in_folder(data)?, connections, &Settings::default(), limits).await?;
+    let engine = Settings { job_file, ..Settings::default() };
+    let host = Host::open(data, Stores::in_folder(data)?, connections, &engine, limits).await?;
     let coordinator = &host.wiring.coordinator;
     coordinator.local_is_online().await?;
 

@@ -149,5 +149,9 @@ pub(crate) fn given(text: &str) -> Option<&str> {
 
 /// An error within a result, as JSON. Its names are public.
 pub(crate) fn error(error: &v1::Error) -> serde_json::Value {
-    serde_json::json!({ "code": error.code, "message": error.message })
+    let mut json = serde_json::json!({ "code": error.code, "message": error.message });
+    if let Some(command) = error.reset.as_ref().and_then(|advice| advice.command.as_deref()) {
+        json["command"] = command.into();
+    }
+    json
 }

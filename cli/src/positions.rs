@@ -25,6 +25,7 @@ fn position(position: &v1::CursorPosition) -> Value {
         "table": given(&position.table),
         "cursor": given(&position.cursor),
         "position": position.value,
+        "stopped": position.stopped,
         "updated_at": output::time(position.updated_at),
         "backlog": position.backlog.iter().map(backlog).collect::<Vec<_>>(),
         "x": position.x.as_deref().and_then(|x| serde_json::from_str::<Value>(x).ok()),
@@ -41,6 +42,7 @@ fn table(positions: &[v1::CursorPosition]) -> String {
     };
     let has_log = positions.iter().any(|position| position.log.is_some());
     let has_x = positions.iter().any(|position| position.x.is_some());
+    let has_stop = positions.iter().any(|position| position.stopped.is_some());
     let row = |position: &v1::CursorPosition| {
         let backlog = position.backlog.iter().map(backlog).collect::<Vec<_>>().join("; ");
         let bytes = |count: Option<u64>| count.map_or("-".into(), |count| HumanBytes(count).to_string());
@@ -63,10 +65,14 @@ fn table(positions: &[v1::CursorPosition]) -> String {
             );
         }
         cells.extend(has_x.then(|| output::cell(position.x.as_deref().or(Some("-")))));
+        if has_stop {
+            cells.push(if position.stopped.is_some() { "stopped" } else { "ok" }.into());
+        }
         cells
     };
     let mut header = vec!["STEP", "AGENT", "CURSOR", "POSITION", "UPDATED", "BACKLOG"];
     header.extend(["LAG", "RETAINED"].into_iter().filter(|_| has_log).chain(has_x.then_some("X")));
+    header.extend(has_stop.then_some("STATE"));
     output::table(&header, header.len(), positions.iter().map(row))
 }
 
@@ -75,12 +81,12 @@ pub(crate) fn show_reset(reset: &v1::ResetJobResponse, output: Output) {
     notes.iter().for_each(|text| note(format_args!("warning: {text}")));
     let listed: Vec<_> = positions.iter().map(position).collect();
     output.result(
-        &json!({ "positions": listed, "dropped_batches": dropped_batches, "dropped_rows": dropped_rows }),
+        &json!({ "positions": listed, "dropped_batches": dropped_batches, "dropped_rows": dropped_rows, "notes": notes }),
         table(positions),
     );
-    if *dropped_batches > 0 {
+    if *dropped_batches > 0 || *dropped_rows > 0 {
         note(format_args!(
-            "dropped {} from the backlog; the next run reads the source from its start",
+            "dropped {} from the backlog; the next run reads them from the source again",
             output::counted(*dropped_rows, "row")
         ));
     }

@@ -75,6 +75,7 @@ async fn rehearse(settings: &CoordinatorSettings) -> Result<()> {
 fn engine(settings: &CoordinatorSettings) -> Result<Settings> {
     let usual = Settings::default();
     Ok(Settings {
+        job_file: None,
         placement: Placement::AsWritten,
         keeps_schedules: true,
         retention: settings::length("--retention", &settings.retention, usual.retention)?,

@@ -6,7 +6,7 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use rowferry_job::{Definition, Job};
 use rowferry_proto::v1::{self, RunState};
-use rowferry_types::{Code, Result};
+use rowferry_types::{Code, Result, fingerprint, random_hex};
 
 use crate::page::{Answer, Page, Section};
 use crate::visitor::Visitor;
@@ -42,10 +42,13 @@ pub(crate) fn param_fields(job: &v1::Job, values: &rowferry_job::Params) -> Mark
     html! { @for name in &job.params { label { "Parameter " (name) input name={ "param." (name) } value=[values.get(name)]; } } }
 }
 
+/// The field that tells one copy of the Start form from another, so that sending it twice starts one run.
+const FORM_ID: &str = "form_id";
+
 fn actions(visitor: &Visitor, job: &v1::Job) -> Markup {
     let (path, last) = (format!("/jobs/{}", job.name), job.last_run.clone().unwrap_or_default());
     html! { @if visitor.may_operate() {
-        (visitor.form(&format!("{path}/start"), html! { (param_fields(job, &last.params)) button.main { "Start" } }))
+        (visitor.form(&format!("{path}/start"), html! { input type="hidden" name=(FORM_ID) value=(random_hex::<16>()); (param_fields(job, &last.params)) button.main { "Start" } }))
         @if job.paused { (visitor.form(&format!("{path}/resume"), html! { button { "Resume" } })) }
         @else if !job.schedule.is_empty() { (visitor.form(&format!("{path}/pause"), html! { button { "Pause" } })) }
     } }
@@ -122,7 +125,14 @@ pub(crate) async fn start(
     Extension(visitor): Extension<Visitor>,
     Path(job): Path<String>,
 ) -> Answer<Redirect> {
-    let run = visitor.client().start(&job, visitor.params()).await?;
+    let params = visitor.params();
+    // The same form may be sent again with other values, after the browser's Back, and then means another run.
+    let values = fingerprint(params.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]));
+    let key = match visitor.field(FORM_ID) {
+        "" => String::new(),
+        form => format!("console-{form}-{values:032x}"),
+    };
+    let run = visitor.client().start_once(&job, params, &key).await?;
     Ok(Redirect::to(&format!("/runs/{}", run.run)))
 }
 

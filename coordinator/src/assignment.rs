@@ -22,10 +22,10 @@ pub(crate) fn of(
     let task = &run.tasks[lease.task];
     // A comparison's inputs are messages between its own tasks, and not the step's.
     let compares = matches!(task.duty, Duty::Verify | Duty::Judge);
-    let part = |Sealed { lease, agent, .. }| v1::InputPart {
+    let part = |Sealed { lease, agent, without_tables, .. }| v1::InputPart {
         work_table: lease.to_string(),
         agent: agent.filter(|_| !compares).map(|agent| agent.to_string()),
-        without_tables: Vec::new(),
+        without_tables,
     };
     let input = |(place, parts): (usize, Vec<Sealed>)| v1::StepInput {
         name: step.inputs.get(place).map(|input| input.name.clone()).unwrap_or_default(),
@@ -46,7 +46,8 @@ pub(crate) fn of(
         Duty::Discard => Purpose::Discard,
         Duty::Plan => Purpose::Plan,
         Duty::Sample | Duty::Trace => Purpose::Sample,
-        Duty::Release => Purpose::Release,
+        // Without a position, a release only connects. Agents of every release know how.
+        Duty::Release | Duty::Reach => Purpose::Release,
         Duty::Browse | Duty::Probe => Purpose::Browse,
         Duty::Gauge => Purpose::Gauge,
         Duty::Forget => Purpose::Forget,
@@ -93,7 +94,7 @@ pub(crate) fn of(
 
 /// Where a transfer's cursor stands.
 pub(crate) fn position(store: &Store, run: &Run, task: &Task) -> Result<Option<Position>> {
-    if task.fingerprint.is_none() {
+    if task.fingerprint.is_none() || task.duty == Duty::Reach {
         return Ok(None);
     }
     Ok(store.place(&run.job, &task.name, &task.home())?.map(|place| place.position))

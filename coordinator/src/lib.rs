@@ -18,6 +18,7 @@ mod retention;
 mod run;
 mod session;
 mod store;
+mod table_names;
 mod time;
 mod trial;
 mod verify;
@@ -29,7 +30,7 @@ use std::time::Duration;
 pub use api::ClientApi;
 pub use backup::Snapshot;
 use dispatcher::Dispatcher;
-pub use dispatcher::{Grant, Placement};
+pub use dispatcher::{Grant, JobFileArguments, Placement};
 pub use enrolment::AgentApi;
 use futures::{StreamExt, stream};
 pub use leadership::{Candidate, Leadership};
@@ -60,6 +61,8 @@ pub struct Settings {
     pub webhook: Option<Webhook>,
     /// How long an agent may be offline before that is told.
     pub silence: Duration,
+    /// How advice names the job, if it runs from a file.
+    pub job_file: Option<JobFileArguments>,
 }
 
 impl Default for Settings {
@@ -72,6 +75,7 @@ impl Default for Settings {
             history: Duration::from_hours(90 * 24),
             webhook: None,
             silence: Duration::from_mins(10),
+            job_file: None,
         }
     }
 }
@@ -131,8 +135,9 @@ impl Coordinator {
         blocking(move || work(&mut shared.dispatcher.lock().unwrap_or_else(PoisonError::into_inner))).await
     }
 
+    /// For a job file that runs in this process, whose project is whatever the file says now.
     pub async fn apply(&self, definition: Definition) -> Result<v1::ApplyJobResponse> {
-        self.with(move |dispatcher| dispatcher.apply(definition)).await
+        self.with(move |dispatcher| dispatcher.apply(definition, true)).await
     }
 
     /// Lets no more runs start.

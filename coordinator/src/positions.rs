@@ -19,7 +19,7 @@ struct Outcome {
 
 impl Coordinator {
     pub(crate) async fn positions(&self, choice: v1::JobChoice) -> Result<Vec<v1::CursorPosition>> {
-        let job = self.chosen(&choice).await?;
+        let job = self.chosen(Some(choice)).await?;
         let asked = job.clone();
         let (mut positions, journals) = self
             .with(move |dispatcher| Ok((dispatcher.positions(&job)?, dispatcher.journals(&job)?)))
@@ -29,66 +29,76 @@ impl Coordinator {
                 positions.iter_mut().filter(|position| position.step == step && position.agent == agent)
             {
                 position.journal.clone_from(&name);
-                (position.log, position.error) =
-                    (gauge.clone().ok().flatten(), gauge.clone().err().map(Into::into));
+                match &gauge {
+                    Ok(log) => position.log = *log,
+                    // A stored stop is the first thing to mend, whatever the source says now.
+                    Err(_) if position.stopped.is_some() => {}
+                    Err(fault) => position.error = Some(fault.clone().into()),
+                }
             }
         }
         Ok(positions)
     }
 
+    /// Everything that could refuse it is checked before anything is stopped or removed.
     pub(crate) async fn reset(&self, request: v1::ResetJobRequest) -> Result<v1::ResetJobResponse> {
-        let choice = request.job.clone().unwrap_or_default();
-        self.holding(choice, move |this, job| async move {
-            let (asked, checked) = (request.clone(), job.clone());
-            let journals = this.with(move |dispatcher| dispatcher.check_reset(&checked, &asked)).await?;
-            let notes = this.forget(&job, journals, request.force).await?;
-            Ok(v1::ResetJobResponse {
-                notes,
-                ..this.with(move |dispatcher| dispatcher.reset(&job, &request)).await?
-            })
+        let job = self.chosen(request.job.clone()).await?;
+        let journals = self.check_reset(&job, &request).await?;
+        self.check_sources(&job, journals, request.force).await?;
+        self.holding(job, move |this, job| async move {
+            let journals = this.check_reset(&job, &request).await?;
+            let leftovers = this.forget(&job, journals, request.force).await?;
+            let mut response = this.with(move |dispatcher| dispatcher.reset(&job, &request)).await?;
+            response.notes.extend(leftovers);
+            Ok(response)
         })
         .await
     }
 
+    async fn check_reset(&self, job: &Job, request: &v1::ResetJobRequest) -> Result<Vec<Step>> {
+        let job = job.clone();
+        let request = request.clone();
+        self.with(move |dispatcher| dispatcher.check_reset(&job, &request)).await
+    }
+
     pub(crate) async fn set_buffer(&self, request: v1::SetBufferRequest) -> Result<Vec<v1::CursorPosition>> {
-        let choice = request.job.clone().unwrap_or_default();
-        self.holding(choice, move |this, job| async move {
+        let job = self.chosen(request.job.clone()).await?;
+        let checked = job.clone();
+        let asked = request.clone();
+        self.with(move |dispatcher| dispatcher.place_with_buffer(&checked, &asked)).await?;
+        self.holding(job, move |this, job| async move {
             this.with(move |dispatcher| dispatcher.set_buffer(&job, &request)).await
         })
         .await
     }
 
-    /// Returns what is left on sources.
+    /// Returns what is left on sources. Like a reset, it checks everything first.
     pub(crate) async fn delete(
         &self,
         v1::DeleteJobRequest { job, force }: v1::DeleteJobRequest,
     ) -> Result<Vec<String>> {
         let job = self.with(move |dispatcher| dispatcher.to_delete(&job)).await?;
-        self.holding_job(job, move |this, job| async move {
-            let (name, checked) = (job.name.clone(), job.clone());
-            let journals = this.with(move |dispatcher| dispatcher.check_delete(&checked, force)).await?;
-            let notes = this.forget(&job, journals, force).await?;
-            this.with(move |dispatcher| dispatcher.delete(&name)).await.map(|()| notes)
+        let journals = self.check_delete(&job, force).await?;
+        self.check_sources(&job, journals, force).await?;
+        self.holding(job, move |this, job| async move {
+            let journals = this.check_delete(&job, force).await?;
+            let leftovers = this.forget(&job, journals, force).await?;
+            this.with(move |dispatcher| dispatcher.delete(&job.name)).await.map(|()| leftovers)
         })
         .await
     }
 
-    async fn chosen(&self, choice: &v1::JobChoice) -> Result<Job> {
-        let choice = choice.clone();
-        self.with(move |dispatcher| dispatcher.chosen(&choice)).await
+    async fn check_delete(&self, job: &Job, force: bool) -> Result<Vec<Step>> {
+        let job = job.clone();
+        self.with(move |dispatcher| dispatcher.check_delete(&job, force)).await
+    }
+
+    pub(crate) async fn chosen(&self, choice: Option<v1::JobChoice>) -> Result<Job> {
+        self.with(move |dispatcher| dispatcher.chosen(&choice.unwrap_or_default())).await
     }
 
     /// Does `work` while no run of the job can start, to its end even if the caller hangs up.
     pub(crate) async fn holding<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
-        &self,
-        choice: v1::JobChoice,
-        work: impl FnOnce(Self, Job) -> F + Send + 'static,
-    ) -> Result<T> {
-        let job = self.chosen(&choice).await?;
-        self.holding_job(job, work).await
-    }
-
-    async fn holding_job<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         job: Job,
         work: impl FnOnce(Self, Job) -> F + Send + 'static,
@@ -131,23 +141,49 @@ impl Coordinator {
         .await
     }
 
-    /// With `force`, returns what is left on sources.
+    /// Refuses unless every journal's source can be reached, since a dropped slot cannot be put back.
+    async fn check_sources(&self, job: &Job, journals: Vec<Step>, force: bool) -> Result<()> {
+        if force {
+            return Ok(());
+        }
+        self.ask_journals(job, Duty::Reach, journals)
+            .await?
+            .iter()
+            .find_map(Outcome::refusal)
+            .map_or(Ok(()), Err)
+    }
+
+    /// Returns what is left on sources. Once one source is cleaned up, the command must go through, or that
+    /// site would keep a position without its slot.
     async fn forget(&self, job: &Job, journals: Vec<Step>, force: bool) -> Result<Vec<String>> {
-        let left = |Outcome { step, agent, name, gauge }| {
-            let Fault { code, message, .. } = gauge.err()?;
-            let cause = message.split_once("; ").map_or(&*message, |(cause, _)| cause);
-            Some(match force {
-                true => Ok(format!(
-                    "step `{step}` on `{agent}`: {cause}; on PostgreSQL, drop the replication slot and the publication {name} by hand"
-                )),
-                false => Err(Fault::new(
-                    code,
-                    format!(
-                        "step `{step}` on `{agent}` cannot clean up its source: {cause}; mend that, or pass --force"
-                    ),
-                )),
-            })
-        };
-        self.ask_journals(job, Duty::Forget, journals).await?.into_iter().filter_map(left).collect()
+        let outcomes = self.ask_journals(job, Duty::Forget, journals).await?;
+        let has_changed_nothing = outcomes.iter().all(|outcome| outcome.gauge.is_err());
+        if has_changed_nothing
+            && !force
+            && let Some(refusal) = outcomes.iter().find_map(Outcome::refusal)
+        {
+            return Err(refusal);
+        }
+        Ok(outcomes.iter().filter_map(Outcome::leftover).collect())
+    }
+}
+
+impl Outcome {
+    fn refusal(&self) -> Option<Fault> {
+        let Self { step, agent, .. } = self;
+        let fault = self.gauge.as_ref().err()?;
+        let cause = fault.without_fix();
+        let message = format!(
+            "step `{step}` on `{agent}` cannot clean up its source: {cause}; mend that, or pass --force"
+        );
+        Some(Fault::new(fault.code, message))
+    }
+
+    fn leftover(&self) -> Option<String> {
+        let Self { step, agent, name, .. } = self;
+        let cause = self.gauge.as_ref().err()?.without_fix();
+        Some(format!(
+            "step `{step}` on `{agent}`: {cause}; on PostgreSQL, drop the replication slot and the publication {name} by hand"
+        ))
     }
 }

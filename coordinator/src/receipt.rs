@@ -2,7 +2,7 @@
 
 use rowferry_job::StepKind;
 use rowferry_proto::v1;
-use rowferry_types::{Code, Counts};
+use rowferry_types::Counts;
 
 use crate::run::{Duty, Phase, Run, State, Task};
 use crate::time::Timestamp;
@@ -72,13 +72,7 @@ fn step(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepReceipt> {
     };
     let error = task.error.clone().map(|fault| match (&task.duty, &task.batch) {
         (Duty::Discard, _) => fault.within("removing the transient target"),
-        (Duty::Drain { .. }, Some(batch)) => {
-            let mut fault = fault.within(format_args!("the backlog from run {}", batch.run));
-            if fault.code == Code::BadValue {
-                fault.message += ". These rows are stored, so a change at the source reaches them only after `rowferry reset`; `on_error` keeps them aside";
-            }
-            fault
-        }
+        (Duty::Drain { .. }, Some(batch)) => fault.within(format_args!("the backlog from run {}", batch.run)),
         (Duty::Drain { .. }, None) => fault.within("the backlog"),
         _ => fault,
     });

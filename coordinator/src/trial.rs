@@ -1,7 +1,7 @@
 //! Plans and previews: runs that go through the agents as any other does, but are never stored, and
 //! change no target and no position.
 
-use rowferry_job::{Job, Origin, Transfer};
+use rowferry_job::{Action, Job, OnGap, Origin, Step, Transfer};
 use rowferry_proto::v1;
 use rowferry_proto::v1::browse_connection_request::Described;
 use rowferry_types::{AgentName, Result, RunId, fault};
@@ -17,7 +17,11 @@ pub(crate) type Findings = std::collections::BTreeMap<usize, v1::LeaseReport>;
 
 pub(crate) enum Trial {
     Plan(v1::PlanJobRequest),
-    Preview(v1::PreviewStepRequest),
+    Preview {
+        request: v1::PreviewStepRequest,
+        /// A trace leaves out what a transfer's script overwrites or drops.
+        withholds: bool,
+    },
     /// Its repairs do change targets.
     Verify(v1::VerifyJobRequest),
     /// The same for each step of a job that is made up for it.
@@ -62,6 +66,7 @@ impl Coordinator {
                     .filter(|_| task.phase != Phase::Missing)
                     .or(unplanned.clone())
                     .map(Into::into),
+                options: [plan.options.clone(), settings_of(step)].concat(),
                 ..plan
             };
             plans.into_iter().map(complete).collect::<Vec<_>>()
@@ -70,11 +75,15 @@ impl Coordinator {
         Ok(v1::PlanJobResponse { job: run.job, steps })
     }
 
-    pub(crate) async fn preview(&self, request: v1::PreviewStepRequest) -> Result<v1::PreviewStepResponse> {
+    pub(crate) async fn preview(
+        &self,
+        request: v1::PreviewStepRequest,
+        withholds: bool,
+    ) -> Result<v1::PreviewStepResponse> {
         if request.rows > MOST_ROWS {
             return Err(fault!(BadUsage, "a preview has up to {MOST_ROWS} rows; load a file for more"));
         }
-        let (run, _, mut findings) = self.try_out(Trial::Preview(request)).await?;
+        let (run, _, mut findings) = self.try_out(Trial::Preview { request, withholds }).await?;
         check_succeeded(&run)?;
         let notes = run.tasks.iter().flat_map(|task| task.notes.clone()).collect();
         Ok(v1::PreviewStepResponse {
@@ -140,6 +149,17 @@ impl Coordinator {
         });
         answered.await.map_err(|_| fault!(Internal, "the trial was lost"))?
     }
+}
+
+/// The keys of a step that decide whether its result stays right.
+fn settings_of(step: &Step) -> Vec<v1::PlannedOption> {
+    let (name, value, origin) = match &step.action {
+        Action::Transfer(transfer) if transfer.on_gap == OnGap::Reload => ("on_gap", "reload", "step"),
+        Action::Transfer(transfer) if transfer.cursor.is_some() => ("on_gap", "stop", "default"),
+        Action::Map(_) if step.per_batch => ("per_batch", "true", "step"),
+        _ => return Vec::new(),
+    };
+    vec![v1::PlannedOption { name: name.into(), value: value.into(), origin: origin.into() }]
 }
 
 /// An agent that is left out matters only if the last step could not do without it.

@@ -1,10 +1,10 @@
 //! `verify`: a trial in which agents compare sources with targets, and what they found.
 
-use rowferry_job::StepKind;
 use rowferry_proto::v1::{self, Verdict};
 use rowferry_types::Result;
 
 use crate::Coordinator;
+use crate::dispatcher::{is_asked_for, nothing_matches};
 use crate::run::Task;
 use crate::trial::{Findings, Trial};
 
@@ -13,17 +13,18 @@ const MOST_LISTED: usize = 32 << 20;
 
 impl Coordinator {
     pub(crate) async fn verify(&self, request: v1::VerifyJobRequest) -> Result<v1::VerifyJobResponse> {
-        let (only, choice) = (request.step.clone(), request.job.clone().unwrap_or_default());
-        let (run, job, mut findings) = match request.repair {
-            true => {
-                self.holding(choice, |this, _| async move { this.try_out(Trial::Verify(request)).await })
-                    .await?
-            }
-            false => self.try_out(Trial::Verify(request)).await?,
+        let trial = Trial::Verify(request.clone());
+        let (run, job, mut findings) = if request.repair {
+            let asked = request.clone();
+            self.with(move |dispatcher| dispatcher.check_repair(&asked)).await?;
+            let job = self.chosen(request.job.clone()).await?;
+            self.holding(job, |this, _| async move { this.try_out(trial).await }).await?
+        } else {
+            self.try_out(trial).await?
         };
         let mut comparisons = Vec::new();
         for (place, step) in job.steps.iter().enumerate() {
-            if step.action.kind() != StepKind::Load || !only.is_empty() && step.name != only {
+            if !is_asked_for(&job, place, &request) {
                 continue;
             }
             let unjudged = v1::Comparison {
@@ -40,6 +41,9 @@ impl Coordinator {
             {
                 comparisons.extend(found(tasks, pair * 4, &mut findings, &unjudged));
             }
+        }
+        if comparisons.is_empty() && !(request.table.is_empty() && request.agent.is_empty()) {
+            return Err(nothing_matches(&request));
         }
         let mut room = MOST_LISTED;
         for comparison in &mut comparisons {

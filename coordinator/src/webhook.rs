@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rowferry_types::{Code, OrFault, Result, fault, hide_values, root_cause};
+use reqwest::StatusCode;
+use rowferry_types::{Class, Code, OrFault, Result, fault, hide_values, root_cause};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::Coordinator;
@@ -39,6 +40,9 @@ impl Webhook {
             .await
         {
             Ok(answer) if answer.status().is_success() => Ok(()),
+            Ok(answer) if is_final(answer.status()) => {
+                Err(fault!(Refused, "the webhook answered {}; check its URL, and its log", answer.status()))
+            }
             Ok(answer) => Err(fault!(Unreachable, "the webhook answered {}; check its URL", answer.status())),
             Err(error) => {
                 // A refused certificate's message quotes the host.
@@ -47,6 +51,12 @@ impl Webhook {
             }
         }
     }
+}
+
+/// The receiver has understood the notice and refuses it, so sending it again would only hold up the later ones.
+fn is_final(status: StatusCode) -> bool {
+    let asks_to_wait = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_EARLY, StatusCode::TOO_MANY_REQUESTS];
+    status.is_client_error() && !asks_to_wait.contains(&status)
 }
 
 impl Coordinator {
@@ -67,7 +77,12 @@ impl Coordinator {
     async fn tell_all(&self, webhook: &Webhook) -> Result<()> {
         while let Some((number, at, body)) = self.with(|dispatcher| dispatcher.store.next_notice()).await? {
             match webhook.post(body).await {
-                Err(fault) if Timestamp::now() < Timestamp(at) + GIVEN_UP_AFTER => return Err(fault),
+                Err(fault)
+                    if fault.class() == Class::Transient
+                        && Timestamp::now() < Timestamp(at) + GIVEN_UP_AFTER =>
+                {
+                    return Err(fault);
+                }
                 Err(fault) => tracing::error!("gave up on a notice: {fault}"),
                 Ok(()) => {}
             }

@@ -14,6 +14,7 @@ mod script;
 mod shelves;
 mod transfer;
 mod verify;
+mod withheld;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -46,6 +47,7 @@ struct Step {
     meter: Meter,
     rejects: Rejects,
     originals: Originals,
+    script_inputs: withheld::ScriptInputs,
 }
 
 /// What an attempt reports beside its counts.
@@ -124,6 +126,7 @@ impl Agent {
             meter,
             rejects,
             originals,
+            script_inputs: withheld::ScriptInputs::default(),
         };
         let done = match &self.spool {
             Some(spool)

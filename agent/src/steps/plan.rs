@@ -62,7 +62,7 @@ impl Step {
                 .collect(),
             ..column(field)
         };
-        let options = match action {
+        let mut options = match action {
             Action::Transfer(Transfer {
                 origin: Origin::Files(path), connection, format, options, ..
             }) if let Ok(format) = Format::choose(*format, path) => {
@@ -70,6 +70,15 @@ impl Step {
             }
             _ => Vec::new(),
         };
+        if let Action::Transfer(transfer) = action
+            && self.connections.get(&transfer.connection)?.row_security
+        {
+            options.push(v1::PlannedOption {
+                name: "row_security".into(),
+                value: "true".into(),
+                origin: "connection".into(),
+            });
+        }
         Ok(v1::StepPlan {
             table: self.table.clone().unwrap_or_default(),
             columns: schema.fields().iter().map(describe).collect(),

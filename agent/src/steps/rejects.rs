@@ -10,7 +10,7 @@ use rowferry_types::{Code, OrFault, Reject, Result, Rows, record};
 use rowferry_worktable::Shelf;
 
 use super::shelves::whole;
-use super::{Step, load};
+use super::{Step, load, withheld};
 
 impl Step {
     pub(super) async fn keep_rejects(&self) -> Result<()> {
@@ -27,8 +27,12 @@ impl Step {
 
     async fn listed_rejects(&self) -> Result<RecordBatch> {
         let mut rejects = self.rejects.sorted();
-        if let Action::Load(load) = &*self.action {
-            self.restore_records(load, &mut rejects).await?;
+        match &*self.action {
+            Action::Load(load) => self.restore_records(load, &mut rejects).await?,
+            Action::Transfer(transfer) => {
+                withheld::withhold(transfer, self.script_inputs.of(self.table.as_deref()), &mut rejects)?;
+            }
+            Action::Map(_) => {}
         }
         let same = |text: Option<&str>| Arc::new(StringArray::from(vec![text; rejects.len()])) as ArrayRef;
         let each = |text: fn(&Reject) -> Option<&str>| {

@@ -67,6 +67,7 @@ impl Scripts {
             Action::Load(load) => (Side::Target, load.of_changes),
             action => (Side::Source, action.is_journal()),
         };
+        step.script_inputs.note(table, &rows.schema);
         let facts = vec![
             ("mode", Some(if of_changes { "journal" } else { "extract" }.into())),
             ("job", Some(step.assignment.job.clone())),
@@ -83,6 +84,7 @@ impl Scripts {
             meter: step.meter.clone(),
             sieve: step.rejects.sieve(),
             traces: step.assignment.trace,
+            withholds: step.assignment.withhold,
         };
         script.program.run(rows, setting)
     }

@@ -40,10 +40,11 @@ impl Step {
         let mut parts = Vec::new();
         for some in input.parts.chunks(16) {
             let read = async |part: &v1::InputPart| {
-                Ok::<_, Fault>((
-                    part.agent.clone(),
-                    self.stored(&input.name, part.work_table.parse()?).await?,
-                ))
+                let mut tables = self.stored(&input.name, part.work_table.parse()?).await?;
+                tables.retain(|table| {
+                    table.name.as_ref().is_none_or(|name| !part.without_tables.contains(name))
+                });
+                Ok::<_, Fault>((part.agent.clone(), tables))
             };
             parts.extend(try_join_all(some.iter().map(read)).await?);
         }

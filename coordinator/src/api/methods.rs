@@ -49,7 +49,7 @@ impl CoordinatorService for ClientApi {
             Rule(Admin, Scope::File(asked.file.clone().unwrap_or_default()), Some("apply"))
         };
         self.quick(request, rule, |dispatcher, asked, _| {
-            dispatcher.apply(asked.file.unwrap_or_default().into())
+            dispatcher.apply(asked.file.unwrap_or_default().into(), asked.move_project)
         })
         .await
     }
@@ -115,7 +115,11 @@ impl CoordinatorService for ClientApi {
         request: Request<v1::PreviewStepRequest>,
     ) -> Answer<v1::PreviewStepResponse> {
         let rule = |asked: &v1::PreviewStepRequest| Rule(Operator, (&asked.job).into(), Some("preview"));
-        self.call(request, rule, |this, asked, _| async move { this.preview(asked).await }).await
+        // An admin could change the script to send anything, so nothing is gained by withholding from one.
+        self.call(request, rule, |this, asked, caller| async move {
+            this.preview(asked, caller.role < Admin).await
+        })
+        .await
     }
 
     async fn verify_job(&self, request: Request<v1::VerifyJobRequest>) -> Answer<v1::VerifyJobResponse> {

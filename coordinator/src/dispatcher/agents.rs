@@ -148,7 +148,7 @@ impl Dispatcher {
                     self.advance(&run, Event::Finished { lease, counts, outcome })?;
                 }
                 LeasePhase::Failed => {
-                    let outcome = Err(report.error.unwrap_or_default().into());
+                    let outcome = Err(self.with_advice(&lease, report.error.unwrap_or_default().into()));
                     self.advance(&run, Event::Finished { lease, counts, outcome })?;
                 }
             }

@@ -9,9 +9,22 @@ use crate::receipt;
 use crate::time::Timestamp;
 
 impl Dispatcher {
-    pub(crate) fn apply(&mut self, definition: Definition) -> Result<v1::ApplyJobResponse> {
+    /// Job names are shared by all projects, so a name that is taken in another one is most likely a clash.
+    pub(crate) fn apply(&mut self, definition: Definition, may_move: bool) -> Result<v1::ApplyJobResponse> {
         let definition = self.with_schemas(definition)?;
         let job = definition.check()?;
+        if let Some(project) = self.store.project(&job.name)?
+            && project != job.project
+            && !may_move
+        {
+            return Err(fault!(
+                Refused,
+                "job `{}` is in project `{project}`, and this file puts it into project `{}`; \
+                 give the file another `name`, or pass --move to move the job with its positions",
+                job.name,
+                job.project
+            ));
+        }
         let (version, changed) =
             self.store.save_job(&job.name, &job.project, &definition, Timestamp::now())?;
         if changed {
@@ -126,8 +139,10 @@ impl Dispatcher {
 
     /// Returns the job's journals.
     pub(crate) fn check_delete(&self, job: &Job, force: bool) -> Result<Vec<Step>> {
-        self.settled(&job.name)?;
-        let backlog = self.store.backlog(&job.name)?;
+        self.check_can_hold(&job.name)?;
+        let mut backlog = self.store.backlog(&job.name)?;
+        // The rows of a continuous run that is under way may well be loaded before it has stopped.
+        backlog.retain(|queued| !self.is_active(&queued.batch.run));
         match backlog.iter().map(crate::run::Queued::rows).sum::<u64>() {
             rows @ 1.. if !force => Err(fault!(
                 Refused,

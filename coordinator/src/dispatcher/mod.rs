@@ -1,8 +1,10 @@
 //! Feeds events to the active runs, stores what they decide, and only then tells the agents.
 
 mod access;
+mod advice;
 mod agents;
 mod jobs;
+mod loads;
 mod metrics;
 mod notices;
 mod orders;
@@ -20,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(crate) use access::{Caller, Credential, Scope};
+pub use advice::JobFileArguments;
 use agents::Session;
 pub(crate) use agents::SessionId;
 pub use orders::Grant;
@@ -30,6 +33,7 @@ use rowferry_types::{AgentName, Lease, Result, RunId, fault, suggest};
 use tokio::sync::{Notify, watch};
 pub(crate) use trials::errand;
 use unreadable::give_up;
+pub(crate) use verifications::{is_asked_for, nothing_matches};
 
 use crate::receipt;
 use crate::run::{Event, Phase, Run, State, World};
@@ -46,11 +50,20 @@ struct Active {
     trial: Option<Findings>,
     /// For each task of a trial that verifies.
     verifications: Vec<v1::Verification>,
+    /// For a trace whose caller may not see what the script overwrites or drops.
+    withholds: bool,
+}
+
+impl Active {
+    fn of_run(run: Run, job: Job, definition: Definition) -> Self {
+        Self { run, job, definition, trial: None, verifications: Vec::new(), withholds: false }
+    }
 }
 
 pub(crate) struct Dispatcher {
     pub store: Store,
     placement: Placement,
+    job_file: Option<JobFileArguments>,
     active: BTreeMap<RunId, Active>,
     sessions: BTreeMap<AgentName, Session>,
     sessions_opened: u64,
@@ -76,6 +89,7 @@ impl Dispatcher {
         let mut dispatcher = Self {
             store,
             placement: settings.placement,
+            job_file: settings.job_file.clone(),
             active,
             sessions,
             sessions_opened: 0,
@@ -155,16 +169,23 @@ impl Dispatcher {
         backlog.retain(|queued| {
             queued.agent.as_ref().is_none_or(|agent| members.values().any(|agents| agents.contains(agent)))
         });
+        let laid_out =
+            Run::new(RunId::new(chrono::Utc::now()), &job, &members, &backlog, continuous, Timestamp::now());
         let mut run =
-            Run::new(RunId::new(chrono::Utc::now()), &job, &members, &backlog, continuous, Timestamp::now())?;
+            laid_out.map_err(|fault| self.advising(&job, fault, "to do that, run", Default::default()))?;
+        let unbound = if params.is_empty() { job.clone() } else { self.placed(definition.check()?) };
+        self.check_loads(&unbound)?;
+        let placements = self.placements(&unbound)?;
+        for task in run.tasks.iter_mut().filter(|task| positions::cursor(&job.steps[task.step]).is_some()) {
+            task.loads = Some(loads::loads_of(&unbound, &placements, &task.name));
+        }
         (run.job_version, run.params) = (version, params.clone());
         self.store.add_run(&mut run, key)?;
         let id = run.id.clone();
         if !continuous {
             tracing::info!(job = name, run = %id, version, "run {id} of job `{name}` started");
         }
-        self.active
-            .insert(id.clone(), Active { run, job, definition, trial: None, verifications: Vec::new() });
+        self.active.insert(id.clone(), Active::of_run(run, job, definition));
         self.advance(&id, Event::Tick)?;
         self.receipt(&id)
     }
@@ -293,8 +314,7 @@ impl Dispatcher {
             }
             bound => self.placed(bound?),
         };
-        self.active
-            .insert(id.clone(), Active { run, job, definition, trial: None, verifications: Vec::new() });
+        self.active.insert(id.clone(), Active::of_run(run, job, definition));
         self.advance(&id, event).inspect_err(|_| {
             self.active.retain(|_, active| active.run.state == State::Running || active.trial.is_some())
         })

@@ -29,6 +29,15 @@ impl Lookout {
     }
 }
 
+/// A notice's text holds names from sources, such as those of files. A chat service must show them as they
+/// are, and not turn them into a link or alert a whole channel.
+fn for_chat(text: &str) -> String {
+    // These three entities are all that Slack decodes, and Markdown decodes them too.
+    let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    // Mentions and Markdown links have no escape that every service knows, so a space without width breaks them.
+    escaped.replace('@', "@\u{200b}").replace("](", "]\u{200b}(")
+}
+
 impl Dispatcher {
     /// `None` if there is no webhook to tell.
     fn notice(&self, event: &str, text: String, mut facts: Value) -> Option<String> {
@@ -36,7 +45,8 @@ impl Dispatcher {
             return None;
         }
         let at = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-        for (key, value) in [("id", random_hex::<12>()), ("event", event.into()), ("at", at), ("text", text)]
+        for (key, value) in
+            [("id", random_hex::<12>()), ("event", event.into()), ("at", at), ("text", for_chat(&text))]
         {
             facts[key] = value.into();
         }

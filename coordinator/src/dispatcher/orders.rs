@@ -1,11 +1,12 @@
 //! What agents are told to do, and what they may touch while they do it.
 
-use rowferry_job::StepKind;
+use rowferry_job::{Step, StepKind};
 use rowferry_proto::v1::session_response::Message;
 use rowferry_proto::v1::{self};
 use rowferry_types::{AgentName, Counts, Lease, Result, RunId, fault};
 use rowferry_worktable::{Shelf, TableId};
 
+use super::positions::check_not_stopped;
 use super::{Active, Dispatcher};
 use crate::assignment;
 use crate::run::{Duty, Effect, Event, no_longer_parses};
@@ -55,7 +56,7 @@ impl Dispatcher {
                     return Some(Event::Finished {
                         lease: lease.clone(),
                         counts: Counts::default(),
-                        outcome: Err(fault),
+                        outcome: Err(self.with_advice(lease, fault)),
                     });
                 }
             },
@@ -66,7 +67,7 @@ impl Dispatcher {
 
     fn assignment(
         &self,
-        Active { run, job, definition, trial, verifications }: &Active,
+        Active { run, job, definition, trial, verifications, withholds }: &Active,
         lease: &Lease,
         able: &[String],
     ) -> Result<v1::Assignment> {
@@ -80,17 +81,35 @@ impl Dispatcher {
             }
             _ => job.steps.get(task.step).cloned().ok_or_else(no_longer_parses)?,
         };
-        let verification = verifications.get(lease.task).cloned();
-        let features =
-            step.action.features().into_iter().chain(verification.as_ref().map(|_| "verify".into()));
-        match features.into_iter().find(|feature| !able.contains(feature)) {
+        let reads = matches!(task.duty, Duty::Step | Duty::Plan | Duty::Sample | Duty::Trace);
+        if reads && let Some(position) = assignment::position(&self.store, run, task)? {
+            check_not_stopped(&step, &position)?;
+        }
+        let assignment = v1::Assignment {
+            verification: verifications.get(lease.task).cloned(),
+            withhold: *withholds && task.duty == Duty::Trace && task.kind == StepKind::Transfer,
+            ..assignment::of(&self.store, run, &step, lease, trial.is_some())?
+        };
+        match features(&step, &assignment).into_iter().find(|feature| !able.contains(feature)) {
             Some(feature) => {
                 Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`; upgrade it", task.agent))
             }
-            None => Ok(v1::Assignment {
-                verification,
-                ..assignment::of(&self.store, run, &step, lease, trial.is_some())?
-            }),
+            None => Ok(assignment),
         }
     }
+}
+
+/// What an agent must be able to do, since an older one would pass over a field that it does not know.
+fn features(step: &Step, assignment: &v1::Assignment) -> Vec<String> {
+    let mut parts = assignment.inputs.iter().flat_map(|input| &input.parts);
+    let verification = assignment.verification.as_ref();
+    let optional = [
+        ("verify", verification.is_some()),
+        ("verify.table", verification.is_some_and(|terms| !terms.table.is_empty())),
+        ("trace.withhold", assignment.withhold),
+        ("input.without_tables", parts.any(|part| !part.without_tables.is_empty())),
+    ];
+    let mut features = step.action.features();
+    features.extend(optional.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.into()));
+    features
 }

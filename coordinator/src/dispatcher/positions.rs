@@ -1,8 +1,8 @@
 //! Whether a job still fits its positions, and how they are shown.
 
-use rowferry_job::{Action, Cursor, Fingerprint, Job, Origin, Step, Transfer};
+use rowferry_job::{Action, Cursor, Fingerprint, Job, OnGap, Origin, Step, Transfer, patterns_take};
 use rowferry_proto::v1;
-use rowferry_types::{AgentName, Position, Result, fault};
+use rowferry_types::{AgentName, Fault, Position, Result, fault};
 
 use super::Dispatcher;
 use crate::run::fingerprint;
@@ -10,6 +10,27 @@ use crate::store::Place;
 
 pub(super) fn cursor(step: &Step) -> Option<&Cursor> {
     if let Action::Transfer(Transfer { cursor, .. }) = &step.action { cursor.as_ref() } else { None }
+}
+
+/// The coordinator holds a stop itself, so that it needs neither the source nor an agent that knows of stops.
+pub(super) fn check_not_stopped(step: &Step, position: &Position) -> Result<()> {
+    let Action::Transfer(transfer) = &step.action else { return Ok(()) };
+    if transfer.on_gap == OnGap::Reload {
+        return Ok(());
+    }
+    if let Some(cause) = &position.stopped {
+        return Err(Fault::history_lost(cause, None));
+    }
+    let Origin::Tables(patterns) = &transfer.origin else { return Ok(()) };
+    for (table, own) in &position.tables {
+        // A table that the job has left out since then holds up no other.
+        if let Some(cause) = &own.stopped
+            && patterns_take(patterns, &table.parse()?)
+        {
+            return Err(Fault::history_lost(cause, Some(table)).within(format_args!("table `{table}`")));
+        }
+    }
+    Ok(())
 }
 
 /// The first key of the job that differs.
@@ -39,13 +60,14 @@ impl Dispatcher {
                 Some(now) => change(&place.fingerprint, &now),
             };
             if let Some(problem) = problem {
-                return Err(fault!(
+                let fault = fault!(
                     Refused,
-                    "transfer `{0}` has a position, and {problem}; undo that, or run `rowferry reset` for `{1}` and `{0}`, \
+                    "transfer `{}` has a position, and {problem}; undo that, or use `rowferry reset`, \
                      with --to to go on from a value",
-                    place.step,
-                    job.name
-                ));
+                    place.step
+                );
+                let scope = v1::ResetJobRequest { step: place.step, ..Default::default() };
+                return Err(self.advising(job, fault, "to read the source again, run", scope));
             }
         }
         Ok(())
@@ -73,12 +95,14 @@ impl Dispatcher {
                 updated_at: place.map(|place| place.updated.into()),
                 backlog: loads,
                 x: place.and_then(|place| place.position.x.clone()),
+                stopped: place.and_then(|place| place.position.stopped.clone()),
                 ..Default::default()
             };
             let of_table = |(index, (table, own)): (usize, (&String, &Position))| v1::CursorPosition {
                 table: table.clone(),
                 value: own.value.clone().or(whole.value.clone()),
                 x: own.x.clone(),
+                stopped: own.stopped.clone().or(whole.stopped.clone()),
                 backlog: if index == 0 { whole.backlog.clone() } else { Vec::new() },
                 ..whole.clone()
             };
@@ -104,7 +128,23 @@ impl Dispatcher {
         let unread = unread.filter_map(|(step, agent)| {
             Some(describe(&step.name, &agent, cursor_of(&fingerprint(step)?), None))
         });
-        Ok(stored.chain(unread).flatten().collect())
+        let mut positions: Vec<v1::CursorPosition> = stored.chain(unread).flatten().collect();
+        for position in &mut positions {
+            position.error = self.stop_with_advice(job, &places, position).map(Into::into);
+        }
+        Ok(positions)
+    }
+
+    fn stop_with_advice(&self, job: &Job, places: &[Place], shown: &v1::CursorPosition) -> Option<Fault> {
+        let fault = Fault::history_lost(shown.stopped.as_ref()?, None);
+        let has_other_sites = places.iter().filter(|place| place.step == shown.step).count() > 1;
+        let scope = v1::ResetJobRequest {
+            step: shown.step.clone(),
+            agent: if has_other_sites { shown.agent.clone() } else { String::new() },
+            table: shown.table.clone(),
+            ..Default::default()
+        };
+        Some(self.advising(job, fault, "to read the source again, run", scope))
     }
 
     /// A step for each journal that the job has or had, which says no more than where its source is.

@@ -1,6 +1,6 @@
 //! The dispatcher's side of plans and previews.
 
-use rowferry_job::{Action, Agents, Job, Params, Policy, Step, Transfer};
+use rowferry_job::{Action, Agents, Definition, Job, Params, Policy, Step, Transfer};
 use rowferry_proto::v1;
 use rowferry_types::{AgentName, Result, RunId, fault, suggest};
 
@@ -31,19 +31,29 @@ pub(crate) fn errand(name: &str, agent: &AgentName, transfer: Transfer) -> Step 
 }
 
 impl Dispatcher {
+    /// The chosen job with these parameters, if its positions still fit it.
+    fn bound(&self, choice: Option<v1::JobChoice>, params: &Params) -> Result<(Members, Job, Definition)> {
+        let definition = self.definition_of(&choice.unwrap_or_default())?;
+        let job = self.placed(definition.bind(params)?);
+        self.check_positions(&job)?;
+        Ok((self.members(&job)?, job, definition))
+    }
+
+    /// Refuses a repair that makes no sense, before a continuous run is stopped for it.
+    pub(crate) fn check_repair(&self, request: &v1::VerifyJobRequest) -> Result<()> {
+        let (members, job, _) = self.bound(request.job.clone(), &request.params)?;
+        super::verifications::pairs(&job, &members, request).map(drop)
+    }
+
     pub(crate) fn start_trial(&mut self, trial: Trial) -> Result<RunId> {
         let (id, now) = (RunId::new(chrono::Utc::now()), Timestamp::now());
-        let bound = |choice: Option<v1::JobChoice>, params: &Params| {
-            let definition = self.definition_of(&choice.unwrap_or_default())?;
-            let job = self.placed(definition.bind(params)?);
-            self.check_positions(&job)?;
-            Ok::<_, rowferry_types::Fault>((self.members(&job)?, job, definition))
-        };
+        let bound = |choice: Option<v1::JobChoice>, params: &Params| self.bound(choice, params);
+        let withholds = matches!(trial, Trial::Preview { withholds: true, .. });
         let mut verifications = Vec::new();
         let (run, job, definition) = match trial {
             Trial::Verify(request) => {
                 let (members, job, definition) = bound(request.job.clone(), &request.params)?;
-                let pairs = super::verifications::pairs(&job, &members, &request.step)?;
+                let pairs = super::verifications::pairs(&job, &members, &request)?;
                 verifications = self.verifications(&job, &pairs, &request)?;
                 (Run::comparing(id.clone(), &job, &pairs, now), job, definition)
             }
@@ -52,9 +62,13 @@ impl Dispatcher {
             }
             Trial::Plan(request) => {
                 let (members, job, definition) = bound(request.job, &request.params)?;
+                self.check_loads(&self.placed(definition.check()?))?;
                 (Run::each(id.clone(), &job, &members, &Duty::Plan, now), job, definition)
             }
-            Trial::Preview(v1::PreviewStepRequest { job, params, step, rows, table, trace }) => {
+            Trial::Preview {
+                request: v1::PreviewStepRequest { job, params, step, rows, table, trace },
+                ..
+            } => {
                 let (mut members, job, definition) = bound(job, &params)?;
                 let index = job.steps.iter().position(|known| known.name == step).ok_or_else(|| {
                     fault!(
@@ -82,8 +96,10 @@ impl Dispatcher {
                 )
             }
         };
-        self.active
-            .insert(id.clone(), Active { run, job, definition, trial: Some(Findings::new()), verifications });
+        self.active.insert(
+            id.clone(),
+            Active { run, job, definition, trial: Some(Findings::new()), verifications, withholds },
+        );
         self.advance(&id, Event::Tick).map(|()| id)
     }
 

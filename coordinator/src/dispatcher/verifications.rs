@@ -1,39 +1,89 @@
 //! Which sources and targets `verify` compares, and what their agents are told of the job.
 
-use rowferry_job::{Action, Cursor, Destination, Job, Load, LoadType, StepKind};
+use std::collections::BTreeSet;
+
+use rowferry_job::{Action, Cursor, Destination, Job, Load, LoadType, Step, StepKind};
 use rowferry_proto::v1::{self, VerifyStage};
-use rowferry_types::{Result, fault, suggest};
+use rowferry_types::{AgentName, Fault, Result, fault, suggest};
 
 use super::Dispatcher;
 use super::positions::cursor;
 use crate::run::{Duty, Members, Pair, Phase, Task, stream};
+use crate::table_names::may_be_same;
 
-/// Of the load `only`, or of all if that is empty. Loads that cannot be judged have none.
-pub(super) fn pairs(job: &Job, members: &Members, only: &str) -> Result<Vec<Pair>> {
-    let loads = || job.steps.iter().enumerate().filter(|(_, step)| step.action.kind() == StepKind::Load);
-    if loads().all(|(_, step)| !only.is_empty() && step.name != only) {
-        return Err(match only {
-            "" => fault!(BadUsage, "the job has no load, so there is no target to verify"),
-            _ => fault!(
-                BadUsage,
-                "the job has no load `{only}`; {}",
-                suggest(only, loads().map(|(_, step)| &step.name))
-            ),
-        });
+/// Whether a request names this load or one of the transfers that feed it, and a table that it may have.
+pub(crate) fn is_asked_for(job: &Job, load: usize, request: &v1::VerifyJobRequest) -> bool {
+    let mut ends = vec![&job.steps[load]];
+    let mut open = BTreeSet::from([load]);
+    while let Some(index) = open.pop_last() {
+        let step = &job.steps[index];
+        open.extend(step.inputs.iter().map(|input| input.step));
+        if step.action.kind() == StepKind::Transfer {
+            ends.push(step);
+        }
+    }
+    let has_step = |step: &&Step| step.name == request.step;
+    // Only the agent knows which tables a pattern chooses.
+    let has_table = |step: &&Step| {
+        step.has_tables || step.action.table().is_some_and(|table| may_be_same(&request.table, &table))
+    };
+    let has_agent = |step: &&Step| {
+        let Ok(agent) = request.agent.parse::<AgentName>() else { return false };
+        let is_run_from_a_file = agent.is_local() && step.agent.is_pattern();
+        is_run_from_a_file || step.agent.among([&agent]).contains(&agent)
+    };
+    job.steps[load].action.kind() == StepKind::Load
+        && (request.step.is_empty() || ends.iter().any(has_step))
+        && (request.table.is_empty() || ends.iter().any(has_table))
+        && (request.agent.is_empty() || ends.iter().any(has_agent))
+}
+
+/// For a request that leaves nothing to compare.
+pub(crate) fn nothing_matches(request: &v1::VerifyJobRequest) -> Fault {
+    let named = [("step", &request.step), ("agent", &request.agent), ("table", &request.table)];
+    let named: Vec<String> = named
+        .iter()
+        .filter(|(_, name)| !name.is_empty())
+        .map(|(kind, name)| format!("{kind} `{name}`"))
+        .collect();
+    fault!(NotFound, "no load of the job has {}; see `rowferry plan`", named.join(" and "))
+}
+
+/// Those that the request asks for. Loads that cannot be judged have none.
+pub(super) fn pairs(job: &Job, members: &Members, request: &v1::VerifyJobRequest) -> Result<Vec<Pair>> {
+    let of_kind =
+        |kind| job.steps.iter().filter(move |step| step.action.kind() == kind).map(|step| &step.name);
+    if of_kind(StepKind::Load).next().is_none() {
+        return Err(fault!(BadUsage, "the job has no load, so there is no target to verify"));
+    }
+    let only = &request.step;
+    if !only.is_empty()
+        && !of_kind(StepKind::Load).chain(of_kind(StepKind::Transfer)).any(|name| name == only)
+    {
+        return Err(fault!(
+            BadUsage,
+            "the job has no load `{only}`; {}",
+            suggest(only, of_kind(StepKind::Load))
+        ));
+    }
+    let loads: Vec<usize> = (0..job.steps.len()).filter(|load| is_asked_for(job, *load, request)).collect();
+    if loads.is_empty() {
+        return Err(nothing_matches(request));
     }
     let agents = |step| {
         members.get(&step).cloned().unwrap_or_else(|| Vec::from_iter(job.steps[step].agent.one().cloned()))
     };
     let mut pairs = Vec::new();
-    for (load, _) in loads().filter(|(_, step)| only.is_empty() || step.name == only) {
+    for load in loads {
         let Ok(trail) = job.trail(load) else { continue };
         for source in agents(trail.transfer) {
-            pairs.extend(agents(load).into_iter().map(|target| Pair {
-                load,
-                trail: trail.clone(),
-                source: source.clone(),
-                target,
-            }));
+            for target in agents(load) {
+                if request.agent.is_empty()
+                    || [source.as_str(), target.as_str()].contains(&request.agent.as_str())
+                {
+                    pairs.push(Pair { load, trail: trail.clone(), source: source.clone(), target });
+                }
+            }
         }
     }
     Ok(pairs)
@@ -90,7 +140,7 @@ impl Dispatcher {
                 keeps_extra: inserts && cursor(transfer).is_none(),
                 adds_new_rows: inserts && cursor(transfer).is_some(),
                 repair: request.repair,
-                table: request.table.clone(),
+                table: if step.has_tables { request.table.clone() } else { String::new() },
                 objection: objection(load).into(),
                 digest: last
                     .iter()

@@ -1,6 +1,7 @@
 //! What a change in a run means for its job's positions and backlog.
 
 use rowferry_job::{Fingerprint, Step, StepKind};
+use rowferry_types::AgentName;
 
 use super::layout::Queued;
 use super::{Phase, Run, Task};
@@ -10,6 +11,13 @@ use crate::time::Timestamp;
 #[derive(Debug, PartialEq)]
 pub(crate) enum Booking {
     Move(Place),
+    /// The source's history is lost, for one of several tables or for all.
+    Stop {
+        step: String,
+        agent: AgentName,
+        table: Option<String>,
+        cause: String,
+    },
     Queue(Queued),
     /// The batch may be in the target already.
     Doubt {
@@ -34,6 +42,17 @@ pub(crate) fn fingerprint(step: &Step) -> Option<Fingerprint> {
     }
 }
 
+fn stop_of(task: &Task) -> Option<Booking> {
+    let has_tables = task.fingerprint.as_ref()?.contains_key("tables");
+    let advice = task.error.as_ref()?.reset.as_ref().filter(|_| task.kind == StepKind::Transfer)?;
+    Some(Booking::Stop {
+        step: task.name.clone(),
+        agent: task.home(),
+        table: advice.table.clone().filter(|_| has_tables),
+        cause: advice.lost_history.clone()?,
+    })
+}
+
 impl Run {
     /// Positions move, and their rows join the backlog of every load that they feed, all at once.
     pub(crate) fn bookings(&self, before: &Self, now: Timestamp) -> Vec<Booking> {
@@ -53,7 +72,18 @@ impl Run {
                 task.position.clone(),
             ) {
                 let (step, agent) = (task.name.clone(), task.home());
-                bookings.push(Booking::Move(Place { step, agent, fingerprint, position, updated: now }));
+                let loads = task.loads.clone();
+                bookings.push(Booking::Move(Place {
+                    step,
+                    agent,
+                    fingerprint,
+                    position,
+                    updated: now,
+                    loads,
+                }));
+            }
+            if task.error != earlier.error {
+                bookings.extend(stop_of(task));
             }
             let Some(batch) = task.batch.clone().filter(|_| task.kind == StepKind::Load) else { continue };
             let load = task.stream();

@@ -34,6 +34,9 @@ pub(crate) struct Pair {
 /// The agents of each step that has a pattern, by the step's place.
 pub(crate) type Members = BTreeMap<usize, Vec<AgentName>>;
 
+/// Loads by the names of their streams, each with what tells its target from others.
+pub(crate) type Loads = BTreeMap<String, String>;
+
 /// What a load's batches are counted under.
 pub(crate) fn stream(load: &str, member: Option<&AgentName>) -> String {
     member.map_or_else(|| load.into(), |agent| format!("{load}/{agent}"))
@@ -144,7 +147,7 @@ fn add_round(job: &Job, round: &[Queued], tasks: &mut Vec<Task>) -> Result<Vec<(
                 && step.agent.is_pattern() == queued.agent.is_some()
                 && is_fed_alike(&step.cursors)
         });
-        loads.insert(load.ok_or_else(|| orphaned(job, queued))?, queued);
+        loads.insert(load.ok_or_else(|| orphaned(queued))?, queued);
     }
     let stored = |step: usize| round.iter().find_map(|queued| queued.tables.get(&steps[step].name));
     let is_bound = |step: usize| {
@@ -186,15 +189,14 @@ fn add_round(job: &Job, round: &[Queued], tasks: &mut Vec<Task>) -> Result<Vec<(
     Ok(loads.into_keys().filter_map(|load| Some((load, place(load)?))).collect())
 }
 
-fn orphaned(job: &Job, queued: &Queued) -> rowferry_types::Fault {
+fn orphaned(queued: &Queued) -> rowferry_types::Fault {
     let from: Vec<_> = queued.tables.keys().map(|step| format!("`{step}`")).collect();
     fault!(
         Refused,
         "rows from {} wait for load `{}`, which the job no longer has with just these cursors; \
-         put it back, or give them up with `rowferry reset {}`",
+         put it back, or give them up with a reset",
         from.join(" and "),
-        queued.load,
-        job.name
+        queued.load
     )
 }
 

@@ -14,11 +14,11 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use bookings::{Booking, fingerprint};
-pub(crate) use layout::{Members, Pair, Queued, stream};
+pub(crate) use layout::{Loads, Members, Pair, Queued, stream};
 use rowferry_job::{Job, Params};
 use rowferry_types::{AgentName, Counts, Lease, Position, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
-pub(crate) use task::{Batch, Duty, Input, Phase, Sealed, Task, no_longer_parses};
+pub(crate) use task::{Batch, Duty, Input, Phase, Sealed, Task, no_longer_parses, placed_target};
 
 use crate::time::Timestamp;
 
@@ -183,7 +183,7 @@ impl Run {
     pub(crate) fn inputs(&self, task: &Task) -> Vec<Vec<Sealed>> {
         let parts = |input: &Input| match input {
             Input::Tasks(tasks) if task.is_ahead() => {
-                tasks.iter().map(|task| Sealed { lease: self.lease(*task), rows: 0, agent: None }).collect()
+                tasks.iter().map(|task| Sealed::new(self.lease(*task), 0, None)).collect()
             }
             Input::Tasks(tasks) => tasks.iter().filter_map(|task| self.sealed(*task)).collect(),
             Input::Stored(parts) => parts.clone(),
@@ -193,7 +193,7 @@ impl Run {
 
     fn sealed(&self, index: usize) -> Option<Sealed> {
         let task = Some(&self.tasks[index]).filter(|task| task.phase == Phase::Succeeded)?;
-        Some(Sealed { lease: self.lease(index), rows: task.counts.written, agent: task.member().cloned() })
+        Some(Sealed::new(self.lease(index), task.counts.written, task.member().cloned()))
     }
 
     /// The lease of a task's latest attempt. If that succeeded, it names the task's work table.

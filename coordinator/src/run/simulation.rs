@@ -98,6 +98,7 @@ impl Simulation {
             match booking {
                 Booking::Move(place) => self.position = place.position.value.unwrap().parse().unwrap(),
                 Booking::Queue(queued) => self.backlog.push(queued),
+                Booking::Stop { .. } => panic!("no simulated source loses its history"),
                 Booking::Doubt { load, batch } => {
                     self.backlog.iter_mut().for_each(|queued| queued.in_doubt |= is_it(queued, &load, batch))
                 }

@@ -21,6 +21,15 @@ pub(crate) fn no_longer_parses() -> Fault {
     )
 }
 
+fn target(step: &Step) -> String {
+    format!("{}/{}", step.action.connection().unwrap_or_default(), step.action.table().unwrap_or_default())
+}
+
+/// What [`Task::placed_target`] gives for this step on this agent.
+pub(crate) fn placed_target(step: &Step, agent: &AgentName) -> String {
+    format!("{agent}/{}", target(step))
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Task {
     /// The step's position in the job.
@@ -43,6 +52,9 @@ pub(crate) struct Task {
     /// For a step with a cursor or with X: what its position depends on, and where it stands after these rows.
     pub fingerprint: Option<Fingerprint>,
     pub position: Option<Position>,
+    /// For a step with a cursor: the loads that get its rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loads: Option<super::Loads>,
     /// For a load, what tells its target from others on its agent.
     pub target: String,
     /// The most rows that a plan or a preview needs.
@@ -99,6 +111,8 @@ pub(crate) enum Duty {
     Probe,
     /// Measuring a journal's log.
     Gauge,
+    /// Connecting to a journal's source, and changing nothing there.
+    Reach,
     /// Removing what a journal has made on its source.
     Forget,
     /// A part of a comparison that writes a work table for the next.
@@ -122,6 +136,15 @@ pub(crate) struct Sealed {
     pub rows: u64,
     /// For an agent of a pattern.
     pub agent: Option<AgentName>,
+    /// Tables whose rows a reset has given up. `rows` does not count them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub without_tables: Vec<String>,
+}
+
+impl Sealed {
+    pub(super) fn new(lease: Lease, rows: u64, agent: Option<AgentName>) -> Self {
+        Self { lease, rows, agent, without_tables: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -168,11 +191,8 @@ impl Task {
             moves_with: step.moves_with.clone(),
             fingerprint: super::fingerprint(step),
             position: None,
-            target: format!(
-                "{}/{}",
-                step.action.connection().unwrap_or_default(),
-                step.action.table().unwrap_or_default()
-            ),
+            loads: None,
+            target: target(step),
             limit: None,
             only: None,
             policy: step.policy,

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 pub(crate) use agents::Enrolled;
 pub(crate) use health::{News, Outcome};
 pub use moving::move_state;
-pub(crate) use positions::{Place, Reset};
+pub(crate) use positions::{Place, Reset, Stream};
 use rowferry_types::{Fault, Result, failpoint, fault, random_hex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

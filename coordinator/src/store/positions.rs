@@ -5,7 +5,7 @@ use rowferry_types::{AgentName, Position, Result, RunId};
 use serde::{Deserialize, Serialize};
 
 use super::{Store, json};
-use crate::run::{Booking, Queued, Run};
+use crate::run::{Booking, Loads, Queued, Run};
 use crate::time::Timestamp;
 
 /// Where one cursor stands. It is stored as JSON.
@@ -17,6 +17,42 @@ pub(crate) struct Place {
     pub fingerprint: Fingerprint,
     pub position: Position,
     pub updated: Timestamp,
+    /// The loads that have been given every batch up to the position. The first release did not store them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loads: Option<Loads>,
+}
+
+impl Place {
+    /// A position that fits whatever the step says.
+    pub(crate) fn unbound(step: &str, agent: &AgentName, position: Position) -> Self {
+        Self {
+            step: step.into(),
+            agent: agent.clone(),
+            fingerprint: Fingerprint::new(),
+            position,
+            updated: Timestamp::now(),
+            loads: None,
+        }
+    }
+}
+
+/// How far one load on one agent has come.
+pub(crate) struct Stream {
+    pub name: String,
+    /// The last batch that is known to be in `target`: 0 for none, and `None` after a reset.
+    pub committed: Option<u64>,
+    pub target: Option<String>,
+}
+
+impl Stream {
+    pub(crate) fn is_of(&self, load: &str) -> bool {
+        self.name.split('/').next() == Some(load)
+    }
+
+    /// Whether it has committed a batch since its last reset.
+    pub(crate) fn has_committed(&self) -> bool {
+        self.committed.is_some_and(|batch| batch > 0)
+    }
 }
 
 /// What `reset` changes, in one transaction.
@@ -25,6 +61,8 @@ pub(crate) struct Reset {
     pub forget: Vec<Place>,
     pub set: Vec<Place>,
     pub drop: Vec<Queued>,
+    /// Batches of the backlog as they are without some of their rows.
+    pub trim: Vec<Queued>,
     /// The streams whose next batch builds on nothing.
     pub restart: Vec<String>,
 }
@@ -52,6 +90,12 @@ impl Store {
         const LOADED: &str = "UPDATE streams SET committed = ?3, target = ?4 WHERE job = ?1 AND step = ?2";
         match booking {
             Booking::Move(place) => self.save_place(job, place),
+            Booking::Stop { step, agent, table, cause } => {
+                // Without a position there is nothing that a later run could wrongly go on from.
+                let Some(mut place) = self.place(job, step, agent)? else { return Ok(()) };
+                place.position.of_mut(table.as_deref()).stopped.get_or_insert_with(|| cause.clone());
+                self.save_place(job, &place)
+            }
             Booking::Queue(queued) => self.queue(job, queued),
             Booking::Doubt { load, batch } => self
                 .unqueue(job, load, *batch)?
@@ -75,6 +119,11 @@ impl Store {
     /// In the order of its runs.
     pub(crate) fn backlog(&self, job: &str) -> Result<Vec<Queued>> {
         self.records("SELECT b.record FROM backlog b JOIN runs r ON r.id = b.run WHERE b.job = ?1 ORDER BY r.sequence, b.step", [job])
+    }
+
+    pub(crate) fn streams(&self, job: &str) -> Result<Vec<Stream>> {
+        let rows = self.all("SELECT step, committed, target FROM streams WHERE job = ?1", [job])?;
+        Ok(rows.into_iter().map(|(name, committed, target)| Stream { name, committed, target }).collect())
     }
 
     /// The last batch that a load is known to have committed to `target`; `None` if nothing is expected there.
@@ -102,6 +151,10 @@ impl Store {
             reset.set.iter().try_for_each(|place| self.save_place(job, place))?;
             for queued in &reset.drop {
                 self.unqueue(job, &queued.stream(), queued.batch.number)?;
+            }
+            for queued in &reset.trim {
+                self.unqueue(job, &queued.stream(), queued.batch.number)?;
+                self.queue(job, queued)?;
             }
             for load in &reset.restart {
                 self.write(RESTART, (job, load, rowferry_types::random_hex::<16>()))?;

@@ -96,6 +96,7 @@ fn check_end(store: &mut Store, mut run: Run) {
 fn place(value: &str) -> Place {
     let position = Position { value: Some(value.into()), ..Position::default() };
     Place {
+        loads: None,
         step: "t".into(),
         agent: agent("ship"),
         fingerprint: BTreeMap::new(),
@@ -211,8 +212,13 @@ fn check_runs(store: &mut Store) {
     added(store, "fourth", None).unwrap();
     store.forget_before(Timestamp(3)).unwrap();
     assert_eq!(ids(store, Some("j"), &[], i64::MAX), ["fourth", "first"]);
-    let reset =
-        Reset { forget: vec![place("2")], set: vec![place("0")], drop: backlog, restart: vec!["l".into()] };
+    let reset = Reset {
+        forget: vec![place("2")],
+        set: vec![place("0")],
+        drop: backlog,
+        trim: Vec::new(),
+        restart: vec!["l".into()],
+    };
     store.reset("j", &reset, None).unwrap();
     assert_eq!((store.backlog_size("j"), store.committed("j", "l", "w")), (Ok(0), Ok(None)));
     assert_eq!(store.place("j", "t", &agent("ship")), Ok(Some(place("0"))));

@@ -18,6 +18,7 @@ mod plain;
 mod records;
 mod sandbox;
 mod shape;
+mod written;
 
 use std::sync::Arc;
 
@@ -26,6 +27,9 @@ use indexmap::IndexMap;
 pub use lookup::Lookup;
 use rowferry_types::{Memory, Meter, Result, Rows, Sieve, SqlType, changes, fault, produce};
 use serde::Deserialize;
+
+/// Stands in for a value that must not leave the host.
+pub const WITHHELD: &str = "(withheld)";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Program {
@@ -63,6 +67,8 @@ pub struct Setting {
     pub sieve: Sieve,
     /// Give each record's buffers and verdict in place of the rows.
     pub traces: bool,
+    /// The trace leaves out the old values of the columns that the script writes or drops.
+    pub withholds: bool,
 }
 
 impl Program {
@@ -82,6 +88,17 @@ impl Program {
         global.or(Some("math.random").filter(|name| self.text.contains(name)))
     }
 
+    /// The input columns that it may overwrite or that it drops. They may be what the script is there to hide.
+    pub fn hidden_columns<'a>(&self, input: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+        let written = written::columns(&self.text);
+        let is_hidden = |name: &&str| {
+            let is_dropped = self.output.drop.iter().any(|dropped| dropped == name)
+                || !self.output.only.is_empty() && !self.output.only.contains_key(*name);
+            is_dropped || written.as_ref().is_none_or(|written| written.contains(name))
+        };
+        input.into_iter().filter(is_hidden).map(Into::into).collect()
+    }
+
     /// Nothing runs until the rows are polled.
     pub fn run(&self, rows: Rows, setting: Setting) -> Result<Rows> {
         if setting.of_changes {
@@ -92,13 +109,18 @@ impl Program {
         let keeps_key =
             rows.key.iter().all(|part| shape.outputs.get(part).is_some_and(|output| output.source.is_some()));
         let (key, text) = (if keeps_key { rows.key.clone() } else { Vec::new() }, self.text.clone());
+        let withheld = if setting.withholds { self.hidden_columns(shape.readable()) } else { Vec::new() };
         let start = async move {
             let mut input = if setting.of_changes { changes::paired(rows) } else { rows }.batches;
             produce(move |outlet| {
                 let (machine, mut before) = (machine::Machine::new(&text, shape, &setting)?, 0);
                 while let Some(batch) = outlet.pull(&mut input).transpose()? {
-                    let step = if setting.traces { records::trace } else { records::transform };
-                    outlet.send(step(&machine, &setting, &batch, before)?)?;
+                    let output = if setting.traces {
+                        records::trace(&machine, &setting, &withheld, &batch, before)?
+                    } else {
+                        records::transform(&machine, &setting, &batch, before)?
+                    };
+                    outlet.send(output)?;
                     before += batch.num_rows() as u64;
                 }
                 machine.x().map(|x| setting.memory.set(x))

@@ -15,7 +15,7 @@ use crate::column::Cell;
 use crate::error::{CHUNK, to_fault};
 use crate::machine::{Machine, Results};
 use crate::shape::Column;
-use crate::{Setting, Side, json};
+use crate::{Setting, Side, WITHHELD, json};
 
 const DOING: &str = "collect the script's records";
 /// Lua's values for so many rows stay in the processor's cache.
@@ -275,26 +275,47 @@ pub(crate) fn trace_schema() -> SchemaRef {
     ]))
 }
 
+/// Blanks the old values of `columns` in a copy of the buffers. O still has them unless the record `is_sent`.
+fn withhold(buffers: &Table, columns: &[String], is_sent: bool) -> mlua::Result<()> {
+    if columns.is_empty() {
+        return Ok(());
+    }
+    let with_old_values: &[&str] = if is_sent { &["I", "B"] } else { &["I", "B", "O"] };
+    for name in with_old_values {
+        let Some(buffer) = buffers.raw_get::<Option<Table>>(*name)? else { continue };
+        for column in columns {
+            if buffer.contains_key(column.as_str())? {
+                buffer.raw_set(column.as_str(), WITHHELD)?;
+            }
+        }
+    }
+    // The script may have copied an old value into its scratch buffers, or found a row by it.
+    ["F", "W", "V"].into_iter().try_for_each(|name| buffers.raw_set(name, WITHHELD))
+}
+
+/// `withheld` are the columns whose old values it leaves out.
 pub(crate) fn trace(
     machine: &Machine,
     setting: &Setting,
+    withheld: &[String],
     batch: &RecordBatch,
     before: u64,
 ) -> Result<RecordBatch> {
     let (mut pass, mut numbers, mut texts) = (Pass::new(machine, batch, before)?, Vec::new(), Vec::new());
-    let buffers = |row: usize, has_run| {
+    let buffers = |row: usize, has_run, is_sent| {
         let buffers = lua(machine.buffers(row + 1, has_run))?;
         lua(["I", "B"]
             .into_iter()
             .filter(|_| setting.side == Side::Target)
             .try_for_each(|name| buffers.raw_remove(name)))?;
+        lua(withhold(&buffers, withheld, is_sent))?;
         Ok::<_, Fault>(json::encode(&Value::Table(buffers), json::Form::Shown).ok())
     };
     for row in 0..batch.num_rows() {
         if pass.truncates.contains(&row) {
             continue;
         }
-        let start = buffers(row, false)?;
+        let start = buffers(row, false, false)?;
         pass.run(row, row + 1, |_| true)?;
         let (verdict, reason) = match &pass.verdicts[row] {
             Ok(selected) => (if *selected { "SELECT" } else { "SKIP" }, None),
@@ -302,7 +323,7 @@ pub(crate) fn trace(
             Err(fault) => return Err(fault.clone()),
         };
         numbers.push((before + row as u64 + 1).cast_signed());
-        texts.push([Some(verdict.to_owned()), reason, start, buffers(row, true)?]);
+        texts.push([Some(verdict.to_owned()), reason, start, buffers(row, true, verdict == "SELECT")?]);
     }
     let column = |place: usize| {
         Arc::new(texts.iter().map(|row| row[place].as_deref()).collect::<StringArray>()) as ArrayRef

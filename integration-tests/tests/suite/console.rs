@@ -23,7 +23,7 @@ fn word_after(lab: &Lab, service: &str, words: &str) -> String {
 }
 
 /// Starts a coordinator, writes a token of each role to `ROLE.token`, and gives the console's address.
-fn serve(lab: &mut Lab, flags: &[&str]) -> String {
+pub(crate) fn serve(lab: &mut Lab, flags: &[&str]) -> String {
     lab.start_coordinator_with(&[&["--http", "127.0.0.1:0"], flags].concat());
     for (name, role) in [("ann", "admin"), ("olga", "operator"), ("vic", "viewer")] {
         let token = lab.cli(&["tokens", "create", name, "--role", role]).succeeded().stdout;

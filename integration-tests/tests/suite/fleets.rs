@@ -4,7 +4,7 @@ use crate::lab::{Kind, Lab, TARGETS, Targets};
 
 impl Lab {
     /// An agent with an SQLite database of its own, as the connection `shop`.
-    fn open_branch(&mut self, name: &str, sql: &str) {
+    pub(crate) fn open_branch(&mut self, name: &str, sql: &str) {
         self.write(&format!("{name}/connections.yaml"), "shop: { url: 'sqlite://shop.db', writable: true }");
         self.sqlite(&format!("{name}/shop.db")).execute_batch(sql).unwrap();
         self.spawn(name, &["agent", "--data", name, "--join", &self.invite(name)]);
@@ -16,7 +16,7 @@ impl Lab {
         self.await_agent(name, true);
     }
 
-    fn at_branch(&self, name: &str, sql: &str) {
+    pub(crate) fn at_branch(&self, name: &str, sql: &str) {
         self.sqlite(&format!("{name}/shop.db")).execute_batch(sql).unwrap();
     }
 }

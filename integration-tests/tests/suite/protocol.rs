@@ -225,7 +225,8 @@ async fn only_a_clients_certificate_opens_the_client_api() {
 #[test]
 fn a_new_invite_replaces_an_agents_key() {
     let mut lab = Lab::fleet(&["ship"]);
-    lab.spawn("rebuilt", &["agent", "--data", "rebuilt", "--join", &lab.invite("ship")]);
+    let invite = lab.cli(&["agents", "invite", "ship", "--replace"]).succeeded().stdout;
+    lab.spawn("rebuilt", &["agent", "--data", "rebuilt", "--join", invite.trim()]);
     assert_eq!(lab.await_exit("ship"), Some(1));
     lab.await_agent("ship", true);
     lab.cli(&["agent", "--data", "ship"]).failed(1, &["replaced by a later join"]);

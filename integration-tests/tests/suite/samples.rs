@@ -123,6 +123,19 @@ fn every_stored_sample_opens_whole() {
 }
 
 #[test]
+fn a_position_of_the_first_release_refuses_a_load_that_it_never_fed() {
+    let mut lab = lab();
+    let sample = Path::new(SAMPLES).join("1");
+    copy(&sample, &lab.path(""));
+    let run = start_both(&mut lab);
+    lab.watch(&run);
+    let added = "- { load: added, to: lite, type: insert }\nversion: 1";
+    lab.write("job.yaml", lab.read("job.yaml").replace("version: 1", added));
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    lab.cli(&["start", "job"]).failed(1, &["load `added` is new"]);
+}
+
+#[test]
 fn a_newer_format_is_refused_by_name() {
     let mut lab = opened(&Path::new(SAMPLES).join("1"));
     let raise = |lab: &Lab, name: &str, from: u8, to: u8| {

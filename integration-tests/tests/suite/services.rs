@@ -11,7 +11,7 @@ use crate::lab::{Lab, eventually, free_port, send_signal};
 const JOB: &str = "- { transfer: read, agent: ship, from: source, table: t, cursor: id }\n- { load: t, to: target, type: insert }";
 
 /// Answers one request with `status`, and returns its body.
-fn receive(hook: &TcpListener, status: u16) -> Value {
+pub(crate) fn receive(hook: &TcpListener, status: u16) -> Value {
     let (mut socket, mut length) = (BufReader::new(hook.accept().unwrap().0), 0);
     for line in (&mut socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()) {
         length = line.strip_prefix("content-length: ").map_or(length, |number| number.parse().unwrap());

@@ -6,7 +6,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use futures::{StreamExt, TryFutureExt};
 use rowferry_connectors::{Request, Source};
-use rowferry_job::{Action, Map, Transfer};
+use rowferry_job::{Action, Map, TableName, Transfer};
 use rowferry_mapping::Table;
 use rowferry_proto::v1;
 use rowferry_types::{Code, Meter, OrFault, Rejects, Result, Rows, SqlType, Tags, produce};
@@ -17,7 +17,7 @@ use super::rule::{Digested, Rule};
 use super::{Message, message};
 use crate::steps::script::Scripts;
 use crate::steps::transfer::{request_for, table_names};
-use crate::steps::{Step, gather};
+use crate::steps::{Step, gather, load};
 
 /// What the source's host has found of one table.
 #[derive(Serialize, Deserialize)]
@@ -66,10 +66,12 @@ impl Step {
         let (replay, followed, mut tables) =
             (self.replay(transfer, terms).await?, self.position()?.journal, Vec::new());
         let mut names = table_names(replay.source.as_ref(), transfer);
-        names.retain(|name| {
-            name.as_ref()
-                .zip(followed.as_ref())
-                .is_none_or(|(name, journal)| journal.tables.contains_key(name))
+        names.retain(|name| match name {
+            None => true,
+            Some(name) if terms.table.is_empty() => {
+                followed.as_ref().is_none_or(|journal| journal.tables.contains_key(name))
+            }
+            Some(name) => replay.is_named(name, &terms.table),
         });
         for name in names {
             let Rows { schema, key, .. } = replay.rows(&name, true, &Rejects::default()).await?;
@@ -121,6 +123,17 @@ impl Step {
 }
 
 impl Replay {
+    /// Whether `wanted` names this one of several tables, or its target. Its schema may be left out.
+    fn is_named(&self, table: &str, wanted: &str) -> bool {
+        let target = self.steps.iter().find_map(|(step, _)| match &*step.action {
+            Action::Load(load) => load::of_table(load, Some(table)).ok(),
+            _ => None,
+        });
+        let mut names = [table].into_iter().chain(target.as_ref().map(|load| load.destination.name()));
+        names
+            .any(|name| name == wanted || name.parse::<TableName>().is_ok_and(|parsed| parsed.name == wanted))
+    }
+
     async fn rows(&self, table: &Option<String>, columns_only: bool, rejects: &Rejects) -> Result<Rows> {
         let own = |step: &Step| Step { table: table.clone(), rejects: rejects.clone(), ..step.clone() };
         let request = Request { columns_only, ..request_for(&self.transfer, table.clone()) };

@@ -47,9 +47,7 @@ struct Surveyed {
 impl Source for Files {
     async fn read(&self, request: &Request) -> Result<Reading> {
         let output = match &self.connection.place {
-            Place::Program(command, _) => {
-                Some(output_of(command, &self.connection.base, &self.scratch).await?)
-            }
+            Place::Program(command, _) => Some(output_of(command, &self.connection, &self.scratch).await?),
             _ => None,
         };
         let (connection, scratch, asked) =

@@ -13,7 +13,7 @@ use object_store::{
     Error, GetOptions, HeaderMap, HeaderValue, ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion,
 };
 use rowferry_job::{Cloud, Connection};
-use rowferry_types::{Code, Fault, Result, fault};
+use rowferry_types::{Code, Fault, Result, fault, random_hex};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::runtime::Handle;
 
@@ -25,6 +25,7 @@ use crate::files::Alive;
 const PART: u64 = 8 << 20;
 const MOST_PARTS: u64 = 10_000;
 const PARTS_IN_FLIGHT: usize = 3;
+const GENERATION_MATCH: &str = "x-goog-if-generation-match";
 
 pub(super) struct Bucket {
     connection: Arc<Connection>,
@@ -110,15 +111,23 @@ impl Bucket {
         if self.find(path)?.1.as_ref().map(tag) == old.map(tag) { Ok(()) } else { Err(changed_by_another()) }
     }
 
-    /// The library cannot put a condition on joining parts, but S3 takes one as a header. Elsewhere, only
-    /// the look just before guards against another writer.
-    fn joiner(&self, old: Option<&Found>) -> Result<Arc<dyn Remote>> {
+    /// A client whose requests succeed only while the object is as it was. The library cannot put a condition
+    /// on joining parts or on a copy, so this one adds it as a header.
+    fn conditional(&self, old: Option<&Found>) -> Result<Arc<dyn Remote>> {
+        let (name, value) = match (self.place.cloud, old) {
+            (Cloud::Google, None) => (GENERATION_MATCH, Some("0")),
+            (Cloud::Google, Some(old)) => (GENERATION_MATCH, old.version.as_deref()),
+            (_, None) => ("if-none-match", Some("*")),
+            (_, Some(old)) => ("if-match", old.e_tag.as_deref()),
+        };
+        let value = value.and_then(|value| HeaderValue::from_str(value).ok()).ok_or_else(|| {
+            fault!(
+                Unsupported,
+                "the storage service gives the object no version, so another writer's rows could be lost; use one that does"
+            )
+        })?;
         let mut headers = HeaderMap::new();
-        match old.map(|old| old.e_tag.as_deref().and_then(|tag| HeaderValue::from_str(tag).ok())) {
-            _ if self.place.cloud != Cloud::S3 => {}
-            Some(tag) => tag.into_iter().for_each(|tag| drop(headers.insert("if-match", tag))),
-            None => drop(headers.insert("if-none-match", HeaderValue::from_static("*"))),
-        }
+        headers.insert(name, value);
         client(&self.place, headers)
     }
 }
@@ -216,24 +225,42 @@ impl Unnamed for Draft<'_> {
             let put = remote.put_opts(&key, bytes.into(), old.map_or(PutMode::Create, update).into());
             return bucket.runtime.block_on(put).map(drop).map_err(committing);
         }
-        let upload = bucket.runtime.block_on(remote.create_multipart(&key)).map_err(failed)?;
+        let conditional = bucket.conditional(old)?;
+        // Google ignores conditions when it joins parts. There they become a hidden object first, whose copy has one.
+        let is_staged = bucket.place.cloud == Cloud::Google;
+        let joined_key = if is_staged {
+            bucket.key(&path.with_file_name(format!(".rowferry-{}", random_hex::<8>())))?
+        } else {
+            key.clone()
+        };
+        let upload = bucket.runtime.block_on(remote.create_multipart(&joined_key)).map_err(failed)?;
         let send = async |(index, bytes): (usize, Result<Vec<u8>>)| {
-            remote.put_part(&key, &upload, index, bytes?.into()).await.map_err(failed)
+            remote.put_part(&joined_key, &upload, index, bytes?.into()).await.map_err(failed)
         };
         let parts = stream::iter((0..size.div_ceil(part_size)).map(|_| next_part()).enumerate()).map(send);
-        let joined = bucket.wait(alive, parts.buffered(PARTS_IN_FLIGHT).try_collect()).and_then(|parts| {
-            let joiner = bucket.joiner(old)?;
+        let published = bucket.wait(alive, parts.buffered(PARTS_IN_FLIGHT).try_collect()).and_then(|parts| {
+            if is_staged {
+                bucket
+                    .runtime
+                    .block_on(remote.complete_multipart(&joined_key, &upload, parts))
+                    .map_err(failed)?;
+                bucket.check_unchanged(path, old).and_then(|()| leave())?;
+                return bucket.runtime.block_on(conditional.copy(&joined_key, &key)).map_err(committing);
+            }
             bucket.check_unchanged(path, old).and_then(|()| leave())?;
             bucket
                 .runtime
-                .block_on(joiner.complete_multipart(&key, &upload, parts))
+                .block_on(conditional.complete_multipart(&key, &upload, parts))
                 .map(drop)
                 .map_err(committing)
         });
-        if joined.is_err() {
-            // The parts are no object, so a failure to remove them costs only storage.
-            let _ = bucket.runtime.block_on(remote.abort_multipart(&key, &upload));
+        // Nobody reads the parts or the hidden object, so a failure to remove them costs only storage.
+        if published.is_err() {
+            let _ = bucket.runtime.block_on(remote.abort_multipart(&joined_key, &upload));
         }
-        joined
+        if is_staged {
+            let _ = bucket.runtime.block_on(remote.delete(&joined_key));
+        }
+        published
     }
 }

@@ -13,6 +13,8 @@ use rowferry_job::{Bucket, Cloud};
 use rowferry_types::{Fault, Result, fault};
 use secrecy::ExposeSecret;
 
+use super::{azure, login};
+
 /// The setting that lets the library ask the machine's metadata service for credentials.
 const INSTANCE: &str = "instance_credentials";
 /// The end of the name of a setting that says how to log in.
@@ -39,16 +41,15 @@ pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remo
         .iter()
         .chain(&stated)
         .any(|(key, value)| key.contains("endpoint") && value.starts_with("http://"));
+    let is_anonymous =
+        bucket.cloud == Cloud::Google && login::skips_google_signature(&from_environment, &stated);
     // A slow download may take as long as it likes, as long as it moves.
     let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_mins(5));
-    let options = options
-        .with_connect_timeout(Duration::from_secs(30))
-        .with_allow_http(is_plain)
-        .with_default_headers(headers);
+    let options = options.with_connect_timeout(Duration::from_secs(30)).with_allow_http(is_plain);
     let retry = RetryConfig { max_retries: 3, ..RetryConfig::default() };
-    macro_rules! build {
-        ($builder:expr) => {{
-            let mut builder = $builder.with_client_options(options).with_retry(retry);
+    macro_rules! configured {
+        ($builder:expr, $options:expr) => {{
+            let mut builder = $builder.with_client_options($options).with_retry(retry);
             for (key, value) in from_environment.into_iter().filter_map(|(key, value)| Some((key.parse().ok()?, value))) {
                 builder = builder.with_config(key, value);
             }
@@ -56,14 +57,34 @@ pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remo
                 let unknown = |_| fault!(BadConfig, "unknown key `{key}` in `storage`; the usual ones are endpoint, region, access_key_id and secret_access_key");
                 builder = builder.with_config(key.parse().map_err(unknown)?, value);
             }
-            // The library's message may quote a setting.
-            Arc::new(builder.build().map_err(|_| fault!(BadConfig, "the settings in `storage` are incomplete or do not fit together; check them"))?)
+            builder
         }};
     }
+    // The library's message may quote a setting.
+    let unusable =
+        |_| fault!(BadConfig, "the settings in `storage` are incomplete or do not fit together; check them");
+    let name = &bucket.name;
     Ok(match bucket.cloud {
-        Cloud::S3 => build!(AmazonS3Builder::new().with_bucket_name(&bucket.name)),
-        Cloud::Google => build!(GoogleCloudStorageBuilder::new().with_bucket_name(&bucket.name)),
-        Cloud::Azure => build!(MicrosoftAzureBuilder::new().with_container_name(&bucket.name)),
+        Cloud::S3 => {
+            let builder = configured!(
+                AmazonS3Builder::new().with_bucket_name(name),
+                options.with_default_headers(headers)
+            );
+            Arc::new(builder.build().map_err(unusable)?)
+        }
+        Cloud::Google => {
+            let builder = configured!(
+                GoogleCloudStorageBuilder::new().with_bucket_name(name),
+                options.with_default_headers(headers)
+            );
+            // The library looks for credentials before a write even if it is told not to sign requests.
+            let builder = if is_anonymous { builder.with_bearer_token("") } else { builder };
+            Arc::new(builder.build().map_err(unusable)?)
+        }
+        Cloud::Azure => {
+            let builder = configured!(MicrosoftAzureBuilder::new().with_container_name(name), options);
+            Arc::new(azure::with_headers(builder, headers).map_err(unusable)?)
+        }
     })
 }
 
@@ -72,7 +93,7 @@ pub fn objects(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
     Ok(client(bucket, HeaderMap::new())?)
 }
 
-type Settings = BTreeMap<String, String>;
+pub(super) type Settings = BTreeMap<String, String>;
 
 /// The provider's usual variables count only where the connection has no credentials of its own.
 fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
@@ -96,20 +117,15 @@ fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let variables = variables.filter(|(name, _)| name.starts_with(prefix) && !logs_in(&stated));
     let variables: Settings = variables.map(|(name, value)| (name.to_lowercase(), value)).collect();
-    let has =
-        |key: &str| stated.keys().chain(variables.keys()).any(|name| name.trim_start_matches("aws_") == key);
-    let may_log_in = match bucket.cloud {
-        Cloud::S3 => {
-            has("access_key_id") && has("secret_access_key")
-                || has("web_identity_token_file") && has("role_arn")
-                || stated.get("skip_signature").is_some_and(|value| value == "true")
-        }
-        _ => logs_in(&stated) || logs_in(&variables),
-    };
-    if !may_log_in && !asks_instance {
+    if !asks_instance && !login::is_complete(bucket.cloud, &variables, &stated) {
+        let keys = match bucket.cloud {
+            Cloud::S3 => "access_key_id and secret_access_key",
+            Cloud::Google => "service_account or service_account_key",
+            Cloud::Azure => "account_name, with account_key or sas_token,",
+        };
         return Err(fault!(
             BadConfig,
-            "the bucket has no credentials; give access_key_id and secret_access_key in the connection's `storage` or as {prefix} variables, or set `{INSTANCE}: true` there"
+            "the bucket has no credentials; give {keys} in the connection's `storage` or as {prefix} variables, or set `{INSTANCE}: true` there"
         ));
     }
     Ok((variables, stated))

@@ -1,10 +1,12 @@
 //! Where files are kept. Formats work on local files, so a bucket's pass through the agent's scratch folder.
 //! Every method blocks.
 
+mod azure;
 mod bucket;
 mod cloud;
 mod folder;
 mod glob;
+mod login;
 mod program;
 
 use std::fs::File;

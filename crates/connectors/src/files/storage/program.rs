@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::Path;
 use std::process::Stdio;
 
+use rowferry_job::Connection;
 use rowferry_types::{Fault, Result, fault};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::io::AsyncWriteExt;
@@ -11,12 +12,15 @@ use tokio::process::Command;
 
 use super::in_scratch;
 
-/// It runs in `base`. What it writes to stderr goes to this process's.
+/// It runs in the folder of the connection's file. What it writes to stderr goes to this process's.
 pub(in crate::files) async fn output_of(
     command: &[SecretString],
-    base: &Path,
+    connection: &Connection,
     scratch: &Path,
 ) -> Result<File> {
+    let base = &connection.base;
+    let environment = &connection.environment;
+    let inherited = std::env::vars_os().filter(|(name, _)| environment.inherits(&name.to_string_lossy()));
     let mut words = command.iter().map(ExposeSecret::expose_secret);
     let name = words.next().unwrap_or_default();
     let program = if name.contains('/') { base.join(name) } else { name.into() };
@@ -24,7 +28,9 @@ pub(in crate::files) async fn output_of(
     command
         .args(words)
         .current_dir(base)
-        .env_remove("ROWFERRY_JOIN")
+        .env_clear()
+        .envs(inherited)
+        .envs(environment.given.iter().map(|(name, value)| (name, value.expose_secret())))
         .stdin(Stdio::null())
         .stdout(Stdio::piped());
     let failed = |error| Fault::io(format_args!("run {name}"), &error);

@@ -1,0 +1,68 @@
+//! Keeps a transfer's bad rows from carrying off the values that its good rows leave behind or mask.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arrow::datatypes::Schema;
+use indexmap::IndexMap;
+use rowferry_job::{Origin, Transfer};
+use rowferry_script::WITHHELD;
+use rowferry_types::{Code, OrFault, Reject, Result, changes, record_of};
+
+/// The columns that a step's script was given, for each of its tables.
+#[derive(Clone, Default)]
+pub(super) struct ScriptInputs(Arc<Mutex<BTreeMap<Option<String>, Vec<String>>>>);
+
+impl ScriptInputs {
+    pub(super) fn note(&self, table: Option<&str>, schema: &Schema) {
+        let names = schema.fields().iter().map(|field| field.name().clone()).collect();
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(table.map(Into::into), names);
+    }
+
+    /// `None` if the step failed before its script was set up.
+    pub(super) fn of(&self, table: Option<&str>) -> Option<Vec<String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&table.map(Into::into)).cloned()
+    }
+}
+
+/// Blanks what the transfer's script writes or drops, and what its `columns` leave out.
+pub(super) fn withhold(
+    transfer: &Transfer,
+    script_input: Option<Vec<String>>,
+    rejects: &mut [Reject],
+) -> Result<()> {
+    if transfer.script.is_none() && transfer.columns.is_empty() {
+        return Ok(());
+    }
+    let is_change_column = |name: &str| transfer.is_journal() && changes::COLUMNS.contains(&name);
+    let hidden = match (&transfer.script, &script_input) {
+        (Some(script), Some(input)) => script
+            .program
+            .hidden_columns(input.iter().map(String::as_str).filter(|name| !is_change_column(name))),
+        _ => Vec::new(),
+    };
+    let reads_files = matches!(transfer.origin, Origin::Files(_) | Origin::Output);
+    for reject in rejects {
+        let record: IndexMap<String, Option<String>> =
+            serde_json::from_str(&reject.record).or_fault(Code::Internal, "read a rejected row")?;
+        let hides_all = match &script_input {
+            None => transfer.script.is_some(),
+            // In a line with too many or too few fields, a hidden value may stand under any name.
+            Some(input) => {
+                let is_whole =
+                    record.len() == input.len() && input.iter().all(|name| record.contains_key(name));
+                reads_files && !hidden.is_empty() && reject.column.is_none() && !is_whole
+            }
+        };
+        let is_shown = |name: &String| {
+            let is_sent =
+                transfer.columns.is_empty() || transfer.columns.contains(name) || is_change_column(name);
+            is_sent && !hides_all && !hidden.contains(name)
+        };
+        let cells = record.iter().map(|(name, value)| {
+            (name.as_str(), if is_shown(name) { value.clone() } else { Some(WITHHELD.into()) })
+        });
+        reject.record = record_of(cells);
+    }
+    Ok(())
+}
