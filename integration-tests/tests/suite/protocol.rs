@@ -222,6 +222,25 @@ async fn only_a_clients_certificate_opens_the_client_api() {
     );
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn an_agent_is_not_given_a_key_that_it_would_pass_over() {
+    let mut lab = Lab::fleet(&["ship"]);
+    let _ship = Impostor::new(&mut lab, "ship", &["transfer", "script", "verify"]).await;
+    let steps = |keys: &str| {
+        format!(
+            "- {{ transfer: read, agent: ship, from: source, tables: '*', cursor: id, {keys} }}
+- {{ load: copy, to: target, type: upsert }}"
+        )
+    };
+    lab.run_on_fleet(&steps("on_gap: reload")).failed(1, &["lacks the feature `on_gap`"]);
+    lab.write_job(&steps("script: 'O.email = nil'"));
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    lab.cli(&["verify", "job", "--table", "t"]).failed(1, &["lacks the feature `verify.table`"]);
+    let operator = lab.token("olga", "operator", &[]);
+    lab.cli(&["preview", "job", "read", "--trace", "--token", &operator])
+        .failed(1, &["lacks the feature `trace.withhold`"]);
+}
+
 #[test]
 fn a_new_invite_replaces_an_agents_key() {
     let mut lab = Lab::fleet(&["ship"]);

@@ -122,11 +122,12 @@ fn one_table_of_a_journal_is_reset_out_of_a_blocked_backlog_and_the_slot_stays()
     lab.source.sql("INSERT INTO a VALUES (2, 'waits'); INSERT INTO b VALUES (2, 'bad')");
     lab.run(steps).failed(1, &["check constraint"]);
     lab.source.sql("UPDATE b SET v = 'mended' WHERE id = 2");
-    lab.run(steps).failed(1, &["the backlog from run", "rows are stored"]);
+    let blocked = lab.run(steps).failed(1, &["the backlog from run", "rows are stored"]);
     let slot = lab.source.sql(&format!("SELECT slot_name, confirmed_flush_lsn {SLOTS}"));
 
     lab.cli(&["reset", "job.yaml", "--table", "c"]).failed(1, &["no position has a table `c`"]);
-    lab.cli(&["reset", "job.yaml", "--table", "b"]).succeeded();
+    let command = follow_advice(&lab, &blocked, "rows are stored");
+    assert_eq!(command, "rowferry reset job.yaml read --table public.b");
     assert_eq!(lab.source.sql(&format!("SELECT slot_name, confirmed_flush_lsn {SLOTS}")), slot);
     assert_eq!(positions(&lab, "job.yaml")[0]["backlog"][0]["rows"], 1);
     // The transfer reads the two rows of `b` again, and nothing of `a`.
@@ -185,6 +186,32 @@ fn one_site_or_table_of_a_cursor_is_reset_and_verified_while_the_rest_stays() {
         json!([["site-1", "all_a", "repaired"]])
     );
     assert_eq!(rows("a"), "A1 waits A2 A2");
+}
+
+#[test]
+fn a_stop_of_one_table_at_one_site_advises_a_reset_of_just_that() {
+    let (lab, other) = two_sites();
+    let steps = |tables: &str| {
+        format!(
+            "- {{ transfer: read, agent: site-*, from: source, tables: [{tables}], cursor: id }}
+- {{ load: copy, to: target, type: upsert }}"
+        )
+    };
+    other.source.sql("INSERT INTO b VALUES (2, 'two')");
+    lab.run_on_fleet(&steps("a, b")).succeeded();
+    other.source.sql("TRUNCATE b; INSERT INTO b VALUES (1, 'anew')");
+    let stopped = lab.run_on_fleet(&steps("a, b")).failed(1, &["on `site-2`"]);
+    let shown = positions(&lab, "job");
+    let stops = shown.as_array().unwrap().iter().filter(|position| !position["stopped"].is_null());
+    let stops: Value = stops.map(|position| json!([position["agent"], position["table"]])).collect();
+    assert_eq!(stops, json!([["site-2", "public.b"]]));
+
+    lab.run_on_fleet(&steps("a")).succeeded();
+    lab.run_on_fleet(&steps("a, b")).failed(1, &["table `public.b`", "stays stopped"]);
+    let command = follow_advice(&lab, &stopped, "to read the source again");
+    assert_eq!(command, "rowferry reset job read --agent site-2 --table public.b");
+    lab.run_on_fleet(&steps("a, b")).succeeded();
+    assert_eq!(lab.target.sql("SELECT v FROM b ORDER BY _agent, id"), "one\nanew\ntwo");
 }
 
 #[test]
