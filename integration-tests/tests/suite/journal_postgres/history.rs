@@ -1,7 +1,7 @@
 //! A restored server stops the journal, and a restarted or crashed one does not.
 
 use super::{JOB, follows};
-use crate::lab::{Lab, OwnPostgres};
+use crate::lab::{Gate, Lab, OwnPostgres, eventually};
 
 const ROWS: &str = "TABLE t";
 
@@ -91,4 +91,50 @@ fn restarts_and_crashes_that_lose_nothing_do_not_stop_the_journal() {
         }
     }
     assert_eq!(follows(&lab, &server, &job, ROWS), "");
+}
+
+#[test]
+fn a_position_without_evidence_goes_on_without_a_reload() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    lab.run(JOB).succeeded();
+    // What remains is all that the first release stores.
+    const STRIP: &str = r#"UPDATE positions SET record = json_set(json_remove(record,
+        '$.position.journal.tables."public.t".facts', '$.position.journal.tables."public.t".signs'), '$.position.journal.log', '')
+        WHERE record ->> '$.position.journal.tables."public.t".facts' IS NOT NULL"#;
+    assert_eq!(lab.sqlite(".rowferry/jobs/job/state.db").execute(STRIP, []), Ok(1));
+    for id in [3, 4] {
+        lab.source.sql(&format!("INSERT INTO t VALUES ({id})"));
+        assert_eq!(lab.run(JOB).succeeded().step("read")["read"], 1);
+    }
+    assert_eq!(lab.target.dump(ROWS), lab.source.dump(ROWS));
+}
+
+#[test]
+fn an_attempt_that_was_cut_off_leaves_its_successors_slot_alone() {
+    const LOOKED_AT_SLOT: &str = "SELECT count(*) FROM pg_stat_activity
+        WHERE application_name = 'stale' AND state = 'idle' AND query LIKE '%pg_replication_slots%'";
+    let mut lab = Lab::fleet(&[]);
+    let job = JOB.replace("from: source", "agent: ship, from: site");
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let link = Gate::to(lab.port);
+    let database = Gate::to(lab.source.port);
+    lab.declare(&format!("site: {{ url: '{}?application_name=stale', journal: true }}", lab.source.url_at(database.port)));
+    lab.join("ship", &["--coordinator", &format!("https://127.0.0.1:{}", link.port)]);
+    database.close();
+    let run = lab.start(&job);
+    database.await_held();
+    link.close();
+
+    lab.declare(&format!("site: {{ url: '{}', journal: true }}", lab.source.url()));
+    let invite = lab.cli(&["agents", "invite", "ship", "--replace"]).succeeded().stdout;
+    lab.spawn("successor", &["agent", "--data", "successor", "--connections", "connections.yaml", "--join", invite.trim()]);
+    lab.watch(&run).succeeded();
+
+    database.open();
+    eventually("the stale attempt to find the slot", || (lab.source.sql(LOOKED_AT_SLOT) == "1").then_some(()));
+    link.open();
+    lab.await_exit("ship");
+    lab.source.sql("INSERT INTO t VALUES (2)");
+    assert_eq!(lab.run_on_fleet(&job).succeeded().step("read")["read"], 1);
 }

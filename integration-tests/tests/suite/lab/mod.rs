@@ -1,6 +1,7 @@
 //! A folder, two databases and as many rowferry processes as a test needs.
 
 mod bucket;
+mod gate;
 mod mysql;
 mod own;
 mod postgres;
@@ -15,6 +16,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub(crate) use bucket::{Bucket, server as bucket_server};
+pub(crate) use gate::Gate;
 pub(crate) use mysql::{Mysql, server as mysql_server};
 #[allow(unused_imports)]
 pub(crate) use own::{OwnMysql, OwnPostgres};
