@@ -8,16 +8,16 @@ use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use futures::{FutureExt, StreamExt};
 use indexmap::IndexMap;
 use rowferry_connectors::{Reading, Request, Source};
-use rowferry_job::{Cursor, Origin, TableName, Transfer};
+use rowferry_job::{Cursor, OnGap, Origin, TableName, Transfer};
 use rowferry_mapping::Table;
 use rowferry_types::changes::{self, Provenance, Span};
 use rowferry_types::{
-    Code, Limit, OrFault, Position, Result, Rows, Sieve, SqlType, Tags, always_converts, convert,
-    convertible, describe, fault, find_column, fingerprint, respelled,
+    Code, Fault, Limit, OrFault, Position, Result, Rows, Sieve, SqlType, Tags, always_converts, blocking,
+    convert, convertible, describe, fault, find_column, fingerprint, respelled,
 };
 use rowferry_worktable::{Contents, Gaps, Part, Resumed, SegmentInfo, Shelf};
 
-use super::cursor::{self, Marks};
+use super::cursor::{self, Following, Judging, Kept, Marks, Proven, TableMarks};
 use super::script::Scripts;
 use super::{Feed, Findings, Step};
 
@@ -26,11 +26,38 @@ struct Trail {
     table: Option<String>,
     columns: SchemaRef,
     progress: Progress,
+    /// Its history was lost, so it was read from nothing.
+    is_reloaded: bool,
 }
 
 enum Progress {
-    Column(Arc<Mutex<cursor::Tracker>>),
-    Files(Option<cursor::Moved>),
+    Column(Arc<Mutex<cursor::Tracker>>, Option<Box<Following>>),
+    Files(Option<Box<cursor::Moved>>),
+}
+
+/// Where one table's reading starts.
+#[derive(Default)]
+struct Start {
+    position: Position,
+    marks: Option<TableMarks>,
+    /// The run will leave a position, or shows what the next one would read.
+    is_followed: bool,
+}
+
+impl Start {
+    /// For one of [`table_names`].
+    fn of(table: &Option<String>, position: &Position, marks: &Marks) -> Self {
+        let own = position.of(table.as_deref()).cloned().unwrap_or_default();
+        // What `reset --to` has set holds for every table, and so does a stop of the whole step.
+        let position = Position {
+            value: own.value.or(position.value.clone()),
+            stopped: own.stopped.or(position.stopped.clone()),
+            columns: own.columns,
+            evidence: own.evidence,
+            ..Position::default()
+        };
+        Self { position, marks: marks.of_tables.get(table).cloned(), is_followed: true }
+    }
 }
 
 /// Those of `tables`, or else one without a name.
@@ -82,23 +109,14 @@ impl Step {
                 last_columns: marks.columns.clone(),
                 ..request_for(transfer, table.clone())
             };
-            // What `reset --to` has set holds for every table.
-            let own = table.as_ref().and_then(|table| position.tables.get(table)).unwrap_or(&position);
-            let (own, known) = (
-                Position {
-                    value: own.value.clone().or(position.value.clone()),
-                    columns: own.columns.clone(),
-                    ..Position::default()
-                },
-                marks.of_tables.get(&table).cloned(),
-            );
+            let start = Start::of(&table, &position, &marks);
             let scripts = scripts.clone();
             let (step, source, trails) =
                 (self.of_table(table.as_deref()), Arc::clone(&source), Arc::clone(&trails));
             (
                 step.clone(),
                 async move {
-                    let (mut feed, trail) = step.read(source.as_ref(), request, own, known).await?;
+                    let (mut feed, trail) = step.read(source.as_ref(), request, start).await?;
                     feed.rows = scripts.apply(&step, step.table.as_deref(), &feed.provenance, feed.rows)?;
                     trails.lock().unwrap_or_else(PoisonError::into_inner).push(trail);
                     Ok(feed)
@@ -171,36 +189,92 @@ impl Step {
 
     /// The rows of one table without a position, and with nothing left behind.
     pub(super) async fn read_whole(&self, source: &dyn Source, request: Request) -> Result<Feed> {
-        Ok(self.read(source, request, Position::default(), None).await?.0)
+        Ok(self.read(source, request, Start::default()).await?.0)
     }
 
-    /// `known` are the marks at the table's `position`.
+    /// Proves the position of a cursor's table. With `on_gap: reload`, one that fails goes back to nothing.
+    async fn prove(
+        &self,
+        source: &dyn Source,
+        request: &Request,
+        start: &mut Start,
+    ) -> Result<(Option<Proven>, bool)> {
+        match self.prove_as_it_is(source, request, start).await {
+            Err(fault) if fault.is_history_lost() && request.transfer.on_gap == OnGap::Reload => {
+                let cause = fault.reset.and_then(|advice| advice.lost_history).unwrap_or_default();
+                self.meter.note(format!("{cause}, so it was read again from the start"));
+                *start = Start { is_followed: true, ..Start::default() };
+                Ok((self.prove_as_it_is(source, request, start).await?, true))
+            }
+            proven => Ok((proven?, false)),
+        }
+    }
+
+    async fn prove_as_it_is(
+        &self,
+        source: &dyn Source,
+        request: &Request,
+        start: &Start,
+    ) -> Result<Option<Proven>> {
+        if let Some(cause) = &start.position.stopped {
+            return Err(Fault::history_lost(cause, self.table.as_deref()));
+        }
+        let Some(column) = cursor_column(&request.transfer, start).filter(|_| !request.columns_only) else {
+            return Ok(None);
+        };
+        let state = match &start.marks {
+            Some(TableMarks::State(state)) => Some(state.as_slice()),
+            _ => None,
+        };
+        column.prove(source, request, state, self.table.as_deref()).await
+    }
+
     async fn read(
         &self,
         source: &dyn Source,
         mut request: Request,
-        position: Position,
-        known: Option<Vec<u128>>,
+        mut start: Start,
     ) -> Result<(Feed, Trail)> {
         let transfer = request.transfer.clone();
-        (request.rejects, request.meter) = (self.rejects.clone(), self.meter.clone());
-        let column = match transfer.cursor.clone() {
-            Some(Cursor::Column { name, lookback }) => Some(cursor::Column { name, lookback, position }),
+        request.rejects = self.rejects.clone();
+        request.meter = self.meter.clone();
+        if let Some(Cursor::Column { name, .. }) = &transfer.cursor
+            && !(transfer.columns.is_empty() || transfer.columns.contains(name))
+        {
+            request.transfer.columns.push(name.clone());
+        }
+        let has_cursor = start.is_followed && transfer.cursor.is_some() && !transfer.is_journal();
+        let (proven, is_reloaded) =
+            if has_cursor { self.prove(source, &request, &mut start).await? } else { (None, false) };
+        let column = cursor_column(&transfer, &start);
+        let known = match start.marks {
+            Some(TableMarks::Hashes(hashes)) => Some(hashes),
             _ => None,
         };
         match &column {
-            Some(column) => {
-                let is_left_out = !(transfer.columns.is_empty() || transfer.columns.contains(&column.name));
-                request.transfer.columns.extend(is_left_out.then(|| column.name.clone()));
-                request.since = column.since();
-            }
+            Some(column) => request.since = column.since(),
             None => request.known_files = Arc::new(known.iter().flatten().copied().collect()),
         }
+        if let Some((proven, since)) = proven.as_ref().zip(request.since.as_mut()) {
+            proven.widen(since);
+        }
         let resumed = self.resumed(source, &mut request).await?;
-        let Reading { mut rows, filtered, expected, files, withheld, span } = source.read(&request).await?;
+        let Reading { mut rows, filtered, expected, files, withheld, mut span } =
+            source.read(&request).await?;
+        span.from_start |= has_cursor && start.position.value.is_none();
         self.meter.update(|counts| counts.expected = expected);
         let (risks, columns) = (risks(&rows.schema, &transfer), Arc::clone(&rows.schema));
-        if let Some(column) = column.as_ref().filter(|_| self.rejects.are_kept()) {
+        let judging = match &proven {
+            Some(proven) => proven.judging(known, &start.position, &rows.schema),
+            None => Judging::Everything(known),
+        };
+        let mut following = None;
+        if let Some((column, proven)) = column.as_ref().zip(proven) {
+            let may_drop_rows = self.rejects.are_kept() || transfer.filter.is_some() && !filtered;
+            let gated = proven.gate(rows, column, &request, may_drop_rows)?;
+            rows = gated.0;
+            following = Some(Box::new(gated.1));
+        } else if let Some(column) = column.as_ref().filter(|_| self.rejects.are_kept()) {
             rows = column.without_old(rows, transfer.types.get(&column.name).copied())?;
         }
         rows = retyped(rows, &transfer, self.rejects.sieve())?;
@@ -219,9 +293,9 @@ impl Step {
         }
         let (rows, progress) = match column {
             Some(column) => column
-                .track(rows, known, self.rejects.sieve())
-                .map(|(rows, tracker)| (rows, Progress::Column(tracker)))?,
-            None => (rows, Progress::Files(with_files(&request, files))),
+                .track(rows, judging, self.rejects.sieve())
+                .map(|(rows, tracker)| (rows, Progress::Column(tracker, following)))?,
+            None => (rows, Progress::Files(with_files(&request, files).map(Box::new))),
         };
         let mut wanted = transfer.columns.clone();
         if transfer.is_journal() && !wanted.is_empty() {
@@ -235,7 +309,7 @@ impl Step {
             risks,
             resumed,
         };
-        Ok((feed, Trail { table: self.table.clone(), columns, progress }))
+        Ok((feed, Trail { table: self.table.clone(), columns, progress, is_reloaded }))
     }
 
     async fn keep_position(
@@ -244,30 +318,45 @@ impl Step {
         mut marks: Marks,
         trails: Vec<Trail>,
     ) -> Result<Position> {
-        let (mut has_moved, shared) = (false, position.value.clone());
-        for Trail { table, columns, progress } in trails {
-            let moved = match progress {
-                Progress::Column(tracker) => {
-                    tracker.lock().unwrap_or_else(PoisonError::into_inner).moved()?
-                }
-                Progress::Files(moved) => moved.inspect(|_| marks.columns = Some(columns)),
-            };
-            let own = match &table {
-                Some(table) => {
-                    position.value = None;
-                    let own = position.of_mut(Some(table));
-                    own.value = own.value.take().or(shared.clone());
-                    own
-                }
-                None => &mut position,
-            };
-            if let Some((Position { value, columns, .. }, ties)) = moved {
-                (own.value, own.columns, has_moved) = (value, columns, true);
-                marks.of_tables.insert(table, ties);
+        let shared = position.value.clone();
+        let mut have_marks_changed = false;
+        position.stopped = None;
+        for Trail { table, columns, progress, is_reloaded } in trails {
+            if table.is_some() {
+                position.value = None;
             }
+            let own = position.of_mut(table.as_deref());
+            if is_reloaded {
+                *own = Position { x: own.x.take(), marks: own.marks.take(), ..Position::default() };
+            } else if own.value.is_none() {
+                own.value.clone_from(&shared);
+            }
+            let (moved, following) = match progress {
+                Progress::Column(tracker, following) => {
+                    (tracker.lock().unwrap_or_else(PoisonError::into_inner).moved()?, following)
+                }
+                Progress::Files(moved) => {
+                    (moved.map(|moved| *moved).inspect(|_| marks.columns = Some(columns)), None)
+                }
+            };
+            let before = marks.of_tables.remove(&table);
+            let mut after = if is_reloaded { None } else { before.clone() };
+            if let Some((moved, ties)) = moved {
+                own.value = moved.value;
+                own.columns = moved.columns;
+                own.evidence.clear();
+                after = (!ties.is_empty()).then_some(TableMarks::Hashes(ties));
+            }
+            if let Some((following, value)) = following.zip(own.value.clone()) {
+                let Kept { evidence, state } = blocking(move || following.finish(&value)).await?;
+                own.evidence = evidence;
+                own.columns.clear();
+                after = Some(TableMarks::State(Arc::new(state)));
+            }
+            have_marks_changed |= after != before;
+            marks.of_tables.extend(after.map(|after| (table, after)));
         }
-        marks.of_tables.retain(|_, ties| !ties.is_empty());
-        if has_moved {
+        if have_marks_changed {
             position.marks = (!marks.of_tables.is_empty()).then(|| self.lease.clone());
             if position.marks.is_some() {
                 self.keep_marks(marks).await?;
@@ -275,6 +364,11 @@ impl Step {
         }
         Ok(position)
     }
+}
+
+fn cursor_column(transfer: &Transfer, start: &Start) -> Option<cursor::Column> {
+    let Some(Cursor::Column { name, lookback }) = transfer.cursor.clone() else { return None };
+    Some(cursor::Column { name, lookback, position: start.position.clone() })
 }
 
 /// A file that has gone stays known, so that it is not read again if it comes back as it was.

@@ -8,24 +8,41 @@ use rowferry_job::TableName;
 use rowferry_types::Result;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::source::{Reading, Request, Source};
+use crate::source::{History, Inquiry, Reading, Request, Source, Writers};
 
 /// A session that sees the snapshot, and reads one table at a time.
 #[async_trait]
 pub(crate) trait Lane: Send + Sized + 'static {
     /// The rows keep `lane` until they end.
     async fn read(lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading>;
+
+    async fn history(lane: OwnedMutexGuard<Self>, inquiry: &Inquiry) -> Result<History>;
 }
 
 /// It ends when this and all its rows have been dropped.
 pub(crate) struct Snapshot<L> {
     lanes: Vec<Arc<Mutex<L>>>,
     tables: Vec<TableName>,
+    /// Those that were listed when it was taken. Without them, a lane lists them when it is asked.
+    writers: Option<Writers>,
 }
 
 impl<L: Lane> Snapshot<L> {
     pub(crate) fn of(lanes: impl IntoIterator<Item = L>, tables: Vec<TableName>) -> Arc<dyn Source> {
-        Arc::new(Self { lanes: lanes.into_iter().map(|lane| Arc::new(Mutex::new(lane))).collect(), tables })
+        Self::with_writers(lanes, tables, None)
+    }
+
+    pub(crate) fn with_writers(
+        lanes: impl IntoIterator<Item = L>,
+        tables: Vec<TableName>,
+        writers: Option<Writers>,
+    ) -> Arc<dyn Source> {
+        let lanes = lanes.into_iter().map(|lane| Arc::new(Mutex::new(lane))).collect();
+        Arc::new(Self { lanes, tables, writers })
+    }
+
+    async fn free_lane(&self) -> OwnedMutexGuard<L> {
+        select_all(self.lanes.iter().map(|lane| Box::pin(Arc::clone(lane).lock_owned()))).await.0
     }
 }
 
@@ -40,8 +57,15 @@ impl<L: Lane> Source for Snapshot<L> {
     }
 
     async fn read(&self, request: &Request) -> Result<Reading> {
-        let (lane, ..) =
-            select_all(self.lanes.iter().map(|lane| Box::pin(Arc::clone(lane).lock_owned()))).await;
-        L::read(lane, request).await
+        L::read(self.free_lane().await, request).await
+    }
+
+    async fn history(&self, inquiry: &Inquiry) -> Result<Option<History>> {
+        let mut history = L::history(self.free_lane().await, inquiry).await?;
+        if let Some(writers) = &self.writers {
+            history.writers =
+                Writers { unlisted: writers.unlisted.max(history.writers.unlisted), ..writers.clone() };
+        }
+        Ok(Some(history))
     }
 }

@@ -1,10 +1,13 @@
 //! What every source does.
 
+mod history;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use async_trait::async_trait;
+pub use history::{Doubt, History, Inquiry, Sign, Unlisted, Writers};
 use rowferry_job::{TableName, Transfer, sql};
 use rowferry_types::changes::Span;
 use rowferry_types::{
@@ -28,12 +31,17 @@ pub trait Source: Send + Sync {
     }
 
     async fn read(&self, request: &Request) -> Result<Reading>;
+
+    /// What a cursor needs to prove its position. Only a database has it, and can be read more than once.
+    async fn history(&self, _inquiry: &Inquiry) -> Result<Option<History>> {
+        Ok(None)
+    }
 }
 
 #[derive(Clone)]
 pub struct Request {
     pub transfer: Transfer,
-    /// A source may leave out the rows that are certainly before this. It need not.
+    /// A source may leave out the rows that are certainly outside this. It need not.
     pub since: Option<Since>,
     /// With `resume: key`, only the rows after this key. Empty for all.
     pub after: Vec<String>,
@@ -52,11 +60,24 @@ pub struct Request {
     pub rejects: Rejects,
 }
 
+/// The values that a cursor wants of its column.
 #[derive(Clone)]
 pub struct Since {
     pub column: String,
-    /// A number, date or timestamp in rowferry's spelling.
-    pub value: String,
+    pub ranges: Vec<Range>,
+}
+
+/// Its ends belong to it. Each is a number, date or timestamp in rowferry's spelling, or else it is open.
+#[derive(Clone)]
+pub struct Range {
+    pub from: Option<String>,
+    pub to: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum End {
+    Lower,
+    Upper,
 }
 
 pub struct Reading {
@@ -126,16 +147,33 @@ impl Request {
         Ok(Some(format!("{condition} ORDER BY {names}")))
     }
 
-    /// The cursor's column among `fields`, and a literal that no new row is less than. There is none
-    /// where the source may order the values differently than the cursor does.
-    pub(crate) fn lower_bound<'a>(
+    /// A condition that all the rows meet which the cursor wants. `name` spells its column, which is among `fields`.
+    /// `literal` spells a range's end, unless the source may order the values differently than the cursor does.
+    pub(crate) fn cursor_condition<'a>(
         &self,
         fields: impl IntoIterator<Item = &'a Field>,
-    ) -> Option<(&'a Field, String)> {
-        let Since { column, value } =
-            self.since.as_ref().filter(|since| !self.transfer.types.contains_key(&since.column))?;
-        let field = fields.into_iter().find(|field| field.name() == column)?;
-        Some((field, comparable(field, value)?))
+        name: impl Fn(&Field) -> String,
+        literal: impl Fn(&Field, &str, End) -> Option<String>,
+    ) -> Option<String> {
+        let since = self.since.as_ref().filter(|since| !self.transfer.types.contains_key(&since.column))?;
+        let field = fields.into_iter().find(|field| *field.name() == since.column)?;
+        let name = name(field);
+        let mut tests = Vec::new();
+        for range in &since.ranges {
+            let from = range.from.as_ref().and_then(|from| literal(field, from, End::Lower));
+            let to = range.to.as_ref().and_then(|to| literal(field, to, End::Upper));
+            tests.push(match (from, to) {
+                (Some(from), Some(to)) => format!("{name} BETWEEN {from} AND {to}"),
+                (Some(from), None) => format!("{name} >= {from}"),
+                (None, Some(to)) => format!("{name} <= {to}"),
+                (None, None) => return None,
+            });
+        }
+        // A NULL is a bad row, which the read of the new rows must meet.
+        if field.is_nullable() && since.ranges.iter().any(|range| range.to.is_none()) {
+            tests.push(format!("{name} IS NULL"));
+        }
+        Some(format!("({})", tests.join(" OR ")))
     }
 }
 
@@ -155,11 +193,14 @@ pub(crate) fn comparable(field: &Field, value: &str) -> Option<String> {
         }
         _ => false,
     };
+    // A server would read a literal without an offset in its session's time zone.
+    let lacks_offset = matches!(field.data_type(), DataType::Timestamp(_, Some(_))) && !value.contains('+');
+    let offset = if lacks_offset { "+00:00" } else { "" };
     (is_moment
         && value.len() >= "2025-03-31".len()
         && value.find('-') == Some(4)
         && !value.starts_with("0000"))
-    .then(|| format!("'{value}'"))
+    .then(|| format!("'{value}{offset}'"))
 }
 
 impl Reading {

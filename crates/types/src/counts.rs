@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+const MOST_NOTES: usize = 20;
+
 /// Such as "1 row" and "2 rows".
 pub fn counted(count: impl Display, noun: &str) -> String {
     let count = count.to_string();
@@ -86,14 +88,20 @@ impl Meter {
 
     /// Tells the user what the step made of its input, once.
     pub fn note(&self, text: String) {
-        const MOST: usize = 20;
         let notes = &mut self.lock().notes;
-        if notes.len() < MOST && !notes.contains(&text) {
+        if notes.len() < MOST_NOTES && !notes.contains(&text) {
             notes.push(text);
         }
     }
 
+    /// With those of its tables, each after its table's name.
     pub fn notes(&self) -> Vec<String> {
-        self.lock().notes.clone()
+        let readings = self.lock();
+        let mut notes = readings.notes.clone();
+        for (table, meter) in &readings.tables {
+            notes.extend(meter.notes().into_iter().map(|note| format!("table `{table}`: {note}")));
+        }
+        notes.truncate(MOST_NOTES);
+        notes
     }
 }

@@ -1,9 +1,10 @@
 //! The hashes by which a cursor knows the rows that tie with its position, or the files that it has read.
+//! A cursor on a database keeps its state in their place.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, FixedSizeBinaryArray, RecordBatch};
+use arrow::array::{Array, AsArray, BinaryArray, FixedSizeBinaryArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
@@ -11,66 +12,107 @@ use rowferry_types::{
 };
 use rowferry_worktable::Shelf;
 
+use super::state::unreadable;
 use crate::steps::Step;
 use crate::steps::shelves::whole;
 
 /// The name of the table without rows that keeps the columns of the last files. No source's is written so.
 const COLUMNS: &str = ".";
+/// A state is stored in pieces of this many bytes, one in each row.
+const PIECE_BYTES: usize = 256 << 10;
 
 /// What a position keeps in the work store.
 #[derive(Default)]
 pub(in crate::steps) struct Marks {
-    /// Sorted, by the name of their table if there are several.
-    pub of_tables: BTreeMap<Option<String>, Vec<u128>>,
+    /// By the name of their table if there are several.
+    pub of_tables: BTreeMap<Option<String>, TableMarks>,
     pub columns: Option<SchemaRef>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(in crate::steps) enum TableMarks {
+    /// They are sorted when they have been read.
+    Hashes(Vec<u128>),
+    State(Arc<Vec<u8>>),
 }
 
 impl Step {
     pub(in crate::steps) async fn marks_at(&self, position: &Position) -> Result<Marks> {
-        let (Some(lease), mut all) = (&position.marks, Marks::default()) else { return Ok(Marks::default()) };
+        let mut all = Marks::default();
+        let Some(lease) = &position.marks else { return Ok(all) };
         for stored in self.stored("", Shelf::Marks.of(lease)).await? {
             if stored.name.as_deref() == Some(COLUMNS) {
                 all.columns = Some(stored.table.schema);
                 continue;
             }
-            let (mut batches, mut marks) =
-                (whole(stored.table).batches, all.of_tables.remove(&stored.name).unwrap_or_default());
-            while let Some(batch) = batches.try_next().await? {
-                let column = batch.columns().first().and_then(|column| column.as_fixed_size_binary_opt());
-                let column = column
-                    .ok_or_else(|| fault!(Corrupt, "cannot read the cursor's marks; run `rowferry reset`"))?;
-                marks.extend(
-                    column.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
-                );
+            // A table that has been reset alone has left its marks among those of the others.
+            if position.of(stored.name.as_deref()).is_none_or(|own| own.value.is_none()) {
+                continue;
             }
-            let sorted = blocking(move || {
-                marks.sort_unstable();
-                Ok(marks)
-            });
-            all.of_tables.insert(stored.name, sorted.await?);
+            let marks = read(whole(stored.table)).await?;
+            all.of_tables.insert(stored.name, marks);
         }
         Ok(all)
     }
 
     pub(in crate::steps) async fn keep_marks(&self, all: Marks) -> Result<()> {
-        let schema = Arc::new(Schema::new(vec![Field::new("mark", DataType::FixedSizeBinary(16), false)]));
-        let table = |(name, marks): (Option<String>, Vec<u128>)| {
-            let output = Arc::clone(&schema);
-            let batches = stream::iter(marks).chunks(BATCH_ROWS).map(move |marks| {
+        let tables = all.of_tables.into_iter().map(|(name, marks)| (name, rows_of(marks)));
+        let columns = all.columns.map(|schema| (Some(COLUMNS.into()), Rows::of(schema, Vec::new())));
+        self.shelve(Shelf::Marks, tables.chain(columns).collect()).await.map(drop)
+    }
+}
+
+async fn read(mut rows: Rows) -> Result<TableMarks> {
+    let mut hashes = Vec::new();
+    let mut state = Vec::new();
+    while let Some(batch) = rows.batches.try_next().await? {
+        let column = batch.columns().first().ok_or_else(unreadable)?;
+        if let Some(pieces) = column.as_binary_opt::<i32>() {
+            pieces.iter().flatten().for_each(|piece| state.extend_from_slice(piece));
+        } else {
+            let marks = column.as_fixed_size_binary_opt().ok_or_else(unreadable)?;
+            hashes.extend(
+                marks.iter().flatten().filter_map(|mark| mark.try_into().ok()).map(u128::from_le_bytes),
+            );
+        }
+    }
+    if !state.is_empty() {
+        return Ok(TableMarks::State(Arc::new(state)));
+    }
+    blocking(move || {
+        hashes.sort_unstable();
+        Ok(TableMarks::Hashes(hashes))
+    })
+    .await
+}
+
+fn rows_of(marks: TableMarks) -> Rows {
+    let field = match marks {
+        TableMarks::Hashes(_) => Field::new("mark", DataType::FixedSizeBinary(16), false),
+        TableMarks::State(_) => Field::new("state", DataType::Binary, false),
+    };
+    let schema = Arc::new(Schema::new(vec![field]));
+    let output = Arc::clone(&schema);
+    let batches = match marks {
+        TableMarks::Hashes(hashes) => stream::iter(hashes)
+            .chunks(BATCH_ROWS)
+            .map(move |marks| {
                 let column = FixedSizeBinaryArray::try_from_iter(marks.iter().map(|mark| mark.to_le_bytes()));
                 batch_of(
                     &output,
                     vec![Arc::new(column.or_fault(Code::Internal, "list the marks")?)],
                     marks.len(),
                 )
-            });
-            (name, Rows { schema: Arc::clone(&schema), key: Vec::new(), batches: batches.boxed() })
-        };
-        let columns = all.columns.map(|schema| (Some(COLUMNS.into()), Rows::of(schema, Vec::new())));
-        self.shelve(Shelf::Marks, all.of_tables.into_iter().map(table).chain(columns).collect())
-            .await
-            .map(drop)
-    }
+            })
+            .boxed(),
+        TableMarks::State(state) => stream::iter((0..state.len()).step_by(PIECE_BYTES))
+            .map(move |start| {
+                let piece = &state[start..state.len().min(start + PIECE_BYTES)];
+                batch_of(&output, vec![Arc::new(BinaryArray::from_vec(vec![piece]))], 1)
+            })
+            .boxed(),
+    };
+    Rows { schema, key: Vec::new(), batches }
 }
 
 /// A mark for each row, from the text of these columns.

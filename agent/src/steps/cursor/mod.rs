@@ -1,8 +1,22 @@
 //! A column as a cursor: which rows are new, and where the position then stands. Sources only narrow
 //! what they send; the decision is made here, in one way for all of them.
+//!
+//! A file is read once, and its rows at the position are told apart by their marks. A database can be asked
+//! more: see [`follow`].
 
+mod follow;
+mod gate;
+mod holds;
+mod late;
+mod layout;
 mod marks;
 mod order;
+mod ordinal;
+mod overlap;
+mod proof;
+mod review;
+mod state;
+mod witnesses;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -11,16 +25,17 @@ use arrow::compute::kernels::cmp::{eq, gt, gt_eq, lt};
 use arrow::compute::{SortOptions, filter_record_batch, sort_limit};
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::error::ArrowError;
+pub(super) use follow::{Following, Kept, Proven};
 use futures::{StreamExt, TryStreamExt};
-pub(super) use marks::Marks;
-use rowferry_connectors::Since;
+pub(super) use marks::{Marks, TableMarks};
+use rowferry_connectors::{Range, Since};
 use rowferry_job::Lookback;
 use rowferry_types::{
-    Fault, Misfit, Position, Result, Rows, Sieve, SqlType, Tags, convert_column, describe, fault,
-    find_column, produce, rare,
+    Fault, Misfit, Position, Result, Rows, Sieve, SqlType, convert_column, describe, fault, find_column,
+    produce, rare,
 };
 
-/// At 16 bytes each.
+/// At 16 bytes each for a file, and 32 for a database.
 const MOST_TIES: usize = 8_000_000;
 
 #[derive(Clone)]
@@ -28,6 +43,16 @@ pub(super) struct Column {
     pub name: String,
     pub lookback: Option<Lookback>,
     pub position: Position,
+}
+
+/// What is left to decide about the rows that reach a [`Tracker`].
+pub(super) enum Judging {
+    /// Which of them are new, and the marks of those at the new position. These are the marks at the old one.
+    Everything(Option<Vec<u128>>),
+    /// Only which are new. That is for a database whose position has no state yet, which the run makes.
+    Once(Option<Vec<u128>>),
+    /// Nothing, since they are all new.
+    Nothing,
 }
 
 /// What a transfer has seen of its cursor so far.
@@ -42,6 +67,8 @@ pub(super) struct Tracker {
     /// The marks of the rows that have the greatest value.
     ties: Vec<u128>,
     has_new_rows: bool,
+    keeps_ties: bool,
+    takes_all: bool,
 }
 
 /// A new position, without the place of its marks, and those marks.
@@ -51,10 +78,17 @@ fn internal(error: ArrowError) -> Fault {
     fault!(Internal, "cannot compare the cursor's values: {error}")
 }
 
+fn too_many_ties(cursor: &str) -> Fault {
+    fault!(
+        LimitExceeded,
+        "over 8 million rows share the greatest value of cursor `{cursor}`; choose a finer column, or add a `lookback`"
+    )
+}
+
 impl Column {
     pub(super) fn since(&self) -> Option<Since> {
         let value = order::least_new(self.position.value.as_ref()?, self.lookback.as_ref())?;
-        Some(Since { column: self.name.clone(), value })
+        Some(Since { column: self.name.clone(), ranges: vec![Range { from: Some(value), to: None }] })
     }
 
     fn locate(&self, schema: &Schema) -> Result<usize> {
@@ -65,15 +99,25 @@ impl Column {
     /// The position, and the least value that a new row can have.
     fn bounds(&self, kind: &DataType) -> Result<Option<(ArrayRef, ArrayRef)>> {
         let Some(text) = &self.position.value else { return Ok(None) };
-        let saved = order::parse(text, kind).ok_or_else(|| {
-            let kind = if kind.is_numeric() { "number".into() } else { describe(kind) };
-            fault!(
-                Refused,
-                "the position of cursor `{}` is no {kind}; give `rowferry reset --to` one",
-                self.name
-            )
-        })?;
-        Ok(Some((self.back(&saved)?, saved)).map(|(least, saved)| (saved, least)))
+        let saved = self.parse(text, kind)?;
+        let least = self.back(&saved)?;
+        Ok(Some((saved, least)))
+    }
+
+    fn parse(&self, position: &str, kind: &DataType) -> Result<ArrayRef> {
+        order::parse(position, kind).ok_or_else(|| self.unfit_position(kind))
+    }
+
+    fn ordinal(&self, position: &str, kind: &DataType) -> Result<ordinal::Ordinal> {
+        ordinal::of_values(&self.parse(position, kind)?)
+            .pop()
+            .flatten()
+            .ok_or_else(|| self.unfit_position(kind))
+    }
+
+    fn unfit_position(&self, kind: &DataType) -> Fault {
+        let kind = if kind.is_numeric() { "number".into() } else { describe(kind) };
+        fault!(Refused, "the position of cursor `{}` is no {kind}; give `rowferry reset --to` one", self.name)
     }
 
     fn back(&self, value: &ArrayRef) -> Result<ArrayRef> {
@@ -86,11 +130,8 @@ impl Column {
     /// entry in `types`.
     pub(super) fn without_old(&self, rows: Rows, asked: Option<SqlType>) -> Result<Rows> {
         let index = self.locate(&rows.schema)?;
-        let field = asked.map_or_else(
-            || rows.schema.field(index).clone(),
-            |to| Field::new("", to.data_type(), true).with_meaning(to),
-        );
-        let (kind, spelled) = (order::type_for(&field)?, rows.schema.field(index).clone());
+        let spelled = rows.schema.field(index).clone();
+        let kind = order::type_as_asked(&spelled, asked)?;
         let Ok(Some((_, least))) = self.bounds(&kind) else { return Ok(rows) };
         let is_old = move |values: &ArrayRef| {
             let values = rare::check(values).and_then(|()| convert_column(values, &spelled, &kind)).ok()?;
@@ -115,12 +156,20 @@ impl Column {
     pub(super) fn track(
         self,
         rows: Rows,
-        known: Option<Vec<u128>>,
+        judging: Judging,
         sieve: Sieve,
     ) -> Result<(Rows, Arc<Mutex<Tracker>>)> {
         let index = self.locate(&rows.schema)?;
         let kind = order::type_for(rows.schema.field(index))?;
+        let keeps_ties = matches!(judging, Judging::Everything(_)) && self.lookback.is_none();
+        let takes_all = matches!(judging, Judging::Nothing);
+        let known = match judging {
+            Judging::Everything(known) | Judging::Once(known) => known,
+            Judging::Nothing => None,
+        };
         let tracker = Arc::new(Mutex::new(Tracker {
+            keeps_ties,
+            takes_all,
             cursor: self,
             known: known.map(|known| known.into_iter().map(|mark| (mark, false)).collect()),
             has_key: !rows.key.is_empty(),
@@ -186,6 +235,7 @@ impl Tracker {
         self.note_greatest(batch, values)?;
         let keep = match self.cursor.bounds(values.data_type())? {
             None => BooleanArray::from(vec![true; values.len()]),
+            Some(_) if self.takes_all => BooleanArray::from(vec![true; values.len()]),
             Some((_, least)) if self.cursor.lookback.is_some() => {
                 gt_eq(values, &Scalar::new(least)).map_err(internal)?
             }
@@ -229,7 +279,7 @@ impl Tracker {
             Some(greatest) if greatest == &top => {}
             _ => self.ties.clear(),
         }
-        if self.cursor.lookback.is_none() && self.ties.len() <= MOST_TIES {
+        if self.keeps_ties && self.ties.len() <= MOST_TIES {
             let tying = filter_record_batch(batch, &eq(values, &Scalar::new(&top)).map_err(internal)?)
                 .map_err(internal)?;
             self.ties.extend(marks::of_rows(&tying, &self.columns)?);
@@ -242,17 +292,13 @@ impl Tracker {
     pub(super) fn moved(&mut self) -> Result<Option<Moved>> {
         let Some(greatest) = self.greatest.take().filter(|_| self.has_new_rows) else { return Ok(None) };
         if self.ties.len() > MOST_TIES {
-            return Err(fault!(
-                LimitExceeded,
-                "over 8 million rows share the greatest value of cursor `{}`; choose a finer column, or add a `lookback`",
-                self.cursor.name
-            ));
+            return Err(too_many_ties(&self.cursor.name));
         }
         let mut ties = std::mem::take(&mut self.ties);
         match self.cursor.bounds(greatest.data_type())? {
             Some((saved, _)) if lt(&greatest, &saved).map_err(internal)?.value(0) => return Ok(None),
             // A row that was not there this time is still not new if it comes back.
-            Some((saved, _)) if *saved == *greatest && !self.has_key => {
+            Some((saved, _)) if *saved == *greatest && !self.has_key && self.keeps_ties => {
                 ties.extend(self.known.iter().flatten().filter(|known| !known.1).map(|known| known.0))
             }
             _ => {}

@@ -11,7 +11,7 @@ use rowferry_job::Lookback;
 use rowferry_types::{Result, SqlType, Tags, convert, describe, fault, show};
 
 /// The same for every run, though the scale that a text file shows may differ.
-const NUMBER: DataType = DataType::Decimal128(38, 12);
+pub(super) const NUMBER: DataType = DataType::Decimal128(38, 12);
 
 pub(super) fn type_for(field: &Field) -> Result<DataType> {
     use SqlType::{
@@ -28,6 +28,14 @@ pub(super) fn type_for(field: &Field) -> Result<DataType> {
             field.name(),
             other.map_or_else(|| describe(field.data_type()), |known| known.to_string())
         )),
+    }
+}
+
+/// The same for a column that `types` will convert to `asked`.
+pub(super) fn type_as_asked(field: &Field, asked: Option<SqlType>) -> Result<DataType> {
+    match asked {
+        Some(to) => type_for(&Field::new(field.name(), to.data_type(), true).with_meaning(to)),
+        None => type_for(field),
     }
 }
 

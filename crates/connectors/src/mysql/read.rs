@@ -1,6 +1,9 @@
 //! A table or a query, out of one read-only snapshot.
 
 mod columns;
+mod history;
+mod locks;
+mod writers;
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -13,22 +16,26 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Row, Value};
 use rowferry_job::{Listed, Origin, TableName, choose_tables};
 use rowferry_types::{
-    BATCH_BYTES, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, suggest,
+    BATCH_BYTES, Code, Engine, Result, Rows, SqlType, Tags, check_distinct, fault, produce, suggest,
 };
 use tokio::sync::OwnedMutexGuard;
 
 use self::columns::{Selection, spelled};
+use self::locks::Locks;
+use self::writers::if_permitted;
 use super::error::failed;
-use super::narrowing::{implied, without_zone};
+use super::narrowing::{Narrowing, without_zone};
 use super::session::{Located, parts};
 use super::{Session, backquote, decode};
 use crate::snapshot::{Lane, Snapshot};
-use crate::source::{Reading, Request, Source};
+use crate::source::{History, Inquiry, Reading, Request, Source};
 
 /// The driver's rows take much more memory than their values do.
 const ROWS: usize = 2048;
 const BEGIN: &str =
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+/// Its snapshot starts with its first read, so that it can lock its tables before that.
+const BEGIN_LAZILY: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION READ ONLY";
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -44,6 +51,10 @@ struct Relation {
 
 #[async_trait]
 impl Lane for Session {
+    async fn history(mut lane: OwnedMutexGuard<Self>, inquiry: &Inquiry) -> Result<History> {
+        lane.history(inquiry).await
+    }
+
     /// Leaves `where` to the caller.
     async fn read(mut lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
         let transfer = &request.transfer;
@@ -52,11 +63,15 @@ impl Lane for Session {
             Origin::Query(query) => lane.query(query).await?,
             _ => return Err(fault!(Internal, "the request names no one table")),
         };
+        if matches!(transfer.origin, Origin::Table(_)) && transfer.columns.is_empty() {
+            lane.check_no_column_is_hidden(&relation.sql).await?;
+        }
         let whole = format!("SELECT {} FROM {}", relation.list, relation.sql);
         let columns = lane.server.prep(whole).await.map_err(failed)?.columns().to_vec();
         let selection = Selection::new(&relation, &columns, request)?;
         let fields = selection.fields.clone();
-        let mut select = select(&selection.list(), &relation.sql, &fields, request);
+        let mut select =
+            select(&selection.list(), &relation.sql, &Narrowing::new(&fields, &columns), request);
         if let Some(range) = request.key_range(&relation.key, fields.iter(), backquote, key_literal)? {
             select = format!("{select} AND {range}");
         }
@@ -91,7 +106,7 @@ impl Lane for Session {
                 }
             }
             lane.guard.is_busy = false;
-            Ok(())
+            outlet.wait(lane.check_warnings_of_read())
         });
         let expected =
             if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
@@ -106,16 +121,8 @@ fn size(row: &Row) -> usize {
         .sum()
 }
 
-fn select(list: &str, from: &str, fields: &[Field], request: &Request) -> String {
-    let as_they_are: Vec<Field> =
-        fields.iter().filter(|field| !request.transfer.types.contains_key(field.name())).cloned().collect();
-    let mut conditions =
-        request.transfer.filter.as_ref().map_or_else(Vec::new, |filter| implied(filter, &as_they_are));
-    if let Some((field, bound)) = request.lower_bound(fields) {
-        let name = backquote(field.name());
-        let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
-        conditions.extend(without_zone(Some(bound)).map(|bound| format!("({name} >= {bound}{or_null})")));
-    }
+fn select(list: &str, from: &str, narrowing: &Narrowing<'_>, request: &Request) -> String {
+    let mut conditions = narrowing.conditions(request);
     if let Some(resend) = &request.resend {
         conditions.push(
             resend
@@ -127,7 +134,12 @@ fn select(list: &str, from: &str, fields: &[Field], request: &Request) -> String
         );
     }
     conditions.push("TRUE".into());
-    format!("SELECT {list} FROM {from} WHERE {}", conditions.join(" AND "))
+    // A writer that waits for the step's own table locks must not get ahead of this read.
+    format!("SELECT HIGH_PRIORITY {list} FROM {from} WHERE {}", conditions.join(" AND "))
+}
+
+fn trimmed(query: &str) -> &str {
+    query.trim_end_matches(|c: char| c == ';' || c.is_whitespace())
 }
 
 /// An enum or a set sorts by its numbers, and is compared by its texts.
@@ -150,10 +162,61 @@ fn key_literal(field: &Field, value: Option<&str>) -> Option<String> {
 impl Session {
     /// MySQL cannot share a snapshot between sessions without stopping its writers.
     pub(crate) async fn snapshot(mut self, origin: &Origin) -> Result<Arc<dyn Source>> {
-        self.hold(&[]).await?;
-        let tables =
-            if matches!(origin, Origin::Tables(_)) { self.chosen(origin, false).await? } else { Vec::new() };
-        Ok(Snapshot::of([self], tables))
+        let tables = self.chosen(origin, false).await?;
+        let locks = Locks::take(&mut self, &tables).await?;
+        // Notes could otherwise crowd a warning out of the server's short list.
+        self.server.query_drop("SET sql_notes = 0").await.map_err(failed)?;
+        self.server.query_drop(BEGIN_LAZILY).await.map_err(failed)?;
+        // A table that is truncated or swapped after the snapshot has started cannot be read in it. A read of
+        // no rows takes the metadata lock that prevents both. The one statement of a query takes its own.
+        for table in &tables {
+            let touch = format!("SELECT 1 FROM {} LIMIT 0", parts(table).map(backquote).join("."));
+            if_permitted(self.server.query_drop(touch).await.map_err(failed))?;
+        }
+        let tables = if matches!(origin, Origin::Tables(_)) { tables } else { Vec::new() };
+        Ok(locks.around(Snapshot::of([self], tables)))
+    }
+
+    /// The catalog lists only the columns that the user has a right to, whereas `*` asks for them all.
+    async fn check_no_column_is_hidden(&mut self, table: &str) -> Result<()> {
+        match self.server.prep(format!("SELECT * FROM {table}")).await.map_err(failed) {
+            Err(fault) if fault.code == Code::Denied => Err(fault!(
+                Refused,
+                "the connection's user may not read all the columns of {table}; grant it SELECT on the table, \
+                 or name the columns that are meant in `columns`"
+            )),
+            other => other.map(drop),
+        }
+    }
+
+    /// A warning is how the server says that it has cut or replaced a value of the last read.
+    async fn check_warnings_of_read(&mut self) -> Result<()> {
+        const CUT_BY_GROUP_CONCAT: u16 = 1260;
+        /// They tell of deprecated syntax, of a hint, or of a plan that could not use an index.
+        const HARMLESS: [u16; 7] = [1287, 1681, 1739, 3126, 3128, 3170, 3719];
+        let count = usize::from(self.server.get_warnings());
+        if count == 0 {
+            return Ok(());
+        }
+        let warnings: Vec<(String, u16, Vec<u8>)> =
+            self.server.query("SHOW WARNINGS").await.map_err(failed)?;
+        // The server's text quotes the value.
+        match warnings.iter().find(|(level, code, _)| level != "Note" && !HARMLESS.contains(code)) {
+            Some((_, CUT_BY_GROUP_CONCAT, _)) => Err(fault!(
+                LimitExceeded,
+                "the server cut a value of group_concat(); raise `group_concat_max_len` in the connection's `on_connect`"
+            )),
+            Some((_, code, _)) => Err(fault!(
+                BadSql,
+                "the server changed a value while it read, with warning {code}; run the query or view in its own \
+                 client, where SHOW WARNINGS says which, and correct it"
+            )),
+            None if warnings.is_empty() => Err(fault!(
+                BadSql,
+                "the server gave a warning while it read, and did not keep it; set `max_error_count` above 0"
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Begins a snapshot, and keeps `tables` from being altered while it lasts.
@@ -217,7 +280,7 @@ impl Session {
     }
 
     async fn query(&mut self, query: &str) -> Result<Relation> {
-        let query = query.trim_end_matches(|c: char| c == ';' || c.is_whitespace());
+        let query = trimmed(query);
         // Text that the server takes as one whole statement cannot close the parenthesis around it.
         if self.server.prep(query).await.map_err(failed)?.columns().is_empty() {
             return Err(fault!(BadSql, "the `query` returns no columns; write one SELECT"));

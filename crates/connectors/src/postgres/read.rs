@@ -1,6 +1,7 @@
 //! A table or a query, out of one read-only snapshot.
 
 mod columns;
+mod history;
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -10,19 +11,22 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rowferry_job::Origin;
-use rowferry_types::{Flow, Result, Rows, fault, produce, quote, suggest};
+use rowferry_types::{Fault, Flow, Result, Rows, fault, produce, quote, suggest};
 use tokio::sync::{OwnedMutexGuard, mpsc};
+use tokio_postgres::types::ToSql;
 use tokio_postgres::{Column, CopyOutStream};
 
 use self::columns::Selection;
 use super::decode::ROWS;
 use super::error::failed;
 use super::session::Located;
+use super::snapshot::rewritten;
 use super::{Session, condition};
 use crate::snapshot::Lane;
-use crate::source::{Reading, Request};
+use crate::source::{History, Inquiry, Reading, Request, comparable};
 
 const BUNDLE_BYTES: usize = 128 << 10;
+const IS_VIEW: &str = "SELECT relkind = 'v' FROM pg_catalog.pg_class WHERE oid = $1";
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -33,29 +37,34 @@ struct Relation {
     /// By the names of their columns.
     domains: HashMap<String, String>,
     expected: u64,
+    /// It is a view or a query, and so may call functions that read tables which no plan shows.
+    is_derived: bool,
 }
 
 #[async_trait]
 impl Lane for Session {
+    async fn history(lane: OwnedMutexGuard<Self>, inquiry: &Inquiry) -> Result<History> {
+        lane.history(inquiry).await
+    }
+
     async fn read(lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
         let transfer = &request.transfer;
-        let relation = match &transfer.origin {
-            Origin::Table(table) => lane.table(lane.find(&table.parse()?).await?).await?,
-            Origin::Query(query) => lane.query(query).await?,
-            _ => return Err(fault!(Internal, "the request names no one table")),
-        };
+        let relation = lane.relation(&transfer.origin).await?;
         let statement =
-            lane.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(failed)?;
+            lane.client.prepare(&format!("SELECT * FROM {}", relation.sql)).await.map_err(refused)?;
         let names: Vec<&str> = statement.columns().iter().map(Column::name).collect();
         let selection = Selection::new(&lane, &relation, statement.columns(), request).await?;
         let schema = Arc::clone(&selection.schema);
         rowferry_types::check_distinct(&schema)?;
         let mut condition =
             transfer.filter.as_ref().map_or(Ok("true".into()), |filter| condition::render(filter, &names))?;
-        if let Some((field, bound)) = request.lower_bound(schema.fields().iter().map(AsRef::as_ref)) {
-            let name = quote(field.name());
-            let or_null = if field.is_nullable() { format!(" OR {name} IS NULL") } else { String::new() };
-            condition = format!("{condition} AND ({name} >= {bound}{or_null})");
+        let fields = schema.fields().iter().map(AsRef::as_ref);
+        if let Some(wanted) = request.cursor_condition(
+            fields,
+            |field| quote(field.name()),
+            |field, value, _| comparable(field, value),
+        ) {
+            condition = format!("{condition} AND {wanted}");
         }
         if let Some(resend) = &request.resend {
             let partitions = resend
@@ -68,7 +77,7 @@ impl Lane for Session {
                 .map(|name| format!("num_nonnulls({}) = 1", quote(name)))
                 .chain(partitions)
                 .collect();
-            condition = tests.join(" OR ");
+            condition = format!("({condition}) AND ({})", tests.join(" OR "));
         }
         // A bare name would sort by the selected text.
         let (table, fields) =
@@ -94,7 +103,7 @@ impl Lane for Session {
             selection.list(),
             relation.sql
         );
-        let messages = lane.client.copy_out(&copy).await.map_err(failed)?;
+        let messages = lane.client.copy_out(&copy).await.map_err(refused)?;
         let mut bundles = bundled(messages);
 
         let mut decoder = selection.decoder();
@@ -104,7 +113,14 @@ impl Lane for Session {
                     decoder.push(&message)?.map_or(Ok(()), |batch| outlet.send(batch))?;
                 }
             }
-            decoder.finish().map(|()| drop(lane))
+            decoder.finish()?;
+            if relation.is_derived
+                && let Some(table) = outlet.wait(lane.outdated_table())?
+            {
+                return Err(rewritten(&table));
+            }
+            drop(lane);
+            Ok(())
         });
         let expected =
             if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
@@ -116,6 +132,28 @@ impl Lane for Session {
     }
 }
 
+/// An error of a read. With `row_security` off, the server refuses one that a policy would affect.
+fn refused(error: tokio_postgres::Error) -> Fault {
+    match error.as_db_error() {
+        Some(server) if server.routine() == Some("check_enable_rls") => fault!(
+            Refused,
+            "{}, which may hide rows; give the connection's user BYPASSRLS, or set `row_security: true` on the \
+             connection to read only the rows that the policy shows",
+            server.message()
+        ),
+        _ => failed(error),
+    }
+}
+
+/// A query as something to select from.
+pub(super) fn enclosed(query: &str) -> String {
+    format!("(\n{}\n) AS query", trimmed(query))
+}
+
+fn trimmed(query: &str) -> &str {
+    query.trim_end_matches(|c: char| c == ';' || c.is_whitespace())
+}
+
 /// Gathers messages on the runtime, beside the driver. Waking the decoder's thread for each packet costs more.
 fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
     let (sender, mut receiver) = mpsc::channel(2);
@@ -125,7 +163,7 @@ fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
             while let Some(message) = messages.next().await {
                 match message {
                     Ok(message) => bytes += bundle.push_mut(message).len(),
-                    Err(error) => return sender.send(Err(failed(error))).await,
+                    Err(error) => return sender.send(Err(refused(error))).await,
                 }
                 if bytes >= BUNDLE_BYTES || bundle.len() >= ROWS {
                     bytes = 0;
@@ -143,13 +181,30 @@ fn bundled(messages: CopyOutStream) -> Flow<Vec<Bytes>> {
 }
 
 impl Session {
+    /// The one value of a query.
+    pub(super) async fn is_true(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<bool> {
+        let rows = self.rows(sql, parameters).await?;
+        rows.first().map_or(Ok(false), |row| row.try_get(0).map_err(failed))
+    }
+
+    async fn relation(&self, origin: &Origin) -> Result<Relation> {
+        match origin {
+            Origin::Table(table) => self.table(self.find(&table.parse()?).await?).await,
+            Origin::Query(query) => self.query(query).await,
+            _ => Err(fault!(Internal, "the request names no one table")),
+        }
+    }
+
     async fn table(&self, Located { name, in_default_schema, oid }: Located) -> Result<Relation> {
         const KEY: &str = "SELECT a.attname::text FROM pg_catalog.pg_constraint c
             CROSS JOIN pg_catalog.unnest(c.conkey) WITH ORDINALITY AS k (number, place)
             JOIN pg_catalog.pg_attribute a ON a.attrelid = c.conrelid AND a.attnum = k.number
             WHERE c.conrelid = $1 AND c.contype = 'p' ORDER BY k.place";
+        // A NOT NULL that is NOT VALID says nothing about the rows that were there before it.
         const NOT_NULL: &str =
-            "SELECT attname::text FROM pg_catalog.pg_attribute WHERE attrelid = $1 AND attnotnull";
+            "SELECT attname::text FROM pg_catalog.pg_attribute WHERE attrelid = $1 AND attnotnull
+            AND NOT EXISTS (SELECT FROM pg_catalog.pg_constraint
+                WHERE conrelid = $1 AND contype = 'n' AND NOT convalidated AND attnum = ANY (conkey))";
         const DOMAINS: &str =
             "SELECT attname::text, pg_catalog.format_type(atttypid, NULL) FROM pg_catalog.pg_attribute
             JOIN pg_catalog.pg_type t ON t.oid = atttypid AND typtype = 'd' WHERE attrelid = $1";
@@ -179,15 +234,15 @@ impl Session {
                 .first()
                 .and_then(|rows| rows.parse().ok())
                 .unwrap_or(0),
+            is_derived: self.is_true(IS_VIEW, &[&oid]).await?,
         })
     }
 
     async fn query(&self, query: &str) -> Result<Relation> {
-        let query = query.trim_end_matches(|c: char| c == ';' || c.is_whitespace());
         // Text that the server takes as one whole statement cannot close the parenthesis around it.
-        if self.client.prepare(query).await.map_err(failed)?.columns().is_empty() {
+        if self.client.prepare(trimmed(query)).await.map_err(refused)?.columns().is_empty() {
             return Err(fault!(BadSql, "the `query` returns no columns; write one SELECT"));
         }
-        Ok(Relation { sql: format!("(\n{query}\n) AS query"), ..Relation::default() })
+        Ok(Relation { sql: enclosed(query), is_derived: true, ..Relation::default() })
     }
 }

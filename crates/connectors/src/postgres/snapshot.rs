@@ -1,20 +1,30 @@
 //! The sessions that share a transfer's snapshot.
 
+mod rewrites;
+mod writers;
+
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::join_all;
 use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
 use rowferry_types::{Result, fault};
 use secrecy::SecretString;
 
+use self::rewrites::Plans;
+pub(super) use self::rewrites::rewritten;
 use super::Session;
 use super::error::failed;
 use crate::dialect::literal;
 use crate::snapshot::Snapshot;
-use crate::source::Source;
+use crate::source::{Source, Writers};
 
 const LANES: usize = 3;
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+/// Each further attempt locks beforehand what the one before it found rewritten.
+const ATTEMPTS: usize = 4;
+/// A follower that has no locks by then is waiting behind a session that waits for the leader.
+const FOLLOWER_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn open(
     connection: Arc<Connection>,
@@ -24,7 +34,11 @@ pub(crate) async fn open(
 ) -> Result<Arc<dyn Source>> {
     let leader = Session::connect(connection, url, code.clone()).await?;
     let tables = leader.chosen(origin, false).await?;
+    let plans = Plans::of(&leader, origin, &tables).await?;
+    let writers = leader.writers_before().await?;
     let mut start = Start::new(leader, tables, None).await?;
+    start.writers = Some(start.leader.writers_after(writers.clone()).await?);
+    start.lock_by(plans, writers).await?;
     start.leader.family = start.leader.with_heirs_among(&start.tables).await?;
     start.share(url, code).await
 }
@@ -34,6 +48,8 @@ pub(super) struct Start {
     pub leader: Session,
     tables: Vec<TableName>,
     lock: Option<String>,
+    plans: Plans,
+    writers: Option<Writers>,
 }
 
 impl Start {
@@ -41,17 +57,29 @@ impl Start {
     pub(super) async fn new(leader: Session, tables: Vec<TableName>, exported: Option<&str>) -> Result<Self> {
         // A table that is truncated or rewritten after the snapshot starts would look empty in it.
         let lock = leader.lock_statement(&tables).await?;
-        let import = exported.map(|name| format!("SET TRANSACTION SNAPSHOT {}", literal(name)));
-        leader
-            .start_transaction(
-                &[Some(BEGIN.into()), import, lock.clone()]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-                    .join("; "),
-            )
-            .await?;
-        Ok(Self { leader, tables, lock })
+        leader.start_transaction(&leader.begin(exported, lock.as_deref())).await?;
+        Ok(Self { leader, tables, lock, plans: Plans::default(), writers: None })
+    }
+
+    /// Locks the tables behind views and queries, and takes the snapshot again if that came too late for one.
+    /// `writers` are those from before the first snapshot.
+    async fn lock_by(&mut self, plans: Plans, writers: Writers) -> Result<()> {
+        self.plans = plans;
+        if self.plans.is_empty() {
+            return Ok(());
+        }
+        for attempt in 1.. {
+            self.plans.lock(&self.leader).await?;
+            let Some(table) = self.leader.outdated_table().await? else { break };
+            if attempt == ATTEMPTS {
+                return Err(rewritten(&table));
+            }
+            self.lock = lock_of(&self.leader.lockable_tables().await?);
+            let begin = self.leader.begin(None, self.lock.as_deref());
+            self.leader.start_transaction(&format!("ROLLBACK; {begin}")).await?;
+            self.writers = Some(self.leader.writers_after(writers.clone()).await?);
+        }
+        Ok(())
     }
 
     /// Has each table read without its heirs, as its log is.
@@ -70,27 +98,31 @@ impl Start {
         url: &SecretString,
         code: Option<SecretString>,
     ) -> Result<Arc<dyn Source>> {
-        let (Self { leader, tables, lock }, mut followers) = (self, Vec::new());
+        let Self { leader, tables, lock, plans, writers } = self;
+        let mut followers = Vec::new();
         if tables.len() > 1 {
-            let snapshot =
-                literal(&leader.texts("SELECT pg_catalog.pg_export_snapshot()", &[]).await?.concat());
+            let snapshot = leader.texts("SELECT pg_catalog.pg_export_snapshot()", &[]).await?.concat();
             // Waiting behind a session that waits for the leader would never end.
-            let start = format!(
-                "{BEGIN}; SET TRANSACTION SNAPSHOT {snapshot}{}",
-                lock.map(|lock| format!("; {lock} NOWAIT")).unwrap_or_default()
-            );
+            let lock = lock.map(|lock| format!("{lock} NOWAIT"));
+            let start = leader.begin(Some(&snapshot), lock.as_deref());
             let follow = async || {
                 let mut follower =
                     Session::connect(Arc::clone(&leader.connection), url, code.clone()).await.ok()?;
                 follower.family.clone_from(&leader.family);
-                follower.start_transaction(&start).await.ok().map(|()| follower)
+                follower.start_transaction(&start).await.ok()?;
+                tokio::time::timeout(FOLLOWER_PATIENCE, plans.lock(&follower)).await.ok()?.ok()?;
+                Some(follower)
             };
             // The leader can do it alone, if the server has no more connections or a table is being waited for.
             followers
                 .extend(join_all((1..tables.len().min(LANES)).map(|_| follow())).await.into_iter().flatten());
         }
-        Ok(Snapshot::of([leader].into_iter().chain(followers), tables))
+        Ok(Snapshot::with_writers([leader].into_iter().chain(followers), tables, writers))
     }
+}
+
+fn lock_of(names: &[String]) -> Option<String> {
+    (!names.is_empty()).then(|| format!("LOCK TABLE {} IN ACCESS SHARE MODE", names.join(", ")))
 }
 
 pub(super) fn parts(tables: &[TableName]) -> (Vec<Option<&str>>, Vec<&str>) {
@@ -103,6 +135,16 @@ const CHOSEN: &str = "WITH chosen AS (SELECT c.oid, c.relkind, pg_catalog.format
     JOIN pg_catalog.pg_namespace n ON nspname = space JOIN pg_catalog.pg_class c ON relnamespace = n.oid AND relname = t.name)";
 
 impl Session {
+    /// The statements that begin a read. None of them takes a snapshot, so `lock` comes before it.
+    fn begin(&self, exported: Option<&str>, lock: Option<&str>) -> String {
+        let mut statements = vec![BEGIN.to_owned()];
+        statements.extend(exported.map(|name| format!("SET TRANSACTION SNAPSHOT {}", literal(name))));
+        // When it is off, the server refuses a read from which a policy could hide rows.
+        statements.push(format!("SET LOCAL row_security = {}", self.connection.row_security));
+        statements.extend(lock.map(Into::into));
+        statements.join("; ")
+    }
+
     /// With `logged`, a wildcard takes only tables that have a log.
     pub(crate) async fn chosen(&self, origin: &Origin, logged: bool) -> Result<Vec<TableName>> {
         match origin {
@@ -137,8 +179,7 @@ impl Session {
         let lockable = format!(
             "{CHOSEN} SELECT name FROM chosen WHERE relkind IN ('r', 'p') AND pg_catalog.has_table_privilege(oid, 'SELECT') ORDER BY 1"
         );
-        let names = self.texts(&lockable, &[&schemas, &names]).await?;
-        Ok((!names.is_empty()).then(|| format!("LOCK TABLE {} IN ACCESS SHARE MODE", names.join(", "))))
+        Ok(lock_of(&self.texts(&lockable, &[&schemas, &names]).await?))
     }
 
     /// The tables that would otherwise also give the rows of others among `tables`.

@@ -1,5 +1,8 @@
 //! A table or a query, out of one read transaction.
 
+mod history;
+mod narrowing;
+
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -23,7 +26,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::survey::{self, Column};
 use super::{Interrupter, failed, find, open, texts};
 use crate::snapshot::{Lane, Snapshot};
-use crate::source::{Reading, Request, SET_TYPES, Source, converted, wanted};
+use crate::source::{History, Inquiry, Reading, Request, SET_TYPES, Source, converted, wanted};
 
 pub(crate) struct Reader {
     connection: Arc<Connection>,
@@ -38,6 +41,11 @@ struct Plan {
 
 #[async_trait]
 impl Lane for Reader {
+    async fn history(lane: OwnedMutexGuard<Self>, inquiry: &Inquiry) -> Result<History> {
+        let inquiry = inquiry.clone();
+        blocking(move || lane.history(&inquiry)).await
+    }
+
     /// Leaves `where` to the caller: SQLite's own would compare dates as text and decimals as floats.
     async fn read(mut lane: OwnedMutexGuard<Self>, request: &Request) -> Result<Reading> {
         let (interrupter, sieve) = (Interrupter::of(&lane.database), request.rejects.sieve());
@@ -146,17 +154,7 @@ impl Reader {
         for column in &mut columns {
             column.field.set_nullable(!not_null.contains(column.field.name()));
         }
-        let narrowed =
-            match (&transfer.origin, request.lower_bound(columns.iter().map(|column| &column.field))) {
-                (Origin::Table(_), Some((field, bound))) if field.data_type().is_integer() => {
-                    format!("{sql} WHERE {0} >= {bound} OR {0} IS NULL", quote(field.name()))
-                }
-                // Dates are text here. With a time zone they are typed only if all are in UTC, so their days sort.
-                (Origin::Table(_), Some((field, bound))) if field.data_type().is_temporal() => {
-                    format!("{sql} WHERE {0} >= {bound:.11}' OR {0} IS NULL", quote(field.name()))
-                }
-                _ => sql,
-            };
+        let narrowed = narrowing::narrowed(sql, columns.iter().map(|column| &column.field), request);
         let literal = |field: &Field, value: Option<&str>| match field.sql_type()? {
             _ if columns.iter().any(|column| column.spelled && column.field.name() == field.name()) => None,
             rowferry_types::SqlType::Text => Some(crate::dialect::literal(value.unwrap_or_default())),

@@ -1,0 +1,289 @@
+//! A cursor on a database. Before it reads what is new, it proves that the source is the one that its position
+//! was taken on, and finds the rows that have committed behind that position since the last run.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use arrow::datatypes::Schema;
+use rowferry_connectors::{Doubt, History, Inquiry, Request, Sign, Since, Source, Unlisted};
+use rowferry_types::{Fault, Position, Result, Rows, fault, produce};
+
+use super::gate::{Gate, Need};
+use super::holds::Holds;
+use super::late::Due;
+use super::layout::Layout;
+use super::order;
+use super::overlap::{MOST_ENTRIES, Overlap};
+use super::review::{Reader, Review};
+use super::state::{Evidence, State, unreadable};
+use super::witnesses::{Picker, Witness};
+use super::{Column, Judging, ordinal};
+
+/// A run whose position is proven, and which has not read its new rows yet.
+pub(in crate::steps) struct Proven {
+    history: History,
+    /// The facts that the position came with.
+    earlier_facts: Option<String>,
+    holds: Holds,
+    has_lasting_transaction: bool,
+    /// There is nothing to review without a position.
+    review: Option<Review>,
+}
+
+/// A run whose rows are passing, or have passed.
+pub(in crate::steps) struct Following {
+    history: History,
+    earlier_facts: Option<String>,
+    holds: Holds,
+    newest: Vec<Witness>,
+    oldest: Vec<Witness>,
+    gate: Arc<Mutex<Option<Gate>>>,
+}
+
+/// What a run leaves for the next one.
+pub(in crate::steps) struct Kept {
+    pub evidence: BTreeMap<String, String>,
+    pub state: Vec<u8>,
+}
+
+impl Column {
+    /// Fails with a lost history unless the position still holds. It gives nothing for a source that is no database.
+    /// `stored` is the state that the last run kept, and `table` is which of several this is.
+    pub(in crate::steps) async fn prove(
+        &self,
+        source: &dyn Source,
+        request: &Request,
+        stored: Option<&[u8]>,
+        table: Option<&str>,
+    ) -> Result<Option<Proven>> {
+        let value = self.position.value.as_deref();
+        let earlier = Evidence::read(&self.position.evidence)?;
+        let earlier_facts = earlier.as_ref().map(|earlier| earlier.facts.clone());
+        let inquiry = Inquiry {
+            request: request.clone(),
+            column: self.name.clone(),
+            position: self.position.value.clone(),
+            facts: earlier_facts.clone(),
+        };
+        let Some(mut history) = source.history(&inquiry).await? else { return Ok(None) };
+        if earlier.as_ref().is_some_and(|earlier| earlier.engine != history.engine) {
+            history.signs =
+                vec![Sign::new(Doubt::Replaced, "the connection leads to another kind of database")];
+        }
+        // A `lookback` covers the transactions that began and ended while the server was being asked.
+        if self.lookback.is_some() && history.writers.unlisted == Unlisted::Brief && !history.writers.may_lag
+        {
+            history.writers.unlisted = Unlisted::None;
+        }
+
+        let reader = Reader { source, request, cursor: self };
+        let mut review = None;
+        if let Some(value) = value {
+            let state = match &earlier {
+                Some(_) => Some(State::read(stored.ok_or_else(unreadable)?)?),
+                None => None,
+            };
+            // Another table's column may have any type, so its rows are not even looked at.
+            if let Some(sign) = history.signs.iter().find(|sign| sign.doubt == Doubt::Replaced) {
+                return Err(Fault::history_lost(sign.cause, table));
+            }
+            review = Some(self.review(&reader, value, state, &history.signs, table).await?);
+        }
+        let has_state = review.as_ref().is_some_and(|review| review.had_state);
+        let earlier_holds = earlier.filter(|_| has_state).map(|earlier| earlier.holds).unwrap_or_default();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let holds = earlier_holds.next(&history.writers, review.as_ref().map(|review| review.position), now);
+        if let Some(review) = &mut review {
+            check_forgotten(&reader, review, &holds, table).await?;
+        }
+        let has_lasting_transaction = earlier_holds.has_lasting_transaction(&history.writers);
+        Ok(Some(Proven { history, earlier_facts, holds, has_lasting_transaction, review }))
+    }
+
+    async fn review(
+        &self,
+        reader: &Reader<'_>,
+        value: &str,
+        state: Option<State>,
+        signs: &[Sign],
+        table: Option<&str>,
+    ) -> Result<Review> {
+        let mut review = reader.review(value, state, signs).await?;
+        if let Some(Sign { cause, .. }) = review.findings.confirmed(signs) {
+            let cause = format!("the rows that the cursor has read are gone or are others, as if {cause}");
+            return Err(Fault::history_lost(cause, table));
+        }
+        if review.add_changed_ids(!signs.is_empty(), reader.request.transfer.feeds_insert) {
+            reader.request.meter.note(format!(
+                "a row that was read has changed and is not sent again; if a new row took its `{}`, `rowferry verify` finds it",
+                self.name
+            ));
+        }
+        review.due.sort();
+        Ok(review)
+    }
+}
+
+/// Once no transaction can commit among the rows that the overlap had no room for, their number must not have grown.
+async fn check_forgotten(
+    reader: &Reader<'_>,
+    review: &mut Review,
+    holds: &Holds,
+    table: Option<&str>,
+) -> Result<()> {
+    let Some(forgotten) = review.overlap.forgotten else { return Ok(()) };
+    if holds.floor(forgotten.to) < Some(forgotten.to) {
+        return Ok(());
+    }
+    if reader.count(forgotten, &review.layout).await? > forgotten.rows {
+        let cause = format!(
+            "a row was committed too far behind the position of cursor `{}` to be told from those that were read",
+            reader.cursor.name
+        );
+        return Err(Fault::history_lost(cause, table));
+    }
+    review.overlap.forgotten = None;
+    Ok(())
+}
+
+impl Proven {
+    /// Widens what a source is asked for to the rows that have committed late.
+    pub(in crate::steps) fn widen(&self, since: &mut Since) {
+        if let Some(review) = &self.review
+            && let Some((least, greatest)) = review.due.ends()
+        {
+            since.ranges.push(review.layout.scale.range(Some(least), greatest));
+        }
+    }
+
+    /// Whether all the rows that [`Self::gate`] lets through are new.
+    fn decides(&self) -> bool {
+        self.review.as_ref().is_none_or(|review| review.had_state)
+    }
+
+    /// `known` are the hashes at a `position` that has no state, and `schema` is that of the rows now.
+    pub(in crate::steps) fn judging(
+        &self,
+        known: Option<Vec<u128>>,
+        position: &Position,
+        schema: &Schema,
+    ) -> Judging {
+        let Some(review) = self.review.as_ref().filter(|review| !review.had_state) else {
+            return Judging::Nothing;
+        };
+        // The hashes say nothing once one of their columns has gone, but their number shows that no row has joined them.
+        let has_lost_column = position.columns.iter().any(|name| schema.index_of(name).is_err());
+        let has_no_new_tie = known.as_ref().is_some_and(|known| review.ties <= known.len());
+        Judging::Once(if has_lost_column && has_no_new_tie { None } else { known })
+    }
+
+    /// Drops the rows that have been sent. `may_drop_rows` says that `where` or a reject may drop more afterwards.
+    pub(in crate::steps) fn gate(
+        self,
+        rows: Rows,
+        cursor: &Column,
+        request: &Request,
+        may_drop_rows: bool,
+    ) -> Result<(Rows, Following)> {
+        let layout = Layout::of(&rows, cursor, request.transfer.types.get(&cursor.name).copied())?;
+        let mut passes_from = None;
+        if (cursor.lookback.is_some() || !self.decides())
+            && let Some((_, least)) = cursor.bounds(&layout.kind)?
+        {
+            passes_from = ordinal::of_values(&least).pop().flatten();
+        }
+        let need = if self.has_lasting_transaction {
+            Need::LongTransaction
+        } else if !self.holds.is_empty() {
+            Need::Hold
+        } else if may_drop_rows || layout.is_id {
+            Need::Position
+        } else {
+            Need::None
+        };
+        let mut gate = Gate {
+            name: cursor.name.clone(),
+            position: None,
+            passes_from,
+            has_lookback: cursor.lookback.is_some(),
+            due: Due::default(),
+            overlap: Overlap::new(None, layout.is_id),
+            need,
+            newest: Picker::newest(),
+            oldest: Some(Picker::oldest()),
+            room: MOST_ENTRIES,
+            layout,
+        };
+        let mut following = Following {
+            history: self.history,
+            earlier_facts: self.earlier_facts,
+            holds: self.holds,
+            newest: Vec::new(),
+            oldest: Vec::new(),
+            gate: Arc::default(),
+        };
+        if let Some(review) = self.review {
+            gate.position = Some(review.position);
+            gate.due = review.due;
+            gate.overlap = review.overlap;
+            gate.newest = review.picker;
+            gate.oldest = None;
+            following.newest = review.newest;
+            following.oldest = review.oldest;
+        }
+
+        let ended = Arc::clone(&following.gate);
+        let mut input = rows.batches;
+        let batches = produce(move |outlet| {
+            while let Some(batch) = outlet.pull(&mut input).transpose()? {
+                outlet.send(gate.pass(&batch)?)?;
+            }
+            *ended.lock().unwrap_or_else(PoisonError::into_inner) = Some(gate);
+            Ok(())
+        });
+        Ok((Rows { batches, ..rows }, following))
+    }
+}
+
+impl Following {
+    /// What to keep, once all the rows have passed and the cursor stands at `value`.
+    pub(in crate::steps) fn finish(self, value: &str) -> Result<Kept> {
+        let gate = self.gate.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let gate = gate.ok_or_else(|| fault!(Internal, "the cursor's rows were not read to their end"))?;
+        let position =
+            order::parse(value, &gate.layout.kind).and_then(|value| ordinal::of_values(&value).pop()?);
+        let position =
+            position.ok_or_else(|| fault!(Internal, "the cursor's position is not of its column's type"))?;
+
+        let mut overlap = gate.overlap;
+        overlap.sort();
+        let mut floor = self.holds.floor(position);
+        // An id can be drawn long before the transaction that uses it, as when a session caches a sequence's.
+        if self.history.writers.unlisted == Unlisted::Any || overlap.has_ids && self.history.is_generated {
+            floor = floor.min(overlap.spare_floor());
+        }
+        if let Some(floor) = floor {
+            overlap.raise_floor(floor);
+        }
+
+        // An emptied table shows nothing until it is filled again, so the signs must last until then.
+        let newest = gate.newest.with_missing(self.newest);
+        let is_undecided = newest.first().is_some_and(|witness| witness.was_missing);
+        let facts = match self.earlier_facts {
+            Some(earlier) if is_undecided => earlier,
+            _ => self.history.facts,
+        };
+        let state = State {
+            scale: gate.layout.scale,
+            position,
+            columns: gate.layout.columns,
+            key: gate.layout.key,
+            overlap,
+            newest,
+            oldest: gate.oldest.map_or(self.oldest, |oldest| oldest.picked),
+        };
+        let evidence = Evidence { engine: self.history.engine.into(), facts, holds: self.holds };
+        Ok(Kept { evidence: evidence.write()?, state: state.write()? })
+    }
+}

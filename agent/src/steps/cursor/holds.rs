@@ -1,0 +1,160 @@
+//! How far behind its position a cursor must go on looking, because a transaction may still commit a row there.
+//!
+//! A transaction takes its ids and times after it has begun. So they are no less than the position of the
+//! last run that came before it, and that position is its floor for as long as it stays open.
+
+use std::collections::BTreeSet;
+
+use rowferry_connectors::{Unlisted, Writers};
+use serde::{Deserialize, Serialize};
+
+use super::ordinal::Ordinal;
+
+/// How many seconds a transaction is given where the server does not list it.
+const UNLISTED_LIFE: u64 = 3600;
+/// Deadlines are rounded up to this many seconds, so that a continuous job keeps only a few.
+const DEADLINE_STEP: u64 = 300;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Holds(Vec<Hold>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Hold {
+    /// The least value that a late row can have. Without one, it can have any.
+    floor: Option<Ordinal>,
+    reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reason {
+    /// These transactions are open.
+    Open(BTreeSet<String>),
+    /// These transactions are prepared, and wait for their second phase.
+    Prepared(BTreeSet<String>),
+    /// Its transactions have ended, but perhaps too late for this run's snapshot.
+    Ended,
+    /// Transactions that the server did not list may commit until this time, in seconds since 1970.
+    Until(u64),
+}
+
+impl Holds {
+    /// The holds that a run leaves. It began at `position`, with these holds.
+    pub(super) fn next(&self, writers: &Writers, position: Option<Ordinal>, now: u64) -> Self {
+        let mut open = writers.open.clone();
+        let mut prepared = writers.prepared.clone();
+        let mut open_floor = position;
+        let mut prepared_floor = position;
+        let mut holds = Vec::new();
+        for Hold { floor, reason } in &self.0 {
+            let floor = *floor;
+            let mut go_on = |names, listed, reason: fn(BTreeSet<String>) -> Reason| {
+                let left = take_common(names, listed);
+                if !left.is_empty() {
+                    holds.push(Hold { floor, reason: reason(left) });
+                } else if writers.unlisted != Unlisted::None {
+                    holds.push(Hold { floor, reason: Reason::Ended });
+                }
+            };
+            match reason {
+                Reason::Open(names) => {
+                    // A transaction gets another name when it is prepared.
+                    prepared_floor = prepared_floor.min(floor);
+                    go_on(names, &mut open, Reason::Open);
+                }
+                Reason::Prepared(names) => go_on(names, &mut prepared, Reason::Prepared),
+                Reason::Ended => {}
+                Reason::Until(deadline) => {
+                    if writers.may_lag {
+                        open_floor = open_floor.min(floor);
+                    }
+                    if now < *deadline {
+                        holds.push(Hold { floor, reason: reason.clone() });
+                    }
+                }
+            }
+        }
+        if !open.is_empty() {
+            holds.push(Hold { floor: open_floor, reason: Reason::Open(open) });
+        }
+        if !prepared.is_empty() {
+            holds.push(Hold { floor: prepared_floor.min(open_floor), reason: Reason::Prepared(prepared) });
+        }
+        let until = match writers.unlisted {
+            Unlisted::None => return Self(holds),
+            Unlisted::Brief => Reason::Until(0),
+            Unlisted::Any => Reason::Until((now + UNLISTED_LIFE).next_multiple_of(DEADLINE_STEP)),
+        };
+        if !holds.iter().any(|hold| hold.reason == until) {
+            holds.push(Hold { floor: position, reason: until });
+        }
+        Self(holds)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The least value that a late row can have, if the cursor stands at `position`.
+    pub(super) fn floor(&self, position: Ordinal) -> Option<Ordinal> {
+        self.0.iter().map(|hold| hold.floor).fold(Some(position), Option::min)
+    }
+
+    /// Whether the server lists a transaction that it also listed for the run that left these holds.
+    pub(super) fn has_lasting_transaction(&self, writers: &Writers) -> bool {
+        self.0.iter().any(|hold| match &hold.reason {
+            Reason::Open(names) => !names.is_disjoint(&writers.open),
+            Reason::Prepared(names) => !names.is_disjoint(&writers.prepared),
+            Reason::Ended | Reason::Until(_) => false,
+        })
+    }
+}
+
+/// Takes those of `names` out of `listed` that are in it.
+fn take_common(names: &BTreeSet<String>, listed: &mut BTreeSet<String>) -> BTreeSet<String> {
+    names.iter().filter_map(|name| listed.take(name)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn writers(open: &[&str], unlisted: Unlisted) -> Writers {
+        Writers { open: open.iter().map(|name| name.to_string()).collect(), unlisted, ..Writers::default() }
+    }
+
+    #[test]
+    fn a_transaction_keeps_its_first_floor_until_it_ends() {
+        let holds = Holds::default().next(&writers(&["a"], Unlisted::None), Some(10), 0);
+        let holds = holds.next(&writers(&["a", "b"], Unlisted::None), Some(20), 0);
+        assert_eq!(holds.floor(30), Some(10));
+        let holds = holds.next(&writers(&["b"], Unlisted::None), Some(30), 0);
+        assert_eq!(holds.floor(40), Some(20));
+        assert!(holds.next(&writers(&[], Unlisted::None), Some(40), 0).is_empty());
+    }
+
+    #[test]
+    fn the_floor_keeps_up_with_a_server_that_is_never_idle() {
+        let mut holds = Holds::default();
+        for run in 0..100 {
+            let name = run.to_string();
+            let busy = Writers {
+                prepared: [name.clone()].into(),
+                may_lag: true,
+                ..writers(&[&name], Unlisted::Brief)
+            };
+            holds = holds.next(&busy, Some(run), 0);
+        }
+        assert!(holds.floor(100) >= Some(95), "{holds:?}");
+    }
+
+    #[test]
+    fn a_server_that_lists_nothing_is_given_an_hour() {
+        let mut holds = Holds::default();
+        for minute in 0..=120 {
+            holds = holds.next(&writers(&[], Unlisted::Any), Some(minute.into()), minute * 60);
+        }
+        assert_eq!(holds.floor(121), Some(61));
+        assert_eq!(holds.0.len(), 12);
+    }
+}

@@ -1,0 +1,56 @@
+//! Whether a source's history is lost. The server gives signs, and the witnesses confirm them or not.
+
+use rowferry_connectors::{Doubt, Sign};
+
+use super::witnesses::Fate;
+
+/// One or two of the newest rows are often updated beyond recognition, but this many in a row seldom are.
+const UNLIKELY_UPDATES: usize = 3;
+
+/// What a run has found at and behind its position.
+#[derive(Default)]
+pub(super) struct Findings {
+    /// The fates of the newest witnesses, from the newest down.
+    pub newest: Vec<Fate>,
+    /// The fates of the oldest witnesses. They are looked for only if none of the newest has survived.
+    pub oldest: Vec<Fate>,
+    /// The source has a row at or behind the position.
+    pub has_old_rows: bool,
+    /// The source has a row whose value is less than any that the cursor has read.
+    pub has_earlier_rows: bool,
+}
+
+impl Findings {
+    pub(super) fn has_survivor(&self) -> bool {
+        self.newest.iter().chain(&self.oldest).any(|fate| *fate >= Fate::Updated)
+    }
+
+    /// The places of the newest witnesses in whose stead other rows stand, down to the first that has survived.
+    pub(super) fn displaced(&self) -> Vec<usize> {
+        let lost = self.newest.iter().take_while(|fate| **fate <= Fate::Different);
+        lost.enumerate().filter(|(_, fate)| **fate == Fate::Different).map(|(place, _)| place).collect()
+    }
+
+    /// The gravest of `signs` that the rows confirm.
+    pub(super) fn confirmed<'a>(&self, signs: &'a [Sign]) -> Option<&'a Sign> {
+        signs.iter().filter(|sign| self.confirms(sign.doubt)).max_by_key(|sign| sign.doubt)
+    }
+
+    fn confirms(&self, doubt: Doubt) -> bool {
+        let Some(newest) = self.newest.first() else { return false };
+        let displaced = self.displaced().len();
+        let has_other_rows = displaced > 0 || self.oldest.contains(&Fate::Different) || self.has_earlier_rows;
+        let starts_anew = !self.has_survivor() && has_other_rows && self.newest.len() > 1;
+        match doubt {
+            Doubt::Slight => starts_anew || displaced >= UNLIKELY_UPDATES,
+            Doubt::Serious => starts_anew || displaced > 0,
+            Doubt::Emptied => {
+                let is_unchanged = self.newest.contains(&Fate::Same) || self.oldest.contains(&Fate::Same);
+                displaced > 0 || self.has_old_rows && !is_unchanged
+            }
+            Doubt::Rewound => *newest != Fate::Same,
+            Doubt::Renumbered => self.has_old_rows,
+            Doubt::Replaced => true,
+        }
+    }
+}

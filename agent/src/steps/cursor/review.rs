@@ -1,0 +1,317 @@
+//! The look that a run takes at and behind its position before it reads what is new. It finds the rows that
+//! have committed late, and what has become of the witnesses.
+
+use std::collections::BTreeMap;
+
+use arrow::array::RecordBatch;
+use rowferry_connectors::{Doubt, Range, Request, Sign, Since, Source};
+use rowferry_types::{Meter, Rejects, Result, Rows, compute, fault};
+
+use super::late::{self, Due, Found, Rules};
+use super::layout::{Layout, sum};
+use super::ordinal::{Ordinal, Scale};
+use super::overlap::{Forgotten, Mark, Overlap};
+use super::proof::Findings;
+use super::state::State;
+use super::witnesses::{Fate, Picker, Search, Witness};
+use super::{Column, MOST_TIES, order};
+
+/// Reads stretches of a table's rows as the source has them, without counting or rejecting any.
+pub(super) struct Reader<'a> {
+    pub source: &'a dyn Source,
+    pub request: &'a Request,
+    pub cursor: &'a Column,
+}
+
+pub(super) struct Review {
+    pub layout: Layout,
+    pub position: Ordinal,
+    /// It holds all the rows at or behind the position that the source has now, down to its floor.
+    pub overlap: Overlap,
+    pub due: Due,
+    /// Whether `due` is known. Without a state it is not, and the rows at the position are judged by their marks.
+    pub had_state: bool,
+    /// How many rows the source has at the position.
+    pub ties: usize,
+    pub findings: Findings,
+    pub newest: Vec<Witness>,
+    pub oldest: Vec<Witness>,
+    /// The next newest witnesses, as far as they are at or behind the position.
+    pub picker: Picker,
+}
+
+impl Reader<'_> {
+    async fn read(&self, ranges: Vec<Range>) -> Result<Rows> {
+        let request = Request {
+            since: Some(Since { column: self.cursor.name.clone(), ranges }),
+            rejects: Rejects::up_to(u64::MAX),
+            meter: Meter::default(),
+            ..self.request.clone()
+        };
+        Ok(self.source.read(&request).await?.rows)
+    }
+
+    /// Reviews the rows up to `value`, which is the cursor's position.
+    pub(super) async fn review(&self, value: &str, state: Option<State>, signs: &[Sign]) -> Result<Review> {
+        let ranges = match &state {
+            Some(state) => ranges_of(state),
+            None => vec![Range { from: order::least_new(value, None), to: order::least_new(value, None) }],
+        };
+        let rows = self.read(ranges).await?;
+        let asked = self.request.transfer.types.get(&self.cursor.name).copied();
+        let layout = Layout::of(&rows, self.cursor, asked)?;
+        let position = self.cursor.ordinal(value, &layout.kind)?;
+        let state = state.filter(|state| state.scale.suits(layout.scale) && state.position == position);
+
+        let pass = Pass::new(layout.clone(), position, state, self.request.transfer.feeds_insert);
+        let pass = visit(rows, &layout, pass, Pass::see).await?;
+        let mut review = compute(move |_| pass.finish()).await?;
+        if !signs.is_empty() && !review.newest.is_empty() && !review.findings.has_survivor() {
+            self.look_further_back(&mut review, signs).await?;
+        }
+        Ok(review)
+    }
+
+    /// With all the newest witnesses gone, only older rows can tell a purge from a new start.
+    async fn look_further_back(&self, review: &mut Review, signs: &[Sign]) -> Result<()> {
+        let was_emptied = signs.iter().any(|sign| matches!(sign.doubt, Doubt::Emptied | Doubt::Renumbered));
+        let position = review.position;
+        let end = if was_emptied { Some(position) } else { review.oldest.last().map(|last| last.value) };
+        let Some(end) = end else { return Ok(()) };
+        let rows = self.read(vec![review.layout.scale.range(None, end)]).await?;
+        let layout = review.layout.clone();
+        let start = (Search::new(&review.oldest, &layout), position, false);
+        let (search, least, has_old_rows) =
+            visit(rows, &review.layout, start, move |(search, least, has_old_rows), batch, rows| {
+                *least = rows.iter().map(|(_, value)| *value).fold(*least, Ordinal::min);
+                *has_old_rows |= rows.iter().any(|(_, value)| *value <= position);
+                search.look(&layout, batch, rows)
+            })
+            .await?;
+        review.findings.oldest = search.fates();
+        review.findings.has_old_rows |= has_old_rows;
+        review.findings.has_earlier_rows = review.oldest.first().is_some_and(|first| least < first.value);
+        Ok(())
+    }
+
+    /// How many rows the source now has where the overlap has forgotten them.
+    pub(super) async fn count(&self, forgotten: Forgotten, layout: &Layout) -> Result<u64> {
+        let rows = self.read(vec![layout.scale.range(forgotten.from, forgotten.to)]).await?;
+        let is_forgotten = move |value: Ordinal| forgotten.from <= Some(value) && value < forgotten.to;
+        visit(rows, layout, 0, move |count, _, rows| {
+            *count += rows.iter().filter(|(_, value)| is_forgotten(*value)).count() as u64;
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// Where the overlap's late rows and the newest witnesses can be.
+fn ranges_of(state: &State) -> Vec<Range> {
+    let mut stretches = state.overlap.stretches(state.position);
+    let values = state.newest.iter().map(|witness| witness.value);
+    let least = values.clone().fold(state.position, Ordinal::min);
+    stretches.push((Some(least), values.fold(state.position, Ordinal::max)));
+    stretches.into_iter().map(|(from, to)| state.scale.range(from, to)).collect()
+}
+
+/// Shows `see` each batch, off the runtime, with the places and values of those of its rows that have a value.
+async fn visit<T: Send + 'static>(
+    rows: Rows,
+    layout: &Layout,
+    mut seen: T,
+    see: impl Fn(&mut T, &RecordBatch, &[(usize, Ordinal)]) -> Result<()> + Send + 'static,
+) -> Result<T> {
+    let layout = layout.clone();
+    let mut batches = rows.batches;
+    compute(move |outlet| {
+        while let Some(batch) = outlet.pull(&mut batches).transpose()? {
+            let values = layout.ordinals(&batch).into_iter().enumerate();
+            let rows: Vec<_> = values.filter_map(|(row, value)| Some((row, value?))).collect();
+            see(&mut seen, &batch, &rows)?;
+        }
+        Ok(seen)
+    })
+    .await
+}
+
+/// A review while its rows pass.
+struct Pass {
+    review: Review,
+    search: Search,
+    feeds_insert: bool,
+    /// The overlap as the last run left it.
+    known: Overlap,
+    /// For each column, whether the known marks were made from it.
+    is_known_column: Vec<bool>,
+    has_same_key: bool,
+    found: Vec<Found>,
+}
+
+impl Pass {
+    fn new(layout: Layout, position: Ordinal, state: Option<State>, feeds_insert: bool) -> Self {
+        let had_state = state.is_some();
+        let mut state = state.unwrap_or_else(|| State {
+            scale: layout.scale,
+            position,
+            columns: layout.columns.clone(),
+            key: layout.key.clone(),
+            overlap: Overlap::new(Some(position), layout.is_id),
+            newest: Vec::new(),
+            oldest: Vec::new(),
+        });
+        fit_marks(&mut state, &layout);
+        let overlap = if state.overlap.has_ids && !layout.is_id {
+            // Ids no longer name rows, and marks can be made only for the rows that are read now.
+            Overlap::new(Some(position), false)
+        } else {
+            let mut overlap = Overlap::new(state.overlap.floor, state.overlap.has_ids);
+            overlap.forgotten = state.overlap.forgotten;
+            overlap
+        };
+        Self {
+            search: Search::new(&state.newest, &layout),
+            feeds_insert,
+            is_known_column: layout.columns.iter().map(|column| state.columns.contains(column)).collect(),
+            has_same_key: state.key == layout.key,
+            known: state.overlap,
+            found: Vec::new(),
+            review: Review {
+                layout,
+                position,
+                overlap,
+                due: Due::default(),
+                had_state,
+                ties: 0,
+                findings: Findings::default(),
+                newest: state.newest,
+                oldest: state.oldest,
+                picker: Picker::newest(),
+            },
+        }
+    }
+
+    fn see(&mut self, batch: &RecordBatch, rows: &[(usize, Ordinal)]) -> Result<()> {
+        let review = &mut self.review;
+        let layout = &review.layout;
+        self.search.look(layout, batch, rows)?;
+        let mut rows = rows.to_vec();
+        rows.retain(|(_, value)| *value <= review.position);
+        review.findings.has_old_rows |= !rows.is_empty();
+        review.ties += rows.iter().filter(|(_, value)| *value == review.position).count();
+        review.picker.offer(layout, batch, &rows)?;
+
+        // An id that is known needs no hash, unless it must get a mark now.
+        let is_known_id =
+            |id: Ordinal| self.known.has_id(id) && (review.overlap.has_ids || id < review.position);
+        rows.retain(|(_, value)| self.known.covers(*value) && !is_known_id(*value));
+        let hashes = layout.hashes(batch, rows.iter().map(|(row, _)| *row))?;
+        for (row, (_, value)) in rows.into_iter().enumerate() {
+            let key = layout.key_hash(&hashes, row);
+            let known_hashes = hashes.row(row).zip(&self.is_known_column).filter(|(_, is_known)| **is_known);
+            let then = Mark {
+                value,
+                key: if self.has_same_key { key } else { 0 },
+                content: Mark::content_of(sum(known_hashes.map(|(hash, _)| hash))),
+            };
+            self.found.push(Found { then, key, content: Mark::content_of(sum(hashes.row(row))) });
+        }
+        if self.found.len() > MOST_TIES && !review.had_state {
+            // They are ties, which only a `lookback` allows in such numbers, and it reads them again anyway.
+            self.found.clear();
+            self.known.floor = Some(review.position.saturating_add(1));
+            review.overlap.floor = self.known.floor;
+        } else if self.found.len() > MOST_TIES {
+            return Err(fault!(
+                LimitExceeded,
+                "over 8 million rows tie with the cursor's position or were committed behind it, which is too many \
+                 to tell from those that were read; run `rowferry reset`"
+            )
+            .needing_reset(None));
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Review> {
+        let mut review = self.review;
+        review.findings.newest = self.search.fates();
+        if self.known.has_ids {
+            for Found { then, key, .. } in &self.found {
+                if !self.known.has_id(then.value) {
+                    review.due.add(then.value, *key);
+                }
+            }
+            if review.overlap.has_ids {
+                review.overlap = self.known;
+                self.found.iter().for_each(|row| review.overlap.add_id(row.then.value));
+            } else {
+                let ties = self.found.iter().filter(|row| row.then.value == review.position);
+                review.overlap.marks = ties.map(Found::mark).collect();
+            }
+        } else {
+            let values: Vec<Ordinal> = review.newest.iter().map(|witness| witness.value).collect();
+            let rules = Rules {
+                position: review.position,
+                has_key: self.has_same_key && !review.layout.key.is_empty(),
+                is_number: review.layout.scale == Scale::Number,
+                has_unique_values: values.len() > 1 && values.windows(2).all(|pair| pair[0] != pair[1]),
+                feeds_insert: self.feeds_insert,
+            };
+            review.overlap.marks = late::compare(self.known.marks, self.found, &rules, &mut review.due)?;
+        }
+        if !review.had_state {
+            review.due = Due::default();
+        }
+        Ok(review)
+    }
+}
+
+impl Review {
+    /// Makes rows due that their ids alone would pass for known. Returns whether one is held back because
+    /// it may be an update, which a load without a key would double.
+    pub(super) fn add_changed_ids(&mut self, has_signs: bool, feeds_insert: bool) -> bool {
+        let mut is_held_back = false;
+        if !self.layout.is_id {
+            return is_held_back;
+        }
+        let displaced = if has_signs { self.findings.displaced() } else { Vec::new() };
+        for (place, (witness, fate)) in self.newest.iter().zip(&self.findings.newest).enumerate() {
+            // Such a row may have been given the id of one that was deleted.
+            let may_be_new = displaced.contains(&place);
+            let is_new = may_be_new && witness.was_missing;
+            let is_changed_tie =
+                witness.value == self.position && matches!(fate, Fate::Different | Fate::Updated);
+            if is_new || !feeds_insert && (may_be_new || is_changed_tie) {
+                self.due.add(witness.value, witness.key);
+            } else {
+                is_held_back |= may_be_new;
+            }
+        }
+        is_held_back
+    }
+}
+
+/// Makes the known marks comparable with rows that have another key, or have lost a column.
+fn fit_marks(state: &mut State, layout: &Layout) {
+    let marks = &mut state.overlap.marks;
+    // The run reads the rows beyond its position anyway, and marks them anew.
+    marks.retain(|mark| mark.value <= state.position);
+    if state.key != layout.key {
+        marks.iter_mut().for_each(|mark| mark.key = 0);
+    }
+    if state.columns.iter().all(|column| layout.columns.contains(column)) {
+        return;
+    }
+    // Only a witness has the hashes of its single values, from which its content can be made again.
+    let mut contents = BTreeMap::new();
+    for Witness { hashes, .. } in &state.newest {
+        let kept = hashes.iter().filter(|(column, _)| layout.columns.contains(column));
+        let before = Mark::content_of(sum(hashes.values().copied()));
+        contents.insert(before, Mark::content_of(sum(kept.map(|(_, hash)| *hash))));
+    }
+    for mark in marks {
+        let content = contents.get(&mark.present().content).copied().unwrap_or(Mark::ANY);
+        let fitted = Mark { content, ..*mark };
+        *mark = if mark.is_gone() { fitted.gone() } else { fitted };
+    }
+}

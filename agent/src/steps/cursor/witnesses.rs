@@ -1,0 +1,190 @@
+//! A few rows that a cursor has read, kept as hashes. What has become of them shows whether a table is
+//! still the one that the position was taken on.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use arrow::array::RecordBatch;
+use rowferry_types::Result;
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Layout, NULL};
+use super::ordinal::Ordinal;
+
+const NEWEST: usize = 16;
+const OLDEST: usize = 4;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Witness {
+    pub value: Ordinal,
+    pub key: u64,
+    /// The hash of each of its values, by [`Layout::columns`].
+    pub hashes: BTreeMap<String, u64>,
+    /// An earlier run has found that the source no longer has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_missing: bool,
+}
+
+/// What has become of a witness, from the least likeness to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fate {
+    Missing,
+    /// A row stands in its place, and nothing shows that it is the same one.
+    Different,
+    /// It has changed, but has kept values that tell it from the other witnesses.
+    Updated,
+    Same,
+}
+
+/// Picks the witnesses at one end of the rows that pass.
+pub(super) struct Picker {
+    wants_newest: bool,
+    /// The outermost comes first.
+    pub picked: Vec<Witness>,
+}
+
+impl Picker {
+    pub(super) fn newest() -> Self {
+        Self { wants_newest: true, picked: Vec::new() }
+    }
+
+    pub(super) fn oldest() -> Self {
+        Self { wants_newest: false, picked: Vec::new() }
+    }
+
+    /// `rows` are places in `batch`, each with its value.
+    pub(super) fn offer(
+        &mut self,
+        layout: &Layout,
+        batch: &RecordBatch,
+        rows: &[(usize, Ordinal)],
+    ) -> Result<()> {
+        let wants_newest = self.wants_newest;
+        let most = if wants_newest { NEWEST } else { OLDEST };
+        // The complement reverses the order, and cannot overflow as a negation can.
+        let rank = |value: Ordinal| if wants_newest { !value } else { value };
+        let to_beat = self.picked.get(most - 1).map(|last| rank(last.value));
+        let mut best = rows.to_vec();
+        best.retain(|(_, value)| to_beat.is_none_or(|to_beat| rank(*value) < to_beat));
+        if best.is_empty() {
+            return Ok(());
+        }
+        best.sort_by_key(|(_, value)| rank(*value));
+        best.truncate(most);
+        let hashes = layout.hashes(batch, best.iter().map(|(row, _)| *row))?;
+        for (row, (_, value)) in best.into_iter().enumerate() {
+            self.picked.push(Witness {
+                value,
+                key: layout.key_hash(&hashes, row),
+                hashes: layout.columns.iter().cloned().zip(hashes.row(row)).collect(),
+                was_missing: false,
+            });
+        }
+        self.picked.sort_by_key(|witness| rank(witness.value));
+        self.picked.truncate(most);
+        Ok(())
+    }
+
+    /// The newest rows, after those of `earlier` that are newer still. Those have gone, and may come back as others.
+    pub(super) fn with_missing(self, earlier: Vec<Witness>) -> Vec<Witness> {
+        let greatest = self.picked.first().map(|witness| witness.value);
+        let missing = earlier.into_iter().filter(|witness| Some(witness.value) > greatest);
+        let mut all: Vec<Witness> = missing.map(|witness| Witness { was_missing: true, ..witness }).collect();
+        all.extend(self.picked);
+        all.sort_by_key(|witness| Reverse(witness.value));
+        all.truncate(NEWEST);
+        all
+    }
+}
+
+/// Looks for witnesses among the rows that pass.
+pub(super) struct Search {
+    sought: Vec<Sought>,
+}
+
+struct Sought {
+    value: Ordinal,
+    key: u64,
+    /// Its hash for each column that the rows have now, if it had that column.
+    hashes: Vec<Option<u64>>,
+    /// No other row had its value, so that any row with that value stands in its place.
+    is_alone: bool,
+    fate: Fate,
+}
+
+impl Search {
+    pub(super) fn new(witnesses: &[Witness], layout: &Layout) -> Self {
+        let mut sought = Vec::new();
+        for (place, witness) in witnesses.iter().enumerate() {
+            let may_have_unpicked_ties = place + 1 == NEWEST;
+            let ties = witnesses.iter().filter(|other| other.value == witness.value).count();
+            sought.push(Sought {
+                value: witness.value,
+                key: witness.key,
+                hashes: layout.columns.iter().map(|column| witness.hashes.get(column).copied()).collect(),
+                is_alone: ties == 1 && !may_have_unpicked_ties,
+                fate: Fate::Missing,
+            });
+        }
+        Self { sought }
+    }
+
+    /// `rows` are places in `batch`, each with its value.
+    pub(super) fn look(
+        &mut self,
+        layout: &Layout,
+        batch: &RecordBatch,
+        rows: &[(usize, Ordinal)],
+    ) -> Result<()> {
+        let open: Vec<Ordinal> = self
+            .sought
+            .iter()
+            .filter(|sought| sought.fate != Fate::Same)
+            .map(|sought| sought.value)
+            .collect();
+        let candidates: Vec<_> = rows.iter().filter(|(_, value)| open.contains(value)).collect();
+        if candidates.is_empty() {
+            return Ok(());
+        }
+        let hashes = layout.hashes(batch, candidates.iter().map(|(row, _)| *row))?;
+        for (row, (_, value)) in candidates.into_iter().enumerate() {
+            let key = layout.key_hash(&hashes, row);
+            let row: Vec<u64> = hashes.row(row).collect();
+            for place in 0..self.sought.len() {
+                let sought = &self.sought[place];
+                if sought.value == *value && sought.fate != Fate::Same {
+                    self.sought[place].fate = sought.fate.max(self.likeness(place, key, &row, layout));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What a row with the value of the witness at `place` says about that witness.
+    fn likeness(&self, place: usize, key: u64, row: &[u64], layout: &Layout) -> Fate {
+        let sought = &self.sought[place];
+        if sought.hashes.iter().zip(row).all(|(then, now)| then.is_none_or(|then| then == *now)) {
+            return Fate::Same;
+        }
+        let has_its_key = !layout.key.is_empty() && key == sought.key;
+        if !has_its_key && !sought.is_alone {
+            return Fate::Missing;
+        }
+        let is_kept = |column: &usize| {
+            !layout.is_naming(*column) && row[*column] != NULL && sought.hashes[*column] == Some(row[*column])
+        };
+        let kept: Vec<usize> = (0..row.len()).filter(is_kept).collect();
+        let has_kept_values =
+            |other: &&Sought| kept.iter().all(|column| other.hashes[*column] == Some(row[*column]));
+        if !kept.is_empty() && self.sought.iter().filter(has_kept_values).count() == 1 {
+            Fate::Updated
+        } else {
+            Fate::Different
+        }
+    }
+
+    /// In the order of the witnesses.
+    pub(super) fn fates(&self) -> Vec<Fate> {
+        self.sought.iter().map(|sought| sought.fate).collect()
+    }
+}

@@ -1,0 +1,96 @@
+//! Tables of MyISAM, Aria and the other engines without transactions are in no snapshot. One statement sees
+//! them at one moment, and for several a second session keeps their writers waiting.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use mysql_async::Conn;
+use mysql_async::prelude::Queryable;
+use rowferry_job::TableName;
+use rowferry_types::Result;
+
+use super::writers::if_permitted;
+use crate::mysql::error::{connecting, failed};
+use crate::mysql::session::parts;
+use crate::mysql::{Session, backquote};
+use crate::source::{History, Inquiry, Reading, Request, Source};
+
+/// What keeps the tables without transactions among several at one moment.
+pub(super) enum Locks {
+    NotNeeded,
+    /// The locks last until this session is dropped.
+    Held(Arc<tokio::sync::Mutex<Conn>>),
+    /// The user may not lock them. This is one of them.
+    Denied(TableName),
+}
+
+/// A source whose locks last until its last rows have been read.
+struct Locked {
+    source: Arc<dyn Source>,
+    locks: Locks,
+}
+
+impl Locks {
+    pub(super) async fn take(session: &mut Session, tables: &[TableName]) -> Result<Self> {
+        const WITHOUT_TRANSACTIONS: &str = "SELECT table_schema, table_name FROM information_schema.tables
+            WHERE table_schema = ? AND engine IN ('MyISAM', 'Aria', 'MEMORY', 'MRG_MyISAM', 'CSV', 'ARCHIVE')";
+        if tables.len() < 2 {
+            return Ok(Self::NotNeeded);
+        }
+        let schemas: BTreeSet<&str> = tables.iter().map(|table| parts(table)[0]).collect();
+        let mut unversioned = Vec::new();
+        for schema in schemas {
+            for (schema, name) in session.rows(WITHOUT_TRANSACTIONS, &[schema]).await? {
+                unversioned.push(TableName { schema: Some(schema), name });
+            }
+        }
+        unversioned.retain(|table| tables.contains(table));
+        let Some(first) = unversioned.first() else { return Ok(Self::NotNeeded) };
+        let list: Vec<String> = unversioned
+            .iter()
+            .map(|table| format!("{} READ", parts(table).map(backquote).join(".")))
+            .collect();
+        let mut holder = Conn::new(session.server.opts().clone()).await.map_err(connecting)?;
+        let locked = holder.query_drop(format!("LOCK TABLES {}", list.join(", "))).await;
+        Ok(match if_permitted(locked.map_err(failed))? {
+            Some(()) => Self::Held(Arc::new(holder.into())),
+            None => Self::Denied(first.clone()),
+        })
+    }
+
+    pub(super) fn around(self, source: Arc<dyn Source>) -> Arc<dyn Source> {
+        match self {
+            Self::NotNeeded => source,
+            locks => Arc::new(Locked { source, locks }),
+        }
+    }
+}
+
+#[async_trait]
+impl Source for Locked {
+    fn tables(&self) -> &[TableName] {
+        self.source.tables()
+    }
+
+    async fn history(&self, inquiry: &Inquiry) -> Result<Option<History>> {
+        self.source.history(inquiry).await
+    }
+
+    async fn read(&self, request: &Request) -> Result<Reading> {
+        let mut reading = self.source.read(request).await?;
+        match &self.locks {
+            Locks::NotNeeded => {}
+            Locks::Held(holder) => {
+                let holder = Arc::clone(holder);
+                reading.rows.batches = reading.rows.batches.inspect(move |_| _ = &holder).boxed();
+            }
+            Locks::Denied(table) => request.meter.note(format!(
+                "`{table}` has an engine without transactions, so the tables are not of one moment; \
+                 grant LOCK TABLES to the connection's user, or convert the table to InnoDB"
+            )),
+        }
+        Ok(reading)
+    }
+}

@@ -1,0 +1,72 @@
+//! What a SQLite file shows of its past. It keeps no trace of a DELETE or of a copy put over it, so the rows
+//! that a cursor has read are always in slight doubt. It has one writer at a time, so none commits late.
+
+use std::time::SystemTime;
+
+use rowferry_job::{Origin, Place};
+use rowferry_types::Result;
+use rusqlite::OptionalExtension;
+use serde::{Deserialize, Serialize};
+
+use super::Reader;
+use crate::source::{Doubt, History, Inquiry, Sign};
+use crate::sqlite::failed;
+
+#[derive(Serialize, Deserialize)]
+struct Facts {
+    /// The file as the connection names it.
+    path: String,
+    /// When it was made, in nanoseconds since 1970, if the file system knows that.
+    created: Option<u128>,
+    /// SQLite adds one to it for each change to the schema.
+    schema_version: i64,
+}
+
+impl Reader {
+    pub(super) fn history(&self, inquiry: &Inquiry) -> Result<History> {
+        let facts = self.facts()?;
+        let mut signs = Vec::new();
+        if let Some(earlier) = inquiry.earlier::<Facts>() {
+            signs.push(Sign::new(Doubt::Slight, "the table was filled anew or the file was restored"));
+            if facts.created != earlier.created {
+                signs.push(Sign::new(Doubt::Serious, "the SQLite file was replaced"));
+            }
+            // A file that has only been moved keeps its age.
+            if facts.path != earlier.path && (facts.created != earlier.created || facts.created.is_none()) {
+                signs.push(Sign::new(Doubt::Rewound, "the connection leads to another SQLite file"));
+            }
+            if facts.schema_version < earlier.schema_version {
+                signs.push(Sign::new(Doubt::Rewound, "the SQLite file is older than the one that was read"));
+            }
+            if self.last_id(inquiry)?.is_some_and(|last| inquiry.has_passed(i128::from(last) + 1)) {
+                signs.push(Sign::new(Doubt::Rewound, "the table's AUTOINCREMENT counter has gone back"));
+            }
+        }
+        History::new("sqlite", &facts, signs)
+    }
+
+    fn facts(&self) -> Result<Facts> {
+        let schema_version =
+            self.database.query_row("PRAGMA schema_version", [], |row| row.get(0)).map_err(failed)?;
+        let mut facts = Facts { path: String::new(), created: None, schema_version };
+        if let Place::Sqlite(path) = &self.connection.place {
+            let created = path.metadata().and_then(|file| file.created()).ok();
+            let age = created.and_then(|created| created.duration_since(SystemTime::UNIX_EPOCH).ok());
+            facts.path = path.strip_prefix(&self.connection.base).unwrap_or(path).display().to_string();
+            facts.created = age.map(|age| age.as_nanos());
+        }
+        Ok(facts)
+    }
+
+    /// The greatest id that the table has ever had, if the cursor is its AUTOINCREMENT column.
+    fn last_id(&self, inquiry: &Inquiry) -> Result<Option<i64>> {
+        const LAST: &str = "SELECT seq FROM sqlite_sequence
+            WHERE name = ?1 AND EXISTS (SELECT 1 FROM pragma_table_xinfo(?1) WHERE pk AND name = ?2)";
+        let Origin::Table(table) = &inquiry.request.transfer.origin else { return Ok(None) };
+        if !self.database.table_exists(None, "sqlite_sequence").map_err(failed)? {
+            return Ok(None);
+        }
+        let names = [&self.table(table)?, &inquiry.column];
+        self.database.query_row(LAST, names, |row| row.get(0)).optional().map_err(failed)
+    }
+}
