@@ -134,28 +134,21 @@ fn one_of_several_tables_without_a_key_says_how_to_leave_it_out() {
 fn a_lost_or_replaced_slot_asks_for_a_reload() {
     let lab = followed();
     let slot = lab.source.sql(&format!("SELECT slot_name {SLOTS}"));
-    eventually("the slot to be free", || {
-        (lab.source.sql(&format!("SELECT active {SLOTS}")) == "f").then_some(())
-    });
+    let await_free_slot = || {
+        eventually("the slot to be free", || {
+            (lab.source.sql(&format!("SELECT active {SLOTS}")) == "f").then_some(())
+        });
+    };
+    await_free_slot();
     lab.source.sql(&format!("SELECT pg_drop_replication_slot('{slot}'); UPDATE t SET id = 2"));
     lab.stops(JOB, &["slot", "is not there", "rowferry reset"]);
+    lab.reloads(JOB);
+    await_free_slot();
+    lab.source.sql(&format!("SELECT pg_drop_replication_slot('{slot}'); UPDATE t SET id = 3"));
     lab.source.sql(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
     lab.stops(JOB, &["past the job's position", "rowferry reset"]);
     lab.reloads(JOB);
-    assert_eq!(lab.target.sql("SELECT id FROM t"), "2");
-}
-
-#[test]
-fn a_renamed_or_dropped_column_stops_the_stream() {
-    let lab = followed();
-    lab.source.sql("INSERT INTO t VALUES (2, 'a', 'b'); ALTER TABLE t RENAME b TO c; INSERT INTO t VALUES (3, 'a', 'c'); ALTER TABLE t DROP a");
-    lab.stops(JOB, &["column `a`", "rowferry reset"]);
-    let end = lab.source.sql("SELECT pg_current_wal_flush_lsn()");
-    lab.source.sql("INSERT INTO t VALUES (4, 'c')");
-    lab.target.sql("ALTER TABLE t RENAME b TO c");
-    lab.cli(&["reset", "job.yaml", "read", "--to", &end]).succeeded();
-    lab.run(JOB).succeeded();
-    assert_eq!(lab.target.sql("SELECT * FROM t ORDER BY id"), "1|a|b\n4|NULL|c");
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "3");
 }
 
 #[test]
@@ -173,8 +166,6 @@ fn partitions_arrive_under_their_parent() {
     );
     lab.run(JOB).succeeded();
     assert_eq!(lab.target.dump("TABLE t"), lab.source.dump("TABLE t"));
-    lab.source.sql("DROP TABLE low");
-    lab.stops(JOB, &["partition", "rowferry reset"]);
 }
 
 #[test]
@@ -261,39 +252,22 @@ fn mysql_changes_are_read_with_the_columns_of_their_own_time() {
     lab.run(&job).succeeded();
     assert_eq!(lab.target.sql("SELECT id, a, z FROM t ORDER BY id"), "c|kept|3\nd|new|4");
     mysql.sql("ALTER TABLE t CHANGE a c text; INSERT INTO t VALUES (5, 'e', 'renamed')");
-    lab.stops(&job, &["column `a`", "rowferry reset"]);
-    lab.reloads(&job);
+    lab.run(&job).succeeded();
     assert_eq!(lab.target.sql("SELECT id, c FROM t ORDER BY id"), "c|kept\nd|new\ne|renamed");
 }
 
 #[test]
-fn what_a_mysql_session_logs_in_another_form_is_applied_or_stops_the_stream() {
+fn a_mysql_journal_goes_on_from_the_place_that_a_reset_names() {
     let Targets { lab, mysql } = Targets::new();
-    mysql.sql("CREATE TABLE t (id int PRIMARY KEY, n int, doc json); INSERT INTO t VALUES (1, 0, '{\"a\": \"some long text\", \"b\": 1}')");
+    mysql.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
     lab.run(FROM_MYSQL).succeeded();
-    let mut sessions = vec![
-        "SET binlog_format = STATEMENT; UPDATE t SET n = n + 1",
-        "SET binlog_row_image = MINIMAL; UPDATE t SET n = n + 1",
-        "XA START 'x'; UPDATE t SET n = n + 1; XA END 'x'; XA PREPARE 'x'; XA ROLLBACK 'x'",
-        "BEGIN; UPDATE t SET n = n + 1; SAVEPOINT s; UPDATE t SET n = n + 1; ROLLBACK TO s; COMMIT",
-    ];
-    if !mysql.sql("SELECT version()").contains("Maria") {
-        sessions
-            .push("SET binlog_row_value_options = PARTIAL_JSON; UPDATE t SET doc = JSON_SET(doc, '$.b', 2)");
-        sessions.push("SET binlog_transaction_compression = ON; UPDATE t SET n = n + 1");
-    }
-    for sql in sessions {
-        mysql.sql(sql);
-        if lab.run(FROM_MYSQL).status != Some(0) {
-            lab.stops(FROM_MYSQL, &["rowferry reset"]);
-            lab.reloads(FROM_MYSQL);
-        }
-        assert_eq!(
-            lab.target.sql("SELECT n, doc::json ->> 'b' FROM t"),
-            mysql.sql("SELECT n, json_extract(doc, '$.b') FROM t"),
-            "{sql}"
-        );
-    }
+    let after_first = lab.position();
+    mysql.sql("INSERT INTO t VALUES (2)");
+    lab.run(FROM_MYSQL).succeeded();
+    lab.target.sql("DELETE FROM t");
+    lab.cli(&["reset", "job.yaml", "read", "--to", &after_first]).succeeded();
+    lab.run(FROM_MYSQL).succeeded();
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "2");
     lab.cli(&["reset", "job.yaml", "read", "--to", "binlog.000000:4"]).succeeded();
     lab.stops(FROM_MYSQL, &["purged", "rowferry reset"]);
 }

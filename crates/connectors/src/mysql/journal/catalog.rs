@@ -1,116 +1,153 @@
-//! What the server's settings and its catalog say about following some tables.
+//! What the server's catalog says about the followed tables.
 
 use std::collections::{BTreeSet, HashMap};
 
 use mysql_async::prelude::Queryable;
 use rowferry_job::TableName;
-use rowferry_types::{Result, Shape, fault};
+use rowferry_types::{Code, Result, Shape, fault};
 
-use super::values;
+use super::charsets::charset_of;
+use super::name::Name;
 use crate::journal::Described;
-use crate::mysql::Session;
 use crate::mysql::error::failed;
 use crate::mysql::session::parts;
 use crate::mysql::types::Declared;
+use crate::mysql::{Session, backquote};
 
-/// Each with the value that it needs. A server that lacks one of the last two does not need it.
-const SETTINGS: [(&str, &str); 6] = [
-    ("log_bin", "ON"),
-    ("binlog_format", "ROW"),
-    ("binlog_row_image", "FULL"),
-    ("binlog_row_metadata", "FULL"),
-    ("binlog_row_value_options", ""),
-    ("log_bin_compress", "OFF"),
-];
+/// The key of a fact that is empty if the table has no generated column.
+pub(super) const GENERATED_COLUMNS: &str = "set of generated columns";
+const PRIMARY_KEY: &str = "primary key";
+const CREATION_TIME: &str = "time of creation";
+const UNLOGGED_TRANSACTIONS: &str = "last change by unlogged replication";
 
-impl Session {
-    /// Returns whether the server ignores the case of tables' names.
-    pub(super) async fn check_binlog(&mut self) -> Result<bool> {
-        let show = format!(
-            "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('lower_case_table_names', '{}')",
-            SETTINGS.map(|(name, _)| name).join("', '")
-        );
-        let found: HashMap<String, String> =
-            self.server.query(show).await.map_err(failed)?.into_iter().collect();
-        let wrong: Vec<_> = SETTINGS
-            .into_iter()
-            .filter(|(name, wanted)| found.get(*name).is_some_and(|value| value != wanted))
-            .collect();
-        match wrong.first() {
-            _ if !found.contains_key("binlog_row_metadata") => {
-                Err(fault!(BadConfig, "a journal needs MySQL 8 or MariaDB 10.5 or later; upgrade the server"))
-            }
-            Some(("log_bin", _)) => Err(fault!(
-                BadConfig,
-                "the server keeps no binary log; start it with --log-bin --server-id=1 --binlog-format=ROW --binlog-row-metadata=FULL"
-            )),
-            Some(_) => {
-                let settings: Vec<_> =
-                    wrong.iter().map(|(name, wanted)| format!("{name} = '{wanted}'")).collect();
-                Err(fault!(
-                    BadConfig,
-                    "the binary log does not show whole rows; run SET GLOBAL {}, and put that into the server's option file",
-                    settings.join(", ")
-                ))
-            }
-            None => Ok(found.get("lower_case_table_names").is_some_and(|value| value != "0")),
-        }
-    }
-
-    pub(super) async fn describe(&mut self, tables: &[TableName]) -> Result<Vec<Described>> {
-        const COLUMNS: &str = "SELECT table_name, column_name, concat(column_type, coalesce(concat(' collate ', collation_name), ''))
-            FROM information_schema.columns WHERE table_schema = ?";
-        const KINDS: &str = "SELECT table_name, table_type = 'BASE TABLE' AND engine = 'InnoDB' FROM information_schema.tables WHERE table_schema = ?";
-        const CASCADES: &str =
-            "SELECT table_name FROM information_schema.referential_constraints WHERE constraint_schema = ?
-            AND NOT (delete_rule IN ('RESTRICT', 'NO ACTION') AND update_rule IN ('RESTRICT', 'NO ACTION'))";
-        let mut all: HashMap<[String; 2], Described> = HashMap::new();
-        for schema in tables.iter().map(|table| parts(table)[0]).collect::<BTreeSet<_>>() {
-            let wanted = |name: &String| tables.iter().find(|table| parts(table) == [schema, name]);
-            for (name, is_plain) in self.rows::<(String, Option<bool>)>(KINDS, &[schema]).await? {
-                let Some(table) = wanted(&name) else { continue };
-                if is_plain != Some(true) {
-                    return Err(fault!(
-                        Unsupported,
-                        "`{table}` is not a plain InnoDB table, so no snapshot of it fits the log; read it with a transfer of its own"
-                    ));
-                }
-                all.insert(
-                    [schema.into(), name],
-                    Described {
-                        name: table.clone(),
-                        shape: Shape::default(),
-                        identity: None,
-                        notes: Vec::new(),
-                    },
-                );
-            }
-            for (name, column, kind) in self.rows::<(String, String, String)>(COLUMNS, &[schema]).await? {
-                all.entry([schema.into(), name])
-                    .and_modify(|table| drop(table.shape.columns.insert(column, signature(&kind))));
-            }
-            for name in self.rows::<String>(CASCADES, &[schema]).await? {
-                all.entry([schema.into(), name]).and_modify(|table| {
-                    table.notes.push(format!("a foreign key of `{}` cascades, and the log does not show what that changes; give the target the same key", table.name));
-                });
-            }
-        }
-        let take = |table: &TableName| {
-            all.remove(&parts(table).map(Into::into))
-                .ok_or_else(|| fault!(NotFound, "there is no table `{table}`; check the name"))
-        };
-        tables.iter().map(take).collect()
-    }
+/// The ways in which a table can change on this server without a trace in the log.
+pub(super) struct Unlogged {
+    /// A filter on databases hides each statement whose session has another default database, whatever table it names.
+    pub has_filters: bool,
+    pub replicated_transactions: String,
 }
 
-/// A longer text or another member changes no value.
+/// Most facts only matter for a change that was not logged, since the log's own statements make a table be read again.
+pub(super) async fn describe(
+    session: &mut Session,
+    tables: &[TableName],
+    unlogged: &Unlogged,
+) -> Result<Vec<Described>> {
+    let mut shapes: HashMap<Name, Shape> = HashMap::new();
+    for database in tables.iter().map(|table| parts(table)[0]).collect::<BTreeSet<_>>() {
+        add_tables(session, database, tables, unlogged, &mut shapes).await?;
+        add_columns(session, database, &mut shapes).await?;
+        add_primary_keys(session, database, &mut shapes).await?;
+    }
+    let mut described = Vec::new();
+    for table in tables {
+        let Some(shape) = shapes.remove(&Name::of(table)) else {
+            return Err(fault!(NotFound, "there is no table `{table}`; check the name"));
+        };
+        described.push(Described { name: table.clone(), shape, identity: None, notes: Vec::new() });
+    }
+    Ok(described)
+}
+
+async fn add_tables(
+    session: &mut Session,
+    database: &str,
+    tables: &[TableName],
+    unlogged: &Unlogged,
+    shapes: &mut HashMap<Name, Shape>,
+) -> Result<()> {
+    const TABLES: &str =
+        "SELECT table_name, table_type = 'BASE TABLE' AND engine = 'InnoDB', CAST(create_time AS char)
+        FROM information_schema.tables WHERE table_schema = ?";
+    for (name, is_plain, created) in
+        session.rows::<(String, Option<bool>, Option<String>)>(TABLES, &[database]).await?
+    {
+        let Some(table) = tables.iter().find(|table| parts(table) == [database, &name]) else { continue };
+        if is_plain != Some(true) {
+            return Err(fault!(
+                Unsupported,
+                "`{table}` is not a plain InnoDB table, so no snapshot of it fits the log; make it one, or leave it out and read it with a transfer of its own"
+            ));
+        }
+        let mut shape = Shape::default();
+        shape.facts.insert(PRIMARY_KEY.into(), String::new());
+        shape.facts.insert(GENERATED_COLUMNS.into(), String::new());
+        shape.facts.insert(UNLOGGED_TRANSACTIONS.into(), unlogged.replicated_transactions.clone());
+        if unlogged.has_filters {
+            shape.facts.insert(CREATION_TIME.into(), created.unwrap_or_default());
+        }
+        shapes.insert(Name::of(table), shape);
+    }
+    Ok(())
+}
+
+async fn add_columns(session: &mut Session, database: &str, shapes: &mut HashMap<Name, Shape>) -> Result<()> {
+    const COLUMNS: &str = "SELECT table_name, column_name, concat(column_type, coalesce(concat(' collate ', collation_name), '')),
+        coalesce(generation_expression, '') FROM information_schema.columns WHERE table_schema = ? ORDER BY column_name";
+    for (table, column, kind, expression) in
+        session.rows::<(String, String, String, Vec<u8>)>(COLUMNS, &[database]).await?
+    {
+        let Some(shape) = shapes.get_mut(&Name::new(database, &table)) else { continue };
+        if !expression.is_empty() {
+            let hashes = shape.facts.entry(GENERATED_COLUMNS.into()).or_default();
+            hashes.push_str(&short_hash(&[column.as_bytes(), &expression].join(&0)));
+        }
+        if let Some(declared) = Declared::parse(&kind)
+            && matches!(declared.base, "enum" | "set")
+        {
+            shape
+                .facts
+                .insert(format!("list of labels in `{column}`"), short_hash(declared.to_string().as_bytes()));
+        }
+        shape.columns.insert(column, signature(&kind));
+    }
+    Ok(())
+}
+
+async fn add_primary_keys(
+    session: &mut Session,
+    database: &str,
+    shapes: &mut HashMap<Name, Shape>,
+) -> Result<()> {
+    const KEYS: &str = "SELECT table_name, column_name FROM information_schema.statistics
+        WHERE table_schema = ? AND index_name = 'PRIMARY' ORDER BY seq_in_index";
+    for (table, column) in session.rows::<(String, String)>(KEYS, &[database]).await? {
+        if let Some(shape) = shapes.get_mut(&Name::new(database, &table)) {
+            shape.facts.entry(PRIMARY_KEY.into()).or_default().push_str(&backquote(&column));
+        }
+    }
+    Ok(())
+}
+
+/// The catalog leaves out the columns that a user with grants on single columns may not read.
+pub(super) async fn note_hidden_columns(session: &mut Session, tables: &mut [Described]) -> Result<()> {
+    for table in tables {
+        let select = format!("SELECT * FROM {} LIMIT 0", parts(&table.name).map(backquote).join("."));
+        match session.server.query_drop(select).await.map_err(failed) {
+            Err(fault) if fault.code == Code::Denied => table.notes.push(format!(
+                "the user may read only some columns of `{}`, and the others are left out; grant SELECT on the table to get all",
+                table.name
+            )),
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// Labels and expressions may hold values, which do not belong in a position.
+fn short_hash(bytes: &[u8]) -> String {
+    hex::encode(&blake3::hash(bytes).as_bytes()[..8])
+}
+
+/// A column's type as positions store it. It leaves out the length of a text, and the labels of an ENUM or a SET.
 fn signature(kind: &str) -> String {
     match Declared::parse(kind) {
         Some(declared) if declared.is_text() && declared.base != "json" => {
             let family =
                 if declared.base == "varchar" || declared.is_long() { "text" } else { declared.base };
-            format!("{family} {}", values::charset(&declared))
+            format!("{family} {}", charset_of(&declared))
         }
-        declared => declared.map_or_else(|| kind.into(), |declared| declared.to_string()),
+        Some(declared) => declared.to_string(),
+        None => kind.into(),
     }
 }

@@ -1,19 +1,23 @@
 //! The fuzz targets for the binary log.
 
 use arrow::datatypes::{DataType, Field};
-use mysql_async::binlog::BinlogVersion;
-use mysql_async::binlog::events::{Event, FormatDescriptionEvent};
 use rowferry_types::{Engine, Tags};
 
-use super::statement::meaning;
-use super::values::{IMAGES, Layout};
+use super::charsets::Charsets;
+use super::kinds;
+use super::layout::{Layout, Outcome};
+use super::name::{Name, NameCase};
+use super::rows::{RowsEvent, RowsFormat};
+use super::statement::{Effect, effects};
+use super::table_map::TableMap;
+use super::tokens::{Quoting, tokenize};
 use crate::fuzz::pieces;
 use crate::journal::Stamp;
 use crate::journal::fuzz::{delivers, following};
 use crate::mysql::types::Declared;
 
-/// The event that describes a table. Its frame is always sound, because the library reads that.
-fn table_map(kinds: &[u8], metadata: &[u8]) -> Option<Event> {
+/// Describes a table whose columns are named `a`, `b` and so on.
+fn table_map(kinds: &[u8], metadata: &[u8]) -> Option<TableMap> {
     const MEMBERS: &[u8] = b"\x03\x01x\x01y\x02\xc3\xa9";
     let counted = |bytes: &[u8]| Some([&[u8::try_from(bytes.len()).ok()?], bytes].concat());
     let names: Vec<u8> = (b'a'..).take(kinds.len()).flat_map(|name| [1, name]).collect();
@@ -31,9 +35,7 @@ fn table_map(kinds: &[u8], metadata: &[u8]) -> Option<Event> {
         &members,
     ]
     .concat();
-    let size = u32::try_from(19 + body.len()).ok()?.to_le_bytes();
-    let event = [&[0, 0, 0, 0, 19, 0, 0, 0, 0][..], &size, &[0; 6], &body].concat();
-    Event::read(&FormatDescriptionEvent::new(BinlogVersion::Version4), &event[..]).ok()
+    TableMap::parse(&body)
 }
 
 /// The first piece is the kind of a rows event, and its data. Each other piece is a column: its type in the log, the
@@ -55,12 +57,14 @@ pub fn binlog(input: &[u8]) -> bool {
             fields.push(Field::new(name, data_type, true).with_declared(Engine::Mysql, declared));
         }
         let (kind, event) = pieces[0].split_first()?;
-        let ops = IMAGES[usize::from(kind / 2 % 3)];
-        let (map, mut changes) = (table_map(&kinds, &metadata)?, following(fields, true));
-        let mut layout = Layout::new(&map.read_event().ok()?, 0, &changes).ok()?;
-        let event = &event[..event.len().checked_sub(cut)?];
-        layout.rows(event, kind & 1 == 1, ops, &Stamp::default(), &mut changes).ok()?;
-        Some(changes)
+        let insert = if kind & 1 == 1 { kinds::INSERT_V2 } else { kinds::INSERT_V1 };
+        let format = RowsFormat::of(insert + kind / 2 % 3)?;
+        let event = RowsEvent::parse(format, &event[..event.len().checked_sub(cut)?])?;
+        let columns = table_map(&kinds, &metadata)?.columns?;
+        let mut changes = following(fields, true);
+        let mut layout = Layout::new(&columns, 0, &changes, &Charsets::default())?;
+        let outcome = layout.push_rows(&columns, &event, &Stamp::default(), &mut changes).ok()?;
+        (outcome == Outcome::Pushed).then_some(changes)
     };
     let Some(whole) = read(0) else { return false };
     assert!(read(1).is_none_or(|cut| cut.count < whole.count), "a byte was not read");
@@ -77,18 +81,20 @@ pub fn jsonb(input: &[u8]) -> bool {
 }
 
 /// A byte that says whether the server ignores the case of names, and a statement, whose meaning no comment before it
-/// may change. It is refused if it stops the stream.
+/// may change. It is refused if it is not understood, or if it may rewrite or replace `shop.orders`.
 pub fn statement(input: &[u8]) -> bool {
     let Some((ignores_case, sql)) = input.split_first() else { return false };
-    let changes = following(vec![Field::new("id", DataType::Int32, true)], true);
+    let case = if ignores_case & 1 == 1 { NameCase::Ignored } else { NameCase::Significant };
+    let quoting =
+        Quoting { double_quotes_make_names: true, backslash_escapes: true, brackets_make_names: false };
     let [plain, commented] = ["", "/* why */ "].map(|comment| {
-        meaning(
-            &format!("{comment}{}", String::from_utf8_lossy(sql)),
-            "shop",
-            ignores_case & 1 == 1,
-            &changes,
-        )
+        let text = format!("{comment}{}", String::from_utf8_lossy(sql));
+        effects(&tokenize(&text, quoting, true)?, "shop")
     });
     assert_eq!(plain, commented);
-    !matches!(plain, super::statement::Meaning::Unfollowable(..))
+    let rewrites_orders = |effect: &Effect| match effect {
+        Effect::Rewrites(name) | Effect::Replaces(name) => case.fold(name) == Name::new("shop", "orders"),
+        other => *other == Effect::WritesAnywhere,
+    };
+    plain.is_some_and(|effects| !effects.iter().any(rewrites_orders))
 }

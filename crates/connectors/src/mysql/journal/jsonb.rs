@@ -5,7 +5,8 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::values::{date_and_time, decimal, little, time};
+use super::bytes::little_endian;
+use super::values::{date_and_time, decimal, time};
 
 /// The server's own limit.
 const DEEPEST: usize = 101;
@@ -21,7 +22,7 @@ pub(super) fn write(stored: &[u8], out: &mut Vec<u8>) -> Option<()> {
 }
 
 fn number(bytes: &[u8], at: usize, width: usize) -> Option<usize> {
-    little(bytes.get(at..at + width)?).try_into().ok()
+    little_endian(bytes.get(at..at + width)?).try_into().ok()
 }
 
 /// After a length in groups of seven bits.
@@ -42,14 +43,14 @@ fn value(kind: u8, body: &[u8], depth: usize, limit: usize, out: &mut Vec<u8>) -
         4 => out.write_all(["null", "true", "false"].get(usize::from(*body.first()?))?.as_bytes()).ok(),
         5..=10 => {
             let width = 2 << ((kind - 5) / 2);
-            let (bits, spare) = (little(body.get(..width)?), 64 - 8 * width);
+            let (bits, spare) = (little_endian(body.get(..width)?), 64 - 8 * width);
             if kind.is_multiple_of(2) {
                 write!(out, "{bits}").ok()
             } else {
                 write!(out, "{}", (bits << spare).cast_signed() >> spare).ok()
             }
         }
-        11 => match f64::from_bits(little(body.get(..8)?)) {
+        11 => match f64::from_bits(little_endian(body.get(..8)?)) {
             float if !float.is_finite() => None,
             float
                 if float != 0.0
@@ -104,7 +105,7 @@ fn container(
 
 /// A value of one of SQL's types, by the server's number for that.
 fn opaque(sql_type: u8, bytes: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let packed = little(bytes.get(..8).unwrap_or_default()).cast_signed();
+    let packed = little_endian(bytes.get(..8).unwrap_or_default()).cast_signed();
     let (whole, micros) = (packed.unsigned_abs() >> 24, packed.unsigned_abs() & 0xff_ffff);
     let text = match (sql_type, bytes) {
         (246, [precision, scale, digits @ ..]) => {

@@ -1,23 +1,54 @@
 //! MySQL's and MariaDB's binary log, read by file and offset. It makes nothing on the server.
+//!
+//! [`stream`] receives events and proves that they continue the position's history. [`transactions`] finds those that
+//! have committed. [`decoder`] makes changes of them, and has a table read again if the log cannot show what became of
+//! its rows.
 
+mod alter;
+mod bytes;
+mod cascades;
 mod catalog;
-mod events;
+mod charsets;
+mod decoder;
+mod evidence;
+mod foreign_keys;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
 mod jsonb;
+mod kinds;
+mod layout;
+mod name;
+mod place;
+mod query;
+mod rows;
+mod settings;
 mod statement;
+mod stream;
+mod table_map;
+mod tokens;
+mod transactions;
 mod values;
+mod xa;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use events::Stream;
+use cascades::Cascades;
+use catalog::Unlogged;
+use charsets::Charsets;
+use decoder::Decoder;
+use evidence::Evidence;
+use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use mysql_async::{BinlogStreamRequest, Row};
+use name::Name;
+use place::Place;
 use rowferry_job::{Connection, Origin, TableName};
 use rowferry_types::{Code, Result, fault};
 use secrecy::SecretString;
+use settings::{Filters, Gap, Settings};
+use stream::Stream;
+use transactions::Transactions;
 
 use super::error::failed;
 use super::session::parts;
@@ -30,44 +61,13 @@ pub(crate) struct Binlog {
     session: Session,
     url: SecretString,
     code: Option<SecretString>,
-    /// The server ends an earlier stream with the same one.
-    replica_id: u32,
-    /// Known once the settings have been checked.
-    ignores_case: Option<bool>,
-    /// The databases that the server logs if it names any, and those that it does not.
-    filters: [String; 2],
-    stream: Option<Stream>,
-}
-
-/// In the order of the log: a longer name has a greater number.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
-    length: usize,
-    file: String,
-    offset: u64,
-}
-
-impl Place {
-    fn new(file: String, offset: u64) -> Self {
-        Self { length: file.len(), file, offset }
-    }
-
-    fn parse(position: &str) -> Result<Self> {
-        let place = position
-            .rsplit_once(':')
-            .and_then(|(file, offset)| Some(Self::new(file.into(), offset.parse().ok()?)));
-        place.ok_or_else(|| fault!(Refused, "`{position}` is no position in the binary log; give `rowferry reset --to` one like binlog.000012:345"))
-    }
-
-    fn of(row: &Row) -> Option<Self> {
-        Some(Self::new(row.get_opt(0)?.ok()?, row.get_opt(1)?.ok()?))
-    }
-}
-
-impl std::fmt::Display for Place {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.file, self.offset)
-    }
+    settings: Settings,
+    /// As they were when the end of the log was last asked for.
+    filters: Filters,
+    is_resuming: bool,
+    charsets: Charsets,
+    /// It stays open between the batches of a continuous job.
+    transactions: Option<Transactions>,
 }
 
 impl Binlog {
@@ -75,20 +75,20 @@ impl Binlog {
         connection: Arc<Connection>,
         url: SecretString,
         code: Option<SecretString>,
-        name: &str,
-        only_looks: bool,
+        _name: &str,
+        _only_looks: bool,
     ) -> Result<Self> {
-        let session = Session::connect(connection, &url, code.clone()).await?;
-        let [a, b, c, d, ..] = *blake3::hash(name.as_bytes()).as_bytes();
-        let replica_id = 1 << 31 | if only_looks { rand::random() } else { u32::from_le_bytes([a, b, c, d]) };
+        let mut session = Session::connect(connection, &url, code.clone()).await?;
+        let settings = Settings::fetch(&mut session).await?;
         Ok(Self {
             session,
             url,
             code,
-            replica_id,
-            ignores_case: None,
-            filters: Default::default(),
-            stream: None,
+            settings,
+            filters: Filters::default(),
+            is_resuming: false,
+            charsets: Charsets::default(),
+            transactions: None,
         })
     }
 
@@ -102,25 +102,48 @@ impl Binlog {
         Ok(rows.iter().filter_map(Place::of).collect())
     }
 
-    async fn start(&mut self, from: Place) -> Result<Stream> {
-        const SETTINGS: &str = "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 5000000000, @source_heartbeat_period = 5000000000";
-        check_leads_on(&self.files().await?, &from)?;
-        let Session { mut server, .. } = self.connect().await?;
-        server.query_drop(SETTINGS).await.map_err(failed)?;
-        let request = BinlogStreamRequest::new(self.replica_id)
-            .with_filename(from.file.as_bytes())
-            .with_pos(from.offset);
-        let events = server.get_binlog_stream(request).await.map_err(events::failed)?;
-        Ok(Stream::new(events, from, self.ignores_case == Some(true)))
+    async fn start(&mut self, from: &Place, evidence: &Evidence) -> Result<Transactions> {
+        check_leads_on(&self.files().await?, from)?;
+        let Session { server, .. } = self.connect().await?;
+        Ok(Transactions::new(Stream::open(server, from, evidence).await?))
+    }
+
+    /// Finds a filter that hides one of the tables, or a table whose changes cascade to one.
+    async fn filter_gap(&mut self, tables: &[TableName]) -> Result<Option<Gap>> {
+        if self.filters.is_empty() {
+            return Ok(None);
+        }
+        let case = self.settings.name_case();
+        let followed: HashMap<Name, usize> =
+            tables.iter().map(|table| case.fold(&Name::of(table))).zip(0..).collect();
+        let cascades = Cascades::fetch(&mut self.session, &followed, case).await?;
+        Ok(followed
+            .keys()
+            .chain(cascades.ancestors())
+            .find_map(|table| self.filters.gap(&table.database, case)))
+    }
+
+    async fn unlogged(&mut self) -> Result<Unlogged> {
+        Ok(Unlogged {
+            has_filters: !self.filters.is_empty(),
+            replicated_transactions: self.settings.unlogged_transactions(&mut self.session).await?,
+        })
     }
 
     /// MySQL ties no snapshot to its log, so the tables' writers wait for the moment that it takes to begin one.
-    async fn locked(&mut self, reader: &mut Session, tables: &[TableName]) -> Result<String> {
+    async fn begin_under_lock(&mut self, reader: &mut Session, tables: &[TableName]) -> Result<String> {
         let list: Vec<_> =
             tables.iter().map(|table| format!("{} READ", parts(table).map(backquote).join("."))).collect();
         let lock = format!("SET lock_wait_timeout = 10; LOCK TABLES {}", list.join(", "));
         self.session.server.query_drop(lock).await.map_err(|error| match failed(error) {
-            fault if fault.code == Code::Denied => fault!(Denied, "a journal's snapshot locks its tables for a moment; grant LOCK TABLES to the connection's user"),
+            fault if fault.code == Code::Denied => fault!(
+                Denied,
+                "a journal's snapshot locks its tables for a moment; grant LOCK TABLES, and SELECT on the whole of each table, to the connection's user"
+            ),
+            fault if fault.code == Code::Conflict => fault!(
+                Conflict,
+                "a journal's snapshot locks its tables for a moment, and a transaction that has written to one is still open; try again when it has ended, and see XA RECOVER for prepared ones"
+            ),
             fault => fault,
         })?;
         let position = async { reader.hold(tables).await.and(self.end().await) }.await;
@@ -128,85 +151,78 @@ impl Binlog {
     }
 }
 
+/// MariaDB tells the place in its log that a snapshot belongs to.
+async fn begin_at_known_place(reader: &mut Session, tables: &[TableName]) -> Result<String> {
+    reader.hold(tables).await?;
+    let status: Vec<(String, String)> =
+        reader.server.query("SHOW STATUS LIKE 'binlog_snapshot_%'").await.map_err(failed)?;
+    let value_of = |wanted: &str| {
+        status.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map_or("", |(_, value)| value)
+    };
+    Ok(format!("{}:{}", value_of("binlog_snapshot_file"), value_of("binlog_snapshot_position")))
+}
+
 fn check_leads_on(files: &[Place], from: &Place) -> Result<()> {
     match files.iter().find(|end| end.file == from.file) {
-        None => Err(lost(format_args!(
+        None if files.iter().all(|end| end > from) => Err(lost(format_args!(
             "the binary log {} has been purged (see `binlog_expire_logs_seconds`)",
             from.file
         ))),
-        Some(end) if end < from => {
-            Err(lost(format_args!("the job's position {from} is past the end of its file")))
-        }
-        Some(_) => Ok(()),
+        Some(end) if end >= from => Ok(()),
+        _ => Err(lost(format_args!(
+            "the binary log does not reach the job's position {from}: the server was restored, reset or replaced"
+        ))),
     }
 }
 
 #[async_trait]
 impl Log for Binlog {
+    fn set_resuming(&mut self, is_resuming: bool) {
+        self.is_resuming = is_resuming;
+    }
+
     async fn end(&mut self) -> Result<String> {
-        if self.ignores_case.is_none() {
-            self.ignores_case = Some(self.session.check_binlog().await?);
-        }
+        self.settings.check(self.is_resuming)?;
         let is_renamed = !self.session.is_mariadb && self.session.server.server_version() >= (8, 2, 0);
-        let status = self
-            .session
-            .server
-            .query_first::<Row, _>(if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
-            .await;
-        let status = status.map_err(events::failed)?;
-        self.filters = [2, 3]
-            .map(|column| status.as_ref().and_then(|row| row.get_opt(column)?.ok()).unwrap_or_default());
-        status
-            .as_ref()
-            .and_then(Place::of)
-            .map(|end| end.to_string())
-            .ok_or_else(|| fault!(Internal, "the server gave no position in its log"))
+        let show = if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
+        let status: Option<Row> = self.session.server.query_first(show).await.map_err(stream::failed)?;
+        self.filters = status.as_ref().map(Filters::of).unwrap_or_default();
+        match status.as_ref().and_then(Place::of) {
+            Some(end) => Ok(end.to_string()),
+            None => Err(fault!(Internal, "the server gave no position in its log")),
+        }
     }
 
     async fn tables(&mut self, origin: &Origin) -> Result<Vec<Described>> {
-        let names = self.session.chosen(origin, true).await?;
-        let [only, never] = self
-            .filters
-            .each_ref()
-            .map(|list| list.split(',').filter(|name| !name.is_empty()).collect::<Vec<_>>());
-        if let Some([schema, _]) = names
-            .iter()
-            .map(parts)
-            .find(|[schema, _]| never.contains(schema) || !only.is_empty() && !only.contains(schema))
-        {
-            return Err(fault!(
-                BadConfig,
-                "the server does not log the database `{schema}`; change its `binlog-do-db` or `binlog-ignore-db`, and restart it"
-            ));
+        if let Some(gap) = self.settings.replication_gap(&mut self.session).await? {
+            return Err(gap.into_fault(self.is_resuming));
         }
-        self.session.describe(&names).await
+        let names = self.session.chosen(origin, true).await?;
+        if let Some(gap) = self.filter_gap(&names).await? {
+            return Err(gap.into_fault(self.is_resuming));
+        }
+        let unlogged = self.unlogged().await?;
+        catalog::describe(&mut self.session, &names, &unlogged).await
     }
 
     async fn source(&mut self, tables: Vec<TableName>) -> Result<Arc<dyn Source>> {
         let mut reader = self.connect().await?;
-        reader.hold(&[]).await.map(|()| Snapshot::of([reader], tables))
+        reader.hold(&[]).await?;
+        Ok(Snapshot::of([reader], tables))
     }
 
     async fn snapshot(&mut self, tables: Vec<TableName>, _: bool) -> Result<Moment> {
+        // This comes first, so that whatever is replicated during the snapshot shows as a difference later.
+        let unlogged = self.unlogged().await?;
         let mut reader = self.connect().await?;
-        let position = match reader.is_mariadb {
-            true => {
-                reader.hold(&tables).await?;
-                let status: Vec<(String, String)> =
-                    reader.server.query("SHOW STATUS LIKE 'binlog_snapshot_%'").await.map_err(failed)?;
-                let status: HashMap<String, String> =
-                    status.into_iter().map(|(name, value)| (name.to_lowercase(), value)).collect();
-                ["binlog_snapshot_file", "binlog_snapshot_position"]
-                    .map(|name| status.get(name).map_or("", String::as_str))
-                    .join(":")
-            }
-            false => self.locked(&mut reader, &tables).await?,
+        let position = if reader.is_mariadb {
+            begin_at_known_place(&mut reader, &tables).await?
+        } else {
+            self.begin_under_lock(&mut reader, &tables).await?
         };
-        Ok(Moment {
-            position,
-            tables: reader.describe(&tables).await?,
-            source: Snapshot::of([reader], tables),
-        })
+        let mut described = catalog::describe(&mut reader, &tables, &unlogged).await?;
+        catalog::note_hidden_columns(&mut reader, &mut described).await?;
+        Ok(Moment { position, tables: described, source: Snapshot::of([reader], tables) })
     }
 
     async fn read(
@@ -216,22 +232,34 @@ impl Log for Binlog {
         changes: &mut Collected,
     ) -> Result<String> {
         let from = Place::parse(stretch.from)?;
-        let mut stream = match self.stream.take().filter(|stream| stream.at == from) {
-            Some(stream) => stream,
-            None => self.start(from).await?,
+        let to = Place::parse(stretch.to)?;
+        let evidence = Evidence::parse(log);
+        // A log that ends before the position has been reset, which an open stream need not notice.
+        let mut transactions = match self.transactions.take() {
+            Some(open) if from <= to && *open.stream.at() == from && open.stream.evidence() == evidence => {
+                open
+            }
+            _ => self.start(&from, &evidence).await?,
         };
-        stream.read(&Place::parse(stretch.to)?, stretch.enough, log, changes).await?;
-        Ok(self.stream.insert(stream).at.to_string())
+        if *transactions.stream.at() < to {
+            let case = self.settings.name_case();
+            let mut decoder = Decoder::new(&mut self.session, &mut self.charsets, case, changes).await?;
+            transactions.read(&to, stretch.enough, &mut decoder).await?;
+        }
+        *log = transactions.stream.evidence().to_string();
+        Ok(self.transactions.insert(transactions).stream.at().to_string())
     }
 
     async fn gauge(&mut self, position: Option<&str>) -> Result<Gauge> {
-        let (files, position) = (self.files().await?, position.map(Place::parse).transpose()?);
-        let lag = |from: Place| {
+        let files = self.files().await?;
+        let mut lag = None;
+        if let Some(position) = position {
+            let from = Place::parse(position)?;
             check_leads_on(&files, &from)?;
-            Ok::<_, rowferry_types::Fault>(
+            lag = Some(
                 files.iter().filter(|end| **end >= from).map(|end| end.offset).sum::<u64>() - from.offset,
-            )
-        };
-        Ok(Gauge { retained: files.iter().map(|end| end.offset).sum(), lag: position.map(lag).transpose()? })
+            );
+        }
+        Ok(Gauge { retained: files.iter().map(|end| end.offset).sum(), lag })
     }
 }

@@ -1,132 +1,164 @@
-//! What a statement in the binary log means for the followed tables. Only its words are looked at: no parser knows
-//! all of both servers' SQL, and a doubt must stop the stream.
+//! What a logged statement does to tables. Only statements that are known to leave rows alone count as harmless.
 
-use sqlparser::dialect::MySqlDialect;
-use sqlparser::tokenizer::{Token, Tokenizer};
+use super::alter;
+use super::name::Name;
+use super::tokens::{Parser, Token};
 
-use crate::journal::Collected;
-use crate::mysql::session::parts;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Meaning {
-    Nothing,
-    Begin,
-    Commit,
-    Undo {
-        ends: bool,
-    },
-    Truncate(usize),
-    /// With what happened to the table.
-    Unfollowable(usize, &'static str),
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Truncates(Name),
+    /// The table may gain, lose or change rows.
+    Rewrites(Name),
+    /// The name stands for another table from here on, or for none.
+    Replaces(Name),
+    /// The column is dropped, or defined anew.
+    ChangesColumn(Name, String),
+    /// The foreign keys that refer to the table may name other columns from here on.
+    RenamesColumn(Name),
+    /// The constraint may be a foreign key that has cascaded.
+    DropsConstraint(Name),
+    DropsDatabase(String),
+    /// Some of the transaction's logged changes are undone.
+    RollsBack,
+    /// Rows are written without row events. Triggers, views and functions can take that to any table, and this user
+    /// may be unable to see those.
+    WritesAnywhere,
 }
 
-struct Word {
-    text: String,
-    /// In upper case; empty if it is quoted.
-    keyword: String,
-    /// The name before its dot.
-    within: Option<String>,
-}
+/// The statements that start with these words change no row of an InnoDB table.
+const HARMLESS_VERBS: &str = "GRANT REVOKE FLUSH OPTIMIZE SAVEPOINT RELEASE INSTALL UNINSTALL";
 
-fn words(sql: &str) -> Option<Vec<Word>> {
-    let (mut words, mut within) = (Vec::<Word>::new(), None);
-    for token in Tokenizer::new(&MySqlDialect {}, sql).tokenize().ok()? {
-        let (text, keyword) = match token {
-            Token::Word(word) => (
-                word.value.clone(),
-                if word.quote_style.is_some() { String::new() } else { word.value.to_uppercase() },
-            ),
-            Token::DoubleQuotedString(text) => (text, String::new()),
-            Token::Period => {
-                within = words.pop().map(|word| word.text);
-                continue;
-            }
-            _ => continue,
-        };
-        words.push(Word { text, keyword, within: within.take() });
+/// Creating, altering or dropping these changes no row. The first few words begin the definition of a view or a routine.
+const HARMLESS_OBJECTS: &str = "DEFINER ALGORITHM SQL AGGREGATE VIEW TRIGGER PROCEDURE FUNCTION EVENT PACKAGE LIBRARY \
+    USER ROLE SERVER SEQUENCE INDEX UNIQUE FULLTEXT SPATIAL VECTOR TABLESPACE UNDO LOGFILE RESOURCE INSTANCE DATABASE SCHEMA";
+
+/// Returns `None` for a statement that it does not understand. `database` is the session's default.
+pub(super) fn effects(tokens: &[Token], database: &str) -> Option<Vec<Effect>> {
+    let mut parser = Parser::new(tokens, database);
+    if parser.take("SET STATEMENT") && !parser.take_through("FOR") {
+        return None;
     }
-    Some(words)
-}
-
-pub(super) fn meaning(sql: &str, database: &str, ignores_case: bool, changes: &Collected) -> Meaning {
-    const AS_STATEMENT: &str =
-        "was changed by a session that logs statements and not rows (see its `binlog_format`)";
-    const REMADE: &str = "was dropped, renamed or made anew";
-    let Some(all) = words(sql) else {
-        let fold = |text: &str| if ignores_case { text.to_lowercase() } else { text.to_owned() };
-        let sql = fold(sql);
-        let named = changes.find(|table| sql.contains(&fold(&table.described.name.name)));
-        return named.map_or(Meaning::Nothing, |table| {
-            Meaning::Unfollowable(table, "is named in a statement that rowferry cannot read")
-        });
-    };
-    let is_same = |a: &str, b: &str| a == b || ignores_case && a.to_lowercase() == b.to_lowercase();
-    let followed = |word: &Word| {
-        let schema = word.within.as_deref().unwrap_or(database);
-        changes.find(|table| {
-            is_same(parts(&table.described.name)[0], schema)
-                && is_same(&table.described.name.name, &word.text)
-        })
-    };
-    let is_filler =
-        |word: &&Word| matches!(word.keyword.as_str(), "IF" | "NOT" | "EXISTS" | "ONLINE" | "COLUMN");
-    let mut words: Vec<&Word> = all.iter().filter(|word| !is_filler(word)).collect();
-    if words.first().is_some_and(|word| word.keyword == "SET") {
-        words.drain(..words.iter().position(|word| word.keyword == "FOR").map_or(0, |place| place + 1));
-    }
-    let keywords: Vec<&str> = words.iter().map(|word| word.keyword.as_str()).collect();
-    let any = |among: &[&Word], what| {
-        among
-            .iter()
-            .find_map(|word| followed(word))
-            .map_or(Meaning::Nothing, |table| Meaning::Unfollowable(table, what))
-    };
-    match keywords[..] {
-        ["BEGIN"] | ["XA", "START", ..] => Meaning::Begin,
-        ["COMMIT"] => Meaning::Commit,
-        ["ROLLBACK", ..] => Meaning::Undo { ends: words.len() == 1 },
-        ["TRUNCATE", "TABLE", _, ..] => followed(words[2]).map_or(Meaning::Nothing, Meaning::Truncate),
-        ["TRUNCATE", _, ..] => followed(words[1]).map_or(Meaning::Nothing, Meaning::Truncate),
-        ["DROP" | "RENAME", "TABLE" | "TABLES", ..] => any(&words[2..], REMADE),
-        ["CREATE", "TABLE", _, ..] => any(&words[2..3], REMADE),
-        ["CREATE", "OR", "REPLACE", "TABLE", _, ..] => any(&words[4..5], REMADE),
-        ["ALTER", "IGNORE", "TABLE", _, ..] => any(&words[3..4], "was altered in a way that can drop rows"),
-        ["ALTER", "TABLE", _, ..] => match followed(words[2]) {
-            Some(table) => altered(table, &words[3..], changes),
-            None => (3..words.len())
-                .find(|place| keywords[place - 1] == "TABLE")
-                .map_or(Meaning::Nothing, |place| any(&words[place..=place], REMADE)),
-        },
-        ["INSERT" | "REPLACE" | "UPDATE" | "DELETE" | "LOAD" | "WITH", ..] => any(&words[1..], AS_STATEMENT),
-        _ => Meaning::Nothing,
+    if parser.take_any(HARMLESS_VERBS) || parser.take("SET PASSWORD") || parser.take("SET DEFAULT ROLE") {
+        Some(Vec::new())
+    } else if parser.take("ROLLBACK") {
+        Some(vec![Effect::RollsBack])
+    } else if parser.take("TRUNCATE") {
+        parser.take("TABLE");
+        Some(vec![Effect::Truncates(parser.take_table()?)])
+    } else if parser.take("ANALYZE") {
+        // MariaDB's ANALYZE UPDATE and ANALYZE DELETE carry out their statements.
+        parser.take_any("TABLE TABLES").then(Vec::new)
+    } else if parser.take("REPAIR") {
+        repair(parser)
+    } else if parser.take("CREATE") {
+        create(parser)
+    } else if parser.take("ALTER") {
+        alter(parser)
+    } else if parser.take("DROP") {
+        drop_object(parser)
+    } else if parser.take("RENAME") {
+        rename(parser)
+    } else if is_heartbeat_of_rds(parser) {
+        Some(Vec::new())
+    } else if parser.take_any("INSERT REPLACE UPDATE DELETE LOAD WITH SELECT DO CALL") {
+        Some(vec![Effect::WritesAnywhere])
+    } else {
+        None
     }
 }
 
-/// The catalog shows most changes. These are the ones after which it may look as it did before.
-fn altered(table: usize, words: &[&Word], changes: &Collected) -> Meaning {
-    let is_read = |word: &Word| {
-        let is_it = |field: &arrow::datatypes::FieldRef| {
-            field.name().to_lowercase() == word.text.to_lowercase() && !changes.is_added(table, field.name())
-        };
-        changes.table(table).schema.fields().iter().any(is_it)
-    };
-    for (place, pair) in words.windows(2).enumerate() {
-        let keeps_name = || words.get(place + 2).is_some_and(|new| new.text == pair[1].text);
-        match (pair[0].keyword.as_str(), pair[1].keyword.as_str()) {
-            ("TRUNCATE" | "DROP" | "EXCHANGE" | "CONVERT", "PARTITION" | "TABLE")
-            | ("DISCARD" | "IMPORT", _) => {
-                return Meaning::Unfollowable(
-                    table,
-                    "has gained or lost rows with a partition or tablespace",
-                );
-            }
-            (_, "KEY" | "INDEX" | "PRIMARY" | "FOREIGN" | "CONSTRAINT" | "CHECK" | "DEFAULT") => {}
-            ("CHANGE", _) if keeps_name() => {}
-            ("DROP" | "RENAME" | "CHANGE", _) if is_read(pair[1]) => {
-                return Meaning::Unfollowable(table, "had a column dropped or renamed");
-            }
-            _ => {}
+/// Amazon RDS writes to system tables of its own every few minutes, and always logs that as statements.
+fn is_heartbeat_of_rds(mut parser: Parser<'_>) -> bool {
+    (parser.take("INSERT INTO") || parser.take("DELETE FROM"))
+        && parser.take_table().is_some_and(|name| name.database == "mysql" && name.table.starts_with("rds_"))
+}
+
+fn repair(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+    if !parser.take_any("TABLE TABLES") {
+        return parser.take("VIEW").then(Vec::new);
+    }
+    parser.split_at_commas().into_iter().map(|mut item| item.take_table().map(Effect::Rewrites)).collect()
+}
+
+fn create(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+    if parser.take("OR REPLACE") && parser.take_any("DATABASE SCHEMA") {
+        return Some(vec![Effect::DropsDatabase(parser.take_identifier()?.into())]);
+    }
+    let is_temporary = parser.take("TEMPORARY");
+    if !parser.take("TABLE") {
+        return parser.take_any(HARMLESS_OBJECTS).then(Vec::new);
+    }
+    let keeps_existing = parser.take("IF NOT EXISTS");
+    let table = parser.take_table()?;
+    if has_query(parser) {
+        Some(vec![Effect::WritesAnywhere])
+    } else if is_temporary || keeps_existing {
+        Some(Vec::new())
+    } else {
+        Some(vec![Effect::Replaces(table)])
+    }
+}
+
+/// A session that logs rows leaves the query out of a CREATE TABLE. If it is there, it may have called a function.
+fn has_query(mut definition: Parser<'_>) -> bool {
+    if definition.contains("SELECT") {
+        return true;
+    }
+    while definition.take_through("VALUES") {
+        let is_partition_bound = definition.take_any("LESS IN");
+        if !is_partition_bound {
+            return true;
         }
     }
-    Meaning::Nothing
+    false
+}
+
+fn alter(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+    parser.take("ONLINE");
+    let drops_misfits = parser.take("IGNORE");
+    parser.take("ONLINE");
+    if !parser.take("TABLE") {
+        return parser.take_any(HARMLESS_OBJECTS).then(Vec::new);
+    }
+    parser.take("IF EXISTS");
+    let table = parser.take_table()?;
+    parser.take_lock_wait();
+    let mut effects = alter::effects(&table, parser)?;
+    if drops_misfits {
+        effects.push(Effect::Rewrites(table));
+    }
+    Some(effects)
+}
+
+fn drop_object(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+    if parser.take_any("DATABASE SCHEMA") {
+        parser.take("IF EXISTS");
+        return Some(vec![Effect::DropsDatabase(parser.take_identifier()?.into())]);
+    }
+    if parser.take_any("TABLE TABLES") {
+        parser.take("IF EXISTS");
+        return parser
+            .split_at_commas()
+            .into_iter()
+            .map(|mut item| item.take_table().map(Effect::Replaces))
+            .collect();
+    }
+    (parser.take("TEMPORARY") || parser.take_any(HARMLESS_OBJECTS)).then(Vec::new)
+}
+
+fn rename(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+    if !parser.take_any("TABLE TABLES") {
+        return parser.take("USER").then(Vec::new);
+    }
+    parser.take("IF EXISTS");
+    let mut effects = Vec::new();
+    for mut pair in parser.split_at_commas() {
+        effects.push(Effect::Replaces(pair.take_table()?));
+        pair.take_lock_wait();
+        if !pair.take("TO") {
+            return None;
+        }
+        effects.push(Effect::Replaces(pair.take_table()?));
+    }
+    Some(effects)
 }

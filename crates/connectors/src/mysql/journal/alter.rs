@@ -1,0 +1,131 @@
+//! What the clauses of an ALTER TABLE do. The catalog cannot tell, because a table that was altered and then altered
+//! back looks as it did before.
+
+use super::name::Name;
+use super::statement::Effect;
+use super::tokens::Parser;
+
+/// The clauses that start with these words keep every row and value.
+const HARMLESS_CLAUSES: &str = "ALGORITHM LOCK FORCE ENABLE DISABLE ORDER COALESCE REMOVE PARTITION";
+
+/// These are followed by a list of partitions, which ends the statement.
+const PARTITION_MAINTENANCE: &str = "ANALYZE CHECK OPTIMIZE REBUILD";
+
+/// The options of a table that may be written without an equals sign. A character set is only a default here.
+const TABLE_OPTIONS: &str = "ENGINE COMMENT AUTO_INCREMENT ROW_FORMAT KEY_BLOCK_SIZE DEFAULT CHARACTER CHARSET COLLATE \
+    STATS_PERSISTENT STATS_AUTO_RECALC STATS_SAMPLE_PAGES TABLESPACE ENCRYPTION COMPRESSION";
+
+/// `clauses` is what follows the table's name. Returns `None` if they may touch a table that cannot be named.
+pub(super) fn effects(table: &Name, clauses: Parser<'_>) -> Option<Vec<Effect>> {
+    let mut effects = Vec::new();
+    // A new primary key or period turns NULL into a value, and versioning changes what a row event means.
+    if ["PRIMARY KEY", "PERIOD FOR", "SYSTEM VERSIONING"].iter().any(|words| clauses.contains(words)) {
+        effects.push(Effect::Rewrites(table.clone()));
+    }
+    for mut clause in clauses.split_at_commas() {
+        if clause.take_any(PARTITION_MAINTENANCE) {
+            break;
+        }
+        effects.extend(clause_effects(table, clause)?);
+    }
+    Some(effects)
+}
+
+fn clause_effects(table: &Name, mut clause: Parser<'_>) -> Option<Vec<Effect>> {
+    // The rows get their values for an added column when the catalog shows it. ALTER sets a default or a visibility.
+    if clause.is_at_end() || clause.take_any("ADD ALTER") || clause.take_any(HARMLESS_CLAUSES) {
+        return Some(Vec::new());
+    }
+    if clause.take("MODIFY") {
+        return Some(vec![column_change(table, take_column(&mut clause))]);
+    }
+    if clause.take("CHANGE") {
+        let old_name = take_column(&mut clause);
+        return Some(column_rename(table, old_name, take_column(&mut clause)));
+    }
+    if clause.take("DROP") {
+        return Some(drop_effects(table, clause));
+    }
+    if clause.take("RENAME") {
+        return rename_effects(table, clause);
+    }
+    if sets_harmless_options(clause) {
+        return Some(Vec::new());
+    }
+    let mut effects = vec![Effect::Rewrites(table.clone())];
+    // A partition can be exchanged with another table, or converted to or from one.
+    if clause.take_through("TABLE") {
+        effects.push(Effect::Replaces(clause.take_table()?));
+    }
+    Some(effects)
+}
+
+fn drop_effects(table: &Name, mut clause: Parser<'_>) -> Vec<Effect> {
+    if clause.take_any("INDEX KEY CHECK") {
+        return Vec::new();
+    }
+    if clause.take_any("FOREIGN CONSTRAINT") {
+        return vec![Effect::DropsConstraint(table.clone())];
+    }
+    let column = take_column(&mut clause);
+    clause.take_any("RESTRICT CASCADE");
+    // More words mean that it is something else that goes, such as a partition.
+    if clause.is_at_end() {
+        vec![column_change(table, column)]
+    } else {
+        vec![Effect::Rewrites(table.clone())]
+    }
+}
+
+fn rename_effects(table: &Name, mut clause: Parser<'_>) -> Option<Vec<Effect>> {
+    if clause.take_any("INDEX KEY") {
+        return Some(Vec::new());
+    }
+    if clause.take("COLUMN") {
+        let old_name = take_column(&mut clause);
+        clause.take("TO");
+        return Some(column_rename(table, old_name, take_column(&mut clause)));
+    }
+    clause.take_any("TO AS");
+    clause.take_symbol('=');
+    let new_name = clause.take_table()?;
+    // The servers do not agree on the database of a new name that has none.
+    let beside_old_name = Name::new(&table.database, &new_name.table);
+    Some([table.clone(), new_name, beside_old_name].map(Effect::Replaces).into())
+}
+
+/// Returns `None` unless a plain name comes next.
+fn take_column<'a>(clause: &mut Parser<'a>) -> Option<&'a str> {
+    clause.take("COLUMN");
+    clause.take("IF EXISTS");
+    let name = clause.take_identifier()?;
+    if clause.take_symbol('.') { None } else { Some(name) }
+}
+
+fn column_change(table: &Name, column: Option<&str>) -> Effect {
+    match column {
+        Some(column) => Effect::ChangesColumn(table.clone(), column.into()),
+        None => Effect::Rewrites(table.clone()),
+    }
+}
+
+fn column_rename(table: &Name, old_name: Option<&str>, new_name: Option<&str>) -> Vec<Effect> {
+    let mut effects = vec![column_change(table, old_name)];
+    if old_name != new_name {
+        effects.push(column_change(table, new_name));
+        effects.push(Effect::RenamesColumn(table.clone()));
+    }
+    effects
+}
+
+/// Another engine may lose rows, and may change them outside transactions.
+fn sets_harmless_options(mut clause: Parser<'_>) -> bool {
+    let mut engine = clause;
+    if engine.take_through("ENGINE") {
+        engine.take_symbol('=');
+        if !engine.take_identifier().is_some_and(|name| name.eq_ignore_ascii_case("InnoDB")) {
+            return false;
+        }
+    }
+    clause.take_any(TABLE_OPTIONS) || clause.take_identifier().is_some() && clause.take_symbol('=')
+}

@@ -1,0 +1,96 @@
+//! What a position keeps to prove that the log before it is still the one that was read.
+//!
+//! A restored, reset or replaced server can have a file of the same name that has grown past the position. It does not
+//! have the same file header and the same last events, which hold their times and transaction numbers.
+
+use std::fmt;
+
+use mysql_async::binlog::events::Event;
+
+use super::kinds;
+
+/// The offset of a file's first event.
+pub(super) const FILE_START: u64 = 4;
+
+/// Each run reads the hashed events once more, so only the end of a large transaction is hashed.
+const MOST_HASHED_BYTES: u64 = 1 << 20;
+
+/// Its text is stored as `Bookmark::log`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Evidence {
+    /// The id of the server that began the position's file, and the time at which it did. Absent after `reset --to`.
+    pub file_identity: Option<String>,
+    /// Absent after `reset --to`, and in a position of the first release.
+    pub last_events: Option<LastEvents>,
+}
+
+/// The events between `start` and the position.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct LastEvents {
+    pub start: u64,
+    hash: String,
+}
+
+impl Evidence {
+    pub(super) fn parse(text: &str) -> Self {
+        let mut parts = text.split('/');
+        let file_identity = parts.next().filter(|identity| !identity.is_empty()).map(Into::into);
+        let start = parts.next().and_then(|start| start.parse().ok());
+        let last_events =
+            start.zip(parts.next()).map(|(start, hash)| LastEvents { start, hash: hash.into() });
+        Self { file_identity, last_events }
+    }
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.file_identity.as_deref().unwrap_or_default())?;
+        match &self.last_events {
+            Some(LastEvents { start, hash }) => write!(f, "/{start}/{hash}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Hashes the latest events of one file. A reader that begins at its `start` arrives at the same hash.
+pub(super) struct RunningHash {
+    start: u64,
+    hasher: blake3::Hasher,
+}
+
+impl RunningHash {
+    pub(super) fn starting_at(start: u64) -> Self {
+        Self { start, hasher: blake3::Hasher::new() }
+    }
+
+    /// `end` is the offset after the event. MariaDB 11.4 gives none for the events inside a transaction.
+    pub(super) fn add(&mut self, event: &Event, end: Option<u64>) {
+        let header = event.header();
+        let kind = header.event_type_raw();
+        if let Some(end) = end
+            && (kinds::begins_transaction(kind) || end.saturating_sub(self.start) > MOST_HASHED_BYTES)
+        {
+            *self = Self::starting_at(end.saturating_sub(header.event_size().into()));
+        }
+        self.hasher.update(&[kind]);
+        self.hasher.update(&header.timestamp().to_le_bytes());
+        self.hasher.update(&header.server_id().to_le_bytes());
+        self.hasher.update(event.data());
+    }
+
+    pub(super) fn last_events(&self) -> LastEvents {
+        LastEvents { start: self.start, hash: hex::encode(&self.hasher.finalize().as_bytes()[..16]) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_of_the_first_release_has_only_its_files_identity() {
+        let expected = Evidence { file_identity: Some("1 1700000000".into()), last_events: None };
+        assert_eq!(Evidence::parse("1 1700000000"), expected);
+        assert_eq!(Evidence::parse(""), Evidence::default());
+    }
+}

@@ -1,0 +1,106 @@
+//! The event that holds a statement, with the settings that decide how its text is read.
+
+use std::borrow::Cow;
+
+use mysql_async::binlog::events::Event;
+
+use super::bytes::{decompress, take_number, take_prefixed, take_size};
+use super::kinds;
+
+pub(super) struct Query<'a> {
+    /// In the character set of the client that sent it.
+    pub text: Cow<'a, [u8]>,
+    /// The session's default database.
+    pub database: Cow<'a, str>,
+    pub settings: Option<SessionSettings>,
+    /// The statement failed, or a name in it may mean a temporary table.
+    pub is_doubtful: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct SessionSettings {
+    pub sql_mode: u64,
+    /// The id of a collation of the client's character set.
+    pub client_collation: u64,
+}
+
+/// The statements that begin and end transactions. The server writes them itself, always in the same words.
+pub(super) enum Control {
+    Begin,
+    Commit,
+    Rollback,
+    XaStart,
+    XaEnd,
+    XaCommit(String),
+    XaRollback(String),
+}
+
+impl<'a> Query<'a> {
+    pub(super) fn parse(event: &'a Event) -> Option<Self> {
+        const USES_TEMPORARY_TABLE: u16 = 0x04;
+        let mut rest = event.data();
+        let _thread_and_duration = rest.split_off(..8)?;
+        let database_length = take_size(&mut rest, 1)?;
+        let error_code = take_number(&mut rest, 2)?;
+        let variables = take_prefixed(&mut rest, 2)?;
+        let database = String::from_utf8_lossy(rest.split_off(..database_length)?);
+        let _terminator = rest.split_off_first()?;
+        let text = match event.header().event_type_raw() {
+            kinds::COMPRESSED_QUERY => Cow::Owned(decompress(rest)?),
+            _ => Cow::Borrowed(rest),
+        };
+        Some(Self {
+            text,
+            database,
+            settings: SessionSettings::parse(variables),
+            is_doubtful: error_code != 0 || event.header().flags_raw() & USES_TEMPORARY_TABLE != 0,
+        })
+    }
+
+    pub(super) fn control(&self) -> Option<Control> {
+        match &*self.text {
+            b"BEGIN" => return Some(Control::Begin),
+            b"COMMIT" => return Some(Control::Commit),
+            b"ROLLBACK" => return Some(Control::Rollback),
+            _ => {}
+        }
+        let (verb, id) = str::from_utf8(self.text.strip_prefix(b"XA ")?).ok()?.split_once(' ')?;
+        match verb {
+            "START" => Some(Control::XaStart),
+            "END" => Some(Control::XaEnd),
+            "COMMIT" => Some(Control::XaCommit(id.into())),
+            "ROLLBACK" => Some(Control::XaRollback(id.into())),
+            _ => None,
+        }
+    }
+}
+
+impl SessionSettings {
+    /// Both servers write these variables first, and in this order.
+    fn parse(mut variables: &[u8]) -> Option<Self> {
+        const FLAGS: u8 = 0;
+        const SQL_MODE: u8 = 1;
+        const CATALOG: u8 = 6;
+        const AUTO_INCREMENT: u8 = 3;
+        const CHARACTER_SETS: u8 = 4;
+        let mut sql_mode = None;
+        loop {
+            match *variables.split_off_first()? {
+                FLAGS | AUTO_INCREMENT => {
+                    variables.split_off(..4)?;
+                }
+                CATALOG => {
+                    take_prefixed(&mut variables, 1)?;
+                }
+                SQL_MODE => sql_mode = take_number(&mut variables, 8),
+                CHARACTER_SETS => {
+                    return Some(Self {
+                        sql_mode: sql_mode?,
+                        client_collation: take_number(&mut variables, 2)?,
+                    });
+                }
+                _ => return None,
+            }
+        }
+    }
+}
