@@ -39,6 +39,20 @@ pub(super) fn reading(load: &Load) -> Transfer {
     }
 }
 
+/// Whether the input has all rows of all its tables, so that the ledger may be at any earlier batch.
+fn builds_on_no_batch(load: &Load, entry: &Entry, tables: &[Stored]) -> bool {
+    let has_all_rows = |stored: &Stored| {
+        if entry.follows == Some(0) {
+            // A first batch of new rows must not come twice, so only one that replaces the target's rows may pass.
+            let reloads = stored.provenance.agents.values().all(|span| span.reloads);
+            return load.of_changes && load.load_type.is_keyed() && reloads;
+        }
+        // Some agents of a pattern may be away, and their rows are in the earlier batches.
+        !load.of_fleet && entry.for_input(load, &stored.provenance, false).is_from_start()
+    };
+    tables.iter().all(|stored| stored.contents == Contents::Full || has_all_rows(stored))
+}
+
 impl Step {
     pub(super) async fn load(&self, load: &Load, leave: BoxFuture<'static, Result<()>>) -> Result<Findings> {
         let (connection, purpose) = (self.connections.get(&load.connection)?, self.assignment.purpose());
@@ -59,21 +73,15 @@ impl Step {
         }
         let (mut steps, mut inputs, scripts) = (Vec::new(), Vec::new(), self.scripts().await?);
         let (tables, mut entry) = (self.inputs().await?.pop().unwrap_or_default(), self.entry()?);
-        let reloads = |stored: &Stored| {
-            load.of_changes
-                && load.load_type.is_keyed()
-                && stored.provenance.agents.values().all(|span| span.reloads)
-        };
-        entry.follows = entry
-            .follows
-            .filter(|_| !tables.iter().all(|stored| stored.contents == Contents::Full || reloads(stored)));
+        if builds_on_no_batch(load, &entry, &tables) {
+            entry.follows = None;
+        }
         entry.digest = digest_of(&tables);
         for stored in tables {
             let load = of_table(load, stored.name.as_deref())?;
             let step = self.of_table(stored.name.as_ref().map(|_| load.destination.name()));
-            inputs.push(
-                step.input(load, entry.clone(), stored, &scripts).await.map_err(|fault| step.blame(fault))?,
-            );
+            let entry = entry.for_input(&load, &stored.provenance, stored.contents == Contents::Full);
+            inputs.push(step.input(load, entry, stored, &scripts).await.map_err(|fault| step.blame(fault))?);
             steps.push(step);
         }
         if purpose == Purpose::Plan {
@@ -171,6 +179,8 @@ impl Step {
             in_doubt: entry.in_doubt,
             follows: entry.follows,
             digest: Default::default(),
+            attempt: self.lease.attempt,
+            basis: Default::default(),
         })
     }
 

@@ -414,6 +414,7 @@ fn retyped(rows: Rows, transfer: &Transfer, sieve: Sieve) -> Result<Rows> {
         let converted = |(column, field): (&ArrayRef, &FieldRef)| {
             let Some(to) = types.get(field.name()) else { return Ok(Arc::clone(column)) };
             let values = if *to == SqlType::Text { Ok(Arc::clone(column)) } else { respelled(column, field) };
+            let values = values.and_then(|values| rowferry_types::literal::spelled_for(&values, field, *to));
             let values = values.and_then(|values| convert(&values, &to.data_type()));
             let checked = values.and_then(|values| {
                 Limit::of_meaning(*to).map_or(Ok(()), |limit| limit.check(&values)).map(|()| values)

@@ -1,9 +1,13 @@
 //! What a database offers to a load. The load's logic is written once, over this.
 
+mod incarnation;
+
 use arrow::datatypes::Field;
 use async_trait::async_trait;
+pub use incarnation::Incarnation;
 use rowferry_job::TableName;
-use rowferry_types::{Result, Rows, Tags};
+use rowferry_types::literal::Layout;
+use rowferry_types::{Result, Rows, Tags, quote};
 
 use crate::{Constraints, Dialect};
 
@@ -17,6 +21,10 @@ pub struct TargetColumn {
     /// The database computes it, and takes no value for it.
     pub computed: bool,
     pub in_primary_key: bool,
+    /// The database puts a value of its own in place of a NULL, such as the present time or the next number.
+    pub(crate) replaces_null: bool,
+    /// The database sets it to the present time in every UPDATE that does not assign it.
+    pub changes_on_update: bool,
     /// The type as the database prints it.
     pub type_name: String,
     /// The engine's name for the type underneath, and its size or precision in the engine's encoding.
@@ -26,6 +34,10 @@ pub struct TargetColumn {
     pub(crate) underlying: Option<String>,
     /// As SQL writes it, where it decides which values are equal.
     pub(crate) collation: Option<String>,
+    /// For a PostgreSQL array, range, record or amount of money.
+    pub(crate) layout: Option<Layout>,
+    /// It is MariaDB's JSON, which is text with a check.
+    pub(crate) is_checked_json: bool,
     /// For a file's column, how the file holds it.
     pub(crate) stored: Option<Field>,
 }
@@ -80,6 +92,31 @@ pub trait Database: Constraints {
 
     /// The note that [`Dialect::create_table`] left on a table.
     async fn note(&mut self, table: &TableName) -> Result<Option<String>>;
+
+    /// `None` for a view, or anything else that does not hold rows itself.
+    async fn incarnation(&mut self, _table: &TableName) -> Result<Option<Incarnation>> {
+        Ok(None)
+    }
+
+    /// Whether the table is known to have a row that was written in this transaction or before it.
+    async fn has_rows_from(&mut self, _table: &TableName, _transaction: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The tables of this name in all schemas, without those that this user is known not to be able to read.
+    async fn namesakes(&mut self, _name: &str) -> Result<Vec<TableName>> {
+        Ok(Vec::new())
+    }
+
+    /// Moves the sequences that number these columns past the table's values. Returns notes for the receipt.
+    async fn advance_sequences(&mut self, _table: &TableName, _columns: &[&str]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The statement that lets a column without a default hold NULL.
+    async fn allowing_null(&mut self, table: &TableName, column: &TargetColumn) -> Result<String> {
+        Ok(format!("ALTER TABLE {} ALTER COLUMN {} DROP NOT NULL", table.quoted(), quote(&column.name)))
+    }
 
     /// A new column that holds `field`. It is part of a key of `key_parts` columns, or else that is 0.
     async fn column_for(&mut self, field: &Field, key_parts: usize) -> Result<TargetColumn>;

@@ -7,7 +7,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::FutureExt;
 use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Keep, Scratch};
 use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault};
+use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault, mixed};
 
 use crate::ledger::FileLedger;
 use crate::linking::Links;
@@ -78,7 +78,7 @@ fn write<'a, T>(
     outlet: &Outlet<T>,
 ) -> Result<(Option<Draft<'a>>, Receipt)> {
     // One of several tables may have just joined the others.
-    let must_exist = terms.load.load_type.is_keyed() && source.is_none();
+    let must_exist = terms.load.load_type.is_keyed() && source.is_none() && !terms.entry.is_from_start();
     if !terms.load.transient {
         let ledger = FileLedger::read(target.ledger(), &terms.entry)?;
         let committed = ledger.committed(must_exist)?;
@@ -207,12 +207,12 @@ fn linked(
         Some(schema) => schema.fields().iter().map(|field| field.as_ref().clone()).collect(),
         None => linking::new_columns(load, input)?
             .iter()
-            .map(|field| target.stored(field))
+            .map(|field| target.stored(&mixed::plain_field(field)))
             .collect::<Result<Vec<Field>>>()?,
     };
     let Links { mut sources, to_add } = linking::link(load, input, &names(&Schema::new(fields.clone())))?;
     for index in to_add {
-        fields.push(target.stored(input.field(index))?);
+        fields.push(target.stored(&mixed::plain_field(input.field(index)))?);
         sources.push(Some(index));
     }
     let is_unfed = |(field, link): &(&Field, &Option<usize>)| {
@@ -340,7 +340,7 @@ async fn planned_columns(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -
 
 pub(crate) fn discard(target: &FileTarget, entry: &Entry, was_loaded: bool) -> Result<()> {
     let is_ours = match target.schema() {
-        Some(_) => FileLedger::read(target.ledger(), entry)?.is_transient(),
+        Some(_) => FileLedger::read(target.ledger(), entry)?.is_transient_of_this_run(),
         None => was_loaded,
     };
     if is_ours { target.remove() } else { Ok(()) }

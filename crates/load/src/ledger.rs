@@ -1,15 +1,21 @@
 //! The ledger: a target's own record of the last batch that each stream committed.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod notices;
+mod place;
+pub(crate) mod proof;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use chrono::{SecondsFormat, Utc};
 use rowferry_connectors::Checks;
-use rowferry_job::TableName;
+use rowferry_job::{Load, LoadType, TableName};
+use rowferry_types::changes::{Provenance, Span};
 use rowferry_types::{Code, Memory, OrFault, Result, RunId, fault};
 use serde::{Deserialize, Serialize};
 
+use self::proof::Proof;
 use crate::session::Session;
 use crate::{Receipt, Terms};
 
@@ -25,6 +31,8 @@ pub struct Entry {
     pub generation: String,
     pub batch: u64,
     pub run: RunId,
+    /// It counts the run's attempts at this load.
+    pub attempt: u32,
     /// An earlier attempt may have committed it.
     pub in_doubt: bool,
     /// For an input of new rows only: the batch that the target must have already, or 0 if this is
@@ -33,6 +41,28 @@ pub struct Entry {
     /// Stands for the input's rows, with a head start only once they have been read. A coordinator that was
     /// restored in the middle of a run reads its sources again, and brings other rows as the same batch.
     pub digest: Arc<AtomicU64>,
+    pub basis: Basis,
+}
+
+/// What one table's input builds on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Basis {
+    /// It repairs or deletes rows, and so stands for none of the table's own.
+    #[default]
+    Unrelated,
+    /// It has all the source's rows, as every batch does.
+    Whole,
+    /// It has all the rows so far, and later batches will build on it.
+    FromStart,
+    /// It builds on the rows of earlier batches.
+    Continued,
+}
+
+/// Whether an agent's rows make the load's earlier batches of them needless. A table that is only read again does not
+/// bring back a dimension's history or an audit trail.
+pub(crate) fn starts_anew(load: &Load, span: &Span) -> bool {
+    let has_all_rows = span.from_start || span.reloads && load.load_type.is_keyed();
+    has_all_rows && (!span.is_reread || load.load_type == LoadType::Apply)
 }
 
 /// A batch's receipt, with that of each table if it had several.
@@ -47,6 +77,9 @@ pub(crate) struct Booked {
     x: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     digest: Option<String>,
+    /// For a load of new rows, the proof of each table that has rows, under the same names as `x`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub proofs: BTreeMap<String, Proof>,
 }
 
 impl Booked {
@@ -63,6 +96,15 @@ impl Booked {
             booked.x.extend(memory.and_then(Memory::get).map(|x| (source.cloned().unwrap_or_default(), x)));
         }
         booked
+    }
+
+    /// Whether this batch had the table `source` of several, or else the load's only table.
+    pub(crate) fn includes(&self, source: Option<&String>) -> bool {
+        source.is_none_or(|source| self.tables.contains_key(source) || self.proofs.contains_key(source))
+    }
+
+    fn has_proof_of(&self, table: &TableName) -> bool {
+        self.proofs.values().any(|proof| proof.table == table.quoted())
     }
 
     /// Gives a script the X that was committed with this batch.
@@ -112,14 +154,29 @@ impl Entry {
         format!("{:016x}", self.digest.load(Ordering::Relaxed))
     }
 
-    /// Marks a table as this stream's to drop.
-    pub(crate) fn transient_note(&self) -> String {
-        let plain = |c: &char| c.is_ascii_alphanumeric() || "_-./".contains(*c);
-        format!("rowferry transient {}", self.stream.chars().filter(plain).collect::<String>())
+    /// The entry for one table's input, which `is_whole` unless it has only new rows.
+    #[must_use]
+    pub fn for_input(&self, load: &Load, provenance: &Provenance, is_whole: bool) -> Self {
+        let spans = &provenance.agents;
+        let basis = if load.load_type == LoadType::Delete {
+            Basis::Unrelated
+        } else if is_whole {
+            Basis::Whole
+        } else if !spans.is_empty() && spans.values().all(|span| starts_anew(load, span)) {
+            Basis::FromStart
+        } else {
+            Basis::Continued
+        };
+        Self { basis, ..self.clone() }
     }
 
+    pub fn is_from_start(&self) -> bool {
+        self.basis == Basis::FromStart
+    }
+
+    /// Whether the input's table may be missing.
     pub(crate) fn check_may_be_new(&self) -> Result<()> {
-        self.check_follows(0)
+        if matches!(self.basis, Basis::Whole | Basis::FromStart) { Ok(()) } else { self.check_follows(0) }
     }
 
     fn check_follows(&self, last: u64) -> Result<()> {
@@ -128,7 +185,8 @@ impl Entry {
                 LedgerMismatch,
                 "the load brings only new rows, and the target lacks batch {batch}, which it had; \
                  if it was dropped or restored from a backup, read everything again with `rowferry reset`"
-            )),
+            )
+            .needing_reset(None)),
             _ => Ok(()),
         }
     }
@@ -247,18 +305,6 @@ impl TableLedger<'_> {
         self.entry.is_committed(&record).map(|is_committed| (record.receipt, is_committed))
     }
 
-    /// The tables of the stream's last batch.
-    pub(crate) async fn tables(&self, session: &mut Session<'_>) -> Result<BTreeSet<String>> {
-        let [stream, generation] = [1, 2].map(|number| session.dialect.parameter(number));
-        let select = format!(
-            "SELECT receipt FROM {} WHERE stream = {stream} AND generation = {generation}",
-            self.table.quoted()
-        );
-        let row = session.first_row(&select, &[&self.entry.stream, &self.entry.generation]).await?;
-        let booked: Booked = row.and_then(|row| serde_json::from_str(row.first()?).ok()).unwrap_or_default();
-        Ok(booked.tables.into_keys().collect())
-    }
-
     pub(crate) async fn advance(&self, session: &mut Session<'_>, receipt: &Booked) -> Result<()> {
         let [run, figures, time, stream, generation] =
             [1, 2, 3, 4, 5].map(|number| session.dialect.parameter(number));
@@ -310,6 +356,12 @@ impl<'a> FileLedger<'a> {
 
     pub(crate) fn is_transient(&self) -> bool {
         self.records.last().is_some_and(|record| record.transient && record.stream == self.entry.stream)
+    }
+
+    /// A later run may have made the file anew since an attempt to remove it was handed out.
+    pub(crate) fn is_transient_of_this_run(&self) -> bool {
+        let is_no_later = |record: &Record| self.is_ours(record) && record.batch <= self.entry.batch;
+        self.is_transient() && self.records.last().is_some_and(is_no_later)
     }
 
     pub(crate) fn last(&self) -> Booked {

@@ -1,15 +1,12 @@
 //! Which input column feeds which target column.
 
-use std::sync::Arc;
+mod fit;
 
-use arrow::array::new_null_array;
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{Field, Schema};
+pub(crate) use fit::fit;
 use rowferry_connectors::avro_columns;
 use rowferry_job::{Drift, Load, LoadType, NewColumn, TargetSchema, sql};
-use rowferry_types::{
-    Fault, Limit, Misfit, Result, Rows, Sieve, Slot, SqlType, Tags, batch_of, changes, convertible, describe,
-    fault, find_column, fit_batch, respelled, suggest,
-};
+use rowferry_types::{Fault, Result, Rows, Tags, changes, fault, find_column, suggest};
 
 /// What a load's keys make of one input column. The expressions of `columns` have been computed
 /// by now, each into an input column with its target's name.
@@ -187,53 +184,9 @@ pub(crate) fn unfed(column: &str) -> Fault {
     )
 }
 
-/// The input converted for the slots. A slot without a link gets NULL.
-pub(crate) fn fit(input: Rows, slots: Vec<Slot>, links: Vec<Option<usize>>, sieve: Sieve) -> Result<Rows> {
-    let mut fields = Vec::new();
-    for (slot, link) in slots.iter().zip(&links) {
-        let from = link.map_or(&DataType::Null, |index| input.schema.field(index).data_type());
-        if !convertible(from, &slot.data_type) {
-            let fix = match (from, &slot.data_type) {
-                (DataType::Timestamp(..) | DataType::Date32, DataType::Timestamp(..) | DataType::Date32) => {
-                    "no time zone is assumed, so state one in a map with `at time zone` or a cast"
-                }
-                _ => "convert it in a map",
-            };
-            return Err(fault!(
-                SchemaMismatch,
-                "column `{}` is {} in the input and {} in the target; {fix}",
-                slot.name,
-                describe(from),
-                slot.type_name
-            ));
-        }
-        fields.push(Field::new(&slot.name, from.clone(), true));
-    }
-    let (linked, spelled) = (Arc::new(Schema::new(fields)), Arc::clone(&input.schema));
-    let schema = Schema::new(
-        slots.iter().map(|slot| Field::new(&slot.name, slot.data_type.clone(), true)).collect::<Vec<_>>(),
-    );
-    Ok(input.sift_batches(Arc::new(schema), sieve, move |batch, before| {
-        let column = |(link, slot): (&Option<usize>, &Slot)| match link {
-            None => Ok(new_null_array(&DataType::Null, batch.num_rows())),
-            Some(index) if slot.is_text => Ok(batch.column(*index).clone()),
-            Some(index) => {
-                let (values, field) = (batch.column(*index), spelled.field(*index));
-                let placed = |fix| move |misfit: Misfit| misfit.at(&slot.name, &slot.type_name, before, fix);
-                if slot.is_number() && field.sql_type() == Some(SqlType::Text) {
-                    let fix = "make the target's column text, or call it a number with `types` or a cast";
-                    Limit::NoCode.check(values).map_err(placed(fix))?;
-                }
-                respelled(values, field).map_err(placed("correct the value, or the option"))
-            }
-        };
-        let columns = links.iter().zip(&slots).map(column).collect::<Result<_>>()?;
-        fit_batch(&slots, &batch_of(&linked, columns, batch.num_rows())?, before)
-    }))
-}
-
 #[cfg(test)]
 mod tests {
+    use arrow::datatypes::DataType;
     use rowferry_job::{Action, Job};
 
     use super::*;

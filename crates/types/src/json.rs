@@ -1,10 +1,15 @@
 //! Values as JSON: nested ones for a target that has no nesting, and whole rows.
 
+mod binary;
+mod read;
+
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
 use arrow::datatypes::{DataType, FieldRef, Fields};
 
+pub(crate) use self::binary::{REPEATED_KEY, repeats_a_key, rounds_a_number};
+pub(crate) use self::read::{from_json, items, members, unquoted};
 use crate::convert::Misfit;
 use crate::{to_plain, to_text};
 

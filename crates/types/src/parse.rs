@@ -172,7 +172,7 @@ fn fitting(text: &str, precision: u8, scale: i8) -> Parsed<Number<'_>> {
     }
 }
 
-fn float<F: FromStr + LowerExp + Copy + Into<f64>>(text: &str) -> Parsed<F> {
+pub(crate) fn float<F: FromStr + LowerExp + Copy + Into<f64>>(text: &str) -> Parsed<F> {
     let value: F = text.parse().map_err(|_| not_a_number(text))?;
     let exact = match Number::parse(text) {
         Some(number) => {
@@ -201,7 +201,7 @@ pub(crate) fn plain_date(text: &str) -> Option<NaiveDate> {
     NaiveDate::from_ymd_opt(part(&year)?.into(), part(&[m1, m2])?.into(), part(&[d1, d2])?.into())
 }
 
-fn date(text: &str) -> Parsed<i32> {
+pub(crate) fn date(text: &str) -> Parsed<i32> {
     if let Some(date) = plain_date(text) {
         return Ok(date.to_epoch_days());
     }
@@ -212,11 +212,11 @@ fn date(text: &str) -> Parsed<i32> {
     (nanos / NANOS_A_DAY).try_into().map_err(|_| "the date is out of range")
 }
 
-fn time(text: &str) -> Parsed<i128> {
+pub(crate) fn time(text: &str) -> Parsed<i128> {
     clock(text).ok_or("the value is not a time like 14:30:00")
 }
 
-fn timestamp(text: &str, zoned: bool) -> Parsed<i128> {
+pub(crate) fn timestamp(text: &str, zoned: bool) -> Parsed<i128> {
     let moment =
         Moment::parse(text).ok_or("the value is not a date like 2025-03-31 or 2025-03-31 14:30:00 (a file's option `date_format` reads others)")?;
     match (moment.has_offset, zoned) {

@@ -1,6 +1,8 @@
 //! A target's column as a load sees it: the type to convert to, and the limits that the target
 //! would otherwise enforce by quietly changing the value.
 
+mod adapter;
+
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{
     DataType, Date32Type, Field, Float32Type, Float64Type, Int64Type, Time64MicrosecondType,
@@ -8,8 +10,9 @@ use arrow::datatypes::{
 };
 use chrono::NaiveDate;
 
+use crate::literal::Layout;
 use crate::rare::{self, MICROS_A_DAY, OddDate};
-use crate::{Misfit, Number, Result, always_converts, convert, counted, describe};
+use crate::{Misfit, Number, Result, always_converts, convert, counted, describe, json};
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -59,6 +62,17 @@ pub enum Limit {
     SomeOf(Vec<String>),
     /// A date or timestamp in these years, or one of them as a number.
     Years(i32, i32),
+    /// JSON in which no object has a key twice.
+    UniqueKeys,
+    /// JSON whose numbers a 64-bit integer or float holds.
+    MachineJson,
+    /// The target would put a value of its own in place of a NULL. A load checks this itself, since a change that
+    /// deletes a row has no values.
+    NoNull,
+    /// Text of this PostgreSQL type. The slot's [adapter](Slot::adapter) checks its parts.
+    Layout(Layout),
+    /// The column keeps each of SQLite's storage classes, and so takes [mixed](crate::mixed) values as they are.
+    StorageClasses,
 }
 
 impl Slot {
@@ -66,7 +80,7 @@ impl Slot {
         if !self.nullable
             && let Some(row) = array.logical_nulls().and_then(|nulls| nulls.iter().position(|valid| !valid))
         {
-            return Err(Misfit::new(row, "the value is NULL, which a key or a NOT NULL column cannot be"));
+            return Err(Misfit::new(row, Limit::NoNull.cause()));
         }
         if !self.takes_rare {
             rare::check(array)?;
@@ -98,6 +112,7 @@ impl Slot {
             }
             let applies = |limit: &&Limit| match limit {
                 Limit::NoNan | Limit::Finite => self.data_type.is_floating(),
+                Limit::NoNull | Limit::StorageClasses => false,
                 Limit::NoNul => input.data_type() == &DataType::Utf8,
                 _ => true,
             };
@@ -171,6 +186,9 @@ impl Limit {
                 let mut known = known.iter();
                 !text.is_empty() && !text.split(',').all(|member| known.any(|known| known == member))
             }),
+            Self::UniqueKeys => first_text(array, json::repeats_a_key),
+            Self::MachineJson => first_text(array, json::rounds_a_number),
+            Self::NoNull | Self::Layout(_) | Self::StorageClasses => None,
             Self::Years(first, last) => first_outside(array, first, last),
             Self::Chars(most) => first_text(array, |text| text.len() > most && text.chars().count() > most),
             Self::Bytes(most) => match array.as_binary_opt::<i32>() {
@@ -206,8 +224,13 @@ impl Limit {
         }
     }
 
-    fn cause(&self) -> String {
+    pub fn cause(&self) -> String {
         match self {
+            Self::UniqueKeys => json::REPEATED_KEY.into(),
+            Self::MachineJson => "the JSON has a number that the target's JSON type would round".into(),
+            Self::NoNull => "the value is NULL, which a key or a NOT NULL column cannot be".into(),
+            Self::Layout(_) => "a part of the value does not fit its type".into(),
+            Self::StorageClasses => "the value is of no storage class".into(),
             Self::Finite => "the value is NaN or infinite".into(),
             Self::ExactBytes(length) => format!("the value is not {} long", counted(length, "byte")),
             Self::NoTrailingSpace => "the text ends in a space, which the column would drop".into(),

@@ -2,11 +2,15 @@
 
 use arrow::datatypes::{DataType, Field};
 
+use crate::literal::Layout;
 use crate::{Notation, SqlType};
 
 const ENGINE: &str = "rowferry.engine";
 const DECLARED: &str = "rowferry.declared";
 const DOMAIN: &str = "rowferry.domain";
+const LAYOUT: &str = "rowferry.layout";
+const LOOSE_COLLATION: &str = "rowferry.loose_collation";
+const MIXED: &str = "rowferry.mixed";
 const AGENT: &str = "rowferry.agent";
 const NO_BEFORE: &str = "rowferry.no_before";
 const MEANING: &str = "rowferry.meaning";
@@ -50,6 +54,25 @@ pub trait Tags: Sized {
     #[must_use]
     fn with_domain(self, domain: Option<&str>) -> Self;
     fn domain(&self) -> Option<&str>;
+
+    /// Records the source's collation, where it takes some different texts for equal.
+    #[must_use]
+    fn with_loose_collation(self, name: Option<&str>) -> Self;
+
+    fn loose_collation(&self) -> Option<&str>;
+
+    /// Records the structure of a PostgreSQL type that travels as text.
+    #[must_use]
+    fn with_layout(self, layout: Option<&Layout>) -> Self;
+
+    fn layout(&self) -> Option<Layout>;
+
+    /// Records that a text column spells SQLite values of [several storage classes](crate::mixed).
+    #[must_use]
+    fn with_mixed(self, is_mixed: bool) -> Self;
+
+    fn is_mixed(&self) -> bool;
+
     /// Records that a journal's log does not show the column as it was before a change.
     #[must_use]
     fn lacking_before(self, lacks: bool) -> Self;
@@ -109,6 +132,33 @@ impl Tags for Field {
 
     fn domain(&self) -> Option<&str> {
         self.metadata().get(DOMAIN).map(String::as_str)
+    }
+
+    fn with_loose_collation(self, name: Option<&str>) -> Self {
+        tagged(self, LOOSE_COLLATION, name.map(Into::into))
+    }
+
+    fn loose_collation(&self) -> Option<&str> {
+        self.metadata().get(LOOSE_COLLATION).map(String::as_str)
+    }
+
+    fn with_layout(self, layout: Option<&Layout>) -> Self {
+        tagged(self, LAYOUT, layout.and_then(|layout| serde_json::to_string(layout).ok()))
+    }
+
+    fn layout(&self) -> Option<Layout> {
+        if self.data_type() != &DataType::Utf8 {
+            return None;
+        }
+        serde_json::from_str(self.metadata().get(LAYOUT)?).ok()
+    }
+
+    fn with_mixed(self, is_mixed: bool) -> Self {
+        tagged(self, MIXED, is_mixed.then(|| "true".into()))
+    }
+
+    fn is_mixed(&self) -> bool {
+        self.data_type() == &DataType::Utf8 && self.metadata().get(MIXED).is_some()
     }
 
     fn lacking_before(self, lacks: bool) -> Self {

@@ -137,9 +137,11 @@ impl Source for Batch {
             let transfer = Transfer {
                 columns: names.map(Into::into).collect(),
                 filter: request.transfer.filter.clone().filter(|_| filtered),
+                types: super::raw_types(&request.transfer),
                 ..Transfer::whole("", Origin::Table(self.names[index].written()))
             };
-            let request = Request { resend: due.resend.clone(), ..Request::new(transfer) };
+            let request =
+                Request { resend: due.resend.clone(), is_one_of_many: true, ..Request::new(transfer) };
             let stamped =
                 self.stamped(if due.reloads { changes::PUT } else { changes::AFTER }, Arc::clone(&schema));
             batches = batches

@@ -7,12 +7,12 @@ use arrow::array::{
     StringArray, TimestampMicrosecondArray,
 };
 use arrow::datatypes::{
-    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
+    DataType, Date32Type, Decimal128Type, Field, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
     SchemaRef, Time64MicrosecondType, TimestampMicrosecondType,
 };
 use chrono::NaiveDate;
 use rowferry_types::rare::{self, MICROS_A_DAY, OddDate, POSTGRES_EPOCH_DAYS as EPOCH_DAYS};
-use rowferry_types::{Misfit, Number, Result, batch_of, changes, describe};
+use rowferry_types::{Misfit, Number, Result, batch_of, changes, describe, literal};
 
 use super::chunk::{Chunk, NULL, OMITTED, damaged};
 
@@ -47,18 +47,13 @@ pub(super) fn batch(chunk: &Chunk, schema: &SchemaRef, before: u64) -> Result<Re
         Some(())
     };
     split().ok_or_else(damaged)?;
-    let column = |cells: &Cells<'_>, name: &str, to: &DataType| {
-        array(cells, to).map_err(|misfit| {
-            misfit.at(name, &describe(to), before, "run `rowferry reset` to reload the table")
-        })
-    };
     let mut arrays = fields
         .iter()
         .zip(&columns[3..])
-        .map(|(field, cells)| column(cells, field.name(), field.data_type()))
+        .map(|(field, cells)| column(cells, field, before))
         .collect::<Result<Vec<_>>>()?;
-    let [op, transaction, position] =
-        [0, 1, 2].map(|place| column(&columns[place], changes::OP, &DataType::Utf8));
+    let [op, transaction, position] = [0, 1, 2]
+        .map(|place| column(&columns[place], &Field::new(changes::OP, DataType::Utf8, true), before));
     let [sequence, times] = numbers;
     let (sequence, times) = (
         Arc::new(Int64Array::from(sequence)),
@@ -73,6 +68,20 @@ pub(super) fn batch(chunk: &Chunk, schema: &SchemaRef, before: u64) -> Result<Re
         Arc::new(omitted.into_iter().collect::<StringArray>()),
     ]);
     batch_of(schema, arrays, chunk.rows)
+}
+
+/// One column, spelled as a snapshot spells it.
+fn column(cells: &Cells<'_>, field: &Field, before: u64) -> Result<ArrayRef> {
+    let to = field.data_type();
+    let fix = match to {
+        DataType::Utf8 => {
+            "make the column binary with `types`, or correct the value and run `rowferry reset`"
+        }
+        _ => "run `rowferry reset` to reload the table",
+    };
+    array(cells, to)
+        .and_then(|values| literal::normalized(&values, field))
+        .map_err(|misfit| misfit.at(field.name(), &describe(to), before, fix))
 }
 
 fn array(cells: &Cells<'_>, to: &DataType) -> Result<ArrayRef, Misfit> {

@@ -26,8 +26,9 @@ pub(crate) use chunk::{Cell, Change, Chunk};
 pub(crate) use collected::{Collected, Stamp};
 use due::Due;
 pub use due::Resend;
+use indexmap::IndexMap;
 use rowferry_job::{Connection, Origin, Place, TableName, Transfer, patterns_take, sql};
-use rowferry_types::{Bookmark, Fault, Meter, Position, Result, Shape, Tags, changes, fault};
+use rowferry_types::{Bookmark, Fault, Meter, Position, Result, Shape, SqlType, Tags, changes, fault};
 
 use crate::{Request, Source, mysql, postgres};
 
@@ -162,6 +163,13 @@ pub struct Journal {
 /// The message for a log that no longer leads on from the position.
 pub(crate) fn lost(cause: impl std::fmt::Display) -> Fault {
     Fault::history_lost(cause, None)
+}
+
+/// The entries of `types` that the source itself must heed, since they can make it send a text's bytes.
+fn raw_types(transfer: &Transfer) -> IndexMap<String, SqlType> {
+    let mut types = transfer.types.clone();
+    types.retain(|_, to| *to == SqlType::Binary);
+    types
 }
 
 impl Journal {
@@ -377,6 +385,8 @@ impl Journal {
             let mut request =
                 Request::new(Transfer::whole(&self.transfer.connection, Origin::Table(name.clone())));
             (request.columns_only, request.transfer.columns) = (true, columns.into_keys().collect());
+            request.transfer.types = raw_types(&self.transfer);
+            request.is_one_of_many = true;
             let rows = source.read(&request).await?.rows;
             let lacks = |field: &Field| {
                 described.identity.as_ref().is_some_and(|shown| !shown.contains(field.name()))

@@ -92,7 +92,16 @@ fn array<'a>(
             moment(value).map(|(date, _)| real_days(date).unwrap_or_else(|| date.to_days()))
         }),
         DataType::Timestamp(..) => primitive::<TimestampMicrosecondType>(values, to, |value| {
-            let (date, time) = moment(value)?;
+            let Some((date, time)) = moment(value) else {
+                // It was selected as seconds since 1970, of which none stand for the zero date.
+                let micros = if let Value::Bytes(_) = value {
+                    scaled(value, 6)?
+                } else {
+                    scaled(value, 0)? * 1_000_000
+                };
+                let zero = OddDate { year: 0, month: 0, day: 0 };
+                return if micros == 0 { Some(zero.to_micros()) } else { micros.try_into().ok() };
+            };
             Some(
                 real_days(date).map_or_else(|| date.to_micros(), |days| i64::from(days) * MICROS_A_DAY)
                     + time,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Limit, Number, Result, Slot, Tags, fault, quote, quote_list};
+use rowferry_types::{Engine, Limit, Moment, Number, Result, Slot, Tags, fault, quote, quote_list};
 
 use super::types::Declared;
 use crate::dialect::{assignments, literal};
@@ -111,6 +111,24 @@ impl Dialect for Mysql {
         if self.is_declared_alike(column, input) {
             limits.retain(|limit| matches!(limit, Limit::Bytes(_)));
         }
+        let is_from_enum = input.declared(Engine::Mysql).is_some_and(|source| source.starts_with("enum("));
+        for limit in &mut limits {
+            if is_from_enum && let Limit::OneOf(members) = limit {
+                // Every ENUM can hold the empty value, which a server that is not strict stores for an invalid one.
+                members.push(String::new());
+            }
+        }
+        let is_json = declared.base == "json" || column.is_checked_json;
+        if is_json && input.layout().is_some_and(|layout| layout.is_collection()) {
+            limits.push(Limit::Json);
+        }
+        if declared.base == "json" {
+            // Even MySQL's own JSON can hold a decimal that its text would bring back as a double.
+            limits.extend([Limit::UniqueKeys, Limit::MachineJson]);
+        }
+        if column.replaces_null {
+            limits.push(Limit::NoNull);
+        }
         let takes_rare =
             input.declared(Engine::Mysql).is_some() && !matches!(data_type, DataType::Decimal128(..));
         Ok(Slot {
@@ -133,11 +151,22 @@ impl Dialect for Mysql {
         format!("{}{}", declared(column), column.collate())
     }
 
+    /// A server may make a TIMESTAMP column NOT NULL unless it is told otherwise.
+    fn same_type(&self, column: &TargetColumn) -> String {
+        let null = if declared(column).base == "timestamp" { " NULL" } else { "" };
+        format!("{}{null}", self.type_of(column))
+    }
+
     fn constant(&self, text: &str, column: &TargetColumn) -> Result<String> {
         let data_type = declared(column).slot().0;
         Ok(match (text, &data_type) {
             ("true" | "false", _) if data_type.is_integer() => text.into(),
             (_, _) if data_type.is_numeric() && Number::parse(text).is_some() => text.into(),
+            // A literal would be read in the session's time zone.
+            (_, DataType::Timestamp(_, Some(_))) if let Some(moment) = Moment::parse(text) => {
+                let micros = moment.nanos / 1000;
+                format!("FROM_UNIXTIME({}.{:06})", micros.div_euclid(1_000_000), micros.rem_euclid(1_000_000))
+            }
             (_, DataType::Timestamp(..)) => format!("TIMESTAMP {}", literal(text.trim_end_matches("+00:00"))),
             (_, DataType::Date32) => format!("DATE {}", literal(text)),
             (_, DataType::Binary) => format!("X{}", literal(text.trim_start_matches("\\x"))),
@@ -150,6 +179,10 @@ impl Dialect for Mysql {
     fn differ(&self, columns: &[&TargetColumn]) -> String {
         let same = |column: &&TargetColumn| match (quote(&column.name), declared(column).is_text()) {
             (name, true) => format!("CAST(t.{name} AS BINARY) <=> CAST(s.{name} AS BINARY)"),
+            // MySQL would compare local times, of which an hour comes twice in a year.
+            (name, false) if declared(column).base == "timestamp" => {
+                format!("t.{name} <=> s.{name} AND UNIX_TIMESTAMP(t.{name}) <=> UNIX_TIMESTAMP(s.{name})")
+            }
             (name, false) => format!("t.{name} <=> s.{name}"),
         };
         format!("(NOT ({}))", columns.iter().map(same).collect::<Vec<_>>().join(" AND "))

@@ -24,12 +24,12 @@ pub(super) struct Narrowing<'a> {
     /// All the relation's columns, as the server describes them.
     columns: &'a [Column],
     /// Whether the statement runs in UTC, in which a TIMESTAMP's literals are written.
-    pub is_utc: bool,
+    is_utc: bool,
 }
 
 impl<'a> Narrowing<'a> {
-    pub(super) fn new(fields: &'a [Field], columns: &'a [Column]) -> Self {
-        Self { fields, columns, is_utc: true }
+    pub(super) fn new(fields: &'a [Field], columns: &'a [Column], is_utc: bool) -> Self {
+        Self { fields, columns, is_utc }
     }
 
     pub(super) fn conditions(&self, request: &Request) -> Vec<String> {

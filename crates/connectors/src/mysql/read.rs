@@ -20,7 +20,7 @@ use rowferry_types::{
 };
 use tokio::sync::OwnedMutexGuard;
 
-use self::columns::{Selection, spelled};
+use self::columns::{Clock, Selection, spelled};
 use self::locks::Locks;
 use self::writers::if_permitted;
 use super::error::failed;
@@ -68,10 +68,11 @@ impl Lane for Session {
         }
         let whole = format!("SELECT {} FROM {}", relation.list, relation.sql);
         let columns = lane.server.prep(whole).await.map_err(failed)?.columns().to_vec();
-        let selection = Selection::new(&relation, &columns, request)?;
+        let clock = Clock::of(&mut lane, transfer).await?;
+        let selection = Selection::new(&relation, &columns, request, clock)?;
         let fields = selection.fields.clone();
-        let mut select =
-            select(&selection.list(), &relation.sql, &Narrowing::new(&fields, &columns), request);
+        let narrowing = Narrowing::new(&fields, &columns, clock == Clock::Utc);
+        let mut select = select(&selection.list(), &relation.sql, &narrowing, request);
         if let Some(range) = request.key_range(&relation.key, fields.iter(), backquote, key_literal)? {
             select = format!("{select} AND {range}");
         }
@@ -85,6 +86,8 @@ impl Lane for Session {
             )));
         }
         let (output, places) = (Arc::clone(&schema), Vec::from_iter(0..schema.fields().len()));
+        let select = selection.finish(select);
+        clock.enter(&mut lane).await?;
         let batches = produce(move |outlet| {
             lane.guard.is_busy = true;
             {
@@ -106,7 +109,10 @@ impl Lane for Session {
                 }
             }
             lane.guard.is_busy = false;
-            outlet.wait(lane.check_warnings_of_read())
+            // The next statement would clear the warnings.
+            let checked = outlet.wait(lane.check_warnings_of_read());
+            outlet.wait(clock.leave(&mut lane))?;
+            checked
         });
         let expected =
             if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };

@@ -1,5 +1,7 @@
 //! One connection to a server.
 
+mod zone;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +11,7 @@ use rowferry_job::{Connection, TableName};
 use rowferry_types::{Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 
+use self::zone::Zone;
 use super::error::{connecting, failed};
 use crate::tls::{Mode, Tls};
 
@@ -20,10 +23,15 @@ const LARGEST_PACKET: usize = 1 << 30;
 const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, sql_select_limit = DEFAULT,
     net_write_timeout = 86400, sql_mode = concat(@@sql_mode, ',NO_BACKSLASH_ESCAPES')";
 
+/// Its own LIMIT overrules the server's `sql_select_limit`.
+const FACTS: &str = "SELECT version(), @@session.time_zone, coalesce(@@system_time_zone, '') LIMIT 1";
+
 pub(crate) struct Session {
     pub(super) connection: Arc<Connection>,
     pub(super) server: Conn,
     pub(super) is_mariadb: bool,
+    /// The zone that the session had before it was put into UTC.
+    pub(super) zone: Zone,
     pub(super) guard: Guard,
     /// The names that [`crate::Database::lock_name`] has taken.
     pub(super) locks: Vec<String>,
@@ -104,11 +112,13 @@ impl Session {
             };
             server.query_drop(sql.expose_secret()).await.map_err(refused).map_err(crate::in_access_code)?;
         }
+        let facts: Option<(String, String, Vec<u8>)> = server.query_first(FACTS).await.map_err(failed)?;
+        let (version, zone, system_zone) = facts.unwrap_or_default();
         server.query_drop(SETTINGS).await.map_err(failed)?;
-        let version: Option<String> = server.query_first("SELECT version()").await.map_err(failed)?;
         Ok(Self {
             connection,
-            is_mariadb: version.is_some_and(|version| version.contains("MariaDB")),
+            is_mariadb: version.contains("MariaDB"),
+            zone: Zone::new(zone, &String::from_utf8_lossy(&system_zone)),
             guard: Guard { options: server.opts().clone(), id: server.id(), is_busy: false },
             server,
             locks: Vec::new(),

@@ -55,6 +55,10 @@ impl Declared {
             || matches!(self.base, "enum" | "set" | "json")
     }
 
+    pub(super) fn has_member(&self, text: &str) -> bool {
+        self.members.iter().any(|member| member == text)
+    }
+
     /// An index can take only the start of such a value.
     pub(super) fn is_long(&self) -> bool {
         self.base.ends_with("text") || self.base.ends_with("blob")

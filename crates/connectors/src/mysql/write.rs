@@ -1,19 +1,24 @@
 //! MySQL as a load's target.
 
+mod insert;
+mod sequences;
+
 use arrow::datatypes::Field;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Row, ServerError, Value};
+use mysql_async::{Error, Row, Value};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Result, Rows, SqlType, Tags, fault, produce};
+use rowferry_types::{Engine, Result, Rows, SqlType, Tags, fault, produce, quote};
 
-use super::dialect::{Mysql, markers};
-use super::error::{committing, failed, from_server, inserting};
+use self::insert::Insert;
+use super::dialect::Mysql;
+use super::error::{committing, failed, from_server};
 use super::session::{bound, parts};
 use super::types::{Declared, type_name};
-use super::{Session, encode};
-use crate::{Checks, Database, Dialect, TargetColumn};
+use super::{Session, backquote, encode};
+use crate::dialect::literal;
+use crate::{Checks, Database, Dialect, Incarnation, TargetColumn};
 
 /// The server's own modes could cut values, turn a key of 0 into the next number, or refuse the zero
 /// dates that another MySQL sends. The idle timeout frees the locks of an agent that froze.
@@ -26,8 +31,9 @@ const SETTINGS: &str = "SET sql_mode = 'STRICT_ALL_TABLES,ANSI_QUOTES,NO_BACKSLA
 const MARIADB_SETTINGS: &str =
     "SET join_cache_level = 4, join_buffer_space_limit = greatest(@@join_buffer_space_limit, 67108864)";
 
-/// Warnings that say nothing about values: about the binary log, and about a deprecated spelling.
-const HARMLESS: [u16; 3] = [1592, 1287, 1681];
+/// Without it, a new TIMESTAMP column may get the present time as its default and on every update. Old versions of
+/// MariaDB do not let a session choose.
+const PLAIN_TIMESTAMPS: &str = "SET explicit_defaults_for_timestamp = 1";
 
 impl Session {
     pub(crate) async fn for_loads(mut self) -> Result<Self> {
@@ -35,22 +41,30 @@ impl Session {
         if self.is_mariadb {
             self.server.query_drop(MARIADB_SETTINGS).await.map_err(failed)?;
         }
+        match self.server.query_drop(PLAIN_TIMESTAMPS).await {
+            Ok(()) | Err(Error::Server(_)) => {}
+            Err(error) => return Err(failed(error)),
+        }
+        self.enter_zone_for_load().await?;
         Ok(self)
     }
 
-    /// Even in strict mode, the server only notes that it has rounded a value.
-    async fn check_warnings(&mut self, columns: &[String], rows_before: u64) -> Result<()> {
-        if self.server.get_warnings() == 0 {
+    /// MariaDB's JSON is LONGTEXT with a check.
+    async fn mark_json(&mut self, table: &TableName, columns: &mut [TargetColumn]) -> Result<()> {
+        const CHECKS: &str = "SELECT check_clause FROM information_schema.check_constraints
+            WHERE constraint_schema = ? AND table_name = ?";
+        let may_be_json = |column: &TargetColumn| {
+            column.type_name == "longtext" && column.collation.as_deref() == Some("utf8mb4_bin")
+        };
+        if !self.is_mariadb || !columns.iter().any(may_be_json) {
             return Ok(());
         }
-        let warnings: Vec<(String, u16, String)> =
-            self.server.query("SHOW WARNINGS").await.map_err(failed)?;
-        match warnings.into_iter().find(|(_, code, _)| !HARMLESS.contains(code)) {
-            Some((_, code, message)) => {
-                Err(from_server(&ServerError { code, message, state: String::new() }, columns, rows_before))
-            }
-            None => Ok(()),
+        let checks: Vec<String> = self.rows(CHECKS, &parts(table)).await?;
+        for column in columns {
+            let names = [quote(&column.name), backquote(&column.name)];
+            column.is_checked_json = names.iter().any(|name| checks.contains(&format!("json_valid({name})")));
         }
+        Ok(())
     }
 
     /// The first of these collations that the server has.
@@ -111,7 +125,7 @@ impl Database for Session {
             LEFT JOIN information_schema.engines e ON e.engine = t.engine WHERE table_schema = ? AND table_name = ?";
         const COLUMNS: &str = "SELECT column_name, is_nullable = 'YES',
                 coalesce(column_default <> 'NULL', 0) OR extra LIKE '%auto_increment%',
-                coalesce(generation_expression <> '', 0), column_key = 'PRI', column_type, collation_name
+                coalesce(generation_expression <> '', 0), column_key = 'PRI', column_type, collation_name, lower(extra)
             FROM information_schema.columns WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
         match self.rows::<(Option<String>, Option<String>)>(ENGINE, &parts(table)).await?.pop() {
             None => return Ok(None),
@@ -124,18 +138,63 @@ impl Database for Session {
             }
             Some((None, _)) => return Err(fault!(Refused, "{table} is a view; load the table behind it")),
         }
-        let column =
-            |(name, nullable, has_default, computed, in_primary_key, type_name, collation)| TargetColumn {
+        let mut columns = Vec::new();
+        for (name, nullable, has_default, computed, in_primary_key, type_name, collation, extra) in
+            self.rows::<(_, bool, _, _, _, String, _, String)>(COLUMNS, &parts(table)).await?
+        {
+            columns.push(TargetColumn {
                 name,
                 nullable,
                 has_default,
                 computed,
                 in_primary_key,
+                replaces_null: extra.contains("auto_increment")
+                    || !nullable && type_name.starts_with("timestamp"),
+                changes_on_update: extra.contains("on update"),
                 type_name,
                 collation,
                 ..TargetColumn::default()
-            };
-        Ok(Some(self.rows(COLUMNS, &parts(table)).await?.into_iter().map(column).collect()))
+            });
+        }
+        self.mark_json(table, &mut columns).await?;
+        Ok(Some(columns))
+    }
+
+    /// No number of a table outlasts OPTIMIZE here, and TRUNCATE keeps the time of its creation.
+    async fn incarnation(&mut self, table: &TableName) -> Result<Option<Incarnation>> {
+        const CREATED: &str = "SELECT CAST(coalesce(create_time, '') AS CHAR) FROM information_schema.tables
+            WHERE table_schema = ? AND table_name = ?";
+        let created = self.rows(CREATED, &parts(table)).await?.pop();
+        Ok(created.map(|storage| Incarnation { storage, ..Incarnation::default() }))
+    }
+
+    async fn namesakes(&mut self, name: &str) -> Result<Vec<TableName>> {
+        const SCHEMAS: &str = "SELECT table_schema FROM information_schema.tables WHERE table_name = ?";
+        let schemas: Vec<String> = self.rows(SCHEMAS, &[name]).await?;
+        Ok(schemas.into_iter().map(|schema| TableName { schema: Some(schema), name: name.into() }).collect())
+    }
+
+    async fn advance_sequences(&mut self, table: &TableName, columns: &[&str]) -> Result<Vec<String>> {
+        sequences::advance(self, table, columns).await
+    }
+
+    /// The whole column is declared anew here.
+    async fn allowing_null(&mut self, table: &TableName, column: &TargetColumn) -> Result<String> {
+        const COMMENT: &str = "SELECT column_comment FROM information_schema.columns
+            WHERE table_schema = ? AND table_name = ? AND column_name = ?";
+        let [schema, name] = parts(table);
+        let comment = self.rows::<String>(COMMENT, &[schema, name, &column.name]).await?.concat();
+        let comment = if comment.is_empty() { comment } else { format!(" COMMENT {}", literal(&comment)) };
+        let sql_type = match Declared::parse(&column.type_name) {
+            Some(_) => Mysql.type_of(column),
+            None => column.type_name.clone(),
+        };
+        Ok(format!(
+            "ALTER TABLE {}.{} MODIFY {} {sql_type} NULL{comment}",
+            backquote(schema),
+            backquote(name),
+            backquote(&column.name)
+        ))
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
@@ -174,8 +233,10 @@ impl Database for Session {
         };
         self.guard.is_busy = false;
         let rows = done.map(|()| self.server.affected_rows()).map_err(failed)?;
-        if sql.starts_with("INSERT") || sql.starts_with("UPDATE") {
-            self.check_warnings(&[], 0).await?;
+        if (sql.starts_with("INSERT") || sql.starts_with("UPDATE"))
+            && let Some(warning) = insert::warnings(self).await?.first()
+        {
+            return Err(from_server(warning, &[], 0));
         }
         Ok(rows)
     }
@@ -195,9 +256,7 @@ impl Database for Session {
     }
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
-        let names: Vec<String> = columns.iter().map(|column| column.name.clone()).collect();
-        let one_row = Mysql.append(table, &columns, &rows.schema);
-        let another = format!(", {}", markers(&columns));
+        let mut insert = Insert::new(table, &columns, Mysql.append(table, &columns, &rows.schema));
         let mut batches = rows.batches;
         let mut chunks = produce(move |outlet| {
             let mut before = 0;
@@ -209,16 +268,9 @@ impl Database for Session {
             }
             Ok(())
         });
-        let (mut sent, mut inserted) = (0, 0);
+        let mut inserted = 0;
         while let Some(values) = chunks.try_next().await? {
-            let count = values.len() / names.len();
-            self.guard.is_busy = true;
-            let done = self.server.exec_drop(format!("{one_row}{}", another.repeat(count - 1)), values).await;
-            self.guard.is_busy = false;
-            done.map_err(|error| inserting(error, &names, sent))?;
-            inserted += self.server.affected_rows();
-            self.check_warnings(&names, sent).await?;
-            sent += count as u64;
+            inserted += insert.send(self, values).await?;
         }
         Ok(inserted)
     }

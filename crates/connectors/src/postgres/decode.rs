@@ -10,13 +10,14 @@ use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, SchemaRef, Time64MicrosecondType, TimestampMicrosecondType,
 };
-use rowferry_types::{BATCH_BYTES, Fault, Misfit, Result, batch_of, describe, fault, rare};
+use rowferry_types::{BATCH_BYTES, Fault, Misfit, Result, batch_of, describe, fault, literal, rare};
 
 use super::{COPY_HEADER, COPY_TRAILER, EPOCH_DAYS, EPOCH_MICROS, numeric};
 use crate::source::SET_TYPES;
 
 /// Few enough that the rows stay in the processor's cache while each column passes over them.
 pub(super) const ROWS: usize = 2048;
+const SET_BINARY: &str = "correct the value, or make the column binary with `types`";
 const MALFORMED: &str = "the server sent a value that its type cannot have";
 
 pub(super) struct Decoder {
@@ -74,8 +75,10 @@ impl Decoder {
         let mut rows: Vec<&[u8]> =
             starts.zip(&self.ends).map(|(start, end)| &self.bytes[start..*end]).collect();
         let next_column = |field: &arrow::datatypes::FieldRef| {
-            column(&mut rows, field.data_type()).map_err(|misfit| {
-                misfit.at(field.name(), &describe(field.data_type()), self.rows_before, SET_TYPES)
+            let values = column(&mut rows, field.data_type());
+            values.and_then(|values| literal::normalized(&values, field)).map_err(|misfit| {
+                let fix = if field.data_type() == &DataType::Utf8 { SET_BINARY } else { SET_TYPES };
+                misfit.at(field.name(), &describe(field.data_type()), self.rows_before, fix)
             })
         };
         let columns = self.schema.fields().iter().map(next_column).collect::<Result<_>>()?;

@@ -31,7 +31,10 @@ fn may_round(column: &TargetColumn, input: &Field) -> bool {
     let is_nested = column.base_type.starts_with('_') || element.ends_with("range");
     let is_other_nested_type =
         is_nested && declared.is_some_and(|declared| declared.ends_with("[]") || declared.ends_with("range"));
+    // The parts of any other input are checked one by one.
+    let is_checked = column.layout.is_some() && declared.is_none();
     LOSSY.contains(&element)
+        && !is_checked
         && (is_nested || matches!(element, "interval" | "timetz"))
         && !Postgres.is_declared_alike(column, input)
         && (column.modifier >= 0 || is_other_nested_type && element != "numeric")
@@ -129,7 +132,11 @@ impl Dialect for Postgres {
             "name" => limits.push(Limit::Bytes(LONGEST_NAME)),
             "char" if !self.is_declared_alike(column, input) => limits.push(Limit::Bytes(1)),
             "uuid" => limits.push(Limit::Uuid),
-            "money" => limits.push(Limit::Digits(19, 2)),
+            "json" | "jsonb" if input.layout().is_some_and(|layout| layout.is_collection()) => {
+                limits.push(Limit::Json);
+                limits.extend((base == "jsonb").then_some(Limit::UniqueKeys));
+            }
+            "jsonb" if !self.is_declared_alike(column, input) => limits.push(Limit::UniqueKeys),
             "time" | "timestamp" | "timestamptz" => {
                 limits.extend(u32::try_from(modifier).map(Limit::SecondDigits))
             }
@@ -148,6 +155,18 @@ impl Dialect for Postgres {
                 ));
             }
             _ => {}
+        }
+        if let Some(layout) = &column.layout {
+            if input.layout().is_some_and(|source| !layout.has_fields_of(&source)) {
+                return Err(fault!(
+                    SchemaMismatch,
+                    "column `{}` ({}) has other fields than its type at the source, or in another order; \
+                     declare the type as the source does, or send the column as json with `types`",
+                    column.name,
+                    column.type_name
+                ));
+            }
+            limits.push(Limit::Layout(layout.clone()));
         }
         if data_type == DataType::Utf8 {
             limits.extend((base == "numeric").then_some(Limit::Numeric));

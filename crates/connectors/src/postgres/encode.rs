@@ -198,11 +198,15 @@ fn spelled(array: &ArrayRef) -> Result<StringArray, Misfit> {
         i32::MIN => "-infinity".into(),
         days => moment(days.into(), ""),
     };
+    // The session is in the database's own time zone.
+    let offset = if matches!(array.data_type(), DataType::Timestamp(_, Some(_))) { "+00" } else { "" };
     let timestamp = |micros: i64| match micros.wrapping_sub(EPOCH_MICROS) {
         i64::MAX => "infinity".into(),
         i64::MIN => "-infinity".into(),
-        // The session is in UTC.
-        micros => moment(micros.div_euclid(MICROS_A_DAY), &rare::clock(micros.rem_euclid(MICROS_A_DAY))),
+        micros => {
+            let time = rare::clock(micros.rem_euclid(MICROS_A_DAY));
+            moment(micros.div_euclid(MICROS_A_DAY), &format!("{time}{offset}"))
+        }
     };
     Ok(match array.data_type() {
         DataType::Date32 => array.as_primitive::<Date32Type>().iter().map(|days| days.map(date)).collect(),

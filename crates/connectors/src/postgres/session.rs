@@ -9,7 +9,7 @@ use rowferry_types::{Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::oneshot;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Config, Row};
+use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 
 use super::error::{connecting, failed};
 use super::verifier;
@@ -19,15 +19,23 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a dropped session may take to say goodbye before its socket is closed on it.
 const GOODBYE: Duration = Duration::from_millis(500);
 
-/// Fixes how values are spelled, whatever the server's defaults.
+/// Fixes how values are spelled, whatever the server's defaults. A replication connection takes all of these.
 pub(super) const SPELLINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO, YMD'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
     ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'), ('standard_conforming_strings', 'on')";
+
+/// A pooler does not pass the parameters of a login on, but sets them afterwards.
+const IS_POOLED: &str =
+    "BEGIN; SELECT FROM pg_catalog.pg_settings WHERE name = 'application_name' AND source <> 'client'";
 
 pub(crate) struct Session {
     pub(super) connection: Arc<Connection>,
     pub(super) client: Client,
     /// The tables that are read without their heirs, since those are read too.
     pub(super) family: Vec<u32>,
+    /// The session is behind a pooler, and so is always in a transaction. A pooler in transaction mode would
+    /// otherwise move it to another server connection, without its `on_connect` and its prepared statements. When
+    /// the session ends, the pooler closes the server connection, so that no other client inherits those.
+    pub(super) is_pinned: bool,
     _open: oneshot::Sender<()>,
 }
 
@@ -95,21 +103,45 @@ impl Session {
                 () = async { let _ = closed.await; tokio::time::sleep(GOODBYE).await } => {}
             }
         });
+        let answer = client.simple_query(IS_POOLED).await.map_err(failed)?;
+        let is_pinned = answer.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)));
+        if !is_pinned {
+            client.batch_execute("COMMIT").await.map_err(failed)?;
+        }
         if let Some(sql) = access_code {
+            // A pooler looks at the transaction only between messages, so this commit does not free the connection.
+            let end = if is_pinned { "\n; COMMIT; BEGIN" } else { "" };
+            let sql = SecretString::from(format!("{}{end}", sql.expose_secret()));
             client.batch_execute(sql.expose_secret()).await.map_err(failed).map_err(crate::in_access_code)?;
         }
-        Ok(Self { connection, client, family: Vec::new(), _open: open })
+        Ok(Self { connection, client, family: Vec::new(), is_pinned, _open: open })
+    }
+
+    /// For a session whose statements must each commit at once. It then needs a server connection of its own.
+    pub(super) async fn autocommit(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_pinned) {
+            self.client.batch_execute("COMMIT").await.map_err(failed)?;
+        }
+        Ok(())
     }
 
     /// `start` opens the transaction. Settings last only for it, which also suits a pooler.
+    ///
+    /// The time zone, the currency and the order of a date's parts stay the database's own, since views, defaults
+    /// and triggers depend on them. A database without an encoding sends its bytes unchecked, so that rowferry can
+    /// name the row that is not UTF-8.
     pub(super) async fn start_transaction(&self, start: &str) -> Result<()> {
         // Going through `pg_settings` passes over a setting that an older server lacks. The last makes it notice a client that has gone.
         let settings = format!(
-            "SELECT pg_catalog.set_config(name, wanted, true) FROM pg_catalog.pg_settings
-            JOIN (VALUES {SPELLINGS}, ('synchronize_seqscans', 'off'), ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
-            WHERE name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%'"
+            "SELECT pg_catalog.set_config(name, CASE name WHEN 'DateStyle' THEN 'ISO' ELSE wanted END, true)
+            FROM pg_catalog.pg_settings JOIN (VALUES {SPELLINGS}, ('synchronize_seqscans', 'off'), ('client_encoding', 'SQL_ASCII'),
+                ('client_connection_check_interval', '2s')) AS w (name, wanted) USING (name)
+            WHERE name NOT IN ('TimeZone', 'lc_monetary')
+            AND (name <> 'client_encoding' OR pg_catalog.current_setting('server_encoding') = wanted)
+            AND (name <> 'client_connection_check_interval' OR pg_catalog.version() LIKE '%linux%')"
         );
-        self.client.batch_execute(&format!("{start}; {settings}")).await.map_err(failed)
+        let end_of_last = if self.is_pinned { "COMMIT; " } else { "" };
+        self.client.batch_execute(&format!("{end_of_last}{start}; {settings}")).await.map_err(failed)
     }
 
     pub(super) async fn rows(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {

@@ -1,5 +1,8 @@
 //! PostgreSQL's types and rowferry's, in both directions.
 
+mod layout;
+
+pub(super) use layout::{Layouts, may_have_layout};
 use rowferry_types::SqlType;
 
 /// Sizes in a type modifier are stored with this added.

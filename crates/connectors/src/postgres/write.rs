@@ -1,5 +1,8 @@
 //! PostgreSQL as a load's target.
 
+mod incarnation;
+mod sequences;
+
 use std::pin::pin;
 
 use arrow::datatypes::Field;
@@ -13,9 +16,9 @@ use tokio_postgres::types::{Kind, ToSql};
 
 use super::dialect::Postgres;
 use super::error::{committing, copying, failed};
-use super::types::type_name;
+use super::types::{Layouts, may_have_layout, type_name};
 use super::{COPY_HEADER, COPY_TRAILER, Session, encode};
-use crate::{Checks, Database, Dialect, TargetColumn};
+use crate::{Checks, Database, Dialect, Incarnation, TargetColumn};
 
 /// The ledger needs each statement to see what others have committed, and its commit to be durable.
 /// The timeout frees the locks of an agent that froze.
@@ -36,7 +39,7 @@ const COLUMNS: &str = "WITH RECURSIVE layer AS (
         modifier,
         EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE conrelid = $1 AND contype = 'p' AND a.attnum = ANY (conkey)),
         (SELECT oid::regcollation::text FROM pg_catalog.pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
-        CASE WHEN t.oid <> a.atttypid THEN pg_catalog.format_type(t.oid, modifier) END
+        CASE WHEN t.oid <> a.atttypid THEN pg_catalog.format_type(t.oid, modifier) END, t.oid
     FROM layer JOIN pg_catalog.pg_type t ON t.oid = type AND t.typtype <> 'd'
     JOIN pg_catalog.pg_attribute a ON a.attrelid = $1 AND a.attnum = layer.attnum ORDER BY a.attnum";
 
@@ -56,8 +59,20 @@ fn target_column(row: &Row) -> Result<TargetColumn, tokio_postgres::Error> {
         in_primary_key: row.try_get(7)?,
         collation: row.try_get(8)?,
         underlying: row.try_get(9)?,
-        stored: None,
+        ..TargetColumn::default()
     })
+}
+
+impl Session {
+    /// `types` are the OIDs of the types of `columns`, underneath any domain.
+    async fn add_layouts(&self, columns: &mut [TargetColumn], types: &[u32]) -> Result<()> {
+        let nested = columns.iter().zip(types).filter(|(column, _)| may_have_layout(&column.base_type));
+        let layouts = Layouts::read(self, &nested.map(|(_, oid)| *oid).collect::<Vec<_>>()).await?;
+        for (column, oid) in columns.iter_mut().zip(types) {
+            column.layout = layouts.of(*oid, column.modifier);
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -77,7 +92,9 @@ impl Database for Session {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        self.client.batch_execute("COMMIT").await.map_err(committing)
+        // A commit that fails would end the transaction, so what can fail is checked before it.
+        let commit = if self.is_pinned { "SET CONSTRAINTS ALL IMMEDIATE; COMMIT; BEGIN" } else { "COMMIT" };
+        self.client.batch_execute(commit).await.map_err(committing)
     }
 
     async fn lock_name(&mut self, table: &TableName) -> Result<()> {
@@ -93,13 +110,34 @@ impl Database for Session {
             WHERE n.nspname = $1::text AND c.relname = $2::text";
         let Some(found) = self.rows(OID, &[&table.schema, &table.name]).await?.pop() else { return Ok(None) };
         let oid: u32 = found.try_get(0).map_err(failed)?;
-        self.rows(COLUMNS, &[&oid])
-            .await?
-            .iter()
-            .map(target_column)
-            .collect::<Result<_, _>>()
-            .map(Some)
-            .map_err(failed)
+        let mut columns = Vec::new();
+        let mut types = Vec::new();
+        for row in self.rows(COLUMNS, &[&oid]).await? {
+            columns.push(target_column(&row).map_err(failed)?);
+            types.push(row.try_get(10).map_err(failed)?);
+        }
+        self.add_layouts(&mut columns, &types).await?;
+        Ok(Some(columns))
+    }
+
+    async fn incarnation(&mut self, table: &TableName) -> Result<Option<Incarnation>> {
+        incarnation::of(self, table).await
+    }
+
+    async fn has_rows_from(&mut self, table: &TableName, transaction: &str) -> Result<bool> {
+        incarnation::has_rows_from(self, table, transaction).await
+    }
+
+    async fn namesakes(&mut self, name: &str) -> Result<Vec<TableName>> {
+        const SCHEMAS: &str = "SELECT nspname::text FROM pg_catalog.pg_class c
+            JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE relname = $1::text AND relkind = 'r'
+            AND pg_catalog.has_schema_privilege(n.oid, 'USAGE') AND pg_catalog.has_table_privilege(c.oid, 'SELECT')";
+        let schemas = self.texts(SCHEMAS, &[&name]).await?;
+        Ok(schemas.into_iter().map(|schema| TableName { schema: Some(schema), name: name.into() }).collect())
+    }
+
+    async fn advance_sequences(&mut self, table: &TableName, columns: &[&str]) -> Result<Vec<String>> {
+        sequences::advance(self, table, columns).await
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
@@ -124,6 +162,7 @@ impl Database for Session {
                 (_, "pg_catalog") => found.type_().name().into(),
                 _ => String::new(),
             };
+            self.add_layouts(std::slice::from_mut(&mut column), &[found.type_().oid()]).await?;
         }
         const DOMAIN: &str = "SELECT pg_catalog.format_type(oid, NULL) FROM pg_catalog.pg_type
             WHERE oid = pg_catalog.to_regtype($1) AND pg_catalog.format_type(typbasetype, typtypmod) = $2 AND NOT typnotnull";

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use arrow::datatypes::{DataType, Field};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault, quote};
+use rowferry_types::{Engine, Limit, Result, Slot, SqlType, Tags, fault, mixed, quote};
 
 use super::types::{Affinity, Declared};
 use crate::dialect::{literal, names, partial_index, standard_update};
@@ -65,9 +65,16 @@ impl Dialect for Sqlite {
 
     fn differ(&self, columns: &[&TargetColumn]) -> String {
         let row = |alias| {
-            let cells =
-                columns.iter().map(|column| format!("{alias}.{} COLLATE BINARY", quote(&column.name)));
-            cells.collect::<Vec<_>>().join(", ")
+            let cell = |column: &&TargetColumn| {
+                let name = format!("{alias}.{}", quote(&column.name));
+                // 1 equals 1.0, and only a column without an affinity can hold both.
+                if Declared::parse(&column.type_name).affinity == Affinity::Blob {
+                    format!("{name} COLLATE BINARY, typeof({name})")
+                } else {
+                    format!("{name} COLLATE BINARY")
+                }
+            };
+            columns.iter().map(cell).collect::<Vec<_>>().join(", ")
         };
         format!("(({}) IS NOT ({}))", row("t"), row("s"))
     }
@@ -110,7 +117,7 @@ impl Dialect for Sqlite {
 
     fn slot(&self, column: &TargetColumn, input: &Field) -> Result<Slot> {
         let declared = Declared::parse(&column.type_name);
-        let natural = match SqlType::holding(input.data_type()) {
+        let natural = match SqlType::holding(mixed::plain_field(input).data_type()) {
             Some(SqlType::Boolean | SqlType::SmallInt | SqlType::Integer | SqlType::BigInt) => {
                 DataType::Int64
             }
@@ -123,6 +130,7 @@ impl Dialect for Sqlite {
             _ => None,
         };
         let (data_type, limit) = match declared.affinity {
+            Affinity::Blob if input.is_mixed() => (DataType::Utf8, Some(Limit::StorageClasses)),
             Affinity::Integer => (DataType::Int64, None),
             Affinity::Real => (DataType::Float64, None),
             Affinity::Text if natural != DataType::Binary => (DataType::Utf8, None),
@@ -135,7 +143,8 @@ impl Dialect for Sqlite {
             }
             Affinity::Numeric => (natural, Some(Limit::StaysText)),
         };
-        let limits = digits.into_iter().chain(limit).chain([Limit::NoNan]).collect();
+        let no_null = column.replaces_null.then_some(Limit::NoNull);
+        let limits = digits.into_iter().chain(limit).chain(no_null).chain([Limit::NoNan]).collect();
         Ok(Slot {
             name: column.name.clone(),
             type_name: column.type_name.clone(),

@@ -15,7 +15,7 @@ use futures::StreamExt;
 use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
 use rowferry_types::{
     BATCH_BYTES, BATCH_ROWS, Misfit, Outlet, Result, Rows, Sieve, Tags, batch_of, blocking, check_distinct,
-    describe, fault, produce, quote, record_of, suggest,
+    describe, fault, mixed, produce, quote, record_of, suggest,
 };
 use rusqlite::OpenFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
@@ -153,9 +153,14 @@ impl Reader {
         let mut columns = survey::columns(&mut statement, &wanted, |name| transfer.types.get(name).copied())?;
         for column in &mut columns {
             column.field.set_nullable(!not_null.contains(column.field.name()));
+            if let Origin::Table(table) = &transfer.origin {
+                let collation = self.loose_collation(&table.parse()?, column.field.name());
+                column.field = column.field.clone().with_loose_collation(collation.as_deref());
+            }
         }
         let narrowed = narrowing::narrowed(sql, columns.iter().map(|column| &column.field), request);
         let literal = |field: &Field, value: Option<&str>| match field.sql_type()? {
+            _ if field.is_mixed() => None,
             _ if columns.iter().any(|column| column.spelled && column.field.name() == field.name()) => None,
             rowferry_types::SqlType::Text => Some(crate::dialect::literal(value.unwrap_or_default())),
             _ if field.data_type().is_integer() => crate::source::comparable(field, value.unwrap_or("0")),
@@ -166,6 +171,12 @@ impl Reader {
             None => narrowed,
         };
         Ok(Plan { sql, key, columns })
+    }
+
+    /// The collation of a table's column, unless it compares bytes. A view has no such metadata.
+    fn loose_collation(&self, table: &TableName, column: &str) -> Option<String> {
+        let (_, collation, ..) = self.database.column_metadata(None, table.name.as_str(), column).ok()?;
+        Some(collation?.to_str().ok()?.to_uppercase()).filter(|name| name != "BINARY")
     }
 
     fn table(&self, table: &str) -> Result<String> {
@@ -244,6 +255,16 @@ fn shown(value: ValueRef<'_>) -> Option<String> {
     })
 }
 
+fn with_class(value: ValueRef<'_>) -> Option<mixed::Value<'_>> {
+    Some(match value {
+        ValueRef::Null => return None,
+        ValueRef::Integer(number) => mixed::Value::Integer(number),
+        ValueRef::Real(number) => mixed::Value::Real(number),
+        ValueRef::Text(text) => mixed::Value::Text(str::from_utf8(text).ok()?),
+        ValueRef::Blob(bytes) => mixed::Value::Blob(bytes.into()),
+    })
+}
+
 fn stranger(value: ValueRef<'_>) -> String {
     match value {
         ValueRef::Text(text) if str::from_utf8(text).is_err() => "the text is not UTF-8".into(),
@@ -260,11 +281,13 @@ enum Builder {
     Blob(BinaryBuilder),
     Text(StringBuilder),
     Spelled(StringBuilder),
+    Mixed(StringBuilder),
 }
 
 impl Builder {
     fn new(column: &Column) -> Self {
         match column.field.data_type() {
+            _ if column.field.is_mixed() => Self::Mixed(StringBuilder::new()),
             _ if column.spelled => Self::Spelled(StringBuilder::new()),
             DataType::Int64 => Self::Integer(Int64Builder::new()),
             DataType::Float64 => Self::Real(Float64Builder::new()),
@@ -277,13 +300,13 @@ impl Builder {
         const EXACT_IN_A_FLOAT: u64 = 1 << f64::MANTISSA_DIGITS;
         match (self, value) {
             (Self::Real(_), ValueRef::Integer(number)) => number.unsigned_abs() <= EXACT_IN_A_FLOAT,
-            (Self::Text(_) | Self::Spelled(_), ValueRef::Text(text))
+            (Self::Text(_) | Self::Spelled(_) | Self::Mixed(_), ValueRef::Text(text))
             | (Self::Spelled(_), ValueRef::Blob(text)) => str::from_utf8(text).is_ok(),
             (_, ValueRef::Null)
             | (Self::Integer(_), ValueRef::Integer(_))
             | (Self::Real(_), ValueRef::Real(_))
             | (Self::Blob(_), ValueRef::Blob(_) | ValueRef::Text(_))
-            | (Self::Spelled(_), _) => true,
+            | (Self::Spelled(_) | Self::Mixed(_), _) => true,
             _ => false,
         }
     }
@@ -292,6 +315,7 @@ impl Builder {
     fn push(&mut self, value: ValueRef<'_>) -> usize {
         let bytes = value.as_bytes().ok();
         match (self, value) {
+            (Self::Mixed(cells), _) => cells.append_option(with_class(value).map(|value| value.spell())),
             (Self::Integer(cells), _) => cells.append_option(value.as_i64().ok()),
             (Self::Real(cells), ValueRef::Integer(number)) => cells.append_value(number as f64),
             (Self::Real(cells), _) => cells.append_option(value.as_f64().ok()),
@@ -312,7 +336,7 @@ impl Builder {
             Self::Integer(cells) => ArrayBuilder::finish(cells),
             Self::Real(cells) => ArrayBuilder::finish(cells),
             Self::Blob(cells) => ArrayBuilder::finish(cells),
-            Self::Text(cells) | Self::Spelled(cells) => ArrayBuilder::finish(cells),
+            Self::Text(cells) | Self::Spelled(cells) | Self::Mixed(cells) => ArrayBuilder::finish(cells),
         }
     }
 }

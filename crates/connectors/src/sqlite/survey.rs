@@ -21,6 +21,8 @@ pub(super) struct Column {
 struct Seen {
     /// The storage class of the first value, widened from integer to real if need be.
     class: Option<Type>,
+    /// Each storage class that a value has, in the order of their first values.
+    classes: Vec<Type>,
     text: Survey,
 }
 
@@ -32,6 +34,9 @@ impl Seen {
             ValueRef::Integer(number) if numbers_too => self.text.see(itoa::Buffer::new().format(number)),
             ValueRef::Real(number) if numbers_too => self.text.see(&number.to_string()),
             _ => {}
+        }
+        if !self.classes.contains(&value.data_type()) {
+            self.classes.push(value.data_type());
         }
         if self.class.is_none() || (self.class, value.data_type()) == (Some(Type::Integer), Type::Real) {
             self.class = Some(value.data_type());
@@ -87,13 +92,29 @@ pub(super) fn columns(
         }
     }
     for (place, meaning, seen) in open {
-        settle(&mut columns[place], meaning, &seen);
+        let column = &mut columns[place];
+        let declared = Declared::parse(described[column.index].1.as_deref().unwrap_or(""));
+        if declared.affinity == Affinity::Blob && seen.classes.len() > 1 {
+            column.field = mixed_field(column.field.name(), &seen.classes);
+        } else {
+            settle(column, meaning, &seen);
+        }
     }
     for column in &mut columns {
         let declaration = described[column.index].1.as_deref().unwrap_or("");
         column.field = column.field.clone().with_declared(Engine::Sqlite, declaration);
     }
     Ok(columns)
+}
+
+/// A column that keeps each value's storage class. Its meaning is the type that other engines give it.
+fn mixed_field(name: &str, classes: &[Type]) -> Field {
+    let meaning = match classes {
+        [Type::Integer, Type::Real] | [Type::Real, Type::Integer] => SqlType::Double,
+        [Type::Blob, Type::Text] => SqlType::Binary,
+        _ => SqlType::Text,
+    };
+    Field::new(name, DataType::Utf8, true).with_meaning(meaning).with_mixed(true)
 }
 
 /// A value of another storage class than the one chosen here is refused when it is read.

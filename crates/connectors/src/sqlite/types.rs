@@ -58,7 +58,8 @@ impl Declared {
 /// The declared type for a new column.
 pub(super) fn type_for(field: &Field) -> String {
     if let Some(declared) = field.declared(Engine::Sqlite) {
-        return declared.into();
+        // Outside a STRICT table, ANY would turn text into numbers. A column without a type keeps every value.
+        return if declared.eq_ignore_ascii_case("ANY") { String::new() } else { declared.into() };
     }
     match field.sql_type().unwrap_or(SqlType::Json) {
         SqlType::Boolean => "BOOLEAN".into(),

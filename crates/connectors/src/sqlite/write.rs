@@ -9,8 +9,8 @@ use arrow::datatypes::{DataType, Field, Float64Type, Int64Type};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use rowferry_job::{Connection, TableName};
-use rowferry_types::{Code, Fault, Number, Result, Rows, blocking, fault, produce, quote};
-use rusqlite::types::ValueRef;
+use rowferry_types::{Code, Fault, Number, Result, Rows, Tags, blocking, fault, mixed, produce, quote};
+use rusqlite::types::{Assign, ToSql, ValueRef};
 use rusqlite::{OpenFlags, OptionalExtension, params_from_iter};
 use secrecy::SecretString;
 use tokio::sync::OwnedMutexGuard;
@@ -18,7 +18,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::dialect::Sqlite;
 use super::types::{Declared, type_for};
 use super::{Interrupter, failed, find, open};
-use crate::{Checks, Database, Dialect, Intent, TargetColumn};
+use crate::{Checks, Database, Dialect, Incarnation, Intent, TargetColumn};
 
 const WRITE: OpenFlags = OpenFlags::SQLITE_OPEN_READ_WRITE.union(OpenFlags::SQLITE_OPEN_CREATE);
 
@@ -142,6 +142,7 @@ impl Database for Writer {
                 let collation =
                     metadata.and_then(|(_, collation, ..)| Some(quote(collation?.to_str().ok()?)));
                 Ok(TargetColumn {
+                    replaces_null: in_primary_key && has_default,
                     name,
                     nullable,
                     has_default,
@@ -159,6 +160,14 @@ impl Database for Writer {
         };
         let columns: Vec<_> = self.with(read).await?;
         Ok(Some(columns).filter(|columns| !columns.is_empty()))
+    }
+
+    /// The version of the schema changes with every statement that defines something, and with VACUUM.
+    async fn incarnation(&mut self, table: &TableName) -> Result<Option<Incarnation>> {
+        const VERSION: &str = "SELECT schema_version FROM pragma_schema_version, sqlite_schema
+            WHERE type = 'table' AND name = ?1";
+        let version = self.first_row(VERSION, &[&table.name]).await?;
+        Ok(version.map(|version| Incarnation { storage: version.concat(), ..Incarnation::default() }))
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {
@@ -195,6 +204,7 @@ impl Database for Writer {
 
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
         let insert = Sqlite.append(table, &columns, &rows.schema);
+        let are_mixed: Vec<bool> = rows.schema.fields().iter().map(|field| field.is_mixed()).collect();
         let (database, mut batches) = (Arc::clone(&self.database), rows.batches);
         let mut inserted = produce(move |outlet| {
             let database = database.lock().unwrap_or_else(PoisonError::into_inner);
@@ -210,7 +220,10 @@ impl Database for Writer {
                     .collect();
                 for row in 0..batch.num_rows() {
                     rows += 1;
-                    let cells = values.iter().map(|value| value(row));
+                    let cells = values
+                        .iter()
+                        .zip(&are_mixed)
+                        .map(|(value, is_mixed)| Cell { value: value(row), is_mixed: *is_mixed });
                     let changed = statement.execute(params_from_iter(cells));
                     inserted += changed.map_err(|error| in_row(failed(error), rows))? as u64;
                 }
@@ -225,6 +238,26 @@ fn in_row(fault: Fault, row: u64) -> Fault {
     let cause = fault.without_fix().to_owned();
     let placed = fault.within(format_args!("row {row}"));
     if placed.code == Code::BadValue { placed.of_row(None, cause) } else { placed }
+}
+
+struct Cell<'a> {
+    value: ValueRef<'a>,
+    /// The value is [mixed] text, and gets its own storage class again.
+    is_mixed: bool,
+}
+
+impl ToSql for Cell<'_> {
+    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
+        if !self.is_mixed || self.value == ValueRef::Null {
+            return self.value.to_sql(parameter);
+        }
+        match mixed::Value::read(self.value.as_str()?) {
+            mixed::Value::Integer(number) => number.to_sql(parameter),
+            mixed::Value::Real(number) => number.to_sql(parameter),
+            mixed::Value::Text(text) => text.to_sql(parameter),
+            mixed::Value::Blob(bytes) => ValueRef::Blob(&bytes).to_sql(parameter),
+        }
+    }
 }
 
 type Values<'a> = Box<dyn Fn(usize) -> ValueRef<'a> + 'a>;

@@ -1,55 +1,55 @@
 //! All the tables of one load, in one transaction with its ledger row.
 
+mod guard;
+mod transient;
+
 use std::collections::HashMap;
 
 use rowferry_connectors::{Checks, TargetColumn};
 use rowferry_job::{Drift, LoadType, TableName};
-use rowferry_types::{Fault, Result, fault};
+use rowferry_types::{Result, fault};
+pub(crate) use transient::discard;
 
+use self::guard::Guard;
 use super::create;
 use super::family::write;
-use crate::ledger::{self, TableLedger};
+use crate::ledger::{Booked, TableLedger};
 use crate::session::Session;
-use crate::{Attempt, Entry, Input, Receipt, collision, transient_exists};
+use crate::{Attempt, Input, Receipt, Terms, collision, linking};
+
+/// What is still needed of an input once its rows have been written.
+struct Loaded {
+    name: TableName,
+    source: Option<String>,
+    terms: Terms,
+    /// The columns that the input feeds, and that a sequence might number otherwise.
+    numbered: Vec<String>,
+}
 
 pub(crate) async fn load(
     session: &mut Session<'_>,
     Attempt { inputs, leave }: Attempt,
 ) -> Result<Vec<Receipt>> {
     let names = locate(session, &inputs).await?;
-    let Some((first, terms)) =
-        names.iter().min_by_key(|name| &name.schema).zip(inputs.first().map(|input| input.terms.clone()))
-    else {
+    let Some(terms) = inputs.first().map(|input| input.terms.clone()) else {
         return Err(fault!(Internal, "a load needs an input"));
     };
+    let mut ledger = None;
+    let mut earlier = None;
     // A transient table starts anew, so a second attempt cannot add to the first.
-    let ledger = (!terms.load.transient)
-        .then(|| TableLedger { table: first.sibling(ledger::TABLE), entry: &terms.entry });
-    let sources: Vec<Option<String>> = inputs.iter().map(|input| input.source.clone()).collect();
-    let mut loaded_before = None;
-    if let Some(ledger) = &ledger {
+    if !terms.load.transient {
+        let (found, last) = TableLedger::find(session, &terms.entry, &names).await?;
         rowferry_types::failpoint("ledger.creating");
-        ledger.create(session).await?;
+        if last.is_none() {
+            found.create(session).await?;
+        }
         rowferry_types::failpoint("ledger.created");
-
-        if terms.entry.follows > Some(0) && sources.iter().any(Option::is_some) {
-            loaded_before = Some(ledger.tables(session).await?);
-        }
+        ledger = Some(found);
+        earlier = last;
     }
-    let define_all = async |session: &mut Session<'_>| {
-        let mut all = Vec::new();
-        for (name, input) in names.iter().zip(&inputs) {
-            let is_known = loaded_before
-                .as_ref()
-                .zip(input.source.as_ref())
-                .is_none_or(|(before, source)| before.contains(source));
-            all.push(define(session, name, input, is_known).await.map_err(|fault| input.blame(fault))?);
-        }
-        Ok::<Vec<Vec<TargetColumn>>, Fault>(all)
-    };
     let mut columns = None;
     if !session.dialect.defines_in_transactions() {
-        columns = Some(define_all(session).await?);
+        columns = Some(define_all(session, &names, &inputs, earlier.as_ref()).await?);
     }
     session.begin(if terms.rejects.are_kept() { Checks::AtOnce } else { Checks::AtCommit }).await?;
     let (last, is_committed) = match &ledger {
@@ -58,18 +58,33 @@ pub(crate) async fn load(
     };
     inputs.iter().for_each(|input| last.remind(input.source.as_ref(), &input.terms, is_committed));
     if is_committed {
-        return Ok(last.split(&sources));
+        return Ok(last.split(&inputs.iter().map(|input| input.source.clone()).collect::<Vec<_>>()));
     }
     let columns = match columns {
         Some(columns) => columns,
-        None => define_all(session).await?,
+        None => define_all(session, &names, &inputs, earlier.as_ref()).await?,
     };
-    let memories: Vec<_> = inputs.iter().map(|input| input.terms.memory.clone()).collect();
-    let receipts = write(session, &names, inputs, columns).await?;
-    if let Some(ledger) = &ledger {
-        let each = sources.iter().zip(&memories).zip(&receipts);
-        let each = each.map(|((source, memory), receipt)| (source.as_ref(), memory.as_ref(), *receipt));
-        let booked = last.next(ledger.entry, each);
+    let mut guard = ledger.as_ref().map(|ledger| Guard::new(ledger, &last));
+    let mut tables = Vec::new();
+    for ((name, input), columns) in names.iter().zip(&inputs).zip(&columns) {
+        if let Some(guard) = &mut guard {
+            guard.check(session, name, input, columns).await.map_err(|fault| input.blame(fault))?;
+        }
+        tables.push(Loaded::of(name, input, columns)?);
+    }
+
+    let receipts = write(session, &names, inputs, columns)
+        .await
+        .map_err(|fault| create::explain(fault, tables.iter().map(|table| &table.terms)))?;
+    for (table, receipt) in tables.iter().zip(&receipts) {
+        table.advance_sequences(session, receipt).await?;
+    }
+    if let Some((ledger, guard)) = ledger.as_ref().zip(guard) {
+        let each = tables.iter().zip(&receipts);
+        let each =
+            each.map(|(table, receipt)| (table.source.as_ref(), table.terms.memory.as_ref(), *receipt));
+        let mut booked = last.next(ledger.entry, each);
+        booked.proofs = guard.renew(session, &booked.total).await?;
         ledger.advance(session, &booked).await?;
     }
     rowferry_types::failpoint("load.written");
@@ -78,6 +93,35 @@ pub(crate) async fn load(
     session.commit().await?;
     rowferry_types::failpoint("load.committed");
     Ok(receipts)
+}
+
+impl Loaded {
+    fn of(name: &TableName, input: &Input, columns: &[TargetColumn]) -> Result<Self> {
+        let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+        let sources = linking::link(&input.terms.load, &input.schema, &names)?.sources;
+        let fed =
+            columns.iter().zip(sources).filter(|(_, source)| source.is_some()).map(|(column, _)| column);
+        let numbered =
+            fed.filter(|column| column.has_default && !column.computed).map(|column| column.name.clone());
+        Ok(Self {
+            name: name.clone(),
+            source: input.source.clone(),
+            terms: input.terms.clone(),
+            numbered: numbered.collect(),
+        })
+    }
+
+    /// A sequence is outside the transaction, so it moves before the commit: a gap does no harm.
+    async fn advance_sequences(&self, session: &mut Session<'_>, receipt: &Receipt) -> Result<()> {
+        if self.numbered.is_empty() || receipt.inserted + receipt.updated == 0 || session.rehearses() {
+            return Ok(());
+        }
+        let columns: Vec<&str> = self.numbered.iter().map(String::as_str).collect();
+        for note in session.database.advance_sequences(&self.name, &columns).await? {
+            self.terms.meter.note(note);
+        }
+        Ok(())
+    }
 }
 
 async fn locate(session: &mut Session<'_>, inputs: &[Input]) -> Result<Vec<TableName>> {
@@ -104,15 +148,28 @@ async fn locate(session: &mut Session<'_>, inputs: &[Input]) -> Result<Vec<Table
     Ok(names)
 }
 
-/// Makes the table or adds to it as need be, and returns its columns. It `is_known` unless it has just
-/// joined the load's tables.
+/// `earlier` is the stream's last batch.
+async fn define_all(
+    session: &mut Session<'_>,
+    names: &[TableName],
+    inputs: &[Input],
+    earlier: Option<&Booked>,
+) -> Result<Vec<Vec<TargetColumn>>> {
+    let mut all = Vec::new();
+    for (name, input) in names.iter().zip(inputs) {
+        all.push(define(session, name, input, earlier).await.map_err(|fault| input.blame(fault))?);
+    }
+    Ok(all)
+}
+
+/// Makes the table or adapts it as need be, and returns its columns.
 async fn define(
     session: &mut Session<'_>,
     name: &TableName,
-    Input { terms, schema: input, key: input_key, .. }: &Input,
-    is_known: bool,
+    input: &Input,
+    earlier: Option<&Booked>,
 ) -> Result<Vec<TargetColumn>> {
-    let load = &terms.load;
+    let Terms { load, entry, .. } = &input.terms;
     // Plain inserts may overlap. Anything that looks at the table first must not.
     let is_plain = load.load_type == LoadType::Insert
         && !(load.require_empty || load.transient)
@@ -122,36 +179,23 @@ async fn define(
         session.lock_name(name).await?;
         columns = session.database.columns(name).await?;
     }
-    if load.transient && columns.take().is_some() && !drop_transient(session, name, &terms.entry).await? {
-        return Err(transient_exists());
+    if load.transient && columns.take().is_some() {
+        transient::drop_for_load(session, name, entry).await?;
     }
+    let was_loaded = earlier.is_some_and(|earlier| earlier.includes(input.source.as_ref()));
     let columns = match columns {
+        Some(columns) if was_loaded => {
+            create::without_dropped(session, name, &input.terms, &input.schema, columns).await?
+        }
         Some(columns) => columns,
         None => {
-            if is_known {
-                terms.entry.check_may_be_new()?;
+            // One of several tables may have just joined the others.
+            if was_loaded || input.source.is_none() {
+                entry.check_may_be_new().map_err(|fault| fault.needing_reset(input.source.as_deref()))?;
             }
-            let note = load.transient.then(|| terms.entry.transient_note());
-            create::table(session, name, load, input, input_key, note.as_deref()).await?
+            let note = load.transient.then(|| transient::note(entry));
+            create::table(session, name, load, &input.schema, &input.key, note.as_deref()).await?
         }
     };
-    create::missing_columns(session, name, load, input, columns).await
-}
-
-/// False if the table is not the one that this stream made.
-async fn drop_transient(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<bool> {
-    let is_ours = session.database.note(name).await? == Some(entry.transient_note());
-    if is_ours {
-        session.run(&format!("DROP TABLE {}", name.quoted())).await?;
-    }
-    Ok(is_ours)
-}
-
-pub(crate) async fn discard(session: &mut Session<'_>, name: &TableName, entry: &Entry) -> Result<()> {
-    session.begin(Checks::AtCommit).await?;
-    session.lock_name(name).await?;
-    if session.database.columns(name).await?.is_some() {
-        drop_transient(session, name, entry).await?;
-    }
-    session.commit_repeatable().await
+    create::missing_columns(session, name, load, &input.schema, columns).await
 }

@@ -1,13 +1,13 @@
-//! A missing table or column, made from the input.
+//! A target table that follows its input: a missing table or column is made, and a dropped column may be NULL.
 
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connectors::TargetColumn;
-use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::{Fault, Result, SqlType, Tags, fault, find_column, quote, quote_list};
+use rowferry_job::{Drift, Load, LoadType, TableName};
+use rowferry_types::{Code, Fault, Result, SqlType, Tags, fault, find_column, quote, quote_list};
 
 use super::stage;
-use crate::linking;
 use crate::session::Session;
+use crate::{Terms, linking};
 
 pub(crate) async fn table(
     session: &mut Session<'_>,
@@ -77,7 +77,7 @@ pub(crate) async fn with_columns(
         // MySQL may make a timestamp NOT NULL unless it is told otherwise.
         let null = if !column.nullable {
             " NOT NULL"
-        } else if column.type_name.starts_with("timestamp(") {
+        } else if column.type_name == "timestamp" || column.type_name.starts_with("timestamp(") {
             " NULL"
         } else {
             ""
@@ -121,6 +121,72 @@ pub(crate) async fn missing_columns(
         columns.push(column);
     }
     Ok(columns)
+}
+
+/// Deals with the NOT NULL columns that earlier batches of a journal have filled, and that its source has since
+/// dropped or renamed. With `drift`, such a column may be NULL from now on. It keeps its place, since users' views may
+/// need it.
+pub(super) async fn without_dropped(
+    session: &mut Session<'_>,
+    table: &TableName,
+    Terms { load, meter, .. }: &Terms,
+    input: &Schema,
+    mut columns: Vec<TargetColumn>,
+) -> Result<Vec<TargetColumn>> {
+    if !load.of_changes {
+        return Ok(columns);
+    }
+    let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+    let sources = linking::link(load, input, &names)?.sources;
+    let mut unfed = Vec::new();
+    for (column, source) in columns.iter_mut().zip(sources) {
+        let is_optional = column.nullable || column.has_default || column.computed;
+        if source.is_none() && !is_optional && !load.managed_columns().contains(&column.name.as_str()) {
+            unfed.push(column);
+        }
+    }
+    if let Some(column) = unfed.iter().find(|column| column.in_primary_key) {
+        return Err(fault!(
+            SchemaMismatch,
+            "the target's primary key has the column `{}`, and no input column is linked to it any more; \
+             give it one with `columns`, or drop the target table, which the load then makes anew",
+            column.name
+        ));
+    }
+    for column in unfed {
+        let statement = session.database.allowing_null(table, column).await?;
+        if load.drift == Drift::Fail {
+            return Err(fault!(
+                SchemaMismatch,
+                "the target's column `{}` needs a value, and no input column is linked to it any more; \
+                 give it one with `columns`, or run `{statement}`",
+                column.name
+            ));
+        }
+        session.run(&statement).await?;
+        column.nullable = true;
+        meter.note(format!(
+            "the input no longer has `{}`, so that column of the target may now be NULL",
+            column.name
+        ));
+    }
+    Ok(columns)
+}
+
+/// Adds the simplest fix to a load's fault, if all its rows are those of a table whose shape has changed at the source.
+pub(super) fn explain<'a>(mut fault: Fault, inputs: impl Iterator<Item = &'a Terms>) -> Fault {
+    let is_read_again = |terms: &&Terms| {
+        terms.entry.is_from_start()
+            && !terms.load.of_fleet
+            && terms.provenance.agents.values().all(|span| span.is_reread)
+    };
+    let filled: Vec<_> = inputs.filter(|terms| terms.rows() > 0).collect();
+    let is_of_type = fault.code == Code::SchemaMismatch || fault.code == Code::BadValue && fault.is_of_row();
+    if is_of_type && !filled.is_empty() && filled.iter().all(is_read_again) {
+        fault.message +=
+            ", or drop the target table, which the load then makes with the source's new columns";
+    }
+    fault
 }
 
 /// A `schema` may declare some of the history's columns itself.

@@ -5,25 +5,72 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use mysql_async::Column;
-use rowferry_job::Transfer;
+use rowferry_job::{Origin, Transfer};
 use rowferry_types::{Engine, Result, Rows, SqlType, Tags, show};
 
 use super::Relation;
-use crate::mysql::{backquote, decode};
+use crate::mysql::session::parts;
+use crate::mysql::{Session, backquote, decode};
 use crate::source::{Request, wanted};
+
+/// A derived table with a LIMIT is stored before it is read.
+const NO_LIMIT: u64 = u64::MAX;
+
+/// The time zone in which a SELECT runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Clock {
+    /// The server computes nothing for the rows, or its own zone is UTC.
+    Utc,
+    /// The session's own zone, as for every other client.
+    Local,
+    /// The same, for a view or a query of MySQL in a zone with daylight saving time. There a TIMESTAMP passes through
+    /// its local time on the way to a function, unless it is stored in a temporary table first.
+    LocalAndStored,
+}
+
+impl Clock {
+    pub(super) async fn of(session: &mut Session, transfer: &Transfer) -> Result<Self> {
+        const IS_VIEW: &str = "SELECT 1 FROM information_schema.tables WHERE table_schema = ? AND table_name = ? AND table_type = 'VIEW'";
+        const HAS_VIRTUAL: &str = "SELECT 1 FROM information_schema.columns WHERE table_schema = ? AND table_name = ? AND extra LIKE '%VIRTUAL%'";
+        if session.zone.is_utc() {
+            return Ok(Self::Utc);
+        }
+        if let Origin::Table(table) = &transfer.origin {
+            let name = session.find(&table.parse()?).await?.name;
+            if session.rows::<u8>(IS_VIEW, &parts(&name)).await?.is_empty() {
+                // A read that resumes needs a key's instants in UTC.
+                let computes =
+                    !transfer.resumes && !session.rows::<u8>(HAS_VIRTUAL, &parts(&name)).await?.is_empty();
+                return Ok(if computes { Self::Local } else { Self::Utc });
+            }
+        }
+        Ok(if session.is_mariadb || session.zone.is_fixed() { Self::Local } else { Self::LocalAndStored })
+    }
+
+    pub(super) async fn enter(self, session: &mut Session) -> Result<()> {
+        if self == Self::Utc { Ok(()) } else { session.use_own_zone().await }
+    }
+
+    pub(super) async fn leave(self, session: &mut Session) -> Result<()> {
+        if self == Self::Utc { Ok(()) } else { session.use_offset(0).await }
+    }
+}
 
 pub(super) struct Selection {
     pub fields: Vec<Field>,
-    /// The expression that selects each of `fields`.
-    expressions: Vec<String>,
+    clock: Clock,
 }
 
 impl Selection {
     /// Picks what `request` wants from `columns`, which are all the columns of `relation`.
-    pub(super) fn new(relation: &Relation, columns: &[Column], request: &Request) -> Result<Self> {
+    pub(super) fn new(
+        relation: &Relation,
+        columns: &[Column],
+        request: &Request,
+        clock: Clock,
+    ) -> Result<Self> {
         let names: Vec<String> = columns.iter().map(|column| column.name_str().into_owned()).collect();
         let mut fields = Vec::new();
-        let mut expressions = Vec::new();
         for index in wanted(names.iter().map(String::as_str), request, request.transfer.filter.as_ref())? {
             let name = &names[index];
             let sql_type = decode::sql_type(&columns[index]);
@@ -31,15 +78,40 @@ impl Selection {
                 relation.declared.get(name).map_or(("", true), |(text, nullable)| (text, *nullable));
             let field = Field::new(name, sql_type.data_type(), nullable);
             fields.push(field.with_meaning(sql_type).with_declared(Engine::Mysql, declared));
-            expressions.push(backquote(name));
         }
-        Ok(Self { fields, expressions })
+        Ok(Self { fields, clock })
     }
 
-    /// The SELECT list.
+    /// The SELECT list of the statement that [`Self::finish`] takes.
     pub(super) fn list(&self) -> String {
-        self.expressions.join(", ")
+        self.expressions(self.clock == Clock::Local)
     }
+
+    /// The statement to send for a SELECT of [`Self::list`].
+    pub(super) fn finish(&self, select: String) -> String {
+        if self.clock == Clock::LocalAndStored && self.fields.iter().any(is_instant) {
+            format!("SELECT {} FROM ({select} LIMIT {NO_LIMIT}) AS kept", self.expressions(true))
+        } else {
+            select
+        }
+    }
+
+    fn expressions(&self, instants_as_seconds: bool) -> String {
+        let expression = |field: &Field| {
+            let name = backquote(field.name());
+            if instants_as_seconds && is_instant(field) {
+                // MariaDB has no seconds for the zero date of a view.
+                format!("IF({name} IS NULL, NULL, COALESCE(UNIX_TIMESTAMP({name}), 0))")
+            } else {
+                name
+            }
+        };
+        self.fields.iter().map(expression).collect::<Vec<_>>().join(", ")
+    }
+}
+
+fn is_instant(field: &Field) -> bool {
+    matches!(field.data_type(), DataType::Timestamp(_, Some(_)))
 }
 
 /// Dates and times that the job asks for as text, so that zero dates can come too.

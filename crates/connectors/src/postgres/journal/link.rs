@@ -141,7 +141,11 @@ impl Link {
         let settings = format!(
             "SELECT pg_catalog.set_config(name, wanted, false) FROM pg_catalog.pg_settings JOIN (VALUES {SPELLINGS}, {patience}) AS w (name, wanted) USING (name)"
         );
-        link.query(&settings).await.map(|_| link)
+        link.query(&settings).await?;
+        // A database without an encoding then sends its bytes unchecked, so that the row at fault can be named.
+        const RAW_TEXT: &str = "SELECT pg_catalog.set_config('client_encoding', 'SQL_ASCII', false)
+            WHERE pg_catalog.current_setting('server_encoding') = 'SQL_ASCII'";
+        link.query(RAW_TEXT).await.map(|_| link)
     }
 
     async fn log_in(&mut self, config: &Config) -> Result<()> {

@@ -75,7 +75,8 @@ impl Wal {
         name: &str,
         only_looks: bool,
     ) -> Result<Self> {
-        let session = Session::connect(connection, &url, code.clone()).await?;
+        let mut session = Session::connect(connection, &url, code.clone()).await?;
+        session.autocommit().await?;
         Ok(Self {
             server: session.server().await?,
             session,

@@ -1,7 +1,7 @@
 //! A table as the log describes it before its changes, and how its rows become the followed columns.
 
 use arrow::datatypes::DataType;
-use rowferry_types::{Result, Shape, changes};
+use rowferry_types::{Engine, Result, Shape, Tags, changes};
 
 use super::pgoutput::unhexed;
 use super::signs::Signs;
@@ -69,7 +69,9 @@ impl Relation {
             }
             columns.push(Column {
                 place,
-                is_binary: *field.data_type() == DataType::Binary,
+                // A text that travels as its bytes is in the log as it is.
+                is_binary: *field.data_type() == DataType::Binary
+                    && field.declared(Engine::Postgres).is_none_or(|name| name == "bytea"),
                 identifies: place.is_some_and(|place| self.columns[place].identifies)
                     && followed.described.identity.as_ref().is_none_or(|shown| shown.contains(name)),
                 is_computed,
