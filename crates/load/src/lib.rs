@@ -25,7 +25,7 @@ pub use linking::matched;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Fault, Flow, Memory, Meter, Originals, Rejects, Result, Rows, compute, counted, fault};
+use rowferry_types::{Code, Fault, Flow, Memory, Meter, Originals, Rejects, Result, Rows, compute, counted, fault};
 use serde::{Deserialize, Serialize};
 use session::Session;
 
@@ -142,7 +142,11 @@ impl Input {
         self.terms.load.destination.name()
     }
 
-    fn blame(&self, fault: Fault) -> Fault {
+    fn blame(&self, mut fault: Fault) -> Fault {
+        // A bad row blocks the backlog until it is corrected, and then only its own table needs to be read again.
+        if fault.code == Code::BadValue && fault.reset.is_none() {
+            fault = fault.needing_reset(self.source.as_deref());
+        }
         self.source
             .iter()
             .fold(fault, |fault, _| fault.within(format_args!("table `{}`", self.target_name())))
@@ -224,6 +228,12 @@ impl Terms {
         self.rows().saturating_sub(self.rejects.count() + self.skipped())
     }
 
+    /// A followed table that is read again has lost its rows in the ordinary way, as by a truncate.
+    fn may_be_empty(&self) -> bool {
+        let mut snapshots = self.provenance.agents.values().filter(|span| span.reloads);
+        self.load.allow_empty || self.reloads() && snapshots.all(|span| span.is_reread)
+    }
+
     /// Why the load may not go on if the target has rows. Rejects can add a reason as it runs.
     fn objection(&self) -> Result<()> {
         if self.load.require_empty {
@@ -242,7 +252,7 @@ impl Terms {
                 Refused,
                 "some files are younger than `min_age`, and the load would erase their rows in the target; run again later"
             ))
-        } else if self.erases() && self.good_rows() == 0 && !self.load.allow_empty {
+        } else if self.erases() && self.good_rows() == 0 && !self.may_be_empty() {
             Err(fault!(
                 Refused,
                 "the input has no rows, so the load would empty the target; set `allow_empty` if that is meant"

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rowferry_connectors::{Checks, Database, Dialect, TargetColumn, Temporary};
 use rowferry_job::TableName;
-use rowferry_types::{Code, Result, Rows, fault};
+use rowferry_types::{Code, Fault, Result, Rows, fault};
 
 use crate::Forecast;
 
@@ -16,16 +16,9 @@ pub(crate) struct Session<'a> {
     pub forecast: Option<Forecast>,
     /// The tables that it has made, or would have.
     pub created: Vec<TableName>,
-    /// Deletes that wait until the rows that refer to theirs have changed.
-    pub postponed: Vec<Postponed>,
-    temporaries: BTreeSet<&'static str>,
-}
-
-pub(crate) struct Postponed {
-    pub table: TableName,
-    pub delete: String,
-    /// The number of rows in the input that it stands for.
-    pub rows: u64,
+    temporaries: BTreeSet<String>,
+    /// For each open part of the transaction, the temporary tables that there were when it started.
+    parts: Vec<BTreeSet<String>>,
 }
 
 impl<'a> Session<'a> {
@@ -35,8 +28,8 @@ impl<'a> Session<'a> {
             database,
             forecast: None,
             created: Vec::new(),
-            postponed: Vec::new(),
             temporaries: BTreeSet::new(),
+            parts: Vec::new(),
         }
     }
 
@@ -99,6 +92,25 @@ impl<'a> Session<'a> {
         Ok(self.numbers::<1>(&format!("SELECT count(*) FROM {rows}")).await?[0])
     }
 
+    /// Whether `FROM {rows}` gives any row.
+    pub(crate) async fn has_any(&mut self, rows: &str) -> Result<bool> {
+        Ok(self.first_row(&format!("SELECT 1 FROM {rows} LIMIT 1"), &[]).await?.is_some())
+    }
+
+    /// All rows of a query that selects `N` whole numbers.
+    pub(crate) async fn table_of_numbers<const N: usize>(&mut self, sql: &str) -> Result<Vec<[i64; N]>> {
+        if self.notes(sql) {
+            return Ok(Vec::new());
+        }
+        Ok(self.database.whole_numbers(sql).await?.as_chunks().0.to_vec())
+    }
+
+    /// The results of a query that selects one number, which is not negative.
+    pub(crate) async fn list_of_numbers(&mut self, sql: &str) -> Result<Vec<u64>> {
+        let rows = self.table_of_numbers::<1>(sql).await?;
+        Ok(rows.into_iter().map(|[number]| number.cast_unsigned()).collect())
+    }
+
     pub(crate) async fn append(
         &mut self,
         table: &TableName,
@@ -111,36 +123,37 @@ impl<'a> Session<'a> {
         self.database.append(table, columns, rows).await
     }
 
+    /// It takes the place of any temporary table of that name.
     pub(crate) async fn create_temporary(
         &mut self,
-        name: &'static str,
+        name: &str,
         content: Temporary<'_>,
         key: &[&TargetColumn],
     ) -> Result<()> {
-        self.temporaries.insert(name);
-        self.run(&self.dialect.create_temporary(name, content, key)).await.map(drop)
+        self.drop_temporary(name).await?;
+        self.run(&self.dialect.create_temporary(name, content, key)).await?;
+        self.temporaries.insert(name.into());
+        Ok(())
     }
 
     /// Frees their names for the next table.
     pub(crate) async fn drop_temporaries(&mut self) -> Result<()> {
-        while let Some(name) = self.temporaries.first() {
-            self.drop_temporary(name).await?;
+        while let Some(name) = self.temporaries.first().cloned() {
+            self.drop_temporary(&name).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn drop_temporary(&mut self, name: &'static str) -> Result<()> {
-        self.temporaries.remove(name);
-        self.run(&self.dialect.drop_temporary(name)).await.map(drop)
+    pub(crate) async fn drop_temporary(&mut self, name: &str) -> Result<()> {
+        if self.temporaries.remove(name) {
+            self.run(&self.dialect.drop_temporary(name)).await?;
+        }
+        Ok(())
     }
 
-    /// Makes a temporary table hold the rows of `query`, and no others.
-    pub(crate) async fn fill(
-        &mut self,
-        name: &'static str,
-        query: &str,
-        key: &[&TargetColumn],
-    ) -> Result<()> {
+    /// Makes a temporary table hold the rows of `query`, and no others. If the table exists, it must have
+    /// the query's columns.
+    pub(crate) async fn fill(&mut self, name: &str, query: &str, key: &[&TargetColumn]) -> Result<()> {
         if !self.temporaries.contains(name) {
             self.create_temporary(name, Temporary::Query(query), key).await?;
         } else {
@@ -150,6 +163,12 @@ impl<'a> Session<'a> {
         self.prepare_joins(name, key).await
     }
 
+    /// As [`Self::fill`], for a table whose columns may differ from one use to the next.
+    pub(crate) async fn fill_anew(&mut self, name: &str, query: &str, key: &[&TargetColumn]) -> Result<()> {
+        self.drop_temporary(name).await?;
+        self.fill(name, query, key).await
+    }
+
     pub(crate) async fn prepare_joins(&mut self, name: &str, key: &[&TargetColumn]) -> Result<()> {
         match self.dialect.prepare_joins(name, key).filter(|_| !key.is_empty()) {
             Some(statement) => self.run(&statement).await.map(drop),
@@ -157,15 +176,63 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Starts a part of the transaction that [`Self::end_part`] can undo.
+    /// Makes single rows of a temporary table quick to find by `column`, in which all differ. Where a new
+    /// index would end the transaction, the table must have been created with one.
+    pub(crate) async fn index(&mut self, name: &str, column: &str) -> Result<()> {
+        if self.dialect.defines_in_transactions() {
+            self.run(&format!("CREATE UNIQUE INDEX IF NOT EXISTS {name}_by_row ON {name} ({column})")).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts a part of the transaction that [`Self::end_part`] can undo. Parts may nest.
     pub(crate) async fn start_part(&mut self) -> Result<()> {
-        self.run("SAVEPOINT part").await.map(drop)
+        self.run(&format!("SAVEPOINT part_{}", self.parts.len())).await?;
+        self.parts.push(self.temporaries.clone());
+        Ok(())
     }
 
     pub(crate) async fn end_part(&mut self, keep: bool) -> Result<()> {
+        let before = self.parts.pop().unwrap_or_default();
+        let name = format!("part_{}", self.parts.len());
         if !keep {
-            self.run("ROLLBACK TO SAVEPOINT part").await?;
+            self.run(&format!("ROLLBACK TO SAVEPOINT {name}")).await?;
+            if self.dialect.defines_in_transactions() {
+                self.temporaries = before;
+            }
         }
-        self.run("RELEASE SAVEPOINT part").await.map(drop)
+        self.run(&format!("RELEASE SAVEPOINT {name}")).await.map(drop)
     }
+
+    /// Ends the part whose work had this outcome. If the target refused a row, the part is undone and the
+    /// inner result says why. Any other fault is the outer result's.
+    pub(crate) async fn settle<T>(&mut self, outcome: Result<T>) -> Result<Result<T>> {
+        self.settle_where(outcome, is_bad_row).await
+    }
+
+    /// The same for work that the load can do without, which may also need a privilege that the user lacks.
+    pub(crate) async fn settle_optional<T>(&mut self, outcome: Result<T>) -> Result<Result<T>> {
+        self.settle_where(outcome, |fault| is_bad_row(fault) || matches!(fault.code, Code::Denied | Code::BadSql))
+            .await
+    }
+
+    async fn settle_where<T>(&mut self, outcome: Result<T>, is_mild: fn(&Fault) -> bool) -> Result<Result<T>> {
+        match outcome {
+            Ok(value) => self.end_part(true).await.map(|()| Ok(value)),
+            Err(fault) if !is_mild(&fault) => {
+                self.parts.pop();
+                Err(fault)
+            }
+            // A trigger can end the whole transaction. Its own words then say more than the failed undoing.
+            Err(fault) => match self.end_part(false).await {
+                Ok(()) => Ok(Err(fault)),
+                Err(undoing) if undoing.code == Code::BadSql => Err(Fault::new(Code::Refused, fault.message)),
+                Err(undoing) => Err(undoing),
+            },
+        }
+    }
+}
+
+fn is_bad_row(fault: &Fault) -> bool {
+    fault.code == Code::BadValue || fault.is_of_row()
 }

@@ -91,6 +91,11 @@ impl Rejects {
         self.kept().map_or(0, |kept| kept.rows.len() as u64)
     }
 
+    /// How many more bad rows the step may keep.
+    pub fn room(&self) -> u64 {
+        self.kept().map_or(0, |kept| kept.limit.saturating_sub(kept.used.rows.load(Ordering::Relaxed)))
+    }
+
     /// In the order of their rows.
     pub fn sorted(&self) -> Vec<Reject> {
         let mut rows = self.kept().map(|kept| kept.rows.clone()).unwrap_or_default();

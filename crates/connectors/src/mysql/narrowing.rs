@@ -174,7 +174,7 @@ mod tests {
         let condition = "n >= -5 and (s = 'it''s' and s > 'a') and (n = 1 or n = 2) and d between '2025-01-01' and date '2025-02-01'
             and n / 2 = 1 and s = 1 and n < '1 or 1' and not n = 3 and n > '5' and d < '2025-02-30' and s = ''";
         assert_eq!(
-            Narrowing::new(&fields, &[]).implied(condition),
+            Narrowing::new(&fields, &[], true).implied(condition),
             ["`n` >= -5", "`s` = 'it''s'", "`d` BETWEEN '2025-01-01' AND '2025-02-01'"]
         );
     }

@@ -1,6 +1,11 @@
 //! The constraints and triggers of a PostgreSQL target.
 
+mod steps;
+
+use std::pin::pin;
+
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use rowferry_job::TableName;
 use rowferry_types::{Result, quote_list};
 use tokio_postgres::Row;
@@ -8,47 +13,112 @@ use tokio_postgres::Row;
 use super::Session;
 use super::dialect::differs_from;
 use super::error::failed;
-use crate::{Constraints, Database};
+use crate::constraints::{Folding, ForeignKey, RowStatement, Spelling, Step, Tried, UniqueKey};
+use crate::{Constraints, Database, TargetColumn};
 
-/// A delete from a parent also empties its partitions, which are its own, and its heirs, which are not.
-const CASCADES: &str = "WITH RECURSIVE family AS (
-        SELECT $1::text::regclass::oid AS member UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN family ON inhparent = member)
-    , changed AS (SELECT conrelid AS oid FROM pg_catalog.pg_constraint
-    WHERE contype = 'f' AND confdeltype IN ('c', 'n', 'd')
-        AND confrelid IN (SELECT member FROM family) AND conrelid NOT IN (SELECT member FROM family)
-    UNION SELECT member FROM family JOIN pg_catalog.pg_class c ON c.oid = member
-    WHERE NOT c.relispartition AND member <> $1::text::regclass::oid) SELECT oid FROM changed";
+/// Partitions may have foreign keys of their own. Each counts for the given table that holds the
+/// partition, or else for the partition's root.
+const FOREIGN_KEYS: &str = "WITH member AS (
+        SELECT pg_catalog.to_regclass(name)::oid AS given, relid::oid FROM pg_catalog.unnest($1::text[]) AS name,
+        LATERAL (SELECT pg_catalog.to_regclass(name) AS relid
+            UNION SELECT relid FROM pg_catalog.pg_partition_tree(pg_catalog.to_regclass(name))) AS tree)
+    SELECT DISTINCT cn.nspname::text, c.relname::text,
+        ARRAY(SELECT attname::text FROM pg_catalog.unnest(k.conkey) WITH ORDINALITY AS part (number, place)
+            JOIN pg_catalog.pg_attribute ON attrelid = k.conrelid AND attnum = number ORDER BY place),
+        pn.nspname::text, p.relname::text,
+        ARRAY(SELECT attname::text FROM pg_catalog.unnest(k.confkey) WITH ORDINALITY AS part (number, place)
+            JOIN pg_catalog.pg_attribute ON attrelid = k.confrelid AND attnum = number ORDER BY place),
+        k.confdeltype IN ('c', 'n', 'd'), k.confupdtype IN ('c', 'n', 'd')
+    FROM pg_catalog.pg_constraint k
+    LEFT JOIN member AS child ON child.relid = k.conrelid
+    LEFT JOIN member AS parent ON parent.relid = k.confrelid
+    JOIN pg_catalog.pg_class c ON c.oid = coalesce(child.given, pg_catalog.pg_partition_root(k.conrelid)::oid, k.conrelid)
+    JOIN pg_catalog.pg_class p ON p.oid = coalesce(parent.given, pg_catalog.pg_partition_root(k.confrelid)::oid, k.confrelid)
+    JOIN pg_catalog.pg_namespace cn ON cn.oid = c.relnamespace
+    JOIN pg_catalog.pg_namespace pn ON pn.oid = p.relnamespace
+    WHERE k.contype = 'f'";
 
-/// Partitions may have foreign keys of their own.
-const PARENTS: &str = "SELECT confrelid AS oid FROM pg_catalog.pg_constraint WHERE contype = 'f'
-    AND (conrelid = pg_catalog.to_regclass($1) OR conrelid IN (SELECT relid FROM pg_catalog.pg_partition_tree(pg_catalog.to_regclass($1))))";
+const HEIRS: &str = "WITH RECURSIVE heir AS (
+        SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = pg_catalog.to_regclass($1)
+        UNION SELECT below.inhrelid FROM pg_catalog.pg_inherits below JOIN heir ON below.inhparent = heir.inhrelid)
+    SELECT nspname::text, relname::text FROM heir JOIN pg_catalog.pg_class c ON c.oid = inhrelid
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE NOT relispartition ORDER BY 1, 2";
+
+const UNIQUE_KEYS: &str = "SELECT ARRAY(
+            SELECT attname::text FROM pg_catalog.unnest(indkey::int2[]) WITH ORDINALITY AS part (number, place)
+            JOIN pg_catalog.pg_attribute ON attrelid = indrelid AND attnum = number WHERE place <= indnkeyatts ORDER BY place),
+        indpred IS NOT NULL
+    FROM pg_catalog.pg_index WHERE indrelid = pg_catalog.to_regclass($1) AND indisunique AND indexprs IS NULL";
+
+const CHECKS: &str = "SELECT pg_catalog.pg_get_expr(conbin, conrelid) FROM pg_catalog.pg_constraint
+    WHERE conrelid = pg_catalog.to_regclass($1) AND contype = 'c'";
+
+/// The name in the row's columns from `first` on.
+fn table_name(row: &Row, first: usize) -> Result<TableName> {
+    Ok(TableName { schema: row.try_get(first).map_err(failed)?, name: row.try_get(first + 1).map_err(failed)? })
+}
+
+fn foreign_key(row: &Row) -> Result<ForeignKey> {
+    Ok(ForeignKey {
+        child: table_name(row, 0)?,
+        columns: row.try_get(2).map_err(failed)?,
+        parent: table_name(row, 3)?,
+        parent_columns: row.try_get(5).map_err(failed)?,
+        acts_on_delete: row.try_get(6).map_err(failed)?,
+        acts_on_update: row.try_get(7).map_err(failed)?,
+    })
+}
+
+fn unique_key(row: &Row) -> Result<UniqueKey> {
+    Ok(UniqueKey { columns: row.try_get(0).map_err(failed)?, is_partial: row.try_get(1).map_err(failed)? })
+}
 
 impl Session {
-    /// The tables that a query about `table` selects by their `oid`. A partition stands for its whole table.
-    async fn related(&self, query: &str, table: &TableName) -> Result<Vec<TableName>> {
-        let names = format!(
-            "SELECT DISTINCT nspname::text, relname::text FROM ({query}) AS found
-            JOIN pg_catalog.pg_class c ON c.oid = coalesce(pg_catalog.pg_partition_root(found.oid), found.oid)
-            JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace ORDER BY 1, 2"
-        );
-        let name = |row: &Row| Ok(TableName { schema: row.try_get(0)?, name: row.try_get(1)? });
-        self.rows(&names, &[&table.quoted()])
-            .await?
-            .iter()
-            .map(name)
-            .collect::<Result<_, _>>()
-            .map_err(failed)
+    /// The foreign keys that have one of `tables` on this `side`, which is `child` or `parent`.
+    async fn foreign_keys_by(&self, side: &str, tables: &[TableName]) -> Result<Vec<ForeignKey>> {
+        let names: Vec<String> = tables.iter().map(TableName::quoted).collect();
+        let query = format!("{FOREIGN_KEYS} AND {side}.given IS NOT NULL ORDER BY 1, 2, 3");
+        self.rows(&query, &[&names]).await?.iter().map(foreign_key).collect()
     }
 }
 
 #[async_trait]
 impl Constraints for Session {
-    async fn cascades(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        self.related(CASCADES, table).await
+    async fn foreign_keys(&mut self, tables: &[TableName]) -> Result<Vec<ForeignKey>> {
+        self.foreign_keys_by("child", tables).await
     }
 
-    async fn parents(&mut self, table: &TableName) -> Result<Vec<TableName>> {
-        self.related(PARENTS, table).await
+    async fn references(&mut self, table: &TableName) -> Result<Vec<ForeignKey>> {
+        self.foreign_keys_by("parent", std::slice::from_ref(table)).await
+    }
+
+    async fn heirs(&mut self, table: &TableName) -> Result<Vec<TableName>> {
+        self.rows(HEIRS, &[&table.quoted()]).await?.iter().map(|row| table_name(row, 0)).collect()
+    }
+
+    async fn unique_keys(&mut self, table: &TableName) -> Result<Vec<UniqueKey>> {
+        self.rows(UNIQUE_KEYS, &[&table.quoted()]).await?.iter().map(unique_key).collect()
+    }
+
+    async fn checks(&mut self, table: &TableName) -> Result<Vec<String>> {
+        self.texts(CHECKS, &[&table.quoted()]).await
+    }
+
+    fn as_one_statement(&self, changes: &[String]) -> Option<String> {
+        let named = |(number, change)| format!("_rowferry_change_{number} AS ({change})");
+        let parts: Vec<String> = changes.iter().enumerate().map(named).collect();
+        (!parts.is_empty()).then(|| format!("WITH {} SELECT", parts.join(", ")))
+    }
+
+    fn delete_joined(&self, table: &str, from: &str, _: &[String], condition: &str) -> String {
+        format!("DELETE FROM {table} AS t USING {from} AS s WHERE {condition}")
+    }
+
+    fn spelling(&self, column: &TargetColumn, folding: Folding) -> Option<Spelling> {
+        let is_citext = column.underlying.as_ref().unwrap_or(&column.type_name).ends_with("citext");
+        let is_loose = is_citext || column.collation.is_some();
+        (is_loose && !folding.accents)
+            .then(|| Spelling::new("(CAST(", " AS text) COLLATE pg_catalog.\"C\")").after_folding(folding))
     }
 
     async fn may_drop_rows(&mut self, table: &TableName) -> Result<bool> {
@@ -86,5 +156,30 @@ impl Constraints for Session {
             differs_from("excluded", values)
         );
         Ok(Some([start, end]))
+    }
+
+    fn index_some_rows(&self, table: &TableName, key: &[String], condition: &str) -> Option<String> {
+        Some(format!("CREATE INDEX ON {} ({}) WHERE {condition}", table.quoted(), quote_list("", key)))
+    }
+
+    fn row_marker(&self) -> &'static str {
+        steps::ROW_VARIABLE
+    }
+
+    async fn try_each(&mut self, scripts: &[Vec<RowStatement>], steps: &[Step]) -> Result<Tried> {
+        steps::run(self, scripts, steps).await
+    }
+
+    async fn whole_numbers(&mut self, sql: &str) -> Result<Vec<i64>> {
+        let no_parameters: [i64; 0] = [];
+        let mut rows = pin!(self.client.query_raw(sql, no_parameters).await.map_err(failed)?);
+        let mut numbers = Vec::new();
+        while let Some(row) = rows.try_next().await.map_err(failed)? {
+            for index in 0..row.len() {
+                let number = row.try_get(index).or_else(|_| row.try_get::<_, i32>(index).map(i64::from));
+                numbers.push(number.map_err(failed)?);
+            }
+        }
+        Ok(numbers)
     }
 }

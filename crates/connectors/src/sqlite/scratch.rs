@@ -20,6 +20,7 @@ use rusqlite::types::Value;
 
 use super::dialect::Sqlite;
 use super::{Writer, failed};
+use crate::constraints::{RowStatement, Step, Tried};
 use crate::dialect::standard_update;
 use crate::files::Storing;
 use crate::{Assignments, Checks, Constraints, Database, Dialect, FileTarget, TargetColumn, Temporary};
@@ -147,16 +148,20 @@ impl Scratch {
 
 #[async_trait]
 impl Constraints for Scratch {
-    async fn cascades(&mut self, _: &TableName) -> Result<Vec<TableName>> {
-        Ok(Vec::new())
+    fn is_quick_by_row(&self) -> bool {
+        true
     }
 
-    async fn parents(&mut self, _: &TableName) -> Result<Vec<TableName>> {
-        Ok(Vec::new())
+    fn row_marker(&self) -> &'static str {
+        self.writer.row_marker()
     }
 
-    async fn may_drop_rows(&mut self, _: &TableName) -> Result<bool> {
-        Ok(false)
+    async fn try_each(&mut self, scripts: &[Vec<RowStatement>], steps: &[Step]) -> Result<Tried> {
+        self.writer.try_each(scripts, steps).await
+    }
+
+    async fn whole_numbers(&mut self, sql: &str) -> Result<Vec<i64>> {
+        self.writer.whole_numbers(sql).await
     }
 }
 

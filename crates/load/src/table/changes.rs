@@ -1,29 +1,48 @@
 //! A journal's changes on their way to the stage: each becomes a row that a key gets, or the end of a key.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, make_comparator};
 use arrow::compute::{SortOptions, filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimestampMicrosecondType};
+use arrow::row::{RowConverter, SortField};
 use chrono::{DateTime, Utc};
 use rowferry_job::LoadType;
 use rowferry_types::{Code, Meter, OrFault, Result, Rows, Sieve, Tags, batch_of, changes, fault, produce};
 
 use super::Target;
+use super::key::Key;
 
 /// One of the kinds below.
 pub(super) const KIND: &str = "_rowferry_kind";
 /// A bit for each of [`Seen::omitted`] whose value is still to be found.
 pub(super) const MASK: &str = "_rowferry_mask";
 
+/// Where two rows of the source can share a key: hashes of the row before a change and after it.
+pub(super) const BEFORE: &str = "_rowferry_before";
+pub(super) const AFTER: &str = "_rowferry_after";
+
+/// A rejected change, whose row in the target is to stay as it is.
+pub(super) const REJECTED: i64 = -2;
 /// A row that is new to the source.
 pub(super) const ADDED: i64 = -1;
-const PUT: i64 = 0;
+pub(super) const PUT: i64 = 0;
 /// The row under its new key. The one before it is that under its old key.
 pub(super) const MOVED_IN: i64 = 1;
 /// From here on, kinds end their key.
 pub(super) const MOVED_OUT: i64 = 2;
-const DELETED: i64 = 3;
+pub(super) const DELETED: i64 = 3;
+
+/// The condition for the staged rows, named `alias`, that give their key a row.
+pub(super) fn puts(alias: &str) -> String {
+    format!("{alias}.{KIND} >= {ADDED} AND {alias}.{KIND} < {MOVED_OUT}")
+}
+
+/// The condition for the staged rows, named `alias`, that end their key.
+pub(super) fn ends(alias: &str) -> String {
+    format!("{alias}.{KIND} >= {MOVED_OUT}")
+}
 
 const MOST_OMITTED: usize = 62;
 const DOING: &str = "sort the changes";
@@ -34,6 +53,8 @@ pub(super) struct Seen {
     /// The target columns whose values the log has left out somewhere.
     pub omitted: Vec<String>,
     pub truncates: Vec<Truncate>,
+    /// Whether any change gives a row another key.
+    pub has_moves: bool,
     staged: u64,
 }
 
@@ -54,15 +75,20 @@ struct Sorter {
     agent: Option<usize>,
     /// Each agent's changes up to this `_seq` have been truncated away.
     void: Vec<(String, i64)>,
+    /// The places of the columns that make up [`BEFORE`] and [`AFTER`], if those are wanted.
+    hashed: Option<Vec<usize>>,
     sieve: Sieve,
     meter: Meter,
 }
 
 /// The changes that matter, with [`KIND`] and [`MASK`]. A row that ends a key has no other values.
-pub(super) fn sorted(target: &Target<'_, '_>, key: &[String], input: Rows) -> (Rows, Arc<Mutex<Seen>>) {
+pub(super) fn sorted(target: &Target<'_, '_>, key: &Key, input: Rows) -> (Rows, Arc<Mutex<Seen>>) {
     let (keys, values): (Vec<_>, Vec<_>) =
         target.links.iter().partition(|(column, _)| key.contains(&column.name));
-    let own = [KIND, MASK].map(|name| Arc::new(Field::new(name, DataType::Int64, true)));
+    let own = if key.may_be_shared { &[KIND, MASK, BEFORE, AFTER][..] } else { &[KIND, MASK] };
+    let own = own.iter().map(|name| Arc::new(Field::new(*name, DataType::Int64, true)));
+    let is_the_sources = |place: &usize| !changes::COLUMNS.contains(&input.schema.field(*place).name().as_str());
+    let hashed = target.links.iter().map(|(_, source)| *source).filter(is_the_sources).collect();
     let open = input.schema.fields().iter().map(|field| Arc::new(field.as_ref().clone().with_nullable(true)));
     let schema = Arc::new(Schema::new(open.chain(own).collect::<Vec<_>>()));
     let sorter = Sorter {
@@ -78,6 +104,7 @@ pub(super) fn sorted(target: &Target<'_, '_>, key: &[String], input: Rows) -> (R
             .filter(|_| target.load.load_type == LoadType::Apply)
             .filter_map(|(name, span)| Some((name.clone(), span.truncated?)))
             .collect(),
+        hashed: key.may_be_shared.then_some(hashed),
         sieve: target.terms.rejects.sieve(),
         meter: target.terms.meter.clone(),
     };
@@ -182,6 +209,7 @@ impl Sorter {
                 }
                 Some(_) => {}
             }
+            seen.has_moves |= *kind == Some(MOVED_IN);
             seen.staged += u64::from(kind.is_some());
             if ops.value(row) == changes::TRUNCATE {
                 let time = times.and_then(|times| DateTime::from_timestamp_micros(times.value(row)));
@@ -200,7 +228,25 @@ impl Sorter {
         let matters: BooleanArray = kinds.iter().map(|kind| Some(kind.is_some())).collect();
         self.meter.update(|counts| counts.skipped += matters.false_count() as u64);
         columns.extend([Arc::new(Int64Array::from(kinds)) as ArrayRef, Arc::new(Int64Array::from(masks))]);
+        if let Some(places) = &self.hashed {
+            columns.extend(images(batch, places)?);
+        }
         filter_record_batch(&batch_of(&self.schema, columns, batch.num_rows())?, &matters)
             .or_fault(Code::Internal, DOING)
     }
+}
+
+/// The columns [`BEFORE`] and [`AFTER`]. Only the second row of an update has different hashes in them.
+fn images(batch: &RecordBatch, places: &[usize]) -> Result<[ArrayRef; 2]> {
+    let columns: Vec<ArrayRef> = places.iter().map(|place| Arc::clone(batch.column(*place))).collect();
+    let fields = columns.iter().map(|column| SortField::new(column.data_type().clone())).collect();
+    let rows = RowConverter::new(fields)
+        .and_then(|converter| converter.convert_columns(&columns))
+        .or_fault(Code::Unsupported, "compare rows")?;
+    let hasher = BuildHasherDefault::<DefaultHasher>::default();
+    let mut after: Vec<i64> = rows.iter().map(|row| hasher.hash_one(row.data()).cast_signed()).collect();
+    after.resize(batch.num_rows(), 0);
+    let is_second = changes::second_halves(batch)?;
+    let before = is_second.iter().enumerate().map(|(row, is_second)| after[row - usize::from(*is_second)]);
+    Ok([Arc::new(Int64Array::from_iter_values(before)), Arc::new(Int64Array::from(after))])
 }

@@ -1,12 +1,29 @@
 //! The order in which one load writes its tables: children are emptied first, and parents filled first.
 
 use rowferry_connectors::TargetColumn;
+use rowferry_connectors::constraints::ForeignKey;
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::{Code, Fault, Result, fault};
 
-use super::{Cleared, Target};
-use crate::session::{Postponed, Session};
+use super::apply::{self, Member};
+use super::emptying::Cleared;
+use super::{Layout, Target};
+use crate::session::Session;
 use crate::{Input, Receipt};
+
+/// The tables of one load, each with its input, and the foreign keys between them.
+struct Family<'a> {
+    names: &'a [TableName],
+    inputs: &'a [Input],
+    columns: &'a [Vec<TargetColumn>],
+    /// Most tables of a journal's batch have no changes.
+    is_idle: Vec<bool>,
+    foreign_keys: Vec<ForeignKey>,
+    /// For each table, the other tables that it refers to.
+    parents: Vec<Vec<usize>>,
+    /// The tables whose foreign keys lead in a circle.
+    circle: Vec<usize>,
+}
 
 pub(super) async fn write(
     session: &mut Session<'_>,
@@ -14,81 +31,152 @@ pub(super) async fn write(
     inputs: Vec<Input>,
     columns: Vec<Vec<TargetColumn>>,
 ) -> Result<Vec<Receipt>> {
-    // Most tables of a journal's batch are idle.
-    let is_idle: Vec<bool> = inputs
-        .iter()
-        .map(|Input { terms, .. }| {
-            terms.load.of_changes && terms.rows() == 0 && !terms.minds_rows() && !session.rehearses()
-        })
-        .collect();
-    let (mut parents, mut referenced) = (vec![Vec::new(); names.len()], Vec::new());
-    for index in (0..names.len())
-        .filter(|index| !is_idle[*index] && (names.len() > 1 || inputs[*index].terms.load.of_changes))
-    {
-        let found = session.database.parents(&names[index]).await?;
-        let places = found.iter().filter_map(|parent| names.iter().position(|name| name == parent));
-        parents[index].extend(places.filter(|parent| *parent != index));
-        referenced.extend(found);
-    }
-    let (mut order, circle) = parents_first(&parents);
-    let explain = |input: &Input, index: usize, mut fault: Fault| {
-        if fault.code == Code::BadValue
-            && circle.contains(&index)
-            && fault.message.to_lowercase().contains("foreign key")
-        {
-            let cause = fault.without_fix();
-            fault = fault!(
-                BadValue,
-                "{cause}; foreign keys lead in a circle here, so make one of them DEFERRABLE, or drop it"
-            );
-        }
-        input.blame(fault)
+    let is_idle = |Input { terms, .. }: &Input| {
+        terms.load.of_changes && terms.rows() == 0 && !terms.minds_rows() && !session.rehearses()
     };
+    let is_idle: Vec<bool> = inputs.iter().map(is_idle).collect();
+    let mut receipts = vec![Receipt::default(); names.len()];
+    if !is_idle.contains(&false) {
+        return Ok(receipts);
+    }
+    let load_type = inputs[0].terms.load.load_type;
+    let mut foreign_keys = Vec::new();
+    if names.len() > 1 || load_type == LoadType::Apply {
+        foreign_keys = session.database.foreign_keys(names).await?;
+    }
+    let parents = parents(names, &foreign_keys);
+    let (mut order, circle) = parents_first(&parents);
+    let family = Family { names, inputs: &inputs, columns: &columns, is_idle, foreign_keys, parents, circle };
+
     let mut cleared = vec![Cleared::default(); names.len()];
     for index in order.iter().rev().copied().filter(|index| inputs[*index].terms.minds_rows()) {
-        let input = &inputs[index];
-        let clear = async {
-            Target::new(session, &names[index], &input.terms, columns[index].clone(), &input.schema)
-                .await?
-                .clear(names)
-                .await
-        };
-        cleared[index] = clear.await.map_err(|fault| explain(input, index, fault))?;
+        cleared[index] = family.clear(session, index).await.map_err(|fault| family.explain(index, fault))?;
     }
-    if inputs.iter().any(|input| input.terms.load.load_type == LoadType::Delete) {
+    if load_type == LoadType::Delete {
         order.reverse();
     }
-    let mut receipts = vec![Receipt::default(); names.len()];
-    let mut waiting: Vec<_> = inputs.into_iter().zip(columns).map(Some).collect();
-    for (index, (input, columns)) in order
-        .into_iter()
-        .filter(|index| !is_idle[*index])
-        .filter_map(|index| Some((index, waiting[index].take()?)))
-    {
-        let rows = input.take_rows();
-        let write = async {
-            let mut target =
-                Target::new(session, &names[index], &input.terms, columns, &rows.schema.clone()).await?;
-            target.is_parent = referenced.contains(&names[index]);
-            target.is_one_of_many = names.len() > 1;
-            let receipt = target.write(rows, cleared[index]).await?;
-            if names.len() > 1 {
-                session.drop_temporaries().await?;
-            }
-            Ok(receipt)
-        };
-        receipts[index] = write.await.map_err(|fault| explain(&input, index, fault))?;
-    }
-    while let Some(Postponed { table, delete, rows }) = session.postponed.pop() {
-        let deleted = session
-            .run(&delete)
-            .await
-            .map_err(|fault| fault.within(format_args!("deleting from {table}")))?;
-        for (_, receipt) in names.iter().zip(&mut receipts).filter(|(name, _)| **name == table) {
-            *receipt += Receipt { deleted, unmatched: rows.saturating_sub(deleted), ..Receipt::default() };
+    let groups = match load_type {
+        LoadType::Apply => connected(&order, &family.parents),
+        _ => order.iter().map(|index| vec![*index]).collect(),
+    };
+    for group in groups.iter().filter(|group| group.iter().any(|index| !family.is_idle[*index])) {
+        if load_type == LoadType::Apply {
+            family.apply(session, group, &cleared, &mut receipts).await?;
+        } else {
+            let index = group[0];
+            let written = family.write_one(session, index, cleared[index].clone()).await;
+            receipts[index] = written.map_err(|fault| family.explain(index, fault))?;
+        }
+        if names.len() > 1 {
+            session.drop_temporaries().await?;
         }
     }
     Ok(receipts)
+}
+
+impl Family<'_> {
+    async fn layout(&self, session: &mut Session<'_>, index: usize) -> Result<Layout> {
+        let name = &self.names[index];
+        let input = &self.inputs[index];
+        let columns = self.columns[index].clone();
+        let mut layout = if self.is_idle[index] {
+            Target::linked(session, name, &input.terms, columns, &input.schema)?.layout()
+        } else {
+            Target::new(session, name, &input.terms, columns, &input.schema).await?.layout()
+        };
+        layout.is_one_of_many = self.names.len() > 1;
+        // An heir that is loaded too gets its own rows, which its ancestor's statements must not reach.
+        if layout.may_drop_rows && layout.is_one_of_many {
+            let heirs = session.database.heirs(name).await?;
+            if !heirs.is_empty() && heirs.iter().all(|heir| self.names.contains(heir)) {
+                layout.table = format!("ONLY {}", layout.table);
+            }
+        }
+        Ok(layout)
+    }
+
+    async fn clear(&self, session: &mut Session<'_>, index: usize) -> Result<Cleared> {
+        let layout = self.layout(session, index).await?;
+        Target::with_layout(session, &self.names[index], &self.inputs[index].terms, layout).clear(self.names).await
+    }
+
+    async fn write_one(&self, session: &mut Session<'_>, index: usize, cleared: Cleared) -> Result<Receipt> {
+        let input = &self.inputs[index];
+        let layout = self.layout(session, index).await?;
+        Target::with_layout(session, &self.names[index], &input.terms, layout).write(input.take_rows(), cleared).await
+    }
+
+    /// Applies the changes of tables that foreign keys connect. `group` has parents before their children.
+    async fn apply(
+        &self,
+        session: &mut Session<'_>,
+        group: &[usize],
+        cleared: &[Cleared],
+        receipts: &mut [Receipt],
+    ) -> Result<()> {
+        let mut members = Vec::new();
+        let mut rows = Vec::new();
+        for &index in group {
+            let input = &self.inputs[index];
+            let blame = |fault| input.blame(fault);
+            let layout = self.layout(session, index).await.map_err(blame)?;
+            members.push(Member::new(session, &self.names[index], input, layout, &cleared[index]).map_err(blame)?);
+            rows.push((!self.is_idle[index]).then(|| input.take_rows()));
+        }
+        let written = apply::together(session, &mut members, rows, &self.foreign_keys).await?;
+        for ((&index, member), receipt) in group.iter().zip(&members).zip(written) {
+            if !self.is_idle[index] {
+                let input = &self.inputs[index];
+                let finished = member.target(session).finish(receipt, &cleared[index], &input.schema).await;
+                receipts[index] = finished.map_err(|fault| input.blame(fault))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn explain(&self, index: usize, mut fault: Fault) -> Fault {
+        if fault.code == Code::BadValue && self.circle.contains(&index) {
+            let cause = fault.without_fix();
+            fault = fault!(
+                BadValue,
+                "{cause}; correct the data, or since foreign keys lead in a circle here, make one of them DEFERRABLE or drop it"
+            );
+        }
+        self.inputs[index].blame(fault)
+    }
+}
+
+fn parents(names: &[TableName], foreign_keys: &[ForeignKey]) -> Vec<Vec<usize>> {
+    let place = |table: &TableName| names.iter().position(|name| name == table);
+    let mut parents = vec![Vec::new(); names.len()];
+    for key in foreign_keys {
+        if let (Some(child), Some(parent)) = (place(&key.child), place(&key.parent))
+            && child != parent
+        {
+            parents[child].push(parent);
+        }
+    }
+    parents
+}
+
+/// Splits `order` into groups such that no foreign key leads from one to another. Each keeps the order.
+fn connected(order: &[usize], parents: &[Vec<usize>]) -> Vec<Vec<usize>> {
+    let mut group_of: Vec<usize> = (0..parents.len()).collect();
+    for (child, own_parents) in parents.iter().enumerate() {
+        for parent in own_parents {
+            let joining = group_of[child];
+            let joined = group_of[*parent];
+            group_of.iter_mut().filter(|group| **group == joining).for_each(|group| *group = joined);
+        }
+    }
+    let mut groups: Vec<Vec<usize>> = Vec::new();
+    for &table in order {
+        match groups.iter_mut().find(|group| group_of[group[0]] == group_of[table]) {
+            Some(group) => group.push(table),
+            None => groups.push(vec![table]),
+        }
+    }
+    groups
 }
 
 /// Each table after its parents as far as that can be, and the tables for which it cannot.
@@ -120,5 +208,11 @@ mod tests {
     fn parents_come_first_and_a_circle_is_named() {
         assert_eq!(parents_first(&[vec![2, 1], vec![2], vec![], vec![0]]), (vec![2, 1, 0, 3], vec![]));
         assert_eq!(parents_first(&[vec![1], vec![2], vec![1, 3], vec![]]), (vec![3, 2, 1, 0], vec![1, 2]));
+    }
+
+    #[test]
+    fn tables_share_a_group_through_a_common_child() {
+        let parents = [vec![], vec![], vec![], vec![0, 2]];
+        assert_eq!(connected(&[2, 1, 0, 3], &parents), [vec![2, 0, 3], vec![1]]);
     }
 }

@@ -13,9 +13,9 @@ use rowferry_types::{Code, OrFault, Result, Rows, batch_bytes, produce};
 use super::Target;
 use super::changes::{ADDED, KIND, MASK};
 use super::repeats::Repeats;
-use super::replay::{MANY, unless_refused};
-use super::stage::STAGE;
 
+/// So many rows are worth a statement more.
+pub(super) const MANY: u64 = 5000;
 /// They wait in memory. Any more are staged.
 const MOST_BYTES: usize = 32 << 20;
 const DOING: &str = "set the added rows aside";
@@ -78,9 +78,13 @@ impl Fresh {
         count(&self.batches.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    fn batches(&self) -> Vec<RecordBatch> {
+        self.batches.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
     /// Returns how many rows it has added to the target, and how many to the stage, since the target refused one.
-    pub(super) async fn write(&self, target: &mut Target<'_, '_>) -> Result<(u64, u64)> {
-        let batches = std::mem::take(&mut *self.batches.lock().unwrap_or_else(PoisonError::into_inner));
+    pub(super) async fn write(&self, target: &mut Target<'_, '_>, stage: &TableName) -> Result<(u64, u64)> {
+        let batches = self.batches();
         if batches.is_empty() && !target.session.rehearses() {
             return Ok((0, 0));
         }
@@ -90,14 +94,17 @@ impl Fresh {
             Arc::new(self.schema.project(&own).or_fault(Code::Internal, DOING)?),
             narrowed.or_fault(Code::Internal, DOING)?,
         );
-        let columns = self.columns[..own.len()].to_vec();
-        let append =
-            async |target: &mut Target<'_, '_>| target.session.append(target.name, columns, rows).await;
-        if let Some(inserted) = unless_refused(target, append).await? {
-            return crate::check_count(count(&batches), inserted).map(|()| (inserted, 0));
+        target.session.start_part().await?;
+        let appended = target.session.append(target.name, self.columns[..own.len()].to_vec(), rows).await;
+        match target.session.settle(appended).await? {
+            Ok(inserted) => crate::check_count(count(&batches), inserted).map(|()| (inserted, 0)),
+            Err(_) => Ok((0, self.stage(target, stage).await?)),
         }
-        let (stage, rows) =
-            (TableName { schema: None, name: STAGE.into() }, Rows::of(Arc::clone(&self.schema), batches));
-        Ok((0, target.session.append(&stage, self.columns.clone(), rows).await?))
+    }
+
+    /// Adds the rows to the stage after all, and returns their number.
+    pub(super) async fn stage(&self, target: &mut Target<'_, '_>, stage: &TableName) -> Result<u64> {
+        let rows = Rows::of(Arc::clone(&self.schema), self.batches());
+        target.session.append(stage, self.columns.clone(), rows).await
     }
 }

@@ -1,24 +1,30 @@
 //! A load into a database table, in one transaction. Where the engine can undo them, a failure leaves
 //! not even a new table or column.
 
+mod apply;
 mod changes;
 mod commit;
 pub(crate) mod create;
+mod crowding;
+mod emptying;
 mod family;
 mod fresh;
+mod journal;
+mod key;
 mod keyed;
 mod omitted;
 mod plain;
 mod repeats;
-mod replay;
 mod scd;
+mod sift;
 mod stage;
+mod suspects;
 
 use arrow::datatypes::Schema;
 pub(crate) use commit::{discard, load};
-use rowferry_connectors::TargetColumn;
+use emptying::Cleared;
+use rowferry_connectors::{Assignments, TargetColumn};
 use rowferry_job::{Load, LoadType, TableName};
-use rowferry_types::changes::Span;
 use rowferry_types::{Result, Rows, Tags, fault, find_column, quote};
 
 use crate::linking::Links;
@@ -29,28 +35,32 @@ use crate::{Filling, PlannedColumn, PlannedTable, Receipt, Terms, check_count, l
 pub(crate) struct Target<'a, 'b> {
     session: &'a mut Session<'b>,
     name: &'a TableName,
+    /// How statements that read or change existing rows name the table.
+    table: String,
     terms: &'a Terms,
     load: &'a Load,
     pub columns: Vec<TargetColumn>,
     links: Vec<Link>,
     /// Whether a statement's own count must be checked against the rows that it was to change.
     may_drop_rows: bool,
-    /// A table of the same load has a foreign key to it.
-    is_parent: bool,
     is_one_of_many: bool,
     /// The column that gets `_agent` unchanged.
     agent: Option<TargetColumn>,
 }
 
+/// What a [`Target`] knows of its table. A load that works on several tables at once keeps one for each.
+#[derive(Clone)]
+struct Layout {
+    table: String,
+    columns: Vec<TargetColumn>,
+    links: Vec<Link>,
+    may_drop_rows: bool,
+    is_one_of_many: bool,
+    agent: Option<TargetColumn>,
+}
+
 /// A target column with the position of its input column.
 type Link = (TargetColumn, usize);
-
-/// What a load has found in a table, and removed from it, before it writes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Cleared {
-    had_rows: bool,
-    deleted: u64,
-}
 
 impl<'a, 'b> Target<'a, 'b> {
     pub(crate) async fn new(
@@ -60,27 +70,34 @@ impl<'a, 'b> Target<'a, 'b> {
         columns: Vec<TargetColumn>,
         input: &Schema,
     ) -> Result<Self> {
-        let (load, may_drop_rows) = (&terms.load, session.database.may_drop_rows(name).await?);
-        let mut target = Self {
-            session,
-            name,
-            terms,
-            load,
-            columns,
-            links: Vec::new(),
-            may_drop_rows,
-            is_parent: false,
-            is_one_of_many: false,
-            agent: None,
-        };
-        let Links { sources, .. } = linking::link(load, input, &target.names())?;
-        let linked = target.columns.iter().zip(sources).filter(|(column, _)| !column.computed);
-        target.links = linked.filter_map(|(column, source)| Some((column.clone(), source?))).collect();
-        target.agent = target
-            .links
-            .iter()
-            .find(|(_, source)| input.field(*source).names_agents())
-            .map(|(column, _)| column.clone());
+        let may_drop_rows = session.database.may_drop_rows(name).await?;
+        Ok(Self { may_drop_rows, ..Self::linked(session, name, terms, columns, input)? })
+    }
+
+    /// Links the columns without asking the database, which is enough for a table that gets no rows.
+    fn linked(
+        session: &'a mut Session<'b>,
+        name: &'a TableName,
+        terms: &'a Terms,
+        columns: Vec<TargetColumn>,
+        input: &Schema,
+    ) -> Result<Self> {
+        let load = &terms.load;
+        let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+        let Links { sources, .. } = linking::link(load, input, &names)?;
+        let mut links = Vec::new();
+        for (column, source) in columns.iter().zip(sources) {
+            match source {
+                Some(_) if column.computed => unlink_generated(terms, column)?,
+                Some(source) => links.push((column.clone(), source)),
+                None => {}
+            }
+        }
+        let agent = links.iter().find(|(_, source)| input.field(*source).names_agents());
+        let agent = agent.map(|(column, _)| column.clone());
+        let layout =
+            Layout { table: name.quoted(), columns, links, may_drop_rows: false, is_one_of_many: false, agent };
+        let target = Self::with_layout(session, name, terms, layout);
         if let Some((column, _)) = target.links.iter().find(|(column, _)| target.is_managed(column)) {
             return Err(create::managed_is_fed(&column.name));
         } else if target.links.is_empty() {
@@ -94,43 +111,43 @@ impl<'a, 'b> Target<'a, 'b> {
         Ok(target)
     }
 
-    /// `family` are all the tables that the load empties.
-    pub(crate) async fn clear(&mut self, family: &[TableName]) -> Result<Cleared> {
-        let erased = if self.terms.erases() || self.terms.empties() { self.erased()? } else { None };
-        let rows = |condition: Option<&String>| {
-            condition
-                .map_or(self.name.quoted(), |condition| format!("{} WHERE {condition}", self.name.quoted()))
-        };
-        let (any_row, rows) = (
-            format!("SELECT 1 FROM {} LIMIT 1", rows(erased.as_ref().filter(|_| !self.load.require_empty))),
-            rows(erased.as_ref()),
-        );
-        let had_rows = self.terms.minds_rows() && self.session.first_row(&any_row, &[]).await?.is_some();
-        if had_rows {
-            self.terms.objection()?;
+    fn with_layout(
+        session: &'a mut Session<'b>,
+        name: &'a TableName,
+        terms: &'a Terms,
+        layout: Layout,
+    ) -> Self {
+        let Layout { table, columns, links, may_drop_rows, is_one_of_many, agent } = layout;
+        Self { session, name, table, terms, load: &terms.load, columns, links, may_drop_rows, is_one_of_many, agent }
+    }
+
+    fn layout(&self) -> Layout {
+        Layout {
+            table: self.table.clone(),
+            columns: self.columns.clone(),
+            links: self.links.clone(),
+            may_drop_rows: self.may_drop_rows,
+            is_one_of_many: self.is_one_of_many,
+            agent: self.agent.clone(),
         }
-        Ok(Cleared {
-            had_rows,
-            deleted: if self.terms.empties() {
-                plain::empty(self, family, &rows, erased.as_deref()).await?
-            } else {
-                0
-            },
-        })
     }
 
     pub(crate) async fn write(&mut self, input: Rows, cleared: Cleared) -> Result<Receipt> {
         let schema = input.schema.clone();
-        let receipt = match self.load.load_type.is_keyed() {
-            true if self.load.of_changes => replay::apply(self, input).await?,
-            true => keyed::apply(self, input).await?,
-            false => plain::apply(self, input).await?,
+        let receipt = match self.load.load_type {
+            LoadType::Apply => apply::alone(self, input, &cleared).await?,
+            LoadType::Scd if self.load.of_changes => scd::follow(self, input).await?,
+            keyed if keyed.is_keyed() => keyed::apply(self, input).await?,
+            _ => plain::apply(self, input).await?,
         };
-        if cleared.had_rows {
-            self.terms.objection()?;
-        }
+        self.finish(receipt, &cleared, &schema).await
+    }
+
+    /// Checks what can be known only once the rows are written, and completes the receipt.
+    async fn finish(&mut self, receipt: Receipt, cleared: &Cleared, input: &Schema) -> Result<Receipt> {
+        self.check_emptied(cleared).await?;
         if self.session.rehearses() {
-            self.describe(&schema)?;
+            self.describe(input)?;
         }
         Ok(Receipt {
             rejected: self.terms.rejects.count(),
@@ -140,42 +157,9 @@ impl<'a, 'b> Target<'a, 'b> {
         })
     }
 
-    /// The condition for the rows that the input stands for as a whole; `None` for all.
-    fn erased(&self) -> Result<Option<String>> {
-        let is_whole = |span: &Span| {
-            !self.load.of_changes
-                || span.reloads
-                || span.truncated.is_some() && self.load.load_type == LoadType::Apply
-        };
-        self.of_agents(
-            self.terms
-                .provenance
-                .agents
-                .iter()
-                .filter(|(_, span)| is_whole(span))
-                .map(|(name, _)| name.as_str()),
-        )
-    }
-
-    /// The condition for the rows of some agents; `None` if the target does not gather those of several.
-    fn of_agents<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<Option<String>> {
-        match &self.agent {
-            _ if !self.load.of_fleet => Ok(None),
-            None => Err(fault!(
-                Refused,
-                "the load may erase only the rows of agents that sent theirs, so `_agent` must reach the target unchanged; keep it, or use `upsert`"
-            )),
-            Some(_) if self.terms.provenance.agents.is_empty() => Err(fault!(
-                Refused,
-                "the input was made from the rows of differing sets of agents, so the load cannot tell whose to erase; give its transfers one pattern, and run again"
-            )),
-            Some(column) => {
-                let names = names
-                    .map(|name| self.session.dialect.constant(name, column))
-                    .collect::<Result<Vec<_>>>()?;
-                Ok(Some(format!("{} IN ({})", quote(&column.name), names.join(", "))))
-            }
-        }
+    /// An UPDATE of the table's rows `t`, from the rows `s` of `from`.
+    fn update(&self, set: &Assignments, from: Option<&str>, condition: &str) -> String {
+        self.session.dialect.update(&self.table, set, from, condition)
     }
 
     fn describe(&mut self, input: &Schema) -> Result<()> {
@@ -245,6 +229,47 @@ impl<'a, 'b> Target<'a, 'b> {
             self.terms.rejects.sieve(),
         )
     }
+}
+
+/// The database computes a generated column, so the input's value for it cannot arrive.
+fn unlink_generated(terms: &Terms, column: &TargetColumn) -> Result<()> {
+    let name = &column.name;
+    if terms.load.columns.get(name).is_some_and(Option::is_some) {
+        return Err(fault!(
+            SchemaMismatch,
+            "the target generates column `{name}`, so it takes no value; remove it from `columns`"
+        ));
+    }
+    if terms.load.load_type != LoadType::Delete {
+        terms.meter.note(format!(
+            "the target generates column `{name}`, so the input's values for it are not loaded; `columns: {{ {name}: null }}` says that this is meant"
+        ));
+    }
+    Ok(())
+}
+
+/// A column that only tells a temporary table what to index. It holds whole numbers.
+fn number_column(name: &str) -> TargetColumn {
+    let mut column = TargetColumn::default();
+    column.name = name.into();
+    column
+}
+
+/// Each column of `t` gets the value that `s` has in it.
+fn copied<'n>(columns: impl IntoIterator<Item = &'n String>) -> Vec<(String, String)> {
+    columns.into_iter().map(|column| (quote(column), format!("s.{}", quote(column)))).collect()
+}
+
+/// The columns of `left` equal those of `right`, pair by pair. Each list comes with the name of its table.
+fn equal(left: (&str, &[String]), right: (&str, &[String])) -> String {
+    let pair = |(a, b): (&String, &String)| format!("{}.{} = {}.{}", left.0, quote(a), right.0, quote(b));
+    left.1.iter().zip(right.1).map(pair).collect::<Vec<_>>().join(" AND ")
+}
+
+/// None of these columns of the table `alias` is NULL.
+fn not_null(alias: &str, columns: &[String]) -> String {
+    let tests: Vec<String> = columns.iter().map(|column| format!("{alias}.{} IS NOT NULL", quote(column))).collect();
+    tests.join(" AND ")
 }
 
 fn columns_of(links: &[Link]) -> Vec<TargetColumn> {

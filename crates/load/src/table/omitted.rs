@@ -1,11 +1,11 @@
 //! Values that the log leaves out because they did not change. Each is taken from the row's last version: an
 //! earlier change in the stage, perhaps under another key, or else the target's row.
 
-use rowferry_types::{Result, fault, quote};
+use rowferry_types::{Result, fault, quote, quote_list};
 
 use super::Target;
-use super::changes::{KIND, MASK, MOVED_IN, MOVED_OUT};
-use super::stage::{ROW, STAGE, Stage};
+use super::changes::{KIND, MASK, MOVED_IN, puts};
+use super::stage::{ROW, Stage};
 
 /// Each row that lacks the value, with the staged row that it follows, or NULL for the target's.
 const LINKS: &str = "_rowferry_links";
@@ -19,16 +19,19 @@ pub(super) async fn fill_in(
     columns: &[String],
     present: &str,
 ) -> Result<()> {
-    let (key, table) = (stage.key_list(""), target.name.quoted());
+    let key = quote_list("", &stage.key.columns);
+    let groups = stage.key.groups("");
+    let table = target.table.clone();
+    let staged = &stage.name;
     for (place, column) in columns.iter().enumerate() {
         let (bit, column) = (1_i64 << place, quote(column));
         let holders = format!(
             "SELECT {ROW}, {key}, {MASK}, CASE WHEN {KIND} = {MOVED_IN} THEN {ROW} - 1 \
-             ELSE max(CASE WHEN ({MASK} & {bit}) = 0 OR {KIND} = {MOVED_IN} THEN {ROW} END) OVER (PARTITION BY {key} ORDER BY {ROW}) \
-             END AS {HOLDER} FROM {STAGE}"
+             ELSE max(CASE WHEN ({MASK} & {bit}) = 0 OR {KIND} = {MOVED_IN} THEN {ROW} END) OVER (PARTITION BY {groups} ORDER BY {ROW}) \
+             END AS {HOLDER} FROM {staged}"
         );
         let set = [(column.clone(), format!("s.{column}")), (MASK.into(), format!("t.{MASK} - {bit}"))];
-        let update = target.session.dialect.update(STAGE, &set, Some(FOUND), &format!("t.{ROW} = s.{ROW}"));
+        let update = target.session.dialect.update(staged, &set, Some(FOUND), &format!("t.{ROW} = s.{ROW}"));
         // Each pass follows a value across one more change of its key.
         loop {
             target
@@ -44,7 +47,7 @@ pub(super) async fn fill_in(
             };
             target
                 .session
-                .fill(FOUND, &found(STAGE, format!("t.{ROW} = s.{HOLDER} AND (t.{MASK} & {bit}) = 0")), &[])
+                .fill(FOUND, &found(staged, format!("t.{ROW} = s.{HOLDER} AND (t.{MASK} & {bit}) = 0")), &[])
                 .await?;
             target
                 .session
@@ -60,14 +63,18 @@ pub(super) async fn fill_in(
         }
         target.session.drop_temporary(FOUND).await?;
     }
-    Ok(())
+    target.session.drop_temporary(LINKS).await
 }
 
-/// For when only the rows that will be written are left.
-pub(super) async fn check_found(target: &mut Target<'_, '_>, columns: &[String]) -> Result<()> {
-    if columns.is_empty()
-        || target.session.count(&format!("{STAGE} WHERE {MASK} <> 0 AND {KIND} < {MOVED_OUT}")).await? == 0
-    {
+/// For when only rows that will be written meet `condition`.
+pub(super) async fn check_found(
+    target: &mut Target<'_, '_>,
+    stage: &Stage,
+    columns: &[String],
+    condition: &str,
+) -> Result<()> {
+    let lacking = format!("{} AS s WHERE {MASK} <> 0 AND {} AND {condition}", stage.name, puts("s"));
+    if columns.is_empty() || !target.session.has_any(&lacking).await? {
         return Ok(());
     }
     Err(fault!(

@@ -1,12 +1,25 @@
 //! `insert` and `replace`, straight into the table.
 
-use futures::TryStreamExt;
-use rowferry_connectors::TargetColumn;
-use rowferry_job::TableName;
-use rowferry_types::{Result, Rows, fault};
+use std::sync::Arc;
 
-use super::{Target, columns_of};
+use arrow::array::{Int64Array, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{DataType, Field, Schema};
+use futures::TryStreamExt;
+use rowferry_connectors::{TargetColumn, Temporary};
+use rowferry_job::TableName;
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Code, OrFault, Result, Rows, batch_bytes, batch_of, quote, quote_list};
+
+use super::sift::{self, Failure, Part, Sifted, Write};
+use super::stage::ROW;
+use super::suspects::Screen;
+use super::{Target, columns_of, list, number_column};
 use crate::{Receipt, check_count};
+
+/// Rows of which the target has refused at least one.
+const REFUSED: &str = "_rowferry_refused";
+/// Under `on_error`, about so many batches go to the database together.
+const BATCHES_AT_ONCE: usize = 4;
 
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
     let rows = target.fit(&target.links, input)?;
@@ -21,78 +34,141 @@ pub(super) async fn append(
     columns: Vec<TargetColumn>,
     rows: Rows,
 ) -> Result<u64> {
-    let inserted = match target.terms.rejects.are_kept() && !target.session.rehearses() {
-        true => append_what_fits(target, table, columns, rows).await?,
+    let inserted = match sift::keeps_rejects(target) {
+        true => append_what_fits(target, table, &columns, rows).await?,
         false => target.session.append(table, columns, rows).await?,
     };
     check_count(target.terms.good_rows(), inserted).map(|()| inserted)
 }
 
-/// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-pub(super) async fn empty(
-    target: &mut Target<'_, '_>,
-    family: &[TableName],
-    rows: &str,
-    condition: Option<&str>,
-) -> Result<u64> {
-    if target.session.created.contains(target.name) {
-        return Ok(0);
-    }
-    let dependants = target.session.database.cascades(target.name).await?;
-    let dependants: Vec<_> =
-        dependants.iter().filter(|table| !family.contains(table)).map(ToString::to_string).collect();
-    if !dependants.is_empty() {
-        let fix = if target.load.of_changes { "follow them in the same transfer" } else { "use `upsert`" };
-        return Err(fault!(
-            Refused,
-            "emptying the target would also change rows of {}, through a foreign key's ON DELETE or by inheritance; {fix}",
-            dependants.join(", ")
-        ));
-    }
-    let table = target.name.quoted();
-    for column in target.session.database.self_references(target.name).await? {
-        if target.column(&column)?.nullable {
-            target
-                .session
-                .run(&format!(
-                    "UPDATE {table} SET {} = NULL WHERE {}",
-                    rowferry_types::quote(&column),
-                    condition.unwrap_or("TRUE")
-                ))
-                .await?;
-        }
-    }
-    target.change(&format!("DELETE FROM {rows}"), rows).await
-}
-
-/// Sends a batch that the table refuses again in halves, down to the rows at fault.
 async fn append_what_fits(
     target: &mut Target<'_, '_>,
     table: &TableName,
-    columns: Vec<TargetColumn>,
+    columns: &[TargetColumn],
     mut rows: Rows,
 ) -> Result<u64> {
-    let (sieve, mut before, mut inserted) = (target.terms.rejects.sieve(), 0, 0);
-    while let Some(batch) = rows.batches.try_next().await? {
-        let mut parts = vec![batch];
-        while let Some(part) = parts.pop() {
-            let (size, sent) = (part.num_rows(), Rows::of(rows.schema.clone(), vec![part.clone()]));
-            target.session.start_part().await?;
-            let fault = match target.session.append(table, columns.clone(), sent).await {
-                Err(fault) if !sieve.takes(&fault) => return Err(fault),
-                outcome => outcome.map(|count| inserted += count).err(),
-            };
-            target.session.end_part(fault.is_none()).await?;
-            match fault {
-                Some(_) if size > 1 => {
-                    parts.extend([part.slice(size / 2, size - size / 2), part.slice(0, size / 2)]);
-                    continue;
+    let sieve = target.terms.rejects.sieve();
+    let mut screen = None;
+    let mut before = 0;
+    let mut inserted = 0;
+    while let Some(batch) = next_large_batch(&mut rows).await? {
+        let sifted = match try_append(target, table, columns, &batch).await? {
+            Ok(count) => Sifted { counts: vec![count], failures: Vec::new() },
+            // A stage has no constraints, so it refuses only values that its types cannot read.
+            Err(_) if table != target.name => append_by_halves(target, table, columns, &batch, before).await?,
+            Err(_) => {
+                if screen.is_none() {
+                    screen = Some(Screen::new(target, None).await?);
                 }
-                Some(fault) => sieve.reject(before + 1, fault, String::new)?,
-                None => {}
+                append_through_stage(target, columns, &batch, before, screen.as_ref()).await?
             }
-            before += size as u64;
-        }
+        };
+        inserted += sifted.counts.iter().sum::<u64>();
+        sift::reject(&sieve, sifted.failures)?;
+        before += batch.num_rows() as u64;
     }
     Ok(inserted)
+}
+
+/// Earlier steps cut their batches at each bad row, and a statement for each piece would be slow.
+async fn next_large_batch(rows: &mut Rows) -> Result<Option<RecordBatch>> {
+    let mut pieces = Vec::new();
+    let mut count = 0;
+    let mut bytes = 0;
+    while count < BATCHES_AT_ONCE * BATCH_ROWS && bytes < BATCHES_AT_ONCE * BATCH_BYTES {
+        let Some(piece) = rows.batches.try_next().await? else {
+            // A stream that has ended must not be asked again.
+            *rows = Rows::of(Arc::clone(&rows.schema), Vec::new());
+            break;
+        };
+        count += piece.num_rows();
+        bytes += batch_bytes(&piece);
+        pieces.push(piece);
+    }
+    if count == 0 {
+        return Ok(None);
+    }
+    concat_batches(&rows.schema, &pieces).map(Some).or_fault(Code::Internal, "join batches")
+}
+
+/// The inner result is the fault for which the table has refused the batch.
+async fn try_append(
+    target: &mut Target<'_, '_>,
+    table: &TableName,
+    columns: &[TargetColumn],
+    batch: &RecordBatch,
+) -> Result<Result<u64>> {
+    target.session.start_part().await?;
+    let rows = Rows::of(batch.schema(), vec![batch.clone()]);
+    let appended = target.session.append(table, columns.to_vec(), rows).await;
+    target.session.settle(appended).await
+}
+
+/// Sends rows that the table refuses again in halves, down to those at fault. `before` rows came earlier.
+async fn append_by_halves(
+    target: &mut Target<'_, '_>,
+    table: &TableName,
+    columns: &[TargetColumn],
+    batch: &RecordBatch,
+    mut before: u64,
+) -> Result<Sifted> {
+    let mut inserted = 0;
+    let mut failures = Vec::new();
+    let mut parts = vec![batch.clone()];
+    while let Some(part) = parts.pop().filter(|_| failures.len() as u64 <= target.terms.rejects.room()) {
+        let size = part.num_rows();
+        match try_append(target, table, columns, &part).await? {
+            Ok(count) => inserted += count,
+            Err(fault) if size == 1 => failures.push(Failure { row: before + 1, fault }),
+            Err(_) => {
+                parts.extend([part.slice(size / 2, size - size / 2), part.slice(0, size / 2)]);
+                continue;
+            }
+        }
+        before += size as u64;
+    }
+    Ok(Sifted { counts: vec![inserted], failures })
+}
+
+/// Puts the batch into a temporary table, where queries can find the rows that break a constraint.
+async fn append_through_stage(
+    target: &mut Target<'_, '_>,
+    columns: &[TargetColumn],
+    batch: &RecordBatch,
+    before: u64,
+    screen: Option<&Screen>,
+) -> Result<Sifted> {
+    let dialect = target.session.dialect;
+    let number = Field::new(ROW, DataType::Int64, false);
+    let mut staged_columns = columns.to_vec();
+    staged_columns.push(target.session.database.column_for(&number, 0).await?);
+    let definitions = list(&staged_columns, |column| format!("{} {}", quote(&column.name), dialect.same_type(column)));
+    let row = number_column(ROW);
+    target.session.start_part().await?;
+    let created = target.session.create_temporary(REFUSED, Temporary::Columns(&definitions), &[&row]).await;
+    if target.session.settle_optional(created).await?.is_err() {
+        // An insert needs no right to create temporary tables.
+        return append_by_halves(target, target.name, columns, batch, before).await;
+    }
+
+    let stage = TableName { schema: None, name: REFUSED.into() };
+    let numbered = numbered(batch, number, before)?;
+    let staged = append_by_halves(target, &stage, &staged_columns, &numbered, before).await?;
+    target.session.prepare_joins(REFUSED, &[&row]).await?;
+    let part = Part::whole(REFUSED, staged.counts.iter().sum());
+    let names = quote_list("", columns.iter().map(|column| &column.name));
+    let rows = format!("{} AS s", part.template());
+    let sql = format!("{} SELECT {names} FROM {rows} ORDER BY {ROW}", dialect.insert(target.name, &names));
+    let mut sifted = sift::sift(target, &part, &[Write { sql, rows }], screen).await?;
+    sifted.failures.extend(staged.failures);
+    Ok(sifted)
+}
+
+/// The batch with one more column, which counts its rows on from `before`.
+fn numbered(batch: &RecordBatch, number: Field, before: u64) -> Result<RecordBatch> {
+    let mut fields = batch.schema_ref().fields().to_vec();
+    fields.push(Arc::new(number));
+    let mut columns = batch.columns().to_vec();
+    columns.push(Arc::new(Int64Array::from_iter_values((before.cast_signed() + 1..).take(batch.num_rows()))));
+    batch_of(&Arc::new(Schema::new(fields)), columns, batch.num_rows())
 }

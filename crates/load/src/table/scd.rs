@@ -2,21 +2,28 @@
 //! changes, and the versions of one key never overlap. No statement names a temporary table twice,
 //! which MySQL forbids.
 
+mod history;
+mod turns;
+
 use arrow::datatypes::{DataType, Field};
 use chrono::{DateTime, SubsecRound, Utc};
 use rowferry_connectors::{Dialect, TargetColumn};
 use rowferry_job::Scd;
-use rowferry_types::{Limit, Misfit, Result, SqlType, fault, find_column, quote};
+use rowferry_types::{Fault, Limit, Misfit, Result, SqlType, fault, find_column, quote, quote_list};
+pub(super) use turns::follow;
 
 use super::changes::Truncate;
-use super::keyed::Part;
-use super::stage::{EFFECTIVE, ROW, STAGE, Stage};
-use super::{Target, list};
+use super::sift::{self, Failure, Outcome, Part, Write};
+use super::stage::{EFFECTIVE, ROW, Stage, except};
+use super::suspects::Screen;
+use super::{Target, copied, list, number_column};
 use crate::Receipt;
 
 /// The staged rows that start a version, with the values that the load fills in.
 const VERSIONS: &str = "_rowferry_versions";
-/// For those of them whose key has closed versions, where these end.
+/// Among them, 1 for a row whose key has no current version.
+const IS_NEW: &str = "_rowferry_is_new";
+/// For those of them whose key has only closed versions, where these end.
 const HISTORY: &str = "_rowferry_history";
 /// One row, with the time at which missing keys are closed.
 const CLOSING: &str = "_rowferry_closing";
@@ -85,11 +92,16 @@ impl<'a> Dimension<'a> {
             ));
         }
         let (is_current, yes) = (quote(&scd.is_current), dialect.constant("1", flags)?);
+        let mut same_and_current = format!("{} AND t.{is_current} = {yes}", stage.same_key());
+        if yes == "1" {
+            // SQLite uses the index of current versions only for a condition that is spelled as the index's own.
+            same_and_current += &format!(" AND t.{is_current} = TRUE");
+        }
         Ok(Self {
-            table: target.name.quoted(),
+            table: target.table.clone(),
             valid_from: quote(&scd.valid_from),
             valid_to: quote(&scd.valid_to),
-            same_and_current: format!("{} AND t.{is_current} = {yes}", stage.same_key()),
+            same_and_current,
             no: dialect.constant("0", flags)?,
             is_dated: super::stage::dated_by(target.load).is_some(),
             now: moment(Utc::now(), dialect, target.column(&scd.valid_from)?)?,
@@ -101,27 +113,80 @@ impl<'a> Dimension<'a> {
         })
     }
 
-    pub(super) async fn apply(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Receipt> {
+    /// A new dimension gets an index of its closed versions, among which each new key is looked for.
+    pub(super) async fn index_history(&self, target: &mut Target<'_, '_>) -> Result<()> {
+        if !target.session.created.contains(target.name) {
+            return Ok(());
+        }
+        let key = &self.stage.key.columns;
+        let closed = format!("{} = {}", self.is_current, self.no);
+        match target.session.database.index_some_rows(target.name, key, &closed) {
+            Some(statement) => target.session.run(&statement).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// The linked columns that change in place, and those whose change starts a version.
+    fn overwritten_and_versioned(&self) -> (Vec<String>, Vec<String>) {
         let in_place = |column: &String| {
             self.scd.overwrite.contains(column)
                 || self.scd.previous.contains_key(column)
                 || self.stage.dating.contains(column)
         };
-        let (overwritten, versioned): (Vec<String>, Vec<String>) =
-            self.stage.values.iter().cloned().partition(in_place);
-        self.check_order(target, part).await?;
-        self.find_versions(target, part, &versioned).await?;
-        let superseded = self
-            .update(target, &self.closing(format!("s.{}", self.valid_from)), VERSIONS, &self.same_and_current)
-            .await?;
-        let corrected = self.overwrite(target, part, &overwritten).await?;
-        let opened = self.open_versions(target).await?;
-        Ok(Receipt {
+        self.stage.values.iter().cloned().partition(in_place)
+    }
+
+    /// `part` has one row for each key.
+    pub(super) async fn apply(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Outcome> {
+        let (overwritten, versioned) = self.overwritten_and_versioned();
+        let mut failures = self.rows_from_the_past(target, part).await?;
+        let late: Vec<u64> = failures.iter().map(|failure| failure.row).collect();
+        let part = part.narrowed(&except(&late), part.rows.saturating_sub(late.len() as u64));
+        self.find_versions(target, &part, &versioned).await?;
+
+        let versions = Part::whole(VERSIONS, 0).template();
+        let closing = self.closing(format!("s.{}", self.valid_from));
+        let mut writes = vec![self.updating(target, &closing, &versions, &self.same_and_current)];
+        if !overwritten.is_empty() {
+            // Changes of type 1 and 3 go into the versions that stay current.
+            let set: Vec<_> = self.previous().chain(copied(&overwritten)).collect();
+            let condition = format!("{} AND {}", self.same_and_current, self.changed(&overwritten));
+            writes.push(self.updating(target, &set, &part.template(), &condition));
+        }
+        let history = self.scd.previous.values().chain(&self.scd.version).chain([&self.scd.valid_from]);
+        let mut filled = copied(history);
+        filled.push((self.valid_to.clone(), "NULL".into()));
+        filled.push((self.is_current.clone(), self.yes.clone()));
+        writes.push(self.opening(target, filled, &format!("{versions} AS s"))?);
+
+        let counts = match sift::try_all(target, &writes).await? {
+            Some(counts) => counts,
+            None => {
+                target.session.index(VERSIONS, ROW).await?;
+                let screen = Screen::new(target, Some(&self.stage.key)).await?;
+                let sifted = sift::sift(target, &part, &writes, Some(&screen)).await?;
+                failures.extend(sifted.failures);
+                sifted.counts
+            }
+        };
+        let superseded = counts[0];
+        let corrected = if overwritten.is_empty() { 0 } else { counts[1] };
+        let opened = counts[counts.len() - 1];
+        let refused = (failures.len() - late.len()) as u64;
+        let receipt = Receipt {
             inserted: opened.saturating_sub(superseded),
             updated: superseded + corrected,
-            unchanged: part.rows.saturating_sub(opened + corrected),
+            unchanged: part.rows.saturating_sub(opened + corrected + refused),
             ..Receipt::default()
-        })
+        };
+        Ok(Outcome { receipt, failures })
+    }
+
+    fn updating(&self, target: &Target<'_, '_>, set: &[(String, String)], from: &str, condition: &str) -> Write {
+        Write {
+            sql: target.update(set, Some(from), condition),
+            rows: format!("{from} AS s, {} AS t WHERE {condition}", self.table),
+        }
     }
 
     async fn update(
@@ -131,30 +196,43 @@ impl<'a> Dimension<'a> {
         from: &str,
         condition: &str,
     ) -> Result<u64> {
-        let pairs = format!("{from} AS s, {} AS t WHERE {condition}", self.table);
-        target.change(&self.dialect.update(&self.table, set, Some(from), condition), &pairs).await
+        let Write { sql, rows } = self.updating(target, set, from, condition);
+        target.change(&sql, &rows).await
     }
 
     fn closing(&self, at: String) -> [(String, String); 2] {
         [(self.valid_to.clone(), at), (self.is_current.clone(), self.no.clone())]
     }
 
-    async fn check_order(&self, target: &mut Target<'_, '_>, Part { from, .. }: &Part) -> Result<()> {
-        let Self { table, valid_from, same_and_current, .. } = self;
-        let Some(column) = &self.scd.effective else { return Ok(()) };
-        // A row that changes nothing may be as old as it likes.
-        let changed = self.changed(&self.stage.values);
+    /// True where the staged row `s` took effect before the current version `t`.
+    fn is_earlier(&self) -> String {
         // The target's copy of the column may have moved on since the version started.
         let copies = self.stage.dating.iter().filter(|_| self.stage.dating_sorts);
         let earlier: String = copies.map(|column| format!(" OR s.{0} < t.{0}", quote(column))).collect();
+        format!("(s.{EFFECTIVE} < t.{}{earlier})", self.valid_from)
+    }
+
+    /// The rows that would start a version before the current one. Without `on_error`, the first is the fault.
+    async fn rows_from_the_past(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Vec<Failure>> {
+        let Self { table, same_and_current, .. } = self;
+        let Some(column) = &self.scd.effective else { return Ok(Vec::new()) };
+        // A row that changes nothing may be as old as it likes.
         let backwards = format!(
-            "SELECT s.{ROW} FROM {from} AS s, {table} AS t WHERE {same_and_current} AND (s.{EFFECTIVE} < t.{valid_from}{earlier}) AND {changed} LIMIT 1"
+            "SELECT s.{ROW} FROM {} AS s, {table} AS t WHERE {same_and_current} AND {} AND {} ORDER BY 1 LIMIT {}",
+            part.from(),
+            self.is_earlier(),
+            self.changed(&self.stage.values),
+            target.terms.rejects.room().min(u64::from(u32::MAX)) + 1
         );
-        let [row] = target.session.numbers(&backwards).await?;
-        let misfit = Misfit::new(0, "the value is earlier than that of its key's current version");
-        row.checked_sub(1).map_or(Ok(()), |before| {
-            Err(misfit.at(column, "`effective`", before, "load changes in their order"))
-        })
+        let fault = |row: u64| -> Fault {
+            let misfit = Misfit::new(0, "the value is earlier than that of its key's current version");
+            misfit.at(column, "`effective`", row.saturating_sub(1), "load changes in their order")
+        };
+        let rows = target.session.list_of_numbers(&backwards).await?;
+        match rows.first() {
+            Some(row) if !target.terms.rejects.are_kept() => Err(fault(*row)),
+            _ => Ok(rows.into_iter().map(|row| Failure { row, fault: fault(row) }).collect()),
+        }
     }
 
     fn changed(&self, columns: &[String]) -> String {
@@ -169,12 +247,7 @@ impl<'a> Dimension<'a> {
         })
     }
 
-    async fn find_versions(
-        &self,
-        target: &mut Target<'_, '_>,
-        Part { from, .. }: &Part,
-        versioned: &[String],
-    ) -> Result<()> {
+    async fn find_versions(&self, target: &mut Target<'_, '_>, part: &Part, versioned: &[String]) -> Result<()> {
         let Self { scd, stage, table, valid_from, valid_to, same_and_current, is_current, no, .. } = self;
         let at = if self.is_dated { format!("s.{EFFECTIVE}") } else { self.now.clone() };
         let mut filled = vec![format!("{} AS {valid_from}", later(&at, &format!("t.{valid_from}")))];
@@ -182,24 +255,28 @@ impl<'a> Dimension<'a> {
             scd.version.iter().map(|version| format!("coalesce(t.{0}, 0) + 1 AS {0}", quote(version))),
         );
         filled.extend(self.previous().map(|(name, value)| format!("{value} AS {name}")));
+        filled.push(format!("CASE WHEN {} THEN 1 ELSE 0 END AS {IS_NEW}", stage.unmatched()));
         let query = format!(
-            "SELECT s.*, {} FROM {from} AS s LEFT JOIN {table} AS t ON {same_and_current} WHERE {} OR {}",
+            "SELECT s.*, {} FROM {} AS s LEFT JOIN {table} AS t ON {same_and_current} WHERE {} OR {}",
             filled.join(", "),
+            part.from(),
             stage.unmatched(),
             self.changed(versioned)
         );
-        let key = stage.columns(&stage.key);
-        target.session.fill(VERSIONS, &query, &key).await?;
-        if target
-            .session
-            .count(&format!("(SELECT 1 AS one FROM {VERSIONS} GROUP BY {ROW} HAVING count(*) > 1) AS twice"))
-            .await?
-            > 0
-        {
+        let row = number_column(ROW);
+        target.session.fill(VERSIONS, &query, &[&row]).await?;
+        let counts = format!("SELECT count(*), count(DISTINCT {ROW}), coalesce(max({IS_NEW}), 0) FROM {VERSIONS}");
+        let [versions, keys, has_new_keys] = target.session.numbers(&counts).await?;
+        if versions > keys {
             return Err(fault!(
                 Refused,
                 "the target has several current versions of one key; close all but one, or check `key`"
             ));
+        }
+        // A current version is later than all closed ones, so only a key without one needs the history,
+        // which may be long and without an index.
+        if has_new_keys == 0 && !target.session.rehearses() {
+            return Ok(());
         }
 
         // A key that comes back after it was closed goes on from its last version.
@@ -209,89 +286,103 @@ impl<'a> Dimension<'a> {
             last.push(format!("max(t.{version}) + 1 AS {version}"));
             set.push((version.clone(), later(&format!("t.{version}"), &format!("s.{version}"))));
         }
-        let (keys, same_key) = (stage.key_list("s."), stage.same_key());
         let history = format!(
-            "SELECT {keys}, {} FROM {VERSIONS} AS s, {table} AS t WHERE {same_key} AND t.{is_current} = {no} GROUP BY {keys}",
-            last.join(", ")
+            "SELECT s.{ROW}, {} FROM {VERSIONS} AS s, {table} AS t \
+             WHERE s.{IS_NEW} = 1 AND {} AND t.{is_current} = {no} GROUP BY s.{ROW}",
+            last.join(", "),
+            stage.same_key()
         );
-        target.session.fill(HISTORY, &history, &key).await?;
-        target.session.run(&self.dialect.update(VERSIONS, &set, Some(HISTORY), &same_key)).await.map(drop)
+        target.session.fill(HISTORY, &history, &[&row]).await?;
+        let same_row = format!("t.{ROW} = s.{ROW}");
+        target.session.run(&self.dialect.update(VERSIONS, &set, Some(HISTORY), &same_row)).await.map(drop)
     }
 
-    /// Changes of type 1 and 3, in the versions that stay current.
-    async fn overwrite(&self, target: &mut Target<'_, '_>, part: &Part, columns: &[String]) -> Result<u64> {
-        if columns.is_empty() {
-            return Ok(0);
-        }
-        let values = columns.iter().map(|column| (quote(column), format!("s.{}", quote(column))));
-        let set: Vec<_> = self.previous().chain(values).collect();
-        self.update(
-            target,
-            &set,
-            &part.from,
-            &format!("{} AND {}", self.same_and_current, self.changed(columns)),
-        )
-        .await
-    }
-
-    async fn open_versions(&self, target: &mut Target<'_, '_>) -> Result<u64> {
-        let Self { scd, stage, table, dialect, .. } = self;
-        let copied = stage
-            .key
-            .iter()
-            .chain(&stage.values)
-            .chain(scd.previous.values())
-            .chain(&scd.version)
-            .chain([&scd.valid_from]);
-        let mut columns: Vec<_> = copied.map(|column| (column, format!("s.{}", quote(column)))).collect();
-        columns.push((&scd.valid_to, "NULL".into()));
-        columns.push((&scd.is_current, self.yes.clone()));
-        let mut from = format!("{VERSIONS} AS s");
-        if let Some(surrogate) = &scd.surrogate_key
+    /// Adds a version for each row `s` of `from`. `filled` has the columns that the load fills in, with their values.
+    fn opening(&self, target: &Target<'_, '_>, filled: Vec<(String, String)>, from: &str) -> Result<Write> {
+        let mut columns = copied(self.stage.all_columns());
+        columns.extend(filled);
+        if let Some(surrogate) = &self.scd.surrogate_key
             && !target.column(surrogate)?.has_default
         {
-            from += &format!(", (SELECT coalesce(max({}), 0) AS taken FROM {table}) AS t", quote(surrogate));
-            columns.push((surrogate, format!("t.taken + row_number() OVER (ORDER BY s.{ROW})")));
+            let surrogate = quote(surrogate);
+            let taken = format!("coalesce((SELECT max({surrogate}) FROM {} AS taken), 0)", self.table);
+            columns.push((surrogate, format!("{taken} + row_number() OVER (ORDER BY s.{ROW})")));
         }
-        let insert = dialect.insert(target.name, &list(&columns, |(column, _)| quote(column)));
+        let insert = self.dialect.insert(target.name, &list(&columns, |(column, _)| column.clone()));
         let values = list(columns, |(_, value)| value);
-        target.change(&format!("{insert} SELECT {values} FROM {from} ORDER BY s.{ROW}"), VERSIONS).await
+        Ok(Write { sql: format!("{insert} SELECT {values} FROM {from} ORDER BY s.{ROW}"), rows: from.into() })
     }
 
     /// Closes the versions of the keys in `part`, which a journal has deleted.
-    pub(super) async fn close(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Receipt> {
+    async fn close(&self, target: &mut Target<'_, '_>, part: &Part) -> Result<Outcome> {
         let at = later(&format!("s.{EFFECTIVE}"), &format!("t.{}", self.valid_from));
-        let deleted = self.update(target, &self.closing(at), &part.from, &self.same_and_current).await?;
-        Ok(Receipt { deleted, unmatched: part.rows.saturating_sub(deleted), ..Receipt::default() })
+        let writes = [self.updating(target, &self.closing(at), &part.template(), &self.same_and_current)];
+        Ok(sift::write(target, part, &writes).await?.of_deletes(part))
     }
 
-    pub(super) async fn close_all(
+    /// Says what to do if the source's key has grown, and the target still allows one current version for the old key.
+    pub(super) async fn check_current_index(&self, target: &mut Target<'_, '_>) -> Result<()> {
+        let key = &self.stage.key;
+        if !target.load.key.is_empty() || key.columns.len() == 1 {
+            return Ok(());
+        }
+        let unique_keys = target.session.database.unique_keys(target.name).await?;
+        let is_part_of_key = |columns: &[String]| {
+            columns.len() < key.columns.len() && columns.iter().all(|column| key.contains(column))
+        };
+        let Some(index) = unique_keys.iter().find(|index| index.is_partial && is_part_of_key(&index.columns)) else {
+            return Ok(());
+        };
+        let columns = quote_list("", key.columns.iter().filter(|column| index.columns.contains(column)));
+        let all = quote_list("", &key.columns);
+        let keys = format!(
+            "SELECT {all} FROM {} UNION SELECT {all} FROM {} WHERE {} = {}",
+            self.stage.name,
+            self.table,
+            self.is_current,
+            if target.terms.closes_missing() { "NULL" } else { &self.yes }
+        );
+        let shared = format!("({keys}) AS s GROUP BY {columns} HAVING count(*) > 1");
+        if target.load.of_changes && !target.terms.only_reloads() || !target.session.has_any(&shared).await? {
+            return Ok(());
+        }
+        Err(fault!(
+            Refused,
+            "the source's key is ({}), but a unique index of the target allows one current version for each ({}); \
+             replace it with an index on the source's key, and fill in that key for the existing versions",
+            key.columns.join(", "),
+            index.columns.join(", ")
+        ))
+    }
+
+    async fn close_all(
         &self,
         target: &mut Target<'_, '_>,
         Truncate { time, agent, .. }: &Truncate,
     ) -> Result<u64> {
-        let (time, whose) = (*time, target.of_agents(agent.as_deref().into_iter())?.unwrap_or("TRUE".into()));
+        let (time, whose) = (*time, target.of_agents("t.", agent.as_deref().into_iter())?.unwrap_or("TRUE".into()));
         let at = later(
             &moment(time, self.dialect, target.column(&self.scd.valid_from)?)?,
             &format!("t.{}", self.valid_from),
         );
         let current = format!("t.{} = {} AND {whose}", self.is_current, self.yes);
-        let update = self.dialect.update(&self.table, &self.closing(at), None, &current);
+        let update = target.update(&self.closing(at), None, &current);
         target.change(&update, &format!("{} AS t WHERE {current}", self.table)).await
     }
 
     pub(super) async fn close_missing(&self, target: &mut Target<'_, '_>) -> Result<u64> {
         let Self { valid_from, is_current, yes, now, .. } = self;
+        let stage = &self.stage.name;
         // A dated input shows the world as of its latest row.
         let closing = match self.is_dated {
-            true => format!("SELECT coalesce(max({EFFECTIVE}), {now}) AS moment FROM {STAGE}"),
+            true => format!("SELECT coalesce(max({EFFECTIVE}), {now}) AS moment FROM {stage}"),
             false => format!("SELECT {now} AS moment"),
         };
         target.session.fill(CLOSING, &closing, &[]).await?;
         let missing = format!(
-            "t.{is_current} = {yes} AND NOT EXISTS (SELECT 1 FROM {STAGE} AS s WHERE {}){}",
+            "t.{is_current} = {yes} AND NOT EXISTS (SELECT 1 FROM {stage} AS s WHERE {}){}",
             self.stage.same_key(),
-            target.erased()?.map(|whose| format!(" AND {whose}")).unwrap_or_default()
+            target.erased("t.")?.map(|whose| format!(" AND {whose}")).unwrap_or_default()
         );
         self.update(target, &self.closing(later("s.moment", &format!("t.{valid_from}"))), CLOSING, &missing)
             .await

@@ -9,14 +9,14 @@ use rowferry_connectors::{TargetColumn, Temporary};
 use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::{
     Fault, Result, Rows, Sieve, SqlType, Tags, changes, convert_column, describe, fault, find_column, quote,
-    quote_list,
 };
 
-use super::changes::{KIND, MASK};
-use super::fresh::{self, Fresh};
+use super::changes::{AFTER, BEFORE, KIND, MASK};
+use super::fresh::Fresh;
+use super::key::Key;
 use super::repeats::Repeats;
 use super::{Link, Target, columns_of, list, plain};
-use crate::{check_count, linking};
+use crate::check_count;
 
 pub(super) const STAGE: &str = "_rowferry_stage";
 /// The row's number in the input.
@@ -24,15 +24,17 @@ pub(super) const ROW: &str = "_rowferry_row";
 pub(super) const EFFECTIVE: &str = "_rowferry_effective";
 /// For a dimension that a journal dates, what tells commits apart. Their times may be equal.
 pub(super) const COMMIT: &str = "_rowferry_commit";
+/// For `apply`, the change's place among those of all tables.
+pub(super) const SEQUENCE: &str = "_rowferry_sequence";
 const LOSERS: &str = "_rowferry_losers";
 const LATEST: &str = "_rowferry_latest";
 
 /// Names of target columns, which the stage shares.
 pub(super) struct Stage {
-    pub key: Vec<String>,
+    /// The temporary table's name.
+    pub name: String,
+    pub key: Key,
     pub values: Vec<String>,
-    /// Parts of the key that a change may spell differently, though the target takes them for the same.
-    pub respelled: Vec<String>,
     /// The values that only repeat the input's `effective` column.
     pub dating: Vec<String>,
     /// False if they may be stored in a spelling that does not sort by time.
@@ -44,7 +46,7 @@ pub(super) struct Stage {
     pub upsert: Option<[String; 2]>,
     /// Rows of the input that are not among `rows`.
     pub fresh: Option<Fresh>,
-    may_repeat_keys: bool,
+    pub may_repeat_keys: bool,
     shared: Vec<TargetColumn>,
 }
 
@@ -81,19 +83,23 @@ pub(super) fn effective(input: &Schema, column: &str) -> Result<(usize, DataType
 }
 
 impl Stage {
-    /// It may still have several rows for a key.
-    pub(super) async fn fill(target: &mut Target<'_, '_>, key: Vec<String>, input: Rows) -> Result<Self> {
-        let (load, dialect) = (target.load, target.session.dialect);
-        target.links.retain(|(column, _)| load.load_type != LoadType::Delete || key.contains(&column.name));
+    /// It may still have several rows for a key. If it `may_withhold`, added rows can wait in [`Self::fresh`].
+    pub(super) async fn fill(
+        target: &mut Target<'_, '_>,
+        name: &str,
+        key: Key,
+        input: Rows,
+        may_withhold: bool,
+    ) -> Result<Self> {
+        let load = target.load;
+        let dialect = target.session.dialect;
+        if load.load_type == LoadType::Delete {
+            target.links.retain(|(column, _)| key.contains(&column.name) || key.rest.contains(&column.name));
+        }
         for (column, _) in target.links.iter_mut().filter(|(column, _)| key.contains(&column.name)) {
             (column.nullable, column.in_primary_key) = (false, true);
         }
         let effective = dated_by(load).map(|column| effective(&input.schema, column)).transpose()?;
-        let is_text = |(column, source): &&Link| {
-            load.of_changes
-                && key.contains(&column.name)
-                && input.schema.field(*source).sql_type() == Some(SqlType::Text)
-        };
         let others = target.links.iter().filter(|(column, _)| !key.contains(&column.name));
         let dates = |(_, source): &&Link| effective.as_ref().is_some_and(|(index, _)| index == source);
         let mut stage = Self {
@@ -102,7 +108,7 @@ impl Stage {
             dating_sorts: effective
                 .as_ref()
                 .is_some_and(|(index, _)| input.schema.field(*index).meaning().is_none()),
-            respelled: target.links.iter().filter(is_text).map(|(column, _)| column.name.clone()).collect(),
+            name: name.into(),
             shared: columns_of(&target.links),
             key,
             rows: 0,
@@ -121,9 +127,16 @@ impl Stage {
             let field = Field::new(LATEST, data_type, true);
             own.push((target.session.database.column_for(&field, 0).await?, field, Some(index)));
         }
-        for name in [KIND, MASK].into_iter().filter(|_| load.of_changes) {
-            let (index, field) = (input.schema.index_of(name).ok(), Field::new(name, DataType::Int64, false));
-            own.push((target.session.database.column_for(&field, 0).await?, field, index));
+        let mut numbers = vec![(KIND, KIND), (MASK, MASK), (BEFORE, BEFORE), (AFTER, AFTER)];
+        if load.load_type == LoadType::Apply {
+            numbers.push((SEQUENCE, changes::SEQ));
+        }
+        for (name, source) in numbers.into_iter().filter(|_| load.of_changes) {
+            if let Ok(index) = input.schema.index_of(source) {
+                let mut column = own[0].0.clone();
+                column.name = name.into();
+                own.push((column, Field::new(name, DataType::Int64, false), Some(index)));
+            }
         }
         if follows_commits(load) {
             let index = input.schema.index_of(changes::POSITION).ok();
@@ -140,16 +153,13 @@ impl Stage {
         links.extend(own.iter().map(|(column, ..)| column.clone()).zip(input.schema.fields().len()..));
         let mut definitions =
             list(&links, |(column, _)| format!("{} {}", quote(&column.name), dialect.same_type(column)));
-        if target.terms.rejects.are_kept()
-            || (load.latest_by.is_some() || load.of_changes) && !dialect.defines_in_transactions()
-        {
+        let is_read_by_row = target.terms.rejects.are_kept() || load.latest_by.is_some() || load.of_changes;
+        if is_read_by_row && !dialect.defines_in_transactions() {
             definitions += &format!(", PRIMARY KEY ({ROW})");
         }
-        target
-            .session
-            .create_temporary(STAGE, Temporary::Columns(&definitions), &stage.columns(&stage.key))
-            .await?;
-        let withholds = stage.upsert.is_some() && fresh::suits(target, &input);
+        target.session.create_temporary(name, Temporary::Columns(&definitions), &stage.key_columns()).await?;
+        let withholds = may_withhold && stage.upsert.is_some();
+        let adoption = stage.adoption(target, &input.schema);
         let copies = own.into_iter().map(|(_, field, source)| (field, source)).collect();
         let rows = target.fit(&links, extended(input, copies, target.terms.rejects.sieve()));
         let named = [(EFFECTIVE, &load.scd.effective), (LATEST, &load.latest_by)];
@@ -159,7 +169,7 @@ impl Stage {
             });
             fault
         };
-        let table = TableName { schema: None, name: STAGE.into() };
+        let table = stage.table_name();
         let key = (0..links.len()).filter(|place| stage.key.contains(&links[*place].0.name)).collect();
         let (repeats, rows) = Repeats::watch(rows.map_err(in_their_names)?, key);
         let staged = if withholds && repeats.can_tell {
@@ -171,10 +181,40 @@ impl Stage {
         };
         stage.may_repeat_keys = repeats.are_possible() || target.session.rehearses();
         stage.rows = staged.map_err(in_their_names)?;
+        if let Some(statement) = adoption {
+            stage.may_repeat_keys |= target.session.run(&statement).await? > 0;
+        }
         if stage.upsert.is_none() {
-            target.session.prepare_joins(STAGE, &stage.columns(&stage.key)).await?;
+            stage.prepare_joins(target).await?;
         }
         Ok(stage)
+    }
+
+    /// The statement that gives staged keys the spellings which the target already has for their values.
+    fn adoption(&self, target: &Target<'_, '_>, input: &Schema) -> Option<String> {
+        if target.session.created.contains(target.name) {
+            return None;
+        }
+        let links = target.links.iter().filter(|(column, _)| self.key.contains(&column.name));
+        let key: Vec<_> = links.map(|(column, source)| (column, input.field(*source))).collect();
+        target.session.database.adopt_spellings(target.name, &self.name, ROW, &key)
+    }
+
+    pub(super) async fn prepare_joins(&self, target: &mut Target<'_, '_>) -> Result<()> {
+        target.session.prepare_joins(&self.name, &self.key_columns()).await
+    }
+
+    pub(super) fn table_name(&self) -> TableName {
+        TableName { schema: None, name: self.name.clone() }
+    }
+
+    /// Removes the staged rows with these numbers.
+    pub(super) async fn remove(&self, target: &mut Target<'_, '_>, rows: &[u64]) -> Result<u64> {
+        let mut removed = 0;
+        for condition in among(rows) {
+            removed += target.session.run(&format!("DELETE FROM {} WHERE {condition}", self.name)).await?;
+        }
+        Ok(removed)
     }
 
     async fn own_upsert(&self, target: &mut Target<'_, '_>) -> Result<Option<[String; 2]>> {
@@ -184,60 +224,65 @@ impl Stage {
             false => column.computed || self.values.contains(&column.name),
         };
         if !matches!(target.load.load_type, LoadType::Upsert | LoadType::Apply)
-            || !self.respelled.is_empty()
+            || !self.key.is_plain()
             || !target.columns.iter().all(is_placed)
         {
             return Ok(None);
         }
-        target.session.database.upsert_by_primary_key(target.name, &self.key, &self.values).await
+        target.session.database.upsert_by_primary_key(target.name, &self.key.columns, &self.values).await
     }
 
-    /// Of the rows that share `group`, which has the key, keeps those that come first in `order`.
+    /// Of the rows that meet `condition` and share `group`, which has the key, keeps those that come first
+    /// in `order`. Returns how many it has removed.
     pub(super) async fn keep_first(
-        &mut self,
+        &self,
         target: &mut Target<'_, '_>,
+        condition: &str,
         group: &str,
         order: &str,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         if !self.may_repeat_keys {
-            return Ok(());
+            return Ok(0);
         }
         let ranked = format!(
-            "SELECT {ROW}, rank() OVER (PARTITION BY {group} ORDER BY {order}) AS place FROM {STAGE}"
+            "SELECT {ROW}, rank() OVER (PARTITION BY {group} ORDER BY {order}) AS place FROM {} WHERE {condition}",
+            self.name
         );
         target
             .session
             .fill(LOSERS, &format!("SELECT {ROW} FROM ({ranked}) AS ranked WHERE place > 1"), &[])
             .await?;
-        let stage = TableName { schema: None, name: STAGE.into() };
-        self.skipped =
-            target.session.run(&target.session.dialect.delete(&stage, LOSERS, &[ROW.into()])).await?;
-        self.rows -= self.skipped;
-        Ok(())
+        target.session.run(&target.session.dialect.delete(&self.table_name(), LOSERS, &[ROW.into()])).await
     }
 
     pub(super) async fn keep_one_row_per_key(&mut self, target: &mut Target<'_, '_>) -> Result<()> {
         if !self.may_repeat_keys {
             return Ok(());
         }
-        let key = self.key_list("");
+        let key = self.key.groups("");
         if target.load.latest_by.is_some() {
-            self.keep_first(target, &key, &format!("{LATEST} IS NULL, {LATEST} DESC")).await?;
+            let order = format!("{LATEST} IS NULL, {LATEST} DESC");
+            self.skipped = self.keep_first(target, "TRUE", &key, &order).await?;
+            self.rows -= self.skipped;
         }
         let twice =
-            format!("SELECT min({ROW}), max({ROW}) FROM {STAGE} GROUP BY {key} HAVING count(*) > 1 LIMIT 1");
-        let Some(rows) = target.session.first_row(&twice, &[]).await? else { return Ok(()) };
-        let fix = match &target.load.latest_by {
-            Some(column) => format!("and the same `{column}`; choose a `latest_by` that tells them apart"),
-            None => "so the load cannot tell which to take; say which wins with `latest_by`, or check `key`"
-                .into(),
+            format!("SELECT min({ROW}), max({ROW}) FROM {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1", self.name);
+        let Some(rows) = target.session.first_row(&twice, &[]).await? else {
+            self.may_repeat_keys = false;
+            return Ok(());
         };
-        Err(fault!(
-            BadValue,
-            "rows {} have the same key ({}), {fix}",
-            rows.join(" and "),
-            self.key.join(", ")
-        ))
+        let rows = format!("rows {} have the same key ({})", rows.join(" and "), self.key.columns.join(", "));
+        Err(match &target.load.latest_by {
+            Some(column) => fault!(
+                BadValue,
+                "{rows}, and the same `{column}`; choose a `latest_by` that tells them apart"
+            ),
+            None if target.load.of_changes || self.key.is_too_narrow => self.key.not_unique(&rows),
+            None => fault!(
+                BadValue,
+                "{rows}, so the load cannot tell which to take; say which wins with `latest_by`, or check `key`"
+            ),
+        })
     }
 
     /// The target's columns with these names.
@@ -245,62 +290,33 @@ impl Stage {
         names.iter().flat_map(|name| self.shared.iter().find(|column| column.name == *name)).collect()
     }
 
-    /// The key's columns, each after `prefix`.
-    pub(super) fn key_list(&self, prefix: &str) -> String {
-        quote_list(prefix, &self.key)
+    pub(super) fn key_columns(&self) -> Vec<&TargetColumn> {
+        self.columns(&self.key.columns)
+    }
+
+    /// The key's columns and then the others.
+    pub(super) fn all_columns(&self) -> impl Iterator<Item = &String> + Clone {
+        self.key.columns.iter().chain(&self.values)
     }
 
     pub(super) fn same_key(&self) -> String {
-        self.key
-            .iter()
-            .map(|column| format!("t.{0} = s.{0}", quote(column)))
-            .collect::<Vec<_>>()
-            .join(" AND ")
+        self.key.same("t", "s")
     }
 
     /// After an outer join by key, true where no target row matched.
     pub(super) fn unmatched(&self) -> String {
-        format!("t.{} IS NULL", quote(self.key.first().map_or("", String::as_str)))
+        self.key.unmatched()
     }
 }
 
-/// The stated key, else the target's primary key, else the input's.
-pub(super) fn key(target: &Target<'_, '_>, input: &Rows) -> Result<Vec<String>> {
-    let links = &target.links;
-    let (load, linked) = (target.load, links.iter().map(|(column, _)| column.name.as_str()));
-    let primary = target
-        .columns
-        .iter()
-        .filter(|column| column.in_primary_key && !load.managed_columns().contains(&column.name.as_str()));
-    let primary = primary.map(|column| column.name.clone()).collect();
-    let key = [load.key.clone(), primary, linking::input_key(load, &input.key)]
-        .into_iter()
-        .find(|key: &Vec<String>| !key.is_empty());
-    let key = key.ok_or_else(|| {
-        // One `key` seldom suits all of several tables.
-        let fix = match target.is_one_of_many {
-            true => "give either of them one, or leave the table out with \"!NAME\" in `tables`, and run `rowferry reset`",
-            false => "say which columns match rows with `key`",
-        };
-        fault!(BadJob, "neither the target nor the source has a primary key; {fix}")
-    })?;
-    let resolve = |part: &String| {
-        let named = |name: &String| {
-            links
-                .iter()
-                .find(|(column, source)| column.name == *name || input.schema.field(*source).name() == name)
-        };
-        let exact = links.iter().find(|(column, _)| column.name == *part);
-        let fed = exact.or_else(|| named(part)).or_else(|| named(linking::new_name(load, part)?));
-        fed.map(|(column, _)| column.name.clone()).ok_or_else(|| {
-            let fix = rowferry_types::suggest(part, linked.clone());
-            fault!(
-                SchemaMismatch,
-                "the key's column `{part}` gets no value from the input; link it, or set `key` ({fix})"
-            )
-        })
-    };
-    key.iter().map(resolve).collect()
+/// Conditions that together select the staged rows with these numbers. None is too long for a statement.
+pub(super) fn among(rows: &[u64]) -> impl Iterator<Item = String> + Send {
+    rows.chunks(10_000).map(|rows| format!("{ROW} IN ({})", list(rows, u64::to_string)))
+}
+
+/// The condition for the staged rows that have none of these numbers.
+pub(super) fn except(rows: &[u64]) -> String {
+    if rows.is_empty() { "TRUE".into() } else { format!("{ROW} NOT IN ({})", list(rows, u64::to_string)) }
 }
 
 /// The input with more columns: copies of others in the field's type, or else the row's number.
