@@ -25,7 +25,9 @@ pub use linking::matched;
 use rowferry_connectors::Target;
 use rowferry_job::{Load, LoadType};
 use rowferry_types::changes::Provenance;
-use rowferry_types::{Code, Fault, Flow, Memory, Meter, Originals, Rejects, Result, Rows, compute, counted, fault};
+use rowferry_types::{
+    Code, Fault, Flow, Memory, Meter, Originals, Rejects, Result, Rows, compute, counted, fault,
+};
 use serde::{Deserialize, Serialize};
 use session::Session;
 

@@ -180,7 +180,8 @@ impl<'a> Session<'a> {
     /// index would end the transaction, the table must have been created with one.
     pub(crate) async fn index(&mut self, name: &str, column: &str) -> Result<()> {
         if self.dialect.defines_in_transactions() {
-            self.run(&format!("CREATE UNIQUE INDEX IF NOT EXISTS {name}_by_row ON {name} ({column})")).await?;
+            self.run(&format!("CREATE UNIQUE INDEX IF NOT EXISTS {name}_by_row ON {name} ({column})"))
+                .await?;
         }
         Ok(())
     }
@@ -212,11 +213,17 @@ impl<'a> Session<'a> {
 
     /// The same for work that the load can do without, which may also need a privilege that the user lacks.
     pub(crate) async fn settle_optional<T>(&mut self, outcome: Result<T>) -> Result<Result<T>> {
-        self.settle_where(outcome, |fault| is_bad_row(fault) || matches!(fault.code, Code::Denied | Code::BadSql))
-            .await
+        self.settle_where(outcome, |fault| {
+            is_bad_row(fault) || matches!(fault.code, Code::Denied | Code::BadSql)
+        })
+        .await
     }
 
-    async fn settle_where<T>(&mut self, outcome: Result<T>, is_mild: fn(&Fault) -> bool) -> Result<Result<T>> {
+    async fn settle_where<T>(
+        &mut self,
+        outcome: Result<T>,
+        is_mild: fn(&Fault) -> bool,
+    ) -> Result<Result<T>> {
         match outcome {
             Ok(value) => self.end_part(true).await.map(|()| Ok(value)),
             Err(fault) if !is_mild(&fault) => {

@@ -26,7 +26,8 @@ fn create_everywhere(targets: &Targets, tables: &str) {
 #[track_caller]
 fn assert_as_source(targets: &Targets, kinds: &[Kind], tables: &[(&str, &str)], after: &str) {
     for (table, columns) in tables {
-        let cells: Vec<_> = columns.split(' ').map(|column| format!("coalesce({column}::text, '-')")).collect();
+        let cells: Vec<_> =
+            columns.split(' ').map(|column| format!("coalesce({column}::text, '-')")).collect();
         let rows = targets.lab.source.sql(&format!("SELECT {} FROM {table}", cells.join(", ")));
         let mut expected: Vec<&str> = rows.lines().collect();
         expected.sort_unstable();

@@ -101,7 +101,9 @@ impl Constraints for Session {
         let schemas: BTreeSet<&str> = tables.iter().filter_map(|table| table.schema.as_deref()).collect();
         let mut keys = Vec::new();
         for schema in schemas {
-            keys.extend(self.foreign_keys_where("table_schema = ?", "constraint_schema = ?", &[schema]).await?);
+            keys.extend(
+                self.foreign_keys_where("table_schema = ?", "constraint_schema = ?", &[schema]).await?,
+            );
         }
         keys.retain(|key| tables.contains(&key.child));
         Ok(keys)
@@ -149,7 +151,10 @@ impl Constraints for Session {
     }
 
     async fn enforce_foreign_keys(&mut self, enforce: bool) -> Result<()> {
-        self.server.query_drop(format!("SET foreign_key_checks = {}", u8::from(enforce))).await.map_err(failed)
+        self.server
+            .query_drop(format!("SET foreign_key_checks = {}", u8::from(enforce)))
+            .await
+            .map_err(failed)
     }
 
     fn delete_joined(&self, table: &str, from: &str, _: &[String], condition: &str) -> String {

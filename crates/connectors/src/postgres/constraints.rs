@@ -55,7 +55,10 @@ const CHECKS: &str = "SELECT pg_catalog.pg_get_expr(conbin, conrelid) FROM pg_ca
 
 /// The name in the row's columns from `first` on.
 fn table_name(row: &Row, first: usize) -> Result<TableName> {
-    Ok(TableName { schema: row.try_get(first).map_err(failed)?, name: row.try_get(first + 1).map_err(failed)? })
+    Ok(TableName {
+        schema: row.try_get(first).map_err(failed)?,
+        name: row.try_get(first + 1).map_err(failed)?,
+    })
 }
 
 fn foreign_key(row: &Row) -> Result<ForeignKey> {

@@ -21,7 +21,8 @@ const FOREIGN_KEYS: &str = "SELECT c.name, k.seq, k.\"from\", p.name,
     FROM sqlite_schema c, pragma_foreign_key_list(c.name) k, sqlite_schema p
     WHERE c.type = 'table' AND p.type = 'table' AND p.name = k.\"table\" COLLATE NOCASE ORDER BY c.name, k.id, k.seq";
 
-const UNIQUE_COLUMNS: &str = "SELECT i.name, i.partial, c.name FROM pragma_index_list(?1) i, pragma_index_info(i.name) c
+const UNIQUE_COLUMNS: &str =
+    "SELECT i.name, i.partial, c.name FROM pragma_index_list(?1) i, pragma_index_info(i.name) c
     WHERE i.\"unique\" ORDER BY i.name, c.seqno";
 
 fn all_foreign_keys(database: &Connection) -> rusqlite::Result<Vec<ForeignKey>> {
@@ -63,7 +64,9 @@ fn unique_keys(database: &Connection, table: &str) -> rusqlite::Result<Vec<Uniqu
 fn prepare<'a>(database: &'a Connection, statement: &RowStatement) -> Result<Statement<'a>> {
     match statement {
         RowStatement::Change(sql) => database.prepare(sql).map_err(failed),
-        RowStatement::Count(rows) => database.prepare(&format!("SELECT count(*) FROM {rows}")).map_err(failed),
+        RowStatement::Count(rows) => {
+            database.prepare(&format!("SELECT count(*) FROM {rows}")).map_err(failed)
+        }
     }
 }
 
@@ -88,7 +91,8 @@ fn try_each(database: &Connection, scripts: &[Vec<RowStatement>], steps: &[Step]
     for step in steps {
         start.execute([]).map_err(failed)?;
         let mut counts = Vec::new();
-        let run = |statement: &mut Statement<'_>| run_for_row(statement, step.row).map(|count| counts.push(count));
+        let run =
+            |statement: &mut Statement<'_>| run_for_row(statement, step.row).map(|count| counts.push(count));
         match prepared[step.script].iter_mut().try_for_each(run) {
             Ok(()) => tried.add(*step, &counts),
             // A trigger's RAISE(ROLLBACK) ends the whole transaction, and then the load cannot go on.

@@ -93,7 +93,8 @@ pub(super) async fn together(
     let mut group = Group::new(members, foreign_keys);
     for (member, input) in group.members.iter().zip(&inputs) {
         if let Some(input) = input {
-            journal::check_key(&member.target(session), &member.key, input).map_err(|fault| member.blame(fault))?;
+            journal::check_key(&member.target(session), &member.key, input)
+                .map_err(|fault| member.blame(fault))?;
         }
     }
     if group.can_copy(session, &inputs) {
@@ -126,7 +127,11 @@ impl<'a> Member<'a> {
         layout: Layout,
         cleared: &Cleared,
     ) -> Result<Self> {
-        let key = Key::new(&Target::with_layout(session, name, &input.terms, layout.clone()), &input.schema, &input.key)?;
+        let key = Key::new(
+            &Target::with_layout(session, name, &input.terms, layout.clone()),
+            &input.schema,
+            &input.key,
+        )?;
         let is_compared = cleared.is_compared;
         Ok(Self { name, terms: &input.terms, input: Some(input), layout, key, is_compared, changes: None })
     }
@@ -144,7 +149,10 @@ impl<'a> Member<'a> {
 
     /// The table's columns with these names.
     fn columns(&self, names: &[String]) -> Vec<&TargetColumn> {
-        names.iter().filter_map(|name| self.layout.columns.iter().find(|column| column.name == *name)).collect()
+        names
+            .iter()
+            .filter_map(|name| self.layout.columns.iter().find(|column| column.name == *name))
+            .collect()
     }
 
     /// The condition for the rows that must go unless the stage has their key. `prefix` comes before its column.
@@ -162,7 +170,8 @@ impl<'a> Member<'a> {
         if self.is_compared {
             changes.stage.prepare_joins(&mut target).await?;
         }
-        let removed = crowding::resolve(&mut target, &changes.stage, "TRUE", &changes.stage.same_key(), None).await?;
+        let removed =
+            crowding::resolve(&mut target, &changes.stage, "TRUE", &changes.stage.same_key(), None).await?;
         changes.skipped += removed;
         changes.is_paired = removed == 0;
         Ok(changes)
@@ -172,8 +181,11 @@ impl<'a> Member<'a> {
 impl<'g, 'a> Group<'g, 'a> {
     fn new(members: &'g mut [Member<'a>], foreign_keys: &[ForeignKey]) -> Self {
         let place = |name: &TableName| members.iter().position(|member| member.name == name);
-        let foreign_keys: Vec<ForeignKey> = foreign_keys.iter().filter(|key| place(&key.child).is_some()).cloned().collect();
-        let edge = |key: &ForeignKey| Some(Edge { child: place(&key.child)?, parent: place(&key.parent)?, key: key.clone() });
+        let foreign_keys: Vec<ForeignKey> =
+            foreign_keys.iter().filter(|key| place(&key.child).is_some()).cloned().collect();
+        let edge = |key: &ForeignKey| {
+            Some(Edge { child: place(&key.child)?, parent: place(&key.parent)?, key: key.clone() })
+        };
         let edges = foreign_keys.iter().filter_map(edge).collect();
         Self { members, edges, foreign_keys }
     }
@@ -191,13 +203,16 @@ impl<'g, 'a> Group<'g, 'a> {
     /// Whether all inputs are snapshots that can go straight into emptied tables, one after the other.
     fn can_copy(&self, session: &Session<'_>, inputs: &[Option<Rows>]) -> bool {
         let is_out_of_order = |edge: &Edge| {
-            let is_late = edge.parent > edge.child || edge.parent == edge.child && session.database.checks_each_row();
+            let is_late =
+                edge.parent > edge.child || edge.parent == edge.child && session.database.checks_each_row();
             is_late && inputs[edge.child].is_some() && inputs[edge.parent].is_some()
         };
         let is_plain = |(member, input): (&Member<'_>, &Option<Rows>)| {
             input.is_none() || member.terms.only_reloads() && !member.is_compared && member.key.is_proven
         };
-        !session.rehearses() && self.members.iter().zip(inputs).all(is_plain) && !self.edges.iter().any(is_out_of_order)
+        !session.rehearses()
+            && self.members.iter().zip(inputs).all(is_plain)
+            && !self.edges.iter().any(is_out_of_order)
     }
 
     async fn copy(&self, session: &mut Session<'_>, inputs: Vec<Option<Rows>>) -> Result<Vec<Receipt>> {

@@ -87,7 +87,8 @@ pub(super) fn sorted(target: &Target<'_, '_>, key: &Key, input: Rows) -> (Rows, 
         target.links.iter().partition(|(column, _)| key.contains(&column.name));
     let own = if key.may_be_shared { &[KIND, MASK, BEFORE, AFTER][..] } else { &[KIND, MASK] };
     let own = own.iter().map(|name| Arc::new(Field::new(*name, DataType::Int64, true)));
-    let is_the_sources = |place: &usize| !changes::COLUMNS.contains(&input.schema.field(*place).name().as_str());
+    let is_the_sources =
+        |place: &usize| !changes::COLUMNS.contains(&input.schema.field(*place).name().as_str());
     let hashed = target.links.iter().map(|(_, source)| *source).filter(is_the_sources).collect();
     let open = input.schema.fields().iter().map(|field| Arc::new(field.as_ref().clone().with_nullable(true)));
     let schema = Arc::new(Schema::new(open.chain(own).collect::<Vec<_>>()));

@@ -55,13 +55,18 @@ pub(super) async fn resolve(
         is_gone = target.erased("t.")?.unwrap_or_else(|| "TRUE".into());
     }
     let staged = format!("(SELECT * FROM {} WHERE {condition})", stage.name);
-    let matched =
-        format!("SELECT DISTINCT s.{ROW} FROM {staged} AS s, {} AS t WHERE {present} AND NOT ({is_gone})", target.table);
+    let matched = format!(
+        "SELECT DISTINCT s.{ROW} FROM {staged} AS s, {} AS t WHERE {present} AND NOT ({is_gone})",
+        target.table
+    );
     target.session.fill(PRESENT, &matched, &[&number_column(ROW)]).await?;
 
     let groups = key.groups("s.");
     let in_order = format!("PARTITION BY {groups} ORDER BY s.{ROW}");
-    let round = round.map_or_else(|| "0".into(), |round| format!("dense_rank() OVER (PARTITION BY {groups} ORDER BY s.{round})"));
+    let round = round.map_or_else(
+        || "0".into(),
+        |round| format!("dense_rank() OVER (PARTITION BY {groups} ORDER BY s.{round})"),
+    );
     let counted = format!(
         "SELECT s.{ROW}, s.{KIND}, s.{BEFORE}, s.{AFTER}, {round} AS own_round, first_value(s.{ROW}) OVER ({in_order}) AS head, \
          CASE WHEN p.{ROW} IS NULL THEN 0 ELSE 1 END AS is_stored, \
@@ -87,9 +92,14 @@ pub(super) async fn resolve(
         };
         let changes: Vec<Change> = of_one_key.iter().map(change).collect();
         let Some(decisive) = decisive_rows(&changes, is_stored, key.is_proven) else {
-            return Err(key.not_unique(&format!("two rows of the source have the same key ({})", key.columns.join(", "))));
+            return Err(key.not_unique(&format!(
+                "two rows of the source have the same key ({})",
+                key.columns.join(", ")
+            )));
         };
-        needless.extend(changes.iter().map(|change| change.row).filter(|row| decisive.binary_search(row).is_err()));
+        needless.extend(
+            changes.iter().map(|change| change.row).filter(|row| decisive.binary_search(row).is_err()),
+        );
     }
     stage.remove(target, &needless).await
 }
@@ -102,7 +112,8 @@ fn decisive_rows(changes: &[Change], is_stored: bool, is_proven: bool) -> Option
     for round in changes.chunk_by(|a, b| a.round == b.round) {
         for change in round {
             if change.kind != ADDED && change.kind != MOVED_IN && !holders.is_empty() {
-                let has_hash = |holder: &Holder| matches!(holder, Holder::Staged { hash, .. } if *hash == change.before);
+                let has_hash =
+                    |holder: &Holder| matches!(holder, Holder::Staged { hash, .. } if *hash == change.before);
                 let stored = holders.iter().position(|holder| *holder == Holder::Stored);
                 let only = (holders.len() == 1).then_some(0);
                 holders.remove(holders.iter().position(has_hash).or(stored).or(only)?);

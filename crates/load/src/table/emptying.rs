@@ -75,7 +75,12 @@ impl Target<'_, '_> {
     }
 
     /// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-    async fn empty(&mut self, condition: &str, references: &[ForeignKey], hidden: HiddenChildren) -> Result<u64> {
+    async fn empty(
+        &mut self,
+        condition: &str,
+        references: &[ForeignKey],
+        hidden: HiddenChildren,
+    ) -> Result<u64> {
         if self.session.database.checks_each_row() {
             let own = references.iter().filter(|key| key.child == *self.name);
             for column in own.flat_map(|key| &key.columns) {
@@ -106,7 +111,11 @@ impl Target<'_, '_> {
         for key in references.iter().filter(|key| key.acts_on_delete && key.child != *self.name) {
             let refers = equal(("t", &key.parent_columns), ("s", &key.columns));
             let parents = format!("(SELECT * FROM {} WHERE {condition})", self.table);
-            if self.session.has_any(&format!("{} AS s, {parents} AS t WHERE {refers}", key.child.quoted())).await? {
+            if self
+                .session
+                .has_any(&format!("{} AS s, {parents} AS t WHERE {refers}", key.child.quoted()))
+                .await?
+            {
                 return Err(fault!(
                     Refused,
                     "emptying the target would also change rows of {}, through a foreign key's ON DELETE; use `upsert`",
@@ -123,9 +132,11 @@ impl Target<'_, '_> {
             self.terms.objection()?;
         }
         let remaining = self.having_rows(&cleared.agents).await?;
-        let emptied: Vec<&String> = cleared.agents.iter().filter(|agent| !remaining.contains(agent)).collect();
+        let emptied: Vec<&String> =
+            cleared.agents.iter().filter(|agent| !remaining.contains(agent)).collect();
         let Some(first) = emptied.first() else { return Ok(()) };
-        let others = if emptied.len() > 1 { format!(" and {} more", emptied.len() - 1) } else { String::new() };
+        let others =
+            if emptied.len() > 1 { format!(" and {} more", emptied.len() - 1) } else { String::new() };
         Err(fault!(
             Refused,
             "the input has no rows from agent `{first}`{others}, so the load would erase that site's rows in the target; \
@@ -179,7 +190,11 @@ impl Target<'_, '_> {
     }
 
     /// The condition for the rows of some agents; `None` if the target does not gather those of several.
-    pub(super) fn of_agents<'n>(&self, prefix: &str, names: impl Iterator<Item = &'n str>) -> Result<Option<String>> {
+    pub(super) fn of_agents<'n>(
+        &self,
+        prefix: &str,
+        names: impl Iterator<Item = &'n str>,
+    ) -> Result<Option<String>> {
         match &self.agent {
             _ if !self.load.of_fleet => Ok(None),
             None => Err(fault!(

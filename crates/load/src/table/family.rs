@@ -97,13 +97,17 @@ impl Family<'_> {
 
     async fn clear(&self, session: &mut Session<'_>, index: usize) -> Result<Cleared> {
         let layout = self.layout(session, index).await?;
-        Target::with_layout(session, &self.names[index], &self.inputs[index].terms, layout).clear(self.names).await
+        Target::with_layout(session, &self.names[index], &self.inputs[index].terms, layout)
+            .clear(self.names)
+            .await
     }
 
     async fn write_one(&self, session: &mut Session<'_>, index: usize, cleared: Cleared) -> Result<Receipt> {
         let input = &self.inputs[index];
         let layout = self.layout(session, index).await?;
-        Target::with_layout(session, &self.names[index], &input.terms, layout).write(input.take_rows(), cleared).await
+        Target::with_layout(session, &self.names[index], &input.terms, layout)
+            .write(input.take_rows(), cleared)
+            .await
     }
 
     /// Applies the changes of tables that foreign keys connect. `group` has parents before their children.
@@ -120,7 +124,9 @@ impl Family<'_> {
             let input = &self.inputs[index];
             let blame = |fault| input.blame(fault);
             let layout = self.layout(session, index).await.map_err(blame)?;
-            members.push(Member::new(session, &self.names[index], input, layout, &cleared[index]).map_err(blame)?);
+            members.push(
+                Member::new(session, &self.names[index], input, layout, &cleared[index]).map_err(blame)?,
+            );
             rows.push((!self.is_idle[index]).then(|| input.take_rows()));
         }
         let written = apply::together(session, &mut members, rows, &self.foreign_keys).await?;

@@ -34,22 +34,26 @@ impl Key {
     pub(super) fn new(target: &Target<'_, '_>, input: &Schema, input_key: &[String]) -> Result<Self> {
         let load = target.load;
         let columns = choose(target, input, input_key)?;
-        let links: Vec<&Link> = target.links.iter().filter(|(column, _)| columns.contains(&column.name)).collect();
+        let links: Vec<&Link> =
+            target.links.iter().filter(|(column, _)| columns.contains(&column.name)).collect();
 
         let mut spellings = Vec::new();
         let mut respelled = Vec::new();
         for (column, source) in &links {
             // A log shows a key as it is stored, and a new spelling as a change of the key.
-            let folding = if load.of_changes { Folding::default() } else { Folding::of(input.field(*source)) };
+            let folding =
+                if load.of_changes { Folding::default() } else { Folding::of(input.field(*source)) };
             let database = &target.session.database;
-            spellings.extend(database.spelling(column, folding).map(|spelling| (column.name.clone(), spelling)));
+            spellings
+                .extend(database.spelling(column, folding).map(|spelling| (column.name.clone(), spelling)));
             if folding != Folding::default() && database.spelling(column, Folding::default()).is_some() {
                 respelled.push(column.name.clone());
             }
         }
 
         let column_for = |part: &String| {
-            let feeds = |name: &String| target.links.iter().find(|(_, source)| input.field(*source).name() == name);
+            let feeds =
+                |name: &String| target.links.iter().find(|(_, source)| input.field(*source).name() == name);
             let link = linking::new_name(load, part).and_then(feeds).or_else(|| feeds(part));
             link.map(|(column, _)| column.name.clone())
         };
@@ -68,8 +72,9 @@ impl Key {
         let is_part_of_the_sources = input_key.len() - lacking.len() >= columns.len();
 
         // Only PostgreSQL can defer a primary key, and then its log must show whole rows.
-        let may_be_deferred = links.iter().any(|(_, source)| input.field(*source).declared(Engine::Postgres).is_some())
-            && !input.fields().iter().any(|field| field.lacks_before());
+        let may_be_deferred =
+            links.iter().any(|(_, source)| input.field(*source).declared(Engine::Postgres).is_some())
+                && !input.fields().iter().any(|field| field.lacks_before());
         Ok(Self {
             spellings,
             respelled,
@@ -138,7 +143,10 @@ impl Key {
                 self.of_source.join(", ")
             );
         }
-        fault!(BadValue, "{cause}; choose a `key` that is unique at the source, and give the target that primary key")
+        fault!(
+            BadValue,
+            "{cause}; choose a `key` that is unique at the source, and give the target that primary key"
+        )
     }
 
     /// The fault for an input row that may or may not be the target's row with this key.

@@ -78,7 +78,8 @@ pub(super) fn updating(target: &Target<'_, '_>, stage: &Stage, from: &str) -> Op
     if updated.is_empty() {
         return None;
     }
-    let changed = format!("{} AND {}", stage.same_key(), target.session.dialect.differ(&stage.columns(&updated)));
+    let changed =
+        format!("{} AND {}", stage.same_key(), target.session.dialect.differ(&stage.columns(&updated)));
     Some(Write {
         sql: target.update(&copied(&updated), Some(from), &changed),
         rows: format!("{from} AS s, {} AS t WHERE {changed}", target.table),
@@ -117,11 +118,20 @@ pub(super) async fn put(target: &mut Target<'_, '_>, stage: &Stage, part: &Part)
 pub(super) async fn put_all(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Receipt> {
     let Some(upsert) = &stage.upsert else { return merge(target, stage, part).await };
     let [inserted, updated] = target.session.numbers(&upsert.join(&part.from())).await?;
-    Ok(Receipt { inserted, updated, unchanged: part.rows.saturating_sub(inserted + updated), ..Receipt::default() })
+    Ok(Receipt {
+        inserted,
+        updated,
+        unchanged: part.rows.saturating_sub(inserted + updated),
+        ..Receipt::default()
+    })
 }
 
 /// For when the target has refused at least one row of `part`.
-pub(super) async fn put_what_fits(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) -> Result<Outcome> {
+pub(super) async fn put_what_fits(
+    target: &mut Target<'_, '_>,
+    stage: &Stage,
+    part: &Part,
+) -> Result<Outcome> {
     let mut receipt = Receipt::default();
     let update = updating(target, stage, &part.template());
     let updates = update.is_some();

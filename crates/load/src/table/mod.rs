@@ -95,8 +95,14 @@ impl<'a, 'b> Target<'a, 'b> {
         }
         let agent = links.iter().find(|(_, source)| input.field(*source).names_agents());
         let agent = agent.map(|(column, _)| column.clone());
-        let layout =
-            Layout { table: name.quoted(), columns, links, may_drop_rows: false, is_one_of_many: false, agent };
+        let layout = Layout {
+            table: name.quoted(),
+            columns,
+            links,
+            may_drop_rows: false,
+            is_one_of_many: false,
+            agent,
+        };
         let target = Self::with_layout(session, name, terms, layout);
         if let Some((column, _)) = target.links.iter().find(|(column, _)| target.is_managed(column)) {
             return Err(create::managed_is_fed(&column.name));
@@ -118,7 +124,18 @@ impl<'a, 'b> Target<'a, 'b> {
         layout: Layout,
     ) -> Self {
         let Layout { table, columns, links, may_drop_rows, is_one_of_many, agent } = layout;
-        Self { session, name, table, terms, load: &terms.load, columns, links, may_drop_rows, is_one_of_many, agent }
+        Self {
+            session,
+            name,
+            table,
+            terms,
+            load: &terms.load,
+            columns,
+            links,
+            may_drop_rows,
+            is_one_of_many,
+            agent,
+        }
     }
 
     fn layout(&self) -> Layout {
@@ -268,7 +285,8 @@ fn equal(left: (&str, &[String]), right: (&str, &[String])) -> String {
 
 /// None of these columns of the table `alias` is NULL.
 fn not_null(alias: &str, columns: &[String]) -> String {
-    let tests: Vec<String> = columns.iter().map(|column| format!("{alias}.{} IS NOT NULL", quote(column))).collect();
+    let tests: Vec<String> =
+        columns.iter().map(|column| format!("{alias}.{} IS NOT NULL", quote(column))).collect();
     tests.join(" AND ")
 }
 

@@ -8,7 +8,9 @@ use arrow::datatypes::{DataType, Field, Schema};
 use futures::TryStreamExt;
 use rowferry_connectors::{TargetColumn, Temporary};
 use rowferry_job::TableName;
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Code, OrFault, Result, Rows, batch_bytes, batch_of, quote, quote_list};
+use rowferry_types::{
+    BATCH_BYTES, BATCH_ROWS, Code, OrFault, Result, Rows, batch_bytes, batch_of, quote, quote_list,
+};
 
 use super::sift::{self, Failure, Part, Sifted, Write};
 use super::stage::ROW;
@@ -55,7 +57,9 @@ async fn append_what_fits(
         let sifted = match try_append(target, table, columns, &batch).await? {
             Ok(count) => Sifted { counts: vec![count], failures: Vec::new() },
             // A stage has no constraints, so it refuses only values that its types cannot read.
-            Err(_) if table != target.name => append_by_halves(target, table, columns, &batch, before).await?,
+            Err(_) if table != target.name => {
+                append_by_halves(target, table, columns, &batch, before).await?
+            }
             Err(_) => {
                 if screen.is_none() {
                     screen = Some(Screen::new(target, None).await?);
@@ -142,7 +146,8 @@ async fn append_through_stage(
     let number = Field::new(ROW, DataType::Int64, false);
     let mut staged_columns = columns.to_vec();
     staged_columns.push(target.session.database.column_for(&number, 0).await?);
-    let definitions = list(&staged_columns, |column| format!("{} {}", quote(&column.name), dialect.same_type(column)));
+    let definitions =
+        list(&staged_columns, |column| format!("{} {}", quote(&column.name), dialect.same_type(column)));
     let row = number_column(ROW);
     target.session.start_part().await?;
     let created = target.session.create_temporary(REFUSED, Temporary::Columns(&definitions), &[&row]).await;

@@ -182,7 +182,13 @@ impl<'a> Dimension<'a> {
         Ok(Outcome { receipt, failures })
     }
 
-    fn updating(&self, target: &Target<'_, '_>, set: &[(String, String)], from: &str, condition: &str) -> Write {
+    fn updating(
+        &self,
+        target: &Target<'_, '_>,
+        set: &[(String, String)],
+        from: &str,
+        condition: &str,
+    ) -> Write {
         Write {
             sql: target.update(set, Some(from), condition),
             rows: format!("{from} AS s, {} AS t WHERE {condition}", self.table),
@@ -247,7 +253,12 @@ impl<'a> Dimension<'a> {
         })
     }
 
-    async fn find_versions(&self, target: &mut Target<'_, '_>, part: &Part, versioned: &[String]) -> Result<()> {
+    async fn find_versions(
+        &self,
+        target: &mut Target<'_, '_>,
+        part: &Part,
+        versioned: &[String],
+    ) -> Result<()> {
         let Self { scd, stage, table, valid_from, valid_to, same_and_current, is_current, no, .. } = self;
         let at = if self.is_dated { format!("s.{EFFECTIVE}") } else { self.now.clone() };
         let mut filled = vec![format!("{} AS {valid_from}", later(&at, &format!("t.{valid_from}")))];
@@ -265,7 +276,8 @@ impl<'a> Dimension<'a> {
         );
         let row = number_column(ROW);
         target.session.fill(VERSIONS, &query, &[&row]).await?;
-        let counts = format!("SELECT count(*), count(DISTINCT {ROW}), coalesce(max({IS_NEW}), 0) FROM {VERSIONS}");
+        let counts =
+            format!("SELECT count(*), count(DISTINCT {ROW}), coalesce(max({IS_NEW}), 0) FROM {VERSIONS}");
         let [versions, keys, has_new_keys] = target.session.numbers(&counts).await?;
         if versions > keys {
             return Err(fault!(
@@ -330,7 +342,8 @@ impl<'a> Dimension<'a> {
         let is_part_of_key = |columns: &[String]| {
             columns.len() < key.columns.len() && columns.iter().all(|column| key.contains(column))
         };
-        let Some(index) = unique_keys.iter().find(|index| index.is_partial && is_part_of_key(&index.columns)) else {
+        let Some(index) = unique_keys.iter().find(|index| index.is_partial && is_part_of_key(&index.columns))
+        else {
             return Ok(());
         };
         let columns = quote_list("", key.columns.iter().filter(|column| index.columns.contains(column)));
@@ -360,7 +373,8 @@ impl<'a> Dimension<'a> {
         target: &mut Target<'_, '_>,
         Truncate { time, agent, .. }: &Truncate,
     ) -> Result<u64> {
-        let (time, whose) = (*time, target.of_agents("t.", agent.as_deref().into_iter())?.unwrap_or("TRUE".into()));
+        let (time, whose) =
+            (*time, target.of_agents("t.", agent.as_deref().into_iter())?.unwrap_or("TRUE".into()));
         let at = later(
             &moment(time, self.dialect, target.column(&self.scd.valid_from)?)?,
             &format!("t.{}", self.valid_from),

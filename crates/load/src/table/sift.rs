@@ -144,7 +144,11 @@ async fn run_all(target: &mut Target<'_, '_>, writes: &[Write], condition: &str)
 }
 
 /// `None`, with nothing changed, if the target refuses one of the rows that meet `condition`.
-async fn try_some(target: &mut Target<'_, '_>, writes: &[Write], condition: &str) -> Result<Option<Vec<u64>>> {
+async fn try_some(
+    target: &mut Target<'_, '_>,
+    writes: &[Write],
+    condition: &str,
+) -> Result<Option<Vec<u64>>> {
     target.session.start_part().await?;
     let counts = run_all(target, writes, condition).await;
     Ok(target.session.settle(counts).await?.ok())
@@ -240,7 +244,12 @@ async fn try_in_chunks(
     Ok(())
 }
 
-async fn try_each(target: &mut Target<'_, '_>, writes: &[Write], rows: &[u64], sifted: &mut Sifted) -> Result<()> {
+async fn try_each(
+    target: &mut Target<'_, '_>,
+    writes: &[Write],
+    rows: &[u64],
+    sifted: &mut Sifted,
+) -> Result<()> {
     let condition = one_row(target);
     let mut script = Vec::new();
     for write in writes {
@@ -263,7 +272,9 @@ async fn try_each(target: &mut Target<'_, '_>, writes: &[Write], rows: &[u64], s
             counts = pairs.iter().map(|[_, changed]| *changed).collect();
         }
         sifted.add(&counts);
-        sifted.failures.extend(tried.refused.into_iter().map(|(step, fault)| Failure { row: step.row, fault }));
+        sifted
+            .failures
+            .extend(tried.refused.into_iter().map(|(step, fault)| Failure { row: step.row, fault }));
     }
     Ok(())
 }

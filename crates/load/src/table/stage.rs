@@ -265,8 +265,10 @@ impl Stage {
             self.skipped = self.keep_first(target, "TRUE", &key, &order).await?;
             self.rows -= self.skipped;
         }
-        let twice =
-            format!("SELECT min({ROW}), max({ROW}) FROM {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1", self.name);
+        let twice = format!(
+            "SELECT min({ROW}), max({ROW}) FROM {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1",
+            self.name
+        );
         let Some(rows) = target.session.first_row(&twice, &[]).await? else {
             self.may_repeat_keys = false;
             return Ok(());

@@ -31,7 +31,8 @@ impl Screen {
         let is_linked = |name: &String| target.links.iter().any(|(column, _)| column.name == *name);
 
         let required = target.columns.iter().filter(|column| !column.nullable && is_linked(&column.name));
-        let nulls: Vec<String> = required.map(|column| format!("s.{} IS NULL", quote(&column.name))).collect();
+        let nulls: Vec<String> =
+            required.map(|column| format!("s.{} IS NULL", quote(&column.name))).collect();
         if !nulls.is_empty() {
             screen.tests.push(format!("WHERE {}", nulls.join(" OR ")));
         }
@@ -49,13 +50,16 @@ impl Screen {
             }
         }
         for UniqueKey { columns, .. } in database.unique_keys(target.name).await? {
-            let holds_the_key = key.is_some_and(|key| key.is_plain() && key.columns.iter().all(|part| columns.contains(part)));
+            let holds_the_key = key
+                .is_some_and(|key| key.is_plain() && key.columns.iter().all(|part| columns.contains(part)));
             if holds_the_key || !columns.iter().all(is_linked) {
                 continue;
             }
             let same_values = equal(("t", &columns), ("s", &columns));
             let is_own_row = key.map_or_else(|| "FALSE".into(), |key| key.same("t", "s"));
-            screen.tests.push(format!("JOIN {} AS t ON {same_values} WHERE NOT ({is_own_row})", target.table));
+            screen
+                .tests
+                .push(format!("JOIN {} AS t ON {same_values} WHERE NOT ({is_own_row})", target.table));
             screen.distinct.push(columns);
         }
         Ok(screen)

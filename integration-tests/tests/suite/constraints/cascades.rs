@@ -4,9 +4,9 @@ use super::{assert_as_source, create_everywhere, journal, notes};
 use crate::lab::{DATABASES, Kind, Lab, Mysql, PASSWORD, Targets};
 
 const PARENT: &str = "CREATE TABLE p (id int PRIMARY KEY, pos int NOT NULL UNIQUE);";
-const CHILD: &str =
-    "CREATE TABLE c (id int PRIMARY KEY, p int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE ON UPDATE CASCADE);";
-const ROWS: &str = "INSERT INTO p VALUES (1, 1), (2, 2), (3, 3); INSERT INTO c VALUES (10, 1), (20, 2), (30, 3);";
+const CHILD: &str = "CREATE TABLE c (id int PRIMARY KEY, p int, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE ON UPDATE CASCADE);";
+const ROWS: &str =
+    "INSERT INTO p VALUES (1, 1), (2, 2), (3, 3); INSERT INTO c VALUES (10, 1), (20, 2), (30, 3);";
 const BOTH: [(&str, &str); 2] = [("p", "id pos"), ("c", "id p")];
 const SWAP: &str = "UPDATE p SET pos = 0 WHERE id = 2; UPDATE p SET pos = 2 WHERE id = 3; UPDATE p SET pos = 3 WHERE id = 2;";
 
@@ -38,7 +38,10 @@ fn cascades_that_mysql_does_not_log_end_as_at_the_source() {
     let source = Mysql::new();
     let lab = &targets.lab;
     let connections = lab.read("connections.yaml");
-    lab.write("connections.yaml", format!("{connections}\nshop: {{ url: '{}', journal: true }}", source.url()));
+    lab.write(
+        "connections.yaml",
+        format!("{connections}\nshop: {{ url: '{}', journal: true }}", source.url()),
+    );
     let job = journal("shop", &DATABASES, "type: apply");
     source.sql(&format!("{PARENT} {CHILD}"));
     DATABASES.iter().for_each(|kind| targets.execute(*kind, &format!("{PARENT} {CHILD}")));
@@ -51,7 +54,8 @@ fn cascades_that_mysql_does_not_log_end_as_at_the_source() {
         source.sql(sql);
         lab.run(&job).succeeded();
         for kind in DATABASES {
-            let rows = [("p", "id"), ("c", "id p")].map(|(table, columns)| targets.rows(kind, table, columns).join(" "));
+            let rows = [("p", "id"), ("c", "id p")]
+                .map(|(table, columns)| targets.rows(kind, table, columns).join(" "));
             assert_eq!(rows, [parents, children], "{kind:?} after {sql}");
         }
     }
@@ -116,7 +120,9 @@ fn children_outside_the_load_follow_their_parents_and_are_not_lost_to_a_snapshot
         lab.source.sql(sql);
         lab.run(&job).succeeded();
         assert_as_source(&targets, &DATABASES, &BOTH[..1], sql);
-        DATABASES.iter().for_each(|kind| assert_eq!(targets.rows(*kind, "c", "id p").join(" "), children, "{kind:?}"));
+        DATABASES
+            .iter()
+            .for_each(|kind| assert_eq!(targets.rows(*kind, "c", "id p").join(" "), children, "{kind:?}"));
     }
     lab.source.sql("TRUNCATE p; INSERT INTO p VALUES (3, 3)");
     lab.run(&job).failed(1, &["would also change rows of", "delete them"]);
@@ -154,12 +160,16 @@ fn foreign_keys_in_a_circle_and_an_unlinked_column_survive_a_statement_that_only
 #[test]
 fn reading_an_ancestor_again_leaves_the_rows_of_its_heir() {
     let lab = Lab::new();
-    let tables = "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE b (PRIMARY KEY (id)) INHERITS (a);";
+    let tables =
+        "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE b (PRIMARY KEY (id)) INHERITS (a);";
     lab.target.sql(tables);
-    lab.source.sql(&format!("{tables} INSERT INTO a VALUES (1, 1), (2, 2); INSERT INTO b VALUES (1, 10), (2, 20)"));
+    lab.source
+        .sql(&format!("{tables} INSERT INTO a VALUES (1, 1), (2, 2); INSERT INTO b VALUES (1, 10), (2, 20)"));
     let job = journal("source", &[Kind::Postgres], "type: apply");
     let rows = "SELECT tableoid::regclass::text, * FROM a ORDER BY 1, 2";
-    for sql in ["SELECT 'snapshot'", "DELETE FROM ONLY a WHERE id = 1; UPDATE ONLY a SET n = 3", "TRUNCATE ONLY a"] {
+    for sql in
+        ["SELECT 'snapshot'", "DELETE FROM ONLY a WHERE id = 1; UPDATE ONLY a SET n = 3", "TRUNCATE ONLY a"]
+    {
         lab.source.sql(sql);
         lab.run(&job).succeeded();
         assert_eq!(lab.target.sql(rows), lab.source.sql(rows), "after {sql}");

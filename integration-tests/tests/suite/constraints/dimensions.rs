@@ -35,7 +35,9 @@ fn change(random: &mut StdRng, versions: &mut Vec<Version>) -> String {
     } else {
         versions.push(new);
     }
-    format!("INSERT INTO t VALUES ({id}, {city}, {rank}) ON CONFLICT (id) DO UPDATE SET city = {city}, rank = {rank};")
+    format!(
+        "INSERT INTO t VALUES ({id}, {city}, {rank}) ON CONFLICT (id) DO UPDATE SET city = {city}, rank = {rank};"
+    )
 }
 
 #[test]
@@ -75,7 +77,8 @@ fn many_changes_of_one_key_in_a_batch_give_the_versions_that_single_ones_would()
 #[test]
 fn a_busy_key_takes_few_statements_and_a_table_that_is_read_again_only_its_differences() {
     let lab = Lab::new();
-    let job = "- { transfer: read, from: source, table: t, mode: journal }\n- { load: t, to: target, type: scd }";
+    let job =
+        "- { transfer: read, from: source, table: t, mode: journal }\n- { load: t, to: target, type: scd }";
     lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0), (2, 0), (3, 7)");
     lab.run(job).succeeded();
     lab.target.sql(
@@ -83,7 +86,8 @@ fn a_busy_key_takes_few_statements_and_a_table_that_is_read_again_only_its_diffe
          CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM nextval(''statements''); RETURN NULL; END';
          CREATE TRIGGER tally BEFORE INSERT ON t EXECUTE FUNCTION tally()",
     );
-    lab.source.sql("DO $$ BEGIN FOR i IN 1..500 LOOP UPDATE t SET n = i WHERE id = 1; COMMIT; END LOOP; END $$");
+    lab.source
+        .sql("DO $$ BEGIN FOR i IN 1..500 LOOP UPDATE t SET n = i WHERE id = 1; COMMIT; END LOOP; END $$");
     assert_eq!(lab.run(job).succeeded().step("t")["updated"], 500);
     assert_eq!(lab.target.sql("SELECT count(*), (SELECT last_value FROM statements) FROM t"), "503|2");
 

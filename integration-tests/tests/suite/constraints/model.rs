@@ -11,7 +11,8 @@ const TABLES: &str = "CREATE TABLE a (id int PRIMARY KEY, code int NOT NULL UNIQ
     CREATE TABLE c (id int PRIMARY KEY, b int, code int, FOREIGN KEY (b) REFERENCES b (id) ON DELETE SET NULL,
         FOREIGN KEY (code) REFERENCES a (code) ON UPDATE CASCADE);
     CREATE TABLE d (id int PRIMARY KEY, up int, c int, FOREIGN KEY (up) REFERENCES d (id) ON DELETE CASCADE, FOREIGN KEY (c) REFERENCES c (id))";
-const COLUMNS: [(&str, &str); 4] = [("a", "id code"), ("b", "id a pos"), ("c", "id b code"), ("d", "id up c")];
+const COLUMNS: [(&str, &str); 4] =
+    [("a", "id code"), ("b", "id a pos"), ("c", "id b code"), ("d", "id up c")];
 
 /// A statement that changes nothing if a constraint of the source refuses it.
 fn change(random: &mut StdRng) -> String {
@@ -38,7 +39,10 @@ fn converges(seed: u64, keys: &str) {
         let mut sql: String = (0..random.random_range(20..200)).map(|_| change(&mut random)).collect();
         if random.random_ratio(1, 3) {
             // The rewrite makes the journal read this table again, while the others bring changes.
-            sql += &format!("ALTER TABLE {} ALTER id TYPE int USING id + 0", COLUMNS[random.random_range(0..4)].0);
+            sql += &format!(
+                "ALTER TABLE {} ALTER id TYPE int USING id + 0",
+                COLUMNS[random.random_range(0..4)].0
+            );
         }
         targets.lab.source.sql(&sql);
         let ran = targets.lab.run(&job).succeeded();

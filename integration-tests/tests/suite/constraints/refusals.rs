@@ -8,9 +8,15 @@ fn a_rejected_change_of_a_key_keeps_the_old_row() {
     let targets = Targets::new();
     let lab = &targets.lab;
     let checked = "id int, n smallint CHECK (n > 0 AND n < 9999)";
-    DATABASES.iter().for_each(|kind| targets.execute(*kind, &format!("CREATE TABLE t ({checked}, PRIMARY KEY (id))")));
-    lab.target.sql(&format!("CREATE TABLE dim_t ({checked}, valid_from timestamptz, valid_to timestamptz, is_current boolean)"));
-    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT n, n FROM generate_series(1, 5) n");
+    DATABASES
+        .iter()
+        .for_each(|kind| targets.execute(*kind, &format!("CREATE TABLE t ({checked}, PRIMARY KEY (id))")));
+    lab.target.sql(&format!(
+        "CREATE TABLE dim_t ({checked}, valid_from timestamptz, valid_to timestamptz, is_current boolean)"
+    ));
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT n, n FROM generate_series(1, 5) n",
+    );
     let job = journal("source", &DATABASES, "type: apply, on_error: { reject: 9 }")
         + "\n- { load: dim, to: target, table: 'dim_{table}', type: scd, on_error: { reject: 9 } }";
     lab.run(&job).succeeded();
@@ -47,18 +53,25 @@ fn many_bad_rows_are_each_found_with_their_own_reason() {
     for kind in DATABASES {
         targets.execute(kind, TABLES);
         for keys in ["type: insert", "type: upsert", "type: scd"] {
-            let ran = targets.load_csv(kind, &rows(2000), &format!("{keys}, on_error: {{ reject: 100 }}")).succeeded();
+            let ran = targets
+                .load_csv(kind, &rows(2000), &format!("{keys}, on_error: {{ reject: 100 }}"))
+                .succeeded();
             let rejects = targets.lab.rejects(&ran);
             let numbers: Vec<_> = rejects.iter().map(|reject| reject["row"].clone()).collect();
             assert_eq!(numbers, (1..=100).map(|n| n * 20).collect::<Vec<_>>(), "{kind:?} {keys}");
             for (reject, word) in rejects[1..].iter().zip(["null", "foreign key", "unique"]) {
-                assert!(reject["reason"].to_string().to_lowercase().contains(word), "{kind:?} {keys}: {reject}");
+                assert!(
+                    reject["reason"].to_string().to_lowercase().contains(word),
+                    "{kind:?} {keys}: {reject}"
+                );
             }
             assert_eq!(ran.step(&kind.name())["inserted"], 1900);
             assert_eq!(targets.rows(kind, "t", "id").len(), 1900);
             targets.execute(kind, "DELETE FROM t");
         }
-        targets.load_csv(kind, &rows(2000), "type: upsert, on_error: { reject: 99 }").failed(1, &["more bad rows than 99"]);
+        targets
+            .load_csv(kind, &rows(2000), "type: upsert, on_error: { reject: 99 }")
+            .failed(1, &["more bad rows than 99"]);
         assert!(targets.rows(kind, "t", "id").is_empty());
     }
 }
@@ -75,7 +88,9 @@ fn a_bad_row_does_not_make_the_database_write_good_ones_again_and_again() {
     ));
     for keys in ["type: insert", "type: upsert"] {
         target.sql("DELETE FROM t; SELECT setval('statements', 1)");
-        targets.load_csv(Kind::Postgres, &rows(4000), &format!("{keys}, on_error: {{ reject: 200 }}")).succeeded();
+        targets
+            .load_csv(Kind::Postgres, &rows(4000), &format!("{keys}, on_error: {{ reject: 200 }}"))
+            .succeeded();
         let statements: u32 = target.sql("SELECT last_value FROM statements").parse().unwrap();
         assert!(statements < 200, "{keys}: {statements}");
     }
@@ -100,6 +115,7 @@ fn a_row_that_only_a_trigger_refuses_is_found_also_without_temporary_tables() {
         assert_eq!([&rejects[0]["row"], &rejects[1]["row"]], [700, 1400]);
         assert!(!rejects[0]["reason"].to_string().contains("secret"));
         assert_eq!(lab.target.sql("SELECT count(*) FROM t"), "1498");
-        lab.target.sql(&format!("DELETE FROM t; REVOKE TEMPORARY ON DATABASE {} FROM PUBLIC", lab.target.name));
+        lab.target
+            .sql(&format!("DELETE FROM t; REVOKE TEMPORARY ON DATABASE {} FROM PUBLIC", lab.target.name));
     }
 }

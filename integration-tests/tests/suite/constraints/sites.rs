@@ -15,15 +15,18 @@ fn a_site_that_sends_no_rows_keeps_them_unless_that_is_allowed() {
         lab.await_agent(name, true);
     }
     let lab = &targets.lab;
-    let mut loads: Vec<String> =
-        TARGETS.iter().map(|kind| format!("load: {}, {}, type: replace", kind.name(), kind.to("t"))).collect();
+    let mut loads: Vec<String> = TARGETS
+        .iter()
+        .map(|kind| format!("load: {}, {}, type: replace", kind.name(), kind.to("t")))
+        .collect();
     loads.push("load: dim, to: target, type: scd, scd: { close_missing: true }".into());
     let job = |loads: &[String], more: &str| {
         let loads: String = loads.iter().map(|load| format!("\n- {{ {load}{more} }}")).collect();
         format!("- {{ transfer: read, agent: site-*, from: shop, table: t }}{loads}")
     };
     let sites = |kind: Kind| targets.rows(kind, "t", "_agent").join(" ");
-    let current = || lab.target.sql("SELECT string_agg(_agent, ' ' ORDER BY _agent) FROM dim WHERE is_current");
+    let current =
+        || lab.target.sql("SELECT string_agg(_agent, ' ' ORDER BY _agent) FROM dim WHERE is_current");
     lab.run_on_fleet(&job(&loads, "")).succeeded();
 
     lab.sqlite("site-2/shop.db").execute_batch("DELETE FROM t").unwrap();

@@ -43,7 +43,9 @@ pub(super) async fn children(
     session.execute("ROLLBACK TO SAVEPOINT probe", &[]).await?;
     session.enforce_foreign_keys(true).await?;
     // A trigger has the same effect on the counters as a child.
-    if found == HiddenChildren::Present && !session.rows::<Row>(DELETE_TRIGGERS, &parts(table)).await?.is_empty() {
+    if found == HiddenChildren::Present
+        && !session.rows::<Row>(DELETE_TRIGGERS, &parts(table)).await?.is_empty()
+    {
         return Ok(HiddenChildren::Unknown);
     }
     Ok(found)
@@ -88,7 +90,8 @@ async fn by_replacing_a_row(
         return Ok(HiddenChildren::Unknown);
     }
     let columns = session.columns(table).await?.unwrap_or_default();
-    let names: Vec<&String> = columns.iter().filter(|column| !column.computed).map(|column| &column.name).collect();
+    let names: Vec<&String> =
+        columns.iter().filter(|column| !column.computed).map(|column| &column.name).collect();
     let Some(row) = colliding_row(session, table, &names).await? else {
         return Ok(HiddenChildren::Unknown);
     };
@@ -117,7 +120,8 @@ async fn colliding_row(
         return Ok(None);
     }
     let each_is = |test: &str| {
-        let tests: Vec<String> = last.iter().map(|place| format!("{} {test}", quote(names[*place]))).collect();
+        let tests: Vec<String> =
+            last.iter().map(|place| format!("{} {test}", quote(names[*place]))).collect();
         tests.join(" AND ")
     };
     let columns = quote_list("", names.iter().copied());

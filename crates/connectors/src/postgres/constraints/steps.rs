@@ -51,12 +51,15 @@ fn block(scripts: &[Vec<RowStatement>], steps: &[Step]) -> String {
                 RowStatement::Count(rows) => format!("PERFORM 1 FROM {rows}"),
             };
             branches += &format!("{sql}; GET DIAGNOSTICS _rowferry_count_{statements} = ROW_COUNT; ");
-            sums += &format!("_rowferry_total_{statements} := _rowferry_total_{statements} + _rowferry_count_{statements}; ");
+            sums += &format!(
+                "_rowferry_total_{statements} := _rowferry_total_{statements} + _rowferry_count_{statements}; "
+            );
         }
         branches += &sums;
     }
-    let counters: String =
-        (1..=statements).map(|n| format!("_rowferry_count_{n} bigint; _rowferry_total_{n} bigint := 0; ")).collect();
+    let counters: String = (1..=statements)
+        .map(|n| format!("_rowferry_count_{n} bigint; _rowferry_total_{n} bigint := 0; "))
+        .collect();
     let totals = joined((1..=statements).map(|n| format!("_rowferry_total_{n}")));
     let numbers = joined(steps.iter().map(|step| step.script.to_string()));
     let rows = joined(steps.iter().map(|step| step.row.to_string()));

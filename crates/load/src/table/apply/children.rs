@@ -60,13 +60,21 @@ impl Group<'_, '_> {
     }
 
     /// Finds the deletes of a member that would reach children which must stay. Its children have had their changes.
-    pub(super) async fn check_children(&self, session: &mut Session<'_>, place: usize, changes: &Changes) -> Result<Verdict> {
+    pub(super) async fn check_children(
+        &self,
+        session: &mut Session<'_>,
+        place: usize,
+        changes: &Changes,
+    ) -> Result<Verdict> {
         let member = &self.members[place];
         let mut verdict = Verdict::default();
         // SQLite would refuse the others only at the commit, when it is too late for another strategy.
         let minds_all = member.is_compared && session.database.can_suspend_foreign_keys();
-        let edges: Vec<&Edge> =
-            self.edges.iter().filter(|edge| edge.parent == place && (edge.key.acts_on_delete || minds_all)).collect();
+        let edges: Vec<&Edge> = self
+            .edges
+            .iter()
+            .filter(|edge| edge.parent == place && (edge.key.acts_on_delete || minds_all))
+            .collect();
         let may_keep_children = member.is_compared || changes.seen.has_moves;
         if edges.is_empty() && !may_keep_children || session.rehearses() {
             return Ok(verdict);
@@ -86,14 +94,26 @@ impl Group<'_, '_> {
             verdict.must_not_cascade = hidden == HiddenChildren::Unknown;
         }
         if hidden != HiddenChildren::Absent {
-            let at_risk = if hidden == HiddenChildren::Present { doubtful.clone() } else { format!("g.{ROW} <> {MISSING} AND {doubtful}") };
-            let rows = session.list_of_numbers(&format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g WHERE {at_risk}")).await?;
-            let cause = hidden_children("deleting a row that is gone or has another key at the source", "delete the row yourself");
+            let at_risk = if hidden == HiddenChildren::Present {
+                doubtful.clone()
+            } else {
+                format!("g.{ROW} <> {MISSING} AND {doubtful}")
+            };
+            let rows = session
+                .list_of_numbers(&format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g WHERE {at_risk}"))
+                .await?;
+            let cause = hidden_children(
+                "deleting a row that is gone or has another key at the source",
+                "delete the row yourself",
+            );
             verdict.block(member.terms.rejects.are_kept(), &rows, &fault!(BadValue, "{cause}"))?;
         }
         for key in outside.iter().filter(|key| key.acts_on_delete || hidden == HiddenChildren::Unknown) {
             let refers = equal(("g", &key.parent_columns), ("t", &key.columns));
-            let parents = format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g, {} AS t WHERE {refers} AND {doubtful}", key.child.quoted());
+            let parents = format!(
+                "SELECT DISTINCT g.{ROW} FROM {GOING} AS g, {} AS t WHERE {refers} AND {doubtful}",
+                key.child.quoted()
+            );
             if session.has_any(&format!("{GOING} AS g WHERE {doubtful}")).await? {
                 let rows = session.list_of_numbers(&parents).await?;
                 verdict.block(member.terms.rejects.are_kept(), &rows, &outside_children(key))?;
@@ -114,7 +134,13 @@ impl Group<'_, '_> {
     }
 
     /// Fills [`GOING`] with the columns that these foreign keys refer to.
-    async fn find_going(&self, session: &mut Session<'_>, place: usize, changes: &Changes, keys: &[&ForeignKey]) -> Result<()> {
+    async fn find_going(
+        &self,
+        session: &mut Session<'_>,
+        place: usize,
+        changes: &Changes,
+        keys: &[&ForeignKey],
+    ) -> Result<()> {
         let member = &self.members[place];
         let mut columns: Vec<String> = keys.iter().flat_map(|key| key.parent_columns.clone()).collect();
         columns.extend(member.key.columns.iter().cloned());
@@ -135,12 +161,20 @@ impl Group<'_, '_> {
     }
 
     /// A query for the numbers of the rows of [`GOING`] that a child refers to which is not itself to go.
-    fn parents_of_staying_rows(&self, session: &mut Session<'_>, edge: &Edge, verdict: &Verdict) -> Result<String> {
+    fn parents_of_staying_rows(
+        &self,
+        session: &mut Session<'_>,
+        edge: &Edge,
+        verdict: &Verdict,
+    ) -> Result<String> {
         let child = &self.members[edge.child];
         let refers = equal(("g", &edge.key.parent_columns), ("t", &edge.key.columns));
-        let parents = format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g JOIN {} AS t ON {refers}", child.layout.table);
+        let parents =
+            format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g JOIN {} AS t ON {refers}", child.layout.table);
         // A child that comes after its parent has lost its rows already.
-        let Some(changes) = child.changes.as_ref().filter(|_| edge.child <= edge.parent) else { return Ok(parents) };
+        let Some(changes) = child.changes.as_ref().filter(|_| edge.child <= edge.parent) else {
+            return Ok(parents);
+        };
         let mut blocked = Vec::new();
         if edge.child == edge.parent {
             blocked.extend(verdict.blocked.iter().map(|failure| failure.row));
@@ -157,7 +191,11 @@ impl Group<'_, '_> {
 
     /// Notes the children without changes that a cascade could reach, and returns the numbers of their edges.
     /// Unless the changes are `replayed` one by one, only a change of a referenced column starts such a cascade.
-    pub(super) async fn pin_children(&self, session: &mut Session<'_>, is_replayed: bool) -> Result<Vec<usize>> {
+    pub(super) async fn pin_children(
+        &self,
+        session: &mut Session<'_>,
+        is_replayed: bool,
+    ) -> Result<Vec<usize>> {
         let mut pinned = Vec::new();
         for (number, edge) in self.edges.iter().enumerate() {
             let child = &self.members[edge.child];
@@ -183,7 +221,9 @@ impl Group<'_, '_> {
                     child.compared_rows(session, "t.")?
                 );
             }
-            session.fill_anew(&format!("{PINNED}{number}"), &children, &child.columns(&child.key.columns)).await?;
+            session
+                .fill_anew(&format!("{PINNED}{number}"), &children, &child.columns(&child.key.columns))
+                .await?;
             pinned.push(number);
         }
         Ok(pinned)
@@ -194,7 +234,8 @@ impl Group<'_, '_> {
         let parent = &self.members[edge.parent];
         let stage = &parent.changes.as_ref()?.stage;
         let referenced = &edge.key.parent_columns;
-        let values = format!("SELECT DISTINCT {} FROM {} AS t", quote_list("t.", referenced), parent.layout.table);
+        let values =
+            format!("SELECT DISTINCT {} FROM {} AS t", quote_list("t.", referenced), parent.layout.table);
         let staged = format!("{values}, {} AS s WHERE {}", stage.name, stage.same_key());
         if is_replayed {
             let acts = edge.key.acts_on_delete || edge.key.acts_on_update;
@@ -206,8 +247,11 @@ impl Group<'_, '_> {
         }
         // The target may generate a referenced column from the others.
         let linked = stage.columns(referenced);
-        let differs =
-            if linked.len() == referenced.len() { session.dialect.differ(&linked) } else { parent.differs(session, stage) };
+        let differs = if linked.len() == referenced.len() {
+            session.dialect.differ(&linked)
+        } else {
+            parent.differs(session, stage)
+        };
         Some(format!("{staged} AND {} AND {differs}", puts("s")))
     }
 

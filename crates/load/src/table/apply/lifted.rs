@@ -44,7 +44,12 @@ impl Group<'_, '_> {
         for (place, member) in self.members.iter().enumerate() {
             let references = session.database.references(member.name).await?;
             for key in self.outside(&references).iter().filter(|key| key.acts_on_delete) {
-                let children = format!("{} AS s, {} AS t WHERE {}", lifted(place), key.child.quoted(), refers(key, "t", "s"));
+                let children = format!(
+                    "{} AS s, {} AS t WHERE {}",
+                    lifted(place),
+                    key.child.quoted(),
+                    refers(key, "t", "s")
+                );
                 if session.has_any(&children).await? {
                     return Err(outside_children(key));
                 }
@@ -115,7 +120,11 @@ impl Group<'_, '_> {
         let mut count = 0;
         for (place, member) in self.members.iter().enumerate() {
             let idle = member.lifted_without_change(session, place)?;
-            let rows = format!("(SELECT t.* FROM {idle}) AS s, {} AS t WHERE {}", member.layout.table, member.key.same("t", "s"));
+            let rows = format!(
+                "(SELECT t.* FROM {idle}) AS s, {} AS t WHERE {}",
+                member.layout.table,
+                member.key.same("t", "s")
+            );
             count += session.count(&rows).await?;
         }
         Ok(count)
@@ -149,7 +158,10 @@ impl Group<'_, '_> {
             if !(parent.is_compared || edge.key.acts_on_delete) {
                 return Err(kept_children(&edge.key));
             }
-            let note = format!("rows of {} now refer to rows that {} lacks, as at the source", edge.key.child, edge.key.parent);
+            let note = format!(
+                "rows of {} now refer to rows that {} lacks, as at the source",
+                edge.key.child, edge.key.parent
+            );
             notes.push((parent, note));
         }
         for (member, note) in notes {
@@ -159,8 +171,15 @@ impl Group<'_, '_> {
     }
 
     /// Each row that the load has written must have its parents, unless those are being loaded anew.
-    async fn check_parents(&self, session: &mut Session<'_>, member: &Member<'_>, changes: &Changes) -> Result<()> {
-        let is_reloaded = |key: &ForeignKey| self.members.iter().any(|other| *other.name == key.parent && other.is_compared);
+    async fn check_parents(
+        &self,
+        session: &mut Session<'_>,
+        member: &Member<'_>,
+        changes: &Changes,
+    ) -> Result<()> {
+        let is_reloaded = |key: &ForeignKey| {
+            self.members.iter().any(|other| *other.name == key.parent && other.is_compared)
+        };
         for key in self.foreign_keys.iter().filter(|key| key.child == *member.name && !is_reloaded(key)) {
             let mut orphans = format!(
                 "{} AS s, {} AS t WHERE {} AND {} AND NOT EXISTS (SELECT 1 FROM {} AS p WHERE {})",
@@ -173,10 +192,18 @@ impl Group<'_, '_> {
             );
             // The caller judges the children of the parents that this batch has deleted.
             if let Some(parent) = self.members.iter().position(|other| *other.name == key.parent) {
-                orphans += &format!(" AND NOT EXISTS (SELECT 1 FROM {} AS p WHERE {})", lifted(parent), refers(key, "t", "p"));
+                orphans += &format!(
+                    " AND NOT EXISTS (SELECT 1 FROM {} AS p WHERE {})",
+                    lifted(parent),
+                    refers(key, "t", "p")
+                );
             }
             if session.has_any(&orphans).await? {
-                return Err(fault!(BadValue, "a row refers to one that {} lacks; correct the data at the source", key.parent));
+                return Err(fault!(
+                    BadValue,
+                    "a row refers to one that {} lacks; correct the data at the source",
+                    key.parent
+                ));
             }
         }
         Ok(())
@@ -187,7 +214,11 @@ impl Group<'_, '_> {
         let member = &self.members[place];
         let is_gone = |columns: &[String]| {
             let same_values = equal(("p", columns), ("s", columns));
-            format!("NOT EXISTS (SELECT 1 FROM {} AS p WHERE {} AND {same_values})", member.layout.table, member.key.same("p", "s"))
+            format!(
+                "NOT EXISTS (SELECT 1 FROM {} AS p WHERE {} AND {same_values})",
+                member.layout.table,
+                member.key.same("p", "s")
+            )
         };
         let references = session.database.references(member.name).await?;
         for key in self.outside(&references) {
@@ -227,7 +258,9 @@ impl Member<'_> {
         let table = &self.layout.table;
         let key = self.columns(&self.key.columns);
         let Some(Changes { stage, .. }) = &self.changes else {
-            return session.fill_anew(&lifted(place), &format!("SELECT t.* FROM {table} AS t WHERE FALSE"), &key).await;
+            return session
+                .fill_anew(&lifted(place), &format!("SELECT t.* FROM {table} AS t WHERE FALSE"), &key)
+                .await;
         };
         let changing = format!(
             "SELECT t.* FROM {table} AS t {} {} AS s ON {} WHERE {} OR {} AND {} OR s.{ROW} IS NULL AND {}",
@@ -268,7 +301,10 @@ impl Member<'_> {
         let stored: Vec<&String> = stored.map(|column| &column.name).collect();
         let insert = session.dialect.insert(self.name, &quote_list("", stored.iter().copied()));
         let as_they_were = quote_list("t.", stored.iter().copied());
-        let mut inserts = vec![format!("{insert} SELECT {as_they_were} FROM {}", self.lifted_without_change(session, place)?)];
+        let mut inserts = vec![format!(
+            "{insert} SELECT {as_they_were} FROM {}",
+            self.lifted_without_change(session, place)?
+        )];
         if let Some(Changes { stage, .. }) = &self.changes {
             let value = |column: &String| {
                 let is_linked = stage.all_columns().any(|linked| linked == column);

@@ -18,8 +18,11 @@ impl Group<'_, '_> {
         let mut skipped = vec![0; self.members.len()];
         for (place, member, Changes { stage, seen, .. }) in self.changing() {
             let mut target = member.target(session);
-            skipped[place] = stage.keep_first(&mut target, "TRUE", &stage.key.groups(""), &format!("{ROW} DESC")).await?;
-            omitted::check_found(&mut target, stage, &seen.omitted, "TRUE").await.map_err(|fault| member.blame(fault))?;
+            skipped[place] =
+                stage.keep_first(&mut target, "TRUE", &stage.key.groups(""), &format!("{ROW} DESC")).await?;
+            omitted::check_found(&mut target, stage, &seen.omitted, "TRUE")
+                .await
+                .map_err(|fault| member.blame(fault))?;
         }
         Ok(skipped)
     }
@@ -34,7 +37,9 @@ impl Group<'_, '_> {
             let all = Part::whole(&changes.stage.name, 0);
             let [ends, puts] = journal::ends_and_puts(&mut member.target(session), &all).await?;
             if !is_parent(place) {
-                outcomes[place].add(self.remove(session, place, changes, &ends).await.map_err(|fault| member.blame(fault))?);
+                outcomes[place].add(
+                    self.remove(session, place, changes, &ends).await.map_err(|fault| member.blame(fault))?,
+                );
             }
             parts.push((place, changes, ends, puts));
         }
@@ -53,7 +58,13 @@ impl Group<'_, '_> {
     }
 
     /// Deletes the rows whose keys have ended, and in a comparison those that the stage lacks.
-    async fn remove(&self, session: &mut Session<'_>, place: usize, changes: &Changes, ends: &Part) -> Result<Outcome> {
+    async fn remove(
+        &self,
+        session: &mut Session<'_>,
+        place: usize,
+        changes: &Changes,
+        ends: &Part,
+    ) -> Result<Outcome> {
         let member = &self.members[place];
         if ends.rows == 0 && !member.is_compared && !session.rehearses() {
             return Ok(Outcome::default());
@@ -88,7 +99,9 @@ impl Group<'_, '_> {
             );
             let is_new = stage.unmatched();
             let differs = member.differs(session, stage);
-            let count = |kind: String, condition: String| format!("count(CASE WHEN {kind} AND {condition} THEN 1 END)");
+            let count = |kind: String, condition: String| {
+                format!("count(CASE WHEN {kind} AND {condition} THEN 1 END)")
+            };
             let counts = [
                 count(puts("s"), is_new.clone()),
                 count(puts("s"), format!("NOT ({is_new}) AND {differs}")),
@@ -107,7 +120,8 @@ impl Group<'_, '_> {
                 let missing = member.missing_rows(session, stage)?;
                 deleted += session.count(&missing).await?;
             }
-            receipts[place] = Receipt { inserted, updated, unchanged, deleted, unmatched, ..Receipt::default() };
+            receipts[place] =
+                Receipt { inserted, updated, unchanged, deleted, unmatched, ..Receipt::default() };
         }
         Ok(receipts)
     }
@@ -116,7 +130,11 @@ impl Group<'_, '_> {
 impl Member<'_> {
     /// True where the target's row `t` has other values than the staged row `s`.
     pub(super) fn differs(&self, session: &Session<'_>, stage: &Stage) -> String {
-        if stage.values.is_empty() { "FALSE".into() } else { session.dialect.differ(&stage.columns(&stage.values)) }
+        if stage.values.is_empty() {
+            "FALSE".into()
+        } else {
+            session.dialect.differ(&stage.columns(&stage.values))
+        }
     }
 
     /// What follows FROM for the rows that a comparison finds missing. MariaDB's DELETE takes no alias.
@@ -151,7 +169,10 @@ async fn put_quickly(target: &mut Target<'_, '_>, stage: &Stage, part: &Part) ->
     if stage.upsert.is_some() && (rest.rows >= MANY || target.session.rehearses()) {
         let columns = quote_list("", stage.all_columns());
         let added = part.narrowed(&format!("{KIND} = {ADDED}"), 0).from();
-        let insert = format!("{} SELECT {columns} FROM {added} AS s", target.session.dialect.insert(target.name, &columns));
+        let insert = format!(
+            "{} SELECT {columns} FROM {added} AS s",
+            target.session.dialect.insert(target.name, &columns)
+        );
         target.session.start_part().await?;
         let inserted = target.session.run(&insert).await;
         if let Ok(inserted) = target.session.settle(inserted).await? {

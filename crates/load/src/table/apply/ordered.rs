@@ -57,7 +57,8 @@ async fn can_replay(session: &mut Session<'_>, member: &Member<'_>, changes: &Ch
     if member.terms.only_reloads() || !changes.is_paired {
         return Ok(false);
     }
-    let is_in_key = |columns: &[String]| !columns.is_empty() && columns.iter().all(|column| member.key.contains(column));
+    let is_in_key =
+        |columns: &[String]| !columns.is_empty() && columns.iter().all(|column| member.key.contains(column));
     let primary = member.layout.columns.iter().filter(|column| column.in_primary_key);
     let primary: Vec<String> = primary.map(|column| column.name.clone()).collect();
     if is_in_key(&primary) {
@@ -82,9 +83,13 @@ async fn scripts_of(
     let delete = vec![statement(keyed::deleting(target, &stage.key, &from))];
 
     let old_keys = format!("{OLD_KEYS}{place}");
-    let old_columns: Vec<String> = (0..stage.key.columns.len()).map(|part| format!("_rowferry_old_{part}")).collect();
-    let renamed = list(stage.key.columns.iter().zip(&old_columns), |(column, old)| format!("{} AS {old}", quote(column)));
-    let query = format!("SELECT {ROW} + 1 AS {ROW}, {renamed} FROM {} WHERE {KIND} = {MOVED_OUT}", stage.name);
+    let old_columns: Vec<String> =
+        (0..stage.key.columns.len()).map(|part| format!("_rowferry_old_{part}")).collect();
+    let renamed = list(stage.key.columns.iter().zip(&old_columns), |(column, old)| {
+        format!("{} AS {old}", quote(column))
+    });
+    let query =
+        format!("SELECT {ROW} + 1 AS {ROW}, {renamed} FROM {} WHERE {KIND} = {MOVED_OUT}", stage.name);
     target.session.fill_anew(&old_keys, &query, &[&number_column(ROW)]).await?;
     target.session.index(&old_keys, ROW).await?;
     let with_old_key = format!(
@@ -92,7 +97,8 @@ async fn scripts_of(
         old_columns.join(", "),
         stage.name
     );
-    let moving = target.update(&copied(stage.all_columns()), Some(&with_old_key), &stage.key.same_as(&old_columns));
+    let moving =
+        target.update(&copied(stage.all_columns()), Some(&with_old_key), &stage.key.same_as(&old_columns));
     let mut move_row = vec![RowStatement::Change(moving)];
     if !only_moves {
         // A cascade from its parent may have moved the row already.

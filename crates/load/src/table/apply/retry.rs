@@ -70,7 +70,8 @@ impl Group<'_, '_> {
                     continue;
                 }
             };
-            let is_final = count_failures(&outcomes) == 0 || !self.may_depend_on_order(session, &outcomes).await?;
+            let is_final =
+                count_failures(&outcomes) == 0 || !self.may_depend_on_order(session, &outcomes).await?;
             // After any other strategy, a rejected change may have left its key half way.
             let is_clean = count_failures(&outcomes) == 0 || strategy == Strategy::Merged && !has_moves;
             session.end_part(is_final && is_clean).await?;
@@ -85,8 +86,12 @@ impl Group<'_, '_> {
             }
         }
         match best {
-            Some(outcomes) => Ok(Round::Undone(outcomes.into_iter().map(|outcome| outcome.failures).collect())),
-            None => Err(refusal.unwrap_or_else(|| Fault::new(Code::Internal, "no strategy applied the changes"))),
+            Some(outcomes) => {
+                Ok(Round::Undone(outcomes.into_iter().map(|outcome| outcome.failures).collect()))
+            }
+            None => {
+                Err(refusal.unwrap_or_else(|| Fault::new(Code::Internal, "no strategy applied the changes")))
+            }
         }
     }
 
@@ -136,7 +141,11 @@ impl Group<'_, '_> {
 async fn block_each_other(target: &mut Target<'_, '_>, changes: &Changes, rows: &[u64]) -> Result<bool> {
     let stage = &changes.stage;
     for condition in among(rows) {
-        if target.session.has_any(&format!("{} AS s WHERE {condition} AND NOT ({})", stage.name, puts("s"))).await? {
+        if target
+            .session
+            .has_any(&format!("{} AS s WHERE {condition} AND NOT ({})", stage.name, puts("s")))
+            .await?
+        {
             return Ok(true);
         }
     }
@@ -170,14 +179,19 @@ impl Member<'_> {
 
         let stage = &changes.stage;
         for condition in among(&rows) {
-            target.session.run(&format!("UPDATE {} SET {KIND} = {REJECTED} WHERE {condition}", stage.name)).await?;
+            target
+                .session
+                .run(&format!("UPDATE {} SET {KIND} = {REJECTED} WHERE {condition}", stage.name))
+                .await?;
         }
         // The earlier versions of a rejected row are needless. A change of its key is not, and is tried by itself.
         let key = &stage.key;
-        let keys = format!("SELECT {} FROM {} WHERE {KIND} = {REJECTED}", quote_list("", &key.columns), stage.name);
+        let keys =
+            format!("SELECT {} FROM {} WHERE {KIND} = {REJECTED}", quote_list("", &key.columns), stage.name);
         target.session.fill_anew(REJECTED_KEYS, &keys, &stage.key_columns()).await?;
         let versions = format!("{} AND t.{KIND} IN ({ADDED}, {PUT})", key.same("t", "s"));
-        let delete = target.session.database.delete_joined(&stage.name, REJECTED_KEYS, &key.columns, &versions);
+        let delete =
+            target.session.database.delete_joined(&stage.name, REJECTED_KEYS, &key.columns, &versions);
         changes.skipped += target.session.run(&delete).await?;
         // In a comparison, the rejected change stays to say that its key is not missing.
         if !self.is_compared {

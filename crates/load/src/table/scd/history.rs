@@ -58,14 +58,16 @@ impl Dimension<'_> {
             count(&format!("{CLOSES} = 0 AND {}", ends("s"))),
         ];
         let counts = format!("SELECT {} FROM {STEPS} AS s WHERE {TURN} > 1", counts.join(", "));
-        let [backwards, inserted, updated, deleted, unchanged, unmatched] = target.session.numbers(&counts).await?;
+        let [backwards, inserted, updated, deleted, unchanged, unmatched] =
+            target.session.numbers(&counts).await?;
         let before_the_target = format!(
             "{STEPS} AS s, {} AS t WHERE s.{TURN} = 2 AND {} AND {}",
             self.table,
             self.same_and_current,
             self.is_earlier()
         );
-        if backwards > 0 || self.scd.effective.is_some() && target.session.has_any(&before_the_target).await? {
+        if backwards > 0 || self.scd.effective.is_some() && target.session.has_any(&before_the_target).await?
+        {
             return Ok(None);
         }
         self.find_runs(target).await?;
@@ -131,7 +133,8 @@ impl Dimension<'_> {
         );
         target.session.fill(CURRENT, &current, &[&head]).await?;
 
-        let last: String = self.scd.version.iter().map(|name| format!(", max(t.{0}) AS {0}", quote(name))).collect();
+        let last: String =
+            self.scd.version.iter().map(|name| format!(", max(t.{0}) AS {0}", quote(name))).collect();
         let mut lacks_current = format!("s.{RUN} = 0 AND {}", ends("s"));
         if !target.session.has_any(&format!("{RUNS} AS s WHERE {lacks_current}")).await? {
             // This spares the database a search through all closed versions.
@@ -149,7 +152,8 @@ impl Dimension<'_> {
     fn companions(&self, version: &str) -> Vec<(String, String)> {
         let companion = |(number, name): (usize, &String)| {
             let name = quote(name);
-            let value = format!("CASE WHEN s.{ALTERED}{number} = 0 THEN {version}.{name} ELSE s.{KEPT}{number} END");
+            let value =
+                format!("CASE WHEN s.{ALTERED}{number} = 0 THEN {version}.{name} ELSE s.{KEPT}{number} END");
             (name, value)
         };
         self.scd.previous.values().enumerate().map(companion).collect()
@@ -160,7 +164,8 @@ impl Dimension<'_> {
         let (overwritten, _) = self.overwritten_and_versioned();
         if !overwritten.is_empty() {
             let set = [self.companions("t"), copied(&overwritten)].concat();
-            let altered: String = (0..self.scd.previous.len()).map(|n| format!(" OR s.{ALTERED}{n} > 0")).collect();
+            let altered: String =
+                (0..self.scd.previous.len()).map(|n| format!(" OR s.{ALTERED}{n} > 0")).collect();
             let condition = format!("{first_run} AND ({}{altered})", self.changed(&overwritten));
             self.update(target, &set, RUNS, &condition).await?;
         }

@@ -36,7 +36,8 @@ pub(in crate::table) async fn follow(target: &mut Target<'_, '_>, input: Rows) -
         if may_reject_moves {
             let all = format!("SELECT {ROW} FROM {STAGE} WHERE {KIND} = {MOVED_IN} ORDER BY {ROW}");
             let moved = target.session.list_of_numbers(&all).await?;
-            moves.extend(outcome.failures.extract_if(.., |failure| moved.binary_search(&failure.row).is_ok()));
+            moves
+                .extend(outcome.failures.extract_if(.., |failure| moved.binary_search(&failure.row).is_ok()));
             target.session.end_part(moves.is_empty()).await?;
         }
         if moves.is_empty() {
@@ -125,10 +126,13 @@ impl Dimension<'_> {
                 "row_number() {by_key} AS {TURN}, lag({ROW}) {by_key} AS {EARLIER}, first_value({ROW}) {by_key} AS {HEAD}"
             );
         }
-        let numbered =
-            format!("SELECT s.*, {numbers} FROM {} AS s WHERE {ROW} BETWEEN {first} AND {last}", self.stage.name);
+        let numbered = format!(
+            "SELECT s.*, {numbers} FROM {} AS s WHERE {ROW} BETWEEN {first} AND {last}",
+            self.stage.name
+        );
         target.session.fill(TURNS, &numbered, &[&number_column(ROW), &number_column(TURN)]).await?;
-        let [turns] = target.session.numbers(&format!("SELECT coalesce(max({TURN}), 0) FROM {TURNS}")).await?;
+        let [turns] =
+            target.session.numbers(&format!("SELECT coalesce(max({TURN}), 0) FROM {TURNS}")).await?;
         Ok(turns)
     }
 
