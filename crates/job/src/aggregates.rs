@@ -1,7 +1,8 @@
 //! Finds SQL whose result for one row depends on the other rows, where it sees only a batch of new ones.
 //!
 //! After a cursor or a journal, `sum(total)` is the sum of one batch. A keyed load would write that over the
-//! sum of the earlier batches, and the run would succeed with a wrong number.
+//! sum of the earlier batches, and the run would succeed with a wrong number. A join of two batches loses the rows
+//! whose partner came in an earlier one, whatever the load does with them.
 
 use std::ops::ControlFlow;
 
@@ -12,6 +13,7 @@ use sqlparser::ast::{
     visit_relations,
 };
 
+use self::Construct::{Lookup, Summary};
 use crate::yaml::{Checked, JobError};
 use crate::{Action, Map, Step, sql};
 
@@ -44,27 +46,36 @@ const AGGREGATE_FUNCTIONS: &[&str] = &[
 /// Every function whose name starts like this is an aggregate.
 const AGGREGATE_FAMILIES: &[&str] = &["approx_", "covar", "regr_", "stddev", "var_"];
 
-/// A piece of SQL that combines rows, in the words that a message uses for it.
-type Construct = &'static str;
+/// A piece of SQL that combines rows, with the words that a message uses for it.
+#[derive(Clone, Copy)]
+enum Construct {
+    /// It sums up the batch. An `insert` keeps such a result for each batch, which is right.
+    Summary(&'static str),
+    /// It looks for a row's partners, and misses those of earlier batches.
+    Lookup(&'static str),
+}
 
-/// Whether a relation holds only new rows, or else the first construct in it that combines such rows.
+const JOIN_OF_BATCHES: Construct = Lookup("its join");
+
+/// Whether a relation holds only new rows, or else the first lookup of such rows in it.
 type Verdict = Result<bool, Construct>;
 
-/// Refuses a keyed load whose rows were computed from a batch of new rows as if those were all the rows.
+/// Refuses a load whose rows were computed from a batch of new rows as if those were all the rows.
 pub(crate) fn check(steps: &[Step], places: &[Location]) -> Checked<()> {
     // For each step, the first map on the way to it that combines new rows without `per_batch`.
     let mut culprits: Vec<Option<(usize, Construct)>> = Vec::new();
     for (index, step) in steps.iter().enumerate() {
-        let inherited = step.inputs.iter().find_map(|input| culprits[input.step]);
+        let inherited = step.inputs.iter().filter_map(|input| culprits[input.step]);
         let own = if step.per_batch { None } else { combining_construct(step, steps) };
-        let culprit = inherited.or(own.map(|construct| (index, construct)));
+        let culprit = gravest(inherited.chain(own.map(|construct| (index, construct))));
         culprits.push(culprit);
 
         let Action::Load(load) = &step.action else { continue };
-        let Some((place, construct)) = culprit else { continue };
-        if !load.load_type.is_keyed() {
-            continue;
-        }
+        let (place, construct) = match culprit {
+            Some((place, Lookup(words))) => (place, words),
+            Some((place, Summary(words))) if load.load_type.is_keyed() => (place, words),
+            _ => continue,
+        };
         let fix = if place == index {
             "compute it in a map that says `per_batch: true`, if that is meant"
         } else {
@@ -80,6 +91,11 @@ pub(crate) fn check(steps: &[Step], places: &[Location]) -> Checked<()> {
     Ok(())
 }
 
+/// The first lookup, or else the first summary.
+fn gravest(culprits: impl Iterator<Item = (usize, Construct)>) -> Option<(usize, Construct)> {
+    culprits.min_by_key(|(_, construct)| matches!(construct, Summary(_)))
+}
+
 fn combining_construct(step: &Step, steps: &[Step]) -> Option<Construct> {
     if step.cursors.is_empty() {
         return None;
@@ -90,14 +106,14 @@ fn combining_construct(step: &Step, steps: &[Step]) -> Option<Construct> {
         Action::Load(load) => load.columns.values().flatten().find_map(|text| in_expression(text)),
         Action::Map(Map::Sql { query, .. }) => {
             let relation = |input: &crate::Input| (input.name.clone(), !steps[input.step].cursors.is_empty());
-            let mut scope = Scope { relations: step.inputs.iter().map(relation).collect() };
-            scope.query(&*sql::select(query).ok()?).err()
+            let mut scope = Scope { relations: step.inputs.iter().map(relation).collect(), summary: None };
+            scope.query(&*sql::select(query).ok()?).err().or(scope.summary)
         }
     }
 }
 
 fn in_expression(text: &str) -> Option<Construct> {
-    let mut scope = Scope { relations: Vec::new() };
+    let mut scope = Scope { relations: Vec::new(), summary: None };
     let mut expressions = OwnExpressions::new(&mut scope, Vec::new());
     // An expression of `set` holds no subquery, which is the only thing that ends the visit early.
     let _ = sql::expression(text).ok()?.visit(&mut expressions);
@@ -107,6 +123,8 @@ fn in_expression(text: &str) -> Option<Construct> {
 /// The names that a query may read, each with whether it holds only new rows. A later one hides an earlier one.
 struct Scope {
     relations: Vec<(String, bool)>,
+    /// The first summary of new rows that the query has shown.
+    summary: Option<Construct>,
 }
 
 impl Scope {
@@ -126,12 +144,12 @@ impl Scope {
         for operator in &query.pipe_operators {
             is_partial |= self.mentions_new_rows(operator);
             if is_partial && !matches!(operator, PipeOperator::Where { .. } | PipeOperator::OrderBy { .. }) {
-                return Err("a pipe operator");
+                return Err(Lookup("a pipe operator"));
             }
         }
         self.relations.truncate(outer_names);
         if is_partial && (query.limit_clause.is_some() || query.fetch.is_some()) {
-            return Err("its LIMIT");
+            self.sums_up("its LIMIT");
         }
         Ok(is_partial)
     }
@@ -153,12 +171,20 @@ impl Scope {
                 let is_partial = left_is_partial || right_is_partial;
                 let keeps_every_row = *op == SetOperator::Union
                     && matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName);
+                let misses_earlier_rows = match op {
+                    SetOperator::Union => false,
+                    SetOperator::Intersect => left_is_partial && right_is_partial,
+                    SetOperator::Except | SetOperator::Minus => right_is_partial,
+                };
+                if misses_earlier_rows {
+                    return Err(Lookup("its INTERSECT or EXCEPT"));
+                }
                 if is_partial && !keeps_every_row {
-                    return Err("its UNION, INTERSECT or EXCEPT");
+                    self.sums_up("its UNION, INTERSECT or EXCEPT");
                 }
                 Ok(is_partial)
             }
-            other if self.mentions_new_rows(other) => Err("its subquery"),
+            other if self.mentions_new_rows(other) => Err(Lookup("its subquery")),
             _ => Ok(false),
         }
     }
@@ -166,12 +192,19 @@ impl Scope {
     fn select(&mut self, select: &Select) -> Verdict {
         let mut is_partial = false;
         for tables in &select.from {
-            is_partial |= self.joined(tables)?;
+            let next_is_partial = self.joined(tables)?;
+            if is_partial && next_is_partial {
+                return Err(JOIN_OF_BATCHES);
+            }
+            is_partial |= next_is_partial;
         }
         let conditions = select.selection.as_ref().map(conjuncts).unwrap_or_default();
         let mut expressions = OwnExpressions::new(self, conditions);
         if let ControlFlow::Break(construct) = select.visit(&mut expressions) {
             return Err(construct);
+        }
+        if is_partial && expressions.selects_by_new_rows {
+            return Err(Lookup("its subquery"));
         }
         if !is_partial && !expressions.selects_by_new_rows {
             return Ok(false);
@@ -180,15 +213,20 @@ impl Scope {
             GroupByExpr::All(_) => true,
             GroupByExpr::Expressions(keys, _) => !keys.is_empty(),
         };
+        let function = expressions.function;
         if groups || select.having.is_some() {
-            Err("its GROUP BY")
+            self.sums_up("its GROUP BY");
         } else if matches!(select.distinct, Some(Distinct::Distinct | Distinct::On(_))) {
-            Err("its DISTINCT")
+            self.sums_up("its DISTINCT");
         } else if select.top.is_some() {
-            Err("its LIMIT")
-        } else {
-            expressions.function.map_or(Ok(true), Err)
+            self.sums_up("its LIMIT");
         }
+        self.summary = self.summary.or(function);
+        Ok(true)
+    }
+
+    fn sums_up(&mut self, words: &'static str) {
+        self.summary.get_or_insert(Summary(words));
     }
 
     /// An outer or anti join acts on the absence of a row, and a row of an earlier batch only seems absent.
@@ -208,7 +246,10 @@ impl Scope {
                 _ => false,
             };
             if misses_earlier_rows {
-                return Err("its outer join");
+                return Err(Lookup("its outer join"));
+            }
+            if left_is_partial && right_is_partial {
+                return Err(JOIN_OF_BATCHES);
             }
             left_is_partial |= right_is_partial;
         }
@@ -257,7 +298,7 @@ impl<'a> OwnExpressions<'a> {
         match self.scope.query(query) {
             Err(construct) => return ControlFlow::Break(construct),
             Ok(true) if only_selects => self.selects_by_new_rows = true,
-            Ok(true) => return ControlFlow::Break("its subquery"),
+            Ok(true) => return ControlFlow::Break(Lookup("its subquery")),
             Ok(false) => {}
         }
         ControlFlow::Continue(())
@@ -299,10 +340,10 @@ impl Visitor for OwnExpressions<'_> {
 
 fn combining_function(function: &Function) -> Option<Construct> {
     if function.over.is_some() {
-        return Some("its window function");
+        return Some(Summary("its window function"));
     }
     let name = function.name.0.last()?.as_ident()?.value.to_lowercase();
     let is_aggregate = AGGREGATE_FUNCTIONS.contains(&name.as_str())
         || AGGREGATE_FAMILIES.iter().any(|start| name.starts_with(start));
-    is_aggregate.then_some("its aggregate function")
+    is_aggregate.then_some(Summary("its aggregate function"))
 }

@@ -182,7 +182,7 @@ fn cursors_that_feed_one_load_move_together_and_a_backlog_waits_for_what_it_join
     lab.source.sql("CREATE TABLE heads (id int); INSERT INTO heads VALUES (1)");
     let steps = "- { transfer: heads, from: source, table: heads, cursor: id }\n- { load: dim, to: target, type: insert }
 - { transfer: known, from: target, table: dim, after: [dim] }\n- { transfer: lines, from: source, table: lines, cursor: id }
-- { map: joined, sql: 'select id, (select count(*) from known) as known from heads join lines using (id)' }\n- { load: fact, to: target, type: insert }";
+- { map: joined, sql: 'select id, (select count(*) from known) as known from heads join lines using (id)', per_batch: true }\n- { load: fact, to: target, type: insert }";
     lab.run(steps).failed(1, &["no table `public.lines`"]);
     assert!(positions(&lab, "job.yaml")[0]["position"].is_null() && !lab.target.has_table("dim"));
 

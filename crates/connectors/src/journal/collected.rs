@@ -130,19 +130,6 @@ impl Collected {
         table.truncated = None;
     }
 
-    /// For each of a table's columns, its place among the `names` that the log has at this point.
-    pub(crate) fn places(&self, table: usize, names: &[&str]) -> Result<Vec<Option<usize>>> {
-        let Followed { schema, described, .. } = self.table(table);
-        let place = |name: &String| match names.iter().position(|other| other == name) {
-            None if !self.is_added(table, name) => Err(super::lost(format_args!(
-                "the log has changes of `{}` without its column `{name}`",
-                described.name
-            ))),
-            place => Ok(place),
-        };
-        schema.fields().iter().map(|field| place(field.name())).collect()
-    }
-
     /// The log has shown less of an earlier row than the table's settings now say.
     pub(crate) fn lacks_before(&mut self, table: usize) {
         let Followed { schema, key, described } = &mut self.tables[table].followed;

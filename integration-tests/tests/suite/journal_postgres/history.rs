@@ -119,7 +119,10 @@ fn an_attempt_that_was_cut_off_leaves_its_successors_slot_alone() {
     lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
     let link = Gate::to(lab.port);
     let database = Gate::to(lab.source.port);
-    lab.declare(&format!("site: {{ url: '{}?application_name=stale', journal: true }}", lab.source.url_at(database.port)));
+    lab.declare(&format!(
+        "site: {{ url: '{}?application_name=stale', journal: true }}",
+        lab.source.url_at(database.port)
+    ));
     lab.join("ship", &["--coordinator", &format!("https://127.0.0.1:{}", link.port)]);
     database.close();
     let run = lab.start(&job);
@@ -128,11 +131,16 @@ fn an_attempt_that_was_cut_off_leaves_its_successors_slot_alone() {
 
     lab.declare(&format!("site: {{ url: '{}', journal: true }}", lab.source.url()));
     let invite = lab.cli(&["agents", "invite", "ship", "--replace"]).succeeded().stdout;
-    lab.spawn("successor", &["agent", "--data", "successor", "--connections", "connections.yaml", "--join", invite.trim()]);
+    lab.spawn(
+        "successor",
+        &["agent", "--data", "successor", "--connections", "connections.yaml", "--join", invite.trim()],
+    );
     lab.watch(&run).succeeded();
 
     database.open();
-    eventually("the stale attempt to find the slot", || (lab.source.sql(LOOKED_AT_SLOT) == "1").then_some(()));
+    eventually("the stale attempt to find the slot", || {
+        (lab.source.sql(LOOKED_AT_SLOT) == "1").then_some(())
+    });
     link.open();
     lab.await_exit("ship");
     lab.source.sql("INSERT INTO t VALUES (2)");

@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 pub(crate) use bucket::{Bucket, server as bucket_server};
 pub(crate) use gate::Gate;
 pub(crate) use mysql::{Mysql, server as mysql_server};
-#[allow(unused_imports)]
 pub(crate) use own::{OwnMysql, OwnPostgres};
 pub(crate) use postgres::{Database, Holding, server};
 pub(crate) use proxy::{Proxy, Trap};

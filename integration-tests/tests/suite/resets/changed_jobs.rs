@@ -97,7 +97,7 @@ fn a_reset_says_which_inserts_it_would_double() {
 }
 
 #[test]
-fn an_aggregate_of_new_rows_is_refused_before_a_keyed_load() {
+fn sql_that_takes_new_rows_for_all_rows_is_refused() {
     let lab = Lab::new();
     let check = |map: &str, load_type: &str| {
         lab.write_job(&format!(
@@ -122,6 +122,16 @@ fn an_aggregate_of_new_rows_is_refused_before_a_keyed_load() {
         ("select count(*) as n from whole where id in (select id from read)", "aggregate function"),
     ] {
         check(&format!("sql: '{sql}'"), "upsert").failed(2, &["step `m`", construct, "`per_batch: true`"]);
+    }
+    for (sql, construct) in [
+        ("select a.id from read a join read b on a.v = b.v", "its join"),
+        ("select id from (select distinct id from read) a join read b using (id)", "its join"),
+        ("select a.id from read a, whole, read b", "its join"),
+        ("select id from read where v in (select v from read where id = 1)", "subquery"),
+        ("select id from whole except select id from read", "EXCEPT"),
+        ("select whole.id, read.v from whole left join read using (id)", "outer join"),
+    ] {
+        check(&format!("sql: '{sql}'"), "insert").failed(2, &["step `m`", construct, "`per_batch: true`"]);
     }
     check("set: { total: 'sum(id) over ()' }", "scd").failed(2, &["window function"]);
     for sql in [
