@@ -1,5 +1,7 @@
 //! Servers whose log does not continue the history that a job has followed, and servers whose log does.
 
+use std::os::unix::fs::FileExt;
+
 use super::{Replica, create_tables};
 use crate::lab::{Mysql, OwnMysql, PASSWORD, eventually};
 
@@ -116,4 +118,89 @@ fn a_server_that_leaves_changes_out_of_its_log_is_refused() {
     replica.run().failed(1, &[setting, "reset"]);
     replica.lab.cli(&["reset", "job.yaml"]).succeeded();
     replica.run().failed(1, &[setting]);
+}
+
+#[test]
+fn a_position_of_the_first_release_goes_on_without_a_reload() {
+    // What remains is all that the first release stores: the file's identity, and the columns.
+    const STRIP: &str = r#"UPDATE positions SET record = json_set(
+        json_remove(record, '$.position.journal.tables."NAME.t".facts', '$.position.journal.tables."NAME.t".signs'),
+        '$.position.journal.log',
+        substr(record ->> '$.position.journal.log', 1, instr(record ->> '$.position.journal.log', '/') - 1))
+        WHERE record ->> '$.position.journal.tables."NAME.t".facts' IS NOT NULL"#;
+    let source = Mysql::new();
+    create_tables(&source, &["t"]);
+    let replica = Replica::started(&source, &["t"]);
+    let state = replica.lab.sqlite(".rowferry/jobs/job/state.db");
+    assert_eq!(state.execute(&STRIP.replace("NAME", &source.name), []), Ok(1));
+    drop(state);
+    assert_eq!(replica.reloaded_after("UPDATE t SET n = 1"), "");
+    assert_eq!(replica.reloaded_after("DELETE FROM t WHERE id = 1"), "");
+}
+
+/// Makes the current log look like that of MariaDB 11.4, whose events inside a transaction do not say where they end.
+fn erase_positions_inside_transactions(source: &Mysql) {
+    const ANNOTATION_TABLE_MAP_AND_ROWS: [u8; 5] = [160, 19, 23, 24, 25];
+    let path = source.sql("SELECT @@datadir") + &log_end(source).0;
+    let log = std::fs::read(&path).unwrap();
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    let mut start = 4;
+    // A header has the event's type at byte 4, its size at byte 9, and its end at byte 13.
+    while let Some(header) = log.get(start..start + 19) {
+        if ANNOTATION_TABLE_MAP_AND_ROWS.contains(&header[4]) {
+            file.write_all_at(&[0; 4], start as u64 + 13).unwrap();
+        }
+        start += u32::from_le_bytes(header[9..13].try_into().unwrap()) as usize;
+    }
+}
+
+#[test]
+fn mariadbs_events_without_positions_are_followed() {
+    if !Mysql::new().is_mariadb() {
+        return;
+    }
+    let server = OwnMysql::new("--binlog-checksum=NONE");
+    create_tables(&server, &["t"]);
+    server.sql("CREATE TABLE large (body longtext)");
+    let replica = Replica::started(&server, &["t"]);
+    for changes in [
+        "INSERT INTO t VALUES (3, 30); BEGIN; UPDATE t SET n = n + 1; DELETE FROM t WHERE id = 1; COMMIT",
+        "BEGIN; UPDATE t SET n = n + 1; INSERT INTO large VALUES (repeat('a', 2000000)); COMMIT",
+        "DELETE FROM t WHERE id = 2",
+    ] {
+        server.sql(changes);
+        erase_positions_inside_transactions(&server);
+        assert_eq!(replica.reloaded(), "");
+    }
+}
+
+#[test]
+fn a_snapshot_that_lacks_a_transaction_before_the_position_is_not_used() {
+    if !Mysql::new().is_mariadb() {
+        return;
+    }
+    let server =
+        OwnMysql::new("--rpl-semi-sync-master-wait-point=AFTER_SYNC --rpl-semi-sync-master-timeout=600000");
+    create_tables(&server, &["t", "u"]);
+    let mut replica = Replica::new(&server, &["t", "u"]);
+    let both = replica.job.clone();
+    replica.job = both.replace("[t, u]", "[t]");
+    replica.run().succeeded();
+
+    // The insert is logged, and then waits for the answer of a replica.
+    let source: &Mysql = &server;
+    source.sql("SET GLOBAL rpl_semi_sync_master_enabled = ON");
+    let (before, after) = std::thread::scope(|scope| {
+        let end = log_end(source);
+        scope.spawn(|| source.sql("INSERT INTO u VALUES (3, 30)"));
+        eventually("the insert to be logged", || (log_end(source) > end).then_some(()));
+        let before = replica.run();
+        replica.job = both;
+        let after = replica.run();
+        source.sql("SET GLOBAL rpl_semi_sync_master_enabled = OFF");
+        (before, after)
+    });
+    before.succeeded();
+    after.failed(1, &["has yet to commit"]);
+    replica.catches_up();
 }

@@ -1,7 +1,7 @@
 //! Statements that change a table's rows without row events, and statements that do not.
 
 use super::{Replica, create_tables};
-use crate::lab::Mysql;
+use crate::lab::{Mysql, eventually};
 
 /// Each case is a table, the definition of its column `v`, its rows, and what happens to it, with `{t}` for its name.
 struct Case {
@@ -154,6 +154,21 @@ fn routine_statements_make_no_table_be_read_again() {
 }
 
 #[test]
+fn a_table_that_a_session_without_a_log_makes_anew_is_read_again() {
+    let source = Mysql::new();
+    create_tables(&source, &["restored", "optimized", "indexed"]);
+    let replica = Replica::started(&source, &["restored", "optimized", "indexed"]);
+    // A table's time of creation has whole seconds, and MariaDB takes it from a clock that may lag a little.
+    let started = source.sql("SELECT unix_timestamp()");
+    let has_passed = format!("SELECT unix_timestamp(now(1)) > {started} + 1");
+    eventually("the next second", || (source.sql(&has_passed) == "1").then_some(()));
+    let changes = "OPTIMIZE TABLE optimized; CREATE UNIQUE INDEX i ON indexed (n); SET sql_log_bin = 0;
+        DROP TABLE restored; CREATE TABLE restored (id int PRIMARY KEY, n int); INSERT INTO restored VALUES (7, 70)";
+    assert_eq!(replica.reloaded_after(changes), "restored");
+    assert_eq!(replica.reloaded(), "");
+}
+
+#[test]
 fn names_are_read_as_the_session_meant_them() {
     let source = Mysql::new();
     let tables = ["café", "表", "quoted", "kept"];
@@ -198,14 +213,20 @@ fn a_column_that_is_left_out_may_change_unless_a_generated_one_depends_on_it() {
 #[test]
 fn a_table_that_no_snapshot_fits_is_refused() {
     let source = Mysql::new();
-    let mut kinds = vec!["ENGINE = MyISAM"];
+    let mut kinds = vec![("ENGINE = MyISAM", "ENGINE = InnoDB")];
     if source.is_mariadb() {
-        kinds.extend(["ENGINE = Aria", "WITH SYSTEM VERSIONING"]);
+        kinds.extend([
+            ("ENGINE = Aria", "ENGINE = InnoDB"),
+            ("ADD SYSTEM VERSIONING", "DROP SYSTEM VERSIONING"),
+        ]);
     }
     create_tables(&source, &["t"]);
     let replica = Replica::new(&source, &["t"]);
-    for kind in kinds {
-        source.sql(&format!("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY) {kind}"));
-        replica.run().failed(1, &["not a plain InnoDB table"]);
+    for (kind, fix) in kinds {
+        source.sql(&format!("ALTER TABLE t {kind}; UPDATE t SET n = n + 1"));
+        let fix = format!("ALTER TABLE `{}`.`t` {fix}", source.name);
+        replica.run().failed(1, &["not a plain InnoDB table", &fix]);
+        source.sql(&fix);
+        replica.catches_up();
     }
 }

@@ -7,7 +7,7 @@ use rowferry_job::TableName;
 use rowferry_types::{Code, Result, Shape, fault};
 
 use super::charsets::charset_of;
-use super::name::Name;
+use super::name::{Name, quoted};
 use crate::journal::Described;
 use crate::mysql::error::failed;
 use crate::mysql::session::parts;
@@ -17,33 +17,30 @@ use crate::mysql::{Session, backquote};
 /// The key of a fact that is empty if the table has no generated column.
 pub(super) const GENERATED_COLUMNS: &str = "set of generated columns";
 const PRIMARY_KEY: &str = "primary key";
-const CREATION_TIME: &str = "time of creation";
 const UNLOGGED_TRANSACTIONS: &str = "last change by unlogged replication";
 
-/// The ways in which a table can change on this server without a trace in the log.
-pub(super) struct Unlogged {
-    /// A filter on databases hides each statement whose session has another default database, whatever table it names.
-    pub has_filters: bool,
-    pub replicated_transactions: String,
-}
+/// The key of a sign that is a hash of the table's time of creation and of its columns' whole types.
+pub(super) const DEFINITION: &str = "definition";
 
 /// Most facts only matter for a change that was not logged, since the log's own statements make a table be read again.
+/// `unlogged_transactions` are those that the server has replicated without logging them.
 pub(super) async fn describe(
     session: &mut Session,
     tables: &[TableName],
-    unlogged: &Unlogged,
+    unlogged_transactions: &str,
 ) -> Result<Vec<Described>> {
     let mut shapes: HashMap<Name, Shape> = HashMap::new();
     for database in tables.iter().map(|table| parts(table)[0]).collect::<BTreeSet<_>>() {
-        add_tables(session, database, tables, unlogged, &mut shapes).await?;
+        add_tables(session, database, tables, &mut shapes).await?;
         add_columns(session, database, &mut shapes).await?;
         add_primary_keys(session, database, &mut shapes).await?;
     }
     let mut described = Vec::new();
     for table in tables {
-        let Some(shape) = shapes.remove(&Name::of(table)) else {
+        let Some(mut shape) = shapes.remove(&Name::of(table)) else {
             return Err(fault!(NotFound, "there is no table `{table}`; check the name"));
         };
+        shape.facts.insert(UNLOGGED_TRANSACTIONS.into(), unlogged_transactions.into());
         described.push(Described { name: table.clone(), shape, identity: None, notes: Vec::new() });
     }
     Ok(described)
@@ -53,32 +50,41 @@ async fn add_tables(
     session: &mut Session,
     database: &str,
     tables: &[TableName],
-    unlogged: &Unlogged,
     shapes: &mut HashMap<Name, Shape>,
 ) -> Result<()> {
     const TABLES: &str =
-        "SELECT table_name, table_type = 'BASE TABLE' AND engine = 'InnoDB', CAST(create_time AS char)
+        "SELECT table_name, table_type, coalesce(engine, ''), coalesce(CAST(create_time AS char), '')
         FROM information_schema.tables WHERE table_schema = ?";
-    for (name, is_plain, created) in
-        session.rows::<(String, Option<bool>, Option<String>)>(TABLES, &[database]).await?
+    for (name, kind, engine, created) in
+        session.rows::<(String, String, String, String)>(TABLES, &[database]).await?
     {
         let Some(table) = tables.iter().find(|table| parts(table) == [database, &name]) else { continue };
-        if is_plain != Some(true) {
-            return Err(fault!(
-                Unsupported,
-                "`{table}` is not a plain InnoDB table, so no snapshot of it fits the log; make it one, or leave it out and read it with a transfer of its own"
-            ));
-        }
+        check_is_plain(table, &kind, &engine)?;
         let mut shape = Shape::default();
         shape.facts.insert(PRIMARY_KEY.into(), String::new());
         shape.facts.insert(GENERATED_COLUMNS.into(), String::new());
-        shape.facts.insert(UNLOGGED_TRANSACTIONS.into(), unlogged.replicated_transactions.clone());
-        if unlogged.has_filters {
-            shape.facts.insert(CREATION_TIME.into(), created.unwrap_or_default());
-        }
+        shape.signs.insert(DEFINITION.into(), created);
         shapes.insert(Name::of(table), shape);
     }
     Ok(())
+}
+
+/// Only for a plain InnoDB table does a snapshot belong to one place in the log, and each row event mean what it says.
+fn check_is_plain(table: &TableName, kind: &str, engine: &str) -> Result<()> {
+    const LEAVE_OUT: &str = "leave it out, and read it with a transfer of its own";
+    let alter = format!("ALTER TABLE {}", quoted(table));
+    let fix = match (kind, engine) {
+        ("BASE TABLE", "InnoDB") => return Ok(()),
+        ("BASE TABLE", _) => format!("run {alter} ENGINE = InnoDB, or {LEAVE_OUT}"),
+        ("SYSTEM VERSIONED", _) => {
+            format!("{LEAVE_OUT}; if its history is not needed, run {alter} DROP SYSTEM VERSIONING")
+        }
+        _ => LEAVE_OUT.into(),
+    };
+    Err(fault!(
+        Unsupported,
+        "`{table}` is not a plain InnoDB table, so no snapshot of it fits the log; {fix}"
+    ))
 }
 
 async fn add_columns(session: &mut Session, database: &str, shapes: &mut HashMap<Name, Shape>) -> Result<()> {
@@ -88,6 +94,8 @@ async fn add_columns(session: &mut Session, database: &str, shapes: &mut HashMap
         session.rows::<(String, String, String, Vec<u8>)>(COLUMNS, &[database]).await?
     {
         let Some(shape) = shapes.get_mut(&Name::new(database, &table)) else { continue };
+        let definition = shape.signs.entry(DEFINITION.into()).or_default();
+        *definition = short_hash(format!("{definition} {column} {kind}").as_bytes());
         if !expression.is_empty() {
             let hashes = shape.facts.entry(GENERATED_COLUMNS.into()).or_default();
             hashes.push_str(&short_hash(&[column.as_bytes(), &expression].join(&0)));
@@ -122,7 +130,7 @@ async fn add_primary_keys(
 /// The catalog leaves out the columns that a user with grants on single columns may not read.
 pub(super) async fn note_hidden_columns(session: &mut Session, tables: &mut [Described]) -> Result<()> {
     for table in tables {
-        let select = format!("SELECT * FROM {} LIMIT 0", parts(&table.name).map(backquote).join("."));
+        let select = format!("SELECT * FROM {} LIMIT 0", quoted(&table.name));
         match session.server.query_drop(select).await.map_err(failed) {
             Err(fault) if fault.code == Code::Denied => table.notes.push(format!(
                 "the user may read only some columns of `{}`, and the others are left out; grant SELECT on the table to get all",

@@ -18,7 +18,7 @@ use super::statement::{self, Effect};
 use super::stream::damaged;
 use super::table_map::{TableMap, table_id};
 use super::tokens::{Quoting, tokenize};
-use crate::journal::{Collected, Stamp, lost};
+use crate::journal::{Collected, Followed, Stamp, lost};
 use crate::mysql::Session;
 
 /// The server numbers a table anew whenever it opens it again, so old table maps pile up.
@@ -30,7 +30,9 @@ pub(super) struct Decoder<'a> {
     session: &'a mut Session,
     charsets: &'a mut Charsets,
     case: NameCase,
-    followers: Followers<'a>,
+    changes: &'a mut Collected,
+    /// Each followed table's index by its folded name, unless it was known to need a snapshot.
+    followed: HashMap<Name, usize>,
     cascades: Cascades,
     maps: HashMap<u64, MappedTable>,
     /// The ids of the tables that the current statement has mapped.
@@ -38,14 +40,8 @@ pub(super) struct Decoder<'a> {
     stamp: Stamp,
     /// The followed tables that have changes from the current transaction.
     changed: BTreeSet<usize>,
-}
-
-/// The followed tables whose changes are still wanted.
-struct Followers<'a> {
-    changes: &'a mut Collected,
-    /// Each table's index by its folded name.
-    by_name: HashMap<Name, usize>,
-    is_wanted: Vec<bool>,
+    /// The followed tables to which a statement may have given another definition.
+    rebuilt: BTreeSet<usize>,
 }
 
 struct MappedTable {
@@ -57,37 +53,6 @@ struct MappedTable {
     layout: Option<Layout>,
 }
 
-impl<'a> Followers<'a> {
-    fn new(changes: &'a mut Collected, case: NameCase) -> Self {
-        let mut by_name = HashMap::new();
-        let mut is_wanted = Vec::new();
-        for table in changes.tables() {
-            let index = changes.find(|other| other.described.name == table.described.name);
-            by_name.extend(index.map(|index| (case.fold(&Name::of(&table.described.name)), index)));
-            is_wanted.push(index.is_some());
-        }
-        Self { changes, by_name, is_wanted }
-    }
-
-    fn find(&self, folded: &Name) -> Option<usize> {
-        self.by_name.get(folded).copied().filter(|table| self.is_wanted[*table])
-    }
-
-    fn read_again(&mut self, table: usize, reason: &str) {
-        if std::mem::take(&mut self.is_wanted[table]) {
-            self.changes.read_again(table, reason);
-        }
-    }
-
-    /// A column that is left out still matters if the table has generated columns, which may be computed from it.
-    fn depends_on(&self, table: usize, column: &str) -> bool {
-        let followed = self.changes.table(table);
-        let column = column.to_lowercase();
-        followed.schema.fields().iter().any(|field| field.name().to_lowercase() == column)
-            || followed.described.shape.facts.get(GENERATED_COLUMNS).is_some_and(|hash| !hash.is_empty())
-    }
-}
-
 impl<'a> Decoder<'a> {
     pub(super) async fn new(
         session: &'a mut Session,
@@ -95,23 +60,39 @@ impl<'a> Decoder<'a> {
         case: NameCase,
         changes: &'a mut Collected,
     ) -> Result<Self> {
-        let followers = Followers::new(changes, case);
-        let cascades = Cascades::fetch(session, &followers.by_name, case).await?;
+        let mut followed = HashMap::new();
+        for (index, table) in changes.tables().enumerate() {
+            if !changes.reloads(index) {
+                followed.insert(case.fold(&Name::of(&table.described.name)), index);
+            }
+        }
+        let cascades = Cascades::fetch(session, &followed, case).await?;
         Ok(Self {
             session,
             charsets,
             case,
-            followers,
+            changes,
+            followed,
             cascades,
             maps: HashMap::new(),
             statement_tables: Vec::new(),
             stamp: Stamp::default(),
             changed: BTreeSet::new(),
+            rebuilt: BTreeSet::new(),
         })
     }
 
     pub(super) fn count(&self) -> u64 {
-        self.followers.changes.count
+        self.changes.count
+    }
+
+    pub(super) fn into_rebuilt(self) -> BTreeSet<usize> {
+        self.rebuilt
+    }
+
+    /// The index of a followed table whose changes are still wanted.
+    fn find(&self, folded: &Name) -> Option<usize> {
+        self.followed.get(folded).copied().filter(|table| !self.changes.reloads(*table))
     }
 
     pub(super) fn begin(&mut self, stamp: Stamp) {
@@ -126,13 +107,13 @@ impl<'a> Decoder<'a> {
     /// Some or all of the current transaction's changes did not take effect.
     pub(super) fn undo(&mut self) {
         for table in std::mem::take(&mut self.changed) {
-            self.followers.read_again(table, "the log has changes of it that were then rolled back");
+            self.changes.read_again(table, "the log has changes of it that were then rolled back");
         }
     }
 
     pub(super) fn read_all_again(&mut self, reason: &str) {
-        for table in 0..self.followers.is_wanted.len() {
-            self.followers.read_again(table, reason);
+        for table in self.followed.values() {
+            self.changes.read_again(*table, reason);
         }
     }
 
@@ -175,7 +156,7 @@ impl<'a> Decoder<'a> {
         // The server may end a statement with an empty event for a table that does not exist.
         const NO_TABLE: [u64; 2] = [0xff_ffff, 0xffff_ffff_ffff];
         if let Some(mapped) = self.maps.get(&event.table_id) {
-            let followed = self.followers.find(&mapped.map.name);
+            let followed = self.find(&mapped.map.name);
             self.follow_cascades(event);
             if let Some(table) = followed {
                 self.push_rows(table, event).await?;
@@ -192,13 +173,13 @@ impl<'a> Decoder<'a> {
     async fn push_rows(&mut self, table: usize, event: &RowsEvent<'_>) -> Result<()> {
         let Some(mapped) = self.maps.get_mut(&event.table_id) else { return Ok(()) };
         let Some(columns) = &mapped.map.columns else {
-            self.followers.read_again(
+            self.changes.read_again(
                 table,
                 "the log lacks the names of its columns (see `binlog_row_metadata`), or one has an old format (ALTER TABLE ... FORCE renews it)",
             );
             return Ok(());
         };
-        let changes = &mut *self.followers.changes;
+        let changes = &mut *self.changes;
         if mapped.layout.is_none() {
             let schema = changes.table(table).schema.clone();
             for field in schema.fields() {
@@ -216,12 +197,12 @@ impl<'a> Decoder<'a> {
             Outcome::Pushed => {
                 self.changed.insert(table);
             }
-            Outcome::Partial => self.followers.read_again(
+            Outcome::Partial => self.changes.read_again(
                 table,
                 "a session logged only parts of its rows (see its `binlog_row_image` and `binlog_row_value_options`)",
             ),
             Outcome::Unreadable => {
-                self.followers.read_again(table, "the log has rows of it that do not fit its present columns");
+                self.changes.read_again(table, "the log has rows of it that do not fit its present columns");
             }
         }
         Ok(())
@@ -233,21 +214,20 @@ impl<'a> Decoder<'a> {
         }
         let Some(MappedTable { map, .. }) = self.maps.get(&event.table_id) else { return };
         for cascade in self.cascades.starting_at(&map.name) {
-            if self.followers.is_wanted[cascade.follower] && cascade.may_follow(event, map.columns.as_deref())
-            {
+            if !self.changes.reloads(cascade.follower) && cascade.may_follow(event, map.columns.as_deref()) {
                 let reason = format!(
                     "a change of `{}` may have cascaded to it, which the log does not show",
                     map.name
                 );
-                self.followers.read_again(cascade.follower, &reason);
+                self.changes.read_again(cascade.follower, &reason);
             }
         }
         for Hidden { table, follower } in self.cascades.hidden() {
-            if self.followers.is_wanted[*follower] && self.may_cascade(map, table) {
+            if !self.changes.reloads(*follower) && self.may_cascade(map, table) {
                 let reason = format!(
                     "a change of another table may have cascaded to it, and the user may not see the foreign keys of `{table}` (GRANT REFERENCES on that table shows them)"
                 );
-                self.followers.read_again(*follower, &reason);
+                self.changes.read_again(*follower, &reason);
             }
         }
     }
@@ -304,16 +284,18 @@ impl<'a> Decoder<'a> {
         const ALTERED: &str = "a statement has altered it, and the log does not show how its rows changed";
         match effect {
             Effect::Truncates(name) => {
-                if let Some(table) = self.followers.find(&self.case.fold(&name)) {
-                    self.followers.changes.truncate(table, &self.stamp)?;
+                if let Some(table) = self.find(&self.case.fold(&name)) {
+                    self.changes.truncate(table, &self.stamp)?;
+                    self.rebuilt.insert(table);
                 }
             }
+            Effect::Rebuilds(name) => self.rebuilt.extend(self.find(&self.case.fold(&name))),
             Effect::Rewrites(name) => self.read_named_again(&name, ALTERED),
             Effect::ChangesColumn(name, column) => {
-                if let Some(table) = self.followers.find(&self.case.fold(&name))
-                    && self.followers.depends_on(table, &column)
+                if let Some(table) = self.find(&self.case.fold(&name))
+                    && depends_on(self.changes.table(table), &column)
                 {
-                    self.followers.read_again(table, ALTERED);
+                    self.changes.read_again(table, ALTERED);
                 }
             }
             Effect::Replaces(name) => self.replace(&name),
@@ -327,9 +309,11 @@ impl<'a> Decoder<'a> {
             }
             Effect::DropsDatabase(database) => {
                 let database = self.case.fold_text(&database);
-                let known = self.followers.by_name.keys().chain(self.cascades.ancestors());
+                let known = self.followed.keys().chain(self.cascades.ancestors());
                 let dropped: Vec<Name> = known.filter(|name| name.database == database).cloned().collect();
-                dropped.iter().for_each(|name| self.replace(name));
+                for name in &dropped {
+                    self.replace(name);
+                }
             }
             Effect::RollsBack => self.undo(),
             Effect::WritesAnywhere => self.read_all_again(LOGGED_AS_STATEMENT),
@@ -343,8 +327,8 @@ impl<'a> Decoder<'a> {
     }
 
     fn read_named_again(&mut self, name: &Name, reason: &str) {
-        if let Some(table) = self.followers.find(&self.case.fold(name)) {
-            self.followers.read_again(table, reason);
+        if let Some(table) = self.find(&self.case.fold(name)) {
+            self.changes.read_again(table, reason);
         }
     }
 
@@ -352,7 +336,14 @@ impl<'a> Decoder<'a> {
     fn read_descendants_again(&mut self, ancestor: &Name) {
         for cascade in self.cascades.starting_at(&self.case.fold(ancestor)) {
             let reason = format!("`{ancestor}`, whose changes cascade to it, was renamed or altered");
-            self.followers.read_again(cascade.follower, &reason);
+            self.changes.read_again(cascade.follower, &reason);
         }
     }
+}
+
+/// A column that is left out still matters if the table has generated columns, which may be computed from it.
+fn depends_on(table: &Followed, column: &str) -> bool {
+    let column = column.to_lowercase();
+    table.schema.fields().iter().any(|field| field.name().to_lowercase() == column)
+        || table.described.shape.facts.get(GENERATED_COLUMNS).is_some_and(|hash| !hash.is_empty())
 }

@@ -30,18 +30,18 @@ mod transactions;
 mod values;
 mod xa;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use cascades::Cascades;
-use catalog::Unlogged;
+use catalog::DEFINITION;
 use charsets::Charsets;
 use decoder::Decoder;
 use evidence::Evidence;
 use mysql_async::Row;
 use mysql_async::prelude::Queryable;
-use name::Name;
+use name::{Name, quoted};
 use place::Place;
 use rowferry_job::{Connection, Origin, TableName};
 use rowferry_types::{Code, Result, fault};
@@ -50,9 +50,8 @@ use settings::{Filters, Gap, Settings};
 use stream::Stream;
 use transactions::Transactions;
 
+use super::Session;
 use super::error::failed;
-use super::session::parts;
-use super::{Session, backquote};
 use crate::Source;
 use crate::journal::{Collected, Described, Gauge, Log, Moment, Stretch, lost};
 use crate::snapshot::Snapshot;
@@ -123,17 +122,9 @@ impl Binlog {
             .find_map(|table| self.filters.gap(&table.database, case)))
     }
 
-    async fn unlogged(&mut self) -> Result<Unlogged> {
-        Ok(Unlogged {
-            has_filters: !self.filters.is_empty(),
-            replicated_transactions: self.settings.unlogged_transactions(&mut self.session).await?,
-        })
-    }
-
     /// MySQL ties no snapshot to its log, so the tables' writers wait for the moment that it takes to begin one.
     async fn begin_under_lock(&mut self, reader: &mut Session, tables: &[TableName]) -> Result<String> {
-        let list: Vec<_> =
-            tables.iter().map(|table| format!("{} READ", parts(table).map(backquote).join("."))).collect();
+        let list: Vec<_> = tables.iter().map(|table| format!("{} READ", quoted(table))).collect();
         let lock = format!("SET lock_wait_timeout = 10; LOCK TABLES {}", list.join(", "));
         self.session.server.query_drop(lock).await.map_err(|error| match failed(error) {
             fault if fault.code == Code::Denied => fault!(
@@ -160,6 +151,18 @@ async fn begin_at_known_place(reader: &mut Session, tables: &[TableName]) -> Res
         status.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map_or("", |(_, value)| value)
     };
     Ok(format!("{}:{}", value_of("binlog_snapshot_file"), value_of("binlog_snapshot_position")))
+}
+
+/// A dump that is restored with `sql_log_bin = 0` makes its tables anew, and only the catalog shows that.
+/// `rebuilt` are the tables whose new definition a logged statement explains.
+fn find_unlogged_definitions(changes: &mut Collected, rebuilt: &BTreeSet<usize>) {
+    for table in 0..changes.tables().count() {
+        let before = changes.shape_before(table).and_then(|shape| shape.signs.get(DEFINITION));
+        let now = changes.table(table).described.shape.signs.get(DEFINITION);
+        if before.is_some() && before != now && !rebuilt.contains(&table) {
+            changes.read_again(table, "it was altered or made anew, and the log does not show how");
+        }
+    }
 }
 
 fn check_leads_on(files: &[Place], from: &Place) -> Result<()> {
@@ -201,7 +204,7 @@ impl Log for Binlog {
         if let Some(gap) = self.filter_gap(&names).await? {
             return Err(gap.into_fault(self.is_resuming));
         }
-        let unlogged = self.unlogged().await?;
+        let unlogged = self.settings.unlogged_transactions(&mut self.session).await?;
         catalog::describe(&mut self.session, &names, &unlogged).await
     }
 
@@ -213,7 +216,7 @@ impl Log for Binlog {
 
     async fn snapshot(&mut self, tables: Vec<TableName>, _: bool) -> Result<Moment> {
         // This comes first, so that whatever is replicated during the snapshot shows as a difference later.
-        let unlogged = self.unlogged().await?;
+        let unlogged = self.settings.unlogged_transactions(&mut self.session).await?;
         let mut reader = self.connect().await?;
         let position = if reader.is_mariadb {
             begin_at_known_place(&mut reader, &tables).await?
@@ -241,11 +244,21 @@ impl Log for Binlog {
             }
             _ => self.start(&from, &evidence).await?,
         };
+        if to < from {
+            // MariaDB's snapshot lacks a transaction that is logged and still waits, as for a replica's answer.
+            return Err(fault!(
+                Conflict,
+                "the server has yet to commit a transaction that is in its log already; try again when it has"
+            ));
+        }
+        let mut rebuilt = BTreeSet::new();
         if *transactions.stream.at() < to {
             let case = self.settings.name_case();
             let mut decoder = Decoder::new(&mut self.session, &mut self.charsets, case, changes).await?;
             transactions.read(&to, stretch.enough, &mut decoder).await?;
+            rebuilt = decoder.into_rebuilt();
         }
+        find_unlogged_definitions(changes, &rebuilt);
         *log = transactions.stream.evidence().to_string();
         Ok(self.transactions.insert(transactions).stream.at().to_string())
     }

@@ -4,7 +4,13 @@ use std::fmt;
 
 use rowferry_job::TableName;
 
+use crate::mysql::backquote;
 use crate::mysql::session::parts;
+
+/// The table's name as SQL writes it.
+pub(super) fn quoted(table: &TableName) -> String {
+    parts(table).map(backquote).join(".")
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Name {

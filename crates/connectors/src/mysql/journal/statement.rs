@@ -7,6 +7,8 @@ use super::tokens::{Parser, Token};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
     Truncates(Name),
+    /// The table may get another definition or time of creation. That alone changes no row.
+    Rebuilds(Name),
     /// The table may gain, lose or change rows.
     Rewrites(Name),
     /// The name stands for another table from here on, or for none.
@@ -26,11 +28,14 @@ pub(super) enum Effect {
 }
 
 /// The statements that start with these words change no row of an InnoDB table.
-const HARMLESS_VERBS: &str = "GRANT REVOKE FLUSH OPTIMIZE SAVEPOINT RELEASE INSTALL UNINSTALL";
+const HARMLESS_VERBS: &str = "GRANT REVOKE FLUSH SAVEPOINT RELEASE INSTALL UNINSTALL";
 
 /// Creating, altering or dropping these changes no row. The first few words begin the definition of a view or a routine.
 const HARMLESS_OBJECTS: &str = "DEFINER ALGORITHM SQL AGGREGATE VIEW TRIGGER PROCEDURE FUNCTION EVENT PACKAGE LIBRARY \
-    USER ROLE SERVER SEQUENCE INDEX UNIQUE FULLTEXT SPATIAL VECTOR TABLESPACE UNDO LOGFILE RESOURCE INSTANCE DATABASE SCHEMA";
+    USER ROLE SERVER SEQUENCE SPATIAL TABLESPACE UNDO LOGFILE RESOURCE INSTANCE DATABASE SCHEMA";
+
+/// The words that may come before INDEX.
+const INDEX_KINDS: &str = "UNIQUE FULLTEXT SPATIAL VECTOR";
 
 /// Returns `None` for a statement that it does not understand. `database` is the session's default.
 pub(super) fn effects(tokens: &[Token], database: &str) -> Option<Vec<Effect>> {
@@ -48,6 +53,8 @@ pub(super) fn effects(tokens: &[Token], database: &str) -> Option<Vec<Effect>> {
     } else if parser.take("ANALYZE") {
         // MariaDB's ANALYZE UPDATE and ANALYZE DELETE carry out their statements.
         parser.take_any("TABLE TABLES").then(Vec::new)
+    } else if parser.take("OPTIMIZE TABLE") || parser.take("OPTIMIZE TABLES") {
+        for_each_table(parser, Effect::Rebuilds)
     } else if parser.take("REPAIR") {
         repair(parser)
     } else if parser.take("CREATE") {
@@ -77,12 +84,25 @@ fn repair(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
     if !parser.take_any("TABLE TABLES") {
         return parser.take("VIEW").then(Vec::new);
     }
-    parser.split_at_commas().into_iter().map(|mut item| item.take_table().map(Effect::Rewrites)).collect()
+    for_each_table(parser, Effect::Rewrites)
+}
+
+fn for_each_table(list: Parser<'_>, effect: fn(Name) -> Effect) -> Option<Vec<Effect>> {
+    list.split_at_commas().into_iter().map(|mut item| item.take_table().map(effect)).collect()
+}
+
+/// The table of a CREATE INDEX or a DROP INDEX, or `None` for another statement.
+fn indexed_table(mut parser: Parser<'_>) -> Option<Name> {
+    parser.take_any(INDEX_KINDS);
+    if parser.take("INDEX") && parser.take_through("ON") { parser.take_table() } else { None }
 }
 
 fn create(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
     if parser.take("OR REPLACE") && parser.take_any("DATABASE SCHEMA") {
         return Some(vec![Effect::DropsDatabase(parser.take_identifier()?.into())]);
+    }
+    if let Some(table) = indexed_table(parser) {
+        return Some(vec![Effect::Rebuilds(table)]);
     }
     let is_temporary = parser.take("TEMPORARY");
     if !parser.take("TABLE") {
@@ -125,8 +145,9 @@ fn alter(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
     parser.take_lock_wait();
     let mut effects = alter::effects(&table, parser)?;
     if drops_misfits {
-        effects.push(Effect::Rewrites(table));
+        effects.push(Effect::Rewrites(table.clone()));
     }
+    effects.push(Effect::Rebuilds(table));
     Some(effects)
 }
 
@@ -137,11 +158,10 @@ fn drop_object(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
     }
     if parser.take_any("TABLE TABLES") {
         parser.take("IF EXISTS");
-        return parser
-            .split_at_commas()
-            .into_iter()
-            .map(|mut item| item.take_table().map(Effect::Replaces))
-            .collect();
+        return for_each_table(parser, Effect::Replaces);
+    }
+    if let Some(table) = indexed_table(parser) {
+        return Some(vec![Effect::Rebuilds(table)]);
     }
     (parser.take("TEMPORARY") || parser.take_any(HARMLESS_OBJECTS)).then(Vec::new)
 }
