@@ -54,8 +54,11 @@ fn only_what_a_transaction_commits_arrives() {
     let endings = "XA COMMIT 'Zz', 'branch', 7; XA ROLLBACK 'undone';
         XA START 'one'; INSERT INTO t VALUES (4, 40); XA END 'one'; XA COMMIT 'one' ONE PHASE";
     assert_eq!(replica.reloaded_after(endings), "");
-    server.sql("XA COMMIT 'late'");
-    replica.catches_up();
+    assert_eq!(replica.reloaded_after("UPDATE t SET n = n + 1"), "");
+    assert_eq!(replica.reloaded_after("XA COMMIT 'late'"), "");
+    prepare("'in an older file'", "INSERT INTO u VALUES (3, 30)");
+    assert_eq!(replica.reloaded_after("FLUSH BINARY LOGS"), "");
+    assert_eq!(replica.reloaded_after("XA COMMIT 'in an older file'"), "t u");
 
     server.sql(
         "BEGIN; INSERT INTO t VALUES (5, 50); SAVEPOINT a; CREATE TEMPORARY TABLE x (i int); INSERT INTO t VALUES (6, 60);

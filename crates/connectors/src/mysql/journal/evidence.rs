@@ -22,12 +22,14 @@ pub(super) struct Evidence {
     pub file_identity: Option<String>,
     /// Absent after `reset --to`, and in a position of the first release.
     pub last_events: Option<LastEvents>,
+    /// The offset of the file's first XA transaction that is prepared and has not ended at the position.
+    pub first_prepared: Option<u64>,
 }
 
 /// The events between `start` and the position.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct LastEvents {
-    pub start: u64,
+    start: u64,
     hash: String,
 }
 
@@ -38,17 +40,31 @@ impl Evidence {
         let start = parts.next().and_then(|start| start.parse().ok());
         let last_events =
             start.zip(parts.next()).map(|(start, hash)| LastEvents { start, hash: hash.into() });
-        Self { file_identity, last_events }
+        let first_prepared = parts.next().and_then(|offset| offset.parse().ok());
+        Self { file_identity, last_events, first_prepared }
+    }
+
+    /// Where a stream must begin. Without a hash that is the start of the file, because nothing else says where an
+    /// earlier event begins.
+    pub(super) fn start(&self) -> u64 {
+        match self.first_prepared.or(self.last_events.as_ref().map(|events| events.start)) {
+            // A request has only 32 bits for its offset.
+            Some(start) if u32::try_from(start).is_ok() => start,
+            _ => FILE_START,
+        }
     }
 }
 
 impl fmt::Display for Evidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.file_identity.as_deref().unwrap_or_default())?;
-        match &self.last_events {
-            Some(LastEvents { start, hash }) => write!(f, "/{start}/{hash}"),
-            None => Ok(()),
+        if let Some(LastEvents { start, hash }) = &self.last_events {
+            write!(f, "/{start}/{hash}")?;
         }
+        if let Some(offset) = self.first_prepared {
+            write!(f, "/{offset}")?;
+        }
+        Ok(())
     }
 }
 
@@ -89,7 +105,7 @@ mod tests {
 
     #[test]
     fn a_position_of_the_first_release_has_only_its_files_identity() {
-        let expected = Evidence { file_identity: Some("1 1700000000".into()), last_events: None };
+        let expected = Evidence { file_identity: Some("1 1700000000".into()), ..Evidence::default() };
         assert_eq!(Evidence::parse("1 1700000000"), expected);
         assert_eq!(Evidence::parse(""), Evidence::default());
     }

@@ -104,7 +104,18 @@ impl Binlog {
     async fn start(&mut self, from: &Place, evidence: &Evidence) -> Result<Transactions> {
         check_leads_on(&self.files().await?, from)?;
         let Session { server, .. } = self.connect().await?;
-        Ok(Transactions::new(Stream::open(server, from, evidence).await?))
+        let mut transactions = Transactions::new(Stream::open(server, from, evidence).await?);
+        if evidence.first_prepared.is_some() {
+            // This finds the events of the XA transactions that are still to commit.
+            let mut nothing = Collected::nothing();
+            transactions.read(from, u64::MAX, &mut self.decoder(&mut nothing).await?).await?;
+        }
+        transactions.stream.check_up_to(from, evidence).await?;
+        Ok(transactions)
+    }
+
+    async fn decoder<'a>(&'a mut self, changes: &'a mut Collected) -> Result<Decoder<'a>> {
+        Decoder::new(&mut self.session, &mut self.charsets, self.settings.name_case(), changes).await
     }
 
     /// Finds a filter that hides one of the tables, or a table whose changes cascade to one.
@@ -239,9 +250,7 @@ impl Log for Binlog {
         let evidence = Evidence::parse(log);
         // A log that ends before the position has been reset, which an open stream need not notice.
         let mut transactions = match self.transactions.take() {
-            Some(open) if from <= to && *open.stream.at() == from && open.stream.evidence() == evidence => {
-                open
-            }
+            Some(open) if from <= to && *open.stream.at() == from && open.evidence() == evidence => open,
             _ => self.start(&from, &evidence).await?,
         };
         if to < from {
@@ -253,13 +262,12 @@ impl Log for Binlog {
         }
         let mut rebuilt = BTreeSet::new();
         if *transactions.stream.at() < to {
-            let case = self.settings.name_case();
-            let mut decoder = Decoder::new(&mut self.session, &mut self.charsets, case, changes).await?;
+            let mut decoder = self.decoder(changes).await?;
             transactions.read(&to, stretch.enough, &mut decoder).await?;
             rebuilt = decoder.into_rebuilt();
         }
         find_unlogged_definitions(changes, &rebuilt);
-        *log = transactions.stream.evidence().to_string();
+        *log = transactions.evidence().to_string();
         Ok(self.transactions.insert(transactions).stream.at().to_string())
     }
 

@@ -61,15 +61,16 @@ pub(super) fn damaged() -> Fault {
     )
 }
 
+fn other_history(position: &Place) -> Fault {
+    lost(format_args!(
+        "the binary log before {position} is not the one that the job has read: the server was restored, reset or replaced"
+    ))
+}
+
 impl Stream {
-    /// Reads the events before `position` to check them against `evidence`. Without a hash it must begin at the start
-    /// of the file, because nothing else says where an earlier event begins.
+    /// Begins before `position`, where `evidence` says, and checks the file's header.
     pub(super) async fn open(mut server: Conn, position: &Place, evidence: &Evidence) -> Result<Self> {
-        let start = match &evidence.last_events {
-            // A request has only 32 bits for its offset.
-            Some(events) if u32::try_from(events.start).is_ok() => events.start,
-            _ => FILE_START,
-        };
+        let start = evidence.start();
         server.query_drop(SETTINGS).await.map_err(failed)?;
         // The server ends an earlier stream with the same id, by an error that would pass for lost history.
         let replica_id = 1 << 31 | rand::random::<u32>();
@@ -82,28 +83,25 @@ impl Stream {
             hash: RunningHash::starting_at(start),
             unread_payload: 0,
         };
-        stream.check_up_to(position, evidence).await?;
+        while stream.file_identity.is_none() {
+            stream.next().await?;
+        }
+        if evidence.file_identity.is_some() && evidence.file_identity != stream.file_identity {
+            return Err(other_history(position));
+        }
         Ok(stream)
     }
 
-    async fn check_up_to(&mut self, position: &Place, evidence: &Evidence) -> Result<()> {
-        let other_history = || {
-            lost(format_args!(
-                "the binary log before {position} is not the one that the job has read: the server was restored, reset or replaced"
-            ))
-        };
-        while self.file_identity.is_none() {
-            self.next().await?;
-        }
-        if evidence.file_identity.is_some() && evidence.file_identity != self.file_identity {
-            return Err(other_history());
-        }
+    /// Reads what is left of the events before `position`, and checks them against `evidence`.
+    pub(super) async fn check_up_to(&mut self, position: &Place, evidence: &Evidence) -> Result<()> {
         while self.at < *position || !self.is_between_events() {
             self.next().await?;
         }
         let is_at_position = self.at == *position;
         match &evidence.last_events {
-            Some(stored) if !is_at_position || *stored != self.hash.last_events() => Err(other_history()),
+            Some(stored) if !is_at_position || *stored != self.hash.last_events() => {
+                Err(other_history(position))
+            }
             None if !is_at_position && position.offset > FILE_START => {
                 Err(lost(format_args!("no event of the binary log starts at the job's position {position}")))
             }
@@ -120,8 +118,9 @@ impl Stream {
         self.file_identity.is_some() && self.unread_payload == 0
     }
 
-    pub(super) fn evidence(&self) -> Evidence {
-        Evidence { file_identity: self.file_identity.clone(), last_events: Some(self.hash.last_events()) }
+    pub(super) fn evidence(&self, first_prepared: Option<u64>) -> Evidence {
+        let last_events = Some(self.hash.last_events());
+        Evidence { file_identity: self.file_identity.clone(), last_events, first_prepared }
     }
 
     pub(super) async fn next(&mut self) -> Result<Item> {

@@ -5,6 +5,7 @@ use rowferry_types::{Result, uuid_text};
 
 use super::bytes::take_number;
 use super::decoder::Decoder;
+use super::evidence::Evidence;
 use super::kinds;
 use super::place::Place;
 use super::query::{Control, Query};
@@ -15,6 +16,8 @@ use crate::journal::{Stamp, lost};
 pub(super) struct Transactions {
     pub stream: Stream,
     state: State,
+    /// Where the current transaction begins.
+    start: Place,
     prepared: PreparedTransactions,
 }
 
@@ -29,7 +32,12 @@ enum State {
 
 impl Transactions {
     pub(super) fn new(stream: Stream) -> Self {
-        Self { stream, state: State::Between, prepared: PreparedTransactions::default() }
+        let start = stream.at().clone();
+        Self { stream, state: State::Between, start, prepared: PreparedTransactions::default() }
+    }
+
+    pub(super) fn evidence(&self) -> Evidence {
+        self.stream.evidence(self.prepared.first_in(&self.stream.at().file))
     }
 
     /// Reads whole transactions until it has reached `to`, or has `enough` changes.
@@ -56,8 +64,8 @@ impl Transactions {
     async fn take(&mut self, event: Event, start: u64, decoder: &mut Decoder<'_>) -> Result<()> {
         let kind = event.header().event_type_raw();
         if kinds::begins_transaction(kind) {
-            let position = Place::new(self.stream.at().file.clone(), start).to_string();
-            decoder.begin(self.begin(&event, position).ok_or_else(damaged)?);
+            self.start = Place::new(self.stream.at().file.clone(), start);
+            decoder.begin(self.begin(&event).ok_or_else(damaged)?);
             return Ok(());
         }
         match kind {
@@ -72,9 +80,10 @@ impl Transactions {
         Ok(())
     }
 
-    fn begin(&mut self, event: &Event, position: String) -> Option<Stamp> {
+    fn begin(&mut self, event: &Event) -> Option<Stamp> {
         const MARIADB_STANDALONE: u64 = 0x01;
         const MARIADB_PREPARED_XA: u64 = 0x40;
+        let position = self.start.to_string();
         let header = event.header();
         let mut time = i64::from(header.timestamp()) * 1_000_000;
         let kind = header.event_type_raw();
@@ -143,7 +152,7 @@ impl Transactions {
         let prepare = Prepare::parse(event.data()).ok_or_else(damaged)?;
         match std::mem::replace(&mut self.state, State::Between) {
             State::Xa(held) if prepare.commits_at_once => commit(held.into_events(), decoder).await?,
-            State::Xa(held) => self.prepared.insert(prepare.id, held),
+            State::Xa(held) => self.prepared.insert(prepare.id, self.start.clone(), held),
             _ => decoder.undo(),
         }
         Ok(())
@@ -158,7 +167,8 @@ impl Transactions {
     }
 }
 
-/// Commits an XA transaction. Its events are missing if it was prepared before the stream began, or was too large to hold.
+/// Commits an XA transaction. Its events are missing if it was prepared before the first snapshot or in a file before
+/// the position's, or if it was too large to hold.
 async fn commit(events: Option<Vec<Event>>, decoder: &mut Decoder<'_>) -> Result<()> {
     let Some(events) = events else {
         decoder.read_all_again("an XA transaction that may have changed it has committed");

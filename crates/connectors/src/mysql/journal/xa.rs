@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use mysql_async::binlog::events::Event;
 
 use super::bytes::{take_number, take_size};
+use super::place::Place;
 
 /// Limits the memory of the transaction that is being read, and also that of all prepared ones together.
 const MOST_HELD_BYTES: usize = 16 << 20;
@@ -53,23 +54,29 @@ impl HeldEvents {
 
 #[derive(Default)]
 pub(super) struct PreparedTransactions {
-    by_id: HashMap<String, HeldEvents>,
+    /// Each with the place at which it begins.
+    by_id: HashMap<String, (Place, HeldEvents)>,
     bytes: usize,
 }
 
 impl PreparedTransactions {
     /// A transaction for which there is no room is not kept.
-    pub(super) fn insert(&mut self, id: String, held: HeldEvents) {
+    pub(super) fn insert(&mut self, id: String, start: Place, held: HeldEvents) {
         self.remove(&id);
         if self.bytes + held.bytes <= MOST_HELD_BYTES {
             self.bytes += held.bytes;
-            self.by_id.insert(id, held);
+            self.by_id.insert(id, (start, held));
         }
     }
 
     pub(super) fn remove(&mut self, id: &str) -> Option<Vec<Event>> {
-        let held = self.by_id.remove(id)?;
+        let (_, held) = self.by_id.remove(id)?;
         self.bytes -= held.bytes;
         held.into_events()
+    }
+
+    /// The offset of the first one in this file.
+    pub(super) fn first_in(&self, file: &str) -> Option<u64> {
+        self.by_id.values().filter(|(start, _)| start.file == file).map(|(start, _)| start.offset).min()
     }
 }
