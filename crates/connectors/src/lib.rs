@@ -42,7 +42,7 @@ pub async fn source(
     let (code, shared, origin) =
         (connection.access_code(transfer.access_code)?, Arc::clone(&connection), &transfer.origin);
     match &connection.place {
-        Place::Postgres(url) => postgres::open(shared, url, code, origin).await,
+        Place::Postgres(url) => postgres::open(shared, url, code, transfer).await,
         Place::Mysql(url) => mysql::Session::connect(shared, url, code).await?.snapshot(origin).await,
         Place::Sqlite(path) => sqlite::Reader::open(shared, path.clone(), code, origin.clone()).await,
         Place::Ballista(_) => Err(connection.only_for_maps()),

@@ -3,7 +3,7 @@
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Engine, Meter, Rejects, Result, Rows, Tags, counted, fault, quote, rare};
+use rowferry_types::{Engine, Meter, Rejects, Result, Rows, SqlType, Tags, counted, fault, quote, rare};
 
 use crate::input::{Column, Form, Input};
 use crate::session::Query;
@@ -99,10 +99,15 @@ impl Input {
         Ok(self.columns.iter().map(named).collect::<Result<Vec<_>>>()?.join(", "))
     }
 
-    fn typed(&self, Column { field, source, form }: &Column) -> Result<String> {
+    fn typed(&self, Column { field, source, form, .. }: &Column) -> Result<String> {
         let (stored, name) = (self.table.schema.field(*source), quote(field.name()));
         match form {
             Form::Unpadded => Ok(format!("rtrim({name}, ' ')")),
+            Form::Examined if stored.is_mixed() && stored.meaning() != Some(SqlType::Double) => Err(fault!(
+                Unsupported,
+                "a cluster cannot compute with column `{}`, whose values have several storage classes; give it a type with `types` on its transfer",
+                field.name()
+            )),
             _ if stored.data_type() == field.data_type() => Ok(name),
             _ if stored.notation().is_some() => Err(fault!(
                 Unsupported,

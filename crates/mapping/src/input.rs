@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
-use arrow::datatypes::{DataType, Field, IntervalUnit, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::TableReference;
@@ -16,7 +16,7 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
     BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert_column, describe, fault,
-    rare, respelled,
+    mixed, rare, respelled,
 };
 
 use crate::{Table, error};
@@ -30,6 +30,8 @@ pub(crate) struct Column {
     pub field: Field,
     /// Its position in the work table.
     pub source: usize,
+    /// The field, with its tags, of a result that passes it on.
+    pub origin: FieldRef,
     pub form: Form,
 }
 
@@ -61,7 +63,12 @@ impl Input {
                 Some(meaning) => meaning.data_type(),
                 None => field.data_type().clone(),
             };
-            Column { field: Field::new(field.name(), data_type, true), source, form: Form::Value }
+            Column {
+                field: Field::new(field.name(), data_type, true),
+                source,
+                origin: Arc::clone(field),
+                form: Form::Value,
+            }
         };
         Self { columns: table.schema.fields().iter().enumerate().map(column).collect(), table }
     }
@@ -89,6 +96,10 @@ impl Input {
                 _ if field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character(")) => {
                     column.form = Form::Unpadded
                 }
+                _ if field.is_mixed() => {
+                    column.form = Form::Examined;
+                    column.origin = Arc::new(field.clone().with_mixed(false));
+                }
                 _ => column.form = Form::Examined,
             }
         }
@@ -105,10 +116,7 @@ impl Input {
 
     /// The work table's column behind the one that SQL calls `name`.
     pub(crate) fn origin(&self, name: &str) -> Option<&Field> {
-        self.columns
-            .iter()
-            .find(|column| column.field.name() == name)
-            .map(|column| self.table.schema.field(column.source))
+        self.columns.iter().find(|column| column.field.name() == name).map(|column| column.origin.as_ref())
     }
 
     fn read(&self, schema: &SchemaRef, batch_rows: usize) -> Result<Flow<arrow::array::RecordBatch>> {
@@ -118,17 +126,20 @@ impl Input {
         let batches = (self.table.scan)(sources.clone(), batch_rows)?;
         let (input, rows) = (self.clone(), Rows { schema: Arc::clone(schema), key: Vec::new(), batches });
         let typed = rows.map_batches(Arc::clone(schema), move |batch, before| {
-            let typed = |Column { field, source, form }: &Column| {
+            let typed = |Column { field, source, form, .. }: &Column| {
                 let stored = batch.column(sources.partition_point(|other| other < source));
                 if let (Form::Unpadded, Some(text)) = (form, stored.as_string_opt::<i32>()) {
                     return Ok(Arc::new(
                         text.iter().map(|text| Some(text?.trim_end_matches(' '))).collect::<StringArray>(),
                     ) as ArrayRef);
                 }
-                (if *form == Form::Examined { rare::check(stored) } else { Ok(()) })
-                    .and_then(|()| {
-                        convert_column(stored, input.table.schema.field(*source), field.data_type())
-                    })
+                let stored_as = input.table.schema.field(*source);
+                let values = match form {
+                    Form::Examined => rare::check(stored).map(|()| mixed::plain_values(stored, stored_as)),
+                    _ => Ok(Arc::clone(stored)),
+                };
+                values
+                    .and_then(|values| convert_column(&values, stored_as, field.data_type()))
                     .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, FIX))
             };
             input.columns.iter().map(typed).collect()

@@ -1,5 +1,7 @@
 //! `set` and `where` as a query.
 
+use std::sync::Arc;
+
 use arrow::datatypes::Field;
 use rowferry_job::sql;
 use rowferry_types::{Result, fault, quote};
@@ -26,6 +28,7 @@ pub(crate) fn query(
         input.columns.push(Column {
             field: Field::new(untouched, field.data_type().clone(), true),
             source,
+            origin: Arc::clone(field),
             form: Form::Untouched,
         });
     }

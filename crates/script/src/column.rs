@@ -13,7 +13,7 @@ use arrow::datatypes::{
 };
 use bigdecimal::BigDecimal;
 use mlua::{IntoLua, Lua, Table, Value};
-use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, rare, respelled};
+use rowferry_types::{Limit, Misfit, SqlType, Tags, convert, convert_column, mixed, rare, respelled};
 
 use crate::decimal::{self, Decimal};
 use crate::error::{bad_value, mistake};
@@ -85,6 +85,7 @@ impl Kind {
 /// The values in the [type](Kind::data_type) of their kind.
 pub(crate) fn natural(array: &ArrayRef, field: &Field) -> Result<ArrayRef, Misfit> {
     rare::check(array)?;
+    let array = &mixed::plain_values(array, field);
     match Kind::of(field) {
         Kind::Numeric => convert(&respelled(array, field)?, &DataType::Utf8),
         // A single stands for the decimal that it prints as.

@@ -8,7 +8,7 @@ use arrow::compute::{concat, filter_record_batch, nullif};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use mlua::{Table, Value};
 use rowferry_types::{
-    Code, Fault, OrFault, Result, SqlType, Tags, batch_of, changes, convert, fault, record, respelled,
+    Code, Fault, OrFault, Result, SqlType, Tags, batch_of, changes, convert, fault, mixed, record, respelled,
 };
 
 use crate::column::Cell;
@@ -131,6 +131,7 @@ impl<'a> Pass<'a> {
             .writer
             .array(&cells)
             .map_err(|misfit| misfit.at(field.name(), "O", self.before, "correct the script"))?;
+        let new = mixed::spelled_values(new, field);
         let Some(source) = column.source.filter(|_| is_written.contains(&false)) else {
             return Ok(Piece::New(new));
         };
@@ -144,7 +145,8 @@ impl<'a> Pass<'a> {
 
     /// An input column in the type of `to`, in the rows that still need it.
     fn converted(&mut self, source: usize, to: &Field, is_written: &[bool]) -> Result<ArrayRef> {
-        let (values, from) = (self.batch.column(source), self.batch.schema_ref().field(source));
+        let from = self.batch.schema_ref().field(source);
+        let values = &mixed::plain_values(self.batch.column(source), from);
         let typed = |values: &ArrayRef| match to.sql_type() {
             Some(SqlType::Text) => convert(values, to.data_type()),
             _ => convert(&respelled(values, from)?, to.data_type()),

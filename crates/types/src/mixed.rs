@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, StringArray};
+use arrow::array::{ArrayRef, AsArray, BinaryArray, StringArray};
 use arrow::datatypes::Field;
 
 use crate::{SqlType, Tags};
@@ -56,6 +56,25 @@ pub fn plain_field(field: &Field) -> Field {
     }
     let data_type = field.meaning().unwrap_or(SqlType::Text).data_type();
     Field::new(field.name(), data_type, field.is_nullable())
+}
+
+/// The values of `field` for a map or a script to compute with. Those of any other field stay as they are.
+pub fn plain_values(values: &ArrayRef, field: &Field) -> ArrayRef {
+    match values.as_string_opt() {
+        Some(spelled) if field.is_mixed() && field.meaning() == Some(SqlType::Binary) => to_binary(spelled),
+        Some(spelled) if field.is_mixed() => to_text(spelled),
+        _ => Arc::clone(values),
+    }
+}
+
+/// Values that were computed for `field`, in its spelling. A text stays a text, whatever it looks like.
+pub fn spelled_values(values: ArrayRef, field: &Field) -> ArrayRef {
+    match values.as_string_opt::<i32>() {
+        Some(texts) if field.is_mixed() && field.meaning().is_none() => {
+            Arc::new(texts.iter().map(|text| Some(Value::Text(text?).spell())).collect::<StringArray>())
+        }
+        _ => values,
+    }
 }
 
 /// Each value in rowferry's usual spelling.

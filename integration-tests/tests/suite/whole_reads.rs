@@ -165,6 +165,9 @@ fn a_warning_of_a_changed_value_fails_the_read() {
     let ran = copy(&lab, "query: select cast(v as signed) as v from t").failed(1, &["warning 1292"]);
     assert!(!ran.stderr.contains("secret"), "{}", ran.stderr);
     copy(&lab, "query: select binary v as v from t").succeeded();
+    lab.target.sql("DROP TABLE t");
+    copy(&lab, "query: select 12 div (length(v) - 6) as n from t").succeeded();
+    assert_eq!(lab.target.sql("SELECT n FROM t ORDER BY n"), "3\nNULL");
 }
 
 #[test]

@@ -77,7 +77,7 @@ impl Column {
             history.writers.unlisted = Unlisted::None;
         }
 
-        let reader = Reader { source, request, cursor: self };
+        let reader = Reader { source, request, cursor: self, is_generated: history.is_generated };
         let mut review = None;
         if let Some(value) = value {
             let state = match &earlier {
@@ -172,6 +172,8 @@ impl Proven {
         let Some(review) = self.review.as_ref().filter(|review| !review.had_state) else {
             return Judging::Nothing;
         };
+        // A position that was set by hand has no columns, and any hashes are those of an earlier one.
+        let known = known.filter(|_| !position.columns.is_empty());
         // The hashes say nothing once one of their columns has gone, but their number shows that no row has joined them.
         let has_lost_column = position.columns.iter().any(|name| schema.index_of(name).is_err());
         let has_no_new_tie = known.as_ref().is_some_and(|known| review.ties <= known.len());
@@ -187,12 +189,8 @@ impl Proven {
         may_drop_rows: bool,
     ) -> Result<(Rows, Following)> {
         let layout = Layout::of(&rows, cursor, request.transfer.types.get(&cursor.name).copied())?;
-        let mut passes_from = None;
-        if (cursor.lookback.is_some() || !self.decides())
-            && let Some((_, least)) = cursor.bounds(&layout.kind)?
-        {
-            passes_from = ordinal::of_values(&least).pop().flatten();
-        }
+        let leaves_ties_to_tracker = cursor.lookback.is_some() || !self.decides();
+        let passes_from = if leaves_ties_to_tracker { cursor.least_new(&layout.kind)? } else { None };
         let need = if self.has_lasting_transaction {
             Need::LongTransaction
         } else if !self.holds.is_empty() {

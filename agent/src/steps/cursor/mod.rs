@@ -104,6 +104,11 @@ impl Column {
         Ok(Some((saved, least)))
     }
 
+    /// The ordinal of the least value that a new row can have, if there is a position.
+    fn least_new(&self, kind: &DataType) -> Result<Option<ordinal::Ordinal>> {
+        Ok(self.bounds(kind)?.and_then(|(_, least)| ordinal::of_values(&least).pop()?))
+    }
+
     fn parse(&self, position: &str, kind: &DataType) -> Result<ArrayRef> {
         order::parse(position, kind).ok_or_else(|| self.unfit_position(kind))
     }

@@ -14,10 +14,12 @@ pub(super) struct Findings {
     pub newest: Vec<Fate>,
     /// The fates of the oldest witnesses. They are looked for only if none of the newest has survived.
     pub oldest: Vec<Fate>,
-    /// The source has a row at or behind the position.
+    /// The source has a row at or behind the position, where the cursor would not send it.
     pub has_old_rows: bool,
     /// The source has a row whose value is less than any that the cursor has read.
     pub has_earlier_rows: bool,
+    /// The cursor's values are numbers, which a table that starts anew gives out again.
+    pub is_numbered: bool,
 }
 
 impl Findings {
@@ -45,8 +47,9 @@ impl Findings {
             Doubt::Slight => starts_anew || displaced >= UNLIKELY_UPDATES,
             Doubt::Serious => starts_anew || displaced > 0,
             Doubt::Emptied => {
-                let is_unchanged = self.newest.contains(&Fate::Same) || self.oldest.contains(&Fate::Same);
-                displaced > 0 || self.has_old_rows && !is_unchanged
+                let enough = if self.is_numbered { Fate::Same } else { Fate::Updated };
+                let has_same_rows = self.newest.iter().chain(&self.oldest).any(|fate| *fate >= enough);
+                displaced > 0 || self.has_old_rows && !has_same_rows
             }
             Doubt::Rewound => *newest != Fate::Same,
             Doubt::Renumbered => self.has_old_rows,

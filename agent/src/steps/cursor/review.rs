@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
 use rowferry_connectors::{Doubt, Range, Request, Sign, Since, Source};
+use rowferry_job::Lookback;
 use rowferry_types::{Meter, Rejects, Result, Rows, compute, fault};
 
 use super::late::{self, Due, Found, Rules};
@@ -13,7 +14,7 @@ use super::ordinal::{Ordinal, Scale};
 use super::overlap::{Forgotten, Mark, Overlap};
 use super::proof::Findings;
 use super::state::State;
-use super::witnesses::{Fate, Picker, Search, Witness};
+use super::witnesses::{Fate, NEWEST, Picker, Search, Witness};
 use super::{Column, MOST_TIES, order};
 
 /// Reads stretches of a table's rows as the source has them, without counting or rejecting any.
@@ -21,11 +22,15 @@ pub(super) struct Reader<'a> {
     pub source: &'a dyn Source,
     pub request: &'a Request,
     pub cursor: &'a Column,
+    /// The database numbers the cursor's column itself.
+    pub is_generated: bool,
 }
 
 pub(super) struct Review {
     pub layout: Layout,
     pub position: Ordinal,
+    /// A row that has changed at this value or above it is sent anyway, so it is no sign of a lost history.
+    resent_from: Ordinal,
     /// It holds all the rows at or behind the position that the source has now, down to its floor.
     pub overlap: Overlap,
     pub due: Due,
@@ -55,7 +60,7 @@ impl Reader<'_> {
     pub(super) async fn review(&self, value: &str, state: Option<State>, signs: &[Sign]) -> Result<Review> {
         let ranges = match &state {
             Some(state) => ranges_of(state),
-            None => vec![Range { from: order::least_new(value, None), to: order::least_new(value, None) }],
+            None => vec![first_range(value)],
         };
         let rows = self.read(ranges).await?;
         let asked = self.request.transfer.types.get(&self.cursor.name).copied();
@@ -63,7 +68,9 @@ impl Reader<'_> {
         let position = self.cursor.ordinal(value, &layout.kind)?;
         let state = state.filter(|state| state.scale.suits(layout.scale) && state.position == position);
 
-        let pass = Pass::new(layout.clone(), position, state, self.request.transfer.feeds_insert);
+        let resent_from = self.resent_from(&layout, position)?;
+        let pass =
+            Pass::new(layout.clone(), position, resent_from, state, self.request.transfer.feeds_insert);
         let pass = visit(rows, &layout, pass, Pass::see).await?;
         let mut review = compute(move |_| pass.finish()).await?;
         if !signs.is_empty() && !review.newest.is_empty() && !review.findings.has_survivor() {
@@ -72,25 +79,39 @@ impl Reader<'_> {
         Ok(review)
     }
 
+    /// See [`Review::resent_from`]. Another row under a known id is always a sign, since sending it would
+    /// overwrite what may be the only copy of the first.
+    fn resent_from(&self, layout: &Layout, position: Ordinal) -> Result<Ordinal> {
+        let beyond = position.saturating_add(1);
+        if layout.is_id || self.is_generated {
+            return Ok(beyond);
+        }
+        if self.cursor.lookback.is_some() {
+            return Ok(self.cursor.least_new(&layout.kind)?.unwrap_or(beyond));
+        }
+        let sends_changed_ties = layout.key.is_empty() || !self.request.transfer.feeds_insert;
+        Ok(if sends_changed_ties && layout.scale != Scale::Number { position } else { beyond })
+    }
+
     /// With all the newest witnesses gone, only older rows can tell a purge from a new start.
     async fn look_further_back(&self, review: &mut Review, signs: &[Sign]) -> Result<()> {
         let was_emptied = signs.iter().any(|sign| matches!(sign.doubt, Doubt::Emptied | Doubt::Renumbered));
-        let position = review.position;
-        let end = if was_emptied { Some(position) } else { review.oldest.last().map(|last| last.value) };
+        let end =
+            if was_emptied { Some(review.position) } else { review.oldest.last().map(|last| last.value) };
         let Some(end) = end else { return Ok(()) };
         let rows = self.read(vec![review.layout.scale.range(None, end)]).await?;
         let layout = review.layout.clone();
-        let start = (Search::new(&review.oldest, &layout), position, false);
-        let (search, least, has_old_rows) =
-            visit(rows, &review.layout, start, move |(search, least, has_old_rows), batch, rows| {
-                *least = rows.iter().map(|(_, value)| *value).fold(*least, Ordinal::min);
-                *has_old_rows |= rows.iter().any(|(_, value)| *value <= position);
-                search.look(&layout, batch, rows)
-            })
-            .await?;
-        review.findings.oldest = search.fates();
-        review.findings.has_old_rows |= has_old_rows;
-        review.findings.has_earlier_rows = review.oldest.first().is_some_and(|first| least < first.value);
+        let start = (Search::new(&review.oldest, &layout), Ordinal::MAX);
+        let (search, least) = visit(rows, &review.layout, start, move |(search, least), batch, rows| {
+            *least = rows.iter().map(|(_, value)| *value).fold(*least, Ordinal::min);
+            search.look(&layout, batch, rows)
+        })
+        .await?;
+        review.findings.oldest = search.fates(review.resent_from);
+        if least < review.resent_from {
+            review.findings.has_old_rows = true;
+            review.findings.has_earlier_rows = review.oldest.first().is_some_and(|first| least < first.value);
+        }
         Ok(())
     }
 
@@ -104,6 +125,13 @@ impl Reader<'_> {
         })
         .await
     }
+}
+
+/// What to read for a position that has no state yet: its ties, and a few numbers before it as witnesses.
+fn first_range(position: &str) -> Range {
+    let to = order::least_new(position, None);
+    let from = order::least_new(position, Some(&Lookback::Amount(NEWEST.to_string())));
+    Range { from: from.or_else(|| to.clone()), to }
 }
 
 /// Where the overlap's late rows and the newest witnesses can be.
@@ -149,7 +177,13 @@ struct Pass {
 }
 
 impl Pass {
-    fn new(layout: Layout, position: Ordinal, state: Option<State>, feeds_insert: bool) -> Self {
+    fn new(
+        layout: Layout,
+        position: Ordinal,
+        resent_from: Ordinal,
+        state: Option<State>,
+        feeds_insert: bool,
+    ) -> Self {
         let had_state = state.is_some();
         let mut state = state.unwrap_or_else(|| State {
             scale: layout.scale,
@@ -177,13 +211,14 @@ impl Pass {
             known: state.overlap,
             found: Vec::new(),
             review: Review {
+                findings: Findings { is_numbered: layout.scale == Scale::Number, ..Findings::default() },
                 layout,
                 position,
+                resent_from,
                 overlap,
                 due: Due::default(),
                 had_state,
                 ties: 0,
-                findings: Findings::default(),
                 newest: state.newest,
                 oldest: state.oldest,
                 picker: Picker::newest(),
@@ -197,7 +232,7 @@ impl Pass {
         self.search.look(layout, batch, rows)?;
         let mut rows = rows.to_vec();
         rows.retain(|(_, value)| *value <= review.position);
-        review.findings.has_old_rows |= !rows.is_empty();
+        review.findings.has_old_rows |= rows.iter().any(|(_, value)| *value < review.resent_from);
         review.ties += rows.iter().filter(|(_, value)| *value == review.position).count();
         review.picker.offer(layout, batch, &rows)?;
 
@@ -234,7 +269,7 @@ impl Pass {
 
     fn finish(self) -> Result<Review> {
         let mut review = self.review;
-        review.findings.newest = self.search.fates();
+        review.findings.newest = self.search.fates(review.resent_from);
         if self.known.has_ids {
             for Found { then, key, .. } in &self.found {
                 if !self.known.has_id(then.value) {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::layout::{Layout, NULL};
 use super::ordinal::Ordinal;
 
-const NEWEST: usize = 16;
+pub(super) const NEWEST: usize = 16;
 const OLDEST: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -183,8 +183,12 @@ impl Search {
         }
     }
 
-    /// In the order of the witnesses.
-    pub(super) fn fates(&self) -> Vec<Fate> {
-        self.sought.iter().map(|sought| sought.fate).collect()
+    /// In the order of the witnesses. Another row counts for nothing at `resent_from` or above it.
+    pub(super) fn fates(&self, resent_from: Ordinal) -> Vec<Fate> {
+        let fate = |sought: &Sought| match sought.fate {
+            Fate::Different if sought.value >= resent_from => Fate::Missing,
+            fate => fate,
+        };
+        self.sought.iter().map(fate).collect()
     }
 }

@@ -1,11 +1,12 @@
 //! One text for each value, whichever engine has held it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, Field};
 use bigdecimal::BigDecimal;
-use rowferry_types::{Engine, SqlType, Tags, convert, convert_column, show, to_text};
+use rowferry_types::{Engine, SqlType, Tags, convert, convert_column, literal, mixed, show, to_text};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -62,6 +63,7 @@ impl Form {
 
 /// A value that the target's type cannot hold keeps its own spelling.
 pub(super) fn spelled(column: &ArrayRef, field: &Field, target: &Field, form: Form) -> StringArray {
+    let column = &adapted(column, field, target, form);
     let as_target = |values: &ArrayRef| match target.sql_type() {
         Some(SqlType::Text) => convert(values, target.data_type()),
         _ => convert_column(values, field, target.data_type()),
@@ -80,6 +82,22 @@ pub(super) fn spelled(column: &ArrayRef, field: &Field, target: &Field, form: Fo
             .map(|text| text.map(|text| form.evened(text).unwrap_or_else(|| text.into())))
             .collect(),
     }
+}
+
+/// The values as a load would hand them to another kind of column: an array as JSON, money as a number, and
+/// SQLite's values without their storage classes.
+fn adapted(column: &ArrayRef, field: &Field, target: &Field, form: Form) -> ArrayRef {
+    if field.is_mixed() && !target.is_mixed() {
+        return mixed::plain_values(column, field);
+    }
+    let to = if form == Form::Json {
+        SqlType::Json
+    } else if form == Form::Number || target.data_type().is_numeric() {
+        SqlType::Numeric
+    } else {
+        return Arc::clone(column);
+    };
+    literal::spelled_for(column, field, to).unwrap_or_else(|_| Arc::clone(column))
 }
 
 fn number(text: &str) -> Option<String> {

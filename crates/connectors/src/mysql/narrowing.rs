@@ -12,7 +12,7 @@ use sqlparser::ast::{self, BinaryOperator, Expr, UnaryOperator, Value};
 
 use super::backquote;
 use crate::dialect::literal;
-use crate::source::{Request, comparable};
+use crate::source::{End, Request, comparable};
 
 /// Both the agent and the server compare a number of this length exactly.
 const LONGEST_NUMBER: usize = 30;
@@ -42,7 +42,9 @@ impl<'a> Narrowing<'a> {
         };
         let name = |field: &Field| self.operand(field);
         conditions
-            .extend(request.cursor_condition(self.fields, name, |field, value, _| self.bound(field, value)));
+            .extend(request.cursor_condition(self.fields, name, |field, value, end| {
+                self.bound(field, value, Some(end))
+            }));
         conditions
     }
 
@@ -70,16 +72,22 @@ impl<'a> Narrowing<'a> {
             Expr::IsNotNull(tested) => Some(format!("{} IS NOT NULL", self.operand(column(tested)?))),
             Expr::BinaryOp { left, op: op @ (Eq | Gt | GtEq | Lt | LtEq), right } => {
                 let field = column(left)?;
-                Some(format!("{} {op} {}", self.operand(field), self.value(right, field, *op == Eq)?))
+                let end = match op {
+                    Gt | GtEq => Some(End::Lower),
+                    Lt | LtEq => Some(End::Upper),
+                    _ => None,
+                };
+                Some(format!("{} {op} {}", self.operand(field), self.value(right, field, end)?))
             }
             Expr::Between { expr, negated: false, low, high } => {
                 let field = column(expr)?;
-                let low = self.value(low, field, false)?;
-                Some(format!("{} BETWEEN {low} AND {}", self.operand(field), self.value(high, field, false)?))
+                let low = self.value(low, field, Some(End::Lower))?;
+                let high = self.value(high, field, Some(End::Upper))?;
+                Some(format!("{} BETWEEN {low} AND {high}", self.operand(field)))
             }
             Expr::InList { expr, list, negated: false } => {
                 let field = column(expr)?;
-                let values: Option<Vec<_>> = list.iter().map(|item| self.value(item, field, true)).collect();
+                let values: Option<Vec<_>> = list.iter().map(|item| self.value(item, field, None)).collect();
                 Some(format!("{} IN ({})", self.operand(field), values?.join(", ")))
             }
             _ => None,
@@ -99,27 +107,28 @@ impl<'a> Narrowing<'a> {
         }
     }
 
-    fn value(&self, expr: &Expr, field: &Field, is_equality: bool) -> Option<String> {
+    /// `end` says which end of a range it is. An equality has none.
+    fn value(&self, expr: &Expr, field: &Field, end: Option<End>) -> Option<String> {
         // The agent has a decimal of more than 38 digits as text.
         let is_number = field.data_type().is_numeric();
         let is_temporal = field.data_type().is_temporal();
         match expr {
             Expr::UnaryOp { op: UnaryOperator::Minus, expr } if is_number => {
-                self.bound(field, &format!("-{expr}"))
+                self.bound(field, &format!("-{expr}"), end)
             }
             Expr::Value(value) => match &value.value {
-                Value::Number(digits, _) if is_number => self.bound(field, digits),
-                Value::SingleQuotedString(text) if is_temporal => self.bound(field, text),
-                Value::SingleQuotedString(text) if is_equality => self.text(field, text),
+                Value::Number(digits, _) if is_number => self.bound(field, digits, end),
+                Value::SingleQuotedString(text) if is_temporal => self.bound(field, text, end),
+                Value::SingleQuotedString(text) if end.is_none() => self.text(field, text),
                 _ => None,
             },
             // The agent drops what the type has no room for, such as a date's time, which the server would keep.
             Expr::TypedString(typed) if is_temporal => match (&typed.data_type, &typed.value.value) {
                 (ast::DataType::Date, Value::SingleQuotedString(text)) if !text.contains(' ') => {
-                    self.bound(field, text)
+                    self.bound(field, text, end)
                 }
                 (ast::DataType::Timestamp(None, _), Value::SingleQuotedString(text)) => {
-                    self.bound(field, text)
+                    self.bound(field, text, end)
                 }
                 _ => None,
             },
@@ -141,7 +150,7 @@ impl<'a> Narrowing<'a> {
     }
 
     /// A number, date or timestamp as a literal that the server reads just as the agent does.
-    fn bound(&self, field: &Field, value: &str) -> Option<String> {
+    fn bound(&self, field: &Field, value: &str, end: Option<End>) -> Option<String> {
         let bound = without_zone(comparable(field, value))?;
         if !field.data_type().is_temporal() {
             return (bound.len() <= LONGEST_NUMBER).then_some(bound);
@@ -153,8 +162,17 @@ impl<'a> Narrowing<'a> {
         let is_exact = time.len() <= "23:59:59.999999".len() && !time.contains(":60");
         let is_valid = is_exact && NaiveTime::parse_from_str(time, "%H:%M:%S%.f").is_ok();
         let is_instant = matches!(field.data_type(), DataType::Timestamp(_, Some(_)));
-        let is_in_range = !is_instant || self.is_utc && TIMESTAMP_YEARS.contains(&date.year());
-        (is_valid && is_in_range).then_some(bound)
+        if !is_valid || is_instant && !TIMESTAMP_YEARS.contains(&date.year()) {
+            return None;
+        }
+        if !is_instant || self.is_utc {
+            return Some(bound);
+        }
+        // These local times lie outside that day of UTC in every zone, and no change of the clocks skips them.
+        Some(match end? {
+            End::Lower => format!("'{} 09:00:00'", date.pred_opt()?),
+            End::Upper => format!("'{} 15:00:00'", date.succ_opt()?),
+        })
     }
 }
 
@@ -176,6 +194,16 @@ mod tests {
         assert_eq!(
             Narrowing::new(&fields, &[], true).implied(condition),
             ["`n` >= -5", "`s` = 'it''s'", "`d` BETWEEN '2025-01-01' AND '2025-02-01'"]
+        );
+    }
+
+    #[test]
+    fn a_range_of_instants_is_widened_in_a_local_time_zone() {
+        let fields = [Field::new("at", SqlType::TimestampTz.data_type(), true)];
+        let condition = "at between '2025-01-01 00:30:00' and '2025-01-31' and at = '2025-01-05'";
+        assert_eq!(
+            Narrowing::new(&fields, &[], false).implied(condition),
+            ["`at` BETWEEN '2024-12-31 09:00:00' AND '2025-02-01 15:00:00'"]
         );
     }
 }

@@ -36,6 +36,8 @@ const BEGIN: &str =
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
 /// Its snapshot starts with its first read, so that it can lock its tables before that.
 const BEGIN_LAZILY: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION READ ONLY";
+/// Notes could crowd a warning out of the server's short list. A division by zero is NULL in any mode.
+const ONLY_GRAVE_WARNINGS: &str = "SET sql_notes = 0, sql_mode = replace(replace(@@sql_mode, 'TRADITIONAL', ''), 'ERROR_FOR_DIVISION_BY_ZERO', '')";
 
 /// What a SELECT reads from, and what the catalog knows about it.
 #[derive(Default)]
@@ -72,10 +74,14 @@ impl Lane for Session {
         let selection = Selection::new(&relation, &columns, request, clock)?;
         let fields = selection.fields.clone();
         let narrowing = Narrowing::new(&fields, &columns, clock == Clock::Utc);
-        let mut select = select(&selection.list(), &relation.sql, &narrowing, request);
-        if let Some(range) = request.key_range(&relation.key, fields.iter(), backquote, key_literal)? {
-            select = format!("{select} AND {range}");
+        let mut conditions = narrowing.conditions(request);
+        if let Some(resend) = &request.resend {
+            let tests = resend.columns.iter().map(|name| format!("{} IS NOT NULL", backquote(name)));
+            conditions.push(format!("({})", tests.collect::<Vec<_>>().join(" OR ")));
         }
+        let range = request.key_range(&relation.key, fields.iter(), backquote, key_literal)?;
+        conditions.push(range.unwrap_or_else(|| "TRUE".into()));
+        let select = selection.statement(&format!("{} WHERE {}", relation.sql, conditions.join(" AND ")));
         let schema = Arc::new(Schema::new(fields));
         check_distinct(&schema)?;
 
@@ -86,7 +92,6 @@ impl Lane for Session {
             )));
         }
         let (output, places) = (Arc::clone(&schema), Vec::from_iter(0..schema.fields().len()));
-        let select = selection.finish(select);
         clock.enter(&mut lane).await?;
         let batches = produce(move |outlet| {
             lane.guard.is_busy = true;
@@ -109,10 +114,7 @@ impl Lane for Session {
                 }
             }
             lane.guard.is_busy = false;
-            // The next statement would clear the warnings.
-            let checked = outlet.wait(lane.check_warnings_of_read());
-            outlet.wait(clock.leave(&mut lane))?;
-            checked
+            outlet.wait(lane.check_warnings_of_read())
         });
         let expected =
             if transfer.filter.is_some() || request.since.is_some() { 0 } else { relation.expected };
@@ -125,23 +127,6 @@ fn size(row: &Row) -> usize {
     (0..row.len())
         .map(|index| if let Some(Value::Bytes(bytes)) = row.as_ref(index) { bytes.len() } else { 8 })
         .sum()
-}
-
-fn select(list: &str, from: &str, narrowing: &Narrowing<'_>, request: &Request) -> String {
-    let mut conditions = narrowing.conditions(request);
-    if let Some(resend) = &request.resend {
-        conditions.push(
-            resend
-                .columns
-                .iter()
-                .map(|name| format!("{} IS NOT NULL", backquote(name)))
-                .collect::<Vec<_>>()
-                .join(" OR "),
-        );
-    }
-    conditions.push("TRUE".into());
-    // A writer that waits for the step's own table locks must not get ahead of this read.
-    format!("SELECT HIGH_PRIORITY {list} FROM {from} WHERE {}", conditions.join(" AND "))
 }
 
 fn trimmed(query: &str) -> &str {
@@ -169,9 +154,7 @@ impl Session {
     /// MySQL cannot share a snapshot between sessions without stopping its writers.
     pub(crate) async fn snapshot(mut self, origin: &Origin) -> Result<Arc<dyn Source>> {
         let tables = self.chosen(origin, false).await?;
-        let locks = Locks::take(&mut self, &tables).await?;
-        // Notes could otherwise crowd a warning out of the server's short list.
-        self.server.query_drop("SET sql_notes = 0").await.map_err(failed)?;
+        self.server.query_drop(ONLY_GRAVE_WARNINGS).await.map_err(failed)?;
         self.server.query_drop(BEGIN_LAZILY).await.map_err(failed)?;
         // A table that is truncated or swapped after the snapshot has started cannot be read in it. A read of
         // no rows takes the metadata lock that prevents both. The one statement of a query takes its own.
@@ -179,6 +162,7 @@ impl Session {
             let touch = format!("SELECT 1 FROM {} LIMIT 0", parts(table).map(backquote).join("."));
             if_permitted(self.server.query_drop(touch).await.map_err(failed))?;
         }
+        let locks = Locks::take(&mut self, &tables).await?;
         let tables = if matches!(origin, Origin::Tables(_)) { tables } else { Vec::new() };
         Ok(locks.around(Snapshot::of([self], tables)))
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use rowferry_job::{Connection, Listed, Origin, TableName, choose_tables};
+use rowferry_job::{Connection, Listed, Origin, TableName, Transfer, choose_tables};
 use rowferry_types::{Result, fault};
 use secrecy::SecretString;
 
@@ -30,15 +30,18 @@ pub(crate) async fn open(
     connection: Arc<Connection>,
     url: &SecretString,
     code: Option<SecretString>,
-    origin: &Origin,
+    transfer: &Transfer,
 ) -> Result<Arc<dyn Source>> {
+    let origin = &transfer.origin;
     let leader = Session::connect(connection, url, code.clone()).await?;
     let tables = leader.chosen(origin, false).await?;
     let plans = Plans::of(&leader, origin, &tables).await?;
-    let writers = leader.writers_before().await?;
+    let writers = if transfer.cursor.is_some() { Some(leader.writers_before().await?) } else { None };
     let mut start = Start::new(leader, tables, None).await?;
-    start.writers = Some(start.leader.writers_after(writers.clone()).await?);
-    start.lock_by(plans, writers).await?;
+    start.lock_by(plans).await?;
+    if let Some(writers) = writers {
+        start.writers = Some(start.leader.writers_after(writers).await?);
+    }
     start.leader.family = start.leader.with_heirs_among(&start.tables).await?;
     start.share(url, code).await
 }
@@ -62,8 +65,7 @@ impl Start {
     }
 
     /// Locks the tables behind views and queries, and takes the snapshot again if that came too late for one.
-    /// `writers` are those from before the first snapshot.
-    async fn lock_by(&mut self, plans: Plans, writers: Writers) -> Result<()> {
+    async fn lock_by(&mut self, plans: Plans) -> Result<()> {
         self.plans = plans;
         if self.plans.is_empty() {
             return Ok(());
@@ -77,7 +79,6 @@ impl Start {
             self.lock = lock_of(&self.leader.lockable_tables().await?);
             let begin = self.leader.begin(None, self.lock.as_deref());
             self.leader.start_transaction(&format!("ROLLBACK; {begin}")).await?;
-            self.writers = Some(self.leader.writers_after(writers.clone()).await?);
         }
         Ok(())
     }

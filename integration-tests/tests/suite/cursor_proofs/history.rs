@@ -82,6 +82,7 @@ fn a_postgres_table_may_live_its_life_but_not_start_again() {
     let sql = |sql: &str| drop(lab.source.sql(sql));
     let events = [
         ("UPDATE t SET v = v || '!'; VACUUM FULL t", 0),
+        ("VACUUM FULL t; UPDATE t SET v = v || '?'; SELECT pg_stat_force_next_flush()", 0),
         ("CLUSTER t USING t_pkey; UPDATE t SET v = 'again' WHERE id = 40", 0),
         ("ALTER TABLE t ALTER id TYPE bigint", 0),
         ("ALTER TABLE t SET UNLOGGED; ALTER TABLE t SET LOGGED", 0),
@@ -258,4 +259,57 @@ fn a_dropped_column_does_not_confuse_the_rows_at_the_position() {
     run();
     run();
     assert_eq!(loaded(&lab, "t", "v"), "a b c");
+}
+
+#[test]
+fn totals_that_change_within_a_lookback_and_a_report_that_is_built_anew_go_on() {
+    let lab = Lab::new();
+    let totals = "SELECT at::date AS day, count(*) AS sales FROM sale GROUP BY 1";
+    let sell = |from: &str| {
+        format!("INSERT INTO sale SELECT generate_series(timestamp '{from}', '2025-01-20', '1 day')")
+    };
+    lab.source.sql(&format!(
+        "CREATE TABLE sale (at timestamp); {}; CREATE VIEW live AS {totals}; CREATE TABLE report AS {totals}",
+        sell("2025-01-01")
+    ));
+    let steps =
+        "- { transfer: s, from: source, tables: [live, report], cursor: { column: day, lookback: 7d } }
+- { load: all, to: target, type: upsert, key: [day] }";
+    lab.run(steps).succeeded();
+    for rebuild in ["TRUNCATE report; INSERT INTO report", "DROP TABLE report; CREATE TABLE report AS"] {
+        lab.source.sql(&format!("{}; {rebuild} {totals}", sell("2025-01-15")));
+        lab.run(steps).succeeded();
+        for table in ["TABLE live", "TABLE report"] {
+            assert_eq!(lab.target.dump(table), lab.source.dump(table), "{rebuild}");
+        }
+    }
+    lab.source.sql(&format!("{}; DROP TABLE report; CREATE TABLE report AS {totals}", sell("2025-01-01")));
+    lab.run(&steps.replace("live, ", "")).failed(1, &["dropped and made again"]);
+}
+
+#[test]
+fn a_table_that_is_emptied_after_each_run_may_get_more_rows_of_the_same_day() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (day date, v text)");
+    for value in ["a", "b", "c"] {
+        lab.source.sql(&format!("TRUNCATE t; INSERT INTO t VALUES ('2025-01-01', '{value}')"));
+        lab.run(
+            "- { transfer: s, from: source, table: t, cursor: day }\n- { load: t, to: target, type: insert }",
+        )
+        .succeeded();
+    }
+    assert_eq!(loaded(&lab, "t", "v"), "a b c");
+}
+
+#[test]
+fn a_position_that_was_set_by_hand_is_proven_from_its_first_run_on() {
+    let lab = Lab::new();
+    connect(&lab, "sqlite://site.db");
+    let sql = |sql: &str| lab.sqlite("site.db").execute_batch(sql).unwrap();
+    sql(&format!("{SQLITE_TABLE}; {}", insert("old", 30)));
+    assert_sends(&lab, 30, "the start");
+    lab.cli(&["reset", "job.yaml", "s", "--to", "30"]).succeeded();
+    assert_sends(&lab, 0, "a reset");
+    sql(&format!("DELETE FROM t; {}", insert("anew", 40)));
+    assert_stops(&lab, "filled anew");
 }

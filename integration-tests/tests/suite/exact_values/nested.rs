@@ -75,3 +75,18 @@ fn a_list_becomes_an_array_and_an_array_a_list() {
     .succeeded();
     assert_eq!(lab.read("out.jsonl"), "{\"grid\":[[1,2],[3,4]]}\n{\"grid\":null}\n");
 }
+
+#[test]
+fn verify_compares_arrays_with_lists_and_money_with_numbers() {
+    let lab = Lab::new();
+    lab.source.sql(
+        r#"CREATE TABLE t (id int PRIMARY KEY, tags text[], list json, price money);
+        INSERT INTO t VALUES (1, '{a,"b c"}', '[1, 2]', 1234.5)"#,
+    );
+    lab.target.sql("CREATE TABLE t (id int PRIMARY KEY, tags jsonb, list int[], price numeric(9, 2))");
+    lab.run("- { transfer: read, from: source, table: t }\n- { load: t, to: target, type: upsert }")
+        .succeeded();
+    lab.cli(&["verify", "job.yaml"]).succeeded();
+    lab.target.sql("UPDATE t SET list = '{2,1}'");
+    assert_ne!(lab.cli(&["verify", "job.yaml"]).status, Some(0));
+}

@@ -95,6 +95,13 @@ fn mysql_computes_in_its_own_zone_and_keeps_instants_of_the_repeated_hour() {
     }
     assert_eq!(target.sql("SELECT hour(seen) FROM added ORDER BY at"), "19\n0\n1\n1");
 
+    let follow = "- { transfer: new, from: a, table: v, columns: [at], cursor: at }\n- { load: t, to: target, type: insert }";
+    lab.write("follow.yaml", format!("name: follow\nsteps:\n{follow}"));
+    let sent = || lab.cli(&["run", "follow.yaml", "--json"]).succeeded().step("new")["read"].clone();
+    assert_eq!([sent(), sent()], [4, 0]);
+    source.sql("INSERT INTO t VALUES ('2024-11-03 09:30:01', NULL)");
+    assert_eq!([sent(), sent()], [1, 0]);
+
     // The server's default zone is +09:00.
     lab.cli(&[
         "copy",

@@ -47,12 +47,13 @@ impl Clock {
         Ok(if session.is_mariadb || session.zone.is_fixed() { Self::Local } else { Self::LocalAndStored })
     }
 
+    /// Sets the session's zone, whichever one an earlier read has left.
     pub(super) async fn enter(self, session: &mut Session) -> Result<()> {
-        if self == Self::Utc { Ok(()) } else { session.use_own_zone().await }
-    }
-
-    pub(super) async fn leave(self, session: &mut Session) -> Result<()> {
-        if self == Self::Utc { Ok(()) } else { session.use_offset(0).await }
+        match self {
+            Self::Utc if session.zone.is_utc() => Ok(()),
+            Self::Utc => session.use_offset(0).await,
+            Self::Local | Self::LocalAndStored => session.use_own_zone().await,
+        }
     }
 }
 
@@ -82,17 +83,14 @@ impl Selection {
         Ok(Self { fields, clock })
     }
 
-    /// The SELECT list of the statement that [`Self::finish`] takes.
-    pub(super) fn list(&self) -> String {
-        self.expressions(self.clock == Clock::Local)
-    }
-
-    /// The statement to send for a SELECT of [`Self::list`].
-    pub(super) fn finish(&self, select: String) -> String {
+    /// The statement that reads these columns. `from` is all that follows its FROM.
+    pub(super) fn statement(&self, from: &str) -> String {
+        // A writer that waits for the step's own table locks must not get ahead of this read.
+        let select = format!("SELECT HIGH_PRIORITY {}", self.expressions(self.clock != Clock::Utc));
         if self.clock == Clock::LocalAndStored && self.fields.iter().any(is_instant) {
-            format!("SELECT {} FROM ({select} LIMIT {NO_LIMIT}) AS kept", self.expressions(true))
+            format!("{select} FROM (SELECT {} FROM {from} LIMIT {NO_LIMIT}) AS kept", self.expressions(false))
         } else {
-            select
+            format!("{select} FROM {from}")
         }
     }
 

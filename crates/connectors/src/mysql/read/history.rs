@@ -8,6 +8,7 @@ use rowferry_job::{Origin, TableName};
 use rowferry_types::Result;
 use serde::{Deserialize, Serialize};
 
+use super::columns::Clock;
 use super::writers::if_permitted;
 use crate::mysql::Session;
 use crate::mysql::error::failed;
@@ -58,6 +59,7 @@ const STATUS: &str = "SHOW GLOBAL STATUS WHERE variable_name IN ('Uptime', 'Inno
 
 impl Session {
     pub(super) async fn history(&mut self, inquiry: &Inquiry) -> Result<History> {
+        Clock::Utc.enter(self).await?;
         let facts = self.facts(inquiry).await?;
         let mut signs = inquiry.earlier().map(|earlier| facts.signs_since(&earlier)).unwrap_or_default();
         let next_number = facts.table.as_ref().and_then(|table| table.next_number);
@@ -203,14 +205,14 @@ impl Facts {
 
     /// `since` is what the server is known to have done since `earlier`. After a restart it may have done more.
     fn sign_of_new_table(&self, earlier: &Self, since: Counts, has_restarted: bool) -> Option<Sign> {
-        const RECREATED: &str = "the table was dropped and made again";
         const EMPTIED: &str = "the table was truncated or made again";
         let may_be_emptied = since.creations > 0 || since.truncations > 0;
         // A change to a row that no update explains is another row.
         let by_counts =
             if since.updated_rows == 0 && !has_restarted { Doubt::Emptied } else { Doubt::Slight };
         let Some((table, before)) = self.table.as_ref().zip(earlier.table.as_ref()) else {
-            return may_be_emptied.then(|| Sign::new(by_counts, EMPTIED));
+            // The rows of a view or an expression, such as totals, also change without any update.
+            return may_be_emptied.then(|| Sign::new(Doubt::Slight, EMPTIED));
         };
         let has_new_id = table.id.zip(before.id).map(|(id, before)| id != before);
         let has_new_time = table.created != before.created;
@@ -228,13 +230,9 @@ impl Facts {
         if !may_be_emptied {
             return None;
         }
-        if since.rebuilds > 0 {
-            return Some(Sign::new(by_counts.max(Doubt::Serious), EMPTIED));
-        }
-        if since.truncations > 0 {
-            return Some(Sign::new(Doubt::Emptied, EMPTIED));
-        }
-        Some(Sign::new(Doubt::Replaced, RECREATED))
+        // A rebuild is counted when it starts, so one that has outlasted a run is not among these.
+        let doubt = if since.rebuilds > 0 { by_counts.max(Doubt::Serious) } else { Doubt::Emptied };
+        Some(Sign::new(doubt, EMPTIED))
     }
 }
 

@@ -17,6 +17,10 @@ use crate::mysql::session::parts;
 use crate::mysql::{Session, backquote};
 use crate::source::{History, Inquiry, Reading, Request, Source};
 
+/// The server does not know that the two sessions wait for each other, so it cannot find a deadlock in which a
+/// third one stands between them.
+const PATIENCE: &str = "SET lock_wait_timeout = 60";
+
 /// What keeps the tables without transactions among several at one moment.
 pub(super) enum Locks {
     NotNeeded,
@@ -53,6 +57,8 @@ impl Locks {
             .map(|table| format!("{} READ", parts(table).map(backquote).join(".")))
             .collect();
         let mut holder = Conn::new(session.server.opts().clone()).await.map_err(connecting)?;
+        holder.query_drop(PATIENCE).await.map_err(failed)?;
+        session.server.query_drop(PATIENCE).await.map_err(failed)?;
         let locked = holder.query_drop(format!("LOCK TABLES {}", list.join(", "))).await;
         Ok(match if_permitted(locked.map_err(failed))? {
             Some(()) => Self::Held(Arc::new(holder.into())),

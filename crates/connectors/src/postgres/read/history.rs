@@ -112,7 +112,7 @@ impl Session {
         Ok(history)
     }
 
-    /// The one value of a query, which is a JSON object.
+    /// The one value of a query, which is JSON.
     async fn record<T: DeserializeOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<T> {
         serde_json::from_str(&self.texts(sql, parameters).await?.concat())
             .map_err(|_| fault!(Internal, "unexpected answer from PostgreSQL's catalog"))
@@ -185,9 +185,14 @@ impl Session {
         if rewrite.has_older_rows || rewrite.has_altered_column {
             return Ok(unproven);
         }
+        let rows: i64 = self.record(&format!("SELECT count(*)::text FROM {name}"), &[]).await?;
+        let inserts = table.inserts - before.inserts;
+        // An UPDATE of every row after a VACUUM FULL leaves no older row either.
+        if rows > inserts && rows <= inserts + table.updates - before.updates {
+            return Ok(unproven);
+        }
         // SET LOGGED renews the rows and the sequence too, but inserts nothing.
-        let all_inserted = format!("SELECT count(*) <= $1 FROM {name}");
-        if has_restarted && self.is_true(&all_inserted, &[&(table.inserts - before.inserts)]).await? {
+        if has_restarted && rows <= inserts {
             return Ok(Some(Sign::new(
                 Doubt::Renumbered,
                 "the table was truncated and its sequence restarted",
@@ -231,7 +236,14 @@ impl Facts {
             return signs;
         };
         if table.oid != before.oid && !table.is_copy {
-            return vec![Sign::new(Doubt::Replaced, "the table was dropped and made again")];
+            // A table that is built anew from other data, as a report is, may well have the same rows again.
+            let doubt = if table.sequence_file.is_some() && table.sequence_file != before.sequence_file {
+                Doubt::Replaced
+            } else {
+                Doubt::Emptied
+            };
+            signs.push(Sign::new(doubt, "the table was dropped and made again"));
+            return signs;
         }
         let has_kept_counting = self.server.counting_since.is_some()
             && self.server.counting_since == earlier.server.counting_since;
