@@ -73,9 +73,10 @@ impl Output {
 
     pub(crate) fn fault(self, fault: &Fault) -> Exit {
         // Messages quote paths and names, and a URL may have been given for either.
-        let fault = Fault::new(fault.code, hide_passwords(&fault.message));
+        let mut fault = fault.clone();
+        fault.message = hide_passwords(&fault.message);
         if self.json {
-            self.result(&serde_json::json!({ "error": fault }), "");
+            self.result(&serde_json::json!({ "error": error(&fault.clone().into()) }), "");
         }
         match crate::logging::is_for_machines() {
             true => tracing::error!(code = %fault.code, "{fault}"),

@@ -127,6 +127,9 @@ pub(crate) async fn invite(Extension(visitor): Extension<Visitor>) -> Answer {
     let invite = visitor.client().invite(name, None, false).await?;
     let body = html! {
         (heading(html! { a href="/agents" { "Agents" } }, html! { "Invite for " (name) }, html! {}))
+        @if invite.replaces {
+            p { strong { "This agent has joined before." } " Whoever uses the invite takes its place and its positions." }
+        }
         p { "Run this on the agent's host. It works once, until " (exactly(invite.expires_at)) ", and is not shown again." }
         pre.secret tabindex="0" { "ROWFERRY_JOIN=" (invite.token) " rowferry agent --data /var/lib/rowferry-agent" }
     };

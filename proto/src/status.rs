@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use prost::Message;
 use rowferry_types::{Code, Counts, Fault, Position, ResetAdvice, fault, root_cause};
 use tonic::Status;
 use tonic::metadata::MetadataValue;
@@ -9,6 +10,8 @@ use tonic::metadata::MetadataValue;
 use crate::v1;
 
 const CODE_KEY: &str = "rowferry-code";
+/// Holds a [`v1::ResetAdvice`].
+const RESET_KEY: &str = "rowferry-reset-bin";
 
 pub fn to_status(fault: Fault) -> Status {
     use tonic::Code as Grpc;
@@ -29,15 +32,22 @@ pub fn to_status(fault: Fault) -> Status {
         Code::Conflict | Code::Interrupted => Grpc::Aborted,
         Code::Storage | Code::Internal | Code::CommitUnknown => Grpc::Internal,
     };
-    let mut status = Status::new(grpc, fault.message);
-    status.metadata_mut().insert(CODE_KEY, MetadataValue::from_static(fault.code.name()));
+    let code = MetadataValue::from_static(fault.code.name());
+    let v1::Error { message, reset, .. } = fault.into();
+    let mut status = Status::new(grpc, message);
+    status.metadata_mut().insert(CODE_KEY, code);
+    if let Some(advice) = reset {
+        status.metadata_mut().insert_bin(RESET_KEY, MetadataValue::from_bytes(&advice.encode_to_vec()));
+    }
     status
 }
 
 /// A status without rowferry's code came from the transport.
 pub fn from_status(status: Status) -> Fault {
     if let Some(code) = status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
-        return Fault::new(Code::from_name(code), status.message());
+        let advice = status.metadata().get_bin(RESET_KEY).and_then(|value| value.to_bytes().ok());
+        let reset = advice.and_then(|bytes| v1::ResetAdvice::decode(bytes).ok());
+        return v1::Error { code: code.into(), message: status.message().into(), reset }.into();
     }
     match status.code() {
         tonic::Code::Unimplemented => fault!(Unsupported, "the coordinator lacks this method; upgrade it"),

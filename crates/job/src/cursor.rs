@@ -11,7 +11,7 @@ use serde_saphyr::Location;
 use crate::keys::only_if;
 use crate::syntax::{Shorthand, StepEntry};
 use crate::yaml::{Checked, JobError, at};
-use crate::{Action, LoadType, Origin, Step, Transfer, parse_duration};
+use crate::{Action, LoadType, Map, Origin, Step, Transfer, parse_duration, sql};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cursor {
@@ -138,6 +138,15 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
         _ => None,
     };
     misfit.map_or(Ok(()), |message| Err(JobError::new(place, message)))?;
+    if load.load_type.is_keyed()
+        && let Some(name) = volatile_filter_of_changes(step, earlier)
+    {
+        let message = format!(
+            "the `where` of `{name}` depends on the time or on chance, so this load would keep rows whose later \
+             changes it drops; compare with a fixed value, or select the rows with a view at the target"
+        );
+        return Err(JobError::new(place, message));
+    }
     for source in step.cursors.iter().map(|index| &earlier[*index]) {
         let looks_back = matches!(
             &source.action,
@@ -166,6 +175,24 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
         ));
     }
     Ok(())
+}
+
+/// The name of a step between a journal and `load` whose `where` may judge one row differently each time.
+fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option<&'a str> {
+    let mut step = load;
+    while step.has_changes {
+        let filter = match &step.action {
+            Action::Transfer(Transfer { filter, .. }) | Action::Map(Map::Shape { filter, .. }) => {
+                filter.as_deref()
+            }
+            _ => None,
+        };
+        if filter.is_some_and(sql::is_volatile) {
+            return Some(&step.name);
+        }
+        step = &earlier[step.inputs.first()?.step];
+    }
+    None
 }
 
 /// Tells each column cursor whether its rows reach a load without a key.

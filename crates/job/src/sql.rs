@@ -110,6 +110,17 @@ pub fn words(text: &str) -> Vec<String> {
         .collect()
 }
 
+/// Whether the expression gives another value each time, since it reads the clock or draws a random number.
+pub(crate) fn is_volatile(expression: &str) -> bool {
+    const FUNCTIONS: [&str; 4] = ["now", "today", "random", "uuid"];
+    const KEYWORDS: [&str; 3] = ["current_date", "current_time", "current_timestamp"];
+    let unspaced = expression.to_lowercase().replace(' ', "");
+    words(expression).iter().map(|word| word.to_lowercase()).any(|word| {
+        KEYWORDS.contains(&word.as_str())
+            || FUNCTIONS.contains(&word.as_str()) && unspaced.contains(&format!("{word}("))
+    })
+}
+
 /// A work table that a query names: `step`, or `step.table` for one of several.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableRead {

@@ -4,10 +4,6 @@ use rowferry_types::changes;
 
 use crate::{Action, Job, Load, LoadType, Map, Step, sql};
 
-/// SQL that gives another value each time.
-const VOLATILE: [&str; 7] =
-    ["now", "today", "random", "uuid", "current_date", "current_time", "current_timestamp"];
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trail {
     /// The transfer's place in the job.
@@ -110,14 +106,7 @@ fn uses(expression: &str, columns: &[String]) -> bool {
 
 impl Trail {
     fn is_unsteady(&self, expression: &str) -> bool {
-        let is_called = |name: &&str| {
-            name.starts_with("current_")
-                || expression.to_lowercase().replace(' ', "").contains(&format!("{name}("))
-        };
-        let is_volatile = |word: &String| {
-            VOLATILE.into_iter().filter(is_called).any(|name| word.eq_ignore_ascii_case(name))
-        };
-        uses(expression, &self.unsteady) || sql::words(expression).iter().any(is_volatile)
+        uses(expression, &self.unsteady) || sql::is_volatile(expression)
     }
 
     fn check_filter(&self, step: &Step, filter: Option<&str>) -> Result<(), String> {

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+/// A receipt shows so many notes of a step, and counts the others.
 const MOST_NOTES: usize = 20;
+const MOST_NOTES_KEPT: usize = 1000;
 
 /// Such as "1 row" and "2 rows".
 pub fn counted(count: impl Display, noun: &str) -> String {
@@ -89,19 +91,41 @@ impl Meter {
     /// Tells the user what the step made of its input, once.
     pub fn note(&self, text: String) {
         let notes = &mut self.lock().notes;
-        if notes.len() < MOST_NOTES && !notes.contains(&text) {
+        if notes.len() < MOST_NOTES_KEPT && !notes.contains(&text) {
             notes.push(text);
         }
     }
 
     /// With those of its tables, each after its table's name.
     pub fn notes(&self) -> Vec<String> {
+        let mut notes = self.all_notes();
+        if notes.len() > MOST_NOTES {
+            let others = notes.split_off(MOST_NOTES);
+            notes.push(format!("{} not shown", counted(others.len(), "further note")));
+        }
+        notes
+    }
+
+    fn all_notes(&self) -> Vec<String> {
         let readings = self.lock();
         let mut notes = readings.notes.clone();
         for (table, meter) in &readings.tables {
-            notes.extend(meter.notes().into_iter().map(|note| format!("table `{table}`: {note}")));
+            notes.extend(meter.all_notes().into_iter().map(|note| format!("table `{table}`: {note}")));
         }
-        notes.truncate(MOST_NOTES);
         notes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_beyond_the_limit_are_counted() {
+        let meter = Meter::default();
+        for number in 0..MOST_NOTES + 3 {
+            meter.note(number.to_string());
+        }
+        assert_eq!(meter.notes()[MOST_NOTES - 1..], ["19", "3 further notes not shown"]);
     }
 }

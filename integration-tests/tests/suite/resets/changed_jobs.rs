@@ -73,6 +73,7 @@ fn an_agent_that_joins_a_loads_pattern_gets_all_rows_after_the_advised_reset() {
     lab.open_branch("store-2", "");
     let refused = lab.cli(&["start", "job"]).failed(1, &["load `a/store-2` is new"]);
     assert_eq!(positions(&lab, "job")[0]["position"], before);
+    assert_eq!(lab.cli(&["start", "job", "--json"]).json()["error"]["command"], "rowferry reset job read");
 
     follow_advice(&lab, &refused, "to load all rows");
     lab.run_on_fleet(steps).succeeded();
@@ -161,6 +162,10 @@ fn the_keys_for_staying_right_are_checked_offline_and_shown_by_plan() {
     check("cursor: id, on_gap: relaod", "upsert").failed(2, &["did you mean `reload`?"]);
     check("on_gap: reload", "upsert").failed(2, &["remove this key"]);
     check("mode: journal, on_gap: reload", "insert").succeeded();
+    check("mode: journal, where: 'day > current_date - 7'", "apply")
+        .failed(2, &["`where` of `read`", "time"]);
+    check("mode: journal, where: 'day > current_date - 7'", "insert").succeeded();
+    check("mode: journal, where: 'now > 7'", "apply").succeeded();
 
     lab.declare(&format!("guarded: {{ url: '{}', row_security: true }}", lab.source.url()));
     lab.write_job(
