@@ -26,7 +26,7 @@ struct Trail {
     table: Option<String>,
     columns: SchemaRef,
     progress: Progress,
-    /// Its history was lost, so it was read from nothing.
+    /// Its history was lost or its shape has changed, so it was read from nothing.
     is_reloaded: bool,
 }
 
@@ -192,7 +192,8 @@ impl Step {
         Ok(self.read(source, request, Start::default()).await?.0)
     }
 
-    /// Proves the position of a cursor's table. With `on_gap: reload`, one that fails goes back to nothing.
+    /// Proves the position of a cursor's table. It goes back to nothing if the table has changed its shape,
+    /// or if the proof fails with `on_gap: reload`.
     async fn prove(
         &self,
         source: &dyn Source,
@@ -205,6 +206,10 @@ impl Step {
                 self.meter.note(format!("{cause}, so it was read again from the start"));
                 *start = Start { is_followed: true, ..Start::default() };
                 Ok((self.prove_as_it_is(source, request, start).await?, true))
+            }
+            Ok(Some(proven)) if proven.rereads => {
+                *start = Start { is_followed: true, ..Start::default() };
+                Ok((Some(proven), true))
             }
             proven => Ok((proven?, false)),
         }
@@ -261,7 +266,9 @@ impl Step {
         let resumed = self.resumed(source, &mut request).await?;
         let Reading { mut rows, filtered, expected, files, withheld, mut span } =
             source.read(&request).await?;
-        span.from_start |= has_cursor && start.position.value.is_none();
+        // A table that is only read again builds on its earlier batches, which hold the rows that it has purged.
+        let rereads = proven.as_ref().is_some_and(|proven| proven.rereads);
+        span.from_start |= has_cursor && start.position.value.is_none() && !rereads;
         self.meter.update(|counts| counts.expected = expected);
         let (risks, columns) = (risks(&rows.schema, &transfer), Arc::clone(&rows.schema));
         let judging = match &proven {

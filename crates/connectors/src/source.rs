@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use async_trait::async_trait;
+pub(crate) use history::changed_columns;
 pub use history::{Doubt, History, Inquiry, Sign, Unlisted, Writers};
 use rowferry_job::{TableName, Transfer, sql};
 use rowferry_types::changes::Span;
@@ -45,7 +46,7 @@ pub struct Request {
     pub since: Option<Since>,
     /// With `resume: key`, only the rows after this key. Empty for all.
     pub after: Vec<String>,
-    /// For a journal: only these rows.
+    /// Only these rows. For a cursor, a source may send others too.
     pub resend: Option<crate::Resend>,
     /// With `cursor: files`, the files that earlier runs have read.
     pub known_files: Arc<HashSet<u128>>,
@@ -109,6 +110,12 @@ impl Request {
             columns_only: false,
             rejects: Rejects::default(),
         }
+    }
+
+    /// Asks only for the rows that have a value in one of these columns.
+    #[must_use]
+    pub fn with_a_value_in(self, columns: Vec<String>) -> Self {
+        Self { resend: Some(crate::Resend { columns, ..Default::default() }), ..self }
     }
 
     /// With `resume: key`, a condition and then an ORDER BY. `name` spells a column. `literal` spells a value so

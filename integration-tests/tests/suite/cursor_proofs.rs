@@ -3,6 +3,7 @@
 mod history;
 mod late_commits;
 pub(crate) mod sessions;
+mod shapes;
 
 use crate::lab::{Database, Lab, Mysql, PASSWORD};
 

@@ -111,13 +111,14 @@ fn a_mysql_view_never_sees_a_table_before_its_refill() {
 }
 
 #[test]
-fn tables_without_transactions_are_of_one_moment_or_the_run_says_so() {
+fn tables_without_transactions_are_of_one_moment_or_are_refused() {
     let lab = Lab::new();
     let source = Mysql::new();
-    source.sql(
-        "CREATE TABLE a (n int) ENGINE MyISAM; CREATE TABLE c (n int) ENGINE MyISAM; INSERT INTO a VALUES (1); INSERT INTO c VALUES (1);
-        CREATE VIEW b AS SELECT get_lock(database(), 100) AS n FROM a",
-    );
+    let engine = if source.sql("SELECT version()").contains("MariaDB") { "Aria" } else { "MEMORY" };
+    source.sql(&format!(
+        "CREATE TABLE a (n int) ENGINE MyISAM; CREATE TABLE c (n int) ENGINE {engine}; INSERT INTO a VALUES (1); INSERT INTO c VALUES (1);
+        CREATE VIEW b AS SELECT get_lock(database(), 100) AS n FROM a"
+    ));
     connect(&lab, &source.url());
     // The view keeps the run between the two tables, while a writer changes first one and then the other.
     let mut gate = Session::mysql(&source);
@@ -135,8 +136,8 @@ fn tables_without_transactions_are_of_one_moment_or_the_run_says_so() {
     assert_eq!([loaded(&lab, "a", "n"), loaded(&lab, "c", "n")], ["1", "1"]);
 
     connect(&lab, &mysql_user(&source, &format!("SELECT ON {}.*", source.name)));
-    let step = copy(&lab, "tables: [a, c]").succeeded().step("s");
-    assert!(step["notes"].to_string().contains("grant LOCK TABLES"), "{step}");
+    copy(&lab, "tables: [a, c]").failed(1, &["without transactions", "grant LOCK TABLES"]);
+    copy(&lab, "table: a").succeeded();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A cursor on a database. Before it reads what is new, it proves that the source is the one that its position
 //! was taken on, and finds the rows that have committed behind that position since the last run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
@@ -15,6 +15,7 @@ use super::late::Due;
 use super::layout::Layout;
 use super::order;
 use super::overlap::{MOST_ENTRIES, Overlap};
+use super::reshaping::cannot_insert_again;
 use super::review::{Reader, Review};
 use super::state::{Evidence, State, unreadable};
 use super::witnesses::{Picker, Witness};
@@ -25,16 +26,22 @@ pub(in crate::steps) struct Proven {
     history: History,
     /// The facts that the position came with.
     earlier_facts: Option<String>,
+    /// The names of all the columns that earlier runs have read.
+    earlier_names: BTreeSet<String>,
     holds: Holds,
     has_lasting_transaction: bool,
     /// There is nothing to review without a position.
     review: Option<Review>,
+    /// The table has changed its shape, so this run reads it from its start.
+    pub rereads: bool,
 }
 
 /// A run whose rows are passing, or have passed.
 pub(in crate::steps) struct Following {
     history: History,
     earlier_facts: Option<String>,
+    /// The names of all the columns that earlier runs have read.
+    earlier_names: BTreeSet<String>,
     holds: Holds,
     newest: Vec<Witness>,
     oldest: Vec<Witness>,
@@ -77,18 +84,20 @@ impl Column {
             history.writers.unlisted = Unlisted::None;
         }
 
-        let reader = Reader { source, request, cursor: self, is_generated: history.is_generated };
+        let reader = Reader { source, request, cursor: self, history: &history };
         let mut review = None;
+        let mut rereads = false;
+        let mut earlier_names = BTreeSet::new();
         if let Some(value) = value {
             let state = match &earlier {
                 Some(_) => Some(State::read(stored.ok_or_else(unreadable)?)?),
                 None => None,
             };
-            // Another table's column may have any type, so its rows are not even looked at.
-            if let Some(sign) = history.signs.iter().find(|sign| sign.doubt == Doubt::Replaced) {
-                return Err(Fault::history_lost(sign.cause, table));
+            if let Some(state) = &state {
+                earlier_names.extend(state.names.iter().chain(&state.dropped).cloned());
             }
-            review = Some(self.review(&reader, value, state, &history.signs, table).await?);
+            review = reader.judge(value, state, table).await?;
+            rereads = review.is_none();
         }
         let has_state = review.as_ref().is_some_and(|review| review.had_state);
         let earlier_holds = earlier.filter(|_| has_state).map(|earlier| earlier.holds).unwrap_or_default();
@@ -98,30 +107,56 @@ impl Column {
             check_forgotten(&reader, review, &holds, table).await?;
         }
         let has_lasting_transaction = earlier_holds.has_lasting_transaction(&history.writers);
-        Ok(Some(Proven { history, earlier_facts, holds, has_lasting_transaction, review }))
+        Ok(Some(Proven {
+            history,
+            earlier_facts,
+            earlier_names,
+            holds,
+            has_lasting_transaction,
+            review,
+            rereads,
+        }))
     }
+}
 
-    async fn review(
-        &self,
-        reader: &Reader<'_>,
-        value: &str,
-        state: Option<State>,
-        signs: &[Sign],
-        table: Option<&str>,
-    ) -> Result<Review> {
-        let mut review = reader.review(value, state, signs).await?;
+impl Reader<'_> {
+    /// The review of a position that holds, or nothing if the table is to be read again from its start.
+    async fn judge(&self, value: &str, state: Option<State>, table: Option<&str>) -> Result<Option<Review>> {
+        let signs = &self.history.signs;
+        let feeds_insert = self.request.transfer.feeds_insert;
+        // Another table's column may have any type, so its rows are not even looked at.
+        if let Some(sign) = signs.iter().find(|sign| sign.doubt == Doubt::Replaced) {
+            return Err(Fault::history_lost(sign.cause, table));
+        }
+        let mut review = self.review(value, state).await?;
         if let Some(Sign { cause, .. }) = review.findings.confirmed(signs) {
             let cause = format!("the rows that the cursor has read are gone or are others, as if {cause}");
             return Err(Fault::history_lost(cause, table));
         }
-        if review.add_changed_ids(!signs.is_empty(), reader.request.transfer.feeds_insert) {
-            reader.request.meter.note(format!(
-                "a row that was read has changed and is not sent again; if a new row took its `{}`, `rowferry verify` finds it",
-                self.name
-            ));
-        }
+        let is_held_back = review.add_changed_ids(!signs.is_empty(), feeds_insert);
         review.due.sort();
-        Ok(review)
+
+        if let Some(column) = self.reshaped_column(&review).await? {
+            if feeds_insert {
+                return Err(cannot_insert_again(&column, value, table));
+            }
+            self.request
+                .meter
+                .note(format!("column `{column}` is new or has changed, so the table was read again"));
+            return Ok(None);
+        }
+        // An id that the database gives out is not given again, so its row has only been updated.
+        if is_held_back && !self.history.is_generated {
+            let fault = fault!(
+                Refused,
+                "one of the newest rows has changed beyond recognition, or a new row has taken its `{}`, which \
+                 `insert` would either double or miss; make the load an `upsert`, or empty its target and run \
+                 `rowferry reset`. To leave that row as it is, reset with `--to '{value}'`",
+                self.cursor.name
+            );
+            return Err(fault.needing_reset(table));
+        }
+        Ok(Some(review))
     }
 }
 
@@ -133,7 +168,8 @@ async fn check_forgotten(
     table: Option<&str>,
 ) -> Result<()> {
     let Some(forgotten) = review.overlap.forgotten else { return Ok(()) };
-    if holds.floor(forgotten.to) < Some(forgotten.to) {
+    let is_held = |holds: &Holds| holds.floor(forgotten.to) < Some(forgotten.to);
+    if is_held(&holds.without_ended()) {
         return Ok(());
     }
     if reader.count(forgotten, &review.layout).await? > forgotten.rows {
@@ -143,7 +179,9 @@ async fn check_forgotten(
         );
         return Err(Fault::history_lost(cause, table));
     }
-    review.overlap.forgotten = None;
+    if !is_held(holds) {
+        review.overlap.forgotten = None;
+    }
     Ok(())
 }
 
@@ -216,6 +254,7 @@ impl Proven {
         let mut following = Following {
             history: self.history,
             earlier_facts: self.earlier_facts,
+            earlier_names: self.earlier_names,
             holds: self.holds,
             newest: Vec::new(),
             oldest: Vec::new(),
@@ -275,6 +314,12 @@ impl Following {
         let state = State {
             scale: gate.layout.scale,
             position,
+            dropped: self
+                .earlier_names
+                .into_iter()
+                .filter(|name| !gate.layout.names.contains(name))
+                .collect(),
+            names: gate.layout.names,
             columns: gate.layout.columns,
             key: gate.layout.key,
             overlap,

@@ -6,9 +6,9 @@ use arrow::compute::filter_record_batch;
 use rowferry_types::{Result, fault};
 
 use super::late::Due;
-use super::layout::{Layout, sum};
+use super::layout::Layout;
 use super::ordinal::Ordinal;
-use super::overlap::{Forgotten, MOST_ENTRIES, Mark, Overlap};
+use super::overlap::{Forgotten, MOST_ENTRIES, Overlap};
 use super::witnesses::Picker;
 use super::{MOST_TIES, internal};
 
@@ -60,24 +60,11 @@ impl Gate {
                 }
             }
         }
-        for ((row, _), mark) in maybe_due.iter().zip(self.marks(batch, &maybe_due)?) {
+        for ((row, _), mark) in maybe_due.iter().zip(self.layout.marks(batch, &maybe_due)?) {
             keep[*row] = self.due.take(mark);
         }
         self.remember(batch, new)?;
         filter_record_batch(batch, &BooleanArray::from(keep)).map_err(internal)
-    }
-
-    fn marks(&self, batch: &RecordBatch, rows: &[(usize, Ordinal)]) -> Result<Vec<Mark>> {
-        if rows.is_empty() {
-            return Ok(Vec::new());
-        }
-        let hashes = self.layout.hashes(batch, rows.iter().map(|(row, _)| *row))?;
-        let mark = |(row, (_, value)): (usize, &(usize, Ordinal))| Mark {
-            value: *value,
-            key: self.layout.key_hash(&hashes, row),
-            content: Mark::content_of(sum(hashes.row(row))),
-        };
-        Ok(rows.iter().enumerate().map(mark).collect())
     }
 
     fn remember(&mut self, batch: &RecordBatch, mut rows: Vec<(usize, Ordinal)>) -> Result<()> {
@@ -97,7 +84,7 @@ impl Gate {
         if self.overlap.has_ids {
             rows.iter().for_each(|(_, id)| self.overlap.add_id(*id));
         } else {
-            let marks = self.marks(batch, &rows)?;
+            let marks = self.layout.marks(batch, &rows)?;
             self.overlap.marks.extend(marks);
         }
         if self.overlap.len() >= self.room {

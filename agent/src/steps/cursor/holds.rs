@@ -52,7 +52,7 @@ impl Holds {
                 let left = take_common(names, listed);
                 if !left.is_empty() {
                     holds.push(Hold { floor, reason: reason(left) });
-                } else if writers.unlisted != Unlisted::None {
+                } else if writers.may_lag || writers.unlisted == Unlisted::Any {
                     holds.push(Hold { floor, reason: Reason::Ended });
                 }
             };
@@ -89,6 +89,10 @@ impl Holds {
             holds.push(Hold { floor: position, reason: until });
         }
         Self(holds)
+    }
+
+    pub(super) fn without_ended(&self) -> Self {
+        Self(self.0.iter().filter(|hold| hold.reason != Reason::Ended).cloned().collect())
     }
 
     pub(super) fn is_empty(&self) -> bool {

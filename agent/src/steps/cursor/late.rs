@@ -33,7 +33,7 @@ pub(super) struct Rules {
 }
 
 /// The rows at or behind the position that this run must send, each with whether it has.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Due(Vec<(Mark, bool)>);
 
 impl Due {

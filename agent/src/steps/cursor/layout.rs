@@ -4,9 +4,10 @@
 use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow::compute::take_record_batch;
 use arrow::datatypes::{DataType, Field};
-use rowferry_types::{Result, Rows, SqlType, convert_column, rare, show, to_text};
+use rowferry_types::{Result, Rows, SqlType, convert_column, mixed, rare, show, to_text};
 
 use super::ordinal::{self, Ordinal, Scale};
+use super::overlap::Mark;
 use super::{Column, internal, order};
 
 /// The hash of a NULL in any column.
@@ -20,6 +21,7 @@ pub(super) struct Layout {
     /// The type in which the cursor's values are compared.
     pub kind: DataType,
     pub scale: Scale,
+    pub names: Vec<String>,
     /// Each column's name and type. Another type may spell the same value differently, so it makes another column.
     pub columns: Vec<String>,
     /// The names of the primary key's columns, or nothing unless all of them are read.
@@ -50,6 +52,7 @@ impl Layout {
             cursor: place,
             is_id: key_places == [place] && is_whole && scale == Scale::Number,
             key: if key_places.is_empty() { Vec::new() } else { rows.key.clone() },
+            names: rows.schema.fields().iter().map(|field| field.name().clone()).collect(),
             columns: columns.collect(),
             key_places,
             field,
@@ -84,12 +87,28 @@ impl Layout {
         let batch = take_record_batch(batch, &rows).map_err(internal)?;
         let mut hashes = Vec::new();
         for (values, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
+            let values = &mixed::plain_values(values, field);
             let texts =
                 to_text(values).unwrap_or_else(|_| (0..values.len()).map(|row| show(values, row)).collect());
             let seed = hash(0xcbf2_9ce4_8422_2325, field.name());
-            hashes.push(texts.iter().map(|text| text.map_or(NULL, |text| hash(seed, text))).collect());
+            let of_text = |text| hash(seed, without_padding(text, field.data_type()));
+            hashes.push(texts.iter().map(|text| text.map_or(NULL, of_text)).collect());
         }
         Ok(Hashes(hashes))
+    }
+
+    /// The marks of these rows of `batch`, each of which comes with its value.
+    pub(super) fn marks(&self, batch: &RecordBatch, rows: &[(usize, Ordinal)]) -> Result<Vec<Mark>> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let hashes = self.hashes(batch, rows.iter().map(|(row, _)| *row))?;
+        let mark = |(row, (_, value)): (usize, &(usize, Ordinal))| Mark {
+            value: *value,
+            key: self.key_hash(&hashes, row),
+            content: Mark::content_of(sum(hashes.row(row))),
+        };
+        Ok(rows.iter().enumerate().map(mark).collect())
     }
 
     /// The hash of a row's key. It covers a text cursor too, whose ordinal does not tell all values apart.
@@ -106,6 +125,17 @@ impl Hashes {
 
     pub(super) fn row(&self, row: usize) -> impl Iterator<Item = u64> {
         self.0.iter().map(move |column| column[row])
+    }
+}
+
+/// A value's text without what only a wider type has added to it.
+fn without_padding<'a>(text: &'a str, data_type: &DataType) -> &'a str {
+    match data_type {
+        DataType::Timestamp(..) => text.trim_end_matches(" 00:00:00"),
+        _ if data_type.is_numeric() && text.contains('.') && !text.contains('e') => {
+            text.trim_end_matches('0').trim_end_matches('.')
+        }
+        _ => text,
     }
 }
 

@@ -14,6 +14,7 @@ mod order;
 mod ordinal;
 mod overlap;
 mod proof;
+mod reshaping;
 mod review;
 mod state;
 mod witnesses;

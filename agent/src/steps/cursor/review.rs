@@ -1,10 +1,10 @@
 //! The look that a run takes at and behind its position before it reads what is new. It finds the rows that
 //! have committed late, and what has become of the witnesses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use arrow::array::RecordBatch;
-use rowferry_connectors::{Doubt, Range, Request, Sign, Since, Source};
+use arrow::array::{Array, RecordBatch};
+use rowferry_connectors::{Doubt, History, Range, Request, Since, Source};
 use rowferry_job::Lookback;
 use rowferry_types::{Meter, Rejects, Result, Rows, compute, fault};
 
@@ -22,8 +22,7 @@ pub(super) struct Reader<'a> {
     pub source: &'a dyn Source,
     pub request: &'a Request,
     pub cursor: &'a Column,
-    /// The database numbers the cursor's column itself.
-    pub is_generated: bool,
+    pub history: &'a History,
 }
 
 pub(super) struct Review {
@@ -43,21 +42,32 @@ pub(super) struct Review {
     pub oldest: Vec<Witness>,
     /// The next newest witnesses, as far as they are at or behind the position.
     pub picker: Picker,
+    /// The columns that the last run did not read.
+    pub added_columns: Vec<String>,
+    /// A name that stands for other values than it did, whatever those are.
+    pub replaced_column: Option<String>,
+    /// The columns whose type or definition has changed since the last run.
+    altered_columns: BTreeSet<String>,
+    /// One of those in which a witness has another value now.
+    pub converted_column: Option<String>,
 }
 
 impl Reader<'_> {
     async fn read(&self, ranges: Vec<Range>) -> Result<Rows> {
-        let request = Request {
+        Ok(self.source.read(&self.request_for(ranges)).await?.rows)
+    }
+
+    fn request_for(&self, ranges: Vec<Range>) -> Request {
+        Request {
             since: Some(Since { column: self.cursor.name.clone(), ranges }),
             rejects: Rejects::up_to(u64::MAX),
             meter: Meter::default(),
             ..self.request.clone()
-        };
-        Ok(self.source.read(&request).await?.rows)
+        }
     }
 
     /// Reviews the rows up to `value`, which is the cursor's position.
-    pub(super) async fn review(&self, value: &str, state: Option<State>, signs: &[Sign]) -> Result<Review> {
+    pub(super) async fn review(&self, value: &str, state: Option<State>) -> Result<Review> {
         let ranges = match &state {
             Some(state) => ranges_of(state),
             None => vec![first_range(value)],
@@ -69,12 +79,11 @@ impl Reader<'_> {
         let state = state.filter(|state| state.scale.suits(layout.scale) && state.position == position);
 
         let resent_from = self.resent_from(&layout, position)?;
-        let pass =
-            Pass::new(layout.clone(), position, resent_from, state, self.request.transfer.feeds_insert);
+        let pass = Pass::new(self, layout.clone(), position, resent_from, state);
         let pass = visit(rows, &layout, pass, Pass::see).await?;
         let mut review = compute(move |_| pass.finish()).await?;
-        if !signs.is_empty() && !review.newest.is_empty() && !review.findings.has_survivor() {
-            self.look_further_back(&mut review, signs).await?;
+        if !self.history.signs.is_empty() && !review.newest.is_empty() && !review.findings.has_survivor() {
+            self.look_further_back(&mut review).await?;
         }
         Ok(review)
     }
@@ -83,7 +92,7 @@ impl Reader<'_> {
     /// overwrite what may be the only copy of the first.
     fn resent_from(&self, layout: &Layout, position: Ordinal) -> Result<Ordinal> {
         let beyond = position.saturating_add(1);
-        if layout.is_id || self.is_generated {
+        if layout.is_id || self.history.is_generated {
             return Ok(beyond);
         }
         if self.cursor.lookback.is_some() {
@@ -94,14 +103,15 @@ impl Reader<'_> {
     }
 
     /// With all the newest witnesses gone, only older rows can tell a purge from a new start.
-    async fn look_further_back(&self, review: &mut Review, signs: &[Sign]) -> Result<()> {
+    async fn look_further_back(&self, review: &mut Review) -> Result<()> {
+        let signs = &self.history.signs;
         let was_emptied = signs.iter().any(|sign| matches!(sign.doubt, Doubt::Emptied | Doubt::Renumbered));
         let end =
             if was_emptied { Some(review.position) } else { review.oldest.last().map(|last| last.value) };
         let Some(end) = end else { return Ok(()) };
         let rows = self.read(vec![review.layout.scale.range(None, end)]).await?;
         let layout = review.layout.clone();
-        let start = (Search::new(&review.oldest, &layout), Ordinal::MAX);
+        let start = (Search::new(&review.oldest, &layout, &review.altered_columns), Ordinal::MAX);
         let (search, least) = visit(rows, &review.layout, start, move |(search, least), batch, rows| {
             *least = rows.iter().map(|(_, value)| *value).fold(*least, Ordinal::min);
             search.look(&layout, batch, rows)
@@ -113,6 +123,34 @@ impl Reader<'_> {
             review.findings.has_earlier_rows = review.oldest.first().is_some_and(|first| least < first.value);
         }
         Ok(())
+    }
+
+    /// One of the added columns that is not NULL in all the rows that were sent.
+    pub(super) async fn filled_column(&self, review: &Review) -> Result<Option<String>> {
+        let layout = review.layout.clone();
+        let position = review.position;
+        let added = review.added_columns.clone();
+        let request =
+            self.request_for(vec![layout.scale.range(None, position)]).with_a_value_in(added.clone());
+        let rows = self.source.read(&request).await?.rows;
+        let start = (None, review.due.clone());
+        let (filled, _) = visit(rows, &review.layout, start, move |(filled, due), batch, rows| {
+            for (row, value) in rows.iter().filter(|(_, value)| *value <= position) {
+                let has_value =
+                    |name: &&String| batch.column_by_name(name).is_some_and(|all| all.is_valid(*row));
+                if filled.is_some() {
+                    break;
+                }
+                let Some(name) = added.iter().find(has_value) else { continue };
+                let is_due = layout.marks(batch, &[(*row, *value)])?.into_iter().any(|mark| due.take(mark));
+                if !is_due {
+                    *filled = Some(name.clone());
+                }
+            }
+            Ok(())
+        })
+        .await?;
+        Ok(filled)
     }
 
     /// How many rows the source now has where the overlap has forgotten them.
@@ -178,16 +216,18 @@ struct Pass {
 
 impl Pass {
     fn new(
+        reader: &Reader<'_>,
         layout: Layout,
         position: Ordinal,
         resent_from: Ordinal,
         state: Option<State>,
-        feeds_insert: bool,
     ) -> Self {
         let had_state = state.is_some();
         let mut state = state.unwrap_or_else(|| State {
             scale: layout.scale,
             position,
+            names: layout.names.clone(),
+            dropped: BTreeSet::new(),
             columns: layout.columns.clone(),
             key: layout.key.clone(),
             overlap: Overlap::new(Some(position), layout.is_id),
@@ -195,6 +235,18 @@ impl Pass {
             oldest: Vec::new(),
         });
         fit_marks(&mut state, &layout);
+        let is_replaced =
+            |name: &&String| reader.history.replaced_columns.contains(*name) || state.dropped.contains(*name);
+        let replaced_column = layout.names.iter().find(is_replaced).cloned();
+        let mut added_columns = Vec::new();
+        let mut altered_columns = &reader.history.altered_columns | &reader.history.replaced_columns;
+        for (name, column) in layout.names.iter().zip(&layout.columns) {
+            if !state.names.contains(name) {
+                added_columns.push(name.clone());
+            } else if !state.columns.contains(column) {
+                altered_columns.insert(name.clone());
+            }
+        }
         let overlap = if state.overlap.has_ids && !layout.is_id {
             // Ids no longer name rows, and marks can be made only for the rows that are read now.
             Overlap::new(Some(position), false)
@@ -204,8 +256,8 @@ impl Pass {
             overlap
         };
         Self {
-            search: Search::new(&state.newest, &layout),
-            feeds_insert,
+            search: Search::new(&state.newest, &layout, &altered_columns),
+            feeds_insert: reader.request.transfer.feeds_insert,
             is_known_column: layout.columns.iter().map(|column| state.columns.contains(column)).collect(),
             has_same_key: state.key == layout.key,
             known: state.overlap,
@@ -222,6 +274,10 @@ impl Pass {
                 newest: state.newest,
                 oldest: state.oldest,
                 picker: Picker::newest(),
+                added_columns,
+                replaced_column,
+                altered_columns,
+                converted_column: None,
             },
         }
     }
@@ -270,6 +326,8 @@ impl Pass {
     fn finish(self) -> Result<Review> {
         let mut review = self.review;
         review.findings.newest = self.search.fates(review.resent_from);
+        review.converted_column =
+            self.search.converted_column().map(|place| review.layout.names[place].clone());
         if self.known.has_ids {
             for Found { then, key, .. } in &self.found {
                 if !self.known.has_id(then.value) {
@@ -338,9 +396,12 @@ fn fit_marks(state: &mut State, layout: &Layout) {
         return;
     }
     // Only a witness has the hashes of its single values, from which its content can be made again.
+    let kept_columns =
+        layout.names.iter().zip(&layout.columns).filter(|(_, column)| state.columns.contains(column));
+    let kept_names: Vec<&String> = kept_columns.map(|(name, _)| name).collect();
     let mut contents = BTreeMap::new();
     for Witness { hashes, .. } in &state.newest {
-        let kept = hashes.iter().filter(|(column, _)| layout.columns.contains(column));
+        let kept = hashes.iter().filter(|(name, _)| kept_names.contains(name));
         let before = Mark::content_of(sum(hashes.values().copied()));
         contents.insert(before, Mark::content_of(sum(kept.map(|(_, hash)| *hash))));
     }

@@ -1,7 +1,7 @@
 //! What a cursor on a database keeps between runs. The small part that changes in every run is in the
 //! position's evidence, and the large part is with its marks in the work store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_types::{Code, Fault, OrFault, Result, fault};
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,10 @@ pub(super) struct Evidence {
 pub(super) struct State {
     pub scale: Scale,
     pub position: Ordinal,
+    /// The names of the columns that were read.
+    pub names: Vec<String>,
+    /// Those that only earlier runs have read, whose values a target may still have.
+    pub dropped: BTreeSet<String>,
     /// The columns and the key that the overlap's marks were made from.
     pub columns: Vec<String>,
     pub key: Vec<String>,

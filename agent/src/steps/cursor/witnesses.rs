@@ -2,7 +2,7 @@
 //! still the one that the position was taken on.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::RecordBatch;
 use rowferry_types::Result;
@@ -18,7 +18,7 @@ const OLDEST: usize = 4;
 pub(super) struct Witness {
     pub value: Ordinal,
     pub key: u64,
-    /// The hash of each of its values, by [`Layout::columns`].
+    /// The hash of each of its values, by the name of its column.
     pub hashes: BTreeMap<String, u64>,
     /// An earlier run has found that the source no longer has it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -76,7 +76,7 @@ impl Picker {
             self.picked.push(Witness {
                 value,
                 key: layout.key_hash(&hashes, row),
-                hashes: layout.columns.iter().cloned().zip(hashes.row(row)).collect(),
+                hashes: layout.names.iter().cloned().zip(hashes.row(row)).collect(),
                 was_missing: false,
             });
         }
@@ -105,23 +105,40 @@ pub(super) struct Search {
 struct Sought {
     value: Ordinal,
     key: u64,
-    /// Its hash for each column that the rows have now, if it had that column.
+    /// Its hash for each column that the rows have now, if it had that column and that has not been altered.
     hashes: Vec<Option<u64>>,
+    /// The place of each altered column, and its hash there.
+    altered: Vec<(usize, u64)>,
+    /// One of those in which it has another value now.
+    converted: Option<usize>,
     /// No other row had its value, so that any row with that value stands in its place.
     is_alone: bool,
     fate: Fate,
 }
 
+impl Sought {
+    fn is_found(&self) -> bool {
+        self.fate == Fate::Same && self.converted.is_none()
+    }
+}
+
 impl Search {
-    pub(super) fn new(witnesses: &[Witness], layout: &Layout) -> Self {
+    /// `altered` names the columns in which a change of the table may have given all rows other values.
+    pub(super) fn new(witnesses: &[Witness], layout: &Layout, altered: &BTreeSet<String>) -> Self {
         let mut sought = Vec::new();
         for (place, witness) in witnesses.iter().enumerate() {
             let may_have_unpicked_ties = place + 1 == NEWEST;
             let ties = witnesses.iter().filter(|other| other.value == witness.value).count();
+            let mut hashes: Vec<_> =
+                layout.names.iter().map(|name| witness.hashes.get(name).copied()).collect();
+            let places = (0..hashes.len()).filter(|column| altered.contains(&layout.names[*column]));
+            let altered = places.filter_map(|column| Some((column, hashes[column].take()?))).collect();
             sought.push(Sought {
                 value: witness.value,
                 key: witness.key,
-                hashes: layout.columns.iter().map(|column| witness.hashes.get(column).copied()).collect(),
+                hashes,
+                altered,
+                converted: None,
                 is_alone: ties == 1 && !may_have_unpicked_ties,
                 fate: Fate::Missing,
             });
@@ -136,12 +153,8 @@ impl Search {
         batch: &RecordBatch,
         rows: &[(usize, Ordinal)],
     ) -> Result<()> {
-        let open: Vec<Ordinal> = self
-            .sought
-            .iter()
-            .filter(|sought| sought.fate != Fate::Same)
-            .map(|sought| sought.value)
-            .collect();
+        let open: Vec<Ordinal> =
+            self.sought.iter().filter(|sought| !sought.is_found()).map(|sought| sought.value).collect();
         let candidates: Vec<_> = rows.iter().filter(|(_, value)| open.contains(value)).collect();
         if candidates.is_empty() {
             return Ok(());
@@ -152,8 +165,15 @@ impl Search {
             let row: Vec<u64> = hashes.row(row).collect();
             for place in 0..self.sought.len() {
                 let sought = &self.sought[place];
-                if sought.value == *value && sought.fate != Fate::Same {
-                    self.sought[place].fate = sought.fate.max(self.likeness(place, key, &row, layout));
+                if sought.value != *value || sought.is_found() {
+                    continue;
+                }
+                let fate = self.likeness(place, key, &row, layout);
+                let sought = &mut self.sought[place];
+                if fate != Fate::Missing && fate >= sought.fate {
+                    let converted = sought.altered.iter().find(|(column, then)| row[*column] != *then);
+                    sought.converted = converted.map(|(column, _)| *column);
+                    sought.fate = fate;
                 }
             }
         }
@@ -181,6 +201,11 @@ impl Search {
         } else {
             Fate::Different
         }
+    }
+
+    /// The place of an altered column in which a witness has another value now.
+    pub(super) fn converted_column(&self) -> Option<usize> {
+        self.sought.iter().find_map(|sought| sought.converted)
     }
 
     /// In the order of the witnesses. Another row counts for nothing at `resent_from` or above it.

@@ -164,7 +164,11 @@ impl Session {
         }
         let locks = Locks::take(&mut self, &tables).await?;
         let tables = if matches!(origin, Origin::Tables(_)) { tables } else { Vec::new() };
-        Ok(locks.around(Snapshot::of([self], tables)))
+        let source = Snapshot::of([self], tables);
+        Ok(match locks {
+            Some(locks) => locks.around(source),
+            None => source,
+        })
     }
 
     /// The catalog lists only the columns that the user has a right to, whereas `*` asks for them all.

@@ -20,7 +20,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const LARGEST_PACKET: usize = 1 << 30;
 
 /// A parameter of a job is quoted without backslashes. A full spool can hold a result up for long.
-const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, sql_select_limit = DEFAULT,
+const SETTINGS: &str =
+    "SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, sql_select_limit = 18446744073709551615,
     net_write_timeout = 86400, sql_mode = concat(@@sql_mode, ',NO_BACKSLASH_ESCAPES')";
 
 /// Its own LIMIT overrules the server's `sql_select_limit`.

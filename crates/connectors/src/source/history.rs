@@ -1,6 +1,6 @@
 //! What a database can tell a cursor about its past, and about the transactions that have not committed yet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_types::{Code, OrFault, Result};
 use serde::Serialize;
@@ -28,6 +28,10 @@ pub struct History {
     pub writers: Writers,
     /// The database numbers the cursor's column itself.
     pub is_generated: bool,
+    /// The columns whose definition has changed since the inquiry's facts, which may have converted their values.
+    pub altered_columns: BTreeSet<String>,
+    /// The names that now stand for other values in the same rows.
+    pub replaced_columns: BTreeSet<String>,
 }
 
 pub struct Sign {
@@ -101,6 +105,25 @@ impl Inquiry {
 impl History {
     pub(crate) fn new(engine: &'static str, facts: &impl Serialize, signs: Vec<Sign>) -> Result<Self> {
         let facts = serde_json::to_string(facts).or_fault(Code::Internal, "keep the facts about a source")?;
-        Ok(Self { engine, facts, signs, writers: Writers::default(), is_generated: false })
+        Ok(Self {
+            engine,
+            facts,
+            signs,
+            writers: Writers::default(),
+            is_generated: false,
+            altered_columns: BTreeSet::new(),
+            replaced_columns: BTreeSet::new(),
+        })
     }
+}
+
+/// The columns that a table had `before` and has `now`, and for whose two definitions `differ` holds.
+pub(crate) fn changed_columns<T>(
+    before: &BTreeMap<String, T>,
+    now: &BTreeMap<String, T>,
+    differ: impl Fn(&T, &T) -> bool,
+) -> BTreeSet<String> {
+    let changed =
+        now.iter().filter(|(name, now)| before.get(*name).is_some_and(|before| differ(before, now)));
+    changed.map(|(name, _)| name.clone()).collect()
 }

@@ -186,8 +186,13 @@ fn a_sqlite_table_may_live_its_life_but_not_start_again_or_be_restored() {
     let lab = Lab::new();
     connect(&lab, "sqlite://site.db");
     let sql = |sql: &str| lab.sqlite("site.db").execute_batch(sql).unwrap();
-    sql(SQLITE_TABLE);
-    live(&lab, sql, &[("VACUUM", 0), ("DELETE FROM t; INSERT INTO t VALUES (50, 'staged'), (51, 'too')", 2)]);
+    // SQLite keeps no trace of an update, so only a value that a row has kept tells it from another row.
+    sql("CREATE TABLE t (id integer PRIMARY KEY, v text, serial text DEFAULT (hex(randomblob(8))))");
+    live(
+        &lab,
+        sql,
+        &[("VACUUM", 0), ("DELETE FROM t; INSERT INTO t (id, v) VALUES (50, 'staged'), (51, 'too')", 2)],
+    );
     refill(&lab, sql, "DELETE FROM t", "filled anew");
 
     std::fs::copy(lab.path("site.db"), lab.path("backup.db")).unwrap();
@@ -216,6 +221,11 @@ fn a_row_that_takes_a_deleted_rows_id_is_not_lost() {
     sql(&format!("DELETE FROM t WHERE id > 2; {}", insert("b", 3)));
     run();
     assert_eq!(loaded(&lab, "t", "v"), "a0 a1 b0 b1 b2");
+
+    sql(&format!("DELETE FROM t WHERE id = 5; {}", insert("c", 1)));
+    run_with(&lab, "table: t").failed(1, &["a new row has taken its `id`", "`upsert`"]);
+    run();
+    assert_eq!(loaded(&lab, "t", "v"), "a0 a1 b0 b1 c0");
 }
 
 #[test]
@@ -234,13 +244,17 @@ fn one_table_of_several_is_reloaded_or_reset_alone() {
     assert_eq!(step["read"], 4);
     assert!(step["notes"].to_string().contains("read again from the start"), "{step}");
     assert_eq!(loaded(&lab, "t", "v"), "b0 b1 b2 b3");
-    assert_eq!(run("").succeeded().step("s")["read"], 0);
+    let read = || -> Vec<u64> {
+        let receipt = run("").succeeded().json();
+        let tables = receipt["steps"].as_array().unwrap().iter().filter(|step| step["name"] == "s");
+        tables.map(|table| table["read"].as_u64().unwrap()).collect()
+    };
+    assert_eq!(read(), [0, 0]);
 
     lab.cli(&["reset", "job.yaml", "s", "--table", "u"]).succeeded();
-    assert_eq!(run("").succeeded().step("s")["read"], 3);
+    assert_eq!(read(), [0, 3]);
     lab.cli(&["reset", "job.yaml", "s", "--to", "3"]).succeeded();
-    assert_eq!(run("").succeeded().step("s")["read"], 1);
-    assert_eq!(run("").succeeded().step("s")["read"], 0);
+    assert_eq!([read(), read()], [[1, 0], [0, 0]]);
 }
 
 #[test]

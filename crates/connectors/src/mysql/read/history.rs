@@ -1,7 +1,7 @@
 //! What MySQL and MariaDB show of a table's past. A table has no lasting identity there, so its time of
 //! creation is read together with the server's counts of the statements that could have changed that time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use mysql_async::prelude::Queryable;
 use rowferry_job::{Origin, TableName};
@@ -13,7 +13,7 @@ use super::writers::if_permitted;
 use crate::mysql::Session;
 use crate::mysql::error::failed;
 use crate::mysql::session::parts;
-use crate::source::{Doubt, History, Inquiry, Sign};
+use crate::source::{Doubt, History, Inquiry, Sign, changed_columns};
 
 #[derive(Serialize, Deserialize)]
 struct Facts {
@@ -35,6 +35,7 @@ struct Counts {
     creations: u64,
     /// Statements that can rebuild a table with its rows. An online schema change ends with a RENAME.
     rebuilds: u64,
+    alterations: u64,
     truncations: u64,
     deletions: u64,
     updated_rows: u64,
@@ -50,6 +51,8 @@ struct Table {
     id: Option<u64>,
     /// The number that the next row gets, if the cursor is its AUTO_INCREMENT column.
     next_number: Option<u64>,
+    /// The place and the type of each column.
+    columns: BTreeMap<String, (u64, String)>,
 }
 
 const STATUS: &str = "SHOW GLOBAL STATUS WHERE variable_name IN ('Uptime', 'Innodb_lsn_current', 'Innodb_redo_log_current_lsn',
@@ -61,14 +64,21 @@ impl Session {
     pub(super) async fn history(&mut self, inquiry: &Inquiry) -> Result<History> {
         Clock::Utc.enter(self).await?;
         let facts = self.facts(inquiry).await?;
-        let mut signs = inquiry.earlier().map(|earlier| facts.signs_since(&earlier)).unwrap_or_default();
+        let earlier: Option<Facts> = inquiry.earlier();
+        let mut signs = earlier.as_ref().map(|earlier| facts.signs_since(earlier)).unwrap_or_default();
+        let altered_columns = earlier.map(|earlier| facts.altered_columns(&earlier)).unwrap_or_default();
         let next_number = facts.table.as_ref().and_then(|table| table.next_number);
         // A truncated table's counter is at 1 until the table gets rows, which may well have greater numbers.
         if next_number.is_some_and(|next| next > 1 && inquiry.has_passed(next.into())) {
             signs.push(Sign::new(Doubt::Rewound, "the table's AUTO_INCREMENT counter has gone back"));
         }
         let history = History::new("mysql", &facts, signs)?;
-        Ok(History { writers: self.writers().await?, is_generated: next_number.is_some(), ..history })
+        Ok(History {
+            writers: self.writers().await?,
+            is_generated: next_number.is_some(),
+            altered_columns,
+            ..history
+        })
     }
 
     async fn facts(&mut self, inquiry: &Inquiry) -> Result<Facts> {
@@ -95,6 +105,7 @@ impl Session {
                 "com_drop_index",
                 "com_rename_table",
             ]),
+            alterations: sum(&["com_alter_table"]),
             truncations: sum(&["com_truncate"]),
             deletions: sum(&["com_delete", "com_delete_multi"]),
             updated_rows: sum(&[
@@ -147,8 +158,9 @@ impl Session {
     async fn table_facts(&mut self, name: &TableName, column: &str, now: i64) -> Result<Option<Table>> {
         const TABLE: &str = "SELECT CAST(coalesce(unix_timestamp(create_time), 0) AS SIGNED), CAST(coalesce(auto_increment, 1) AS UNSIGNED)
             FROM information_schema.tables WHERE table_schema = ? AND table_name = ? AND table_type <> 'VIEW'";
-        const IS_NUMBERED: &str = "SELECT extra LIKE '%auto_increment%' FROM information_schema.columns
-            WHERE table_schema = ? AND table_name = ? AND column_name = ?";
+        const COLUMNS: &str =
+            "SELECT column_name, ordinal_position, column_type, extra LIKE '%auto_increment%'
+            FROM information_schema.columns WHERE table_schema = ? AND table_name = ?";
         // MySQL would otherwise answer from a cache that is up to a day old.
         self.server
             .query_drop("/*!80003 SET information_schema_stats_expiry = 0 */")
@@ -159,7 +171,8 @@ impl Session {
         else {
             return Ok(None);
         };
-        let is_numbered = self.rows::<bool>(IS_NUMBERED, &[schema, table, column]).await? == [true];
+        let columns: Vec<(String, u64, String, bool)> = self.rows(COLUMNS, &[schema, table]).await?;
+        let is_numbered = columns.iter().any(|(name, .., is_numbered)| name == column && *is_numbered);
         let dictionary = if self.is_mariadb { "innodb_sys_tables" } else { "innodb_tables" };
         let ids =
             format!("SELECT table_id FROM information_schema.{dictionary} WHERE name = concat(?, '/', ?)");
@@ -169,11 +182,32 @@ impl Session {
             is_young: now - created < 2,
             id: ids.into_iter().max(),
             next_number: is_numbered.then_some(next_number),
+            columns: columns
+                .into_iter()
+                .map(|(name, place, declared, _)| (name, (place, declared)))
+                .collect(),
         }))
     }
 }
 
 impl Facts {
+    fn altered_columns(&self, earlier: &Self) -> BTreeSet<String> {
+        let Some((table, before)) = self.table.as_ref().zip(earlier.table.as_ref()) else {
+            return BTreeSet::new();
+        };
+        let mut altered = changed_columns(&before.columns, &table.columns, PartialEq::ne);
+        // The last column can be dropped and added again without changing its place.
+        let may_be_altered = if table.created == before.created {
+            before.is_young && self.counts.alterations > earlier.counts.alterations
+        } else {
+            self.counts.alterations != earlier.counts.alterations
+        };
+        if may_be_altered && let Some((last, _)) = table.columns.iter().max_by_key(|(_, (place, _))| *place) {
+            altered.insert(last.clone());
+        }
+        altered
+    }
+
     fn signs_since(&self, earlier: &Self) -> Vec<Sign> {
         const RESTORED: &str = "the server was restored from a backup";
         if self.database != earlier.database {
@@ -237,8 +271,8 @@ impl Facts {
 }
 
 impl Counts {
-    fn all(self) -> [u64; 5] {
-        [self.creations, self.rebuilds, self.truncations, self.deletions, self.updated_rows]
+    fn all(self) -> [u64; 6] {
+        [self.creations, self.rebuilds, self.alterations, self.truncations, self.deletions, self.updated_rows]
     }
 
     fn is_below(self, earlier: Self) -> bool {
@@ -249,6 +283,7 @@ impl Counts {
         Self {
             creations: self.creations.saturating_sub(earlier.creations),
             rebuilds: self.rebuilds.saturating_sub(earlier.rebuilds),
+            alterations: self.alterations.saturating_sub(earlier.alterations),
             truncations: self.truncations.saturating_sub(earlier.truncations),
             deletions: self.deletions.saturating_sub(earlier.deletions),
             updated_rows: self.updated_rows.saturating_sub(earlier.updated_rows),

@@ -9,7 +9,7 @@ use futures::StreamExt;
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use rowferry_job::TableName;
-use rowferry_types::Result;
+use rowferry_types::{Result, fault};
 
 use super::writers::if_permitted;
 use crate::mysql::error::{connecting, failed};
@@ -21,14 +21,8 @@ use crate::source::{History, Inquiry, Reading, Request, Source};
 /// third one stands between them.
 const PATIENCE: &str = "SET lock_wait_timeout = 60";
 
-/// What keeps the tables without transactions among several at one moment.
-pub(super) enum Locks {
-    NotNeeded,
-    /// The locks last until this session is dropped.
-    Held(Arc<tokio::sync::Mutex<Conn>>),
-    /// The user may not lock them. This is one of them.
-    Denied(TableName),
-}
+/// What keeps the tables without transactions among several at one moment. They last until the session is dropped.
+pub(super) struct Locks(Arc<tokio::sync::Mutex<Conn>>);
 
 /// A source whose locks last until its last rows have been read.
 struct Locked {
@@ -37,11 +31,12 @@ struct Locked {
 }
 
 impl Locks {
-    pub(super) async fn take(session: &mut Session, tables: &[TableName]) -> Result<Self> {
+    /// There are none if the snapshot alone is enough.
+    pub(super) async fn take(session: &mut Session, tables: &[TableName]) -> Result<Option<Self>> {
         const WITHOUT_TRANSACTIONS: &str = "SELECT table_schema, table_name FROM information_schema.tables
             WHERE table_schema = ? AND engine IN ('MyISAM', 'Aria', 'MEMORY', 'MRG_MyISAM', 'CSV', 'ARCHIVE')";
         if tables.len() < 2 {
-            return Ok(Self::NotNeeded);
+            return Ok(None);
         }
         let schemas: BTreeSet<&str> = tables.iter().map(|table| parts(table)[0]).collect();
         let mut unversioned = Vec::new();
@@ -51,7 +46,7 @@ impl Locks {
             }
         }
         unversioned.retain(|table| tables.contains(table));
-        let Some(first) = unversioned.first() else { return Ok(Self::NotNeeded) };
+        let Some(first) = unversioned.first() else { return Ok(None) };
         let list: Vec<String> = unversioned
             .iter()
             .map(|table| format!("{} READ", parts(table).map(backquote).join(".")))
@@ -60,17 +55,19 @@ impl Locks {
         holder.query_drop(PATIENCE).await.map_err(failed)?;
         session.server.query_drop(PATIENCE).await.map_err(failed)?;
         let locked = holder.query_drop(format!("LOCK TABLES {}", list.join(", "))).await;
-        Ok(match if_permitted(locked.map_err(failed))? {
-            Some(()) => Self::Held(Arc::new(holder.into())),
-            None => Self::Denied(first.clone()),
-        })
+        if if_permitted(locked.map_err(failed))?.is_none() {
+            return Err(fault!(
+                Refused,
+                "`{first}` has an engine without transactions, so the tables can be read at one moment only with a \
+                 lock; grant LOCK TABLES to the connection's user, convert the table to InnoDB, or read it in a \
+                 transfer of its own"
+            ));
+        }
+        Ok(Some(Self(Arc::new(holder.into()))))
     }
 
     pub(super) fn around(self, source: Arc<dyn Source>) -> Arc<dyn Source> {
-        match self {
-            Self::NotNeeded => source,
-            locks => Arc::new(Locked { source, locks }),
-        }
+        Arc::new(Locked { source, locks: self })
     }
 }
 
@@ -86,17 +83,8 @@ impl Source for Locked {
 
     async fn read(&self, request: &Request) -> Result<Reading> {
         let mut reading = self.source.read(request).await?;
-        match &self.locks {
-            Locks::NotNeeded => {}
-            Locks::Held(holder) => {
-                let holder = Arc::clone(holder);
-                reading.rows.batches = reading.rows.batches.inspect(move |_| _ = &holder).boxed();
-            }
-            Locks::Denied(table) => request.meter.note(format!(
-                "`{table}` has an engine without transactions, so the tables are not of one moment; \
-                 grant LOCK TABLES to the connection's user, or convert the table to InnoDB"
-            )),
-        }
+        let holder = Arc::clone(&self.locks.0);
+        reading.rows.batches = reading.rows.batches.inspect(move |_| _ = &holder).boxed();
         Ok(reading)
     }
 }

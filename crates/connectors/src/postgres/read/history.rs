@@ -10,7 +10,7 @@ use tokio_postgres::types::ToSql;
 
 use super::{IS_VIEW, refused};
 use crate::postgres::Session;
-use crate::source::{Doubt, History, Inquiry, Sign, Unlisted};
+use crate::source::{Doubt, History, Inquiry, Sign, Unlisted, changed_columns};
 
 #[derive(Serialize, Deserialize)]
 struct Facts {
@@ -43,7 +43,12 @@ struct Table {
     deletes: i64,
     /// Its rows are committed elsewhere first: it is foreign, materialized, or fed by a subscription.
     is_copy: bool,
+    columns: BTreeMap<String, Column>,
 }
+
+/// A column's number, the transaction that last altered it, and its enum's labels from the oldest on.
+#[derive(Serialize, Deserialize)]
+struct Column(i16, String, Vec<String>);
 
 /// What the ages of its rows show of a table that has new files.
 #[derive(Deserialize)]
@@ -76,6 +81,10 @@ const TABLE: &str = "SELECT pg_catalog.json_build_object('oid', $1::oid::bigint,
                 AND refclassid = classid AND refobjid = $1 AND refobjsubid = a.attnum
             UNION ALL SELECT refobjid FROM pg_catalog.pg_depend JOIN pg_catalog.pg_attrdef d ON d.oid = objid
                 WHERE classid = 'pg_catalog.pg_attrdef'::regclass AND adrelid = $1 AND adnum = a.attnum)),
+    'columns', (SELECT coalesce(pg_catalog.json_object_agg(attname, pg_catalog.json_build_array(attnum, a.xmin::text,
+            ARRAY(SELECT enumlabel FROM pg_catalog.pg_enum e WHERE enumtypid IN (t.oid, typelem, typbasetype) ORDER BY e.oid))), '{}')
+        FROM pg_catalog.pg_attribute a JOIN pg_catalog.pg_type t ON t.oid = atttypid
+        WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped),
     'inserts', sum(pg_catalog.pg_stat_get_tuples_inserted(oid)),
     'updates', sum(pg_catalog.pg_stat_get_tuples_updated(oid)),
     'deletes', sum(pg_catalog.pg_stat_get_tuples_deleted(oid)),
@@ -90,7 +99,7 @@ impl Session {
             table = Some(self.record(&format!("{FAMILY} {TABLE}"), &[oid, column]).await?);
         }
         let facts = Facts { system: self.system().await?, server: self.record(SERVER, &[]).await?, table };
-        let mut signs = Vec::new();
+        let mut history = History::new("postgres", &facts, Vec::new())?;
         if let Some(earlier) = inquiry.earlier::<Facts>() {
             let transfer = &inquiry.request.transfer;
             let is_whole_table = match &transfer.origin {
@@ -99,10 +108,20 @@ impl Session {
                 }
                 _ => false,
             };
-            signs = facts.signs_since(&earlier, is_whole_table);
-            signs.extend(self.sign_of_rewrite(&facts, &earlier).await?);
+            history.signs = facts.signs_since(&earlier, is_whole_table);
+            history.signs.extend(self.sign_of_rewrite(&facts, &earlier).await?);
+            if let Some((table, before)) = facts.table.as_ref().zip(earlier.table.as_ref())
+                && table.oid == before.oid
+            {
+                history.replaced_columns =
+                    changed_columns(&before.columns, &table.columns, Column::is_replaced_by);
+                // A conversion rewrites the table, whereas a new default or a grant does not.
+                if table.has_new_files(before) {
+                    history.altered_columns =
+                        changed_columns(&before.columns, &table.columns, Column::is_altered_in);
+                }
+            }
         }
-        let mut history = History::new("postgres", &facts, signs)?;
         if let Some(table) = facts.table {
             history.is_generated = table.sequence_file.is_some();
             if table.is_copy {
@@ -199,6 +218,18 @@ impl Session {
             )));
         }
         Ok(Some(Sign::new(Doubt::Emptied, TRUNCATED)))
+    }
+}
+
+impl Column {
+    fn is_altered_in(&self, now: &Self) -> bool {
+        self.1 != now.1
+    }
+
+    /// Whether its name belongs to another column `now`, or one of its enum's labels has been renamed.
+    fn is_replaced_by(&self, now: &Self) -> bool {
+        let Self(number, _, labels) = self;
+        *number != now.0 || !self.is_altered_in(now) && !now.2.starts_with(labels)
     }
 }
 

@@ -15,12 +15,12 @@ const CAN_LIST: &str = "SELECT NOT pg_catalog.pg_is_in_recovery()
     AND pg_catalog.has_function_privilege('pg_catalog.pg_lock_status()', 'EXECUTE')
     AND pg_catalog.has_function_privilege('pg_catalog.pg_stat_get_activity(int)', 'EXECUTE')";
 
-/// A session counts unless it is known to be in another database, or to be one of the server's own processes.
+/// Only a user's session in this database counts. One that is still logging in is in no database yet.
 /// The locks are read before the prepared transactions, so that one which is prepared meanwhile is in either.
 const LIST: &str = "SELECT false, l.virtualxid || '@' || l.pid FROM pg_catalog.pg_locks l
     WHERE l.locktype = 'virtualxid' AND l.mode = 'ExclusiveLock' AND l.granted AND l.pid <> pg_catalog.pg_backend_pid()
-    AND NOT EXISTS (SELECT FROM pg_catalog.pg_stat_activity a
-        WHERE a.pid = l.pid AND (a.datname <> pg_catalog.current_database() OR a.usesysid IS NULL))
+    AND EXISTS (SELECT FROM pg_catalog.pg_stat_activity a
+        WHERE a.pid = l.pid AND a.datname = pg_catalog.current_database() AND a.usesysid IS NOT NULL)
     UNION ALL SELECT true, transaction::text FROM pg_catalog.pg_prepared_xacts WHERE database = pg_catalog.current_database()";
 
 /// Whether a transaction that the snapshot does not show has committed by now. `age` counts up to the next id.

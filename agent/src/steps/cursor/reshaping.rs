@@ -1,0 +1,33 @@
+//! A change to a table's columns can give the rows that a cursor has sent other values without moving
+//! their cursor: a column is added with a default, renamed, converted, or dropped and added again.
+
+use rowferry_types::{Fault, Result, fault};
+
+use super::review::{Reader, Review};
+
+impl Reader<'_> {
+    /// A column in which rows that were sent now have other values, if a change of the table explains that.
+    pub(super) async fn reshaped_column(&self, review: &Review) -> Result<Option<String>> {
+        if !review.had_state {
+            return Ok(None);
+        }
+        if review.replaced_column.is_some() && review.findings.has_survivor() {
+            return Ok(review.replaced_column.clone());
+        }
+        if review.converted_column.is_some() || review.added_columns.is_empty() {
+            return Ok(review.converted_column.clone());
+        }
+        self.filled_column(review).await
+    }
+}
+
+/// The fault for a load that cannot take the rows again. `table` is which of several this is.
+pub(super) fn cannot_insert_again(column: &str, position: &str, table: Option<&str>) -> Fault {
+    let fault = fault!(
+        Refused,
+        "the table has changed, so that column `{column}` has other values in rows that were sent, and `insert` \
+         would double those rows; make the load an `upsert`, or empty its target and run `rowferry reset`. \
+         To leave them as they are, reset with `--to '{position}'`"
+    );
+    fault.needing_reset(table)
+}

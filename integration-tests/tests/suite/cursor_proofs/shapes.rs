@@ -1,0 +1,89 @@
+//! A change to a table's columns that gives the rows which a cursor has sent other values.
+
+use super::{connect, loaded, mysql_reader, postgres_reader};
+use crate::lab::{Lab, Mysql, Ran};
+
+const ROWS: &str = "INSERT INTO t (id, a, b) VALUES (1, 10, 100), (2, 20, 200), (3, 30, 300)";
+const SWAP: &str = "ALTER TABLE t RENAME COLUMN a TO x; ALTER TABLE t RENAME COLUMN b TO a; ALTER TABLE t RENAME COLUMN x TO b";
+
+fn run(lab: &Lab, load_type: &str) -> Ran {
+    lab.run(&format!(
+        "- {{ transfer: s, from: site, table: t, cursor: id }}\n- {{ load: t, to: target, type: {load_type}, drift: add }}"
+    ))
+}
+
+/// After each change, a run sends so many rows, and the target has these values in that column.
+fn reshape(lab: &Lab, sql: impl Fn(&str), more: &[(&str, u64, &str, &str)]) {
+    sql(ROWS);
+    run(lab, "upsert").succeeded();
+    let everywhere = [
+        ("ALTER TABLE t ADD COLUMN c int; INSERT INTO t (id, a, b, c) VALUES (4, 40, 400, 4)", 1, "c", "4"),
+        ("ALTER TABLE t ADD COLUMN d int DEFAULT 8", 4, "d", "8 8 8 8"),
+        ("ALTER TABLE t RENAME COLUMN d TO e", 4, "e", "8 8 8 8"),
+        (SWAP, 4, "a", "100 200 300 400"),
+        ("ALTER TABLE t DROP COLUMN c", 0, "c", "4"),
+        ("ALTER TABLE t ADD COLUMN c int", 4, "c", "NULL"),
+        ("ALTER TABLE t DROP COLUMN c", 0, "c", "NULL"),
+    ];
+    for (change, count, column, values) in everywhere.iter().chain(more) {
+        sql(change);
+        assert_eq!(run(lab, "upsert").succeeded().step("s")["read"], *count, "{change}");
+        assert_eq!(loaded(lab, "t", column), *values, "{change}");
+    }
+}
+
+const ADDED_AGAIN: (&str, u64, &str, &str) =
+    ("ALTER TABLE t DROP COLUMN e; ALTER TABLE t ADD COLUMN e int DEFAULT 9", 4, "e", "9 9 9 9");
+
+#[test]
+fn a_postgres_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TYPE state AS ENUM ('new'); CREATE TABLE t (id int PRIMARY KEY, a int, b int, s state DEFAULT 'new')",
+    );
+    lab.target.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b int, s text)");
+    connect(&lab, &postgres_reader(&lab.source));
+    let more = [
+        ADDED_AGAIN,
+        ("ALTER TABLE t ALTER b TYPE int USING b * 2", 4, "b", "20 40 60 80"),
+        ("ALTER TABLE t ALTER b TYPE numeric(9, 2)", 0, "b", "20 40 60 80"),
+        ("ALTER TYPE state ADD VALUE 'draft' BEFORE 'new'", 0, "s", "new new new new"),
+        ("ALTER TYPE state RENAME VALUE 'new' TO 'open'", 4, "s", "open open open open"),
+    ];
+    reshape(&lab, |sql| drop(lab.source.sql(sql)), &more);
+}
+
+#[test]
+fn a_mysql_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() {
+    let lab = Lab::new();
+    let source = Mysql::new();
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b int)");
+    connect(&lab, &mysql_reader(&source));
+    let added_again = "ALTER TABLE t DROP COLUMN e; ALTER TABLE t ADD COLUMN e int DEFAULT 9, FORCE";
+    let more = [(added_again, 4, "e", "9 9 9 9"), ("ALTER TABLE t MODIFY b bigint", 0, "b", "10 20 30 40")];
+    reshape(&lab, |sql| drop(source.sql(sql)), &more);
+}
+
+#[test]
+fn a_sqlite_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() {
+    let lab = Lab::new();
+    connect(&lab, "sqlite://site.db");
+    let sql = |sql: &str| lab.sqlite("site.db").execute_batch(sql).unwrap();
+    sql("CREATE TABLE t (id integer PRIMARY KEY, a int, b int)");
+    reshape(&lab, sql, &[ADDED_AGAIN]);
+}
+
+#[test]
+fn an_insert_cannot_take_the_old_rows_again_and_may_go_on_without_them() {
+    let lab = Lab::new();
+    lab.source.sql(&format!("CREATE TABLE t (id int PRIMARY KEY, a int, b int); {ROWS}"));
+    connect(&lab, &lab.source.url());
+    run(&lab, "insert").succeeded();
+    lab.source.sql("ALTER TABLE t ADD c int DEFAULT 8; INSERT INTO t VALUES (4)");
+    for _ in 0..2 {
+        run(&lab, "insert").failed(1, &["column `c`", "would double", "`--to '3'`"]);
+    }
+    lab.cli(&["reset", "job.yaml", "s", "--to", "3"]).succeeded();
+    run(&lab, "insert").succeeded();
+    assert_eq!([loaded(&lab, "t", "id"), loaded(&lab, "t", "c")], ["1 2 3 4", "8"]);
+}
