@@ -23,6 +23,7 @@ RESET = re.compile(r"`(rowferry reset\b[^`]*)`")
 LOAD_KEY = re.compile(r"`((?:columns|key|drift|allow_empty): [^`]+)`")
 LEAVE_OUT = re.compile(r'add "!\w+\.(\w+)" to `tables`')
 GRANT = re.compile(r"\bgrant (it|SELECT|LOCK TABLES)\b")
+RETYPE = re.compile(r"column `(\w+)`.*change the target's column")
 RUN_AGAIN = re.compile(r"\b(run|try) (it )?again\b")
 
 # Advice in words that leave no choice, with the statement that they describe. See `templates` for the blanks.
@@ -31,6 +32,7 @@ DESCRIBED = {
     "deferrable.*make it an ordinary one": (
         "ALTER TABLE {table} DROP CONSTRAINT {key_name}, ADD PRIMARY KEY ({key})"
     ),
+    "give the source's table REPLICA IDENTITY FULL": "ALTER TABLE {table} REPLICA IDENTITY FULL",
     "drop the target('s)? table": "DROP TABLE {target}",
     "empty the target('s)? table": "DELETE FROM {target}",
 }
@@ -48,9 +50,13 @@ class Adviser:
     def follow(self) -> None:
         """A reset comes last, since the other remedies prepare for the run that follows it."""
         message = self._stop.message
+        if misfit := RETYPE.search(message):
+            # The message offers this or else a reset, which could not help while the source has the value.
+            self._retype(misfit[1])
+            return
         actions: list[Callable[[], None]] = []
         for match in STATEMENT.finditer(message):
-            actions.append(partial(self._run_statement, match[1] or match[2]))
+            actions.append(partial(self._run_statement, match[1] or match[2], self._stop.is_load))
         if not actions:
             for words, template in DESCRIBED.items():
                 if re.search(words, message):
@@ -73,12 +79,21 @@ class Adviser:
     def _run_described(self, template: str) -> None:
         table = self._named_table()
         target = self._world.engine.qualified(self._stop.flow.target_schema, table.name)
-        self._run_statement(Blanks(self._world, table).fill(template.replace("{target}", target)))
+        statement = Blanks(self._world, table).fill(template.replace("{target}", target))
+        self._run_statement(statement, on_target="{target}" in template)
 
-    def _run_statement(self, statement: str) -> None:
-        end = "target" if self._stop.is_load else "source"
-        server = self._world.target if self._stop.is_load else self._world.source
-        if not self._stop.is_load:
+    def _retype(self, name: str) -> None:
+        table = self._named_table()
+        target = self._world.engine.qualified(self._stop.flow.target_schema, table.name)
+        columns = [column for column in table.columns if column.name == name]
+        if not columns:
+            raise Finding(Fault.BAD_ADVICE, f"the source has no such column: {self._stop.message}")
+        self._run_statement(self._world.engine.retype(target, columns[0]), on_target=True)
+
+    def _run_statement(self, statement: str, on_target: bool) -> None:
+        end = "target" if on_target else "source"
+        server = self._world.target if on_target else self._world.source
+        if not on_target:
             # The statement may have to wait for them.
             commit_all(self._world)
         try:

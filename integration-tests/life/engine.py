@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from random import Random
 
-from catalog import Table, read_tables
+from catalog import Column, Table, read_tables
 from servers import Server
 from sessions import Refused, Session
 
@@ -78,6 +78,10 @@ class Engine(ABC):
     @abstractmethod
     def upsert(self, table: Table, insert: str, change: str, random: Random) -> str:
         """Turns an INSERT into one that changes the row which has the key already."""
+
+    @abstractmethod
+    def retype(self, target: str, column: Column) -> str:
+        """The statement that gives a target's column the type of this column of the source."""
 
     @abstractmethod
     def is_syntax_error(self, refusal: Refused) -> bool: ...

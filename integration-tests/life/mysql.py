@@ -1,8 +1,9 @@
 """MariaDB and MySQL: their catalog, their users' grants, and the tables that a life starts with."""
 
+import re
 from random import Random
 
-from catalog import Table
+from catalog import Column, Table
 from engine import FOLLOWER, LOADER, READER, TARGET_SCHEMAS, Engine, TwoPhase
 from servers import MariadbServer, MysqlServer, Server
 from sessions import Refused
@@ -150,6 +151,10 @@ class Mariadb(Engine):
         if random.random() < 0.5:
             return insert.replace("INSERT", "REPLACE", 1)
         return f"{insert} ON DUPLICATE KEY UPDATE {change}"
+
+    def retype(self, target: str, column: Column) -> str:
+        kind = re.sub(r" (utf\w+|latin1|gbk|ascii)$", r" CHARACTER SET \1", column.type)
+        return f"ALTER TABLE {target} MODIFY {self.quote(column.name)} {kind}"
 
     def is_syntax_error(self, refusal: Refused) -> bool:
         return refusal.code == "1064" and "SQL syntax" in refusal.message

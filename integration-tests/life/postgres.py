@@ -2,7 +2,7 @@
 
 from random import Random
 
-from catalog import Table
+from catalog import Column, Table
 from engine import FOLLOWER, LOADER, READER, TARGET_SCHEMAS, Engine, TwoPhase
 from servers import PostgresServer, Server
 from sessions import PostgresSession, Refused
@@ -161,6 +161,12 @@ class Postgres(Engine):
         if not table.key:
             return insert
         return f"{insert} ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {change}"
+
+    def retype(self, target: str, column: Column) -> str:
+        # The target lacks the source's own types.
+        kind = "text" if column.type.startswith(("enum(", "composite(")) else column.type
+        name = self.quote(column.name)
+        return f"ALTER TABLE {target} ALTER {name} TYPE {kind} USING {name}::text::{kind}"
 
     def is_syntax_error(self, refusal: Refused) -> bool:
         return refusal.code == "42601" and refusal.message.startswith("syntax error")

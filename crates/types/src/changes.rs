@@ -92,10 +92,11 @@ pub fn check_whole<'a>(fields: impl IntoIterator<Item = &'a Arc<Field>>, user: &
     fields.into_iter().find(|field| field.lacks_before()).map_or(Ok(()), |field| {
         Err(fault!(
             Refused,
-            "{user} needs rows as they were before a change, and the log lacks column `{}`; run ALTER TABLE ... \
-             REPLICA IDENTITY FULL on the source, and `rowferry reset` if the job has a position",
+            "{user} needs rows as they were before a change, and the log lacks column `{}`; give the source's \
+             table REPLICA IDENTITY FULL, and its partitions too, and then reset it",
             field.name()
-        ))
+        )
+        .needing_reset(None))
     })
 }
 
