@@ -169,9 +169,10 @@ KEYS = [
     schema(
         "drop the primary key for a while",
         free,
-        ALTER + " DROP PRIMARY KEY",
+        # Nothing could be advised for a table that has come to hold one key twice.
+        ALTER + " DROP PRIMARY KEY, ADD UNIQUE {new} ({key})",
         WRITES,
-        later=[ALTER + " ADD PRIMARY KEY ({key})"],
+        later=[ALTER + " ADD PRIMARY KEY ({key}), DROP INDEX {new}"],
         weight=0.5,
     ),
     schema(

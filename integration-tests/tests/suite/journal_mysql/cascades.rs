@@ -79,10 +79,6 @@ fn a_user_with_grants_on_single_columns_is_told_and_misses_no_cascade() {
     source.sql(&format!(
         "UPDATE tree SET n = 1 WHERE id = 2; REVOKE SELECT ON tree FROM {user}; GRANT SELECT (id) ON tree TO {user}"
     ));
-    if !source.is_mariadb() {
-        replica.run().failed(1, &["SELECT on the whole of each table"]);
-        return;
-    }
     let ran = replica.run().succeeded();
     assert!(ran.stdout.contains("only some columns"), "{ran:?}");
     source.sql("DELETE FROM tree WHERE id = 1");

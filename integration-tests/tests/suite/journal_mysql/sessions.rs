@@ -1,7 +1,7 @@
 //! Sessions that log their changes in other forms than plain rows.
 
 use super::{Replica, create_tables};
-use crate::lab::OwnMysql;
+use crate::lab::{Mysql, OwnMysql};
 
 #[test]
 fn changes_that_are_logged_as_statements_arrive() {
@@ -92,4 +92,16 @@ fn compressed_events_are_read() {
             "SET binlog_row_value_options = PARTIAL_JSON; UPDATE t SET doc = JSON_SET(doc, '$.b', 2)";
         assert_eq!(replica.reloaded_after(partial), "t");
     }
+}
+
+#[test]
+fn verify_repairs_what_a_session_without_a_log_has_written() {
+    let source = Mysql::new();
+    create_tables(&source, &["t"]);
+    let replica = Replica::started(&source, &["t"]);
+    source.sql("SET sql_log_bin = 0; UPDATE t SET n = 11 WHERE id = 1");
+    replica.run().succeeded();
+    replica.lab.cli(&["verify", "job.yaml"]).failed(1, &[]);
+    replica.lab.cli(&["verify", "job.yaml", "--repair"]).succeeded();
+    replica.assert_equal();
 }

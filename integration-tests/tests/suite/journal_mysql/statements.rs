@@ -125,7 +125,7 @@ fn a_table_whose_rows_a_statement_changes_is_read_again() {
 fn routine_statements_make_no_table_be_read_again() {
     let source = Mysql::new();
     let cases = [
-        case("maintained", "int", NUMBERS, "ANALYZE TABLE {t}; OPTIMIZE TABLE {t}; ALTER TABLE {t} FORCE; FLUSH TABLES {t}"),
+        case("maintained", "int", NUMBERS, "ANALYZE TABLE {t}; OPTIMIZE TABLE {t}; REPAIR TABLE {t}; ALTER TABLE {t} FORCE; FLUSH TABLES {t}"),
         case("rebuilt", "int", NUMBERS, "ALTER TABLE {t} ENGINE = InnoDB COMMENT 'drop v', ALGORITHM = COPY; UPDATE {t} SET v = 0"),
         case(
             "indexed",
@@ -138,7 +138,8 @@ fn routine_statements_make_no_table_be_read_again() {
             "parted",
             LISTED,
             NUMBERS,
-            "ALTER TABLE {t} ADD PARTITION (PARTITION c VALUES IN (4)); ALTER TABLE {t} REBUILD PARTITION a, b; INSERT INTO {t} VALUES (4, 40)",
+            "ALTER TABLE {t} ADD PARTITION (PARTITION c VALUES IN (4)); ALTER TABLE {t} REBUILD PARTITION a, b;
+             ALTER TABLE {t} REPAIR PARTITION a; INSERT INTO {t} VALUES (4, 40)",
         ),
         case(
             "named",

@@ -61,3 +61,18 @@ fn mariadbs_compressed_columns_and_addresses_arrive_as_a_select_gives_them() {
         INSERT INTO addresses (b, c) VALUES ('10.0.0.0', '11223344-5566-1788-99aa-bbccddeeff00'), ('0.0.0.0', '11223344-5566-7788-99aa-000000000000')";
     assert_eq!(replica.reloaded_after(changes), "");
 }
+
+#[test]
+fn a_compressed_column_that_is_left_out_is_passed_over() {
+    let source = Mysql::new();
+    if !source.is_mariadb() {
+        return;
+    }
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, body text COMPRESSED, n int)");
+    let mut replica = Replica::new(&source, &["t"]);
+    replica.job = replica.job.replace("mode: journal", "mode: journal, columns: [id, n]");
+    replica.run().succeeded();
+    source.sql("INSERT INTO t VALUES (1, repeat('long ', 999), 7)");
+    replica.run().succeeded();
+    assert_eq!(replica.lab.target.sql("SELECT * FROM t"), "1|7");
+}

@@ -9,7 +9,7 @@ use super::tokens::Parser;
 const HARMLESS_CLAUSES: &str = "ALGORITHM LOCK FORCE ENABLE DISABLE ORDER COALESCE REMOVE PARTITION";
 
 /// These are followed by a list of partitions, which ends the statement.
-const PARTITION_MAINTENANCE: &str = "ANALYZE CHECK OPTIMIZE REBUILD";
+const PARTITION_MAINTENANCE: &str = "ANALYZE CHECK OPTIMIZE REBUILD REPAIR";
 
 /// The options of a table that may be written without an equals sign. A character set is only a default here.
 const TABLE_OPTIONS: &str = "ENGINE COMMENT AUTO_INCREMENT ROW_FORMAT KEY_BLOCK_SIZE DEFAULT CHARACTER CHARSET COLLATE \

@@ -234,10 +234,10 @@ impl<'a> Decoder<'a> {
 
     /// Whether the current statement's change of one table may have cascaded to another, whose keys are not known.
     fn may_cascade(&self, changed: &TableMap, hidden: &Name) -> bool {
-        let is_itself = changed.name == *hidden;
         if !self.session.is_mariadb {
-            return changed.may_be_referred_to && !is_itself;
+            return changed.may_be_referred_to;
         }
+        let is_itself = changed.name == *hidden;
         // MariaDB maps every table that a statement's cascades can reach. One that refers to itself is mapped twice.
         let is_hidden = |id: &&u64| self.maps.get(id).is_some_and(|mapped| mapped.map.name == *hidden);
         self.statement_tables.iter().filter(is_hidden).count() > usize::from(is_itself)

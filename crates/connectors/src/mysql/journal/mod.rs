@@ -140,7 +140,7 @@ impl Binlog {
         self.session.server.query_drop(lock).await.map_err(|error| match failed(error) {
             fault if fault.code == Code::Denied => fault!(
                 Denied,
-                "a journal's snapshot locks its tables for a moment; grant LOCK TABLES, and SELECT on the whole of each table, to the connection's user"
+                "a journal's snapshot locks its tables for a moment; grant LOCK TABLES to the connection's user"
             ),
             fault if fault.code == Code::Conflict => fault!(
                 Conflict,

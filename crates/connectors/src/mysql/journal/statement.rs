@@ -53,10 +53,8 @@ pub(super) fn effects(tokens: &[Token], database: &str) -> Option<Vec<Effect>> {
     } else if parser.take("ANALYZE") {
         // MariaDB's ANALYZE UPDATE and ANALYZE DELETE carry out their statements.
         parser.take_any("TABLE TABLES").then(Vec::new)
-    } else if parser.take("OPTIMIZE TABLE") || parser.take("OPTIMIZE TABLES") {
-        for_each_table(parser, Effect::Rebuilds)
-    } else if parser.take("REPAIR") {
-        repair(parser)
+    } else if parser.take_any("OPTIMIZE REPAIR") {
+        maintain(parser)
     } else if parser.take("CREATE") {
         create(parser)
     } else if parser.take("ALTER") {
@@ -80,11 +78,11 @@ fn is_heartbeat_of_rds(mut parser: Parser<'_>) -> bool {
         && parser.take_table().is_some_and(|name| name.database == "mysql" && name.table.starts_with("rds_"))
 }
 
-fn repair(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
+fn maintain(mut parser: Parser<'_>) -> Option<Vec<Effect>> {
     if !parser.take_any("TABLE TABLES") {
         return parser.take("VIEW").then(Vec::new);
     }
-    for_each_table(parser, Effect::Rewrites)
+    for_each_table(parser, Effect::Rebuilds)
 }
 
 fn for_each_table(list: Parser<'_>, effect: fn(Name) -> Effect) -> Option<Vec<Effect>> {
