@@ -57,12 +57,15 @@ COMMON_TYPES = (
 ).split("|")
 
 
+NO_LIMIT = f"sql_select_limit = {2**64 - 1}"
+
 # The server's settings that events change, with the values that they start with.
 COMMON_GLOBALS = [
     "binlog_row_metadata = FULL",
     "binlog_checksum = CRC32",
     "time_zone = DEFAULT",
     "sql_mode = DEFAULT",
+    NO_LIMIT,
     "explicit_defaults_for_timestamp = ON",
 ]
 
@@ -72,9 +75,13 @@ class Mariadb(Engine):
     ORACLE_SETTINGS = [
         "SET time_zone = '+00:00', sql_mode = '', lock_wait_timeout = 10, innodb_lock_wait_timeout = 10",
         "SET binlog_format = ROW, binlog_row_image = FULL",
+        f"SET {NO_LIMIT}",
     ]
     # MySQL takes the zeros as one second, its least.
-    APPLICATION_SETTINGS = ["USE shop", "SET lock_wait_timeout = 0, innodb_lock_wait_timeout = 0"]
+    APPLICATION_SETTINGS = [
+        "USE shop",
+        f"SET lock_wait_timeout = 0, innodb_lock_wait_timeout = 0, {NO_LIMIT}",
+    ]
     COLUMNS = """
         SELECT c.table_schema, c.table_name, 1, create_options LIKE '%partitioned%', column_name,
             concat(column_type, coalesce(concat(' ', character_set_name), '')),

@@ -180,6 +180,13 @@ SETTINGS = [
         later=["SET GLOBAL time_zone = DEFAULT", "SET GLOBAL sql_mode = DEFAULT"],
     ),
     setting(
+        "source's limit on the rows of a query",
+        None,
+        "SET GLOBAL sql_select_limit = 2",
+        later=["SET GLOBAL sql_select_limit = DEFAULT"],
+        weight=0.5,
+    ),
+    setting(
         "target's defaults",
         None,
         "target: SET GLOBAL [[time_zone = '-03:30'|sql_mode = ''|explicit_defaults_for_timestamp = OFF]]",
