@@ -1,7 +1,7 @@
 //! Statements that change a table's rows without row events, and statements that do not.
 
 use super::{Replica, create_tables};
-use crate::lab::{Mysql, eventually};
+use crate::lab::{Lab, Mysql, eventually};
 
 /// Each case is a table, the definition of its column `v`, its rows, and what happens to it, with `{t}` for its name.
 struct Case {
@@ -167,6 +167,30 @@ fn a_table_that_a_session_without_a_log_makes_anew_is_read_again() {
         DROP TABLE restored; CREATE TABLE restored (id int PRIMARY KEY, n int); INSERT INTO restored VALUES (7, 70)";
     assert_eq!(replica.reloaded_after(changes), "restored");
     assert_eq!(replica.reloaded(), "");
+}
+
+#[test]
+fn invalid_dates_that_a_rebuild_turns_into_zeros_arrive() {
+    let source = Mysql::new();
+    source.sql(
+        "CREATE TABLE invalid (id int PRIMARY KEY, day date); INSERT INTO invalid VALUES (1, '2024-02-31');
+         CREATE TABLE valid (id int PRIMARY KEY, day date); INSERT INTO valid VALUES (1, '2024-02-29')",
+    );
+    let target = Mysql::new();
+    let lab = Lab::new();
+    lab.declare(&format!(
+        "my: {{ url: '{}', journal: true }}\ncopies: {{ url: '{}', writable: true }}",
+        source.url(),
+        target.url()
+    ));
+    let job = "- { transfer: read, from: my, tables: [invalid, valid], mode: journal }
+- { load: copy, to: copies, type: apply }";
+    lab.run(job).succeeded();
+    source.sql("SET sql_mode = ''; ALTER TABLE invalid FORCE, ALGORITHM = COPY; ALTER TABLE valid FORCE, ALGORITHM = COPY");
+    // MariaDB keeps such dates as they are.
+    let (read, day) = if source.is_mariadb() { (0, "2024-02-31") } else { (1, "0000-00-00") };
+    assert_eq!(lab.run(job).succeeded().step("read")["read"], read);
+    assert_eq!(target.sql("SELECT day FROM invalid"), day);
 }
 
 #[test]

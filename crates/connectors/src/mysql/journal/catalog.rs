@@ -7,8 +7,9 @@ use rowferry_job::TableName;
 use rowferry_types::{Code, Result, Shape, fault};
 
 use super::charsets::charset_of;
+use super::layout::declared_type;
 use super::name::{Name, quoted};
-use crate::journal::Described;
+use crate::journal::{Described, Followed};
 use crate::mysql::error::failed;
 use crate::mysql::session::parts;
 use crate::mysql::types::Declared;
@@ -140,6 +141,22 @@ pub(super) async fn note_hidden_columns(session: &mut Session, tables: &mut [Des
         }
     }
     Ok(())
+}
+
+/// Whether one of the table's followed DATE or DATETIME columns holds the zero date.
+pub(super) async fn has_zero_date(session: &mut Session, table: &Followed) -> Result<bool> {
+    let mut conditions = Vec::new();
+    for field in table.schema.fields() {
+        if declared_type(field).is_some_and(|declared| matches!(declared.base, "date" | "datetime")) {
+            conditions.push(format!("CAST({} AS char) LIKE '0000-00-00%'", backquote(field.name())));
+        }
+    }
+    if conditions.is_empty() {
+        return Ok(false);
+    }
+    let select =
+        format!("SELECT 1 FROM {} WHERE {} LIMIT 1", quoted(&table.described.name), conditions.join(" OR "));
+    Ok(!session.rows::<i64>(&select, &[]).await?.is_empty())
 }
 
 /// Labels and expressions may hold values, which do not belong in a position.

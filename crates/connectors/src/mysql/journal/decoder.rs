@@ -7,7 +7,7 @@ use mysql_async::binlog::events::Event;
 use rowferry_types::{Result, fault};
 
 use super::cascades::{Cascades, Hidden};
-use super::catalog::GENERATED_COLUMNS;
+use super::catalog::{GENERATED_COLUMNS, has_zero_date};
 use super::charsets::{Charsets, charset_of};
 use super::kinds;
 use super::layout::{Layout, Outcome, declared_type};
@@ -248,7 +248,27 @@ impl<'a> Decoder<'a> {
             self.read_all_again("the log has a statement that rowferry does not understand");
             return Ok(());
         };
-        effects.into_iter().try_for_each(|effect| self.apply(effect))
+        let is_lax = query.settings.is_some_and(|settings| !settings.is_strict());
+        for effect in effects {
+            if let Effect::Rebuilds(name) = &effect
+                && is_lax
+                && !self.session.is_mariadb
+            {
+                self.find_zeroed_dates(name).await?;
+            }
+            self.apply(effect)?;
+        }
+        Ok(())
+    }
+
+    /// When MySQL copies a table outside strict mode, it turns a date such as 31 February into the zero date.
+    async fn find_zeroed_dates(&mut self, name: &Name) -> Result<()> {
+        if let Some(table) = self.find(&self.case.fold(name))
+            && has_zero_date(self.session, self.changes.table(table)).await?
+        {
+            self.changes.read_again(table, "a statement has rebuilt it, which may have zeroed invalid dates");
+        }
+        Ok(())
     }
 
     async fn effects(&mut self, query: &Query<'_>) -> Result<Option<Vec<Effect>>> {

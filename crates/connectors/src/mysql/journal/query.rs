@@ -76,6 +76,12 @@ impl<'a> Query<'a> {
 }
 
 impl SessionSettings {
+    pub(super) fn is_strict(self) -> bool {
+        const STRICT_TRANS_TABLES: u64 = 1 << 21;
+        const STRICT_ALL_TABLES: u64 = 1 << 22;
+        self.sql_mode & (STRICT_TRANS_TABLES | STRICT_ALL_TABLES) != 0
+    }
+
     /// Both servers write these variables first, and in this order.
     fn parse(mut variables: &[u8]) -> Option<Self> {
         const FLAGS: u8 = 0;
