@@ -133,6 +133,41 @@ fn maintenance_of_the_target_stops_no_load() {
 }
 
 #[test]
+fn rows_that_a_delete_load_removes_are_no_loss_and_hide_none() {
+    for kind in DATABASES {
+        let targets = with_sources();
+        let lab = &targets.lab;
+        let delete = |ids: &str| targets.load_csv(kind, &format!("id\n{ids}"), "type: delete").succeeded();
+        run(&targets, kind, "a").succeeded();
+        delete("1\n2\n");
+        add_row(lab);
+        add_row(lab);
+        run(&targets, kind, "a").succeeded();
+        assert_eq!(targets.rows(kind, "t", "id"), ["3", "4"], "{kind:?}");
+
+        delete("3\n");
+        empty(&targets, kind);
+        delete("4\n");
+        run(&targets, kind, "a").failed(1, &["lacks earlier rows"]);
+    }
+}
+
+#[test]
+fn a_target_that_must_be_empty_may_be_emptied_after_each_batch() {
+    let targets = with_sources();
+    let load = |kind: Kind| {
+        format!("\n- {{ load: {}, {}, type: insert, require_empty: true }}", kind.name(), kind.to("t"))
+    };
+    let job =
+        format!("- {{ transfer: read, from: source, table: a, cursor: id }}{}", DATABASES.map(load).concat());
+    targets.lab.run(&job).succeeded();
+    DATABASES.iter().for_each(|kind| empty(&targets, *kind));
+    add_row(&targets.lab);
+    targets.lab.run(&job).succeeded();
+    DATABASES.iter().for_each(|kind| assert_eq!(targets.rows(*kind, "t", "id"), ["3"], "{kind:?}"));
+}
+
+#[test]
 fn a_database_that_is_restored_with_its_ledger_goes_on_and_a_table_alone_does_not() {
     let targets = with_sources();
     let lab = &targets.lab;

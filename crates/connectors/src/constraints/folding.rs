@@ -30,7 +30,13 @@ impl Folding {
             };
         }
         let is_citext = field.declared(Engine::Postgres).is_some_and(|name| name.ends_with("citext"));
-        Self { case: is_citext, ..Self::default() }
+        match field.loose_collation() {
+            None => Self { case: is_citext, ..Self::default() },
+            Some("NOCASE") => Self { case: true, ..Self::default() },
+            Some("RTRIM") => Self { trailing_spaces: true, ..Self::default() },
+            // The name of any other does not say what it ignores, so the target's own equality decides.
+            Some(_) => Self { case: true, accents: true, trailing_spaces: false },
+        }
     }
 }
 

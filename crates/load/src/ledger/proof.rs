@@ -19,7 +19,7 @@ use crate::session::Session;
 /// Rows are counted up to this number, so that the proof costs the same for a table of any size.
 const COUNTED_ROWS: u64 = 1000;
 
-pub(crate) const REPLACED: &str = "was made anew, swapped or restored by itself";
+const REPLACED: &str = "was made anew, swapped or restored by itself";
 pub(crate) const EMPTIED: &str = "was emptied or made anew";
 const DIMINISHED: &str = "was truncated, made anew or restored by itself";
 
@@ -41,6 +41,9 @@ pub(crate) struct Proof {
     /// `None` if the user may not read the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contents: Option<Contents>,
+    /// The id of the last [`Deletion`] before `contents` were taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deletion: Option<String>,
     /// If the table of many agents has lost its rows, the agents that have sent theirs again since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<BTreeSet<String>>,
@@ -52,6 +55,14 @@ pub(crate) struct Contents {
     pub rows: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     keys: Option<Keys>,
+}
+
+/// What a `delete` load has left in a table. It takes the place of the contents in all earlier proofs.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Deletion {
+    /// It is random.
+    pub id: String,
+    pub contents: Option<Contents>,
 }
 
 /// The ends of a primary key that is one whole number. Other keys may hold personal data, and stay out of the ledger.
@@ -68,6 +79,8 @@ pub(crate) struct Present {
     pub incarnation: Incarnation,
     /// Its primary key, if that is one whole number.
     key: Option<String>,
+    /// The last one that the ledger has for the table.
+    pub deletion: Option<Deletion>,
 }
 
 impl Present {
@@ -86,7 +99,7 @@ impl Present {
             [column] if is_whole(column) => Some(column.name.clone()),
             _ => None,
         };
-        Ok(Some(Self { name: name.clone(), incarnation, key }))
+        Ok(Some(Self { name: name.clone(), incarnation, key, deletion: None }))
     }
 
     /// Whether the catalog has anything new to say since `proof` was taken.
@@ -117,9 +130,13 @@ impl Present {
         {
             return Ok(None);
         }
-        match &proof.contents {
-            Some(earlier) => self.loss_of_rows(session, earlier, is_rewritten).await,
-            None => Ok(None),
+        let earlier = match &self.deletion {
+            Some(deletion) if proof.deletion.as_ref() != Some(&deletion.id) => &deletion.contents,
+            _ => &proof.contents,
+        };
+        match earlier {
+            Some(earlier) if earlier.rows > 0 => self.loss_of_rows(session, earlier, is_rewritten).await,
+            _ => Ok(None),
         }
     }
 

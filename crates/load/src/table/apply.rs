@@ -21,7 +21,7 @@ use super::journal::{self, Changes};
 use super::key::Key;
 use super::sift::{self, Outcome};
 use super::stage::STAGE;
-use super::{Layout, Target, crowding, fresh, plain};
+use super::{Layout, Target, create, crowding, fresh, plain};
 use crate::session::Session;
 use crate::{Input, Receipt, Terms};
 
@@ -142,7 +142,7 @@ impl<'a> Member<'a> {
 
     fn blame(&self, fault: Fault) -> Fault {
         match self.input {
-            Some(input) => input.blame(fault),
+            Some(input) => input.blame(create::explain(fault, self.terms)),
             None => fault,
         }
     }
@@ -203,8 +203,10 @@ impl<'g, 'a> Group<'g, 'a> {
     /// Whether all inputs are snapshots that can go straight into emptied tables, one after the other.
     fn can_copy(&self, session: &Session<'_>, inputs: &[Option<Rows>]) -> bool {
         let is_out_of_order = |edge: &Edge| {
-            let is_late =
-                edge.parent > edge.child || edge.parent == edge.child && session.database.checks_each_row();
+            // Under `on_error` the rows go in by parts, and a row may refer to one of a later part.
+            let is_checked_early =
+                session.database.checks_each_row() || self.members[edge.child].terms.rejects.are_kept();
+            let is_late = edge.parent > edge.child || edge.parent == edge.child && is_checked_early;
             is_late && inputs[edge.child].is_some() && inputs[edge.parent].is_some()
         };
         let is_plain = |(member, input): (&Member<'_>, &Option<Rows>)| {

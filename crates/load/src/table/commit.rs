@@ -73,9 +73,7 @@ pub(crate) async fn load(
         tables.push(Loaded::of(name, input, columns)?);
     }
 
-    let receipts = write(session, &names, inputs, columns)
-        .await
-        .map_err(|fault| create::explain(fault, tables.iter().map(|table| &table.terms)))?;
+    let receipts = write(session, &names, inputs, columns).await?;
     for (table, receipt) in tables.iter().zip(&receipts) {
         table.advance_sequences(session, receipt).await?;
     }

@@ -173,16 +173,13 @@ pub(super) async fn without_dropped(
     Ok(columns)
 }
 
-/// Adds the simplest fix to a load's fault, if all its rows are those of a table whose shape has changed at the source.
-pub(super) fn explain<'a>(mut fault: Fault, inputs: impl Iterator<Item = &'a Terms>) -> Fault {
-    let is_read_again = |terms: &&Terms| {
-        terms.entry.is_from_start()
-            && !terms.load.of_fleet
-            && terms.provenance.agents.values().all(|span| span.is_reread)
-    };
-    let filled: Vec<_> = inputs.filter(|terms| terms.rows() > 0).collect();
+/// Adds the simplest fix to the fault of a table that a journal has read again, perhaps with other columns.
+pub(super) fn explain(mut fault: Fault, terms: &Terms) -> Fault {
+    let is_read_again = terms.entry.is_from_start()
+        && !terms.load.of_fleet
+        && terms.provenance.agents.values().all(|span| span.is_reread);
     let is_of_type = fault.code == Code::SchemaMismatch || fault.code == Code::BadValue && fault.is_of_row();
-    if is_of_type && !filled.is_empty() && filled.iter().all(is_read_again) {
+    if is_of_type && is_read_again {
         fault.message +=
             ", or drop the target table, which the load then makes with the source's new columns";
     }

@@ -7,7 +7,7 @@ use rowferry_types::{Code, Fault, Result, fault};
 
 use super::apply::{self, Member};
 use super::emptying::Cleared;
-use super::{Layout, Target};
+use super::{Layout, Target, create};
 use crate::session::Session;
 use crate::{Input, Receipt};
 
@@ -122,7 +122,7 @@ impl Family<'_> {
         let mut rows = Vec::new();
         for &index in group {
             let input = &self.inputs[index];
-            let blame = |fault| input.blame(fault);
+            let blame = |fault| input.blame(create::explain(fault, &input.terms));
             let layout = self.layout(session, index).await.map_err(blame)?;
             members.push(
                 Member::new(session, &self.names[index], input, layout, &cleared[index]).map_err(blame)?,

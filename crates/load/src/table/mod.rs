@@ -176,7 +176,15 @@ impl<'a, 'b> Target<'a, 'b> {
 
     /// An UPDATE of the table's rows `t`, from the rows `s` of `from`.
     fn update(&self, set: &Assignments, from: Option<&str>, condition: &str) -> String {
-        self.session.dialect.update(&self.table, set, from, condition)
+        let mut set = set.to_vec();
+        // A column that holds the input's values must not get the present time when others change.
+        for (column, _) in self.links.iter().filter(|(column, _)| column.changes_on_update) {
+            let name = quote(&column.name);
+            if set.iter().all(|(assigned, _)| *assigned != name) {
+                set.push((name.clone(), format!("t.{name}")));
+            }
+        }
+        self.session.dialect.update(&self.table, &set, from, condition)
     }
 
     fn describe(&mut self, input: &Schema) -> Result<()> {

@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::lab::{Lab, TARGETS, Targets};
+use crate::lab::{Kind, Lab, TARGETS, Targets};
 
 /// One version, with the value that `rank` had before its last change.
 #[derive(Clone)]
@@ -96,4 +96,17 @@ fn a_busy_key_takes_few_statements_and_a_table_that_is_read_again_only_its_diffe
     assert_eq!([&load["updated"], &load["unchanged"]], [1, 2]);
     lab.source.sql("DELETE FROM t; ALTER TABLE t ALTER n TYPE int USING n + 1");
     assert_eq!(lab.run(job).succeeded().step("t")["deleted"], 3);
+}
+
+#[test]
+fn a_closed_version_keeps_a_time_that_mysql_would_set_on_update() {
+    let targets = Targets::new();
+    targets.mysql.sql(
+        "CREATE TABLE t (id int, n int, at datetime ON UPDATE CURRENT_TIMESTAMP,
+            valid_from datetime(6), valid_to datetime(6), is_current boolean)",
+    );
+    for rows in ["1,1,2024-01-01 10:00:00", "1,2,2024-02-02 10:00:00"] {
+        targets.load_csv(Kind::Mysql, &format!("id,n,at\n{rows}\n"), "type: scd, key: [id]").succeeded();
+    }
+    assert_eq!(targets.rows(Kind::Mysql, "t", "n at"), ["1|2024-01-01 10:00:00", "2|2024-02-02 10:00:00"]);
 }

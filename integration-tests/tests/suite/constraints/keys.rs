@@ -66,7 +66,11 @@ fn a_source_that_ignores_case_may_spell_a_key_anew() {
     LOOSE.iter().for_each(|(kind, table)| targets.execute(*kind, table));
     targets.lab.source.sql("CREATE EXTENSION citext; CREATE TABLE s (k citext PRIMARY KEY, v int); INSERT INTO s VALUES ('Bob', 1)");
     targets.mysql.sql("CREATE TABLE s LIKE t; INSERT INTO s VALUES ('BOB', 2)");
-    for (from, row) in [("source", "Bob|1"), ("my", "BOB|2")] {
+    targets.execute(
+        Kind::Sqlite,
+        "CREATE TABLE s (k text COLLATE NOCASE PRIMARY KEY, v int); INSERT INTO s VALUES ('boB', 3)",
+    );
+    for (from, row) in [("source", "Bob|1"), ("my", "BOB|2"), ("lite", "boB|3")] {
         let loads =
             DATABASES.map(|kind| format!("\n- {{ load: {}, {}, type: upsert }}", kind.name(), kind.to("t")));
         targets
@@ -153,6 +157,13 @@ fn sqlite_matches_a_key_that_it_stores_in_another_spelling() {
     targets.execute(Kind::Sqlite, "DROP TABLE t; CREATE TABLE t (k DATETIME PRIMARY KEY); INSERT INTO t VALUES ('2024-01-01T10:00:00.000001')");
     targets.load_csv(Kind::Sqlite, "k\n2024-01-01 10:00:00.000002\n", "type: upsert").succeeded();
     assert_eq!(targets.rows(Kind::Sqlite, "t", "k").len(), 2);
+
+    targets.execute(
+        Kind::Sqlite,
+        "DROP TABLE t; CREATE TABLE t (k TEXT PRIMARY KEY); INSERT INTO t VALUES ('1.1')",
+    );
+    targets.load_csv(Kind::Sqlite, "k\n1.10\n", "type: upsert").succeeded();
+    assert_eq!(targets.rows(Kind::Sqlite, "t", "k"), ["1.1", "1.10"]);
 }
 
 #[test]

@@ -119,3 +119,16 @@ fn a_row_that_only_a_trigger_refuses_is_found_also_without_temporary_tables() {
             .sql(&format!("DELETE FROM t; REVOKE TEMPORARY ON DATABASE {} FROM PUBLIC", lab.target.name));
     }
 }
+
+#[test]
+fn a_snapshot_rejects_no_row_for_referring_to_a_much_later_one() {
+    let lab = Lab::new();
+    let table = "CREATE TABLE t (id int PRIMARY KEY, up int REFERENCES t)";
+    lab.target.sql(table);
+    lab.source.sql(&format!(
+        "{table}; INSERT INTO t SELECT n, CASE n WHEN 1 THEN 50000 END FROM generate_series(1, 50000) n"
+    ));
+    let ran =
+        lab.run(&journal("source", &[Kind::Postgres], "type: apply, on_error: { reject: 1 }")).succeeded();
+    assert_eq!(ran.step("postgres")["inserted"], 50000);
+}

@@ -25,13 +25,13 @@ fn a_dropped_or_renamed_column_that_the_target_requires_never_blocks_the_load_fo
         let message = ran.step("copy")["error"]["message"].as_str().unwrap().to_owned();
         targets.execute(kind, message.split_once("run `").unwrap().1.rsplit_once('`').unwrap().0);
         lab.run(&strict).succeeded();
-        assert_eq!(targets.rows(kind, "t", "id dropped renamed"), ["1|-|a", "2|-|b"]);
+        assert_eq!(targets.rows(kind, "t", "id dropped renamed"), ["1|1|a", "2|-|b"]);
 
         let lenient = job(&format!("{}, drift: add", kind.to("t")));
         lab.source.sql("ALTER TABLE t RENAME renamed TO name");
         lab.run(&strict).failed(1, &["no column for `name`", "`drift`"]);
         lab.run(&lenient).succeeded();
-        assert_eq!(targets.rows(kind, "t", "id renamed name"), ["1|-|a", "2|-|b"]);
+        assert_eq!(targets.rows(kind, "t", "id renamed name"), ["1|a|a", "2|b|b"]);
 
         lab.source.sql("ALTER TABLE t RENAME id TO number");
         lab.run(&lenient).failed(1, &["primary key", "`id`", "drop the target table"]);

@@ -3,7 +3,7 @@
 
 use arrow::datatypes::{DataType, Field};
 use rowferry_job::TableName;
-use rowferry_types::{SqlType, Tags, quote};
+use rowferry_types::{Engine, SqlType, Tags, quote};
 
 use crate::TargetColumn;
 use crate::sqlite::types::{Affinity, Declared};
@@ -29,7 +29,11 @@ fn meaning(column: &TargetColumn, input: &Field) -> Option<Meaning> {
         other if DataType::is_numeric(&other.data_type()) => keeps_spelling.then_some(Meaning::Number),
         _ => None,
     };
-    declared.meaning.and_then(of_type).or_else(|| input.sql_type().and_then(of_type))
+    // A file's text that only looks like numbers may be codes, of which 1.1 and 1.10 are two.
+    let may_be_codes = input.meaning().is_some() && input.declared(Engine::Postgres).is_none();
+    let of_input =
+        input.sql_type().and_then(of_type).filter(|meaning| *meaning != Meaning::Number || !may_be_codes);
+    declared.meaning.and_then(of_type).or(of_input)
 }
 
 /// A time in UTC with all digits of its fraction, of which SQLite's own functions keep only three.

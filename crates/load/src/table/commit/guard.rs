@@ -6,7 +6,7 @@ use rowferry_connectors::TargetColumn;
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::{Fault, Result, fault, random_hex};
 
-use crate::ledger::proof::{EMPTIED, Present, Proof};
+use crate::ledger::proof::{Deletion, EMPTIED, Present, Proof};
 use crate::ledger::{Basis, Booked, TableLedger, starts_anew};
 use crate::session::Session;
 use crate::{Input, Receipt, Terms};
@@ -16,6 +16,8 @@ pub(super) struct Guard<'a> {
     /// The proofs of the last batch. A table that this batch lacks keeps its proof.
     proofs: BTreeMap<String, Proof>,
     checked: Vec<Checked>,
+    /// The tables from which this load deletes rows that other streams have loaded.
+    deleting: Vec<Present>,
     /// This and the next are read when they are first needed.
     ledger_facts: Option<LedgerFacts>,
     other_proofs: Option<Vec<Proof>>,
@@ -42,7 +44,14 @@ impl<'a> Guard<'a> {
     pub(super) fn new(ledger: &'a TableLedger<'a>, last: &Booked) -> Self {
         // After a reset, or with another target, nothing is expected of the tables.
         let proofs = if ledger.entry.follows.is_some() { last.proofs.clone() } else { BTreeMap::new() };
-        Self { ledger, proofs, checked: Vec::new(), ledger_facts: None, other_proofs: None }
+        Self {
+            ledger,
+            proofs,
+            checked: Vec::new(),
+            deleting: Vec::new(),
+            ledger_facts: None,
+            other_proofs: None,
+        }
     }
 
     pub(super) async fn check(
@@ -55,11 +64,12 @@ impl<'a> Guard<'a> {
         let terms = &input.terms;
         let source = input.source.clone().unwrap_or_default();
         let mut proof = self.proofs.remove(&source);
-        if terms.entry.basis == Basis::Unrelated {
+        // With `require_empty`, someone is meant to take the rows away after each batch.
+        if terms.load.require_empty {
             return Ok(());
         }
-        let Some(table) = Present::find(session, name, columns).await? else { return Ok(()) };
-        if table.incarnation.is_unlogged && terms.entry.basis != Basis::Whole {
+        let Some(mut table) = Present::find(session, name, columns).await? else { return Ok(()) };
+        if table.incarnation.is_unlogged && matches!(terms.entry.basis, Basis::FromStart | Basis::Continued) {
             return Err(fault!(
                 Refused,
                 "the load brings only new rows, and a crash of the server would empty the unlogged target; \
@@ -67,6 +77,15 @@ impl<'a> Guard<'a> {
                 name.quoted()
             ));
         } else if session.rehearses() {
+            return Ok(());
+        }
+        if terms.entry.basis != Basis::Whole && self.ledger_facts(session).await?.has_notices {
+            table.deletion = self.ledger.last_deletion(session, name).await?;
+        }
+        if terms.entry.basis == Basis::Unrelated {
+            if terms.load.load_type == LoadType::Delete && terms.rows() > 0 {
+                self.check_before_deleting(session, table).await?;
+            }
             return Ok(());
         }
         let mut restarted = proof.as_ref().and_then(|proof| proof.restarted.clone());
@@ -118,18 +137,42 @@ impl<'a> Guard<'a> {
         table.loss(session, proof, facts.origin.as_deref()).await
     }
 
+    /// The proofs that other streams have of this table.
+    async fn other_proofs(&mut self, session: &mut Session<'_>, table: &Present) -> Result<Vec<Proof>> {
+        if self.other_proofs.is_none() {
+            self.other_proofs = Some(self.ledger.other_proofs(session).await?);
+        }
+        let name = table.name.quoted();
+        Ok(self.other_proofs.iter().flatten().filter(|proof| proof.table == name).cloned().collect())
+    }
+
     async fn tell_others_if_empty(&mut self, session: &mut Session<'_>, table: &Present) -> Result<()> {
         if !table.is_empty(session).await? {
             return Ok(());
         }
-        if self.other_proofs.is_none() {
-            self.other_proofs = Some(self.ledger.other_proofs(session).await?);
-        }
-        for proof in self.other_proofs.iter().flatten().filter(|proof| proof.table == table.name.quoted()) {
+        for proof in self.other_proofs(session, table).await? {
             // The other stream may have committed its first rows since the first look.
             if table.is_empty(session).await? {
+                self.ledger.report_lost(session, &proof).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Where only the rows show a truncation, those that this load deletes must not be taken for one. A stream whose
+    /// rows are lost already is told so, since the report of the deletion would hide that.
+    async fn check_before_deleting(&mut self, session: &mut Session<'_>, table: Present) -> Result<()> {
+        if table.incarnation.shows_truncation {
+            return Ok(());
+        }
+        let proofs = self.other_proofs(session, &table).await?;
+        for proof in &proofs {
+            if self.loss(session, &table, proof).await?.is_some() {
                 self.ledger.report_lost(session, proof).await?;
             }
+        }
+        if !proofs.is_empty() {
+            self.deleting.push(table);
         }
         Ok(())
     }
@@ -140,12 +183,18 @@ impl<'a> Guard<'a> {
         session: &mut Session<'_>,
         total: &Receipt,
     ) -> Result<BTreeMap<String, Proof>> {
+        for table in &self.deleting {
+            let deletion = Deletion { id: random_hex::<8>(), contents: table.contents(session).await? };
+            self.ledger.report_deletion(session, &table.name, &deletion).await?;
+        }
         for Checked { source, table, proof, restarted, is_idle } in std::mem::take(&mut self.checked) {
             let ledger_origin = self.ledger_facts(session).await?.origin;
+            let deletion = table.deletion.as_ref().map(|deletion| deletion.id.clone());
             // A delete in another table may cascade to this one.
             if let Some(proof) = &proof
                 && is_idle
                 && total.deleted == 0
+                && proof.deletion == deletion
                 && !table.is_rewritten(proof, ledger_origin.as_deref())
             {
                 self.proofs.insert(source, Proof { restarted, ..proof.clone() });
@@ -166,6 +215,7 @@ impl<'a> Guard<'a> {
                     storage: table.incarnation.storage,
                     transaction: table.incarnation.transaction,
                     contents,
+                    deletion,
                     restarted,
                 };
                 self.proofs.insert(source, renewed);
