@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ ROWS = 100_000
 EVERY = 20
 UPDATES = 20_000
 LARGE_DIMENSION = 500_000
+REST_SECONDS = 1.5
 
 GOOD_VALUES = "{id},1,1"
 # For each constraint: its clause in the table, and the values of `u`, `n` and `parent` that break it.
@@ -33,6 +35,15 @@ CONSTRAINTS = {
     "foreign key": ("n int, FOREIGN KEY (parent) REFERENCES parents (id)", "{id},1,2"),
     "not null": ("n int NOT NULL", "{id},,1"),
 }
+
+
+def await_rest(server: servers.Process) -> None:
+    """InnoDB purges old rows for a while after a large change, which must not count against the next run."""
+    while True:
+        before = server.cpu_seconds()
+        time.sleep(REST_SECONDS)
+        if server.cpu_seconds() - before < 0.02 * REST_SECONDS:
+            return
 
 
 @dataclass
@@ -47,6 +58,8 @@ class Desk:
     def run(self, *steps: dict[str, Any]) -> tuple[float, dict[str, Any]]:
         """Gives the CPU seconds of the run, and the receipt of its last step."""
         (self.folder / "job.yaml").write_text(json.dumps({"name": "bench", "steps": steps}))
+        if self.engine.server:
+            await_rest(self.engine.server)
         command: meter.Command = ["env", "-C", self.folder, self.binary, "run", "job.yaml", "--json"]
         cost = meter.measure(
             command, self.database, {"server": self.engine.server} if self.engine.server else {}

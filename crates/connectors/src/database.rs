@@ -118,6 +118,21 @@ pub trait Database: Constraints {
         Ok(format!("ALTER TABLE {} ALTER COLUMN {} DROP NOT NULL", table.quoted(), quote(&column.name)))
     }
 
+    /// The statement that gives `column` the type of `new`, if the engine has one.
+    async fn retyping(
+        &mut self,
+        _table: &TableName,
+        _column: &TargetColumn,
+        _new: &TargetColumn,
+    ) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Lets the session read the catalog again after a statement has failed. Its transaction may be undone.
+    async fn recover(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// A new column that holds `field`. It is part of a key of `key_parts` columns, or else that is 0.
     async fn column_for(&mut self, field: &Field, key_parts: usize) -> Result<TargetColumn>;
 

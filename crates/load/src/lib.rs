@@ -154,6 +154,11 @@ impl Input {
             .fold(fault, |fault, _| fault.within(format_args!("table `{}`", self.target_name())))
     }
 
+    /// Whether [`Self::blame`] has marked the fault as one of this input's bad rows.
+    fn is_blamed_for(&self, fault: &Fault) -> bool {
+        fault.code == Code::BadValue && fault.reset.as_ref().is_some_and(|reset| reset.table == self.source)
+    }
+
     /// A second call gives none.
     fn take_rows(&self) -> Rows {
         let mut rows = Rows { key: self.key.clone(), ..Rows::of(self.schema.clone(), Vec::new()) };

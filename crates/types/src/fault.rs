@@ -172,6 +172,12 @@ impl Fault {
         self.spot.is_some()
     }
 
+    /// For a fault of one value, its column and its cause.
+    pub fn bad_value(&self) -> Option<(&str, &str)> {
+        let spot = self.spot.as_ref()?;
+        Some((spot.column.as_deref()?, &spot.cause))
+    }
+
     pub fn class(&self) -> Class {
         self.code.class()
     }

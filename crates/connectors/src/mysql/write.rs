@@ -67,6 +67,21 @@ impl Session {
         Ok(())
     }
 
+    /// The statement that declares a column anew, and keeps its comment.
+    async fn modifying(&mut self, table: &TableName, column: &str, definition: &str) -> Result<String> {
+        const COMMENT: &str = "SELECT column_comment FROM information_schema.columns
+            WHERE table_schema = ? AND table_name = ? AND column_name = ?";
+        let [schema, name] = parts(table);
+        let comment = self.rows::<String>(COMMENT, &[schema, name, column]).await?.concat();
+        let comment = if comment.is_empty() { comment } else { format!(" COMMENT {}", literal(&comment)) };
+        Ok(format!(
+            "ALTER TABLE {}.{} MODIFY {} {definition}{comment}",
+            backquote(schema),
+            backquote(name),
+            backquote(column)
+        ))
+    }
+
     /// The first of these collations that the server has.
     async fn collation(&mut self, wanted: Option<&str>) -> Result<String> {
         const HAS: &str = "SELECT 1 FROM information_schema.collations WHERE collation_name = ?";
@@ -178,23 +193,26 @@ impl Database for Session {
         sequences::advance(self, table, columns).await
     }
 
-    /// The whole column is declared anew here.
     async fn allowing_null(&mut self, table: &TableName, column: &TargetColumn) -> Result<String> {
-        const COMMENT: &str = "SELECT column_comment FROM information_schema.columns
-            WHERE table_schema = ? AND table_name = ? AND column_name = ?";
-        let [schema, name] = parts(table);
-        let comment = self.rows::<String>(COMMENT, &[schema, name, &column.name]).await?.concat();
-        let comment = if comment.is_empty() { comment } else { format!(" COMMENT {}", literal(&comment)) };
         let sql_type = match Declared::parse(&column.type_name) {
             Some(_) => Mysql.type_of(column),
             None => column.type_name.clone(),
         };
-        Ok(format!(
-            "ALTER TABLE {}.{} MODIFY {} {sql_type} NULL{comment}",
-            backquote(schema),
-            backquote(name),
-            backquote(&column.name)
-        ))
+        self.modifying(table, &column.name, &format!("{sql_type} NULL")).await
+    }
+
+    async fn retyping(
+        &mut self,
+        table: &TableName,
+        column: &TargetColumn,
+        new: &TargetColumn,
+    ) -> Result<Option<String>> {
+        // The statement would take a default or AUTO_INCREMENT away.
+        if column.has_default || column.changes_on_update {
+            return Ok(None);
+        }
+        let null = if column.nullable { "NULL" } else { "NOT NULL" };
+        self.modifying(table, &column.name, &format!("{} {null}", Mysql.type_of(new))).await.map(Some)
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Result, Rows, SqlType, Tags, produce};
+use rowferry_types::{Engine, Result, Rows, SqlType, Tags, produce, quote};
 use tokio_postgres::Row;
 use tokio_postgres::types::{Kind, ToSql};
 
@@ -138,6 +138,25 @@ impl Database for Session {
 
     async fn advance_sequences(&mut self, table: &TableName, columns: &[&str]) -> Result<Vec<String>> {
         sequences::advance(self, table, columns).await
+    }
+
+    async fn retyping(
+        &mut self,
+        table: &TableName,
+        column: &TargetColumn,
+        new: &TargetColumn,
+    ) -> Result<Option<String>> {
+        Ok(Some(format!(
+            "ALTER TABLE {} ALTER COLUMN {} TYPE {}",
+            table.quoted(),
+            quote(&column.name),
+            new.type_name
+        )))
+    }
+
+    /// The new transaction keeps a pooler from taking the server connection away.
+    async fn recover(&mut self) -> Result<()> {
+        self.client.batch_execute("ROLLBACK AND CHAIN").await.map_err(failed)
     }
 
     async fn note(&mut self, table: &TableName) -> Result<Option<String>> {

@@ -159,7 +159,7 @@ pub(super) async fn without_dropped(
             return Err(fault!(
                 SchemaMismatch,
                 "the target's column `{}` needs a value, and no input column is linked to it any more; \
-                 give it one with `columns`, or run `{statement}`",
+                 give it one with `columns`, or run {statement}",
                 column.name
             ));
         }

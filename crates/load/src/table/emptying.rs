@@ -100,6 +100,11 @@ impl Target<'_, '_> {
         self.session.run(&delete).await?;
         self.session.end_part(false).await?;
         self.check_no_children(condition, references).await?;
+        self.terms.meter.note(
+            "this user cannot see whether other tables refer to the target, so no ON DELETE action has run and such \
+             rows may have lost their parents; grant the user REFERENCES on *.* so that the load can check"
+                .into(),
+        );
         self.session.database.enforce_foreign_keys(false).await?;
         let deleted = self.change(&delete, &rows).await?;
         self.session.database.enforce_foreign_keys(true).await?;

@@ -28,8 +28,8 @@ struct Family<'a> {
 pub(super) async fn write(
     session: &mut Session<'_>,
     names: &[TableName],
-    inputs: Vec<Input>,
-    columns: Vec<Vec<TargetColumn>>,
+    inputs: &[Input],
+    columns: &[Vec<TargetColumn>],
 ) -> Result<Vec<Receipt>> {
     let is_idle = |Input { terms, .. }: &Input| {
         terms.load.of_changes && terms.rows() == 0 && !terms.minds_rows() && !session.rehearses()
@@ -46,7 +46,7 @@ pub(super) async fn write(
     }
     let parents = parents(names, &foreign_keys);
     let (mut order, circle) = parents_first(&parents);
-    let family = Family { names, inputs: &inputs, columns: &columns, is_idle, foreign_keys, parents, circle };
+    let family = Family { names, inputs, columns, is_idle, foreign_keys, parents, circle };
 
     let mut cleared = vec![Cleared::default(); names.len()];
     for index in order.iter().rev().copied().filter(|index| inputs[*index].terms.minds_rows()) {

@@ -1,11 +1,18 @@
 //! What a target does when a journal reads a table again, because its columns have changed.
 
-use crate::lab::{DATABASES, Targets};
+use crate::lab::{DATABASES, Kind, Ran, Targets};
 
 fn job(load: &str) -> String {
     format!(
         "- {{ transfer: log, from: source, table: t, mode: journal }}\n- {{ load: copy, {load}, type: apply }}"
     )
+}
+
+/// Runs the statement with which a line of the load's error ends.
+fn follow_advice(targets: &Targets, kind: Kind, ran: &Ran) {
+    let message = ran.step("copy")["error"]["message"].as_str().unwrap().to_owned();
+    let statement = message.lines().find_map(|line| line.split_once("run ALTER")).expect(&message).1;
+    targets.execute(kind, &format!("ALTER{statement}"));
 }
 
 #[test]
@@ -21,9 +28,7 @@ fn a_dropped_or_renamed_column_that_the_target_requires_never_blocks_the_load_fo
         lab.run(&strict).succeeded();
 
         lab.source.sql("ALTER TABLE t DROP COLUMN dropped; INSERT INTO t VALUES (2, 'b')");
-        let ran = lab.run(&strict).failed(1, &["`dropped`", "run `ALTER TABLE"]);
-        let message = ran.step("copy")["error"]["message"].as_str().unwrap().to_owned();
-        targets.execute(kind, message.split_once("run `").unwrap().1.rsplit_once('`').unwrap().0);
+        follow_advice(&targets, kind, &lab.run(&strict).failed(1, &["`dropped`"]));
         lab.run(&strict).succeeded();
         assert_eq!(targets.rows(kind, "t", "id dropped renamed"), ["1|1|a", "2|-|b"]);
 
@@ -43,5 +48,34 @@ fn a_dropped_or_renamed_column_that_the_target_requires_never_blocks_the_load_fo
         targets.execute(kind, "DROP TABLE t");
         lab.run(&lenient).succeeded();
         assert_eq!(targets.rows(kind, "t", "number name"), ["no. 1|a", "no. 2|b"]);
+    }
+}
+
+#[test]
+fn a_value_that_has_outgrown_the_target_stops_the_load_with_the_statement_that_makes_room() {
+    for kind in [Kind::Postgres, Kind::Mysql] {
+        let targets = Targets::new();
+        let lab = &targets.lab;
+        targets.mysql.sql("CREATE TABLE s (id int PRIMARY KEY, v varchar(3) CHARACTER SET latin1 NOT NULL)");
+        let job = format!(
+            "- {{ transfer: read, from: my, table: s }}\n- {{ load: copy, {}, type: upsert }}",
+            kind.to("t")
+        );
+        lab.run(&job).succeeded();
+        for change in [
+            "MODIFY id bigint; INSERT INTO s VALUES (5000000000, 'abc')",
+            "MODIFY v varchar(3) CHARACTER SET latin1; INSERT INTO s VALUES (1, NULL)",
+            "MODIFY v varchar(5) CHARACTER SET utf8mb4; INSERT INTO s VALUES (2, 'ж')",
+            "MODIFY v varchar(9) CHARACTER SET utf8mb4; INSERT INTO s VALUES (3, 'longer')",
+        ] {
+            targets.mysql.sql(&format!("ALTER TABLE s {change}"));
+            let ran = lab.run(&job);
+            // PostgreSQL has one character set for all columns, and gets MySQL's text without its length.
+            if kind == Kind::Mysql || !change.contains("utf8mb4") {
+                follow_advice(&targets, kind, &ran.failed(1, &[]));
+                lab.run(&job).succeeded();
+            }
+        }
+        assert_eq!(targets.rows(kind, "t", "id v"), ["1|-", "2|ж", "3|longer", "5000000000|abc"], "{kind:?}");
     }
 }

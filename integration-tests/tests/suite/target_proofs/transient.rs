@@ -26,6 +26,12 @@ fn a_late_removal_leaves_the_table_of_a_later_run() {
     lab.watch(&run).succeeded();
     assert_eq!(lab.target.sql("SELECT id FROM passing"), "1");
 
+    // Nor does a late attempt at the load itself replace it.
+    words[4] = "3";
+    lab.target.sql(&format!("COMMENT ON TABLE passing IS '{}'", words.join(" ")));
+    lab.cli(&["start", "job", "--wait"]).failed(1, &["a later run or attempt"]);
+    assert!(lab.target.has_table("passing"));
+
     lab.cli(&["start", "job", "--wait"]).succeeded();
     assert!(!lab.target.has_table("passing"));
 }

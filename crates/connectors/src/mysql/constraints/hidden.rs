@@ -18,6 +18,9 @@ use crate::{Constraints, Database};
 const SEES_ALL: &str = "SELECT 1 FROM information_schema.user_privileges
     WHERE privilege_type IN ('INSERT', 'UPDATE', 'REFERENCES') AND replace(grantee, '''', '') = current_user()";
 
+/// A foreign key can refer only to columns that have an index.
+const INDEXES: &str = "SELECT 1 FROM information_schema.statistics WHERE table_schema = ? AND table_name = ?";
+
 const DELETE_TRIGGERS: &str = "SELECT 1 FROM information_schema.triggers
     WHERE event_object_schema = ? AND event_object_table = ? AND event_manipulation <> 'INSERT'";
 
@@ -26,7 +29,8 @@ pub(super) async fn children(
     table: &TableName,
     visible: &[ForeignKey],
 ) -> Result<HiddenChildren> {
-    if !session.rows::<Row>(SEES_ALL, &[]).await?.is_empty() {
+    let sees_all = !session.rows::<Row>(SEES_ALL, &[]).await?.is_empty();
+    if sees_all || session.rows::<Row>(INDEXES, &parts(table)).await?.is_empty() {
         return Ok(HiddenChildren::Absent);
     }
     session.execute("SAVEPOINT probe", &[]).await?;

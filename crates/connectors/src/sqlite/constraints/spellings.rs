@@ -29,8 +29,8 @@ fn meaning(column: &TargetColumn, input: &Field) -> Option<Meaning> {
         other if DataType::is_numeric(&other.data_type()) => keeps_spelling.then_some(Meaning::Number),
         _ => None,
     };
-    // A file's text that only looks like numbers may be codes, of which 1.1 and 1.10 are two.
-    let may_be_codes = input.meaning().is_some() && input.declared(Engine::Postgres).is_none();
+    // What looks like numbers in a file may be codes, of which 1.1 and 1.10 are two.
+    let may_be_codes = input.declared(Engine::Postgres).or(input.declared(Engine::Mysql)).is_none();
     let of_input =
         input.sql_type().and_then(of_type).filter(|meaning| *meaning != Meaning::Number || !may_be_codes);
     declared.meaning.and_then(of_type).or(of_input)

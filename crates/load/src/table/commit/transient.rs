@@ -56,7 +56,7 @@ pub(super) async fn drop_for_load(session: &mut Session<'_>, name: &TableName, e
             Err(fault!(
                 Refused,
                 "a later run or attempt has made the transient target; if the coordinator was restored from a backup, \
-             drop the target table"
+                 drop the target table"
             ))
         }
         _ => session.run(&format!("DROP TABLE {}", name.quoted())).await.map(drop),
