@@ -146,7 +146,8 @@ impl Input {
 
     fn blame(&self, mut fault: Fault) -> Fault {
         // A bad row blocks the backlog until it is corrected, and then only its own table needs to be read again.
-        if fault.code == Code::BadValue && fault.reset.is_none() {
+        // The same goes for any other refusal that a reset mends.
+        if fault.code == Code::BadValue || fault.code == Code::Refused && fault.reset.is_some() {
             fault = fault.needing_reset(self.source.as_deref());
         }
         self.source

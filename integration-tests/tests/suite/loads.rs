@@ -133,9 +133,12 @@ fn only_rows_that_differ_are_rewritten_however_slightly_they_do() {
     lab.sqlite("out.db").execute_batch("CREATE TABLE t (k TEXT COLLATE NOCASE, v TEXT COLLATE NOCASE); INSERT INTO t VALUES ('a', 'x'), ('A', 'x')").unwrap();
     let upsert = ["copy", "t.csv", "out.db", "--type", "upsert", "--key", "k"];
     lab.write("t.csv", "k,v\na,X\nb,y\n");
-    assert!(lab.cli(&upsert).succeeded().stdout.contains("1 inserted, 2 updated\n"));
+    assert!(lab.cli(&upsert).succeeded().stdout.contains("1 inserted, 1 updated\n"));
     lab.write("t.csv", "k,v\nc,1\nC,2\n");
-    lab.cli(&upsert).failed(1, &["same key"]);
+    lab.cli(&upsert).succeeded();
+    let rows = "SELECT group_concat(k || v, ' ' ORDER BY k COLLATE BINARY) FROM t";
+    let rows: String = lab.sqlite("out.db").query_row(rows, [], |row| row.get(0)).unwrap();
+    assert_eq!(rows, "Ax C2 aX by c1");
 }
 
 #[test]

@@ -113,8 +113,12 @@ fn bad_value(cause: &str, message: &str, columns: &[String], rows_before: u64) -
     let names =
         |name: &&String| start.ends_with(&format!("'{name}'")) || start.ends_with(&format!("`{name}`"));
     match columns.iter().find(names) {
-        Some(column) => fault!(BadValue, "column `{column}`, row {}: {cause}; {FIX}", rows_before + row)
-            .of_row(Some(column), cause),
+        Some(column) => fault!(
+            BadValue,
+            "column `{column}`, row {}: {cause}; {FIX}, or change the target's column",
+            rows_before + row
+        )
+        .of_row(Some(column), cause),
         None => fault!(BadValue, "{cause}; {FIX}"),
     }
 }

@@ -81,5 +81,6 @@ pub(super) async fn check_found(
         Refused,
         "the log leaves out an unchanged value (of {}) in a row that the target lacks; run `rowferry reset` to reload",
         columns.join(", ")
-    ))
+    )
+    .needing_reset(None))
 }

@@ -204,10 +204,9 @@ fn replace_is_refused_for_a_user_who_cannot_see_the_children() {
     replace("my", "q").succeeded();
     assert_eq!(mysql.sql("SELECT * FROM q"), "7|7");
 
-    // With a trigger and a visible child, neither server shows whether there are others.
+    // Where the table has a trigger, neither server shows whether it has children too.
     mysql.sql(&format!(
-        "CREATE TABLE d (p int, FOREIGN KEY (p) REFERENCES p (id)); GRANT SELECT, INSERT ON d TO {user};
-         CREATE TRIGGER going BEFORE DELETE ON p FOR EACH ROW SET @going = 1; GRANT TRIGGER ON p TO {user}"
+        "CREATE TRIGGER going BEFORE DELETE ON p FOR EACH ROW SET @going = 1; GRANT TRIGGER ON p TO {user}"
     ));
     assert!(notes(&replace("my", "p").succeeded(), "p").contains("may have lost their parents"));
     assert_eq!(mysql.sql("SELECT count(*) FROM c"), "3");

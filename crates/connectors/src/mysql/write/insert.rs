@@ -3,7 +3,7 @@
 use mysql_async::prelude::Queryable;
 use mysql_async::{ServerError, Value};
 use rowferry_job::TableName;
-use rowferry_types::Result;
+use rowferry_types::{Result, fault};
 
 use crate::TargetColumn;
 use crate::mysql::Session;
@@ -16,8 +16,8 @@ const HARMLESS: [u16; 3] = [1592, 1287, 1681];
 const TRUNCATED: u16 = 1265;
 
 /// Only a session that is not strict can store an ENUM's empty value. Each change that it makes to another value
-/// leaves a warning, and the list of warnings is made long enough to hold them all.
-const LENIENT: &str = "SET sql_mode = replace(@@sql_mode, 'STRICT_ALL_TABLES', ''), max_error_count = 65535";
+/// leaves a warning.
+const LENIENT: &str = "SET sql_mode = replace(@@sql_mode, 'STRICT_ALL_TABLES', '')";
 const STRICT: &str = "SET sql_mode = concat(@@sql_mode, ',STRICT_ALL_TABLES')";
 
 pub(super) struct Insert {
@@ -75,23 +75,24 @@ impl Insert {
 
     async fn send_any_enums(&mut self, session: &mut Session, values: Vec<Value>) -> Result<u64> {
         let is_empty = |value: &Value| matches!(value, Value::Bytes(text) if text.is_empty());
-        let mut rows = values.chunks(self.names.len());
-        if !rows.any(|row| self.enums.iter().any(|place| is_empty(&row[*place]))) {
-            return self.execute(session, values, &[]).await;
+        let enums =
+            values.chunks(self.names.len()).flat_map(|row| self.enums.iter().map(|place| &row[*place]));
+        let empty_values = enums.filter(|value| is_empty(value)).count();
+        if empty_values == 0 {
+            return self.execute(session, values, 0).await;
         }
-        let enums: Vec<String> = self.enums.iter().map(|place| self.names[*place].clone()).collect();
         session.server.query_drop(LENIENT).await.map_err(failed)?;
-        let outcome = self.execute(session, values, &enums).await;
+        let outcome = self.execute(session, values, empty_values).await;
         let restored = session.server.query_drop(STRICT).await.map_err(failed);
         outcome.and_then(|inserted| restored.map(|()| inserted))
     }
 
-    /// The server may call the values of the `excused` columns truncated.
+    /// The server warns that it has truncated each of the `empty_values` of ENUM columns.
     async fn execute(
         &mut self,
         session: &mut Session,
         values: Vec<Value>,
-        excused: &[String],
+        empty_values: usize,
     ) -> Result<u64> {
         let count = values.len() / self.names.len();
         let statement = format!("{}{}", self.first_row, self.further_row.repeat(count - 1));
@@ -100,12 +101,23 @@ impl Insert {
         session.guard.is_busy = false;
         done.map_err(|error| inserting(error, &self.names, self.rows_sent))?;
         let inserted = session.server.affected_rows();
-        let is_excused = |warning: &ServerError| {
-            let names_it = |name: &String| warning.message.contains(&format!("'{name}'"));
-            warning.code == TRUNCATED && excused.iter().any(names_it)
-        };
-        if let Some(warning) = warnings(session).await?.iter().find(|warning| !is_excused(warning)) {
-            return Err(from_server(warning, &self.names, self.rows_sent));
+        let warned = usize::from(session.server.get_warnings());
+        if warned > empty_values {
+            let is_excused = |warning: &ServerError| {
+                let names_it = |place: &usize| warning.message.contains(&format!("'{}'", self.names[*place]));
+                empty_values > 0 && warning.code == TRUNCATED && self.enums.iter().any(names_it)
+            };
+            let listed = warnings(session).await?;
+            if let Some(warning) = listed.iter().find(|warning| !is_excused(warning)) {
+                return Err(from_server(warning, &self.names, self.rows_sent));
+            }
+            // The server lists only its first warnings, and the one that matters is not among them.
+            if listed.len() < empty_values {
+                return Err(fault!(
+                    BadValue,
+                    "a value does not fit its column; correct it, or change the target's column"
+                ));
+            }
         }
         self.rows_sent += count as u64;
         Ok(inserted)
