@@ -90,7 +90,7 @@ class Engine(ABC):
         """The log file that is being written, on a server whose logs are purged by hand."""
         return None
 
-    def is_caused_by_rowferry(self, refusal: Refused) -> bool:
+    def is_caused_by_rowferry(self, source: Server, refusal: Refused) -> bool:
         """Whether the source would have taken the statement, had rowferry never connected."""
         return False
 

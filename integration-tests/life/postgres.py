@@ -50,6 +50,9 @@ OTHER_TABLES = """
     );
     CREATE TABLE feed.reading (changed_at timestamptz(0) NOT NULL DEFAULT now(), is_on boolean)"""
 
+VIRTUAL_IN_IDENTITY = """SELECT 1 FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+    WHERE attgenerated = 'v' AND relreplident = 'f'"""
+
 
 class Postgres(Engine):
     SERVER = PostgresServer
@@ -171,10 +174,13 @@ class Postgres(Engine):
     def is_syntax_error(self, refusal: Refused) -> bool:
         return refusal.code == "42601" and refusal.message.startswith("syntax error")
 
-    def is_caused_by_rowferry(self, refusal: Refused) -> bool:
+    def is_caused_by_rowferry(self, source: Server, refusal: Refused) -> bool:
         # This is the code for a publication that does not cover the replica identity. A table that has just
         # lost its replica identity refuses writes with another, which no run has had a chance to prevent.
-        return refusal.code == "42P10" and refusal.message.startswith(("cannot update", "cannot delete"))
+        if refusal.code != "42P10" or not refusal.message.startswith(("cannot update", "cannot delete")):
+            return False
+        # Nor can any publication cover a virtual column that was just added. `try_writes` checks the next run.
+        return not self.admin(source).rows(VIRTUAL_IN_IDENTITY)
 
     def try_writes(self, source: Server, tables: list[Table]) -> Refused | None:
         # The server checks a table's publications before it looks for rows.

@@ -136,7 +136,7 @@ class World:
             self.record(f"-- refused ({refusal}): {label}{statement}")
             if self.engine.is_syntax_error(refusal):
                 raise ValueError(f"the campaign wrote bad SQL: {statement}") from refusal
-            if self.engine.is_caused_by_rowferry(refusal):
+            if self.engine.is_caused_by_rowferry(self.source, refusal):
                 raise Finding(Fault.SOURCE_HARMED, refusal.message) from refusal
             raise
         self.record(f"{label}{statement};")
