@@ -44,6 +44,7 @@ impl From<Transfer> for v1::Transfer {
             min_age: transfer.min_age.try_into().ok(),
             resume_by_key: transfer.resumes,
             feeds_insert: transfer.feeds_insert,
+            ignores_new_columns: transfer.ignores_new_columns,
             reload_on_gap: transfer.on_gap == OnGap::Reload,
             script: transfer.script.map(|script| (*script).into()),
         }
@@ -74,6 +75,7 @@ impl TryFrom<v1::Transfer> for Transfer {
             script: script(transfer.script)?,
             resumes: transfer.resume_by_key,
             feeds_insert: transfer.feeds_insert,
+            ignores_new_columns: transfer.ignores_new_columns,
             on_gap: if transfer.reload_on_gap { OnGap::Reload } else { OnGap::Stop },
         })
     }

@@ -34,7 +34,7 @@ impl Job {
         file.steps.iter().try_for_each(|entry| planner.add(&entry.value, entry.referenced))?;
         let places: Vec<_> = file.steps.iter().map(|entry| entry.referenced).collect();
         cursor::tie_together(&mut planner.steps, &places)?;
-        cursor::mark_inserted(&mut planner.steps);
+        cursor::describe_loads(&mut planner.steps);
         aggregates::check(&planner.steps, &places)?;
         let schedule = file.schedule.as_ref().map(crate::Schedule::check).transpose()?;
         only_if(

@@ -195,13 +195,22 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
     None
 }
 
-/// Tells each column cursor whether its rows reach a load without a key.
-pub(crate) fn mark_inserted(steps: &mut [Step]) {
-    let inserts = |step: &&Step| matches!(&step.action, Action::Load(load) if !load.load_type.is_keyed());
-    let cursors: Vec<usize> = steps.iter().filter(inserts).flat_map(|step| step.cursors.clone()).collect();
-    for cursor in cursors {
-        if let Action::Transfer(transfer) = &mut steps[cursor].action {
-            transfer.feeds_insert = matches!(transfer.cursor, Some(Cursor::Column { .. }));
+/// Tells each column cursor what it must know about the loads that take its rows.
+pub(crate) fn describe_loads(steps: &mut [Step]) {
+    for cursor in 0..steps.len() {
+        let mut feeds_insert = false;
+        let mut ignores_new_columns = true;
+        for step in steps.iter().filter(|step| step.cursors.contains(&cursor)) {
+            if let Action::Load(load) = &step.action {
+                feeds_insert |= !load.load_type.is_keyed();
+                ignores_new_columns &= load.drift == crate::Drift::Ignore;
+            }
+        }
+        if let Action::Transfer(transfer) = &mut steps[cursor].action
+            && matches!(transfer.cursor, Some(Cursor::Column { .. }))
+        {
+            transfer.feeds_insert = feeds_insert;
+            transfer.ignores_new_columns = ignores_new_columns;
         }
     }
 }

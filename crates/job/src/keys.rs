@@ -151,6 +151,7 @@ pub(crate) fn transfer(entry: &StepEntry, name: &Text, definition: &Definition) 
         cursor,
         on_gap: value(&entry.on_gap).unwrap_or_default(),
         feeds_insert: false,
+        ignores_new_columns: false,
         script: crate::Script::check(entry, definition, rowferry_script::Side::Source)?,
         min_age: entry
             .min_age

@@ -147,6 +147,8 @@ pub struct Transfer {
     pub on_gap: OnGap,
     /// A load that does not match rows by key takes this cursor's rows, so a row that is sent twice would be doubled.
     pub feeds_insert: bool,
+    /// All the loads that take this cursor's rows have `drift: ignore`.
+    pub ignores_new_columns: bool,
     pub script: Option<Box<crate::Script>>,
     /// It reads in the order of the primary key, so that a new attempt goes on after the last stored one.
     pub resumes: bool,
@@ -222,6 +224,7 @@ impl Transfer {
             cursor: None,
             on_gap: OnGap::Stop,
             feeds_insert: false,
+            ignores_new_columns: false,
             script: None,
             resumes: false,
             min_age: Duration::ZERO,

@@ -14,7 +14,8 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
-        if review.converted_column.is_some() || review.added_columns.is_empty() {
+        let adds_nothing = review.added_columns.is_empty() || self.request.transfer.ignores_new_columns;
+        if review.converted_column.is_some() || adds_nothing {
             return Ok(review.converted_column.clone());
         }
         self.filled_column(review).await

@@ -86,4 +86,9 @@ fn an_insert_cannot_take_the_old_rows_again_and_may_go_on_without_them() {
     lab.cli(&["reset", "job.yaml", "s", "--to", "3"]).succeeded();
     run(&lab, "insert").succeeded();
     assert_eq!([loaded(&lab, "t", "id"), loaded(&lab, "t", "c")], ["1 2 3 4", "8"]);
+
+    lab.source.sql("ALTER TABLE t ADD d int DEFAULT 9; INSERT INTO t VALUES (5)");
+    lab.run("- { transfer: s, from: site, table: t, cursor: id }\n- { load: t, to: target, type: insert, drift: ignore }")
+        .succeeded();
+    assert_eq!(loaded(&lab, "t", "id"), "1 2 3 4 5");
 }
