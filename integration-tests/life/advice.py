@@ -50,13 +50,14 @@ class Adviser:
     def follow(self) -> None:
         """A reset comes last, since the other remedies prepare for the run that follows it."""
         message = self._stop.message
-        if misfit := RETYPE.search(message):
-            # The message offers this or else a reset, which could not help while the source has the value.
-            self._retype(misfit[1])
-            return
         actions: list[Callable[[], None]] = []
         for match in STATEMENT.finditer(message):
             actions.append(partial(self._run_statement, match[1] or match[2], self._stop.is_load))
+        if misfit := RETYPE.search(message):
+            # The message offers a reset too, which could not help while the source has the value.
+            for action in actions or [partial(self._retype, misfit[1])]:
+                action()
+            return
         if not actions:
             for words, template in DESCRIBED.items():
                 if re.search(words, message):
