@@ -27,9 +27,10 @@ const SETTINGS: &str = "SET sql_mode = 'STRICT_ALL_TABLES,ANSI_QUOTES,NO_BACKSLA
     unique_checks = 1, innodb_lock_wait_timeout = 86400, wait_timeout = 300, max_sort_length = 16384,
     sort_buffer_size = CAST(greatest(@@sort_buffer_size, 8388608) AS UNSIGNED), join_buffer_size = CAST(greatest(@@join_buffer_size, 67108864) AS UNSIGNED);
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
-/// Without hash joins, a target without an index would take time by the square.
+/// Without hash joins, a target without an index would take time by the square. At levels 3 and 4,
+/// MariaDB would also hash a whole table that has an index, and even for one row.
 const MARIADB_SETTINGS: &str =
-    "SET join_cache_level = 4, join_buffer_space_limit = greatest(@@join_buffer_space_limit, 67108864)";
+    "SET join_cache_level = 8, join_buffer_space_limit = greatest(@@join_buffer_space_limit, 67108864)";
 
 /// Without it, a new TIMESTAMP column may get the present time as its default and on every update. Old versions of
 /// MariaDB do not let a session choose.
