@@ -86,7 +86,7 @@ pub(crate) fn show_reset(reset: &v1::ResetJobResponse, output: Output) {
     );
     if *dropped_batches > 0 || *dropped_rows > 0 {
         note(format_args!(
-            "dropped {} from the backlog; the next run reads them from the source again",
+            "dropped {} from the backlog; the next run reads those that the source still has",
             output::counted(*dropped_rows, "row")
         ));
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::datatypes::Schema;
 use indexmap::IndexMap;
-use rowferry_job::{Origin, Transfer};
+use rowferry_job::Transfer;
 use rowferry_script::WITHHELD;
 use rowferry_types::{Code, OrFault, Reject, Result, changes, record_of};
 
@@ -41,19 +41,12 @@ pub(super) fn withhold(
             .hidden_columns(input.iter().map(String::as_str).filter(|name| !is_change_column(name))),
         _ => Vec::new(),
     };
-    let reads_files = matches!(transfer.origin, Origin::Files(_) | Origin::Output);
+    let is_script_unknown = transfer.script.is_some() && script_input.is_none();
+    let hides_some = !hidden.is_empty() || !transfer.columns.is_empty();
     for reject in rejects {
         let record: IndexMap<String, Option<String>> =
             serde_json::from_str(&reject.record).or_fault(Code::Internal, "read a rejected row")?;
-        let hides_all = match &script_input {
-            None => transfer.script.is_some(),
-            // In a line with too many or too few fields, a hidden value may stand under any name.
-            Some(input) => {
-                let is_whole =
-                    record.len() == input.len() && input.iter().all(|name| record.contains_key(name));
-                reads_files && !hidden.is_empty() && reject.column.is_none() && !is_whole
-            }
-        };
+        let hides_all = is_script_unknown || hides_some && reject.is_misshapen;
         let is_shown = |name: &String| {
             let is_sent =
                 transfer.columns.is_empty() || transfer.columns.contains(name) || is_change_column(name);

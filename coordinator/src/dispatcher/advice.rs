@@ -38,7 +38,11 @@ impl Dispatcher {
         };
         let table = fault.reset.as_ref().and_then(|advice| advice.table.clone()).unwrap_or_default();
         match self.narrowest_scope(&active.job, task, table) {
-            Ok(scope) => self.advising(&active.job, fault, lead, scope),
+            Ok(scope) => {
+                // A transfer's source may no longer have the rows that wait for a load.
+                let keep_backlog = task.kind == StepKind::Transfer;
+                self.advising(&active.job, fault, lead, v1::ResetJobRequest { keep_backlog, ..scope })
+            }
             Err(error) => {
                 tracing::warn!("cannot work out which reset to advise: {error}");
                 fault
@@ -63,6 +67,7 @@ impl Dispatcher {
     }
 
     /// Appends `lead` and a command to the message. `scope` is widened until such a reset would be accepted.
+    /// Its `keep_backlog` is heeded if there is a backlog, unless a load would then insert rows twice.
     pub(super) fn advising(
         &self,
         job: &Job,
@@ -70,15 +75,23 @@ impl Dispatcher {
         lead: &str,
         scope: v1::ResetJobRequest,
     ) -> Fault {
+        let is_backlog_precious = scope.keep_backlog;
+        let scope = v1::ResetJobRequest { keep_backlog: false, ..scope };
         let all_tables = v1::ResetJobRequest { table: String::new(), ..scope.clone() };
         let all_steps = v1::ResetJobRequest { step: String::new(), ..all_tables.clone() };
         let all_agents = v1::ResetJobRequest { agent: String::new(), ..all_tables.clone() };
-        for request in [scope, all_tables, all_steps, all_agents, v1::ResetJobRequest::default()] {
+        for mut request in [scope, all_tables, all_steps, all_agents, v1::ResetJobRequest::default()] {
             let Ok(plan) = self.plan_reset(job, &request) else { continue };
+            let loses_rows = is_backlog_precious && plan.dropped_rows > 0;
+            request.keep_backlog = loses_rows && plan.warnings.is_empty();
             let command = self.reset_command(&job.name, &request);
             fault.message += &format!("\n{lead} `{command}`");
             if fault.is_history_lost() && plan.warnings.is_empty() {
                 fault.message += "\nwith `on_gap: reload`, the transfer would do that by itself";
+            }
+            if loses_rows && !request.keep_backlog {
+                fault.message += "\nthat drops the backlog, whose rows the source may no longer have; \
+                                  to save them, first run the job until its loads have taken them";
             }
             for warning in plan.warnings {
                 fault.message += &format!("\n{warning}");
@@ -104,6 +117,9 @@ impl Dispatcher {
         }
         if request.keep_position {
             words.push("--keep-position".into());
+        }
+        if request.keep_backlog {
+            words.push("--keep-backlog".into());
         }
         words.extend(
             self.job_file.iter().flat_map(|arguments| &arguments.options).map(|word| shell_word(word)),

@@ -114,7 +114,12 @@ pub fn words(text: &str) -> Vec<String> {
 pub(crate) fn is_volatile(expression: &str) -> bool {
     const FUNCTIONS: [&str; 4] = ["now", "today", "random", "uuid"];
     const KEYWORDS: [&str; 3] = ["current_date", "current_time", "current_timestamp"];
+    // PostgreSQL reads these texts as times.
+    const TIMES: [&str; 4] = ["'now'", "'today'", "'yesterday'", "'tomorrow'"];
     let unspaced = expression.to_lowercase().replace(' ', "");
+    if TIMES.iter().any(|time| unspaced.contains(time)) {
+        return true;
+    }
     words(expression).iter().map(|word| word.to_lowercase()).any(|word| {
         KEYWORDS.contains(&word.as_str())
             || FUNCTIONS.contains(&word.as_str()) && unspaced.contains(&format!("{word}("))

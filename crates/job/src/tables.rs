@@ -81,7 +81,7 @@ pub fn choose_tables(
                 all.iter().filter(|table| permitted(table).is_ok()).map(|table| table.name.to_string());
             return Err(fault!(
                 NotFound,
-                "no table that the connection permits matches `{text}`; {}",
+                "no table that the connection permits matches `{text}`; {}; if it exists, grant SELECT on it",
                 suggest(text, others)
             ));
         }

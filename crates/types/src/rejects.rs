@@ -19,6 +19,8 @@ pub struct Reject {
     pub reason: String,
     /// The row as a JSON object, with each value as text or null.
     pub record: String,
+    /// A file's line could not be split into the right fields, so a value may stand under another's name.
+    pub is_misshapen: bool,
 }
 
 /// One attempt's bad rows. The default keeps none, so that the first one fails the step.
@@ -129,6 +131,10 @@ impl Sieve {
 
     /// Keeps the stage's row `row`, from 1, aside, or else gives the fault back. Rows come in order.
     pub fn reject(&self, row: u64, fault: Fault, record: impl FnOnce() -> String) -> Result<()> {
+        self.keep(row, fault, false, record)
+    }
+
+    fn keep(&self, row: u64, fault: Fault, is_line: bool, record: impl FnOnce() -> String) -> Result<()> {
         let Some(mut kept) = self.takes(&fault).then(|| self.rejects.kept()).flatten() else {
             return Err(fault);
         };
@@ -158,7 +164,8 @@ impl Sieve {
         }
         let dropped = &mut kept.dropped[self.stage];
         dropped.push((row - 1).saturating_sub(dropped.len() as u64));
-        kept.rows.push(Reject { row: in_step, column, reason, record });
+        let is_misshapen = is_line && column.is_none();
+        kept.rows.push(Reject { row: in_step, column, reason, record, is_misshapen });
         Ok(())
     }
 
@@ -175,9 +182,9 @@ impl Sieve {
         self.seen.fetch_add(rows, Ordering::Relaxed);
     }
 
-    /// Rejects the row that follows those counted so far and `pending` more.
+    /// Rejects the line of a file that follows those counted so far and `pending` more.
     pub fn reject_after(&self, pending: u64, fault: Fault, record: impl FnOnce() -> String) -> Result<()> {
-        self.reject(self.seen.fetch_add(1, Ordering::Relaxed) + pending + 1, fault, record)
+        self.keep(self.seen.fetch_add(1, Ordering::Relaxed) + pending + 1, fault, true, record)
     }
 
     /// Gives `work` the batch, or else, by halving it, every part that has no bad row, in order.

@@ -48,6 +48,15 @@ fn rejects_withhold_what_a_transfer_masks_drops_or_leaves_out() {
         "- { transfer: read, from: files, files: people.csv, columns: [id, age], types: { age: int }, on_error: { reject: 1 } }",
     );
     assert_eq!([&narrow[0]["id"], &narrow[0]["age"]], ["3", "old"]);
+
+    // The line lacks its name, and so has just as many fields as the transfer reads.
+    lab.write("files/short.csv", "id,name,email,card\n1,Ann,a@b.example,1\n2,bo@secret.example,secret-2\n");
+    for keys in ["columns: [id, name]", "columns: [id, name, email], script: 'O.email = sha256(I.email)'"] {
+        let steps = format!(
+            "- {{ transfer: read, from: files, files: short.csv, on_error: {{ reject: 1 }}, {keys} }}"
+        );
+        assert_eq!(records(&steps), json!([{ "id": hidden, "name": hidden, "email": hidden }]));
+    }
 }
 
 #[test]

@@ -93,6 +93,24 @@ fn a_continuous_job_stays_stopped_across_a_restart_until_it_is_reset() {
 }
 
 #[test]
+fn the_advised_reset_keeps_rows_that_only_the_backlog_has() {
+    let lab = Lab::new();
+    lab.source.sql(TWO_TABLES);
+    let steps = "- { transfer: read, from: source, table: a, mode: journal }\n- { load: audit, to: target, type: insert }";
+    lab.run(steps).succeeded();
+    lab.target.sql("ALTER TABLE audit ADD CONSTRAINT closed CHECK (id = 1)");
+    lab.source.sql("INSERT INTO a VALUES (2, 'brief'); DELETE FROM a WHERE id = 2");
+    lab.run(steps).failed(1, &["closed"]);
+    lose_slot(&lab);
+    let stopped = lab.run(steps).failed(1, &["slot"]);
+    let command = follow_advice(&lab, &stopped, "to read the source again");
+    assert_eq!(command, "rowferry reset job.yaml read --keep-backlog");
+    lab.target.sql("ALTER TABLE audit DROP CONSTRAINT closed");
+    lab.run(steps).succeeded();
+    assert_eq!(lab.target.sql("SELECT _op FROM audit WHERE id = 2 ORDER BY _seq"), "PT\nDL");
+}
+
+#[test]
 fn on_gap_reload_ends_a_stored_stop() {
     let lab = Lab::new();
     lab.source.sql(TWO_TABLES);

@@ -192,9 +192,7 @@ impl Journal {
             Place::Postgres(url) => {
                 Box::new(postgres::Wal::open(shared, url.clone(), code, name, only_looks).await?)
             }
-            Place::Mysql(url) => {
-                Box::new(mysql::Binlog::open(shared, url.clone(), code, name, only_looks).await?)
-            }
+            Place::Mysql(url) => Box::new(mysql::Binlog::open(shared, url.clone(), code).await?),
             _ => return Err(fault!(Internal, "the connection has no log")),
         };
         Ok(Self {

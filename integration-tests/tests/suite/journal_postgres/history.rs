@@ -93,16 +93,32 @@ fn restarts_and_crashes_that_lose_nothing_do_not_stop_the_journal() {
     assert_eq!(follows(&lab, &server, &job, ROWS), "");
 }
 
+/// What remains of the position is all that the first release stores.
+fn strip_evidence(lab: &Lab) {
+    const STRIP: &str = r#"UPDATE positions SET record = json_set(json_remove(record,
+        '$.position.journal.tables."public.t".facts', '$.position.journal.tables."public.t".signs'), '$.position.journal.log', '')
+        WHERE record ->> '$.position.journal.tables."public.t".facts' IS NOT NULL"#;
+    assert_eq!(lab.sqlite(".rowferry/jobs/job/state.db").execute(STRIP, []), Ok(1));
+}
+
+#[test]
+fn a_position_without_evidence_notices_a_publication_that_leaves_changes_out() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    lab.run(JOB).succeeded();
+    strip_evidence(&lab);
+    let name = lab.source.sql("SELECT pubname FROM pg_publication");
+    lab.source.sql(&format!("ALTER PUBLICATION {name} SET (publish = 'insert'); DELETE FROM t WHERE id = 1"));
+    lab.run(JOB).succeeded();
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "2");
+}
+
 #[test]
 fn a_position_without_evidence_goes_on_without_a_reload() {
     let lab = Lab::new();
     lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
     lab.run(JOB).succeeded();
-    // What remains is all that the first release stores.
-    const STRIP: &str = r#"UPDATE positions SET record = json_set(json_remove(record,
-        '$.position.journal.tables."public.t".facts', '$.position.journal.tables."public.t".signs'), '$.position.journal.log', '')
-        WHERE record ->> '$.position.journal.tables."public.t".facts' IS NOT NULL"#;
-    assert_eq!(lab.sqlite(".rowferry/jobs/job/state.db").execute(STRIP, []), Ok(1));
+    strip_evidence(&lab);
     for id in [3, 4] {
         lab.source.sql(&format!("INSERT INTO t VALUES ({id})"));
         assert_eq!(lab.run(JOB).succeeded().step("read")["read"], 1);

@@ -165,6 +165,7 @@ fn the_keys_for_staying_right_are_checked_offline_and_shown_by_plan() {
     check("mode: journal, where: 'day > current_date - 7'", "apply")
         .failed(2, &["`where` of `read`", "time"]);
     check("mode: journal, where: 'day > current_date - 7'", "insert").succeeded();
+    check("mode: journal, where: \"day >= 'today'\"", "apply").failed(2, &["time"]);
     check("mode: journal, where: 'now > 7'", "apply").succeeded();
 
     lab.declare(&format!("guarded: {{ url: '{}', row_security: true }}", lab.source.url()));

@@ -74,8 +74,6 @@ impl Binlog {
         connection: Arc<Connection>,
         url: SecretString,
         code: Option<SecretString>,
-        _name: &str,
-        _only_looks: bool,
     ) -> Result<Self> {
         let mut session = Session::connect(connection, &url, code.clone()).await?;
         let settings = Settings::fetch(&mut session).await?;

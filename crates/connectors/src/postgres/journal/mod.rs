@@ -370,7 +370,12 @@ impl Log for Wal {
         if let Some(seen) = seen {
             self.drop_slot(&seen).await?;
         }
-        let statement = format!("DROP PUBLICATION IF EXISTS {}", self.name);
+        // If a slot is there by now, this attempt was frozen, and the publication is its successor's.
+        let name = &self.name;
+        let statement = format!(
+            "DO $$ BEGIN IF NOT EXISTS (SELECT FROM pg_catalog.pg_replication_slots WHERE slot_name = '{name}')
+             THEN DROP PUBLICATION IF EXISTS {name}; END IF; END $$"
+        );
         match self.session.client.batch_execute(&statement).await.map_err(failed) {
             // Its owner made it, and may keep it. It holds no log.
             Err(fault) if fault.code == Code::Denied => Ok(()),

@@ -69,7 +69,7 @@ impl<'a> Publication<'a> {
     /// Has it show every change of just these tables. Returns whether it has changed anything.
     pub(super) async fn publish(&self, tables: &[TableName], server_version: i32) -> Result<bool> {
         let wanted: BTreeSet<String> = tables.iter().map(TableName::quoted).collect();
-        let list = wanted.iter().map(|table| format!("ONLY {table}")).collect::<Vec<_>>().join(", ");
+        let list = only(&wanted);
         let name = self.name;
         let Some(found) = &self.found else {
             let more = if server_version >= 180_000 { format!(", {WITH_GENERATED}") } else { String::new() };
@@ -79,15 +79,19 @@ impl<'a> Publication<'a> {
             .await?;
             return Ok(true);
         };
-        if found.tables != wanted {
-            self.run(&format!("ALTER PUBLICATION {name} SET TABLE {list}")).await?;
-        }
         if !found.has_every_operation {
             const EVERYTHING: &str =
                 "publish = 'insert, update, delete, truncate', publish_via_partition_root";
+            // The log lacks some changes of its tables. A table that joins the publication anew is read again.
+            if !found.tables.is_empty() {
+                self.run(&format!("ALTER PUBLICATION {name} DROP TABLE {}", only(&found.tables))).await?;
+            }
             self.run(&format!("ALTER PUBLICATION {name} SET ({EVERYTHING})")).await?;
+        } else if found.tables == wanted {
+            return Ok(false);
         }
-        Ok(found.tables != wanted || !found.has_every_operation)
+        self.run(&format!("ALTER PUBLICATION {name} SET TABLE {list}")).await?;
+        Ok(true)
     }
 
     async fn run(&self, statement: &str) -> Result<()> {
@@ -99,4 +103,9 @@ impl<'a> Publication<'a> {
             outcome => outcome,
         }
     }
+}
+
+/// A list of these tables, without those that inherit from them.
+fn only(tables: &BTreeSet<String>) -> String {
+    tables.iter().map(|table| format!("ONLY {table}")).collect::<Vec<_>>().join(", ")
 }
