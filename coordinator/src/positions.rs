@@ -72,6 +72,87 @@ impl Coordinator {
         .await
     }
 
+    /// Returns what is left on sources. Like a reset, it checks everything first.
+    pub(crate) async fn delete(
+        &self,
+        v1::DeleteJobRequest { job, force }: v1::DeleteJobRequest,
+    ) -> Result<Vec<String>> {
+        let job = self.with(move |dispatcher| dispatcher.to_delete(&job)).await?;
+        let journals = self.check_delete(&job, force).await?;
+        self.check_sources(&job, journals, force).await?;
+        self.holding(job, move |this, job| async move {
+            let journals = this.check_delete(&job, force).await?;
+            let leftovers = this.forget(&job, journals).await?;
+            this.with(move |dispatcher| dispatcher.delete(&job.name)).await.map(|()| leftovers)
+        })
+        .await
+    }
+
+    async fn check_delete(&self, job: &Job, force: bool) -> Result<Vec<Step>> {
+        let job = job.clone();
+        self.with(move |dispatcher| dispatcher.check_delete(&job, force)).await
+    }
+
+    pub(crate) async fn chosen(&self, choice: Option<v1::JobChoice>) -> Result<Job> {
+        self.with(move |dispatcher| dispatcher.chosen(&choice.unwrap_or_default())).await
+    }
+
+    /// Does `work` while no run of the job can start, to its end even if the caller hangs up.
+    pub(crate) async fn holding<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        job: Job,
+        work: impl FnOnce(Self, Job) -> F + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
+        let task = async move {
+            let [held, freed] = [(); 2].map(|()| job.name.clone());
+            let done = async {
+                if let Some(run) = this.with(move |dispatcher| dispatcher.hold(&held)).await? {
+                    futures::StreamExt::count(this.watch(run)).await;
+                }
+                work(this.clone(), job).await
+            };
+            let done = done.await;
+            this.with(move |dispatcher| {
+                dispatcher.let_go(&freed);
+                done
+            })
+            .await
+        };
+        tokio::spawn(task).await.or_fault(Code::Internal, "change the job")?
+    }
+
+    async fn ask_journals(&self, job: &Job, duty: Duty, steps: Vec<Step>) -> Result<Vec<Outcome>> {
+        if steps.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (run, _, findings) = self.try_out(Trial::Errands(duty, Job { steps, ..job.clone() })).await?;
+        self.with(move |dispatcher| {
+            let outcome = |(index, task): (usize, &crate::run::Task)| {
+                let gauge = task
+                    .error
+                    .clone()
+                    .map_or_else(|| Ok(findings.get(&index).and_then(|report| report.gauge)), Err);
+                let name = journal_name(&dispatcher.store, &run.job, &task.name, &task.agent)?;
+                Ok(Outcome { step: task.name.clone(), agent: task.agent.to_string(), name, gauge })
+            };
+            run.tasks.iter().enumerate().map(outcome).collect()
+        })
+        .await
+    }
+
+    /// Refuses unless every journal's source can be reached, since a dropped slot cannot be put back.
+    async fn check_sources(&self, job: &Job, journals: Vec<Step>, force: bool) -> Result<()> {
+        if force {
+            return Ok(());
+        }
+        self.ask_journals(job, Duty::Reach, journals)
+            .await?
+            .iter()
+            .find_map(Outcome::refusal)
+            .map_or(Ok(()), Err)
+    }
+
     /// Returns what is left on sources. Even an errand that fails may have dropped its slot, so the command must
     /// go through from here on, or that site would keep a position without its slot.
     async fn forget(&self, job: &Job, journals: Vec<Step>) -> Result<Vec<String>> {

@@ -80,6 +80,12 @@ class Adviser:
     def _run_described(self, template: str) -> None:
         table = self._named_table()
         target = self._world.engine.qualified(self._stop.flow.target_schema, table.name)
+        has_target = any(
+            (other.schema, other.name) == (self._stop.flow.target_schema, table.name)
+            for other in self._world.engine.tables(self._world.target)
+        )
+        if "{target}" in template and not has_target:
+            return
         statement = Blanks(self._world, table).fill(template.replace("{target}", target))
         self._run_statement(statement, on_target="{target}" in template)
 

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use rowferry_connectors::{Batch, Gauge, Journal};
 use rowferry_job::{OnGap, Transfer};
 use rowferry_proto::v1::{self, Purpose};
-use rowferry_types::{Bookmark, Fault, Position, Result};
+use rowferry_types::{Bookmark, Fault, Meter, Position, Result};
 
 use super::{Findings, Step};
 
@@ -33,6 +33,20 @@ impl Step {
                 Ok(Findings { gauge: Some(gauge), ..Findings::default() })
             }
             _ => self.follow(transfer, &position).await,
+        }
+    }
+
+    /// Whether the changes that are still to be loaded would spoil a target that has been repaired.
+    pub(super) async fn forbids_repair(&self, transfer: &Transfer, has_backlog: bool) -> Result<bool> {
+        let position = self.position()?;
+        // The next run that succeeds will take a snapshot.
+        if position.value.is_none() || position.stopped.is_some() {
+            return Ok(false);
+        }
+        match self.open_journal(transfer).await?.next(&position, None, &Meter::default()).await {
+            Ok(batch) => Ok(batch.may_move_omitted_values(has_backlog)),
+            Err(fault) if fault.is_history_lost() => Ok(false),
+            Err(fault) => Err(fault),
         }
     }
 

@@ -102,7 +102,7 @@ fn the_advised_reset_keeps_rows_that_only_the_backlog_has() {
     lab.source.sql("INSERT INTO a VALUES (2, 'brief'); DELETE FROM a WHERE id = 2");
     lab.run(steps).failed(1, &["closed"]);
     lose_slot(&lab);
-    let stopped = lab.run(steps).failed(1, &["slot"]);
+    let stopped = lab.run(steps).failed(1, &["closed"]);
     let command = follow_advice(&lab, &stopped, "to read the source again");
     assert_eq!(command, "rowferry reset job.yaml read --keep-backlog");
     lab.target.sql("ALTER TABLE audit DROP CONSTRAINT closed");

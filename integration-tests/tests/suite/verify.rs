@@ -192,3 +192,20 @@ fn a_repair_is_one_transaction_and_never_makes_a_later_run_load_twice() {
     lab.run(job).succeeded();
     assert_eq!(found(&verify(&lab, &[]), 0).len(), 3);
 }
+
+#[test]
+fn a_repair_waits_for_a_change_of_key_that_leaves_a_large_value_out() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, b text); ALTER TABLE t ALTER b SET STORAGE EXTERNAL;
+         INSERT INTO t VALUES (1, repeat('x', 9000))",
+    );
+    let steps =
+        "- { transfer: read, from: source, table: t, mode: journal }\n- { load: t, to: target, type: apply }";
+    lab.run(steps).succeeded();
+    lab.source.sql("UPDATE t SET id = 5; INSERT INTO t VALUES (1, 'new')");
+    let refused = lab.cli(&["verify", "job.yaml", "--repair", "--json"]).json();
+    assert!(refused["comparisons"][0]["reason"].as_str().unwrap().contains("run the job first"), "{refused}");
+    lab.run(steps).succeeded();
+    assert_eq!(lab.target.sql("SELECT id, length(b) FROM t ORDER BY id"), "1|3\n5|9000");
+}

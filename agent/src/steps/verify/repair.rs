@@ -31,6 +31,7 @@ pub(super) fn objection<'a>(
     terms: &'a v1::Verification,
     found: &v1::Comparison,
     has_doubles: bool,
+    journal_forbids: bool,
 ) -> &'a str {
     if !terms.objection.is_empty() {
         &terms.objection
@@ -42,6 +43,8 @@ pub(super) fn objection<'a>(
         "each run adds to this target, so its extra rows may be those of earlier runs; remove them yourself if they are not"
     } else if terms.adds_new_rows && found.source_moved != Some(false) {
         "the next run would add the source's new rows once more; run the job first"
+    } else if journal_forbids {
+        "the journal has changes to come that take values from the target's rows as they are; run the job first"
     } else {
         ""
     }

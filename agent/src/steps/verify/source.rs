@@ -25,6 +25,9 @@ pub(super) struct Selected {
     pub rows: u64,
     pub rejected: u64,
     pub has_moved: Option<bool>,
+    /// The journal has changes to come that need the target as it is.
+    #[serde(default)]
+    pub forbids_repair: bool,
 }
 
 /// The steps from the transfer to the load, over one snapshot of the whole source.
@@ -94,6 +97,7 @@ impl Step {
         let (replay, digests) =
             (self.replay(transfer, terms).await?, self.inputs().await?.pop().unwrap_or_default());
         let (mut tables, mut has_moved) = (Vec::new(), None);
+        let mut forbids_repair = false;
         for digest in digests.as_chunks().0 {
             let Message::<Digested> { rows: stored, numbers: theirs, facts } = Message::read(digest).await?;
             let (name, rule) = (stored.name, Rule { columns: stored.table.schema, links: facts.links });
@@ -113,9 +117,17 @@ impl Step {
                     .boxed();
                 if has_moved.is_none() {
                     has_moved = Some(self.has_moved(transfer, terms).await);
+                    if terms.repair && transfer.is_journal() {
+                        forbids_repair = self.forbids_repair(transfer, terms.has_backlog).await?;
+                    }
                 }
             }
-            let facts = Selected { rows: count, rejected: rejects.count(), has_moved: has_moved.flatten() };
+            let facts = Selected {
+                rows: count,
+                rejected: rejects.count(),
+                has_moved: has_moved.flatten(),
+                forbids_repair,
+            };
             tables.extend(message(&name, selected, buckets, &facts)?);
         }
         Ok(tables)

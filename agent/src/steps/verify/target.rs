@@ -147,7 +147,13 @@ impl Step {
                 found.describe(&mut comparison, &mut room);
                 if comparison.verdict() == Verdict::Different {
                     comparison.source_moved = selection.facts.has_moved;
-                    comparison.reason = repair::objection(terms, &comparison, found.has_doubles).into();
+                    comparison.reason = repair::objection(
+                        terms,
+                        &comparison,
+                        found.has_doubles,
+                        selection.facts.forbids_repair,
+                    )
+                    .into();
                     if terms.repair && comparison.reason.is_empty() {
                         repairs.push((
                             comparisons.len(),

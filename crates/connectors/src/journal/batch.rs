@@ -51,6 +51,14 @@ impl Batch {
         self.changes.count == 0 && self.snapshot.is_none()
     }
 
+    /// Whether a load may have to copy a value from one of its target's rows to another key. That goes wrong in a
+    /// target that is ahead of the position. `has_unseen_changes` says that there are others beside this sample.
+    pub fn may_move_omitted_values(&self, has_unseen_changes: bool) -> bool {
+        let may_omit = self.changes.tables().any(|table| table.described.identity.is_some());
+        let is_partial = has_unseen_changes || self.changes.count >= super::SAMPLE;
+        self.changes.moves_omitted_values || may_omit && is_partial
+    }
+
     /// What moves a position past this batch, once all its rows have been read. It does not keep the snapshot open.
     pub fn mover(&self) -> impl FnOnce(&mut Position) + use<> {
         let (end, bookmark, sequence) = (self.end.clone(), self.bookmark.clone(), Arc::clone(&self.sequence));

@@ -48,6 +48,8 @@ pub(crate) struct Collected {
     /// That of the last change.
     pub sequence: i64,
     pub count: u64,
+    /// An update has changed a row's key, and the log has left one of its large values out.
+    pub moves_omitted_values: bool,
 }
 
 fn failed(error: std::io::Error) -> Fault {
@@ -71,6 +73,7 @@ impl Collected {
             in_memory: 0,
             sequence,
             count: 0,
+            moves_omitted_values: false,
         }
     }
 

@@ -36,6 +36,8 @@ use crate::{Request, Source, mysql, postgres};
 const POLL: Duration = Duration::from_millis(100);
 /// A continuous journal ends a batch at the first commit after this many changes.
 const SMALL_BATCH: u64 = 200_000;
+/// One that only looks does so after this many.
+const SAMPLE: u64 = 10_000;
 
 /// A table as the catalog has it.
 #[derive(Clone, PartialEq)]
@@ -224,7 +226,7 @@ impl Journal {
             let end = self.log.end().await?;
             if is_late || at.value.as_ref() != Some(&end) {
                 let enough =
-                    if self.only_looks { 10_000 } else { patience.map_or(u64::MAX, |_| SMALL_BATCH) };
+                    if self.only_looks { SAMPLE } else { patience.map_or(u64::MAX, |_| SMALL_BATCH) };
                 let batch = self.batch(&at, position.value.as_deref(), end, enough, meter).await?;
                 if is_late || !batch.is_empty() {
                     return Ok(batch);

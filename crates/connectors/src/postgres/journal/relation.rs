@@ -144,6 +144,11 @@ impl Plan {
             Some(Cell::Omitted) => before(column),
             cell => cell.unwrap_or(Cell::Null),
         };
+        let is_left_out = |column: &Column| !column.is_computed && after(column) == Cell::Omitted;
+        let is_new_key = |column: &Column| column.identifies && before(column) != after(column);
+        if old.is_some() && self.columns.iter().any(is_left_out) && self.columns.iter().any(is_new_key) {
+            changes.moves_omitted_values = true;
+        }
         self.push(op, stamp, after, changes)
     }
 
