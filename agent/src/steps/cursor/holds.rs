@@ -1,7 +1,8 @@
 //! How far behind its position a cursor must go on looking, because a transaction may still commit a row there.
 //!
 //! A transaction takes its ids and times after it has begun. So they are no less than the position of the
-//! last run that came before it, and that position is its floor for as long as it stays open.
+//! last run that came before it, and that position is its floor for as long as it stays open. Where a statement
+//! takes its time before it begins its transaction, the statement has such a floor too, and hands it on.
 
 use std::collections::BTreeSet;
 
@@ -28,6 +29,8 @@ struct Hold {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Reason {
+    /// These statements are running. It stays for one run without any, since their transactions may be listed late.
+    Running(BTreeSet<String>),
     /// These transactions are open.
     Open(BTreeSet<String>),
     /// These transactions are prepared, and wait for their second phase.
@@ -41,8 +44,10 @@ enum Reason {
 impl Holds {
     /// The holds that a run leaves. It began at `position`, with these holds.
     pub(super) fn next(&self, writers: &Writers, position: Option<Ordinal>, now: u64) -> Self {
+        let mut running = writers.running.clone();
         let mut open = writers.open.clone();
         let mut prepared = writers.prepared.clone();
+        let mut running_floor = position;
         let mut open_floor = position;
         let mut prepared_floor = position;
         let mut holds = Vec::new();
@@ -57,6 +62,12 @@ impl Holds {
                 }
             };
             match reason {
+                Reason::Running(names) => {
+                    open_floor = open_floor.min(floor);
+                    if !names.is_empty() {
+                        holds.push(Hold { floor, reason: Reason::Running(take_common(names, &mut running)) });
+                    }
+                }
                 Reason::Open(names) => {
                     // A transaction gets another name when it is prepared.
                     prepared_floor = prepared_floor.min(floor);
@@ -66,6 +77,7 @@ impl Holds {
                 Reason::Ended => {}
                 Reason::Until(deadline) => {
                     if writers.may_lag {
+                        running_floor = running_floor.min(floor);
                         open_floor = open_floor.min(floor);
                     }
                     if now < *deadline {
@@ -73,6 +85,9 @@ impl Holds {
                     }
                 }
             }
+        }
+        if !running.is_empty() {
+            holds.push(Hold { floor: running_floor, reason: Reason::Running(running) });
         }
         if !open.is_empty() {
             holds.push(Hold { floor: open_floor, reason: Reason::Open(open) });
@@ -107,6 +122,7 @@ impl Holds {
     /// Whether the server lists a transaction that it also listed for the run that left these holds.
     pub(super) fn has_lasting_transaction(&self, writers: &Writers) -> bool {
         self.0.iter().any(|hold| match &hold.reason {
+            Reason::Running(names) => !names.is_disjoint(&writers.running),
             Reason::Open(names) => !names.is_disjoint(&writers.open),
             Reason::Prepared(names) => !names.is_disjoint(&writers.prepared),
             Reason::Ended | Reason::Until(_) => false,
@@ -143,13 +159,14 @@ mod tests {
         for run in 0..100 {
             let name = run.to_string();
             let busy = Writers {
+                running: [name.clone()].into(),
                 prepared: [name.clone()].into(),
                 may_lag: true,
                 ..writers(&[&name], Unlisted::Brief)
             };
             holds = holds.next(&busy, Some(run), 0);
         }
-        assert!(holds.floor(100) >= Some(95), "{holds:?}");
+        assert!(holds.floor(100) >= Some(94), "{holds:?}");
     }
 
     #[test]

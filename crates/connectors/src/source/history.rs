@@ -61,6 +61,9 @@ pub enum Doubt {
 /// The transactions that could commit rows which a snapshot does not show.
 #[derive(Clone, Debug, Default)]
 pub struct Writers {
+    /// Each statement that is running and may not have begun its transaction yet, under one or more names.
+    /// It keeps at least one of them until it ends.
+    pub running: BTreeSet<String>,
     /// Each open transaction, under a name that it keeps until it ends or is prepared.
     pub open: BTreeSet<String>,
     /// Those that wait for the second phase of their commit.

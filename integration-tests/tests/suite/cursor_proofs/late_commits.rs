@@ -2,7 +2,7 @@
 
 use super::sessions::Session;
 use super::{connect, loaded, mysql_reader, postgres_reader};
-use crate::lab::{Lab, Mysql, OwnPostgres};
+use crate::lab::{Lab, Mysql, OwnMysql, OwnPostgres, eventually};
 
 /// Every way to read `t` with a cursor, each into a table of its own with `insert`.
 const CURSORS: [(&str, &str); 5] = [
@@ -72,6 +72,40 @@ fn a_late_commit_arrives_once_from_mysql_whether_or_not_it_lists_its_transaction
         connect(&lab, &if has_process_privilege { source.url() } else { mysql_reader(&source) });
         late_rows_arrive_once(&lab, || Session::mysql(&source));
     }
+}
+
+#[test]
+fn a_mysql_statement_that_waits_for_a_lock_holds_the_cursor_and_so_does_its_transaction() {
+    let lab = Lab::new();
+    // On a shared server, the transactions of other tests would hold the cursor too.
+    let source = OwnMysql::new("");
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v int, at timestamp(6) NOT NULL DEFAULT now(6) ON UPDATE now(6));
+        CREATE TABLE o (v int); CREATE TRIGGER noted AFTER UPDATE ON t FOR EACH ROW INSERT INTO o VALUES (NEW.v);
+        INSERT INTO t (id, v) VALUES (1, 1)",
+    );
+    connect(&lab, &source.url());
+    let run = || {
+        lab.run(
+            "- { transfer: s, from: site, table: t, cursor: at }\n- { load: t, to: target, type: upsert }",
+        )
+        .succeeded();
+        loaded(&lab, "t", "v")
+    };
+    assert_eq!(run(), "1");
+    let mut late = Session::mysql(&source);
+    let mut locker = Session::mysql(&source);
+    locker.sql("LOCK TABLES o READ");
+    late.send("BEGIN; UPDATE t SET v = 2 WHERE id = 1");
+    let waiting = "SELECT count(*) FROM information_schema.processlist WHERE state LIKE 'Waiting for table%'";
+    eventually("the update to wait", || (source.sql(waiting) == "1").then_some(()));
+    source.sql("INSERT INTO t (id, v) VALUES (2, 5)");
+    assert_eq!([run(), run(), run()], ["1 5"; 3]);
+    drop(locker);
+    late.wait();
+    assert_eq!([run(), run(), run()], ["1 5"; 3]);
+    late.sql("COMMIT");
+    assert_eq!(run(), "2 5");
 }
 
 #[test]

@@ -11,6 +11,12 @@ use crate::source::{Unlisted, Writers};
 const LIST: &str = "SELECT trx_mysql_thread_id = 0, concat(trx_started, '@', trx_mysql_thread_id)
     FROM information_schema.innodb_trx WHERE trx_mysql_thread_id <> connection_id()";
 
+/// A statement has its `now()` from its start, also while it waits for a table's lock. The server gives only its
+/// age in whole seconds, so this works out the first and the last second in which it can have started.
+const RUNNING: &str = "SELECT id, CAST(unix_timestamp() AS SIGNED) - CAST(time AS SIGNED) - 1,
+        CAST(unix_timestamp(sysdate()) AS SIGNED) - CAST(time AS SIGNED)
+    FROM information_schema.processlist WHERE info IS NOT NULL AND user <> 'system user' AND id <> connection_id()";
+
 /// A replica's own threads apply transactions that were open on another server.
 const IS_REPLICA: &str = "SELECT count(*) > 0 FROM information_schema.processlist
     WHERE user = 'system user' AND command <> 'Daemon'";
@@ -19,9 +25,16 @@ impl Session {
     /// InnoDB answers from a cache, and does not know a transaction before its first statement has its locks.
     pub(super) async fn writers(&mut self) -> Result<Writers> {
         let mut writers = Writers { unlisted: Unlisted::Any, may_lag: true, ..Writers::default() };
-        let Some(transactions) = if_permitted(self.rows::<(bool, String)>(LIST, &[]).await)? else {
+        // Statements are listed first, so that one which ends meanwhile is found by its transaction.
+        let statements = if_permitted(self.rows::<(u64, i64, i64)>(RUNNING, &[]).await)?;
+        let Some((statements, transactions)) =
+            statements.zip(if_permitted(self.rows::<(bool, String)>(LIST, &[]).await)?)
+        else {
             return Ok(writers);
         };
+        for (thread, earliest, latest) in statements {
+            writers.running.extend((earliest..=latest).map(|second| format!("{second}@{thread}")));
+        }
         for (is_prepared, name) in transactions {
             let list = if is_prepared { &mut writers.prepared } else { &mut writers.open };
             list.insert(name);
