@@ -85,16 +85,18 @@ impl Layout {
     ) -> Result<Hashes> {
         let rows = UInt64Array::from_iter_values(rows.into_iter().map(|row| row as u64));
         let batch = take_record_batch(batch, &rows).map_err(internal)?;
-        let mut hashes = Vec::new();
-        for (values, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
-            let values = &mixed::plain_values(values, field);
-            let texts =
-                to_text(values).unwrap_or_else(|_| (0..values.len()).map(|row| show(values, row)).collect());
-            let seed = hash(0xcbf2_9ce4_8422_2325, field.name());
-            let of_text = |text| hash(seed, without_padding(text, field.data_type()));
-            hashes.push(texts.iter().map(|text| text.map_or(NULL, of_text)).collect());
-        }
-        Ok(Hashes(hashes))
+        Ok(Hashes((0..batch.num_columns()).map(|column| column_hashes(&batch, column)).collect()))
+    }
+
+    /// Whether a row keeps its key when its cursor's value changes.
+    pub(super) fn has_lasting_key(&self) -> bool {
+        !self.key.is_empty() && !self.key_places.contains(&self.cursor)
+    }
+
+    /// For each row of `batch`, the sum of the hashes of its key's values.
+    pub(super) fn key_sums(&self, batch: &RecordBatch) -> Vec<u64> {
+        let hashes = Hashes(self.key_places.iter().map(|column| column_hashes(batch, *column)).collect());
+        (0..batch.num_rows()).map(|row| sum(hashes.row(row))).collect()
     }
 
     /// The marks of these rows of `batch`, each of which comes with its value.
@@ -126,6 +128,15 @@ impl Hashes {
     pub(super) fn row(&self, row: usize) -> impl Iterator<Item = u64> {
         self.0.iter().map(move |column| column[row])
     }
+}
+
+fn column_hashes(batch: &RecordBatch, column: usize) -> Vec<u64> {
+    let field = &batch.schema_ref().fields()[column];
+    let values = &mixed::plain_values(batch.column(column), field);
+    let texts = to_text(values).unwrap_or_else(|_| (0..values.len()).map(|row| show(values, row)).collect());
+    let seed = hash(0xcbf2_9ce4_8422_2325, field.name());
+    let of_text = |text| hash(seed, without_padding(text, field.data_type()));
+    texts.iter().map(|text| text.map_or(NULL, of_text)).collect()
 }
 
 /// A value's text without what only a wider type has added to it.

@@ -18,6 +18,8 @@ pub(super) struct Findings {
     pub has_old_rows: bool,
     /// The source has a row whose value is less than any that the cursor has read.
     pub has_earlier_rows: bool,
+    /// The key of one of the newest witnesses has a lesser value than was read, so its update has been undone.
+    pub has_gone_back: bool,
     /// The cursor's values are numbers, which a table that starts anew gives out again.
     pub is_numbered: bool,
 }
@@ -44,7 +46,8 @@ impl Findings {
         let has_other_rows = displaced > 0 || self.oldest.contains(&Fate::Different) || self.has_earlier_rows;
         let starts_anew = !self.has_survivor() && has_other_rows && self.newest.len() > 1;
         match doubt {
-            Doubt::Slight => starts_anew || displaced >= UNLIKELY_UPDATES,
+            _ if self.has_gone_back && doubt >= Doubt::Restarted => true,
+            Doubt::Slight | Doubt::Restarted => starts_anew || displaced >= UNLIKELY_UPDATES,
             Doubt::Serious => starts_anew || displaced > 0,
             Doubt::Emptied => {
                 let enough = if self.is_numbered { Fate::Same } else { Fate::Updated };

@@ -85,6 +85,12 @@ impl Reader<'_> {
         if !self.history.signs.is_empty() && !review.newest.is_empty() && !review.findings.has_survivor() {
             self.look_further_back(&mut review).await?;
         }
+        let signs = &self.history.signs;
+        if signs.iter().any(|sign| sign.doubt >= Doubt::Restarted)
+            && review.findings.confirmed(signs).is_none()
+        {
+            review.findings.has_gone_back = self.has_gone_back(&review).await?;
+        }
         Ok(review)
     }
 
@@ -123,6 +129,32 @@ impl Reader<'_> {
             review.findings.has_earlier_rows = review.oldest.first().is_some_and(|first| least < first.value);
         }
         Ok(())
+    }
+
+    /// Whether a witness that has left its place now has a lesser value, at which it would not be sent again.
+    /// Only the hash of its key is known, so this reads all the rows behind it.
+    async fn has_gone_back(&self, review: &Review) -> Result<bool> {
+        let layout = review.layout.clone();
+        if !layout.has_lasting_key() {
+            return Ok(false);
+        }
+        // For the key of each such witness, the value below which it has gone back.
+        let mut limits = BTreeMap::new();
+        for (witness, fate) in review.newest.iter().zip(&review.findings.newest) {
+            if *fate < Fate::Updated && !witness.was_missing {
+                let key = sum(layout.key.iter().filter_map(|name| witness.hashes.get(name).copied()));
+                limits.insert(key, witness.value.min(review.resent_from));
+            }
+        }
+        let Some(end) = limits.values().max() else { return Ok(false) };
+        let rows = self.read(vec![layout.scale.range(None, *end)]).await?;
+        visit(rows, &review.layout, false, move |has_gone_back, batch, rows| {
+            let keys = layout.key_sums(batch);
+            *has_gone_back |=
+                rows.iter().any(|(row, value)| limits.get(&keys[*row]).is_some_and(|limit| value < limit));
+            Ok(())
+        })
+        .await
     }
 
     /// One of the added columns that is not NULL in all the rows that were sent.

@@ -46,6 +46,9 @@ pub struct Sign {
 pub enum Doubt {
     /// Updates could explain a change to the newest rows just as well.
     Slight,
+    /// The same, but the server was stopped and may have been given older files. A row whose value has gone
+    /// back confirms this doubt, and every graver one.
+    Restarted,
     /// Nothing shows that a row was updated, so another row in the newest one's place confirms it.
     Serious,
     /// All the table's rows were removed. It may have been given the same ones again, or only newer ones.

@@ -182,6 +182,36 @@ fn a_mysql_table_may_live_its_life_but_not_start_again_or_be_restored() {
 }
 
 #[test]
+fn a_restore_that_undoes_only_an_update_stops_a_cursor_on_a_time() {
+    let lab = Lab::new();
+    let mut server = OwnMysql::new("");
+    server.sql(&format!(
+        "CREATE TABLE t (id int AUTO_INCREMENT PRIMARY KEY, v text, at timestamp(6) NOT NULL DEFAULT now(6) ON UPDATE now(6));
+        CREATE TABLE other (v longtext); INSERT INTO other VALUES (''); {}",
+        insert("old", 4)
+    ));
+    connect(&lab, &server.url());
+    let run = || {
+        lab.run(
+            "- { transfer: s, from: site, table: t, cursor: at }\n- { load: t, to: target, type: upsert }",
+        )
+    };
+    run().succeeded();
+    server.back_up();
+    server.sql("UPDATE t SET v = 'undone' WHERE id = 2; DELETE FROM t WHERE id = 3");
+    run().succeeded();
+    assert_eq!(loaded(&lab, "t", "v"), "old0 old2 old3 undone");
+
+    server.restore();
+    // The server's log grows beyond where it was, and it counts an update.
+    server.sql("UPDATE other SET v = repeat('x', 3000000)");
+    run().failed(1, &["restored from a backup", "reset"]);
+    lab.cli(&["reset", "job.yaml"]).succeeded();
+    run().succeeded();
+    assert_eq!(loaded(&lab, "t", "v"), "old0 old1 old2 old3");
+}
+
+#[test]
 fn a_sqlite_table_may_live_its_life_but_not_start_again_or_be_restored() {
     let lab = Lab::new();
     connect(&lab, "sqlite://site.db");

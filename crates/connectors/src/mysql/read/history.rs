@@ -226,7 +226,7 @@ impl Facts {
         }
         if has_restarted {
             signs.push(Sign::new(
-                if since.updated_rows > 0 { Doubt::Slight } else { Doubt::Serious },
+                if since.updated_rows > 0 { Doubt::Restarted } else { Doubt::Serious },
                 RESTORED,
             ));
         }

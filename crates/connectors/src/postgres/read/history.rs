@@ -286,7 +286,7 @@ impl Facts {
             let doubt = if is_untouched && is_whole_table && !table.is_copy {
                 Doubt::Rewound
             } else if has_updates || self.server.counting_since.is_none() {
-                Doubt::Slight
+                Doubt::Restarted
             } else {
                 Doubt::Serious
             };
