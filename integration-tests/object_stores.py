@@ -89,14 +89,18 @@ class Handler(BaseHTTPRequestHandler):
                 path.unlink(missing_ok=True)
             self.answer(204)
         elif "uploads" in query:
-            self.answer(200, b"<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>")
+            self.answer(
+                200, b"<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
+            )
         elif part := query.get("blockid") or query.get("partNumber"):
             parts[part] = body
             self.answer(200)
         elif source := self.headers.get("x-goog-copy-source"):
             self.store(path, (OBJECTS / Path(unquote(source)).name).read_bytes(), has_conditions=True)
         else:
-            content = b"".join(parts[name] for name in re.findall("<(?:Uncommitted|PartNumber)>(.*?)<", body.decode()))
+            content = b"".join(
+                parts[name] for name in re.findall("<(?:Uncommitted|PartNumber)>(.*?)<", body.decode())
+            )
             done = b"<CompleteMultipartUploadResult><ETag>1</ETag></CompleteMultipartUploadResult>"
             # Google takes no condition on joining parts.
             self.store(path, content, has_conditions="uploadId" not in query, body=done)

@@ -179,7 +179,7 @@ class Postgres(Engine):
         # lost its replica identity refuses writes with another, which no run has had a chance to prevent.
         if refusal.code != "42P10" or not refusal.message.startswith(("cannot update", "cannot delete")):
             return False
-        # Nor can any publication cover a virtual column that was just added. `try_writes` checks the next run.
+        # No publication can cover a virtual column that was just added. `try_writes` checks the next run.
         return not self.admin(source).rows(VIRTUAL_IN_IDENTITY)
 
     def try_writes(self, source: Server, tables: list[Table]) -> Refused | None:
