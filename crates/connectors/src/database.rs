@@ -103,6 +103,22 @@ pub trait Database: Constraints {
         Ok(false)
     }
 
+    /// Names the partition that has the table's newest rows, for [`Self::is_truncated`]. It is `None` unless the table
+    /// is partitioned by ranges of a whole number or a time.
+    async fn newest_partition(&mut self, _table: &TableName) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Whether the partition has been truncated since it was named, and is still empty.
+    async fn is_truncated(&mut self, _partition: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether a row security policy applies to this user, and the connection does not say that this is meant.
+    async fn has_unmeant_policy(&mut self, _table: &TableName) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The tables of this name in all schemas, without those that this user is known not to be able to read.
     async fn namesakes(&mut self, _name: &str) -> Result<Vec<TableName>> {
         Ok(Vec::new())

@@ -3,7 +3,7 @@
 
 use arrow::datatypes::{Field, Schema};
 use rowferry_job::TableName;
-use rowferry_types::{Result, Slot, quote, quote_list};
+use rowferry_types::{Result, Slot, SqlType, Tags, quote, quote_list};
 
 use crate::TargetColumn;
 
@@ -75,6 +75,12 @@ pub trait Dialect: Send + Sync {
     /// True if `t` and `s` differ in any of these columns, by so much as a letter's case.
     fn differ(&self, columns: &[&TargetColumn]) -> String;
 
+    /// An expression that sorts as the values of `input` do, for `value`, which holds one of them in the type of
+    /// `column`. It is `None` if that type loses their order, as text does for numbers.
+    fn sortable(&self, value: &str, column: &TargetColumn, input: &Field) -> Result<Option<String>> {
+        Ok(keeps_order(&self.slot(column, input)?, input).then(|| value.into()))
+    }
+
     /// An INSERT up to its SELECT, for a list of quoted columns.
     fn insert(&self, table: &TableName, columns: &str) -> String {
         format!("INSERT INTO {} ({columns})", table.quoted())
@@ -115,6 +121,14 @@ pub trait Dialect: Send + Sync {
     fn clear_temporary(&self, name: &str) -> String {
         format!("DELETE FROM {name}")
     }
+}
+
+pub(crate) fn keeps_order(slot: &Slot, input: &Field) -> bool {
+    let is_named = |words: [&str; 2]| words.iter().any(|word| slot.type_name.contains(word));
+    if is_named(["char", "text"]) {
+        return input.sql_type() == Some(SqlType::Text);
+    }
+    slot.data_type.is_numeric() || slot.data_type.is_temporal() || is_named(["numeric", "decimal"])
 }
 
 pub(crate) fn standard_update(

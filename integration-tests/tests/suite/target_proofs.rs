@@ -1,6 +1,7 @@
 //! A load proves that its target is the one that it wrote before.
 
 mod drift;
+mod earlier_rows;
 mod pgbouncer;
 mod sequences;
 mod transient;
@@ -250,4 +251,37 @@ fn the_ledger_is_found_when_schemas_come_and_go() {
     lab.run(job).succeeded();
     assert_eq!(lab.target.sql("SELECT id FROM sales.t UNION ALL SELECT id FROM billing.t"), "1\n2\n1\n2");
     assert!(!lab.target.has_table("billing._rowferry_loads"));
+}
+
+#[test]
+fn old_partitions_may_go_but_not_the_rows_of_the_newest() {
+    let day = |id: i32| format!("'2024-01-0{id}'");
+    for (key, bounds) in [("id", [2, 3, 4].map(|id| id.to_string())), ("day", [2, 3, 4].map(day))] {
+        let targets = with_sources();
+        let lab = &targets.lab;
+        let [two, three, four] = bounds;
+        lab.source.sql("ALTER TABLE a ADD day timestamptz GENERATED ALWAYS AS (to_timestamp(1704024000 + id * 86400)) STORED");
+        lab.target.sql(&format!(
+            "CREATE TABLE t (id int, day timestamptz) PARTITION BY RANGE ({key});
+            CREATE TABLE future PARTITION OF t FOR VALUES FROM ({four}) TO (MAXVALUE);
+            CREATE TABLE newest PARTITION OF t FOR VALUES FROM ({three}) TO ({four});
+            CREATE TABLE old PARTITION OF t FOR VALUES FROM ({two}) TO ({three});
+            CREATE TABLE oldest PARTITION OF t FOR VALUES FROM (MINVALUE) TO ({two});
+            CREATE TABLE rest PARTITION OF t DEFAULT"
+        ));
+        add_row(lab);
+        run(&targets, Kind::Postgres, "a").succeeded();
+        for chore in ["TRUNCATE oldest", "DROP TABLE oldest", "VACUUM FULL t", "TRUNCATE future, rest"] {
+            lab.target.sql(chore);
+            run(&targets, Kind::Postgres, "a").succeeded();
+        }
+        lab.target.sql("TRUNCATE newest");
+        add_row(lab);
+        run(&targets, Kind::Postgres, "a").failed(1, &["newest partition", "reset"]);
+
+        empty(&targets, Kind::Postgres);
+        lab.cli(&["reset", "a.yaml"]).succeeded();
+        run(&targets, Kind::Postgres, "a").succeeded();
+        assert_has_all_of_a(&targets, Kind::Postgres);
+    }
 }

@@ -17,6 +17,8 @@ pub struct Incarnation {
     pub hides_rows: bool,
     /// The catalog says that it has no rows.
     pub is_blank: bool,
+    /// Its rows are in partitions, and `storage` changes with each of them.
+    pub is_partitioned: bool,
     /// The present transaction, for [`crate::Database::has_rows_from`].
     pub transaction: Option<String>,
 }

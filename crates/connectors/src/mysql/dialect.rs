@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_job::TableName;
-use rowferry_types::{Engine, Limit, Moment, Number, Result, Slot, Tags, fault, quote, quote_list};
+use rowferry_types::{Engine, Limit, Moment, Number, Result, Slot, SqlType, Tags, fault, quote, quote_list};
 
 use super::types::Declared;
-use crate::dialect::{assignments, literal};
+use crate::dialect::{assignments, keeps_order, literal};
 use crate::{Assignments, Dialect, TargetColumn, Temporary};
 
 const LONGEST_NAME: usize = 64;
@@ -186,6 +186,17 @@ impl Dialect for Mysql {
             (name, false) => format!("t.{name} <=> s.{name}"),
         };
         format!("(NOT ({}))", columns.iter().map(same).collect::<Vec<_>>().join(" AND "))
+    }
+
+    fn sortable(&self, value: &str, column: &TargetColumn, input: &Field) -> Result<Option<String>> {
+        if declared(column).base == "timestamp" {
+            return Ok(Some(format!("UNIX_TIMESTAMP({value})")));
+        }
+        // A number without a fixed scale is kept as text.
+        if declared(column).is_text() && input.sql_type() == Some(SqlType::Numeric) {
+            return Ok(Some(format!("CAST({value} AS DECIMAL(65, 30))")));
+        }
+        Ok(keeps_order(&self.slot(column, input)?, input).then(|| value.into()))
     }
 
     fn append(&self, table: &TableName, columns: &[TargetColumn], _: &Schema) -> String {

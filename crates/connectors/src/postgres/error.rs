@@ -82,6 +82,11 @@ pub(super) fn classified(state: &str, message: &str, place: &str) -> Fault {
         (_, "25006") => {
             fault!(Denied, "{message}; a query may only read, and a target must not be a standby")
         }
+        (_, "0A000") if message.contains("row-level security") => fault!(
+            Refused,
+            "a row-level security policy applies to the target, and PostgreSQL copies no rows into such a table; \
+             give the connection's user BYPASSRLS"
+        ),
         ("42" | "0A" | "3F" | "54", _) => fault!(BadSql, "PostgreSQL says: {message}; correct the step"),
         ("23", _) => fault!(BadValue, "{place}{message}; correct the data in a map or at the source"),
         ("22", _) => {

@@ -128,6 +128,22 @@ impl Database for Session {
         incarnation::has_rows_from(self, table, transaction).await
     }
 
+    async fn newest_partition(&mut self, table: &TableName) -> Result<Option<String>> {
+        incarnation::newest_partition(self, table).await
+    }
+
+    async fn is_truncated(&mut self, partition: &str) -> Result<bool> {
+        incarnation::is_truncated(self, partition).await
+    }
+
+    async fn has_unmeant_policy(&mut self, table: &TableName) -> Result<bool> {
+        const ACTIVE: &str =
+            "SELECT '' FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+            WHERE n.nspname = $1::text AND c.relname = $2::text AND pg_catalog.row_security_active(c.oid)";
+        Ok(!self.connection.row_security
+            && !self.rows(ACTIVE, &[&table.schema, &table.name]).await?.is_empty())
+    }
+
     async fn namesakes(&mut self, name: &str) -> Result<Vec<TableName>> {
         const SCHEMAS: &str = "SELECT nspname::text FROM pg_catalog.pg_class c
             JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE relname = $1::text AND relkind = 'r'

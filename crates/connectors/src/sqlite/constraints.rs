@@ -9,6 +9,7 @@ use rowferry_types::{Code, Result, quote, quote_list};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, Statement};
 
+pub(super) use self::spellings::sortable;
 use super::{Writer, failed};
 use crate::constraints::{Folding, ForeignKey, RowStatement, Spelling, Step, Tried, UniqueKey};
 use crate::{Constraints, Database, TargetColumn};

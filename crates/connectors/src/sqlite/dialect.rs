@@ -63,6 +63,10 @@ impl Dialect for Sqlite {
         })
     }
 
+    fn sortable(&self, value: &str, column: &TargetColumn, input: &Field) -> Result<Option<String>> {
+        Ok(Some(super::constraints::sortable(value, column, input)))
+    }
+
     fn differ(&self, columns: &[&TargetColumn]) -> String {
         let row = |alias| {
             let cell = |column: &&TargetColumn| {

@@ -21,6 +21,7 @@ const COUNTED_ROWS: u64 = 1000;
 
 const REPLACED: &str = "was made anew, swapped or restored by itself";
 pub(crate) const EMPTIED: &str = "was emptied or made anew";
+const NEWEST_TRUNCATED: &str = "had its newest partition truncated";
 const DIMINISHED: &str = "was truncated, made anew or restored by itself";
 
 /// What the ledger keeps about a table that has rows.
@@ -38,6 +39,9 @@ pub(crate) struct Proof {
     pub storage: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transaction: Option<String>,
+    /// Retention empties old partitions, and never this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub newest_partition: Option<String>,
     /// `None` if the user may not read the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contents: Option<Contents>,
@@ -122,6 +126,12 @@ impl Present {
             return Ok(None);
         } else if self.incarnation.is_blank {
             return Ok(Some(EMPTIED));
+        }
+        if is_same_database
+            && let Some(partition) = &proof.newest_partition
+            && session.database.is_truncated(partition).await?
+        {
+            return Ok(Some(NEWEST_TRUNCATED));
         }
         if is_same_database
             && !self.incarnation.hides_rows

@@ -179,7 +179,7 @@ pub(super) fn explain(mut fault: Fault, terms: &Terms) -> Fault {
         && !terms.load.of_fleet
         && terms.provenance.agents.values().all(|span| span.is_reread);
     let is_of_type = fault.code == Code::SchemaMismatch || fault.code == Code::BadValue && fault.is_of_row();
-    if is_of_type && is_read_again {
+    if is_of_type && is_read_again && !fault.message.contains("drop the target table") {
         fault.message +=
             ", or drop the target table, which the load then makes with the source's new columns";
     }

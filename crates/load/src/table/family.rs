@@ -80,7 +80,7 @@ impl Family<'_> {
         let input = &self.inputs[index];
         let columns = self.columns[index].clone();
         let mut layout = if self.is_idle[index] {
-            Target::linked(session, name, &input.terms, columns, &input.schema)?.layout()
+            Target::linked(session, name, &input.terms, columns, &input.schema).await?.layout()
         } else {
             Target::new(session, name, &input.terms, columns, &input.schema).await?.layout()
         };

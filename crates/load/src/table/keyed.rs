@@ -1,7 +1,7 @@
 //! `update`, `upsert` and `delete`, as set-based statements from the stage.
 
 use rowferry_job::LoadType;
-use rowferry_types::{Result, Rows, quote_list};
+use rowferry_types::{Code, Fault, Result, Rows, quote_list};
 
 use super::key::Key;
 use super::scd::Dimension;
@@ -14,8 +14,17 @@ use crate::Receipt;
 pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
     let sieve = target.terms.rejects.sieve();
     let key = Key::new(target, &input.schema, &input.key)?;
+    let schema = input.schema.clone();
     let mut stage = Stage::fill(target, STAGE, key, input, false).await?;
     stage.keep_one_row_per_key(target).await?;
+    // A dimension that `effective` dates has its own rule for rows from the past.
+    if target.load.load_type != LoadType::Delete && target.load.scd.effective.is_none() {
+        let present = match target.load.load_type {
+            LoadType::Scd => Dimension::new(target, &stage)?.same_and_current,
+            _ => stage.same_key(),
+        };
+        stage.remove_outdated(target, &schema, &present).await?;
+    }
     let all = Part::whole(STAGE, stage.rows);
     let outcome = if target.load.load_type == LoadType::Scd {
         let dimension = Dimension::new(target, &stage)?;
@@ -31,11 +40,23 @@ pub(super) async fn apply(target: &mut Target<'_, '_>, input: Rows) -> Result<Re
         check_narrow_key(target, &stage, &stage.same_key()).await?;
         match target.load.load_type {
             LoadType::Delete => delete(target, &stage, &all).await?,
-            _ => put(target, &stage, &all).await?,
+            _ => put(target, &stage, &all).await.map_err(explain_taken_value)?,
         }
     };
     sift::reject(&sieve, outcome.failures)?;
     Ok(Receipt { skipped: stage.skipped, ..outcome.receipt })
+}
+
+/// The input has only each row's last state, so reading it again does not mend a clash with a row's earlier one.
+fn explain_taken_value(mut fault: Fault) -> Fault {
+    let message = fault.message.to_lowercase();
+    if fault.code == Code::BadValue
+        && (message.contains("unique constraint") || message.contains("unique key"))
+    {
+        fault.message += "\nif the value has passed from one row to another at the source, as in a swap, reading the \
+            source again does not help; drop that unique constraint from the target, and run again";
+    }
+    fault
 }
 
 /// Where the target's primary key lacks a part of the source's, a row must not overwrite another row of

@@ -70,12 +70,13 @@ impl<'a, 'b> Target<'a, 'b> {
         columns: Vec<TargetColumn>,
         input: &Schema,
     ) -> Result<Self> {
+        check_row_security(session, name, &terms.load).await?;
         let may_drop_rows = session.database.may_drop_rows(name).await?;
-        Ok(Self { may_drop_rows, ..Self::linked(session, name, terms, columns, input)? })
+        Ok(Self { may_drop_rows, ..Self::linked(session, name, terms, columns, input).await? })
     }
 
-    /// Links the columns without asking the database, which is enough for a table that gets no rows.
-    fn linked(
+    /// Links the columns and no more, which is enough for a table that gets no rows.
+    async fn linked(
         session: &'a mut Session<'b>,
         name: &'a TableName,
         terms: &'a Terms,
@@ -103,7 +104,7 @@ impl<'a, 'b> Target<'a, 'b> {
             is_one_of_many: false,
             agent,
         };
-        let target = Self::with_layout(session, name, terms, layout);
+        let mut target = Self::with_layout(session, name, terms, layout);
         if let Some((column, _)) = target.links.iter().find(|(column, _)| target.is_managed(column)) {
             return Err(create::managed_is_fed(&column.name));
         } else if target.links.is_empty() {
@@ -111,8 +112,9 @@ impl<'a, 'b> Target<'a, 'b> {
                 SchemaMismatch,
                 "no input column is linked to the target; link some with `columns`"
             ));
-        } else if !matches!(load.load_type, LoadType::Update | LoadType::Delete) {
-            target.check_required()?;
+        }
+        if !matches!(load.load_type, LoadType::Update | LoadType::Delete) {
+            target.check_required().await?;
         }
         Ok(target)
     }
@@ -225,7 +227,7 @@ impl<'a, 'b> Target<'a, 'b> {
     }
 
     /// A new row needs a value for each NOT NULL column that has no default.
-    fn check_required(&self) -> Result<()> {
+    fn unfed_column(&self) -> Option<TargetColumn> {
         let is_filled = |column: &TargetColumn| {
             self.is_managed(column) || self.links.iter().any(|(linked, _)| linked.name == column.name)
         };
@@ -233,7 +235,19 @@ impl<'a, 'b> Target<'a, 'b> {
             .columns
             .iter()
             .find(|column| !(column.nullable || column.has_default || column.computed || is_filled(column)));
-        unfed.map_or(Ok(()), |column| Err(linking::unfed(&column.name)))
+        unfed.cloned()
+    }
+
+    async fn check_required(&mut self) -> Result<()> {
+        let Some(column) = self.unfed_column() else { return Ok(()) };
+        let mut fault = linking::unfed(&column.name);
+        if column.in_primary_key {
+            fault.message += ", or drop the target table, which the load then makes anew";
+        } else {
+            let statement = self.session.database.allowing_null(self.name, &column).await?;
+            fault.message += &format!(", or run {statement}");
+        }
+        Err(fault)
     }
 
     /// Runs a statement that is to change as many rows as `FROM {rows}` gives before it.
@@ -254,6 +268,23 @@ impl<'a, 'b> Target<'a, 'b> {
             self.terms.rejects.sieve(),
         )
     }
+}
+
+/// A row that a policy hides would be neither matched nor deleted.
+async fn check_row_security(session: &mut Session<'_>, name: &TableName, load: &Load) -> Result<()> {
+    if load.load_type == LoadType::Insert || !session.database.has_unmeant_policy(name).await? {
+        return Ok(());
+    }
+    let other_fix = match load.load_type {
+        // These copy rows straight into the table, which PostgreSQL refuses under any policy.
+        LoadType::Replace | LoadType::Apply => "",
+        _ => ", or set `row_security: true` on the connection to match only the rows that the policy shows",
+    };
+    Err(fault!(
+        Refused,
+        "a row-level security policy applies to the target, and may hide rows from the load; \
+         give the connection's user BYPASSRLS{other_fix}"
+    ))
 }
 
 /// The database computes a generated column, so the input's value for it cannot arrive.

@@ -17,6 +17,7 @@ use super::key::Key;
 use super::repeats::Repeats;
 use super::{Link, Target, columns_of, list, plain};
 use crate::check_count;
+use crate::ledger::Basis;
 
 pub(super) const STAGE: &str = "_rowferry_stage";
 /// The row's number in the input.
@@ -285,6 +286,48 @@ impl Stage {
                 "{rows}, so the load cannot tell which to take; say which wins with `latest_by`, or check `key`"
             ),
         })
+    }
+
+    /// New rows may come late, and must then not overwrite a later one of an earlier batch. Removes those that lose
+    /// by `latest_by` to the target's row, which `present` matches. An input of all rows has the last word, so that a
+    /// reset brings the target back to a source that was restored.
+    pub(super) async fn remove_outdated(
+        &mut self,
+        target: &mut Target<'_, '_>,
+        input: &Schema,
+        present: &str,
+    ) -> Result<()> {
+        let Some(latest_by) = &target.load.latest_by else { return Ok(()) };
+        // Where the source has one row for each key, the one that was read last is its present state.
+        let is_one_row = self.key.is_proven && !target.load.of_fleet;
+        if target.terms.entry.basis != Basis::Continued || is_one_row {
+            return Ok(());
+        }
+        let (index, _) = ordering(input, "`latest_by`", latest_by)?;
+        let Some((column, _)) = target.links.iter().find(|(_, source)| *source == index) else {
+            return Ok(());
+        };
+        let dialect = target.session.dialect;
+        let name = quote(&column.name);
+        let sortable = |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(index));
+        let Some((staged, stored)) = sortable("s")?.zip(sortable("t")?) else {
+            target.terms.meter.note(format!(
+                "the type of the target's column `{}` does not sort as `latest_by` does, so a row that comes late \
+                 may overwrite a later one; give the column the input's type",
+                column.name
+            ));
+            return Ok(());
+        };
+        let outdated = format!(
+            "SELECT s.{ROW} FROM {} AS s, {} AS t WHERE {present} \
+             AND ({staged} < {stored} OR s.{name} IS NULL AND t.{name} IS NOT NULL)",
+            self.name, target.table
+        );
+        target.session.fill(LOSERS, &outdated, &[]).await?;
+        let removed = target.session.run(&dialect.delete(&self.table_name(), LOSERS, &[ROW.into()])).await?;
+        self.skipped += removed;
+        self.rows -= removed;
+        Ok(())
     }
 
     /// The target's columns with these names.

@@ -79,3 +79,23 @@ fn a_value_that_has_outgrown_the_target_stops_the_load_with_the_statement_that_m
         assert_eq!(targets.rows(kind, "t", "id v"), ["1|-", "2|ж", "3|longer", "5000000000|abc"], "{kind:?}");
     }
 }
+
+#[test]
+fn a_required_column_that_the_source_lacks_after_a_reset_comes_with_its_statement() {
+    for kind in DATABASES {
+        let targets = Targets::new();
+        let lab = &targets.lab;
+        lab.source
+            .sql("CREATE TABLE t (id int PRIMARY KEY, since int NOT NULL); INSERT INTO t VALUES (1, 1)");
+        let job = format!(
+            "- {{ transfer: read, from: source, table: t, cursor: id }}\n- {{ load: copy, {}, type: upsert }}",
+            kind.to("t")
+        );
+        lab.run(&job).succeeded();
+        lab.source.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+        lab.cli(&["reset", "job.yaml"]).succeeded();
+        follow_advice(&targets, kind, &lab.run(&job).failed(1, &["`since` needs a value"]));
+        lab.run(&job).succeeded();
+        assert_eq!(targets.rows(kind, "t", "id since"), ["1|1", "2|-"], "{kind:?}");
+    }
+}

@@ -76,6 +76,16 @@ fn canonical(meaning: Meaning, value: &str) -> String {
     format!("coalesce({read}, {value})")
 }
 
+/// An expression that sorts by value, however the column spells it.
+pub(crate) fn sortable(value: &str, column: &TargetColumn, input: &Field) -> String {
+    let is_number = |sql_type: SqlType| sql_type == SqlType::Numeric || sql_type.data_type().is_numeric();
+    match meaning(column, input) {
+        Some(meaning) if meaning != Meaning::Number => canonical(meaning, value),
+        None if !input.sql_type().is_some_and(is_number) => value.into(),
+        _ => format!("CAST({value} AS NUMERIC)"),
+    }
+}
+
 pub(super) fn adopt(
     table: &TableName,
     stage: &str,

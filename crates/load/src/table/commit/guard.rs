@@ -205,6 +205,10 @@ impl<'a> Guard<'a> {
                 Some(contents) => contents.rows > 0,
                 None => proof.is_some() || !is_idle,
             };
+            let mut newest_partition = None;
+            if table.incarnation.is_partitioned && !table.incarnation.hides_rows {
+                newest_partition = session.database.newest_partition(&table.name).await?;
+            }
             check_not_rewritten(session, &table).await?;
             if has_rows || restarted.is_some() {
                 let renewed = Proof {
@@ -214,6 +218,7 @@ impl<'a> Guard<'a> {
                     ledger_origin,
                     storage: table.incarnation.storage,
                     transaction: table.incarnation.transaction,
+                    newest_partition,
                     contents,
                     deletion,
                     restarted,
