@@ -68,6 +68,8 @@ class Adviser:
             actions.append(partial(self._set_load_key, "allow_empty: true"))
         if GRANT.search(message) and not self._stop.is_load:
             actions.append(self._grant)
+        if 'leave the table out with "!NAME"' in message:
+            actions.append(self._give_up)
         if commands := RESET.findall(message):
             actions.append(partial(self._reset, self._stop.command or commands[0]))
         elif gone := LEAVE_OUT.search(message):
@@ -120,6 +122,11 @@ class Adviser:
     def _leave_out(self, name: str) -> None:
         self._world.record(f"-- advice: `tables` leaves out {name}, for as long as there is no such table")
         self._stop.flow.left_out.add(name)
+
+    def _give_up(self) -> None:
+        name = self._named_table().name
+        self._world.record(f"-- advice: `tables` leaves out {name}")
+        self._stop.flow.given_up.add(name)
 
     def _grant(self) -> None:
         self._world.record("-- advice: the users get the grants that the manual asks for")

@@ -31,6 +31,8 @@ class Flow:
     only: tuple[str, ...] | None
     # Tables that have gone, and that a run has advised to leave out.
     left_out: set[str] = field(default_factory=set)
+    # Tables that cannot be loaded, and that stay left out for the rest of the era.
+    given_up: set[str] = field(default_factory=set)
 
     @property
     def load_name(self) -> str:
@@ -42,13 +44,15 @@ class Flow:
 
     def copies(self, table: Table) -> bool:
         is_named = self.only is None or table.name in self.only
-        return table.schema == self.source_schema and is_named
+        return table.schema == self.source_schema and is_named and table.name not in self.given_up
 
     def steps(self) -> list[Settings]:
         transfer = {"transfer": self.name, "from": self.source_schema, **self.transfer}
         if not self.is_cursor:
             patterns = [f"{SHOP}.{name}" for name in self.only or ["*"]]
-            transfer["tables"] = patterns + [f"!{SHOP}.{name}" for name in sorted(self.left_out)]
+            transfer["tables"] = patterns + [
+                f"!{SHOP}.{name}" for name in sorted(self.left_out | self.given_up)
+            ]
         load = {"load": self.load_name, "to": f"to-{self.target_schema}", "drift": "add", **self.load}
         return [transfer, load]
 
