@@ -48,7 +48,10 @@ def import_tablespace(world: World, table: Table) -> None:
         execute(["cp", "-a", folder / f"attic/{copy}.{suffix}", folder / f"shop/{table.name}.{suffix}"])
     world.record("-- the copy's files are put in the table's place")
     world.run("UNLOCK TABLES")
+    # The table must not stay without its file because a run happens to be reading it.
+    world.run("SET lock_wait_timeout = 60")
     world.run(f"ALTER TABLE shop.{table.name} IMPORT TABLESPACE")
+    world.run("SET lock_wait_timeout = 0")
     world.run(f"DROP TABLE attic.{copy}")
 
 
