@@ -14,6 +14,12 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
+        // The witnesses cannot tell a widening from a conversion that has spared them. Reading again is always right,
+        // but `insert` could only stop.
+        let retyped = review.layout.names.iter().find(|name| self.history.retyped_columns.contains(*name));
+        if retyped.is_some() && review.findings.has_survivor() && !self.request.transfer.feeds_insert {
+            return Ok(retyped.cloned());
+        }
         let adds_nothing = review.added_columns.is_empty() || self.request.transfer.ignores_new_columns;
         if review.converted_column.is_some() || adds_nothing {
             return Ok(review.converted_column.clone());

@@ -133,7 +133,7 @@ impl Lane for Session {
 }
 
 /// An error of a read. With `row_security` off, the server refuses one that a policy would affect.
-fn refused(error: tokio_postgres::Error) -> Fault {
+pub(super) fn refused(error: tokio_postgres::Error) -> Fault {
     match error.as_db_error() {
         Some(server) if server.routine() == Some("check_enable_rls") => fault!(
             Refused,

@@ -140,8 +140,22 @@ impl Database for Session {
         const ACTIVE: &str =
             "SELECT '' FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
             WHERE n.nspname = $1::text AND c.relname = $2::text AND pg_catalog.row_security_active(c.oid)";
-        Ok(!self.connection.row_security
-            && !self.rows(ACTIVE, &[&table.schema, &table.name]).await?.is_empty())
+        const READABLE_VIEW: &str =
+            "SELECT '' FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+            WHERE n.nspname = $1::text AND c.relname = $2::text AND c.relkind = 'v'
+            AND pg_catalog.has_any_column_privilege(c.oid, 'SELECT')";
+        if self.connection.row_security {
+            return Ok(false);
+        }
+        if !self.rows(READABLE_VIEW, &[&table.schema, &table.name]).await?.is_empty() {
+            // With row security off, the server refuses a query that a policy behind the view would affect.
+            let probe = format!(
+                "SET LOCAL row_security = off; SELECT FROM {} LIMIT 0; SET LOCAL row_security TO DEFAULT",
+                table.quoted()
+            );
+            self.client.batch_execute(&probe).await.map_err(super::read::refused)?;
+        }
+        Ok(!self.rows(ACTIVE, &[&table.schema, &table.name]).await?.is_empty())
     }
 
     async fn namesakes(&mut self, name: &str) -> Result<Vec<TableName>> {

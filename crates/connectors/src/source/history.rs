@@ -30,6 +30,8 @@ pub struct History {
     pub is_generated: bool,
     /// The columns whose definition has changed since the inquiry's facts, which may have converted their values.
     pub altered_columns: BTreeSet<String>,
+    /// Those of them that were given a type, so that any of their values may be another now.
+    pub retyped_columns: BTreeSet<String>,
     /// The names that now stand for other values in the same rows.
     pub replaced_columns: BTreeSet<String>,
 }
@@ -118,6 +120,7 @@ impl History {
             writers: Writers::default(),
             is_generated: false,
             altered_columns: BTreeSet::new(),
+            retyped_columns: BTreeSet::new(),
             replaced_columns: BTreeSet::new(),
         })
     }

@@ -311,12 +311,12 @@ impl Stage {
         let name = quote(&column.name);
         let sortable = |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(index));
         let Some((staged, stored)) = sortable("s")?.zip(sortable("t")?) else {
-            target.terms.meter.note(format!(
+            return Err(fault!(
+                SchemaMismatch,
                 "the type of the target's column `{}` does not sort as `latest_by` does, so a row that comes late \
-                 may overwrite a later one; give the column the input's type",
+                 could overwrite a later one; give the column the input's type",
                 column.name
             ));
-            return Ok(());
         };
         let outdated = format!(
             "SELECT s.{ROW} FROM {} AS s, {} AS t WHERE {present} \

@@ -46,7 +46,7 @@ fn a_postgres_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() 
     let more = [
         ADDED_AGAIN,
         ("ALTER TABLE t ALTER b TYPE int USING b * 2", 4, "b", "20 40 60 80"),
-        ("ALTER TABLE t ALTER b TYPE numeric(9, 2)", 0, "b", "20 40 60 80"),
+        ("ALTER TABLE t ALTER b TYPE numeric(9, 2)", 4, "b", "20 40 60 80"),
         ("ALTER TYPE state ADD VALUE 'draft' BEFORE 'new'", 0, "s", "new new new new"),
         ("ALTER TYPE state RENAME VALUE 'new' TO 'open'", 4, "s", "open open open open"),
     ];
@@ -60,7 +60,7 @@ fn a_mysql_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() {
     source.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b int)");
     connect(&lab, &mysql_reader(&source));
     let added_again = "ALTER TABLE t DROP COLUMN e; ALTER TABLE t ADD COLUMN e int DEFAULT 9, FORCE";
-    let more = [(added_again, 4, "e", "9 9 9 9"), ("ALTER TABLE t MODIFY b bigint", 0, "b", "10 20 30 40")];
+    let more = [(added_again, 4, "e", "9 9 9 9"), ("ALTER TABLE t MODIFY b bigint", 4, "b", "10 20 30 40")];
     reshape(&lab, |sql| drop(source.sql(sql)), &more);
 }
 
@@ -91,4 +91,18 @@ fn an_insert_cannot_take_the_old_rows_again_and_may_go_on_without_them() {
     lab.run("- { transfer: s, from: site, table: t, cursor: id }\n- { load: t, to: target, type: insert, drift: ignore }")
         .succeeded();
     assert_eq!(loaded(&lab, "t", "id"), "1 2 3 4 5");
+}
+
+#[test]
+fn a_conversion_that_changes_one_old_row_is_not_missed() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, a int);
+         INSERT INTO t SELECT id, CASE WHEN id = 20 THEN 7 END FROM generate_series(1, 60) AS id",
+    );
+    connect(&lab, &lab.source.url());
+    run(&lab, "upsert").succeeded();
+    lab.source.sql("ALTER TABLE t ALTER a TYPE int USING a * 100");
+    run(&lab, "upsert").succeeded();
+    assert_eq!(lab.target.sql("SELECT a FROM t WHERE id = 20"), "700");
 }

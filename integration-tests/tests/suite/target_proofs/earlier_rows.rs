@@ -40,6 +40,21 @@ fn a_row_that_comes_late_loses_to_the_targets_later_one_until_a_reset() {
 }
 
 #[test]
+fn a_latest_by_column_that_sorts_otherwise_in_the_target_is_refused() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE s (id int PRIMARY KEY, k int, seen int); INSERT INTO s VALUES (1, 1, 10)");
+    lab.target.sql("CREATE TABLE t (id int, k int PRIMARY KEY, seen text)");
+    let job = "- { transfer: read, from: source, table: s, cursor: id }
+- { load: t, to: target, type: upsert, key: [k], latest_by: seen }";
+    lab.run(job).succeeded();
+    lab.source.sql("INSERT INTO s VALUES (2, 1, 9)");
+    lab.run(job).failed(1, &["column `seen`", "the input's type"]);
+    lab.target.sql("ALTER TABLE t ALTER seen TYPE int USING seen::int");
+    lab.run(job).succeeded();
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "1");
+}
+
+#[test]
 fn a_policy_on_the_target_is_refused_unless_the_connection_means_it() {
     let lab = Lab::new();
     let user = format!("writer_{}", lab.target.name);
@@ -59,6 +74,9 @@ fn a_policy_on_the_target_is_refused_unless_the_connection_means_it() {
     for load in ["upsert", "update", "delete", "replace", "insert"] {
         run(load).failed(1, &["row-level security policy", "BYPASSRLS"]);
     }
+    lab.target
+        .sql(&format!("CREATE VIEW front WITH (security_invoker) AS TABLE t; GRANT ALL ON front TO {user}"));
+    run("upsert, table: front, key: [id]").failed(1, &["row-level security policy", "BYPASSRLS"]);
     assert_eq!(lab.target.sql("SELECT v FROM t"), "-1");
 
     lab.declare(&format!("guarded: {{ url: '{url}', writable: true, row_security: true }}"));

@@ -66,6 +66,8 @@ impl Session {
         let facts = self.facts(inquiry).await?;
         let earlier: Option<Facts> = inquiry.earlier();
         let mut signs = earlier.as_ref().map(|earlier| facts.signs_since(earlier)).unwrap_or_default();
+        let retyped_columns =
+            earlier.as_ref().map(|earlier| facts.retyped_columns(earlier)).unwrap_or_default();
         let altered_columns = earlier.map(|earlier| facts.altered_columns(&earlier)).unwrap_or_default();
         let next_number = facts.table.as_ref().and_then(|table| table.next_number);
         // A truncated table's counter is at 1 until the table gets rows, which may well have greater numbers.
@@ -77,6 +79,7 @@ impl Session {
             writers: self.writers().await?,
             is_generated: next_number.is_some(),
             altered_columns,
+            retyped_columns,
             ..history
         })
     }
@@ -191,6 +194,13 @@ impl Session {
 }
 
 impl Facts {
+    fn retyped_columns(&self, earlier: &Self) -> BTreeSet<String> {
+        let Some((table, before)) = self.table.as_ref().zip(earlier.table.as_ref()) else {
+            return BTreeSet::new();
+        };
+        changed_columns(&before.columns, &table.columns, |(_, old_type), (_, new_type)| old_type != new_type)
+    }
+
     fn altered_columns(&self, earlier: &Self) -> BTreeSet<String> {
         let Some((table, before)) = self.table.as_ref().zip(earlier.table.as_ref()) else {
             return BTreeSet::new();

@@ -119,6 +119,7 @@ impl Session {
                 if table.has_new_files(before) {
                     history.altered_columns =
                         changed_columns(&before.columns, &table.columns, Column::is_altered_in);
+                    history.retyped_columns.clone_from(&history.altered_columns);
                 }
             }
         }
