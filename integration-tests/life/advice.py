@@ -68,7 +68,9 @@ class Adviser:
             actions.append(partial(self._set_load_key, "allow_empty: true"))
         if GRANT.search(message) and not self._stop.is_load:
             actions.append(self._grant)
-        if 'leave the table out with "!NAME"' in message:
+        # A source that has lost its key and holds an id twice has no key that could be chosen.
+        has_no_key = "choose a `key` that is unique" in message and not self._named_table().key
+        if has_no_key or 'leave the table out with "!NAME"' in message:
             actions.append(self._give_up)
         if commands := RESET.findall(message):
             actions.append(partial(self._reset, self._stop.command or commands[0]))
