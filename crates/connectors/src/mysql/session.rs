@@ -20,9 +20,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const LARGEST_PACKET: usize = 1 << 30;
 
 /// A parameter of a job is quoted without backslashes. A full spool can hold a result up for long.
+/// A CHAR is read without padding, as the log has it, so that a row is the same whatever the server's mode.
 const SETTINGS: &str =
     "SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, sql_select_limit = 18446744073709551615,
-    net_write_timeout = 86400, sql_mode = concat(@@sql_mode, ',NO_BACKSLASH_ESCAPES')";
+    net_write_timeout = 86400,
+    sql_mode = concat(replace(@@sql_mode, 'PAD_CHAR_TO_FULL_LENGTH', ''), ',NO_BACKSLASH_ESCAPES')";
 
 /// Its own LIMIT overrules the server's `sql_select_limit`.
 const FACTS: &str = "SELECT version(), @@session.time_zone, coalesce(@@system_time_zone, '') LIMIT 1";

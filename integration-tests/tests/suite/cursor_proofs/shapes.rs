@@ -106,3 +106,15 @@ fn a_conversion_that_changes_one_old_row_is_not_missed() {
     run(&lab, "upsert").succeeded();
     assert_eq!(lab.target.sql("SELECT a FROM t WHERE id = 20"), "700");
 }
+
+#[test]
+fn a_mode_that_pads_texts_does_not_make_old_rows_new() {
+    let lab = Lab::new();
+    let source = Mysql::new();
+    source.sql("CREATE TABLE t (id int, a char(4)); INSERT INTO t VALUES (1, 'x'), (1, 'y')");
+    connect(&lab, &source.url());
+    run(&lab, "insert").succeeded();
+    let padding = "on_connect: \"SET sql_mode = 'PAD_CHAR_TO_FULL_LENGTH'\"";
+    lab.declare(&format!("site: {{ url: '{}', {padding} }}", source.url()));
+    assert_eq!(run(&lab, "insert").succeeded().step("s")["read"], 0);
+}
