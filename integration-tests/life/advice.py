@@ -8,6 +8,7 @@ from functools import partial
 import yaml
 from catalog import Table
 from common_events import commit_all
+from engine import LOADER
 from findings import Fault, Finding
 from flows import Job, Stop
 from sessions import Refused
@@ -24,6 +25,7 @@ LOAD_KEY = re.compile(r"`((?:columns|key|drift|allow_empty): [^`]+)`")
 LEAVE_OUT = re.compile(r'add "!\w+\.(\w+)" to `tables`')
 GRANT = re.compile(r"\bgrant (it|SELECT|LOCK TABLES)\b")
 RETYPE = re.compile(r"column `(\w+)`.*change the target's column")
+SEE_FOREIGN_KEYS = "GRANT REFERENCES ON *.*"
 RUN_AGAIN = re.compile(r"\b(run|try) (it )?again\b")
 
 # Advice in words that leave no choice, with the statement that they describe. See `templates` for the blanks.
@@ -49,7 +51,7 @@ class Adviser:
 
     def follow(self) -> None:
         """A reset comes last, since the other remedies prepare for the run that follows it."""
-        message = self._stop.message
+        message = self._stop.message.replace(SEE_FOREIGN_KEYS, f"{SEE_FOREIGN_KEYS} TO {LOADER}")
         actions: list[Callable[[], None]] = []
         for match in STATEMENT.finditer(message):
             actions.append(partial(self._run_statement, match[1] or match[2], self._stop.is_load))

@@ -33,14 +33,6 @@ pub struct UniqueKey {
     pub is_partial: bool,
 }
 
-/// Whether tables that the catalog does not show to this user could lose rows with a table's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HiddenChildren {
-    Absent,
-    Present,
-    Unknown,
-}
-
 /// A statement for [`Constraints::try_each`]. It holds [`Constraints::row_marker`] exactly once.
 #[derive(Clone, Debug)]
 pub enum RowStatement {
@@ -90,13 +82,14 @@ pub trait Constraints: Send {
         Ok(Vec::new())
     }
 
-    /// Looks for children beyond `visible`, the table's [`Self::references`]. It needs an open transaction.
-    async fn hidden_children(
+    /// Whether tables that the catalog does not show to this user may refer to this one. `visible` are its
+    /// [`Self::references`]. It needs an open transaction.
+    async fn may_have_hidden_children(
         &mut self,
         _table: &TableName,
         _visible: &[ForeignKey],
-    ) -> Result<HiddenChildren> {
-        Ok(HiddenChildren::Absent)
+    ) -> Result<bool> {
+        Ok(false)
     }
 
     /// The tables that inherit from this one and are not its partitions. Its statements reach their rows too.

@@ -13,9 +13,7 @@ use rowferry_types::{Code, Result, fault};
 use super::Session;
 use super::error::failed;
 use super::session::parts;
-use crate::constraints::{
-    Folding, ForeignKey, HiddenChildren, RowStatement, Spelling, Step, Tried, UniqueKey,
-};
+use crate::constraints::{Folding, ForeignKey, RowStatement, Spelling, Step, Tried, UniqueKey};
 use crate::{Constraints, Database, TargetColumn};
 
 /// MariaDB joins the views of `information_schema` slowly, so these two are read apart.
@@ -115,8 +113,8 @@ impl Constraints for Session {
         self.foreign_keys_where(of_columns, of_rules, &parts(table)).await
     }
 
-    async fn hidden_children(&mut self, table: &TableName, visible: &[ForeignKey]) -> Result<HiddenChildren> {
-        hidden::children(self, table, visible).await
+    async fn may_have_hidden_children(&mut self, table: &TableName, visible: &[ForeignKey]) -> Result<bool> {
+        hidden::may_have_children(self, table, visible).await
     }
 
     async fn unique_keys(&mut self, table: &TableName) -> Result<Vec<UniqueKey>> {

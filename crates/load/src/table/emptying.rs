@@ -1,11 +1,11 @@
 //! Loads whose input stands for all the rows of a table, or of some agents: what they may erase, and the erasing.
 
-use rowferry_connectors::constraints::{ForeignKey, HiddenChildren};
+use rowferry_connectors::constraints::ForeignKey;
 use rowferry_job::{LoadType, TableName};
 use rowferry_types::changes::Span;
 use rowferry_types::{Fault, Result, fault, quote};
 
-use super::{Target, equal, list};
+use super::{Target, list};
 
 /// What a load has found in a table, and removed from it, before it writes.
 #[derive(Clone, Default)]
@@ -38,10 +38,8 @@ impl Target<'_, '_> {
         }
 
         let references = self.session.database.references(self.name).await?;
-        let mut hidden = HiddenChildren::Absent;
-        if cleared.had_rows {
-            hidden = self.session.database.hidden_children(self.name, &references).await?;
-        }
+        let may_have_hidden_children = cleared.had_rows
+            && self.session.database.may_have_hidden_children(self.name, &references).await?;
         let mut reached = self.session.database.heirs(self.name).await?;
         let is_apply = self.load.load_type == LoadType::Apply;
         if !is_apply {
@@ -57,13 +55,13 @@ impl Target<'_, '_> {
                 list(&reached, ToString::to_string)
             ));
         }
-        let may_have_children = !references.is_empty() || hidden != HiddenChildren::Absent;
+        let may_have_children = !references.is_empty() || may_have_hidden_children;
         if is_apply && cleared.had_rows && (may_have_children || self.would_lose_own_values()) {
             cleared.is_compared = true;
-        } else if hidden == HiddenChildren::Present {
+        } else if may_have_hidden_children {
             return Err(hidden_children("emptying the target", "use `upsert`"));
         } else {
-            cleared.deleted = self.empty(&condition, &references, hidden).await?;
+            cleared.deleted = self.empty(&condition, &references).await?;
         }
         Ok(cleared)
     }
@@ -75,12 +73,7 @@ impl Target<'_, '_> {
     }
 
     /// DELETE rather than TRUNCATE or DROP: readers go on seeing the old rows, and views and grants stay.
-    async fn empty(
-        &mut self,
-        condition: &str,
-        references: &[ForeignKey],
-        hidden: HiddenChildren,
-    ) -> Result<u64> {
+    async fn empty(&mut self, condition: &str, references: &[ForeignKey]) -> Result<u64> {
         if self.session.database.checks_each_row() {
             let own = references.iter().filter(|key| key.child == *self.name);
             for column in own.flat_map(|key| &key.columns) {
@@ -91,44 +84,7 @@ impl Target<'_, '_> {
             }
         }
         let rows = format!("{} WHERE {condition}", self.table);
-        let delete = format!("DELETE FROM {rows}");
-        if hidden == HiddenChildren::Absent {
-            return self.change(&delete, &rows).await;
-        }
-        // A first DELETE shows that no child forbids it. The one that counts cannot reach a child that is hidden.
-        self.session.start_part().await?;
-        self.session.run(&delete).await?;
-        self.session.end_part(false).await?;
-        self.check_no_children(condition, references).await?;
-        self.terms.meter.note(
-            "this user cannot see whether other tables refer to the target, so no ON DELETE action has run and such \
-             rows may have lost their parents; grant the user REFERENCES on *.* so that the load can check"
-                .into(),
-        );
-        self.session.database.enforce_foreign_keys(false).await?;
-        let deleted = self.change(&delete, &rows).await?;
-        self.session.database.enforce_foreign_keys(true).await?;
-        Ok(deleted)
-    }
-
-    /// The load has emptied its own cascading children, but some of their rows may belong to other agents.
-    async fn check_no_children(&mut self, condition: &str, references: &[ForeignKey]) -> Result<()> {
-        for key in references.iter().filter(|key| key.acts_on_delete && key.child != *self.name) {
-            let refers = equal(("t", &key.parent_columns), ("s", &key.columns));
-            let parents = format!("(SELECT * FROM {} WHERE {condition})", self.table);
-            if self
-                .session
-                .has_any(&format!("{} AS s, {parents} AS t WHERE {refers}", key.child.quoted()))
-                .await?
-            {
-                return Err(fault!(
-                    Refused,
-                    "emptying the target would also change rows of {}, through a foreign key's ON DELETE; use `upsert`",
-                    key.child
-                ));
-            }
-        }
-        Ok(())
+        self.change(&format!("DELETE FROM {rows}"), &rows).await
     }
 
     /// Rejects and skipped rows can give the load a reason to stop that it did not have before it wrote.
@@ -224,7 +180,7 @@ impl Target<'_, '_> {
 pub(super) fn hidden_children(deleting: &str, otherwise: &str) -> Fault {
     fault!(
         Refused,
-        "{deleting} would also change rows of a table that this user may not see, if that table's foreign key has an \
-         ON DELETE action; {otherwise}, or grant the user REFERENCES on *.* so that the load can see the key"
+        "{deleting} could also change rows of a table that this user may not see, through a foreign key's ON DELETE \
+         action; run `GRANT REFERENCES ON *.*` for the user, so that the load can see all foreign keys, or {otherwise}"
     )
 }

@@ -198,16 +198,17 @@ fn replace_is_refused_for_a_user_who_cannot_see_the_children() {
         mysql.sql(&format!("GRANT SELECT, INSERT, UPDATE, DELETE, CREATE ON {table} TO {user}"));
     }
     lab.declare(&format!("my: {{ url: '{}', writable: true }}", mysql.url().replace("owner", &user)));
-    replace("my", "p").failed(1, &["would also change rows of"]);
+    replace("my", "p").failed(1, &["could also change rows of"]);
     assert_eq!(mysql.sql("SELECT count(*) FROM c"), "3");
     lab.write("files/in.csv", "id,pos\n7,7\n");
     replace("my", "q").succeeded();
     assert_eq!(mysql.sql("SELECT * FROM q"), "7|7");
 
-    // Where the table has a trigger, neither server shows whether it has children too.
-    mysql.sql(&format!(
-        "CREATE TRIGGER going BEFORE DELETE ON p FOR EACH ROW SET @going = 1; GRANT TRIGGER ON p TO {user}"
-    ));
-    assert!(notes(&replace("my", "p").succeeded(), "p").contains("may have lost their parents"));
-    assert_eq!(mysql.sql("SELECT count(*) FROM c"), "3");
+    // A trigger that writes another table looks like a child, until the user may see all foreign keys.
+    mysql.sql("CREATE TABLE gone (id int); CREATE TRIGGER going BEFORE DELETE ON q FOR EACH ROW INSERT INTO gone VALUES (old.id)");
+    replace("my", "q").failed(1, &["`GRANT REFERENCES ON *.*`"]);
+    mysql.sql(&format!("GRANT REFERENCES ON *.* TO {user}"));
+    replace("my", "q").succeeded();
+    replace("my", "p").failed(1, &["would also change rows of"]);
+    assert_eq!(mysql.sql("SELECT count(*) FROM c JOIN p ON p.id = c.p"), "3");
 }

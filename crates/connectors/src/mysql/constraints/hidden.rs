@@ -8,7 +8,7 @@ use mysql_async::{Row, Value};
 use rowferry_job::TableName;
 use rowferry_types::{Class, Result, quote, quote_list};
 
-use crate::constraints::{ForeignKey, HiddenChildren};
+use crate::constraints::ForeignKey;
 use crate::mysql::Session;
 use crate::mysql::error::failed;
 use crate::mysql::session::parts;
@@ -21,37 +21,29 @@ const SEES_ALL: &str = "SELECT 1 FROM information_schema.user_privileges
 /// A foreign key can refer only to columns that have an index.
 const INDEXES: &str = "SELECT 1 FROM information_schema.statistics WHERE table_schema = ? AND table_name = ?";
 
-const DELETE_TRIGGERS: &str = "SELECT 1 FROM information_schema.triggers
-    WHERE event_object_schema = ? AND event_object_table = ? AND event_manipulation <> 'INSERT'";
-
-pub(super) async fn children(
+/// It is false only if the catalog or a probe has ruled hidden children out.
+pub(super) async fn may_have_children(
     session: &mut Session,
     table: &TableName,
     visible: &[ForeignKey],
-) -> Result<HiddenChildren> {
+) -> Result<bool> {
     let sees_all = !session.rows::<Row>(SEES_ALL, &[]).await?.is_empty();
     if sees_all || session.rows::<Row>(INDEXES, &parts(table)).await?.is_empty() {
-        return Ok(HiddenChildren::Absent);
+        return Ok(false);
     }
     session.execute("SAVEPOINT probe", &[]).await?;
     session.enforce_foreign_keys(session.is_mariadb).await?;
     let found = if session.is_mariadb {
-        by_opened_tables(session, table, visible).await
+        delete_opens_other_tables(session, table).await
     } else {
-        by_replacing_a_row(session, table, visible).await
+        may_be_referred_to(session, table, visible).await
     };
     let found = match found {
-        Err(fault) if fault.class() == Class::Permanent => HiddenChildren::Unknown,
+        Err(fault) if fault.class() == Class::Permanent => true,
         other => other?,
     };
     session.execute("ROLLBACK TO SAVEPOINT probe", &[]).await?;
     session.enforce_foreign_keys(true).await?;
-    // A trigger has the same effect on the counters as a child.
-    if found == HiddenChildren::Present
-        && !session.rows::<Row>(DELETE_TRIGGERS, &parts(table)).await?.is_empty()
-    {
-        return Ok(HiddenChildren::Unknown);
-    }
     Ok(found)
 }
 
@@ -62,12 +54,8 @@ async fn counter(session: &mut Session, names: &str) -> Result<u64> {
     Ok(counters.iter().filter_map(|(_, value)| value.parse::<u64>().ok()).sum())
 }
 
-/// Before a DELETE, MariaDB opens every table into which it could cascade.
-async fn by_opened_tables(
-    session: &mut Session,
-    table: &TableName,
-    visible: &[ForeignKey],
-) -> Result<HiddenChildren> {
+/// Before a DELETE, MariaDB opens every table into which it could cascade, and those that its triggers use.
+async fn delete_opens_other_tables(session: &mut Session, table: &TableName) -> Result<bool> {
     const OPENED: &str = "'Table_open_cache_hits', 'Table_open_cache_misses'";
     let delete = format!("DELETE FROM {} WHERE FALSE", table.quoted());
     // The first use of a table can also open the server's tables of statistics.
@@ -75,37 +63,32 @@ async fn by_opened_tables(
     let before = counter(session, OPENED).await?;
     session.execute(&delete, &[]).await?;
     let opened = counter(session, OPENED).await?.saturating_sub(before);
-    Ok(match opened {
-        1 => HiddenChildren::Absent,
-        2.. if !visible.iter().any(|key| key.acts_on_delete) => HiddenChildren::Present,
-        _ => HiddenChildren::Unknown,
-    })
+    Ok(opened != 1)
 }
 
 /// A REPLACE that collides only in the table's last unique index updates the row in place, unless a
 /// foreign key refers to the table. In that case it deletes the row and inserts the new one.
-async fn by_replacing_a_row(
+async fn may_be_referred_to(
     session: &mut Session,
     table: &TableName,
     visible: &[ForeignKey],
-) -> Result<HiddenChildren> {
+) -> Result<bool> {
     const DELETED: &str = "'Handler_delete'";
     if !visible.is_empty() {
-        return Ok(HiddenChildren::Unknown);
+        return Ok(true);
     }
     let columns = session.columns(table).await?.unwrap_or_default();
     let names: Vec<&String> =
         columns.iter().filter(|column| !column.computed).map(|column| &column.name).collect();
     let Some(row) = colliding_row(session, table, &names).await? else {
-        return Ok(HiddenChildren::Unknown);
+        return Ok(true);
     };
     let markers = vec!["?"; names.len()].join(", ");
     let replace = format!("REPLACE INTO {} ({}) VALUES ({markers})", table.quoted(), quote_list("", names));
     let replace = session.server.prep(replace).await.map_err(failed)?;
     let before = counter(session, DELETED).await?;
     session.server.exec_drop(replace, row).await.map_err(failed)?;
-    let has_deleted = counter(session, DELETED).await? > before;
-    Ok(if has_deleted { HiddenChildren::Present } else { HiddenChildren::Absent })
+    Ok(counter(session, DELETED).await? > before)
 }
 
 /// Values for `names` that collide with a row in the last unique index, and in no other.

@@ -4,7 +4,7 @@
 //! row of it. A child outside the load follows its own foreign key when the source deletes a parent. But a
 //! parent that has only changed its key, or that a snapshot lacks, may have kept its children at the source.
 
-use rowferry_connectors::constraints::{ForeignKey, HiddenChildren};
+use rowferry_connectors::constraints::ForeignKey;
 use rowferry_types::{Fault, Result, fault, quote_list};
 
 use super::{Edge, Group};
@@ -29,8 +29,6 @@ const PINNED: &str = "_rowferry_pinned_";
 pub(super) struct Verdict {
     /// The deletes that must not be made.
     pub blocked: Vec<Failure>,
-    /// The missing rows have no children that this user can see, but may have others.
-    pub must_not_cascade: bool,
 }
 
 pub(super) fn kept_children(key: &ForeignKey) -> Fault {
@@ -88,19 +86,12 @@ impl Group<'_, '_> {
         self.find_going(session, place, changes, &keys).await?;
 
         let doubtful = format!("g.{KIND} <> {DELETED}");
-        let mut hidden = HiddenChildren::Absent;
-        if may_keep_children && session.has_any(&format!("{GOING} AS g WHERE {doubtful}")).await? {
-            hidden = session.database.hidden_children(member.name, &references).await?;
-            verdict.must_not_cascade = hidden == HiddenChildren::Unknown;
-        }
-        if hidden != HiddenChildren::Absent {
-            let at_risk = if hidden == HiddenChildren::Present {
-                doubtful.clone()
-            } else {
-                format!("g.{ROW} <> {MISSING} AND {doubtful}")
-            };
+        if may_keep_children
+            && session.has_any(&format!("{GOING} AS g WHERE {doubtful}")).await?
+            && session.database.may_have_hidden_children(member.name, &references).await?
+        {
             let rows = session
-                .list_of_numbers(&format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g WHERE {at_risk}"))
+                .list_of_numbers(&format!("SELECT DISTINCT g.{ROW} FROM {GOING} AS g WHERE {doubtful}"))
                 .await?;
             let cause = hidden_children(
                 "deleting a row that is gone or has another key at the source",
@@ -108,7 +99,7 @@ impl Group<'_, '_> {
             );
             verdict.block(member.terms.rejects.are_kept(), &rows, &fault!(BadValue, "{cause}"))?;
         }
-        for key in outside.iter().filter(|key| key.acts_on_delete || hidden == HiddenChildren::Unknown) {
+        for key in outside.iter().filter(|key| key.acts_on_delete) {
             let refers = equal(("g", &key.parent_columns), ("t", &key.columns));
             let parents = format!(
                 "SELECT DISTINCT g.{ROW} FROM {GOING} AS g, {} AS t WHERE {refers} AND {doubtful}",

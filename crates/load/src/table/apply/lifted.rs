@@ -4,7 +4,7 @@
 //! Foreign keys must not see a row go. MySQL and SQLite can suspend them, and the load then checks them itself.
 //! In PostgreSQL the children are lifted with their parents, and one statement does so for all tables.
 
-use rowferry_connectors::constraints::{ForeignKey, HiddenChildren};
+use rowferry_connectors::constraints::ForeignKey;
 use rowferry_types::{Result, fault, quote, quote_list};
 
 use super::children::{kept_children, outside_children};
@@ -234,7 +234,7 @@ impl Group<'_, '_> {
             }
         }
         if session.has_any(&format!("{} AS s WHERE {}", lifted(place), is_gone(&member.key.columns))).await?
-            && session.database.hidden_children(member.name, &references).await? == HiddenChildren::Present
+            && session.database.may_have_hidden_children(member.name, &references).await?
         {
             return Err(fault!(BadValue, "{}", hidden_children("deleting a row", "delete the row yourself")));
         }

@@ -76,14 +76,8 @@ impl Group<'_, '_> {
         outcome.failures.extend(verdict.blocked);
         if member.is_compared {
             let missing = member.missing_rows(session, &changes.stage)?;
-            if verdict.must_not_cascade {
-                session.database.enforce_foreign_keys(false).await?;
-            }
-            let deleted = member.target(session).change(&format!("DELETE FROM {missing}"), &missing).await;
-            if verdict.must_not_cascade {
-                session.database.enforce_foreign_keys(true).await?;
-            }
-            outcome.receipt.deleted += deleted?;
+            outcome.receipt.deleted +=
+                member.target(session).change(&format!("DELETE FROM {missing}"), &missing).await?;
         }
         Ok(outcome)
     }
