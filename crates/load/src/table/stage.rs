@@ -299,14 +299,24 @@ impl Stage {
     ) -> Result<()> {
         let Some(latest_by) = &target.load.latest_by else { return Ok(()) };
         // Where the source has one row for each key, the one that was read last is its present state.
-        let is_one_row = self.key.is_proven && !target.load.of_fleet;
-        if target.terms.entry.basis != Basis::Continued || is_one_row {
+        let keeps_sites_apart = !target.load.of_fleet
+            || target.agent.as_ref().is_some_and(|agent| self.key.columns.contains(&agent.name));
+        let is_one_row = self.key.is_proven && keeps_sites_apart;
+        let basis = target.terms.entry.basis;
+        if !matches!(basis, Basis::FromStart | Basis::Continued) || is_one_row {
             return Ok(());
         }
         let (index, _) = ordering(input, "`latest_by`", latest_by)?;
         let Some((column, _)) = target.links.iter().find(|(_, source)| *source == index) else {
-            return Ok(());
+            return Err(fault!(
+                SchemaMismatch,
+                "the target does not keep the `latest_by` column `{latest_by}`, so a row that comes late could \
+                 overwrite a later one; add that column to the target, and link it"
+            ));
         };
+        if basis == Basis::FromStart {
+            return Ok(());
+        }
         let dialect = target.session.dialect;
         let name = quote(&column.name);
         let sortable = |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(index));

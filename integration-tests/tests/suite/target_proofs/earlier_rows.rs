@@ -55,6 +55,21 @@ fn a_latest_by_column_that_sorts_otherwise_in_the_target_is_refused() {
 }
 
 #[test]
+fn a_latest_by_column_that_the_target_lacks_is_refused_before_the_first_batch() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE s (id int PRIMARY KEY, k int, seen int); INSERT INTO s VALUES (1, 1, 10)");
+    lab.target.sql("CREATE TABLE t (id int, k int PRIMARY KEY)");
+    let job = "- { transfer: read, from: source, table: s, cursor: id }
+- { load: t, to: target, type: upsert, key: [k], latest_by: seen, drift: ignore }";
+    lab.run(job).failed(1, &["column `seen`", "add that column"]);
+    lab.target.sql("ALTER TABLE t ADD seen int");
+    lab.run(job).succeeded();
+    lab.source.sql("INSERT INTO s VALUES (2, 1, 9)");
+    lab.run(job).succeeded();
+    assert_eq!(lab.target.sql("SELECT id FROM t"), "1");
+}
+
+#[test]
 fn a_policy_on_the_target_is_refused_unless_the_connection_means_it() {
     let lab = Lab::new();
     let user = format!("writer_{}", lab.target.name);
