@@ -14,10 +14,9 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
-        // The witnesses cannot tell a widening from a conversion that has spared them. Reading again is always right,
-        // but `insert` could only stop.
+        // A conversion may have spared the witnesses and changed other rows.
         let retyped = review.layout.names.iter().find(|name| self.history.retyped_columns.contains(*name));
-        if retyped.is_some() && review.findings.has_survivor() && !self.request.transfer.feeds_insert {
+        if retyped.is_some() && review.findings.has_survivor() {
             return Ok(retyped.cloned());
         }
         let adds_nothing = review.added_columns.is_empty() || self.request.transfer.ignores_new_columns;
@@ -32,9 +31,9 @@ impl Reader<'_> {
 pub(super) fn cannot_insert_again(column: &str, position: &str, table: Option<&str>) -> Fault {
     let fault = fault!(
         Refused,
-        "the table has changed, so that column `{column}` has other values in rows that were sent, and `insert` \
+        "the table has changed, so that column `{column}` may have other values in rows that were sent, and `insert` \
          would double those rows; make the load an `upsert`, or empty its target and run `rowferry reset`. \
-         To leave them as they are, reset with `--to '{position}'`"
+         To leave them as they are, as when the column was only widened, reset with `--to '{position}'`"
     );
     fault.needing_reset(table)
 }

@@ -3,6 +3,7 @@
 mod columns;
 mod history;
 mod locks;
+mod widening;
 mod writers;
 
 use std::collections::HashMap;

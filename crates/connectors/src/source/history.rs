@@ -30,7 +30,7 @@ pub struct History {
     pub is_generated: bool,
     /// The columns whose definition has changed since the inquiry's facts, which may have converted their values.
     pub altered_columns: BTreeSet<String>,
-    /// Those of them that were given a type, so that any of their values may be another now.
+    /// Those of them that were given a type in a way that may have changed any of their values.
     pub retyped_columns: BTreeSet<String>,
     /// The names that now stand for other values in the same rows.
     pub replaced_columns: BTreeSet<String>,

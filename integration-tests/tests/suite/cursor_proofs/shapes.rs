@@ -60,7 +60,11 @@ fn a_mysql_table_is_read_again_if_its_old_rows_have_changed_with_its_shape() {
     source.sql("CREATE TABLE t (id int PRIMARY KEY, a int, b int)");
     connect(&lab, &mysql_reader(&source));
     let added_again = "ALTER TABLE t DROP COLUMN e; ALTER TABLE t ADD COLUMN e int DEFAULT 9, FORCE";
-    let more = [(added_again, 4, "e", "9 9 9 9"), ("ALTER TABLE t MODIFY b bigint", 4, "b", "10 20 30 40")];
+    let more = [
+        (added_again, 4, "e", "9 9 9 9"),
+        ("ALTER TABLE t MODIFY b bigint", 0, "b", "10 20 30 40"),
+        ("ALTER TABLE t MODIFY b smallint", 4, "b", "10 20 30 40"),
+    ];
     reshape(&lab, |sql| drop(source.sql(sql)), &more);
 }
 
@@ -105,6 +109,23 @@ fn a_conversion_that_changes_one_old_row_is_not_missed() {
     lab.source.sql("ALTER TABLE t ALTER a TYPE int USING a * 100");
     run(&lab, "upsert").succeeded();
     assert_eq!(lab.target.sql("SELECT a FROM t WHERE id = 20"), "700");
+}
+
+#[test]
+fn an_insert_stops_at_a_conversion_that_spares_the_newest_rows_but_not_at_maintenance() {
+    let lab = Lab::new();
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, a int);
+         INSERT INTO t SELECT id, CASE WHEN id = 20 THEN 7 END FROM generate_series(1, 60) AS id",
+    );
+    connect(&lab, &lab.source.url());
+    run(&lab, "insert").succeeded();
+    lab.source.sql("ALTER TABLE t ALTER a SET STATISTICS 50");
+    lab.source.sql("VACUUM FULL t");
+    run(&lab, "insert").succeeded();
+    lab.source.sql("ALTER TABLE t ALTER a TYPE int USING a * 100");
+    lab.source.sql("ALTER TABLE t ALTER a SET STATISTICS 60");
+    run(&lab, "insert").failed(1, &["column `a`", "would double"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use rowferry_types::Result;
 use serde::{Deserialize, Serialize};
 
 use super::columns::Clock;
+use super::widening::keeps_every_value;
 use super::writers::if_permitted;
 use crate::mysql::Session;
 use crate::mysql::error::failed;
@@ -198,7 +199,9 @@ impl Facts {
         let Some((table, before)) = self.table.as_ref().zip(earlier.table.as_ref()) else {
             return BTreeSet::new();
         };
-        changed_columns(&before.columns, &table.columns, |(_, old_type), (_, new_type)| old_type != new_type)
+        changed_columns(&before.columns, &table.columns, |(_, old_type), (_, new_type)| {
+            !keeps_every_value(old_type, new_type)
+        })
     }
 
     fn altered_columns(&self, earlier: &Self) -> BTreeSet<String> {

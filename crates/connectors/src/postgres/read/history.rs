@@ -1,6 +1,6 @@
 //! What PostgreSQL's catalog and statistics show of a table's past. Any user may read all of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_job::Origin;
 use rowferry_types::{Result, fault};
@@ -91,6 +91,11 @@ const TABLE: &str = "SELECT pg_catalog.json_build_object('oid', $1::oid::bigint,
     'is_copy', bool_or(relkind IN ('f', 'm') OR oid IN (SELECT srrelid FROM pg_catalog.pg_subscription_rel)))::text
     FROM family";
 
+/// The quoted name of the table `$1`, if this user can read all its rows.
+const READABLE_NAME: &str = "SELECT pg_catalog.format('%I.%I', nspname, relname) FROM pg_catalog.pg_class c
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1 AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
+    AND pg_catalog.has_table_privilege(c.oid, 'SELECT') AND NOT pg_catalog.row_security_active(c.oid)";
+
 impl Session {
     pub(super) async fn history(&self, inquiry: &Inquiry) -> Result<History> {
         let origin = self.origin_of_cursor(inquiry).await?;
@@ -119,7 +124,8 @@ impl Session {
                 if table.has_new_files(before) {
                     history.altered_columns =
                         changed_columns(&before.columns, &table.columns, Column::is_altered_in);
-                    history.retyped_columns.clone_from(&history.altered_columns);
+                    history.retyped_columns =
+                        self.retyped_columns(table, &history.altered_columns, &earlier.server).await?;
                 }
             }
         }
@@ -130,6 +136,32 @@ impl Session {
             }
         }
         Ok(history)
+    }
+
+    /// Those of the `altered` columns that may have been given a type, in a table that has new files. That renews
+    /// every row in the transaction that alters the column, whereas VACUUM FULL and CLUSTER keep each row's `xmin`.
+    async fn retyped_columns(
+        &self,
+        table: &Table,
+        altered: &BTreeSet<String>,
+        earlier: &Server,
+    ) -> Result<BTreeSet<String>> {
+        let Some(name) = self.texts(READABLE_NAME, &[&table.oid]).await?.pop() else {
+            return Ok(altered.clone());
+        };
+        let has_kept_rows = format!(
+            "SELECT EXISTS (SELECT FROM {name} t WHERE pg_catalog.age(t.xmin) > pg_catalog.age(($1::bigint % 4294967296)::text::xid))
+            AND NOT EXISTS (SELECT FROM {name} t WHERE t.xmin = $2::text::xid)"
+        );
+        let mut retyped = BTreeSet::new();
+        for (column, Column(_, altered_by, _)) in &table.columns {
+            if altered.contains(column)
+                && !self.is_true(&has_kept_rows, &[&earlier.next_transaction, altered_by]).await?
+            {
+                retyped.insert(column.clone());
+            }
+        }
+        Ok(retyped)
     }
 
     /// The one value of a query, which is JSON.
@@ -176,9 +208,6 @@ impl Session {
     /// TRUNCATE gives a table new files, and so do VACUUM FULL, CLUSTER and some forms of ALTER TABLE.
     async fn sign_of_rewrite(&self, facts: &Facts, earlier: &Facts) -> Result<Option<Sign>> {
         const TRUNCATED: &str = "the table was truncated";
-        const READABLE_NAME: &str = "SELECT pg_catalog.format('%I.%I', nspname, relname) FROM pg_catalog.pg_class c
-            JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = $1 AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
-            AND pg_catalog.has_table_privilege(c.oid, 'SELECT') AND NOT pg_catalog.row_security_active(c.oid)";
         let Some((table, before)) = facts.table.as_ref().zip(earlier.table.as_ref()) else { return Ok(None) };
         if table.oid != before.oid || table.is_copy || !table.has_new_files(before) {
             return Ok(None);
