@@ -181,13 +181,12 @@ pub(crate) fn check_load(step: &Step, earlier: &[Step], place: Location) -> Chec
 fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option<&'a str> {
     let mut step = load;
     while step.has_changes {
-        let filter = match &step.action {
-            Action::Transfer(Transfer { filter, .. }) | Action::Map(Map::Shape { filter, .. }) => {
-                filter.as_deref()
-            }
-            _ => None,
+        let is_volatile = match &step.action {
+            Action::Transfer(Transfer { filter: Some(filter), .. }) => sql::is_volatile_at_source(filter),
+            Action::Map(Map::Shape { filter: Some(filter), .. }) => sql::is_volatile(filter),
+            _ => false,
         };
-        if filter.is_some_and(sql::is_volatile) {
+        if is_volatile {
             return Some(&step.name);
         }
         step = &earlier[step.inputs.first()?.step];

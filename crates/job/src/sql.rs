@@ -114,16 +114,18 @@ pub fn words(text: &str) -> Vec<String> {
 pub(crate) fn is_volatile(expression: &str) -> bool {
     const FUNCTIONS: [&str; 4] = ["now", "today", "random", "uuid"];
     const KEYWORDS: [&str; 3] = ["current_date", "current_time", "current_timestamp"];
-    // PostgreSQL reads these texts as times.
-    const TIMES: [&str; 4] = ["'now'", "'today'", "'yesterday'", "'tomorrow'"];
     let unspaced = expression.to_lowercase().replace(' ', "");
-    if TIMES.iter().any(|time| unspaced.contains(time)) {
-        return true;
-    }
     words(expression).iter().map(|word| word.to_lowercase()).any(|word| {
         KEYWORDS.contains(&word.as_str())
             || FUNCTIONS.contains(&word.as_str()) && unspaced.contains(&format!("{word}("))
     })
+}
+
+/// As [`is_volatile`], for a transfer's `where`. PostgreSQL may evaluate that, and reads some texts as times.
+pub(crate) fn is_volatile_at_source(filter: &str) -> bool {
+    const TIMES: [&str; 4] = ["'now'", "'today'", "'yesterday'", "'tomorrow'"];
+    let unspaced = filter.to_lowercase().replace(' ', "");
+    is_volatile(filter) || TIMES.iter().any(|time| unspaced.contains(time))
 }
 
 /// A work table that a query names: `step`, or `step.table` for one of several.

@@ -35,6 +35,12 @@ impl Job {
                     trail.ignored.extend(
                         changes::COLUMNS.map(String::from).into_iter().filter(|_| transfer.is_journal()),
                     );
+                    if transfer.filter.as_deref().is_some_and(sql::is_volatile_at_source) {
+                        return Err(format!(
+                            "the `where` of `{}` depends on the time or on chance",
+                            step.name
+                        ));
+                    }
                     trail.check_filter(step, transfer.filter.as_deref())?;
                 }
                 Action::Map(Map::Sql { .. }) => {
