@@ -15,6 +15,14 @@ pub struct JobFileArguments {
     pub options: Vec<String>,
 }
 
+/// What an advised reset should do with the rows that wait for a load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Backlog {
+    /// It keeps them, unless a load would then insert rows twice.
+    Precious,
+    Expendable,
+}
+
 impl Dispatcher {
     /// The fault of the attempt under `lease`, with the reset that mends it if there is one.
     pub(super) fn with_advice(&self, lease: &Lease, mut fault: Fault) -> Fault {
@@ -40,8 +48,9 @@ impl Dispatcher {
         match self.narrowest_scope(&active.job, task, table) {
             Ok(scope) => {
                 // A transfer's source may no longer have the rows that wait for a load.
-                let keep_backlog = task.kind == StepKind::Transfer;
-                self.advising(&active.job, fault, lead, v1::ResetJobRequest { keep_backlog, ..scope })
+                let backlog =
+                    if task.kind == StepKind::Transfer { Backlog::Precious } else { Backlog::Expendable };
+                self.advising(&active.job, fault, lead, scope, backlog)
             }
             Err(error) => {
                 tracing::warn!("cannot work out which reset to advise: {error}");
@@ -67,22 +76,20 @@ impl Dispatcher {
     }
 
     /// Appends `lead` and a command to the message. `scope` is widened until such a reset would be accepted.
-    /// Its `keep_backlog` is heeded if there is a backlog, unless a load would then insert rows twice.
     pub(super) fn advising(
         &self,
         job: &Job,
         mut fault: Fault,
         lead: &str,
         scope: v1::ResetJobRequest,
+        backlog: Backlog,
     ) -> Fault {
-        let is_backlog_precious = scope.keep_backlog;
-        let scope = v1::ResetJobRequest { keep_backlog: false, ..scope };
         let all_tables = v1::ResetJobRequest { table: String::new(), ..scope.clone() };
         let all_steps = v1::ResetJobRequest { step: String::new(), ..all_tables.clone() };
         let all_agents = v1::ResetJobRequest { agent: String::new(), ..all_tables.clone() };
         for mut request in [scope, all_tables, all_steps, all_agents, v1::ResetJobRequest::default()] {
             let Ok(plan) = self.plan_reset(job, &request) else { continue };
-            let loses_rows = is_backlog_precious && plan.dropped_rows > 0;
+            let loses_rows = backlog == Backlog::Precious && plan.dropped_rows > 0;
             request.keep_backlog = loses_rows && plan.warnings.is_empty();
             let command = self.reset_command(&job.name, &request);
             fault.message += &format!("\n{lead} `{command}`");

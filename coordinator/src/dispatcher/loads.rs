@@ -5,6 +5,7 @@ use rowferry_proto::v1;
 use rowferry_types::{AgentName, Result, fault};
 
 use super::Dispatcher;
+use super::advice::Backlog;
 use crate::run::{Loads, placed_target, stream};
 use crate::store::{Place, Stream};
 
@@ -79,7 +80,7 @@ impl Dispatcher {
                 "load `{load}` is new or has another target, and would lack the rows that transfer `{transfer}` \
                  has read so far; undo that, or reset the transfer"
             );
-            let mut fault = self.advising(job, fault, "to load all rows, run", scope);
+            let mut fault = self.advising(job, fault, "to load all rows, run", scope, Backlog::Expendable);
             fault.message += &format!("\nif it needs only the rows from now on, run `{accept}`");
             return Err(fault);
         }

@@ -35,6 +35,7 @@ pub(crate) use trials::errand;
 use unreadable::give_up;
 pub(crate) use verifications::{is_asked_for, nothing_matches};
 
+use self::advice::Backlog;
 use crate::receipt;
 use crate::run::{Event, Phase, Run, State, World};
 use crate::store::Store;
@@ -171,8 +172,9 @@ impl Dispatcher {
         });
         let laid_out =
             Run::new(RunId::new(chrono::Utc::now()), &job, &members, &backlog, continuous, Timestamp::now());
-        let mut run =
-            laid_out.map_err(|fault| self.advising(&job, fault, "to do that, run", Default::default()))?;
+        let mut run = laid_out.map_err(|fault| {
+            self.advising(&job, fault, "to do that, run", Default::default(), Backlog::Expendable)
+        })?;
         let unbound = if params.is_empty() { job.clone() } else { self.placed(definition.check()?) };
         self.check_loads(&unbound)?;
         let placements = self.placements(&unbound)?;

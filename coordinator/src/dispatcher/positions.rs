@@ -5,6 +5,7 @@ use rowferry_proto::v1;
 use rowferry_types::{AgentName, Fault, Position, Result, fault};
 
 use super::Dispatcher;
+use super::advice::Backlog;
 use crate::run::fingerprint;
 use crate::store::Place;
 
@@ -67,7 +68,13 @@ impl Dispatcher {
                     place.step
                 );
                 let scope = v1::ResetJobRequest { step: place.step, ..Default::default() };
-                return Err(self.advising(job, fault, "to read the source again, run", scope));
+                return Err(self.advising(
+                    job,
+                    fault,
+                    "to read the source again, run",
+                    scope,
+                    Backlog::Expendable,
+                ));
             }
         }
         Ok(())
@@ -144,7 +151,7 @@ impl Dispatcher {
             table: shown.table.clone(),
             ..Default::default()
         };
-        Some(self.advising(job, fault, "to read the source again, run", scope))
+        Some(self.advising(job, fault, "to read the source again, run", scope, Backlog::Expendable))
     }
 
     /// A step for each journal that the job has or had, which says no more than where its source is.
