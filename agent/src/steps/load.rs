@@ -67,7 +67,7 @@ impl Step {
         let intent = if purpose == Purpose::Plan { Intent::Look } else { Intent::Write };
         let target = rowferry_connectors::target(connection, load, intent, scratch).await?;
         if purpose == Purpose::Discard {
-            return rowferry_load::discard(target, load, &self.entry()?, self.assignment.was_loaded)
+            return rowferry_load::discard(target, load, &self.entry()?, self.assignment.was_loaded, leave)
                 .await
                 .map(|()| Findings::default());
         }

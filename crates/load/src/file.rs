@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::FutureExt;
-use rowferry_connectors::{Checks, Draft, FileTarget, FileTargets, Keep, Scratch};
+use rowferry_connectors::{Alive, Checks, Draft, FileTarget, FileTargets, Keep, Scratch};
 use rowferry_job::{Load, LoadType, TableName};
 use rowferry_types::{Fault, Memory, Outlet, Result, Rows, Tags, fault, mixed};
 
@@ -338,10 +338,17 @@ async fn planned_columns(target: &Arc<FileTarget>, terms: &Terms, input: Rows) -
     fitted(target, terms, kept, input).map(|_| columns)
 }
 
-pub(crate) fn discard(target: &FileTarget, entry: &Entry, was_loaded: bool) -> Result<()> {
+/// A text file has no ledger to say which run has made it. There, only `leave` shows that no later run has begun.
+pub(crate) fn discard(
+    target: &FileTarget,
+    entry: &Entry,
+    was_loaded: bool,
+    alive: Alive<'_>,
+    leave: Alive<'_>,
+) -> Result<()> {
     let is_ours = match target.schema() {
         Some(_) => FileLedger::read(target.ledger(), entry)?.is_transient_of_this_run(),
         None => was_loaded,
     };
-    if is_ours { target.remove() } else { Ok(()) }
+    if is_ours { target.remove(alive, leave) } else { Ok(()) }
 }

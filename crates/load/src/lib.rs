@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 pub use forecast::{Filling, Forecast, PlannedColumn, PlannedTable};
+use futures::FutureExt;
 use futures::future::BoxFuture;
 pub use ledger::Entry;
 pub use linking::matched;
@@ -118,7 +119,13 @@ pub async fn plan(target: Target, attempt: Attempt) -> Result<Forecast> {
 }
 
 /// Removes the target of a transient load, if that load made it. `was_loaded` says that it has in this run.
-pub async fn discard(target: Target, load: &Load, entry: &Entry, was_loaded: bool) -> Result<()> {
+pub async fn discard(
+    target: Target,
+    load: &Load,
+    entry: &Entry,
+    was_loaded: bool,
+    leave: BoxFuture<'static, Result<()>>,
+) -> Result<()> {
     match target {
         Target::Tables(mut database) => {
             let name = database.locate(&load.destination.name().parse()?).await?;
@@ -127,7 +134,10 @@ pub async fn discard(target: Target, load: &Load, entry: &Entry, was_loaded: boo
         Target::Files(files) => {
             let (load, entry) = (load.clone(), entry.clone());
             compute(move |outlet| {
-                file::discard(&files.open(&load, &Schema::empty(), &|| outlet.check())?, &entry, was_loaded)
+                let leave = leave.shared();
+                let alive = || outlet.check();
+                let target = files.open(&load, &Schema::empty(), &alive)?;
+                file::discard(&target, &entry, was_loaded, &alive, &|| outlet.wait(leave.clone()))
             })
             .await
         }

@@ -22,6 +22,7 @@ mod cursors;
 mod exact_values;
 mod exactly_once;
 mod failures;
+mod file_storage;
 mod files;
 mod fleets;
 mod folders;

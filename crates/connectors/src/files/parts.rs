@@ -140,6 +140,8 @@ impl Parts {
             paths.collect::<Result<Vec<_>>>()?,
             storage.find(&self.folder.join(MANIFESTS).join(format!("{number:010}.json")))?,
         );
+        // They are listed before the commit. Afterwards a later run may have made the folder anew.
+        let earlier = storage.list(&self.folder, "part-*")?;
         let published = (|| {
             for (part, path) in new.into_iter().zip(&paths) {
                 // No reader follows it yet, so nothing is in doubt.
@@ -168,17 +170,17 @@ impl Parts {
             manifest.parts.iter().map(|part| part.file.as_str()).collect();
         let is_spent =
             |part: &Found| number_of(part).is_some_and(|of| of <= number) && !listed.contains(part.name());
-        let parts = storage.list(&self.folder, "part-*").unwrap_or_default().into_iter().filter(is_spent);
+        let parts = earlier.into_iter().filter(is_spent);
         let old = all.into_iter().filter(|(of, _)| of + KEPT <= number).map(|(_, file)| file);
         parts.chain(old).for_each(|file| drop(storage.remove(&file.path)));
         Ok(())
     }
 
-    pub(super) fn remove(&self, storage: &(dyn Storage + 'static)) -> Result<()> {
-        let parts =
-            storage.list(&self.folder, "part-*")?.into_iter().filter(|part| number_of(part).is_some());
-        parts
-            .chain(manifests(storage, &self.folder)?.into_iter().map(|(_, file)| file))
-            .try_for_each(|file| storage.remove(&file.path))
+    /// All parts and then all manifests, so that a removal which is cut off leaves the ledger.
+    pub(super) fn own_files(&self, storage: &(dyn Storage + 'static)) -> Result<Vec<Found>> {
+        let mut files = storage.list(&self.folder, "part-*")?;
+        files.retain(|part| number_of(part).is_some());
+        files.extend(manifests(storage, &self.folder)?.into_iter().map(|(_, file)| file));
+        Ok(files)
     }
 }

@@ -166,12 +166,14 @@ impl FileTarget {
         matches!(self.form, Form::Folder(..))
     }
 
-    /// It blocks.
-    pub fn remove(&self) -> Result<()> {
-        match &self.form {
-            Form::File(path) => self.storage.remove(path),
-            Form::Folder(parts, _) => parts.remove(self.storage.as_ref()),
-        }
+    /// Removes the target as it was found, if `leave` agrees. An attempt that has lost its lease may wake up at
+    /// any time, and must then spare what a later run has made. It blocks.
+    pub fn remove(&self, alive: Alive<'_>, leave: Alive<'_>) -> Result<()> {
+        let files = match &self.form {
+            Form::File(_) => Vec::from_iter(self.found.clone()),
+            Form::Folder(parts, _) => parts.own_files(self.storage.as_ref())?,
+        };
+        files.iter().try_for_each(|file| self.storage.remove_version(file, alive, leave))
     }
 
     /// The rows of a single file that has a [schema](Self::schema).

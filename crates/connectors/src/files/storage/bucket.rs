@@ -181,6 +181,16 @@ impl Storage for Bucket {
             done => done.map_err(failed),
         }
     }
+
+    fn remove_version(&self, file: &Found, _: Alive<'_>, leave: Alive<'_>) -> Result<()> {
+        leave()?;
+        // A listing and a single look give the time with different precision.
+        let version = |file: &Found| (file.e_tag.clone(), file.seconds());
+        if self.find(&file.path)?.1.as_ref().map(version) == Some(version(file)) {
+            self.remove(&file.path)?;
+        }
+        Ok(())
+    }
 }
 
 /// The library repeats a request that got no answer, so even a failed condition may mean that the first one worked.

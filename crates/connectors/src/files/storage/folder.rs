@@ -84,6 +84,19 @@ impl Folder {
         self.root.open(path).map(cap_std::fs::File::into_std).map_err(|error| failed(path, &error))
     }
 
+    /// The lock is the folder's, because a rename replaces the file that a lock would be on.
+    fn lock(&self, folder: &Path, alive: Alive<'_>) -> Result<File> {
+        let lock = self.file(folder)?;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::WouldBlock) => alive()?,
+                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     fn walk(
         &self,
         folder: &Path,
@@ -159,6 +172,12 @@ impl Storage for Folder {
             _ => Ok(()),
         }
     }
+
+    fn remove_version(&self, file: &Found, alive: Alive<'_>, leave: Alive<'_>) -> Result<()> {
+        let _lock = self.lock(&parent_of(&file.path), alive)?;
+        leave()?;
+        if self.has_changed(file)? { Ok(()) } else { self.remove(&file.path) }
+    }
 }
 
 impl Unnamed for Draft<'_> {
@@ -178,24 +197,14 @@ impl Unnamed for Draft<'_> {
             file.as_file().set_permissions(old.permissions()).map_err(unwritable)?;
         }
         file.as_file().sync_all().map_err(unwritable)?;
-        let parent = Path::new(".").join(path.parent().unwrap_or(Path::new("")));
+        let parent = parent_of(path);
         if !folder.root.exists(&parent) {
             folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
             for above in parent.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty()) {
                 folder.file(above)?.sync_all().map_err(unwritable)?;
             }
         }
-        // The lock is the folder's, because the rename replaces the file that a lock would be on.
-        let lock = folder.file(&parent)?;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::WouldBlock) => {
-                    alive().map(|()| std::thread::sleep(Duration::from_millis(10)))?
-                }
-                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
-            }
-        }
+        let lock = folder.lock(&parent, alive)?;
         if folder.stat(path)?.as_ref() != old {
             return Err(changed_by_another());
         }
@@ -205,6 +214,10 @@ impl Unnamed for Draft<'_> {
         rowferry_types::failpoint("file.renamed");
         lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
     }
+}
+
+fn parent_of(path: &Path) -> PathBuf {
+    Path::new(".").join(path.parent().unwrap_or(Path::new("")))
 }
 
 fn failed(path: &Path, error: &std::io::Error) -> Fault {

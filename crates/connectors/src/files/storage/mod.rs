@@ -51,6 +51,9 @@ pub(crate) trait Storage: Send + Sync {
     fn draft(&self) -> Result<Box<dyn Unnamed + '_>>;
 
     fn remove(&self, path: &Path) -> Result<()>;
+
+    /// Removes this version of a file if `leave` agrees at the last moment. Any other version stays.
+    fn remove_version(&self, file: &Found, alive: Alive<'_>, leave: Alive<'_>) -> Result<()>;
 }
 
 pub(crate) trait Unnamed {
@@ -114,6 +117,11 @@ impl Found {
             tag.as_bytes(),
             self.path.as_os_str().as_encoded_bytes(),
         ])
+    }
+
+    /// Its time of change, in whole seconds since 1970.
+    fn seconds(&self) -> u64 {
+        self.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
     }
 
     pub(super) fn age(&self) -> Duration {

@@ -1,0 +1,3 @@
+//! Where files lie: folders, shares and buckets, as sources and as targets.
+
+mod transient;
