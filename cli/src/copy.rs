@@ -73,10 +73,14 @@ pub(crate) async fn run(copy: Copy, output: Output) -> Result<Exit> {
     Ok(receipt::conclude(&execute(copy).await?, output))
 }
 
-/// Copies files to a new one, and returns the number of rows.
+/// Copies files to a new one, and returns the number of rows. People open a CSV file in a spreadsheet, so it is guarded.
 pub(crate) async fn export(files: &Path, target: &Path) -> Result<u64> {
     let (source, target) = (files.display().to_string(), target.display().to_string());
-    let steps = execute(Copy { source, target: target.clone(), ..Copy::default() }).await?.steps;
+    let mut copy = Copy { source, target: target.clone(), ..Copy::default() };
+    if Format::of_file(&target) == Some(Format::Csv) {
+        copy.to_option.push(("for_spreadsheet".into(), "true".into()));
+    }
+    let steps = execute(copy).await?.steps;
     match steps.iter().find_map(|step| step.error.clone()) {
         Some(error) if error.code == "refused" => {
             Err(fault!(Refused, "{target} has rows already; name a new file"))

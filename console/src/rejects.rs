@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use maud::html;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use rowferry_types::spreadsheet::guarded;
 use rowferry_types::{Code, Flow, OrFault, Result, produce};
 
 use crate::page::{Answer, Page, Section};
@@ -87,21 +88,10 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(id): Path<
     Ok(Page::new("Rejected rows", Section::Runs, body))
 }
 
-/// A spreadsheet computes a cell that starts like a formula, even in quotes. One that expects another
-/// delimiter takes no notice of the quotes, and so starts a cell after each `;`, tab and line break.
-fn as_text(cell: &str) -> String {
-    let is_formula = |piece: &str| {
-        let start = piece.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
-        start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-    };
-    cell.split_inclusive([';', '\t', '\r', '\n'])
-        .flat_map(|piece| [if is_formula(piece) { "'" } else { "" }, piece])
-        .collect()
-}
-
 fn lines(rows: &[Reject]) -> Result<Vec<u8>> {
     let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
-    let written = rows.iter().try_for_each(|row| writer.write_record(row.iter().map(|cell| as_text(cell))));
+    let written =
+        rows.iter().try_for_each(|row| writer.write_record(row.iter().map(|cell| guarded(cell, b','))));
     written.or_fault(Code::Internal, "write the rejects")?;
     writer.into_inner().or_fault(Code::Internal, "write the rejects")
 }
@@ -118,16 +108,4 @@ pub(crate) async fn download(
         (header::CONTENT_DISPOSITION, format!("attachment; filename=\"rejects-{id}.csv\"")),
     ];
     Ok((headers, Body::from_stream(start.chain(rows))).into_response())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_quote_goes_wherever_a_formula_could_start() {
-        let cells = ["=1+1", " @A1", "\t-2", "a;+1;b", "a\r\n\"=1", "a=1, -2", ""];
-        let safe = ["'=1+1", "' @A1", "\t'-2", "a;'+1;b", "a\r\n'\"=1", "a=1, -2", ""];
-        assert_eq!(cells.map(as_text), safe);
-    }
 }

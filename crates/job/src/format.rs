@@ -21,6 +21,7 @@ const DELIMITED: &[&str] = &[
     "delimiter",
     "quote",
     "escape",
+    "multiline",
     "header",
     "header_rows",
     "skip_rows",
@@ -32,6 +33,7 @@ const DELIMITED: &[&str] = &[
     "decimal",
     "date_format",
     "compression",
+    "for_spreadsheet",
     "file_column",
 ];
 const SHEET: &[&str] = &[
@@ -43,11 +45,21 @@ const SHEET: &[&str] = &[
     "empty_rows",
     "trim",
     "null",
+    "decimal",
     "date_format",
     "file_column",
 ];
-/// They say what to pass over in other programs' files. A file that rowferry writes has none of it.
-const FOR_READING: [&str; 5] = ["header_rows", "skip_rows", "skip_last_rows", "empty_rows", "trim"];
+/// They say how to take other programs' files. With these values, a file that rowferry wrote is read without a guess.
+const FOR_READING: [(&str, &str); 6] = [
+    ("header_rows", "1"),
+    ("skip_rows", "0"),
+    ("skip_last_rows", "0"),
+    ("empty_rows", "keep"),
+    ("trim", "false"),
+    ("multiline", "true"),
+];
+/// Their values are `true` and `false`, which YAML also spells `True` and `TRUE`.
+const SWITCHES: [&str; 5] = ["header", "trim", "multiline", "repack", "for_spreadsheet"];
 
 /// A name without the ending of its compression, and the value of the option that this stands for.
 pub fn split_compression(path: &str) -> (&str, Option<&'static str>) {
@@ -117,6 +129,8 @@ impl Format {
             ("delimiter" | "skip_rows" | "decimal" | "date_format" | "sheet" | "compression", _) if reads => {
                 "as the file shows"
             }
+            ("multiline", _) => "as the file shows",
+            ("for_spreadsheet", _) => "false",
             ("delimiter", Self::Tsv) => "\\t",
             ("delimiter", _) => ",",
             ("quote" | "escape", _) => "\"",
@@ -134,8 +148,8 @@ impl Format {
             _ => "",
         };
         let applies = |key: &&&str| match reads {
-            true => **key != "repack",
-            false => !FOR_READING.contains(key) && **key != "file_column",
+            true => !matches!(**key, "repack" | "for_spreadsheet"),
+            false => FOR_READING.iter().all(|(other, _)| other != *key) && **key != "file_column",
         };
         self.options().iter().filter(applies).map(|key| (*key, default(*key))).collect()
     }
@@ -153,15 +167,18 @@ impl Format {
             ("delimiter" | "quote" | "escape", _) => {
                 (byte(value).is_some(), "one ASCII character, other than a line break")
             }
-            ("header" | "trim" | "repack", _) => (value.parse::<bool>().is_ok(), "true or false"),
+            _ if SWITCHES.contains(&key) => {
+                (value.to_ascii_lowercase().parse::<bool>().is_ok(), "true or false")
+            }
             ("skip_rows", _) => (value.parse::<u64>().is_ok(), "a number of lines"),
             ("header_rows", _) => (matches!(value.parse(), Ok(1..=50)), "a number of rows from 1 to 50"),
             ("skip_last_rows", _) => (matches!(value.parse(), Ok(0..=1000)), "a number of rows up to 1000"),
             ("empty_rows", _) => (matches!(value, "skip" | "keep"), "skip or keep"),
             ("decimal", _) => (matches!(value, "." | ","), "\".\" or \",\""),
-            ("date_format", _) => {
-                (Notation::date_format(value).is_some(), "a whole date, like DD.MM.YYYY or \"%m/%d/%Y\"")
-            }
+            ("date_format", _) => (
+                Notation::date_format(value).is_some(),
+                "a whole date, like DD.MM.YYYY, \"YYYY-MM-DD HH:MM:SS\" or \"%m/%d/%Y\"",
+            ),
             ("encoding", _) => {
                 (encoding(value).is_some(), "a name like utf-8, windows-1252, utf-16le or shift_jis")
             }
@@ -214,6 +231,9 @@ impl Options {
         merged.retain(|key, value| format.check_option(key, value).is_ok());
         merged.extend(self.0.clone());
         merged.iter().try_for_each(|(key, value)| format.check_option(key, value))?;
+        for (_, value) in merged.iter_mut().filter(|(key, _)| SWITCHES.contains(&key.as_str())) {
+            value.make_ascii_lowercase();
+        }
         Ok(Self(merged))
     }
 
@@ -221,8 +241,7 @@ impl Options {
     #[must_use]
     pub fn for_own_files(mut self, format: Format) -> Self {
         if matches!(format, Format::Csv | Format::Tsv) {
-            let values = FOR_READING.into_iter().zip(["1", "0", "0", "keep", "false"]);
-            self.0.extend(values.map(|(key, value)| (key.into(), value.into())));
+            self.0.extend(FOR_READING.map(|(key, value)| (key.into(), value.into())));
         }
         self
     }

@@ -64,7 +64,7 @@ fn open<T>(files: &FileTargets, inputs: &[Input], outlet: &Outlet<T>) -> Result<
         Some(other) => Err(collision(other, input)),
         None => files
             .open(&input.terms.load, &input.schema, &|| outlet.check())
-            .map(Arc::new)
+            .map(|target| Arc::new(target.with_meter(&input.terms.meter)))
             .map_err(|fault| input.blame(fault)),
     };
     inputs.iter().map(open).collect()

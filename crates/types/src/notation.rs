@@ -9,7 +9,7 @@ use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{DataType, Field};
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime};
 
-use crate::{Misfit, Number, Tags, convert};
+use crate::{Misfit, Moment, Number, Tags, convert};
 
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
 
@@ -22,14 +22,14 @@ pub struct Notation {
 }
 
 impl Notation {
-    /// Reads `%d.%m.%Y` or `DD.MM.YYYY`. `None` unless it gives a whole date.
+    /// The `strftime` format for a pattern like `%Y-%m` or `YYYY-MM HH:MM`. `None` if a part of it is unknown.
+    pub fn pattern(text: &str) -> Option<String> {
+        crate::date_pattern::to_strftime(text)
+    }
+
+    /// The same, for a pattern that gives a whole date and can be read back.
     pub fn date_format(text: &str) -> Option<String> {
-        const WORDS: [(&str, &str); 6] =
-            [("YYYY", "%Y"), ("YY", "%y"), ("MMM", "%b"), ("MON", "%b"), ("MM", "%m"), ("DD", "%d")];
-        let format = match text.contains('%') {
-            true => text.to_owned(),
-            false => WORDS.iter().fold(text.to_uppercase(), |text, (word, code)| text.replace(word, code)),
-        };
+        let format = Self::pattern(text)?;
         let (moment, mut written) =
             (NaiveDate::from_ymd_opt(2025, 3, 31)?.and_hms_opt(14, 30, 0)?, String::new());
         write!(written, "{}", moment.and_utc().format(&format)).ok()?;
@@ -45,20 +45,61 @@ impl Notation {
     /// A date or timestamp of rowferry's in this notation, if that loses nothing.
     pub fn write_date(&self, text: &str) -> Option<String> {
         let format = self.date.as_ref()?;
-        let (day, time) = text.split_once([' ', 'T']).unwrap_or((text, ""));
-        let (day, local) = (day.parse::<NaiveDate>().ok()?, time.trim_end_matches("+00:00"));
-        let moment = day.and_time(if time.is_empty() { NaiveTime::MIN } else { local.parse().ok()? });
+        let moment = Moment::parse(text)?;
+        let seconds = moment.nanos.div_euclid(1_000_000_000).try_into().ok()?;
+        let instant =
+            DateTime::from_timestamp(seconds, moment.nanos.rem_euclid(1_000_000_000).try_into().ok()?)?;
         let mut written = String::new();
-        write!(written, "{}", moment.and_utc().format(format)).ok()?;
+        write!(written, "{}", instant.format(format)).ok()?;
         let is_same = |written: &String| {
-            self.read(written)
-                .is_some_and(|read| read == text || time.is_empty() && read == format!("{text} 00:00:00"))
+            let read = self.read(written).and_then(|read| Moment::parse(&read));
+            read.is_some_and(|read| read.nanos == moment.nanos && read.has_offset == moment.has_offset)
         };
-        [written.clone(), format!("{written} {time}")].into_iter().find(is_same)
+        // The time follows a format that has none of its own.
+        if moment.has_time && !has_clock(format) {
+            write!(written, " {}{}", instant.time(), if moment.has_offset { "+00:00" } else { "" }).ok()?;
+        }
+        Some(written).filter(is_same)
     }
 }
 
-fn read_number(text: &str, mark: char) -> Option<String> {
+/// A number without what accountants and reports put around it: `(7.10)` and `7.10-` become `-7.10`, and
+/// `$1 200` becomes `1200`. Any other text stays as it is.
+pub fn bare_number(text: &str) -> Cow<'_, str> {
+    const CURRENCIES: [char; 12] = ['$', '€', '£', '¥', '￥', '₹', '₽', '₩', '₺', '₪', '₫', '₴'];
+    const LONGEST: usize = 100;
+    let is_bare = |byte: u8| matches!(byte, b'0'..=b'9' | b'.' | b',');
+    if text.len() > LONGEST || text.strip_prefix('-').unwrap_or(text).bytes().all(is_bare) {
+        return text.into();
+    }
+    let narrow = text.chars().map(narrow).collect::<String>();
+    let is_digit = |c: char| c.is_ascii_digit();
+    let (Some(first), Some(last)) = (narrow.find(is_digit), narrow.rfind(is_digit)) else {
+        return text.into();
+    };
+    let [before, after] =
+        [&narrow[..first], &narrow[last + 1..]].map(|side| side.replacen(CURRENCIES, "", 1));
+    let sign = match (before.trim(), after.trim()) {
+        ("" | "+", "") => "",
+        ("-", "") | ("", "-") | ("(", ")") => "-",
+        _ => return text.into(),
+    };
+    let digits = &narrow[first..=last];
+    // What a point or a comma means is decided for the whole column.
+    let whole = if digits.contains(['.', ',']) { None } else { read_number(digits, '.') };
+    format!("{sign}{}", whole.as_deref().unwrap_or(digits)).into()
+}
+
+/// The ASCII character for a full-width one, and for the minus sign.
+fn narrow(character: char) -> char {
+    match character {
+        '\u{2212}' => '-',
+        '\u{ff01}'..='\u{ff5e}' => char::from_u32(u32::from(character) - 0xfee0).unwrap_or(character),
+        _ => character,
+    }
+}
+
+pub(crate) fn read_number(text: &str, mark: char) -> Option<String> {
     let unsigned = text.strip_prefix(['-', '\u{2212}']).unwrap_or(text);
     let (whole, fraction) =
         unsigned.split_once(mark).map_or((unsigned, None), |(whole, rest)| (whole, Some(rest)));
@@ -83,6 +124,11 @@ fn read_number(text: &str, mark: char) -> Option<String> {
     }
 }
 
+fn has_clock(format: &str) -> bool {
+    let codes = ["%H", "%-H", "%I", "%-I", "%k", "%l", "%T", "%R", "%r", "%X", "%c", "%s", "%+"];
+    codes.iter().any(|code| format.contains(code))
+}
+
 fn read_date(text: &str, format: &str) -> Option<String> {
     let (day, rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
     // `%Y` also takes `24`, as the year 24.
@@ -90,10 +136,7 @@ fn read_date(text: &str, format: &str) -> Option<String> {
         return None;
     } else if let Ok(instant) = DateTime::parse_from_str(text, format) {
         return Some(format!("{}+00:00", instant.naive_utc()));
-    } else if ["%H", "%I", "%k", "%l", "%T", "%R", "%r", "%X", "%c", "%s"]
-        .iter()
-        .any(|code| format.contains(code))
-    {
+    } else if has_clock(format) {
         return Some(NaiveDateTime::parse_from_str(text, format).ok()?.to_string());
     } else if rest.is_empty() {
         return Some(day.to_string());

@@ -121,6 +121,10 @@ fn classify(value: &str) -> (Kind, bool) {
     (Kind::Other(found), starts_plainly && local.is_some_and(canonical))
 }
 
+pub(crate) fn is_plain_number(value: &str) -> bool {
+    number(value).is_some()
+}
+
 /// Only plain numbers count: `0042`, `+49` and `12E3` are as likely to be codes.
 fn number(value: &str) -> Option<Kind> {
     let unsigned = value.strip_prefix('-').unwrap_or(value);

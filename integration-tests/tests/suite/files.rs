@@ -104,7 +104,6 @@ fn a_damaged_or_ambiguous_file_is_refused_with_its_cause() {
         ("a.csv", b"a,b\n1,2\n3\n".to_vec(), &["line 3", "has 1 field and"]),
         ("a.csv", b"a;b,c\n1;2,3\n".to_vec(), &["`;`", "--option `delimiter`"]),
         ("a.csv", b"a,b\n1,gr\xf6\xdfe\n".to_vec(), &["line 2", "UTF-8"]),
-        ("a.csv", b"a,a\n1,2\n".to_vec(), &["two columns are named `a`"]),
         ("a.csv", b"Report,,\na,b,c\nx,y,z\n".to_vec(), &["column 2 has no name", "--option skip_rows"]),
         ("a.csv", Vec::new(), &["empty"]),
         ("a.avro", cut("whole.avro"), &["cut short"]),

@@ -59,6 +59,7 @@ mod standbys;
 mod tables;
 mod target_proofs;
 mod targets;
+mod text_files;
 mod tls;
 mod values;
 mod verify;

@@ -111,6 +111,8 @@ struct Version<'a> {
     ledger: &'a dyn Fn() -> Result<String>,
     originals: &'a Originals,
     batches: Batches<'a>,
+    /// Takes notes for the receipt.
+    meter: &'a Meter,
 }
 
 fn codec(format: Format, options: &Options) -> Result<Arc<dyn Codec>> {

@@ -9,8 +9,8 @@ use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, make_array, new_nu
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use rowferry_job::{Connection, Format, Load, LoadType, TargetSchema, split_compression};
 use rowferry_types::{
-    Limit, Originals, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault, produce,
-    random_hex,
+    Limit, Meter, Originals, Result, Rows, Slot, SqlType, Tags, batch_bytes, convert, describe, fault,
+    produce, random_hex,
 };
 
 use super::columns::read_as;
@@ -40,6 +40,7 @@ pub struct FileTarget {
     found: Option<Found>,
     /// An error if it is not of its format, which does not stop it from being replaced.
     summary: Result<Summary>,
+    meter: Meter,
 }
 
 enum Form {
@@ -103,6 +104,7 @@ impl FileTargets {
             form,
             found,
             summary: Ok(Summary::default()),
+            meter: Meter::default(),
         };
         target.summary = target.look(load, input, alive)?;
         Ok(target)
@@ -156,6 +158,12 @@ impl FileTarget {
             ledger: Some(manifest.ledger.get().into()),
             schema,
         }))
+    }
+
+    /// Notes on what is written go to `meter`.
+    #[must_use]
+    pub fn with_meter(self, meter: &Meter) -> Self {
+        Self { meter: meter.clone(), ..self }
     }
 
     pub fn exists(&self) -> bool {
@@ -283,6 +291,7 @@ impl FileTarget {
                 ledger,
                 originals,
                 batches: &mut &mut *batches,
+                meter: &self.meter,
             };
             self.codec.write(file.handle()?, version).map(|()| file)
         };

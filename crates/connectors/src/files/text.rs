@@ -3,14 +3,13 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use memchr::{memchr2, memmem};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use memchr::memchr2;
 use rowferry_job::Options;
 use rowferry_types::{Fault, Result, fault};
 
 use super::limits::{LARGEST_RECORD, too_large};
-use super::{unreadable, unwritable};
+use super::{Alive, unreadable, unwritable};
 
 const BUFFER: usize = 1 << 16;
 
@@ -20,12 +19,42 @@ pub(super) struct Text {
     compression: Option<String>,
 }
 
-/// A file's lines as UTF-8. They end in LF, CRLF or CR.
-pub(super) struct Lines {
+/// A file's lines, which end in LF, CRLF or CR. A line that is not UTF-8 was not valid in the file's encoding.
+pub(super) struct Lines<'a> {
     input: Box<dyn BufRead>,
-    /// What it was decoded from, if not UTF-8.
-    encoding: Option<&'static Encoding>,
+    encoding: &'static Encoding,
+    alive: Alive<'a>,
     pub count: u64,
+}
+
+/// Text in another encoding, as UTF-8.
+struct Decoded<R> {
+    input: R,
+    decoder: Decoder,
+    has_ended: bool,
+}
+
+impl<R: BufRead> Read for Decoded<R> {
+    /// `out` is a whole buffer, so it has room for any character.
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        let room = out.len().saturating_sub(1);
+        while !self.has_ended {
+            let bytes = self.input.fill_buf()?;
+            let is_last = bytes.is_empty();
+            let (result, read, written) =
+                self.decoder.decode_to_utf8_without_replacement(bytes, &mut out[..room], is_last);
+            self.input.consume(read);
+            self.has_ended = is_last;
+            if let DecoderResult::Malformed(..) = result {
+                // No UTF-8 has this byte, so the line is refused when its turn comes and its number is known.
+                out[written] = 0xff;
+                return Ok(written + 1);
+            } else if written > 0 {
+                return Ok(written);
+            }
+        }
+        Ok(0)
+    }
 }
 
 impl Text {
@@ -33,11 +62,16 @@ impl Text {
         Self { encoding: options.encoding(), compression: options.text("compression").map(Into::into) }
     }
 
-    pub(super) fn open(&self, file: File) -> Result<Lines> {
+    pub(super) fn open<'a>(&self, file: File, alive: Alive<'a>) -> Result<Lines<'a>> {
         let mut stored = BufReader::with_capacity(BUFFER, file);
         let plain: Box<dyn Read> = match stored.fill_buf().map_err(unreadable)? {
-            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            // A packed file may be cut short even within its signature.
+            [0x1f] | [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
+            [0x28]
+            | [0x28, 0xb5]
+            | [0x28, 0xb5, 0x2f]
+            | [0x28, 0xb5, 0x2f, 0xfd, ..]
+            | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 Box::new(zstd::Decoder::with_buffer(stored).map_err(unreadable)?)
             }
             [b'P', b'K', 3, 4, ..] => {
@@ -52,11 +86,13 @@ impl Text {
         let (encoding, mark) =
             Encoding::for_bom(plain.fill_buf().map_err(unreadable)?).unwrap_or((self.encoding, 0));
         plain.consume(mark);
-        if encoding == UTF_8 {
-            return Ok(Lines::over(plain));
-        }
-        let decoded = DecodeReaderBytesBuilder::new().encoding(Some(encoding)).build(plain);
-        Ok(Lines { encoding: Some(encoding), ..Lines::over(BufReader::with_capacity(BUFFER, decoded)) })
+        let input: Box<dyn BufRead> = if encoding == UTF_8 {
+            Box::new(plain)
+        } else {
+            let decoder = encoding.new_decoder_without_bom_handling();
+            Box::new(BufReader::with_capacity(BUFFER, Decoded { input: plain, decoder, has_ended: false }))
+        };
+        Ok(Lines { input, encoding, alive, count: 0 })
     }
 
     /// `fill` gets a function that writes text.
@@ -116,9 +152,9 @@ impl Text {
     }
 }
 
-impl Lines {
+impl Lines<'_> {
     pub(super) fn over(input: impl BufRead + 'static) -> Self {
-        Self { input: Box::new(input), encoding: None, count: 0 }
+        Self { input: Box::new(input), encoding: UTF_8, alive: &|| Ok(()), count: 0 }
     }
 
     /// The start of what is still to come, and whether that is all of it.
@@ -132,6 +168,7 @@ impl Lines {
 
     /// Adds a line with its line break to `bytes`, and returns where the break starts.
     pub(super) fn read(&mut self, bytes: &mut Vec<u8>) -> Result<Option<usize>> {
+        (self.alive)()?;
         let start = bytes.len();
         let end = loop {
             let buffer = self.input.fill_buf().map_err(unreadable)?;
@@ -159,20 +196,15 @@ impl Lines {
             self.input.consume(1);
         }
         self.count += 1;
-        match self.encoding {
-            // The decoder puts this character for what it cannot read.
-            Some(encoding) if memmem::find(&bytes[start..], "\u{fffd}".as_bytes()).is_some() => {
-                Err(not_in(encoding, self.count))
-            }
-            _ => Ok(Some(end)),
-        }
+        Ok(Some(end))
     }
-}
 
-pub(super) fn not_in(encoding: &'static Encoding, line: u64) -> Fault {
-    fault!(
-        BadFile,
-        "line {line}: the text is not {}; set the option `encoding` to the file's, such as windows-1252",
-        encoding.name()
-    )
+    /// The fault for a line that is not UTF-8.
+    pub(super) fn misencoded(&self, line: u64) -> Fault {
+        fault!(
+            BadFile,
+            "line {line}: the text is not {}; set the option `encoding` to the file's, such as windows-1252",
+            self.encoding.name()
+        )
+    }
 }

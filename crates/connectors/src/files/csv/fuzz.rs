@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use rowferry_job::Options;
-use rowferry_types::Result;
+use rowferry_types::{Meter, Result};
 
 use super::parser::{Marks, Parser};
 use super::{Csv, sniff, write};
@@ -23,11 +23,11 @@ const OPTIONS: [(&str, &str); 6] = [
 
 type Rows = Vec<Vec<Option<String>>>;
 
-fn lines(text: &[u8], buffer: usize) -> Lines {
+fn lines(text: &[u8], buffer: usize) -> Lines<'static> {
     Lines::over(BufReader::with_capacity(buffer, Cursor::new(text.to_vec())))
 }
 
-fn rows(marks: Marks, lines: Lines) -> Result<Rows> {
+fn rows(marks: Marks, lines: Lines<'_>) -> Result<Rows> {
     let (mut parser, mut record, mut rows) = (Parser::new(marks, lines), Record::default(), Vec::new());
     while parser.advance(&mut record)? {
         let values = record.cells.iter().map(|cell| {
@@ -42,7 +42,7 @@ fn written(csv: &Csv, values: &[Option<String>]) -> Option<String> {
     let column: ArrayRef = Arc::new(values.iter().collect::<StringArray>());
     let batch = RecordBatch::try_from_iter([("a", Arc::clone(&column)), ("b", column)]).ok()?;
     let mut text = String::new();
-    write::write(csv, &batch.schema(), &mut [Ok(batch)].into_iter(), &mut |more| {
+    write::write(csv, &batch.schema(), &mut [Ok(batch)].into_iter(), &Meter::default(), &mut |more| {
         text.push_str(more);
         Ok(())
     })

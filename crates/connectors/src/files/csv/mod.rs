@@ -5,6 +5,7 @@
 pub(crate) mod fuzz;
 mod parser;
 mod sniff;
+mod stray_quote;
 mod write;
 
 use std::fs::File;
@@ -12,9 +13,9 @@ use std::fs::File;
 use arrow::datatypes::{DataType, Field, Schema};
 use parser::{Marks, Parser};
 use rowferry_job::Options;
-use rowferry_types::{Meter, Result, fault};
+use rowferry_types::{Result, fault};
 
-use super::grid::{self, Gridded, Layout, Records};
+use super::grid::{self, Flaw, Gridded, Layout, Record, Records};
 use super::text::Text;
 use super::{Codec, EachFile, Emit, Reader, Summary, Version};
 
@@ -22,6 +23,9 @@ pub(super) struct Csv {
     marks: Marks,
     /// Whether the job or the connection chose the delimiter.
     delimiter_is_stated: bool,
+    /// Whether a cell may hold line breaks. If nobody says, it may unless its lines look like rows.
+    multiline: Option<bool>,
+    for_spreadsheet: bool,
     layout: Layout,
     text: Text,
 }
@@ -38,7 +42,33 @@ impl Csv {
             ));
         }
         let marks = Marks { delimiter, quote, escape, skips_spaces: layout.trim == Some(true) };
-        Ok(Self { marks, delimiter_is_stated: stated.is_some(), layout, text: Text::new(options) })
+        Ok(Self {
+            marks,
+            delimiter_is_stated: stated.is_some(),
+            multiline: options.parsed("multiline"),
+            for_spreadsheet: options.parsed("for_spreadsheet").unwrap_or(false),
+            layout,
+            text: Text::new(options),
+        })
+    }
+
+    /// What is wrong with a record that takes several lines.
+    fn flaw_of_lines(&self, record: &Record, delimiter: u8) -> Option<Flaw> {
+        let (column, cause) = match self.multiline {
+            Some(true) => return None,
+            Some(false) => {
+                (record.words().position(|word| word.contains(['\r', '\n']))?, "the cell has a line break")
+            }
+            None => (
+                stray_quote::swallowing_cell(record, delimiter)?,
+                "a quote opens here, and the lines up to the next quote look like rows",
+            ),
+        };
+        Some(Flaw {
+            column,
+            cause,
+            fix: "remove the quotes, or set the option `multiline` to true if it is one cell",
+        })
     }
 }
 
@@ -50,17 +80,23 @@ impl Gridded for Csv {
     fn records(
         &self,
         file: File,
-        meter: &Meter,
+        reader: &Reader<'_>,
         visit: &mut dyn FnMut(Records<'_>, bool) -> Result<()>,
     ) -> Result<()> {
-        let mut lines = self.text.open(file)?;
+        let mut lines = self.text.open(file, reader.alive)?;
         while lines.count < self.layout.skip_rows.unwrap_or(0) && lines.read(&mut Vec::new())?.is_some() {}
         let marks = sniff::marks(self, &mut lines)?;
         if marks.delimiter != self.marks.delimiter {
-            meter.note(format!("took `{}` as the delimiter", marks.delimiter.escape_ascii()));
+            reader.meter.note(format!("took `{}` as the delimiter", marks.delimiter.escape_ascii()));
         }
         let mut parser = Parser::new(marks, lines);
-        visit(&mut |record| parser.advance(record), marks.delimiter == b';')
+        let mut next = |record: &mut Record| {
+            let has_record = parser.advance(record)?;
+            let has_lines = parser.line() > record.line;
+            record.flaw = if has_lines { self.flaw_of_lines(record, marks.delimiter) } else { None };
+            Ok(has_record)
+        };
+        visit(&mut next, marks.delimiter == b';')
     }
 }
 
@@ -81,7 +117,7 @@ impl Codec for Csv {
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
-        Ok(Summary { rows: grid::count_rows(self, file)?, ..Summary::default() })
+        Ok(Summary { rows: grid::count_rows(self, file, &|| Ok(()))?, ..Summary::default() })
     }
 
     fn stored_type(&self, _: &Field) -> Result<DataType> {
@@ -89,6 +125,6 @@ impl Codec for Csv {
     }
 
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        self.text.write(out, |put| write::write(self, version.schema, version.batches, put))
+        self.text.write(out, |put| write::write(self, version.schema, version.batches, version.meter, put))
     }
 }

@@ -3,9 +3,9 @@
 use memchr::memchr2;
 use rowferry_types::{Result, fault};
 
-use crate::files::grid::{Cell, Record};
+use crate::files::grid::{Cell, Origin, Record};
 use crate::files::limits::{MOST_COLUMNS, too_wide};
-use crate::files::text::{Lines, not_in};
+use crate::files::text::Lines;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Marks {
@@ -17,20 +17,25 @@ pub(super) struct Marks {
     pub skips_spaces: bool,
 }
 
-pub(super) struct Parser {
+pub(super) struct Parser<'a> {
     marks: Marks,
-    lines: Lines,
+    lines: Lines<'a>,
     /// Whether spaces were skipped before the last record's values but the first. Empty and quoted ones need none.
     pub is_spaced: Option<bool>,
 }
 
-impl Parser {
-    pub(super) fn new(marks: Marks, lines: Lines) -> Self {
+impl<'a> Parser<'a> {
+    pub(super) fn new(marks: Marks, lines: Lines<'a>) -> Self {
         Self {
             marks: Marks { skips_spaces: marks.skips_spaces && marks.delimiter != b' ', ..marks },
             lines,
             is_spaced: None,
         }
+    }
+
+    /// The line on which the last record ended.
+    pub(super) fn line(&self) -> u64 {
+        self.lines.count
     }
 
     /// Reads the next record; false at the end of the file. Quoted fields are unescaped in place.
@@ -59,7 +64,7 @@ impl Parser {
                     .map_or(end, |length| at + length);
                 value_end = at;
             }
-            record.cells.push(Cell { range: start..value_end, quoted });
+            record.cells.push(Cell { range: start..value_end, quoted, origin: Origin::Own });
             if at >= end {
                 break;
             } else if bytes[at] != delimiter {
@@ -76,7 +81,7 @@ impl Parser {
                 self.is_spaced = Some(skipped > 0 && self.is_spaced != Some(false));
             }
         }
-        record.text = String::from_utf8(bytes).map_err(|_| not_in(encoding_rs::UTF_8, line))?;
+        record.text = String::from_utf8(bytes).map_err(|_| self.lines.misencoded(line))?;
         Ok(true)
     }
 

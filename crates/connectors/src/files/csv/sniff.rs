@@ -19,7 +19,7 @@ struct Trial {
     is_spaced: bool,
 }
 
-pub(super) fn marks(csv: &Csv, lines: &mut Lines) -> Result<Marks> {
+pub(super) fn marks(csv: &Csv, lines: &mut Lines<'_>) -> Result<Marks> {
     let (start, is_whole) = lines.peek()?;
     // Excel's own way to say it.
     if let [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] = start[..]
@@ -68,7 +68,8 @@ pub(super) fn marks(csv: &Csv, lines: &mut Lines) -> Result<Marks> {
         }
         // Otherwise the errors will make most sense with the delimiter that the header has.
         best => {
-            best.or_else(|| trials.iter().rev().filter(|_| csv.layout.header).max_by_key(|trial| trial.width))
+            let splits_header = |trial: &&Trial| csv.layout.header && trial.width > 1;
+            best.or_else(|| trials.iter().rev().filter(splits_header).max_by_key(|trial| trial.width))
         }
     };
     Ok(chosen.map_or(csv.marks, |trial| Marks {

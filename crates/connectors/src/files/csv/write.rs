@@ -2,7 +2,8 @@
 
 use arrow::array::{Array, AsArray, StringArray};
 use arrow::datatypes::{Field, Schema};
-use rowferry_types::{Misfit, Notation, Result, SqlType, Tags};
+use rowferry_types::spreadsheet::{guarded, has_formula};
+use rowferry_types::{Meter, Misfit, Notation, Result, SqlType, Tags};
 
 use super::Csv;
 use crate::files::Batches;
@@ -11,14 +12,17 @@ pub(super) fn write(
     csv: &Csv,
     schema: &Schema,
     batches: Batches<'_>,
+    meter: &Meter,
     put: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<()> {
     let (mut out, mut before) = (String::new(), 0);
+    let mut formulas = Formulas { csv, meter, is_noted: false };
     if csv.layout.header {
-        let names = schema.fields().iter().map(|field| Some(field.name().as_str()));
-        csv.text.check("the header", names.clone(), 0)?;
+        let names = StringArray::from_iter_values(schema.fields().iter().map(|field| field.name()));
+        let names = formulas.handle(names, "the header");
+        csv.text.check("the header", &names, 0)?;
         // Unquoted, a reader would trim it, or take it for a file with another delimiter.
-        record(csv, &mut out, names, |name| {
+        record(csv, &mut out, names.iter(), |name| {
             name.trim() != name
                 || name.contains([';', '\t', '|', ',', '\u{feff}'])
                 || name.starts_with("sep=")
@@ -28,21 +32,57 @@ pub(super) fn write(
         let batch = batch?;
         let mut columns = Vec::new();
         for (column, field) in batch.columns().iter().zip(schema.fields()) {
-            let texts = in_notation(column.as_string(), field, &csv.layout.notation).map_err(|misfit| {
-                misfit.at(field.name(), "date", before, "change the option `date_format`")
-            })?;
+            let mut texts =
+                in_notation(column.as_string(), field, &csv.layout.notation).map_err(|misfit| {
+                    misfit.at(field.name(), "date", before, "change the option `date_format`")
+                })?;
+            if holds_free_text(field) {
+                texts = formulas.handle(texts, format_args!("column `{}`", field.name()));
+            }
             csv.text.check(field.name(), &texts, before)?;
             columns.push(texts);
         }
         for row in 0..batch.num_rows() {
             let values = columns.iter().map(|column| column.is_valid(row).then(|| column.value(row)));
-            record(csv, &mut out, values, |value| value == csv.layout.null || value.trim().is_empty());
+            record(csv, &mut out, values, |value| {
+                value == csv.layout.null || value.trim().is_empty() || value.starts_with('\u{feff}')
+            });
         }
         put(&out)?;
         out.clear();
         before += batch.num_rows() as u64;
     }
     put(&out)
+}
+
+/// Guards text that a spreadsheet would compute if the job asks for that, and otherwise tells of the first.
+struct Formulas<'a> {
+    csv: &'a Csv,
+    meter: &'a Meter,
+    is_noted: bool,
+}
+
+impl Formulas<'_> {
+    fn handle(&mut self, texts: StringArray, place: impl std::fmt::Display) -> StringArray {
+        let delimiter = self.csv.marks.delimiter;
+        if self.is_noted || !texts.iter().flatten().any(|text| has_formula(text, delimiter)) {
+            return texts;
+        }
+        if self.csv.for_spreadsheet {
+            return texts.iter().map(|text| Some(guarded(text?, delimiter))).collect();
+        }
+        self.is_noted = true;
+        self.meter.note(format!(
+            "{place} has text that a spreadsheet would compute as a formula; the target's option `for_spreadsheet` guards it"
+        ));
+        texts
+    }
+}
+
+/// A negative number starts like a formula too, but a spreadsheet reads it as the number that it is.
+fn holds_free_text(field: &Field) -> bool {
+    use SqlType::{Interval, Json, Text, Time};
+    matches!(field.meaning(), None | Some(Text | Json | Interval | Time))
 }
 
 fn in_notation(texts: &StringArray, field: &Field, notation: &Notation) -> Result<StringArray, Misfit> {

@@ -2,38 +2,25 @@
 
 mod header;
 mod read;
+mod record;
 mod survey;
+mod totals;
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::ops::Range;
 
-pub(super) use header::find_header;
+pub(super) use header::{find_header, looks_typed};
 pub(super) use read::{count_rows, read};
+pub(super) use record::{Cell, Flaw, Origin, Record};
 use rowferry_job::Options;
-use rowferry_types::{Fault, Meter, Notation, Result, counted, fault, record_of};
+use rowferry_types::{Fault, Notation, Result, SqlType, counted, fault, record_of};
 pub(super) use survey::survey;
+
+use super::Reader;
 
 /// How many records show where the header is.
 pub(super) const SAMPLE: usize = 100;
 const SAMPLE_BYTES: usize = 1 << 20;
-
-#[derive(Clone)]
-pub(super) struct Cell {
-    pub range: Range<usize>,
-    /// Its text is meant as it stands, even if it is empty. In a worksheet, it is a number.
-    pub quoted: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Record {
-    pub text: String,
-    pub cells: Vec<Cell>,
-    /// Where it starts, from 1.
-    pub line: u64,
-    /// A cell that has no value to give, and why.
-    pub flaw: Option<(usize, &'static str)>,
-}
 
 /// Fills in the next record; false at the end.
 pub(super) type Records<'a> = &'a mut dyn FnMut(&mut Record) -> Result<bool>;
@@ -46,7 +33,7 @@ pub(super) trait Gridded {
     fn records(
         &self,
         file: File,
-        meter: &Meter,
+        reader: &Reader<'_>,
         visit: &mut dyn FnMut(Records<'_>, bool) -> Result<()>,
     ) -> Result<()>;
 }
@@ -55,6 +42,7 @@ pub(super) trait Gridded {
 #[derive(Clone)]
 pub(super) struct Layout {
     pub header: bool,
+    header_is_stated: bool,
     header_rows: Option<usize>,
     pub skip_rows: Option<u64>,
     skip_last_rows: Option<usize>,
@@ -71,6 +59,7 @@ impl Layout {
     pub(super) fn new(options: &Options, is_sheet: bool) -> Self {
         Self {
             header: options.parsed("header").unwrap_or(true),
+            header_is_stated: options.text("header").or(options.text("header_rows")).is_some(),
             header_rows: options.parsed("header_rows"),
             skip_rows: options.parsed("skip_rows"),
             skip_last_rows: options.parsed("skip_last_rows"),
@@ -96,36 +85,14 @@ impl Layout {
     }
 }
 
-impl Record {
-    /// Without the spaces around it, unless it is quoted.
-    fn word(&self, index: usize) -> &str {
-        self.cells.get(index).map_or("", |cell| {
-            let text = &self.text[cell.range.clone()];
-            if cell.quoted && !text.trim().is_empty() { text } else { text.trim() }
-        })
-    }
-
-    pub(super) fn words(&self) -> impl Iterator<Item = &str> + Clone {
-        (0..self.cells.len()).map(|index| self.word(index))
-    }
-
-    pub(super) fn is_blank(&self) -> bool {
-        self.flaw.is_none() && self.words().all(str::is_empty)
-    }
-
-    /// The cells up to the last that has a value.
-    pub(super) fn width(&self) -> usize {
-        (0..self.cells.len()).rfind(|index| !self.word(*index).is_empty()).map_or(0, |last| last + 1)
-    }
-}
-
 /// One file's header and rows.
 struct Grid<'a> {
     layout: &'a Layout,
     records: Records<'a>,
-    /// Empty for a column without one.
+    /// Each is distinct, or empty for a column without one.
     names: Vec<String>,
-    header_line: u64,
+    /// It has no cells if the file has no header.
+    header: Record,
     has_title: bool,
     /// Records that were read ahead. All but the last `skip_last_rows` that have values are rows.
     ahead: VecDeque<Record>,
@@ -156,7 +123,7 @@ impl<'a> Grid<'a> {
         let widths =
             sample.iter().map(|record| record.cells.len()).filter(|width| *width > 1 || layout.is_sheet);
         let names = match layout.header {
-            true => header.words().map(Into::into).collect(),
+            true => header::names(header),
             false => {
                 let width = if layout.is_sheet {
                     widths.max()
@@ -166,14 +133,17 @@ impl<'a> Grid<'a> {
                 (1..=width.unwrap_or(1)).map(|number| format!("column_{number}")).collect()
             }
         };
-        let header_line = header.line;
+        let header = if layout.header { header.clone() } else { Record::default() };
+        if let Some(Flaw { column, cause, fix }) = header.flaw {
+            return Err(layout.error(header.line, format_args!("column {}: {cause}; {fix}", column + 1)));
+        }
         let passed = if layout.header { start + layout.header_rows.unwrap_or(1) } else { 0 };
         let ahead = sample.into_iter().skip(passed).collect();
         Ok(Self {
             layout,
             records,
             names,
-            header_line,
+            header,
             has_title: start > 0,
             ahead,
             row: Record::default(),
@@ -224,32 +194,33 @@ impl<'a> Grid<'a> {
     }
 
     fn check_row(&self) -> Result<()> {
-        let (row, width) = (&self.row, self.names.len());
+        let (layout, row, width) = (self.layout, &self.row, self.names.len());
         let named = || self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let is_misshapen = row.cells.len() != width
+            && (row.width() > width || row.cells.len() < named() && !layout.is_sheet);
         let (column, cause, fix) = match row.flaw {
-            Some((index, cause)) => {
-                (self.names.get(index), cause.into(), "correct it, and save the workbook")
-            }
-            None if row.cells.len() != width
-                && (row.width() > width || row.cells.len() < named() && !self.layout.is_sheet) =>
-            {
-                (
-                    None,
-                    format!("the record has {} and the first has {width}", counted(row.cells.len(), "field")),
-                    "correct it, or check `delimiter`, `skip_rows` for a title, and `skip_last_rows` for a footer",
-                )
-            }
-            None if self.layout.header_rows.is_none()
-                && self.layout.header
-                && width > 1
-                && row.words().eq(&self.names) =>
-            {
-                (
-                    None,
-                    "the header stands here again".into(),
-                    "remove it, or set `header_rows` to 1 if it is a row",
-                )
-            }
+            Some(Flaw { column, cause, fix }) => (self.names.get(column), cause.into(), fix),
+            None if let Some(cause) = self.start_of_another_file() => (
+                None,
+                cause.into(),
+                "remove it or read the files one by one, or set the option `header_rows` to 1 if it is a row",
+            ),
+            None if layout.is_sheet && self.is_caption() => (
+                None,
+                "the row has only one value, merged over several columns, as a heading or a footnote has"
+                    .into(),
+                "unmerge or remove it, or leave out a footnote with `skip_last_rows`",
+            ),
+            None if is_misshapen && layout.is_sheet => (
+                None,
+                format!("column {} has a value and no name", row.width()),
+                "name it, or pass over a title with `skip_rows`",
+            ),
+            None if is_misshapen => (
+                None,
+                format!("the record has {} and the first has {width}", counted(row.cells.len(), "field")),
+                "correct it, or check `delimiter`, `skip_rows` for a title, and `skip_last_rows` for a footer",
+            ),
             None => return Ok(()),
         };
         let named = column.map(|name| format!("column `{name}`: ")).unwrap_or_default();
@@ -257,11 +228,49 @@ impl<'a> Grid<'a> {
         Err(fault.of_row(column.map(String::as_str), format!("{}: {cause}", self.layout.place(row.line))))
     }
 
+    /// What shows that files were joined at this row.
+    fn start_of_another_file(&self) -> Option<&'static str> {
+        let row = &self.row;
+        let is_same = |(word, name): (&str, &str)| word.eq_ignore_ascii_case(name);
+        if self.layout.header_rows.is_some() {
+            None
+        } else if !self.layout.is_sheet
+            && row.text.starts_with('\u{feff}')
+            && row.cells.first().is_some_and(|cell| !cell.quoted)
+        {
+            Some("a byte order mark stands here, as where another file's header begins")
+        } else if self.header.cells.len() > 1
+            && row.cells.len() == self.header.cells.len()
+            && row.words().zip(self.header.words()).all(is_same)
+        {
+            Some("the header stands here again")
+        } else {
+            None
+        }
+    }
+
+    /// Whether the row's only value would fill several named columns.
+    fn is_caption(&self) -> bool {
+        let is_covered =
+            |index| self.row.origin(index) == Origin::Left && !self.header.word(index).is_empty();
+        (0..self.row.cells.len()).any(is_covered) && header::filled(&self.row) == 1
+    }
+
+    /// Whether the cell is a worksheet's number, whose point is always a decimal one.
+    fn is_stored_number(&self, row: &Record, index: usize) -> bool {
+        self.layout.is_sheet && row.cells.get(index).is_some_and(|cell| cell.quoted)
+    }
+
     /// `None` is NULL.
     #[inline]
-    fn value(&self, index: usize) -> Option<&str> {
-        let cell = self.row.cells.get(index)?;
-        let text = &self.row.text[cell.range.clone()];
+    fn value<'r>(&self, row: &'r Record, index: usize) -> Option<&'r str> {
+        let cell = row.cells.get(index)?;
+        // Where the header is merged in the same way, the cells are one wide column.
+        if cell.origin == Origin::Left && !self.header.cells.is_empty() && self.header.word(index).is_empty()
+        {
+            return None;
+        }
+        let text = &row.text[cell.range.clone()];
         let text = if self.layout.trim == Some(true) && !cell.quoted { text.trim() } else { text };
         (cell.quoted || !(text.is_empty() || !self.layout.null.is_empty() && text == self.layout.null))
             .then_some(text)
@@ -274,15 +283,34 @@ impl<'a> Grid<'a> {
             .map(|index| name(index).unwrap_or_else(|| format!("column_{}", index + 1)))
             .collect();
         record_of(
-            names.iter().enumerate().map(|(index, name)| (name.as_str(), self.value(index).map(Into::into))),
+            names
+                .iter()
+                .enumerate()
+                .map(|(index, name)| (name.as_str(), self.value(&self.row, index).map(Into::into))),
         )
     }
 
-    /// The position in this file of each of `columns`. Data frames leave their index unnamed.
-    fn places<'n>(&self, columns: impl Iterator<Item = &'n String>) -> Option<Vec<usize>> {
-        let unnamed = |name: &String| (name == UNNAMED && self.names.first()?.is_empty()).then_some(0);
-        columns.map(|name| super::place_of(name, self.names.iter()).or_else(|| unnamed(name))).collect()
+    /// The position of a column in this file. Data frames leave their index unnamed.
+    fn place(&self, name: &str) -> Option<usize> {
+        let unnamed = || (name == UNNAMED && self.names.first()?.is_empty()).then_some(0);
+        super::place_of(name, self.names.iter()).or_else(unnamed)
     }
+
+    /// The type that `types` gives each column of this file.
+    fn asked(&self, reader: &Reader<'_>) -> Vec<Option<SqlType>> {
+        let mut asked = vec![None; self.names.len()];
+        for (name, sql_type) in &reader.types {
+            if let Some(place) = self.place(name) {
+                asked[place] = Some(*sql_type);
+            }
+        }
+        asked
+    }
+}
+
+fn is_number(asked: Option<SqlType>) -> bool {
+    use SqlType::{BigInt, Decimal, Double, Integer, Numeric, Real, SmallInt};
+    matches!(asked, Some(SmallInt | Integer | BigInt | Real | Double | Decimal(..) | Numeric))
 }
 
 const UNNAMED: &str = "column_1";

@@ -33,8 +33,8 @@ fn kind_of(json: &str) -> &'static str {
 }
 
 impl Column {
-    pub(super) fn see(&mut self, json: &str) {
-        self.shape.see(json, 0);
+    pub(super) fn see(&mut self, json: &str, shape_room: &mut usize) {
+        self.shape.see(json, 0, shape_room);
         if BEYOND.contains(&json) {
             self.has_non_numbers = true;
         } else if kind_of(json) == NESTED {

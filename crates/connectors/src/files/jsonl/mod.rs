@@ -19,8 +19,8 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::limits::{DEEPEST_JSON, MOST_COLUMNS, too_wide};
-use super::text::{Lines, Text, not_in};
+use super::limits::{DEEPEST_JSON, LARGEST_RECORD, MOST_COLUMNS, too_large, too_wide};
+use super::text::{Lines, Text};
 use super::{Codec, EachFile, Emit, Reader, Summary, Version};
 
 pub(super) struct Jsonl(Text);
@@ -71,15 +71,19 @@ fn bad_row(line: u64, column: Option<&str>, cause: &str, fix: &str) -> Fault {
 }
 
 /// The next line that is not blank.
-fn next_line<'a>(lines: &mut Lines, bytes: &'a mut Vec<u8>) -> Result<Option<&'a str>> {
+fn next_line<'a>(lines: &mut Lines<'_>, bytes: &'a mut Vec<u8>) -> Result<Option<&'a str>> {
+    // Where files were joined, a byte order mark starts a later line too.
+    fn content(line: &[u8]) -> &[u8] {
+        line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
+    }
     bytes.clear();
-    while bytes.trim_ascii().is_empty() {
+    while content(bytes).is_empty() {
         bytes.clear();
         if lines.read(bytes)?.is_none() {
             return Ok(None);
         }
     }
-    str::from_utf8(bytes.trim_ascii()).map(Some).map_err(|_| not_in(encoding_rs::UTF_8, lines.count))
+    str::from_utf8(content(bytes)).map(Some).map_err(|_| lines.misencoded(lines.count))
 }
 
 fn members(text: &str, line: u64) -> Result<Vec<(Cow<'_, str>, &str)>> {
@@ -111,8 +115,10 @@ impl Codec for Jsonl {
     /// Every key of any line is a column.
     fn schema(&self, files: EachFile<'_>, reader: &Reader<'_>) -> Result<Schema> {
         let (mut columns, mut bytes) = (IndexMap::<String, Column>::new(), Vec::new());
+        let mut key_bytes = 0;
+        let mut shape_room = nested::SHAPE_ROOM;
         files(&mut |file| {
-            let mut lines = self.0.open(file)?;
+            let mut lines = self.0.open(file, reader.alive)?;
             while let Some(text) = next_line(&mut lines, &mut bytes)? {
                 let members = match members(text, lines.count) {
                     // The second pass finds it again.
@@ -120,12 +126,17 @@ impl Codec for Jsonl {
                     members => members?,
                 };
                 for (key, json) in members {
-                    let place = columns
-                        .get_index_of(&*key)
-                        .unwrap_or_else(|| columns.insert_full(key.into(), Column::default()).0);
-                    columns[place].see(json);
+                    let place = columns.get_index_of(&*key).unwrap_or_else(|| {
+                        key_bytes += key.len();
+                        columns.insert_full(key.into(), Column::default()).0
+                    });
+                    columns[place].see(json, &mut shape_room);
                 }
-                (if columns.len() > MOST_COLUMNS { Err(too_wide()) } else { (reader.alive)() })?;
+                if columns.len() > MOST_COLUMNS {
+                    return Err(too_wide());
+                } else if key_bytes > LARGEST_RECORD {
+                    return Err(too_large("the list of keys", "check the file"));
+                }
             }
             Ok(())
         })?;
@@ -158,7 +169,7 @@ impl Codec for Jsonl {
             .collect();
         let forms: Vec<_> = fields.values().map(|field| column::Form::of(field)).collect();
         let mut builders: Vec<_> = columns.iter().map(|_| StringBuilder::new()).collect();
-        let (mut lines, mut bytes) = (self.0.open(file)?, Vec::new());
+        let (mut lines, mut bytes) = (self.0.open(file, reader.alive)?, Vec::new());
         loop {
             let (mut rows, mut size) = (0, 0);
             while rows < BATCH_ROWS
@@ -216,7 +227,7 @@ impl Codec for Jsonl {
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
-        let (mut lines, mut bytes, mut rows) = (self.0.open(file)?, Vec::new(), 0);
+        let (mut lines, mut bytes, mut rows) = (self.0.open(file, &|| Ok(()))?, Vec::new(), 0);
         while next_line(&mut lines, &mut bytes)?.is_some() {
             rows += 1;
         }

@@ -15,6 +15,11 @@ use crate::files::limits::DEEPEST_TYPE;
 
 /// An object with more keys is a lookup table, and no record.
 const MOST_FIELDS: usize = 1000;
+/// Taking a value apart needs many times its size in memory, so a larger one stays JSON text.
+const LARGEST_VALUE: usize = 16 << 20;
+/// The bytes that the fields of all shapes of a table may take, each with its name.
+pub(super) const SHAPE_ROOM: usize = 2 << 20;
+const FIELD_BYTES: usize = 128;
 const DOING: &str = "read a nested value";
 
 #[derive(Default)]
@@ -39,15 +44,27 @@ fn members(json: &str) -> Members<'_> {
 }
 
 impl Shape {
-    pub(super) fn see(&mut self, json: &str, depth: usize) {
+    /// An object that is seen for the first time, if `room` is left for its fields.
+    fn object(json: &str, room: &mut usize) -> Self {
+        let Members(members) = members(json);
+        let size: usize = members.iter().map(|(key, _)| key.len() + FIELD_BYTES).sum();
+        if members.len() > MOST_FIELDS || size > *room {
+            return Self::Mixed;
+        }
+        *room -= size;
+        Self::Object(members.into_iter().map(|(key, _)| (key.into(), Self::Unknown)).collect())
+    }
+
+    pub(super) fn see(&mut self, json: &str, depth: usize, room: &mut usize) {
+        if json.len() > LARGEST_VALUE {
+            *self = Self::Mixed;
+        }
         let first = json.as_bytes().first().copied().unwrap_or(b'n');
         if matches!(self, Self::Unknown) {
             *self = match first {
                 b'n' => return,
                 b'[' => Self::List(Box::default()),
-                b'{' => Self::Object(
-                    members(json).0.into_iter().map(|(key, _)| (key.into(), Self::Unknown)).collect(),
-                ),
+                b'{' => Self::object(json, room),
                 // A column of plain values is typed elsewhere, and this only has to know that it had one.
                 _ if depth == 0 => Self::Mixed,
                 b't' | b'f' => Self::Boolean,
@@ -64,15 +81,17 @@ impl Shape {
                 *whole || *float
             }
             (Self::List(item), b'[') if depth < DEEPEST_TYPE => {
-                items(json).into_iter().for_each(|json| item.see(json, depth + 1));
+                items(json).into_iter().for_each(|json| item.see(json, depth + 1, room));
                 true
             }
             // A key that is absent would come back as a null, so every object must have them all, in one order.
             (Self::Object(fields), b'{') if depth < DEEPEST_TYPE => {
                 let Members(members) = members(json);
-                fields.values_mut().zip(&members).for_each(|(shape, (_, json))| shape.see(json, depth + 1));
-                (1..=MOST_FIELDS).contains(&fields.len())
-                    && fields.keys().eq(members.iter().map(|(key, _)| key))
+                fields
+                    .values_mut()
+                    .zip(&members)
+                    .for_each(|(shape, (_, json))| shape.see(json, depth + 1, room));
+                !fields.is_empty() && fields.keys().eq(members.iter().map(|(key, _)| key))
             }
             _ => false,
         };

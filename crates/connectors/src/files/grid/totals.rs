@@ -1,0 +1,180 @@
+//! Whether a file ends in a row of totals, which is no data.
+
+use std::collections::VecDeque;
+
+use rowferry_types::{Notation, bare_number};
+
+use super::header::looks_typed;
+use super::{Origin, Record};
+
+/// How many rows at the end are looked at: the total, and the footnotes below it.
+pub(super) const LAST_ROWS: usize = 12;
+const LAST_BYTES: usize = 1 << 20;
+/// A longer text is neither a label nor a number, and is not worth taking apart.
+const LONGEST_WORD: usize = 100;
+
+/// A row with such a label is a total whatever its numbers are. Any other must show it by them.
+const LABELS: &str = "total|totals|grand total|sum|subtotal|summe|gesamt|gesamtsumme|ergebnis|gesamtergebnis|totaal|\
+    totale|totalt|total général|total general|somme|summa|yhteensä|razem|celkem|összesen|toplam|итого|всего|\
+    合计|总计|合計|総計|합계|σ|∑";
+
+pub(super) struct Total {
+    pub line: u64,
+    /// The rows with values that follow it.
+    pub rows_below: usize,
+}
+
+pub(super) struct Totals<'a> {
+    /// The text that stands for NULL.
+    null: &'a str,
+    /// Of the rows before `last`, for each column in which all of them have a number or nothing.
+    sums: Vec<Sum>,
+    /// The last row that was added to them.
+    above: Record,
+    last: VecDeque<Record>,
+    last_bytes: usize,
+    declared: Option<Total>,
+}
+
+/// The sum of a column, for one of the two decimal marks.
+#[derive(Default)]
+struct Sum {
+    column: usize,
+    mark: char,
+    total: f64,
+    largest: f64,
+    terms: u64,
+    terms_but_zero: u64,
+}
+
+fn number(word: &str, mark: char) -> Option<f64> {
+    if let Ok(plain) = word.parse()
+        && (mark == '.' || !word.contains('.'))
+    {
+        return Some(plain);
+    }
+    if word.len() > LONGEST_WORD {
+        return None;
+    }
+    Notation { decimal: Some(mark), date: None }.read(&bare_number(word))?.parse().ok()
+}
+
+fn is_number(word: &str) -> bool {
+    number(word, '.').or_else(|| number(word, ',')).is_some()
+}
+
+/// Spreadsheets add in floats too.
+fn is_near(one: f64, other: f64) -> bool {
+    (one - other).abs() <= 1e-9 * one.abs().max(other.abs())
+}
+
+fn is_label(word: &str) -> bool {
+    let word = word.trim_end_matches(':').to_lowercase();
+    LABELS.split('|').any(|label| label == word)
+}
+
+impl Sum {
+    fn add(&mut self, term: f64) {
+        self.total += term;
+        self.largest = self.largest.max(term.abs());
+        self.terms += 1;
+        self.terms_but_zero += u64::from(term != 0.0);
+    }
+
+    fn is_in(&self, row: &Record) -> bool {
+        number(row.word(self.column), self.mark).is_some_and(|last| is_near(last, self.total))
+    }
+
+    /// Whether a row would hardly hold this sum by chance, as the third of `1, 2, 3` or `20, 30, 50` does.
+    fn is_telling(&self) -> bool {
+        let ratio = self.largest / self.total.abs();
+        let is_simple =
+            (1..10).map(|times| ratio * f64::from(times)).any(|parts| is_near(parts, parts.round()));
+        self.total != 0.0 && (!is_simple || self.terms_but_zero > 2 && ratio < 1.0)
+    }
+}
+
+impl<'a> Totals<'a> {
+    pub(super) fn new(columns: usize, null: &'a str) -> Self {
+        let sums =
+            (0..columns).flat_map(|column| ['.', ','].map(|mark| Sum { column, mark, ..Sum::default() }));
+        Self {
+            null,
+            sums: sums.collect(),
+            above: Record::default(),
+            last: VecDeque::new(),
+            last_bytes: 0,
+            declared: None,
+        }
+    }
+
+    /// Takes the row, and leaves a used record in its place, so that no row needs new memory.
+    pub(super) fn take(&mut self, row: &mut Record) {
+        if row.is_blank() {
+            return;
+        }
+        match &mut self.declared {
+            Some(total) => total.rows_below += 1,
+            None if row.is_total => self.declared = Some(Total { line: row.line, rows_below: 0 }),
+            None => {}
+        }
+        self.last_bytes += row.text.len();
+        self.last.push_back(std::mem::take(row));
+        while self.last.len() > LAST_ROWS || self.last.len() > 1 && self.last_bytes > LAST_BYTES {
+            let Some(oldest) = self.last.pop_front() else { break };
+            self.last_bytes -= oldest.text.len();
+            *row = self.add(oldest);
+        }
+    }
+
+    /// Returns the record that is no longer needed.
+    fn add(&mut self, row: Record) -> Record {
+        self.sums.retain_mut(|sum| {
+            let word = row.word(sum.column);
+            if word.is_empty() || word == self.null || row.origin(sum.column) != Origin::Own {
+                return true;
+            }
+            number(word, sum.mark).map(|term| sum.add(term)).is_some()
+        });
+        std::mem::replace(&mut self.above, row)
+    }
+
+    pub(super) fn find(mut self) -> Option<Total> {
+        if self.declared.is_some() {
+            return self.declared;
+        }
+        while let Some(row) = self.last.pop_front() {
+            let is_footer = |below: &Record| !below.words().any(is_number) || self.stands_apart(below);
+            if self.is_total(&row) && self.last.iter().all(is_footer) {
+                return Some(Total { line: row.line, rows_below: self.last.len() });
+            }
+            self.add(row);
+        }
+        None
+    }
+
+    /// Whether the row starts unlike the data: with nothing, or with a word below numbers or dates.
+    fn stands_apart(&self, row: &Record) -> bool {
+        let Some(start) = self.above.words().position(|word| !word.is_empty()) else { return false };
+        let word = row.word(start);
+        word.is_empty() || looks_typed(self.above.word(start)) && !looks_typed(word)
+    }
+
+    fn is_total(&self, row: &Record) -> bool {
+        let Some(start) = self.above.words().position(|word| !word.is_empty()) else { return false };
+        let words = row.words().filter(|word| (1..=LONGEST_WORD).contains(&word.len()));
+        if words.clone().next().is_some_and(is_label) && words.clone().any(looks_typed) {
+            return true;
+        }
+        let filled = || self.sums.iter().filter(|sum| sum.terms > 0 && !row.word(sum.column).is_empty());
+        let matching: Vec<&Sum> = filled().filter(|sum| sum.is_in(row)).collect();
+        if self.stands_apart(row) || words.flat_map(str::split_whitespace).any(is_label) {
+            return matching.iter().any(|sum| sum.terms > 1 && sum.total != 0.0);
+        }
+        // Only the numbers can tell. A row that starts with an id or a date of its own is data.
+        let has_key = looks_typed(row.word(start));
+        let all_match =
+            filled().all(|sum| matching.binary_search_by_key(&sum.column, |sum| sum.column).is_ok());
+        all_match && matching.iter().any(|sum| sum.is_telling() && (!has_key || sum.column == start))
+    }
+}
