@@ -40,11 +40,10 @@ pub(super) enum Value {
 impl Place {
     /// Reads `B7`.
     fn parse(reference: &str) -> Result<Self> {
-        let reference = reference.replace('$', "");
-        let digits = reference.trim_start_matches(|c: char| c.is_ascii_alphabetic());
-        let letters = reference[..reference.len() - digits.len()].to_ascii_uppercase();
-        let column = letters.bytes().fold(0usize, |column, letter| {
-            column.saturating_mul(26).saturating_add(usize::from(letter - b'A') + 1)
+        let digits = reference.trim_start_matches(|c: char| c.is_ascii_alphabetic() || c == '$');
+        let letters = reference[..reference.len() - digits.len()].bytes().filter(u8::is_ascii_alphabetic);
+        let column = letters.fold(0usize, |column, letter| {
+            column.saturating_mul(26).saturating_add(usize::from(letter.to_ascii_uppercase() - b'A') + 1)
         });
         match (digits.parse::<usize>(), column) {
             (Ok(row @ 1..), 1..) => Self { row: row - 1, column: column - 1 }.checked(),

@@ -26,19 +26,8 @@ pub(super) struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    /// Merged areas are listed after the cells, so this reads the sheet once before.
     pub(super) fn open(package: &'a mut Package<'_>, workbook: &'a Workbook, sheet: &str) -> Result<Self> {
-        let mut merged = Vec::new();
-        package.sheet(sheet)?.each_tag(|tag| {
-            if tag.name() == "mergeCell" {
-                merged.push(Area::parse(&tag.text("ref")?)?);
-            }
-            if size_of_val(&merged[..]) > LARGEST_RECORD {
-                return Err(too_large("the list of merged cells", "export the sheet as CSV"));
-            }
-            Ok(())
-        })?;
-        merged.sort_unstable_by_key(|area| area.first);
+        let merged = merged_areas(package, sheet)?;
         let mut totals = BTreeSet::new();
         for table in package.links(sheet)?.into_iter().filter(|link| link.kind == "table") {
             package.part(&table.path)?.each_tag(|tag| {
@@ -83,6 +72,25 @@ impl<'a> Rows<'a> {
         }
         Ok(true)
     }
+}
+
+/// They are listed after the cells, so this takes a pass of its own over the sheet.
+fn merged_areas(package: &mut Package<'_>, sheet: &str) -> Result<Vec<Area>> {
+    let mut merged = Vec::new();
+    if !package.sheet(sheet)?.mentions("mergeCell")? {
+        return Ok(merged);
+    }
+    package.sheet(sheet)?.each_tag(|tag| {
+        if tag.name() == "mergeCell" {
+            merged.push(Area::parse(&tag.text("ref")?)?);
+        }
+        if size_of_val(&merged[..]) > LARGEST_RECORD {
+            return Err(too_large("the list of merged cells", "export the sheet as CSV"));
+        }
+        Ok(())
+    })?;
+    merged.sort_unstable_by_key(|area| area.first);
+    Ok(merged)
 }
 
 fn has_value(record: &Record, column: usize) -> bool {

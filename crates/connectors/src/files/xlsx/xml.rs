@@ -123,6 +123,21 @@ impl<'a> Xml<'a> {
         })
     }
 
+    /// Whether the part has this word anywhere, which is much quicker to learn than its tags are.
+    pub(super) fn mentions(self, word: &str) -> Result<bool> {
+        let mut part = self.reader.into_inner().into_inner();
+        let mut window = Vec::new();
+        while part.by_ref().take(1 << 16).read_to_end(&mut window).map_err(damaged)? > 0 {
+            (self.alive)()?;
+            if memchr::memmem::find(&window, word.as_bytes()).is_some() {
+                return Ok(true);
+            }
+            // The word may have begun at the end of this piece.
+            window.drain(..window.len().saturating_sub(word.len()));
+        }
+        Ok(false)
+    }
+
     /// Calls `visit` with every start tag up to the end.
     pub(super) fn each_tag(mut self, mut visit: impl FnMut(&Tag<'_>) -> Result<()>) -> Result<()> {
         loop {
