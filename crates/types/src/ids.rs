@@ -88,6 +88,12 @@ impl RunId {
     pub fn new(now: DateTime<Utc>) -> Self {
         Self(format!("{}-{}", now.format("%Y%m%d-%H%M%S"), random_hex::<4>()))
     }
+
+    /// When the run was made, to the second.
+    pub fn time(&self) -> Option<DateTime<Utc>> {
+        let (time, _) = chrono::NaiveDateTime::parse_and_remainder(&self.0, "%Y%m%d-%H%M%S").ok()?;
+        Some(time.and_utc())
+    }
 }
 
 /// One attempt at one task of a run. It also names the work table that the attempt writes, so

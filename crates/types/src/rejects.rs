@@ -56,6 +56,9 @@ pub struct Sieve {
     stage: usize,
     /// For a reader that leaves the counting to the sieve: its rows so far, good and bad.
     seen: Arc<AtomicU64>,
+    /// A bad row up to this number was kept aside by an earlier run. `ignored` counts those.
+    ignores_up_to: u64,
+    ignored: Arc<AtomicU64>,
 }
 
 impl Rejects {
@@ -113,7 +116,7 @@ impl Rejects {
                 kept.dropped.len() - 1
             })
         };
-        Sieve { rejects: self.clone(), stage: self.reserved.unwrap_or_else(next), seen: Arc::default() }
+        Sieve { rejects: self.clone(), stage: self.reserved.unwrap_or_else(next), ..Sieve::default() }
     }
 
     /// Keeps the next stage's place for one that starts later.
@@ -184,7 +187,24 @@ impl Sieve {
 
     /// Rejects the line of a file that follows those counted so far and `pending` more.
     pub fn reject_after(&self, pending: u64, fault: Fault, record: impl FnOnce() -> String) -> Result<()> {
-        self.keep(self.seen.fetch_add(1, Ordering::Relaxed) + pending + 1, fault, true, record)
+        let row = self.seen.fetch_add(1, Ordering::Relaxed) + pending + 1;
+        if row <= self.ignores_up_to && self.takes(&fault) {
+            self.ignored.fetch_add(1, Ordering::Relaxed);
+            return Ok(());
+        }
+        self.keep(row, fault, true, record)
+    }
+
+    /// For a reader whose next `rows` rows, good and bad, an earlier run has read.
+    #[must_use]
+    pub fn ignoring(&self, rows: u64) -> Self {
+        let ignores_up_to = self.seen.load(Ordering::Relaxed) + rows;
+        Self { ignores_up_to, ignored: Arc::default(), ..self.clone() }
+    }
+
+    /// How many of those have been bad so far.
+    pub fn ignored(&self) -> u64 {
+        self.ignored.load(Ordering::Relaxed)
     }
 
     /// Gives `work` the batch, or else, by halving it, every part that has no bad row, in order.
