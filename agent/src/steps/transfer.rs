@@ -7,7 +7,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use futures::{FutureExt, StreamExt};
 use indexmap::IndexMap;
-use rowferry_connectors::{Reading, Request, Source};
+use rowferry_connectors::{FileHistory, Reading, Request, Source};
 use rowferry_job::{Cursor, OnGap, Origin, TableName, Transfer};
 use rowferry_mapping::Table;
 use rowferry_types::changes::{self, Provenance, Span};
@@ -32,7 +32,8 @@ struct Trail {
 
 enum Progress {
     Column(Arc<Mutex<cursor::Tracker>>, Option<Box<Following>>),
-    Files(Option<Box<cursor::Moved>>),
+    /// It is `None` if nothing about the files has changed.
+    Files(Option<Box<FileHistory>>),
 }
 
 /// Where one table's reading starts.
@@ -54,6 +55,7 @@ impl Start {
             stopped: own.stopped.or(position.stopped.clone()),
             columns: own.columns,
             evidence: own.evidence,
+            marks: position.marks.clone(),
             ..Position::default()
         };
         Self { position, marks: marks.of_tables.get(table).cloned(), is_followed: true }
@@ -252,14 +254,14 @@ impl Step {
         let (proven, is_reloaded) =
             if has_cursor { self.prove(source, &request, &mut start).await? } else { (None, false) };
         let column = cursor_column(&transfer, &start);
+        if has_cursor && transfer.cursor == Some(Cursor::Files) {
+            request.known_files = Some(Arc::new(file_history(&start)?));
+        }
         let known = match start.marks {
             Some(TableMarks::Hashes(hashes)) => Some(hashes),
             _ => None,
         };
-        match &column {
-            Some(column) => request.since = column.since(),
-            None => request.known_files = Arc::new(known.iter().flatten().copied().collect()),
-        }
+        request.since = column.as_ref().and_then(cursor::Column::since);
         if let Some((proven, since)) = proven.as_ref().zip(request.since.as_mut()) {
             proven.widen(since);
         }
@@ -302,7 +304,10 @@ impl Step {
             Some(column) => column
                 .track(rows, judging, self.rejects.sieve())
                 .map(|(rows, tracker)| (rows, Progress::Column(tracker, following)))?,
-            None => (rows, Progress::Files(with_files(&request, files).map(Box::new))),
+            None => {
+                let changed = files.filter(|files| request.known_files.as_deref() != Some(files));
+                (rows, Progress::Files(changed.map(Box::new)))
+            }
         };
         let mut wanted = transfer.columns.clone();
         if transfer.is_journal() && !wanted.is_empty() {
@@ -338,16 +343,20 @@ impl Step {
             } else if own.value.is_none() {
                 own.value.clone_from(&shared);
             }
+            let before = marks.of_tables.remove(&table);
+            let mut after = if is_reloaded { None } else { before.clone() };
             let (moved, following) = match progress {
                 Progress::Column(tracker, following) => {
                     (tracker.lock().unwrap_or_else(PoisonError::into_inner).moved()?, following)
                 }
-                Progress::Files(moved) => {
-                    (moved.map(|moved| *moved).inspect(|_| marks.columns = Some(columns)), None)
+                Progress::Files(Some(history)) => {
+                    own.value = Some(history.count().to_string());
+                    marks.columns = Some(columns);
+                    after = Some(TableMarks::State(Arc::new(blocking(move || history.encode()).await?)));
+                    (None, None)
                 }
+                Progress::Files(None) => (None, None),
             };
-            let before = marks.of_tables.remove(&table);
-            let mut after = if is_reloaded { None } else { before.clone() };
             if let Some((moved, ties)) = moved {
                 own.value = moved.value;
                 own.columns = moved.columns;
@@ -378,12 +387,15 @@ fn cursor_column(transfer: &Transfer, start: &Start) -> Option<cursor::Column> {
     Some(cursor::Column { name, lookback, position: start.position.clone() })
 }
 
-/// A file that has gone stays known, so that it is not read again if it comes back as it was.
-fn with_files(request: &Request, mut files: Vec<u128>) -> Option<cursor::Moved> {
-    files.retain(|file| !request.known_files.contains(file));
-    files.first()?;
-    files.extend(request.known_files.iter());
-    Some((Position { value: Some(files.len().to_string()), ..Position::default() }, files))
+fn file_history(start: &Start) -> Result<FileHistory> {
+    match &start.marks {
+        None => Ok(FileHistory::default()),
+        Some(TableMarks::State(state)) => FileHistory::decode(state),
+        Some(TableMarks::Hashes(marks)) => {
+            let run = start.position.marks.as_ref().and_then(|lease| lease.run.time());
+            Ok(FileHistory::of_marks(marks, run.map(Into::into)))
+        }
+    }
 }
 
 fn risks(schema: &Schema, transfer: &Transfer) -> Vec<(String, String)> {

@@ -24,7 +24,9 @@ use std::sync::Arc;
 pub use constraints::Constraints;
 pub use database::*;
 pub use dialect::{Assignments, Dialect, Temporary};
-pub use files::{Alive, Draft, FileTarget, FileTargets, Keep, avro_columns, bucket_fault, bucket_objects};
+pub use files::{
+    Alive, Draft, FileHistory, FileTarget, FileTargets, Keep, avro_columns, bucket_fault, bucket_objects,
+};
 pub use journal::{Batch, Gauge, Journal, Permit, Resend};
 pub use postgres::client as postgres_client;
 use rowferry_job::{Connection, Load, Place, Transfer};

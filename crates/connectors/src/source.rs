@@ -2,7 +2,6 @@
 
 mod history;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, SchemaRef};
@@ -49,7 +48,7 @@ pub struct Request {
     /// Only these rows. For a cursor, a source may send others too.
     pub resend: Option<crate::Resend>,
     /// With `cursor: files`, the files that earlier runs have read.
-    pub known_files: Arc<HashSet<u128>>,
+    pub known_files: Option<Arc<crate::FileHistory>>,
     /// Their columns, for a run that finds no file to read.
     pub last_columns: Option<SchemaRef>,
     /// Its `types` are for several tables, of which this one need not have them all.
@@ -88,8 +87,8 @@ pub struct Reading {
     pub filtered: bool,
     /// Roughly how many rows will come, or 0.
     pub expected: u64,
-    /// What stands for each file that has been read, now or before, in its present version.
-    pub files: Vec<u128>,
+    /// With `cursor: files`, the files that have been read, now or before.
+    pub files: Option<crate::FileHistory>,
     /// Some files were too young to be read.
     pub withheld: bool,
     /// For a journal.
@@ -103,7 +102,7 @@ impl Request {
             since: None,
             after: Vec::new(),
             resend: None,
-            known_files: Arc::default(),
+            known_files: None,
             last_columns: None,
             is_one_of_many: false,
             meter: Meter::default(),
@@ -212,7 +211,7 @@ pub(crate) fn comparable(field: &Field, value: &str) -> Option<String> {
 
 impl Reading {
     pub(crate) fn unfiltered(rows: Rows) -> Self {
-        Self { rows, filtered: false, expected: 0, files: Vec::new(), withheld: false, span: Span::default() }
+        Self { rows, filtered: false, expected: 0, files: None, withheld: false, span: Span::default() }
     }
 }
 

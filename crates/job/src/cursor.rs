@@ -19,7 +19,7 @@ pub enum Cursor {
         name: String,
         lookback: Option<Lookback>,
     },
-    /// Only new or changed files.
+    /// Only the rows of files that no earlier run has read.
     Files,
     /// The database's own log.
     Journal,
@@ -194,7 +194,7 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
     None
 }
 
-/// Tells each column cursor what it must know about the loads that take its rows.
+/// Tells each cursor what it must know about the loads that take its rows.
 pub(crate) fn describe_loads(steps: &mut [Step]) {
     for cursor in 0..steps.len() {
         let mut feeds_insert = false;
@@ -206,7 +206,7 @@ pub(crate) fn describe_loads(steps: &mut [Step]) {
             }
         }
         if let Action::Transfer(transfer) = &mut steps[cursor].action
-            && matches!(transfer.cursor, Some(Cursor::Column { .. }))
+            && matches!(transfer.cursor, Some(Cursor::Column { .. } | Cursor::Files))
         {
             transfer.feeds_insert = feeds_insert;
             transfer.ignores_new_columns = ignores_new_columns;

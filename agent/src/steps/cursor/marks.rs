@@ -1,5 +1,5 @@
-//! The hashes by which a cursor knows the rows that tie with its position, or the files that it has read.
-//! A cursor on a database keeps its state in their place.
+//! The hashes by which a cursor knows the rows that tie with its position.
+//! A cursor on a database, or `cursor: files`, keeps its state in their place.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

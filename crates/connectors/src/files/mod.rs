@@ -3,12 +3,15 @@
 mod avro;
 mod columns;
 mod csv;
+mod cursor;
 mod grid;
 mod jsonl;
+mod layouts;
 mod limits;
 mod parquet;
 mod parts;
 mod read;
+mod selection;
 mod storage;
 mod target;
 mod text;
@@ -22,6 +25,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 pub use avro::avro_columns;
 #[cfg(any(fuzzing, test))]
 pub(crate) use csv::fuzz;
+pub use cursor::FileHistory;
 use indexmap::IndexMap;
 pub(crate) use read::Files;
 use rowferry_job::{Format, Options};

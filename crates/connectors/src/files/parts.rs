@@ -9,10 +9,10 @@ use rowferry_types::{Code, Fault, OrFault, Result, fault};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::storage::{Found, Storage, Unnamed, changed_by_another, changed_while_read};
-use super::{Alive, unwritable};
+use super::storage::{Found, Placement, Storage, Unnamed, changed_by_another, changed_while_read};
+use super::{Alive, layouts, unwritable};
 
-const MANIFESTS: &str = "_manifests";
+pub(super) const MANIFESTS: &str = "_manifests";
 const VERSION: u32 = 1;
 /// An old manifest keeps a slow writer from taking its number again.
 const KEPT: u64 = 100;
@@ -41,6 +41,7 @@ pub(super) struct Parts {
     /// That of the newest manifest, or 0.
     number: u64,
     pub manifest: Option<Manifest>,
+    manifest_file: Option<Found>,
 }
 
 fn manifests(storage: &(dyn Storage + 'static), folder: &Path) -> Result<Vec<(u64, Found)>> {
@@ -49,7 +50,7 @@ fn manifests(storage: &(dyn Storage + 'static), folder: &Path) -> Result<Vec<(u6
 }
 
 /// The number of the manifest that a part was written for.
-fn number_of(part: &Found) -> Option<u64> {
+pub(super) fn number_of(part: &Found) -> Option<u64> {
     let (number, rest) = part.name().strip_prefix("part-")?.split_once('-')?;
     number.parse().ok().filter(|_| number.len() == 10 && rest.find('-') == Some(16))
 }
@@ -57,7 +58,7 @@ fn number_of(part: &Found) -> Option<u64> {
 impl Parts {
     pub(super) fn open(storage: &(dyn Storage + 'static), folder: &Path, alive: Alive<'_>) -> Result<Self> {
         let Some((number, file)) = manifests(storage, folder)?.pop() else {
-            return Ok(Self { folder: folder.into(), number: 0, manifest: None });
+            return Ok(Self { folder: folder.into(), number: 0, manifest: None, manifest_file: None });
         };
         let manifest =
             match serde_json::from_reader::<_, Manifest>(BufReader::new(storage.open(&file, alive)?)) {
@@ -74,14 +75,16 @@ impl Parts {
                 file.path.display()
             )
         })?;
-        Ok(Self { folder: folder.into(), number, manifest: Some(manifest) })
+        Ok(Self { folder: folder.into(), number, manifest: Some(manifest), manifest_file: Some(file) })
     }
 
     /// Without a manifest, those of another program. Such programs mark their own notes with `_`.
     pub(super) fn files(&self, storage: &(dyn Storage + 'static)) -> Result<Vec<Found>> {
-        let present = storage.list(&self.folder, "[!_]*")?;
+        let mut present = storage.list(&self.folder, "[!_]*")?;
         let Some(manifest) = &self.manifest else {
-            return Ok(present.into_iter().filter(|file| number_of(file).is_none()).collect());
+            present.retain(|file| number_of(file).is_none());
+            present.extend(layouts::files_in_partitions(storage, &self.folder)?);
+            return Ok(present);
         };
         let by_name: std::collections::HashMap<&str, &Found> =
             present.iter().map(|file| (file.name(), file)).collect();
@@ -107,9 +110,17 @@ impl Parts {
         Ok(storage.find(&self.folder.join(&part.file))?.1)
     }
 
-    /// `attempt` has 16 characters.
-    pub(super) fn name(&self, attempt: &str, index: usize, ending: &str) -> String {
-        format!("part-{:010}-{attempt}-{index:05}.{ending}", self.number + 1)
+    /// The name of a new part, and where that leads. `attempt` has 16 characters.
+    pub(super) fn new_part(
+        &self,
+        storage: &(dyn Storage + 'static),
+        attempt: &str,
+        index: usize,
+        ending: &str,
+    ) -> Result<(String, PathBuf)> {
+        let name = format!("part-{:010}-{attempt}-{index:05}.{ending}", self.number + 1);
+        let (path, _) = storage.find(&self.folder.join(&name))?;
+        Ok((name, path))
     }
 
     pub(super) fn next(
@@ -133,32 +144,28 @@ impl Parts {
         leave: Alive<'_>,
     ) -> Result<()> {
         let number = self.number + 1;
-        let paths = manifest.parts[manifest.parts.len() - new.len()..]
-            .iter()
-            .map(|part| Ok(storage.find(&self.folder.join(&part.file))?.0));
-        let (paths, (path, _)) = (
-            paths.collect::<Result<Vec<_>>>()?,
-            storage.find(&self.folder.join(MANIFESTS).join(format!("{number:010}.json")))?,
-        );
+        let (kept, added) = manifest.parts.split_at(manifest.parts.len() - new.len());
+        let (path, _) = storage.find(&self.folder.join(MANIFESTS).join(format!("{number:010}.json")))?;
+        let model = self.manifest_file.as_ref().filter(|_| kept.is_empty());
         // They are listed before the commit. Afterwards a later run may have made the folder anew.
-        let earlier = storage.list(&self.folder, "part-*")?;
+        let earlier = storage.list(&self.folder, "part-*").unwrap_or_default();
         let published = (|| {
-            for (part, path) in new.into_iter().zip(&paths) {
+            let draft = storage.draft(Placement { path: &path, target: MANIFESTS, model })?;
+            let json = serde_json::to_vec(manifest).or_fault(Code::Internal, "write a manifest")?;
+            if let Err(error) = draft.handle()?.write_all(&json) {
+                return Err(if draft.is_lost() { changed_by_another() } else { unwritable(error) });
+            }
+            for part in new {
                 // No reader follows it yet, so nothing is in doubt.
-                part.publish(path, None, alive, alive).map_err(|fault| {
+                part.publish(None, alive, alive).map_err(|fault| {
                     if fault.code == Code::CommitUnknown { fault!(Unreachable, "{fault}") } else { fault }
                 })?;
             }
-            let draft = storage.draft()?;
-            draft
-                .handle()?
-                .write_all(&serde_json::to_vec(manifest).or_fault(Code::Internal, "write a manifest")?)
-                .map_err(unwritable)?;
-            draft.publish(&path, None, alive, leave)
+            draft.publish(None, alive, leave)
         })();
         if published.as_ref().is_err_and(|fault| fault.code != Code::CommitUnknown) {
             // What stays is removed after the next commit.
-            paths.iter().for_each(|path| drop(storage.remove(path)));
+            added.iter().for_each(|part| drop(storage.remove(&self.folder.join(&part.file))));
         }
         published?;
         let all = manifests(storage, &self.folder).map_err(|fault| fault!(CommitUnknown, "{fault}"))?;

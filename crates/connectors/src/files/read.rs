@@ -4,17 +4,21 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::array::{ArrayRef, RecordBatch, StringArray, new_null_array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
+use indexmap::IndexMap;
 use rowferry_job::{Connection, Cursor, Format, Options, Origin, Place, Transfer, sql};
-use rowferry_types::{Result, Rows, batch_of, check_distinct, compute, counted, fault, produce};
+use rowferry_types::{
+    Rejects, Result, Rows, Sieve, batch_of, check_distinct, compute, counted, fault, produce,
+};
 
 use super::columns::{source_field, typed};
+use super::cursor::{FileHistory, Unread, follow};
 use super::limits::check_schema;
-use super::parts::Parts;
+use super::selection::select;
 use super::storage::{Found, Storage, changed_while_read, open_storage, output_of, rewound};
-use super::{Alive, Codec, Reader, codec, place_of};
+use super::{Alive, Codec, Emit, Reader, codec, layouts, place_of};
 use crate::source::{Reading, Request, Source, wanted};
 
 pub(crate) struct Files {
@@ -25,22 +29,42 @@ pub(crate) struct Files {
 /// What one transfer reads.
 enum Input {
     /// With the path or glob that named them.
-    Stored(Arc<dyn Storage>, Vec<Found>, String),
+    Stored(Arc<dyn Storage>, Vec<Unread>, String),
     Output(File),
 }
 
-/// The files, their format, and what a first look at them has shown.
-struct Surveyed {
+/// The input, and all that is known about it before its rows are looked at.
+struct Chosen {
     input: Input,
-    codec: Arc<dyn Codec>,
-    /// `None` if there is no file to read.
-    stored: Option<Schema>,
+    /// If there is nothing to read, this file gives the columns.
+    sample: Option<(Arc<dyn Storage>, Found)>,
     format: Format,
     options: Options,
     /// Those of a manifest, for parts without a header.
     names: Vec<String>,
-    marks: Vec<u128>,
+    /// The columns whose values are in the names of folders.
+    partitions: Vec<String>,
+    history: Option<FileHistory>,
     withheld: bool,
+}
+
+/// A column whose value comes from a file's path.
+enum PathColumn {
+    Partition,
+    Path,
+}
+
+/// Turns files into the rows of a transfer.
+struct Decoder {
+    codec: Arc<dyn Codec>,
+    /// The columns as the files have them, and the places of those that are read.
+    stored: Schema,
+    columns: Vec<usize>,
+    /// Those columns as they are sent.
+    read: SchemaRef,
+    added: IndexMap<String, PathColumn>,
+    /// The columns of `read`, and then those of `added`.
+    output: SchemaRef,
 }
 
 #[async_trait]
@@ -52,189 +76,222 @@ impl Source for Files {
         };
         let (connection, scratch, asked) =
             (Arc::clone(&self.connection), self.scratch.clone(), request.clone());
-        let sieves = [request.rejects.sieve(), request.rejects.sieve()];
-        let sieve = sieves[0].clone();
-        let surveyed =
-            compute(move |outlet| survey(&connection, &scratch, output, &asked, sieve, &|| outlet.check()))
-                .await?;
-        let Surveyed { input, codec, stored, format, options, names, marks, withheld } = surveyed;
-        let reading = |rows| Reading { files: marks, withheld, ..Reading::unfiltered(rows) };
-        let Some(stored) = stored else {
-            return Ok(reading(Rows::of(
-                request.last_columns.clone().unwrap_or_else(|| Arc::new(Schema::empty())),
-                Vec::new(),
-            )));
+        // One takes the rows that a codec cannot read, and the other those whose values cannot be converted.
+        let (sieve, conversions) = (request.rejects.sieve(), request.rejects.sieve());
+        let surveying = sieve.clone();
+        let (chosen, decoder) = compute(move |outlet| {
+            let alive = || outlet.check();
+            let chosen = choose(&connection, &scratch, output, &asked, &alive)?;
+            let decoder = survey(&chosen, &asked, surveying, &alive)?;
+            Ok((chosen, decoder))
+        })
+        .await?;
+        let Chosen { input, history, withheld, .. } = chosen;
+        let reading = |rows| Reading { files: history, withheld, ..Reading::unfiltered(rows) };
+        let Some(decoder) = decoder else {
+            let columns = request.last_columns.clone().unwrap_or_else(|| Arc::new(Schema::empty()));
+            return Ok(reading(Rows::of(columns, Vec::new())));
         };
-        let transfer = &request.transfer;
-        let has_no_header = options.text("header") == Some("false") && names.len() == stored.fields().len();
-        let names = if has_no_header {
-            names
-        } else {
-            stored.fields().iter().map(|field| field.name().clone()).collect()
-        };
-        let (names, file_column) =
-            (names_in_job(names, transfer, format), options.text("file_column").map(str::to_owned));
-        let mut columns =
-            wanted(names.iter().chain(&file_column).map(String::as_str), request, transfer.filter.as_ref())?;
-        let file_column = columns.pop_if(|index| *index == names.len()).and(file_column);
-        let field = |index: &usize| {
-            source_field(
-                &stored.field(*index).clone().with_name(&names[*index]),
-                transfer.types.get(&names[*index]),
-                format,
-            )
-        };
-        let read = Arc::new(Schema::new(columns.iter().map(field).collect::<Result<Vec<_>>>()?));
-        let added = file_column.iter().map(|name| Arc::new(Field::new(name, DataType::Utf8, false)));
-        let schema = Arc::new(Schema::new(read.fields().iter().cloned().chain(added).collect::<Vec<_>>()));
-        check_distinct(&schema)?;
+        let schema = Arc::clone(&decoder.output);
         if request.columns_only {
             return Ok(reading(Rows::of(schema, Vec::new())));
         }
-        let (output, meter, types) = (Arc::clone(&schema), request.meter.clone(), transfer.types.clone());
-        let batches =
-            produce(move |outlet| {
-                let (alive, mut before) = (|| outlet.check(), 0);
-                let reader = Reader { alive: &alive, sieve: sieves[0].clone(), meter, types };
-                input.each(&alive, &mut |file, path| {
-                    let first = before;
-                    codec.read(file, &stored, &columns, &reader, &mut |batch| {
-                        sieves[1].sift(&batch, before, &mut |part, before| {
-                            let mut arrays = typed(part, &read, before - first)?.columns().to_vec();
-                            arrays.extend(file_column.iter().map(|_| {
-                                Arc::new(StringArray::new_repeated(path, part.num_rows())) as ArrayRef
-                            }));
-                            outlet.send(batch_of(&output, arrays, part.num_rows())?)
+        let (meter, types) = (request.meter.clone(), request.transfer.types.clone());
+        let batches = produce(move |outlet| {
+            let alive = || outlet.check();
+            let mut reader = Reader { meter, types, ..Reader::plain(&alive) };
+            let mut before = 0;
+            input.each(&alive, &mut |file, path, known_rows| {
+                reader.sieve = sieve.ignoring(known_rows);
+                let mut in_file = 0;
+                decoder.codec.read(file, &decoder.stored, &decoder.columns, &reader, &mut |batch| {
+                    let known_good_rows = known_rows - reader.sieve.ignored();
+                    let known =
+                        usize::try_from(known_good_rows.saturating_sub(in_file)).unwrap_or(usize::MAX);
+                    let known = known.min(batch.num_rows());
+                    let new = batch.slice(known, batch.num_rows() - known);
+                    in_file += known as u64;
+                    if new.num_rows() > 0 {
+                        conversions.sift(&new, before, &mut |part, passed| {
+                            decoder.send(part, path, in_file + passed - before, &mut |rows| outlet.send(rows))
                         })?;
-                        before += batch.num_rows() as u64;
-                        Ok(())
-                    })
+                    }
+                    in_file += new.num_rows() as u64;
+                    before += new.num_rows() as u64;
+                    alive()
                 })
-            });
+            })
+        });
         Ok(reading(Rows { schema, key: Vec::new(), batches }))
     }
 }
 
-fn survey(
+fn choose(
     connection: &Arc<Connection>,
     scratch: &Path,
     output: Option<File>,
     request: &Request,
-    sieve: rowferry_types::Sieve,
     alive: Alive<'_>,
-) -> Result<Surveyed> {
-    let (transfer, mut marks, mut withheld, mut own) = (&request.transfer, Vec::new(), false, None);
-    let (input, format) = match (output, &transfer.origin, &connection.place) {
+) -> Result<Chosen> {
+    let transfer = &request.transfer;
+    match (output, &transfer.origin, &connection.place) {
         (Some(file), _, Place::Program(_, format)) => {
-            let missing = || {
+            let format = transfer.format.or(*format).ok_or_else(|| {
                 fault!(
                     BadConfig,
                     "the format of the program's output is not known; set `format` on its connection"
                 )
-            };
-            (Input::Output(file), transfer.format.or(*format).ok_or_else(missing)?)
+            })?;
+            Ok(Chosen {
+                input: Input::Output(file),
+                sample: None,
+                format,
+                options: transfer.options.over(&connection.options, format)?,
+                names: Vec::new(),
+                partitions: Vec::new(),
+                history: None,
+                withheld: false,
+            })
         }
         (_, Origin::Files(pattern), _) => {
             let storage = open_storage(Arc::clone(connection), None, scratch)?;
-            let (mut files, mut format) = (Vec::new(), transfer.format);
-            if pattern.ends_with('/') {
-                let parts = Parts::open(storage.as_ref(), Path::new(pattern), alive)?;
-                files.extend(parts.files(storage.as_ref())?);
-                own = parts.manifest;
-                format = own.as_ref().and_then(|manifest| Format::from_name(&manifest.format)).or(format);
-                format = format.or_else(|| {
-                    files
-                        .iter()
-                        .map(|file| Format::of_file(file.name()))
-                        .reduce(|a, b| a.filter(|_| a == b))?
-                });
-            } else {
-                files.extend(storage.named(pattern)?);
-            }
-            if files.is_empty() && request.last_columns.is_none() {
-                let fix = match transfer.cursor {
-                    Some(Cursor::Files) => {
-                        ", and a first one must give the columns; check the name, or run again when it is there"
-                    }
-                    _ => "; check the name",
-                };
-                return Err(fault!(NotFound, "there is no such file in the connection's folder{fix}"));
-            }
-            let (format, sample) = (
-                if files.is_empty() { Format::Csv } else { Format::choose(format, pattern)? },
-                files.last().cloned(),
-            );
-            let young = files.extract_if(.., |file| file.age() < transfer.min_age).count();
-            withheld = young > 0;
-            if withheld {
-                request.meter.note(format!("passed over {} younger than `min_age`", counted(young, "file")));
-            }
-            marks.extend(files.iter().map(Found::mark));
-            files.retain(|file| !request.known_files.contains(&file.mark()));
-            if files.is_empty() && request.last_columns.is_none() {
-                // With nothing to read, the columns still have to come from somewhere.
-                let input = Input::Stored(Arc::clone(&storage), Vec::from_iter(sample), pattern.clone());
-                let surveyed = look(
-                    input,
-                    format,
-                    transfer.options.over(&connection.options, format)?,
-                    request,
-                    sieve,
-                    alive,
-                )?;
-                return Ok(Surveyed {
-                    input: Input::Stored(storage, files, pattern.clone()),
-                    marks,
-                    withheld,
-                    ..surveyed
-                });
-            }
-            (Input::Stored(storage, files, pattern.clone()), format)
+            choose_files(storage, pattern, &connection.options, request, alive)
         }
-        _ => return Err(fault!(Internal, "the connection does not fit the transfer")),
+        _ => Err(fault!(Internal, "the connection does not fit the transfer")),
+    }
+}
+
+fn choose_files(
+    storage: Arc<dyn Storage>,
+    pattern: &str,
+    defaults: &Options,
+    request: &Request,
+    alive: Alive<'_>,
+) -> Result<Chosen> {
+    let transfer = &request.transfer;
+    let selection = select(storage.as_ref(), pattern, transfer, defaults, alive)?;
+    if selection.files.is_empty() && request.last_columns.is_none() {
+        let fix = match transfer.cursor {
+            Some(Cursor::Files) => {
+                ", and a first one must give the columns; check the name, or run again when it is there"
+            }
+            _ => "; check the name",
+        };
+        return Err(fault!(NotFound, "there is no such file in the connection's folder{fix}"));
+    }
+    let ready: Vec<Found> =
+        selection.files.iter().filter(|file| file.age() >= transfer.min_age).cloned().collect();
+    let young = selection.files.len() - ready.len();
+    if young > 0 {
+        request.meter.note(format!("passed over {} younger than `min_age`", counted(young, "file")));
+    }
+    let (unread, history) = match &request.known_files {
+        Some(known) => {
+            let progress =
+                follow(storage.as_ref(), &selection, &ready, FileHistory::clone(known), request, alive)?;
+            (progress.unread, Some(progress.history))
+        }
+        None => (ready.into_iter().map(Unread::whole).collect(), None),
     };
-    let options = if input.is_empty() {
-        Options::default()
-    } else {
-        transfer.options.over(&connection.options, format)?
-    };
-    let Some(manifest) = own else {
-        return Ok(Surveyed { marks, withheld, ..look(input, format, options, request, sieve, alive)? });
-    };
-    let mut stated = manifest.options;
-    stated.extend(options.0.into_iter().filter(|(key, _)| key == "file_column"));
-    Ok(Surveyed {
-        marks,
-        withheld,
-        names: manifest.columns,
-        ..look(input, format, Options(stated).for_own_files(format), request, sieve, alive)?
+    let needs_sample = unread.is_empty() && request.last_columns.is_none();
+    let sample = selection.files.iter().max_by_key(|file| file.size > 0).filter(|_| needs_sample);
+    Ok(Chosen {
+        sample: sample.map(|file| (Arc::clone(&storage), file.clone())),
+        input: Input::Stored(storage, unread, pattern.into()),
+        format: selection.format,
+        options: selection.options,
+        names: selection.listed_columns.unwrap_or_default(),
+        partitions: selection.partitions,
+        history,
+        withheld: young > 0,
     })
 }
 
-fn look(
-    input: Input,
-    format: Format,
-    options: Options,
-    request: &Request,
-    sieve: rowferry_types::Sieve,
-    alive: Alive<'_>,
-) -> Result<Surveyed> {
-    let codec = codec(format, &options)?;
-    let reader = Reader { alive, sieve, meter: request.meter.clone(), types: request.transfer.types.clone() };
-    let stored = (!input.is_empty())
-        .then(|| codec.schema(&|visit| input.each(alive, &mut |file, _| visit(file)), &reader))
-        .transpose()?;
-    stored.iter().try_for_each(check_schema)?;
-    Ok(Surveyed {
-        input,
-        codec,
-        stored,
-        format,
-        options,
-        names: Vec::new(),
-        marks: Vec::new(),
-        withheld: false,
-    })
+/// Takes a first look at the files. It is `None` if there is none to look at.
+fn survey(chosen: &Chosen, request: &Request, sieve: Sieve, alive: Alive<'_>) -> Result<Option<Decoder>> {
+    if chosen.input.is_empty() && chosen.sample.is_none() {
+        return Ok(None);
+    }
+    let codec = codec(chosen.format, &chosen.options)?;
+    let mut reader = Reader {
+        sieve,
+        meter: request.meter.clone(),
+        types: request.transfer.types.clone(),
+        ..Reader::plain(alive)
+    };
+    let stored = match &chosen.sample {
+        Some((storage, file)) => {
+            // It may still be growing, and none of its rows are taken.
+            reader.sieve = Rejects::up_to(u64::MAX).sieve();
+            let schema = codec.schema(&|visit| visit(storage.open(file, alive)?), &reader);
+            schema.map_err(|fault| fault.within(file.path.display()))?
+        }
+        None => codec.schema(&|visit| chosen.input.each(alive, &mut |file, _, _| visit(file)), &reader)?,
+    };
+    check_schema(&stored)?;
+    Decoder::new(codec, stored, chosen, request).map(Some)
+}
+
+impl Decoder {
+    fn new(codec: Arc<dyn Codec>, stored: Schema, chosen: &Chosen, request: &Request) -> Result<Self> {
+        let transfer = &request.transfer;
+        let has_no_header =
+            chosen.options.text("header") == Some("false") && chosen.names.len() == stored.fields().len();
+        let names = if has_no_header {
+            chosen.names.clone()
+        } else {
+            stored.fields().iter().map(|field| field.name().clone()).collect()
+        };
+        let names = names_in_job(names, transfer, chosen.format);
+        let mut offered = IndexMap::new();
+        // Some programs write a partition's column into the files as well.
+        for column in chosen.partitions.iter().filter(|column| place_of(column, names.iter()).is_none()) {
+            offered.insert(column.clone(), PathColumn::Partition);
+        }
+        offered.extend(chosen.options.text("file_column").map(|name| (name.to_owned(), PathColumn::Path)));
+
+        let all_names = names.iter().chain(offered.keys()).map(String::as_str);
+        let (columns, further): (Vec<usize>, Vec<usize>) =
+            wanted(all_names, request, transfer.filter.as_ref())?
+                .into_iter()
+                .partition(|place| *place < names.len());
+        let added: IndexMap<String, PathColumn> = (names.len()..)
+            .zip(offered)
+            .filter(|(place, _)| further.contains(place))
+            .map(|(_, column)| column)
+            .collect();
+
+        let mut fields = Vec::new();
+        for place in &columns {
+            let name = &names[*place];
+            let field = stored.field(*place).clone().with_name(name);
+            fields.push(source_field(&field, transfer.types.get(name), chosen.format)?);
+        }
+        let read = Arc::new(Schema::new(fields.clone()));
+        for (name, column) in &added {
+            fields.push(Field::new(name, DataType::Utf8, matches!(column, PathColumn::Partition)));
+        }
+        let output = Arc::new(Schema::new(fields));
+        check_distinct(&output)?;
+        Ok(Self { codec, stored, columns, read, added, output })
+    }
+
+    /// Converts rows of the file `path`, which has `before` rows before them.
+    fn send(&self, batch: &RecordBatch, path: &str, before: u64, emit: Emit<'_>) -> Result<()> {
+        let rows = batch.num_rows();
+        let mut arrays = typed(batch, &self.read, before)?.columns().to_vec();
+        for (name, column) in &self.added {
+            let value = match column {
+                PathColumn::Partition => layouts::partition_value(Path::new(path), name),
+                PathColumn::Path => Some(path.to_owned()),
+            };
+            arrays.push(match value {
+                Some(value) => Arc::new(StringArray::new_repeated(value, rows)) as ArrayRef,
+                None => new_null_array(&DataType::Utf8, rows),
+            });
+        }
+        emit(batch_of(&self.output, arrays, rows)?)
+    }
 }
 
 impl Input {
@@ -242,15 +299,15 @@ impl Input {
         matches!(self, Self::Stored(_, files, _) if files.is_empty())
     }
 
-    /// Calls `visit` with each file and its path.
-    fn each(&self, alive: Alive<'_>, visit: &mut dyn FnMut(File, &str) -> Result<()>) -> Result<()> {
+    /// Calls `visit` with each file, its path, and the number of its rows that earlier runs have read.
+    fn each(&self, alive: Alive<'_>, visit: &mut dyn FnMut(File, &str, u64) -> Result<()>) -> Result<()> {
         let (storage, files, pattern) = match self {
-            Self::Output(file) => return visit(rewound(file)?, ""),
+            Self::Output(file) => return visit(rewound(file)?, "", 0),
             Self::Stored(storage, files, pattern) => (storage, files, pattern),
         };
-        for file in files {
+        for Unread { file, known_rows } in files {
             let path = file.path.to_string_lossy();
-            let outcome = storage.open(file, alive).and_then(|opened| visit(opened, &path));
+            let outcome = storage.open(file, alive).and_then(|opened| visit(opened, &path, *known_rows));
             // What looked like damage may have been a file that was still being written.
             let outcome = if storage.has_changed(file)? { Err(changed_while_read()) } else { outcome };
             outcome.map_err(|fault| if path == *pattern { fault } else { fault.within(&path) })?;

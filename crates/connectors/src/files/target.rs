@@ -15,7 +15,7 @@ use rowferry_types::{
 
 use super::columns::read_as;
 use super::parts::{Manifest, Part, Parts};
-use super::storage::{Found, Storage, Unnamed};
+use super::storage::{Found, Placement, Storage, Unnamed, changed_by_another};
 use super::{Alive, Codec, Summary, Version, avro, codec, place_of, unreadable};
 
 /// Of rows in memory.
@@ -62,7 +62,7 @@ pub enum Keep {
     Rows,
 }
 
-/// A complete new version of the target. Dropping it, or a crash, leaves nothing behind.
+/// A complete new version of the target. Dropping it leaves nothing behind.
 pub struct Draft<'a> {
     target: &'a FileTarget,
     files: Vec<Box<dyn Unnamed + 'a>>,
@@ -106,7 +106,12 @@ impl FileTargets {
             summary: Ok(Summary::default()),
             meter: Meter::default(),
         };
-        target.summary = target.look(load, input, alive)?;
+        let summary = target.look(load, input, alive);
+        // What looks like damage may be a file that another writer has just replaced.
+        if !matches!(summary, Ok(Ok(_))) && target.has_changed() {
+            return Err(changed_by_another());
+        }
+        target.summary = summary?;
         Ok(target)
     }
 }
@@ -164,6 +169,10 @@ impl FileTarget {
     #[must_use]
     pub fn with_meter(self, meter: &Meter) -> Self {
         Self { meter: meter.clone(), ..self }
+    }
+
+    fn has_changed(&self) -> bool {
+        self.found.as_ref().is_some_and(|file| self.storage.has_changed(file).unwrap_or(false))
     }
 
     pub fn exists(&self) -> bool {
@@ -279,10 +288,13 @@ impl FileTarget {
         batches: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<Draft<'_>> {
         let appends = keep == Keep::Rows;
-        let write = |appends, ledger: &dyn Fn() -> Result<String>, batches: super::Batches<'_>| {
+        let write = |placement: Placement<'_>,
+                     appends,
+                     ledger: &dyn Fn() -> Result<String>,
+                     batches: super::Batches<'_>| {
             let earlier = self.found.as_ref().filter(|_| keep != Keep::Nothing && !self.format.is_text());
-            let (earlier, file) =
-                (earlier.map(|file| self.storage.open(file, alive)).transpose()?, self.storage.draft()?);
+            let earlier = earlier.map(|file| self.storage.open(file, alive)).transpose()?;
+            let file = self.storage.draft(placement)?;
             let version = Version {
                 earlier,
                 appends,
@@ -293,17 +305,26 @@ impl FileTarget {
                 batches: &mut &mut *batches,
                 meter: &self.meter,
             };
-            self.codec.write(file.handle()?, version).map(|()| file)
+            let written = self.codec.write(file.handle()?, version);
+            match written.and_then(|()| file.handle()?.metadata().map_err(unreadable)) {
+                Ok(metadata) => Ok((file, metadata.len())),
+                Err(_) if file.is_lost() || self.has_changed() => Err(changed_by_another()),
+                Err(fault) => Err(fault),
+            }
         };
         let mut batches =
             batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)).peekable();
-        let Form::Folder(folder, ending) = &self.form else {
-            return Ok(Draft {
-                target: self,
-                files: vec![write(appends, ledger, &mut batches)?],
-                manifest: None,
-            });
+        let (folder, ending) = match &self.form {
+            Form::Folder(folder, ending) => (folder, ending),
+            Form::File(path) => {
+                let target = &path.file_name().unwrap_or_default().to_string_lossy();
+                let placement = Placement { path, target, model: self.found.as_ref() };
+                let (file, _) = write(placement, appends, ledger, &mut batches)?;
+                return Ok(Draft { target: self, files: vec![file], manifest: None });
+            }
         };
+        // A part that is added is a new file, while one that replaces the others is their next version.
+        let model = self.found.as_ref().filter(|_| !appends);
         let mut parts = folder
             .manifest
             .as_ref()
@@ -321,9 +342,10 @@ impl FileTarget {
                 });
                 Some(batch)
             });
-            let file = write(false, &|| Ok("[]".into()), &mut some)?;
-            let bytes = file.handle()?.metadata().map_err(unreadable)?.len();
-            parts.push(Part { file: folder.name(&attempt, files.len(), ending), rows, bytes });
+            let (name, path) = folder.new_part(self.storage.as_ref(), &attempt, files.len(), ending)?;
+            let placement = Placement { path: &path, target: "part-", model };
+            let (file, bytes) = write(placement, false, &|| Ok("[]".into()), &mut some)?;
+            parts.push(Part { file: name, rows, bytes });
             files.push(file);
         }
         let columns = schema.fields().iter().map(|field| field.name().clone()).collect();
@@ -366,8 +388,8 @@ impl Draft<'_> {
             (Form::Folder(parts, _), Some(manifest)) => {
                 parts.commit(self.target.storage.as_ref(), manifest, self.files, alive, leave)
             }
-            (Form::File(path), _) if let Some(file) = self.files.pop() => {
-                file.publish(path, self.target.found.as_ref(), alive, leave)
+            (Form::File(_), _) if let Some(file) = self.files.pop() => {
+                file.publish(self.target.found.as_ref(), alive, leave)
             }
             _ => Err(fault!(Internal, "the draft does not fit its target")),
         }

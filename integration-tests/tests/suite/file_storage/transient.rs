@@ -29,19 +29,7 @@ fn hold_removal(lab: &Lab) -> (String, File) {
     lock.lock().unwrap();
     drop(gate);
 
-    let folder = lab.path("files/out").canonicalize().unwrap();
-    let process = format!("/proc/{}", lab.pid("ship"));
-    let is_opened_for_locking = |entry: std::fs::DirEntry| {
-        const O_PATH: u32 = 0o10_000_000;
-        let info =
-            std::fs::read_to_string(format!("{process}/fdinfo/{}", entry.file_name().display())).ok()?;
-        let flags = u32::from_str_radix(info.split_once("flags:")?.1.split_whitespace().next()?, 8).ok()?;
-        (entry.path().read_link().ok()? == folder && flags & O_PATH == 0).then_some(())
-    };
-    eventually("the removal to wait for the lock", || {
-        assert!(folder.join("passing.csv").exists());
-        std::fs::read_dir(format!("{process}/fd")).unwrap().flatten().find_map(is_opened_for_locking)
-    });
+    lab.await_waiting_for_lock("ship", &lab.path("files/out"));
     (run, lock)
 }
 

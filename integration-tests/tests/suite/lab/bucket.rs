@@ -63,7 +63,22 @@ impl Bucket {
     }
 
     pub(crate) fn put(&self, key: &str, text: &str) {
-        request(server().port, &format!("{}/{key}", self.name), &["-XPUT", "--data-binary", text]).unwrap();
+        self.put_with(key, text, &[]);
+    }
+
+    pub(crate) fn put_with(&self, key: &str, text: &str, headers: &[&str]) {
+        let mut arguments = vec!["-XPUT", "--data-binary", text];
+        arguments.extend(headers.iter().flat_map(|header| ["-H", header]));
+        request(server().port, &format!("{}/{key}", self.name), &arguments).unwrap();
+    }
+
+    pub(crate) fn remove(&self, key: &str) {
+        request(server().port, &format!("{}/{key}", self.name), &["-XDELETE"]).unwrap();
+    }
+
+    /// The headers of the answer to a HEAD request.
+    pub(crate) fn head(&self, key: &str) -> String {
+        String::from_utf8(request(server().port, &format!("{}/{key}", self.name), &["-I"]).unwrap()).unwrap()
     }
 
     pub(crate) fn get(&self, key: &str) -> Vec<u8> {

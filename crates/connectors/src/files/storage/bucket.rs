@@ -1,8 +1,9 @@
 //! Object storage. An object is written by a conditional put, or by parts that only a conditional request joins.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{Read, Write};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -10,7 +11,8 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as Key;
 use object_store::{
-    Error, GetOptions, HeaderMap, HeaderValue, ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion,
+    Error, GetOptions, HeaderMap, HeaderValue, ObjectMeta, ObjectStoreExt, PutMode, PutMultipartOptions,
+    PutOptions, UpdateVersion,
 };
 use rowferry_job::{Cloud, Connection};
 use rowferry_types::{Code, Fault, Result, fault, random_hex};
@@ -19,7 +21,11 @@ use tokio::runtime::Handle;
 
 use super::cloud::{Remote, client, failed};
 use super::glob::{Pattern, relative};
-use super::{Found, Storage, Unnamed, changed_by_another, changed_while_read, in_scratch, rewound};
+use super::listing::{Listed, list};
+use super::properties::Properties;
+use super::{
+    Found, Placement, Storage, Unnamed, changed_by_another, changed_while_read, in_scratch, rewound,
+};
 use crate::files::Alive;
 
 const PART: u64 = 8 << 20;
@@ -35,11 +41,15 @@ pub(super) struct Bucket {
     scratch: PathBuf,
     /// A file is read more than once, and fetched only the first time.
     fetched: Mutex<HashMap<u128, TempPath>>,
+    /// For each folder that has been listed, the folders below it. This saves a request for each of them.
+    subfolders: Mutex<HashMap<PathBuf, HashSet<PathBuf>>>,
 }
 
 struct Draft<'a> {
     bucket: &'a Bucket,
     file: File,
+    path: PathBuf,
+    model: Option<PathBuf>,
 }
 
 impl Bucket {
@@ -56,6 +66,7 @@ impl Bucket {
             runtime,
             scratch: scratch.into(),
             fetched: Mutex::default(),
+            subfolders: Mutex::default(),
         })
     }
 
@@ -69,6 +80,7 @@ impl Bucket {
             path,
             size: object.size,
             modified: object.last_modified.into(),
+            created: None,
             version: object.version,
             e_tag: object.e_tag,
         }
@@ -111,9 +123,13 @@ impl Bucket {
         if self.find(path)?.1.as_ref().map(tag) == old.map(tag) { Ok(()) } else { Err(changed_by_another()) }
     }
 
-    /// A client whose requests succeed only while the object is as it was. The library cannot put a condition
-    /// on joining parts or on a copy, so this one adds it as a header.
-    fn conditional(&self, old: Option<&Found>) -> Result<Arc<dyn Remote>> {
+    fn client_with(&self, headers: HeaderMap) -> Result<Arc<dyn Remote>> {
+        if headers.is_empty() { Ok(Arc::clone(&self.remote)) } else { client(&self.place, headers) }
+    }
+
+    /// The header with which a request succeeds only while the object is as it was. The library cannot put a
+    /// condition on joining parts, on a copy or on a removal.
+    fn condition(&self, old: Option<&Found>) -> Result<HeaderMap> {
         let (name, value) = match (self.place.cloud, old) {
             (Cloud::Google, None) => (GENERATION_MATCH, Some("0")),
             (Cloud::Google, Some(old)) => (GENERATION_MATCH, old.version.as_deref()),
@@ -128,7 +144,7 @@ impl Bucket {
         })?;
         let mut headers = HeaderMap::new();
         headers.insert(name, value);
-        client(&self.place, headers)
+        Ok(headers)
     }
 }
 
@@ -143,19 +159,39 @@ impl Storage for Bucket {
     }
 
     fn matching(&self, pattern: &Path) -> Result<Vec<Found>> {
-        let (pattern, root) = (Pattern::new(pattern)?, self.key(Path::new(""))?);
-        let matched = |object: ObjectMeta| {
-            let path: PathBuf =
-                object.location.prefix_match(&root)?.map(|part| part.as_ref().to_owned()).collect();
-            // Consoles make an empty object for each folder.
-            (pattern.matches(&path) && (object.size > 0 || path.extension().is_some()))
-                .then(|| Self::found(path, object))
+        let pattern = Pattern::new(pattern)?;
+        let mut files = Vec::new();
+        let mut folders = HashSet::new();
+        let mut unusable = None;
+        let within =
+            |key: &str| Path::new(key).strip_prefix(self.root()).map(Path::to_owned).unwrap_or_default();
+        let visit = |listed| {
+            match listed {
+                Listed::Object(object) => {
+                    let key = Path::new(object.location.as_ref());
+                    if key.parent().is_some_and(|parent| !folders.contains(parent)) {
+                        folders.extend(key.ancestors().skip(1).map(Path::to_owned));
+                    }
+                    let path = within(object.location.as_ref());
+                    // Consoles make an empty object for each folder.
+                    if pattern.matches(&path) && (object.size > 0 || path.extension().is_some()) {
+                        files.push(Self::found(path, object));
+                    }
+                }
+                Listed::Unusable(key) if pattern.matches(&within(&key)) => unusable = Some(key),
+                Listed::Unusable(_) => {}
+            }
+            ControlFlow::Continue(())
         };
-        let listed = self
-            .remote
-            .list(Some(&self.key(pattern.start())?))
-            .try_filter_map(|object| std::future::ready(Ok(matched(object))));
-        let mut files: Vec<Found> = self.runtime.block_on(listed.try_collect()).map_err(failed)?;
+        self.runtime.block_on(list(self.remote.as_ref(), &self.key(pattern.start())?, visit))?;
+        if let Some(key) = unusable {
+            return Err(fault!(
+                Unsupported,
+                "the object {key:?} has a control character or an empty part in its name; rename it, or narrow `files`"
+            ));
+        }
+        let start = self.root().join(pattern.start());
+        self.subfolders.lock().unwrap_or_else(PoisonError::into_inner).insert(start, folders);
         files.sort_by(|a, b| a.path.cmp(&b.path));
         files.iter().try_for_each(|file| self.connection.check_file(&file.path)).map(|()| files)
     }
@@ -171,8 +207,38 @@ impl Storage for Bucket {
         Ok(false)
     }
 
-    fn draft(&self) -> Result<Box<dyn Unnamed + '_>> {
-        Ok(Box::new(Draft { bucket: self, file: tempfile::tempfile_in(&self.scratch).map_err(in_scratch)? }))
+    fn release(&self, file: &Found) {
+        self.fetched.lock().unwrap_or_else(PoisonError::into_inner).remove(&file.mark());
+    }
+
+    fn root(&self) -> &Path {
+        Path::new(&self.place.prefix)
+    }
+
+    fn holds(&self, folder: &Path, text: &str) -> Result<bool> {
+        let subfolders = self.subfolders.lock().unwrap_or_else(PoisonError::into_inner);
+        if subfolders.iter().any(|(listed, found)| folder.starts_with(listed) && !found.contains(folder)) {
+            return Ok(false);
+        }
+        let folder = Key::parse(folder.to_string_lossy()).map_err(|error| failed(error.into()))?;
+        let mut is_found = false;
+        let visit = |listed| {
+            if let Listed::Object(object) = listed {
+                is_found =
+                    object.size > 0 && object.location.filename().is_some_and(|name| name.contains(text));
+            }
+            if is_found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        match self.runtime.block_on(list(self.remote.as_ref(), &folder, visit)) {
+            Err(fault) if fault.code != Code::AuthFailed => Err(fault),
+            _ => Ok(is_found),
+        }
+    }
+
+    fn draft(&self, placement: Placement<'_>) -> Result<Box<dyn Unnamed + '_>> {
+        let file = tempfile::tempfile_in(&self.scratch).map_err(in_scratch)?;
+        let model = placement.model.map(|model| model.path.clone());
+        Ok(Box::new(Draft { bucket: self, file, path: placement.path.into(), model }))
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
@@ -186,10 +252,20 @@ impl Storage for Bucket {
         leave()?;
         // A listing and a single look give the time with different precision.
         let version = |file: &Found| (file.e_tag.clone(), file.seconds());
-        if self.find(&file.path)?.1.as_ref().map(version) == Some(version(file)) {
-            self.remove(&file.path)?;
+        let Some(present) = self.find(&file.path)?.1.filter(|present| version(present) == version(file))
+        else {
+            return Ok(());
+        };
+        // The library removes Azure's blobs in batches, which take no condition.
+        if self.place.cloud == Cloud::Azure {
+            return self.remove(&file.path);
         }
-        Ok(())
+        let conditional = self.client_with(self.condition(Some(&present))?)?;
+        match self.runtime.block_on(conditional.delete(&self.key(&file.path)?)).map_err(failed) {
+            Err(fault) if matches!(fault.code, Code::NotFound | Code::Conflict) => Ok(()),
+            Err(fault) if fault.code == Code::Unsupported => self.remove(&file.path),
+            done => done,
+        }
     }
 }
 
@@ -197,12 +273,24 @@ impl Storage for Bucket {
 fn committing(error: Error) -> Fault {
     match failed(error) {
         fault
-            if matches!(fault.code, Code::AuthFailed | Code::Storage | Code::BadConfig)
-                || fault.message.contains("NoSuchBucket") =>
+            if matches!(
+                fault.code,
+                Code::AuthFailed | Code::Storage | Code::BadConfig | Code::Unsupported
+            ) || fault.message.contains("NoSuchBucket") =>
         {
             fault
         }
         fault => fault!(CommitUnknown, "{fault}"),
+    }
+}
+
+impl Draft<'_> {
+    fn properties(&self) -> Result<Properties> {
+        let Some(model) = &self.model else { return Ok(Properties::default()) };
+        let mut start = [0; 2];
+        let is_gzip = self.handle()?.read_exact(&mut start).is_ok() && start == [0x1f, 0x8b];
+        let Bucket { remote, place, runtime, .. } = self.bucket;
+        runtime.block_on(Properties::of(remote.as_ref(), place, &self.bucket.key(model)?, is_gzip))
     }
 }
 
@@ -211,14 +299,11 @@ impl Unnamed for Draft<'_> {
         rewound(&self.file)
     }
 
-    fn publish(
-        self: Box<Self>,
-        path: &Path,
-        old: Option<&Found>,
-        alive: Alive<'_>,
-        leave: Alive<'_>,
-    ) -> Result<()> {
-        let (bucket, mut file) = (self.bucket, self.handle()?);
+    fn publish(self: Box<Self>, old: Option<&Found>, alive: Alive<'_>, leave: Alive<'_>) -> Result<()> {
+        let (bucket, path) = (self.bucket, self.path.as_path());
+        let properties = self.properties()?;
+        let creating = bucket.client_with(properties.headers.clone())?;
+        let mut file = self.handle()?;
         let (remote, key, size) =
             (&bucket.remote, bucket.key(path)?, file.metadata().map_err(in_scratch)?.len());
         let part_size = PART.max(size.div_ceil(MOST_PARTS));
@@ -232,10 +317,28 @@ impl Unnamed for Draft<'_> {
             };
             let bytes = next_part()?;
             bucket.check_unchanged(path, old).and_then(|()| leave())?;
-            let put = remote.put_opts(&key, bytes.into(), old.map_or(PutMode::Create, update).into());
+            let Properties { attributes, tags, .. } = properties;
+            let options = PutOptions {
+                mode: old.map_or(PutMode::Create, update),
+                attributes,
+                tags,
+                ..Default::default()
+            };
+            let put = creating.put_opts(&key, bytes.into(), options);
             return bucket.runtime.block_on(put).map(drop).map_err(committing);
         }
-        let conditional = bucket.conditional(old)?;
+        let mut joining = bucket.condition(old)?;
+        let options = if bucket.place.cloud == Cloud::Azure {
+            joining.extend(properties.azure_headers()?);
+            PutMultipartOptions::default()
+        } else {
+            PutMultipartOptions {
+                attributes: properties.attributes,
+                tags: properties.tags,
+                ..Default::default()
+            }
+        };
+        let conditional = bucket.client_with(joining)?;
         // Google ignores conditions when it joins parts. There they become a hidden object first, whose copy has one.
         let is_staged = bucket.place.cloud == Cloud::Google;
         let joined_key = if is_staged {
@@ -243,7 +346,8 @@ impl Unnamed for Draft<'_> {
         } else {
             key.clone()
         };
-        let upload = bucket.runtime.block_on(remote.create_multipart(&joined_key)).map_err(failed)?;
+        let upload =
+            bucket.runtime.block_on(creating.create_multipart_opts(&joined_key, options)).map_err(failed)?;
         let send = async |(index, bytes): (usize, Result<Vec<u8>>)| {
             remote.put_part(&joined_key, &upload, index, bytes?.into()).await.map_err(failed)
         };

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredentialProvider};
+use object_store::azure::{MicrosoftAzure, MicrosoftAzureBuilder};
+use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder};
+use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::{ClientOptions, Error, HeaderMap, ObjectStore, RetryConfig};
 use rowferry_job::{Bucket, Cloud};
 use rowferry_types::{Fault, Result, fault};
 use secrecy::ExposeSecret;
 
+use super::properties::Recording;
 use super::{azure, login};
 
 /// The setting that lets the library ask the machine's metadata service for credentials.
@@ -29,10 +31,24 @@ const LOGINS: [&str; 9] = [
     "account_path",
     "skip_signature",
 ];
+/// Settings with these words name keys too, but those encrypt objects.
+const ENCRYPTION: [&str; 2] = ["sse_", "encryption"];
 
-pub(super) trait Remote: ObjectStore + MultipartStore {}
+pub(super) trait Remote: ObjectStore + MultipartStore + PaginatedListStore {
+    fn aws_credentials(&self) -> Option<&AwsCredentialProvider> {
+        None
+    }
+}
 
-impl<T: ObjectStore + MultipartStore> Remote for T {}
+impl Remote for AmazonS3 {
+    fn aws_credentials(&self) -> Option<&AwsCredentialProvider> {
+        Some(self.credentials())
+    }
+}
+
+impl Remote for GoogleCloudStorage {}
+
+impl Remote for MicrosoftAzure {}
 
 /// `headers` go with every request.
 pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remote>> {
@@ -49,7 +65,7 @@ pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remo
     let retry = RetryConfig { max_retries: 3, ..RetryConfig::default() };
     macro_rules! configured {
         ($builder:expr, $options:expr) => {{
-            let mut builder = $builder.with_client_options($options).with_retry(retry);
+            let mut builder = $builder.with_client_options($options).with_retry(retry).with_http_connector(Recording);
             for (key, value) in from_environment.into_iter().filter_map(|(key, value)| Some((key.parse().ok()?, value))) {
                 builder = builder.with_config(key, value);
             }
@@ -66,8 +82,9 @@ pub(super) fn client(bucket: &Bucket, headers: HeaderMap) -> Result<Arc<dyn Remo
     let name = &bucket.name;
     Ok(match bucket.cloud {
         Cloud::S3 => {
+            // Only a request that deletes a single object takes a condition.
             let builder = configured!(
-                AmazonS3Builder::new().with_bucket_name(name),
+                AmazonS3Builder::new().with_bucket_name(name).with_disable_bulk_delete(!headers.is_empty()),
                 options.with_default_headers(headers)
             );
             Arc::new(builder.build().map_err(unusable)?)
@@ -103,11 +120,11 @@ fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
         .map(|(key, value)| (key.to_lowercase(), value.expose_secret().into()))
         .collect();
     let asks_instance = stated.remove(INSTANCE).is_some_and(|value| value == "true");
-    let logs_in = |settings: &Settings| {
-        settings
-            .iter()
-            .any(|(key, value)| value != "false" && LOGINS.iter().any(|ending| key.ends_with(ending)))
-    };
+    let logs_in = stated.iter().any(|(key, value)| {
+        value != "false"
+            && LOGINS.iter().any(|ending| key.ends_with(ending))
+            && !ENCRYPTION.iter().any(|word| key.contains(word))
+    });
     let prefix = match bucket.cloud {
         Cloud::S3 => "AWS_",
         Cloud::Google => "GOOGLE_",
@@ -115,7 +132,7 @@ fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
     };
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let variables = variables.filter(|(name, _)| name.starts_with(prefix) && !logs_in(&stated));
+    let variables = variables.filter(|(name, _)| name.starts_with(prefix) && !logs_in);
     let variables: Settings = variables.map(|(name, value)| (name.to_lowercase(), value)).collect();
     if !asks_instance && !login::is_complete(bucket.cloud, &variables, &stated) {
         let keys = match bucket.cloud {
@@ -128,7 +145,34 @@ fn settings(bucket: &Bucket) -> Result<(Settings, Settings)> {
             "the bucket has no credentials; give {keys} in the connection's `storage` or as {prefix} variables, or set `{INSTANCE}: true` there"
         ));
     }
+    // The library would ignore a KMS key that comes without its kind of encryption.
+    let has = |name| find_s3(&variables, &stated, name).is_some();
+    if bucket.cloud == Cloud::S3 && has("sse_kms_key_id") && !has("server_side_encryption") {
+        stated.insert("server_side_encryption".into(), "aws:kms".into());
+    }
     Ok((variables, stated))
+}
+
+fn find_s3<'a>(variables: &'a Settings, stated: &'a Settings, name: &str) -> Option<&'a String> {
+    let long_name = format!("aws_{name}");
+    stated.get(name).or(stated.get(&long_name)).or(variables.get(&long_name))
+}
+
+/// The value that a setting has for an S3 bucket, from its connection or the environment.
+pub(super) fn s3_setting(bucket: &Bucket, name: &str) -> Result<Option<String>> {
+    let (variables, stated) = settings(bucket)?;
+    Ok(find_s3(&variables, &stated, name).cloned())
+}
+
+pub(super) fn check_writable(bucket: &Bucket) -> Result<()> {
+    if s3_setting(bucket, "conditional_put")?.is_some_and(|value| value.trim() == "disabled") {
+        return Err(fault!(
+            BadConfig,
+            "with `conditional_put: disabled`, a load could overwrite another writer's rows; \
+             remove that setting, and use a service that supports If-Match and If-None-Match"
+        ));
+    }
+    Ok(())
 }
 
 /// The library's messages quote requests and answers, which are not passed on.
@@ -156,6 +200,11 @@ pub fn failed(error: Error) -> Fault {
         (Error::InvalidPath { .. }, _) => fault!(
             BadJob,
             "the name is not one that an object can have; leave out control characters and empty parts"
+        ),
+        (_, Some(501)) => fault!(
+            Unsupported,
+            "the storage service lacks something that the request needs{says}; \
+             check that it supports If-Match and If-None-Match, and any encryption in `storage`"
         ),
         (_, Some(408 | 429 | 500..)) => fault!(Unreachable, "the storage service failed{says}; check it"),
         (_, Some(_)) => fault!(

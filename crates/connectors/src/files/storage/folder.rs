@@ -9,25 +9,26 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, MetadataExt};
-use cap_tempfile::TempFile;
 use rowferry_job::Connection;
-use rowferry_types::{Code, Fault, OrFault, Result, fault};
+use rowferry_types::{Code, Fault, OrFault, Result, fault, random_hex};
+use rustix::fs::{AtFlags, StatxFlags};
+use rustix::io::Errno;
 
+use super::draft::Draft;
 use super::glob::{Pattern, outside, relative};
-use super::{Found, Storage, Unnamed, changed_by_another, rewound};
+use super::{Found, Placement, Storage, Unnamed};
 use crate::Intent;
 use crate::files::{Alive, unwritable};
 
 pub(super) struct Folder {
     connection: Arc<Connection>,
-    root: Dir,
+    pub root: Dir,
+    /// The path of `root`, with links followed.
+    location: PathBuf,
+    /// Tells this load's drafts from those of others.
+    pub writer: String,
     /// Stands in for a folder that a plan must not make.
     _stand_in: Option<tempfile::TempDir>,
-}
-
-struct Draft<'a> {
-    folder: &'a Folder,
-    file: TempFile<'a>,
 }
 
 impl Folder {
@@ -41,7 +42,8 @@ impl Folder {
         let root = made.and_then(|()| Dir::open_ambient_dir(path, cap_std::ambient_authority()));
         let root =
             root.map_err(|error| Fault::io(format_args!("open the folder {}", path.display()), &error))?;
-        Ok(Self { connection, root, _stand_in: stand_in })
+        let location = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        Ok(Self { connection, root, location, writer: random_hex::<8>(), _stand_in: stand_in })
     }
 
     /// Where `path` leads once its links are followed, if the connection permits both. It need not exist.
@@ -61,12 +63,20 @@ impl Folder {
         Ok(real)
     }
 
-    fn stat(&self, path: &Path) -> Result<Option<Found>> {
+    pub(super) fn stat(&self, path: &Path) -> Result<Option<Found>> {
+        // A share may answer from a cache that lacks another host's changes. This call refreshes the cache.
+        let flags = AtFlags::STATX_FORCE_SYNC | AtFlags::SYMLINK_NOFOLLOW;
+        let refreshed =
+            rustix::fs::statx(&self.root, Path::new(".").join(path), flags, StatxFlags::BASIC_STATS);
+        if matches!(refreshed, Err(Errno::NOENT)) {
+            return Ok(None);
+        }
         match self.root.metadata(path) {
             Ok(metadata) if metadata.is_file() => Ok(Some(Found {
                 path: path.into(),
                 size: metadata.len(),
                 modified: metadata.modified().map_or(UNIX_EPOCH, cap_std::time::SystemTime::into_std),
+                created: metadata.created().ok().map(cap_std::time::SystemTime::into_std),
                 version: Some(metadata.ino().to_string()),
                 e_tag: None,
             })),
@@ -80,21 +90,20 @@ impl Folder {
         }
     }
 
-    fn file(&self, path: &Path) -> Result<File> {
+    pub(super) fn file(&self, path: &Path) -> Result<File> {
         self.root.open(path).map(cap_std::fs::File::into_std).map_err(|error| failed(path, &error))
     }
 
-    /// The lock is the folder's, because a rename replaces the file that a lock would be on.
-    fn lock(&self, folder: &Path, alive: Alive<'_>) -> Result<File> {
+    /// Lets the loads that share locks take turns, which spares them conflicts. No commit depends on it, since a
+    /// share may keep each host's locks apart, or have none. The lock is the folder's, because a rename replaces
+    /// the file that a lock would be on.
+    pub(super) fn lock(&self, folder: &Path, alive: Alive<'_>) -> Result<File> {
         let lock = self.file(folder)?;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(lock),
-                Err(TryLockError::WouldBlock) => alive()?,
-                Err(TryLockError::Error(error)) => return Err(unwritable(error)),
-            }
+        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+            alive()?;
             std::thread::sleep(Duration::from_millis(10));
         }
+        Ok(lock)
     }
 
     fn walk(
@@ -162,8 +171,26 @@ impl Storage for Folder {
         Ok(self.stat(&file.path)?.as_ref() != Some(file))
     }
 
-    fn draft(&self) -> Result<Box<dyn Unnamed + '_>> {
-        Ok(Box::new(Draft { folder: self, file: TempFile::new(&self.root).map_err(unwritable)? }))
+    fn root(&self) -> &Path {
+        &self.location
+    }
+
+    fn holds(&self, folder: &Path, text: &str) -> Result<bool> {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            let is_found = if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                text.is_empty() && self.holds(&entry.path(), text)?
+            } else {
+                entry.file_name().to_string_lossy().contains(text)
+            };
+            if is_found {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn draft(&self, placement: Placement<'_>) -> Result<Box<dyn Unnamed + '_>> {
+        Ok(Box::new(Draft::new(self, placement)?))
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
@@ -180,47 +207,11 @@ impl Storage for Folder {
     }
 }
 
-impl Unnamed for Draft<'_> {
-    fn handle(&self) -> Result<File> {
-        rewound(&self.file.as_file().try_clone().map_err(unwritable)?.into_std())
-    }
-
-    fn publish(
-        self: Box<Self>,
-        path: &Path,
-        old: Option<&Found>,
-        alive: Alive<'_>,
-        leave: Alive<'_>,
-    ) -> Result<()> {
-        let Self { folder, file } = *self;
-        if let Ok(old) = folder.root.metadata(path) {
-            file.as_file().set_permissions(old.permissions()).map_err(unwritable)?;
-        }
-        file.as_file().sync_all().map_err(unwritable)?;
-        let parent = parent_of(path);
-        if !folder.root.exists(&parent) {
-            folder.root.create_dir_all(&parent).map_err(|error| failed(&parent, &error))?;
-            for above in parent.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty()) {
-                folder.file(above)?.sync_all().map_err(unwritable)?;
-            }
-        }
-        let lock = folder.lock(&parent, alive)?;
-        if folder.stat(path)?.as_ref() != old {
-            return Err(changed_by_another());
-        }
-        leave()?;
-        rowferry_types::failpoint("file.renaming");
-        file.replace(path).map_err(unwritable)?;
-        rowferry_types::failpoint("file.renamed");
-        lock.sync_all().map_err(|error| fault!(CommitUnknown, "{}", unwritable(error)))
-    }
-}
-
-fn parent_of(path: &Path) -> PathBuf {
+pub(super) fn parent_of(path: &Path) -> PathBuf {
     Path::new(".").join(path.parent().unwrap_or(Path::new("")))
 }
 
-fn failed(path: &Path, error: &std::io::Error) -> Fault {
+pub(super) fn failed(path: &Path, error: &std::io::Error) -> Fault {
     // An escape is the one refusal that does not come from the kernel.
     if error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none() {
         outside(path)

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use globset::{GlobBuilder, GlobMatcher};
 use rowferry_types::{Code, Fault, OrFault, Result, fault};
 
-pub(super) const MARKS: [char; 4] = ['*', '?', '[', '{'];
+const MARKS: [char; 4] = ['*', '?', '[', '{'];
 
 pub(super) struct Pattern {
     literal: PathBuf,
@@ -47,12 +47,22 @@ impl Pattern {
 
     /// The folder below which all matches lie.
     pub(super) fn start(&self) -> &Path {
-        self.literal
-            .ancestors()
-            .skip(1)
-            .find(|part| !part.to_string_lossy().contains(MARKS))
-            .unwrap_or(Path::new(""))
+        literal_start(&self.literal)
     }
+}
+
+pub(in crate::files) fn is_pattern(name: &str) -> bool {
+    name.contains(MARKS)
+}
+
+/// The folder that a name ending in `/` stands for, or the one below which all matches of a glob lie.
+pub(in crate::files) fn start_of(name: &str) -> Result<PathBuf> {
+    let path = relative(Path::new(name))?;
+    Ok(if name.ends_with('/') { path } else { literal_start(&path).to_owned() })
+}
+
+fn literal_start(pattern: &Path) -> &Path {
+    pattern.ancestors().skip(1).find(|part| !is_pattern(&part.to_string_lossy())).unwrap_or(Path::new(""))
 }
 
 pub(super) fn relative(path: &Path) -> Result<PathBuf> {

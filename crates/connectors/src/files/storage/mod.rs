@@ -1,13 +1,17 @@
 //! Where files are kept. Formats work on local files, so a bucket's pass through the agent's scratch folder.
 //! Every method blocks.
 
+mod access;
 mod azure;
 mod bucket;
 mod cloud;
+mod draft;
 mod folder;
 mod glob;
+mod listing;
 mod login;
 mod program;
+mod properties;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -15,6 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use cloud::{failed as bucket_fault, objects as bucket_objects};
+pub(super) use glob::{is_pattern, start_of};
 pub(super) use program::output_of;
 use rowferry_job::{Connection, Place};
 use rowferry_types::{Fault, Result, fault};
@@ -28,7 +33,9 @@ pub(crate) struct Found {
     /// Within the connection, with links followed.
     pub path: PathBuf,
     pub size: u64,
-    modified: SystemTime,
+    pub modified: SystemTime,
+    /// Only some file systems tell it.
+    pub created: Option<SystemTime>,
     /// A file's inode, or an object's generation.
     version: Option<String>,
     /// Only objects have one.
@@ -47,8 +54,18 @@ pub(crate) trait Storage: Send + Sync {
 
     fn has_changed(&self, file: &Found) -> Result<bool>;
 
-    /// A file without a name. Dropping it, or a crash, leaves nothing behind.
-    fn draft(&self) -> Result<Box<dyn Unnamed + '_>>;
+    /// Frees the room that [`Self::open`] has taken for a file which will not be opened again.
+    fn release(&self, _file: &Found) {}
+
+    /// Where the connection's folder lies in its file system or bucket.
+    fn root(&self) -> &Path;
+
+    /// Whether `folder` has a file with `text` in its name, or for an empty text, any file at any depth.
+    /// The folder starts with [`Self::root`] or lies above it. One that may not be listed has none.
+    fn holds(&self, folder: &Path, text: &str) -> Result<bool>;
+
+    /// Begins a file that nobody sees until it is published. Dropping it leaves nothing behind.
+    fn draft(&self, placement: Placement<'_>) -> Result<Box<dyn Unnamed + '_>>;
 
     fn remove(&self, path: &Path) -> Result<()>;
 
@@ -56,19 +73,29 @@ pub(crate) trait Storage: Send + Sync {
     fn remove_version(&self, file: &Found, alive: Alive<'_>, leave: Alive<'_>) -> Result<()>;
 }
 
+/// Where a draft is to go.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement<'a> {
+    /// As [`Storage::find`] has given it.
+    pub path: &'a Path,
+    /// Names the target within its folder. Of the loads that have drafts for one target, only one can commit.
+    pub target: &'a str,
+    /// The file whose readers and properties it gets.
+    pub model: Option<&'a Found>,
+}
+
 pub(crate) trait Unnamed {
     /// From its start.
     fn handle(&self) -> Result<File>;
 
+    /// Whether another load has removed it, which explains any failure to write it.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// Gives it its name if that still leads to `old`, and if `leave` agrees at the last moment. Of two
     /// writers that found the same `old`, only one succeeds.
-    fn publish(
-        self: Box<Self>,
-        path: &Path,
-        old: Option<&Found>,
-        alive: Alive<'_>,
-        leave: Alive<'_>,
-    ) -> Result<()>;
+    fn publish(self: Box<Self>, old: Option<&Found>, alive: Alive<'_>, leave: Alive<'_>) -> Result<()>;
 }
 
 /// `intent` is `None` for a source.
@@ -79,7 +106,12 @@ pub(crate) fn open_storage(
 ) -> Result<Arc<dyn Storage>> {
     Ok(match &connection.place {
         Place::Folder(path) => Arc::new(folder::Folder::open(Arc::clone(&connection), path, intent)?),
-        Place::Bucket(place) => Arc::new(bucket::Bucket::open(Arc::clone(&connection), place, scratch)?),
+        Place::Bucket(place) => {
+            if intent.is_some() {
+                cloud::check_writable(place)?;
+            }
+            Arc::new(bucket::Bucket::open(Arc::clone(&connection), place, scratch)?)
+        }
         _ => return Err(fault!(Internal, "the connection has no files")),
     })
 }
@@ -91,15 +123,15 @@ impl dyn Storage {
 
     /// The file with this very name, or else those that it matches as a glob.
     pub(super) fn named(&self, pattern: &str) -> Result<Vec<Found>> {
-        let (path, is_glob) = (glob::relative(Path::new(pattern))?, pattern.contains(glob::MARKS));
+        let path = glob::relative(Path::new(pattern))?;
         match self.find(&path) {
             Ok((_, Some(file))) => Ok(vec![file]),
-            _ if is_glob => self.matching(&path),
+            _ if is_pattern(pattern) => self.matching(&path),
             found => found.map(|_| Vec::new()),
         }
     }
 
-    /// The files directly in `folder` whose names match a glob.
+    /// The files that match a glob which starts in `folder`.
     pub(super) fn list(&self, folder: &Path, names: &str) -> Result<Vec<Found>> {
         self.matching(&glob::relative(&Path::new(&globset::escape(&folder.to_string_lossy())).join(names))?)
     }
@@ -117,6 +149,17 @@ impl Found {
             tag.as_bytes(),
             self.path.as_os_str().as_encoded_bytes(),
         ])
+    }
+
+    /// Stands for the file under any name and with any contents. An inode alone is soon used again.
+    pub(super) fn identity(&self) -> Option<u128> {
+        let created = self.created?.duration_since(UNIX_EPOCH).ok()?.as_nanos();
+        Some(rowferry_types::fingerprint([self.version.as_ref()?.as_bytes(), &created.to_le_bytes()]))
+    }
+
+    /// An object appears whole, and its time is that of its upload.
+    pub(super) fn is_object(&self) -> bool {
+        self.e_tag.is_some()
     }
 
     /// Its time of change, in whole seconds since 1970.

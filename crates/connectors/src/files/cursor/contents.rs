@@ -1,0 +1,228 @@
+//! Hashes of a file's bytes and rows, which show whether it starts with rows that were read before.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::Read;
+
+use arrow::array::{Array, ArrayRef, StringArray};
+use blake3::Hasher;
+use rowferry_job::{Format, Options};
+use rowferry_types::{Rejects, Result, fingerprint, show, to_plain, to_text};
+use serde::de::IgnoredAny;
+
+use super::history::{Record, Rows};
+use crate::files::storage::rewound;
+use crate::files::text::Text;
+use crate::files::{Alive, Codec, Reader, unreadable};
+
+/// No text holds these bytes.
+const END_OF_VALUE: u8 = 0xfe;
+const NULL: u8 = 0xff;
+
+/// The rows that earlier runs have read, as a lookup.
+pub(super) struct Known {
+    counts: HashSet<u64>,
+    /// The places of the records with each digest.
+    records: HashMap<u128, Vec<usize>>,
+}
+
+/// The start of a file, which has just the rows of a record.
+#[derive(Clone, Copy)]
+pub(super) struct Prefix {
+    /// The record's place in the history.
+    pub record: usize,
+    /// How many rows that is, with the bad ones among them.
+    pub length: u64,
+}
+
+pub(super) struct Contents {
+    pub rows: Rows,
+    /// Shortest first.
+    pub prefixes: Vec<Prefix>,
+    /// A row that was sampled from the last file of this name is somewhere in this one.
+    pub has_sample: bool,
+    /// With the bad ones.
+    pub length: u64,
+    /// The last line of a JSONL file has no line break, and is no whole value.
+    pub is_cut: bool,
+}
+
+impl Known {
+    pub(super) fn new(records: &[Record]) -> Self {
+        let mut known = Self { counts: HashSet::new(), records: HashMap::new() };
+        for (place, record) in records.iter().enumerate() {
+            if let Some(rows) = &record.rows {
+                known.counts.insert(rows.count);
+                known.records.entry(rows.digest).or_default().push(place);
+            }
+        }
+        known
+    }
+}
+
+/// The hash of a file's first `length` bytes, and that of all.
+pub(super) fn hash_bytes(file: &File, length: u64, alive: Alive<'_>) -> Result<(u128, u128)> {
+    const STEP: u64 = 16 << 20;
+    let file = rewound(file)?;
+    let mut hasher = Hasher::new();
+    let mut hash_up_to = |end: u64| -> Result<u128> {
+        loop {
+            alive()?;
+            let before = hasher.count();
+            hasher.update_reader((&file).take(STEP.min(end - before))).map_err(unreadable)?;
+            if hasher.count() == before {
+                return Ok(digest(&hasher));
+            }
+        }
+    };
+    Ok((hash_up_to(length)?, hash_up_to(u64::MAX)?))
+}
+
+fn digest(hasher: &Hasher) -> u128 {
+    let mut bytes = [0; 16];
+    hasher.finalize_xof().fill(&mut bytes);
+    u128::from_le_bytes(bytes)
+}
+
+/// Takes a file's rows one by one.
+pub(super) struct RowHasher<'a> {
+    known: &'a Known,
+    /// The samples of the last file of this name.
+    sought: &'a [u64],
+    hasher: Hasher,
+    count: u64,
+    prefixes: Vec<Prefix>,
+    has_sample: bool,
+    /// For the rows whose numbers are powers of two, the hashes of the first value and of the whole row.
+    samples: Vec<[u64; 2]>,
+    /// The last row, and the length of its first value.
+    last: (Vec<u8>, usize),
+}
+
+impl<'a> RowHasher<'a> {
+    pub(super) fn new(known: &'a Known, sought: &'a [u64]) -> Self {
+        Self {
+            known,
+            sought,
+            hasher: Hasher::new(),
+            count: 0,
+            prefixes: Vec::new(),
+            has_sample: false,
+            samples: Vec::new(),
+            last: (Vec::new(), 0),
+        }
+    }
+
+    /// Reads all of a file.
+    pub(super) fn read(
+        mut self,
+        file: &File,
+        format: Format,
+        options: &Options,
+        codec: &dyn Codec,
+        reader: Reader<'_>,
+    ) -> Result<Contents> {
+        if format == Format::Jsonl {
+            let is_cut = self.add_lines(file, options, reader.alive)?;
+            return Ok(Contents { is_cut, ..self.finish(&[]) });
+        }
+        // Whether a bad row fails the step is decided when the file is read for its rows.
+        let rejects = Rejects::up_to(u64::MAX);
+        let reader = Reader { sieve: rejects.sieve(), ..reader };
+        let schema = codec.schema(&|visit| visit(rewound(file)?), &reader)?;
+        let columns = Vec::from_iter(0..schema.fields().len());
+        let mut row = Vec::new();
+        codec.read(rewound(file)?, &schema, &columns, &reader, &mut |batch| {
+            let texts: Vec<StringArray> = batch.columns().iter().map(spelled).collect();
+            for index in 0..batch.num_rows() {
+                row.clear();
+                for text in &texts {
+                    row.extend_from_slice(if text.is_null(index) {
+                        &[NULL]
+                    } else {
+                        text.value(index).as_bytes()
+                    });
+                    row.push(END_OF_VALUE);
+                }
+                self.add(&row, END_OF_VALUE);
+            }
+            (reader.alive)()
+        })?;
+        let bad_rows: Vec<u64> = rejects.sorted().iter().map(|reject| reject.row).collect();
+        Ok(self.finish(&bad_rows))
+    }
+
+    /// A JSONL file is taken line by line, because its columns, and which of its rows are bad, depend on all its
+    /// lines and on the other files. It returns whether the last line is cut short.
+    fn add_lines(&mut self, file: &File, options: &Options, alive: Alive<'_>) -> Result<bool> {
+        let mut lines = Text::new(options).open(rewound(file)?, alive)?;
+        let mut line = Vec::new();
+        while let Some(end) = lines.read(&mut line)? {
+            let text = line.trim_ascii();
+            if !text.is_empty() {
+                if end == line.len() && serde_json::from_slice::<IgnoredAny>(text).is_err() {
+                    return Ok(true);
+                }
+                self.add(text, b',');
+            }
+            line.clear();
+            alive()?;
+        }
+        Ok(false)
+    }
+
+    /// The row's first value ends at `separator`.
+    fn add(&mut self, row: &[u8], separator: u8) {
+        self.hasher.update(row).update(b"\n");
+        self.count += 1;
+        self.last.0.clear();
+        self.last.0.extend_from_slice(row);
+        self.last.1 = memchr::memchr(separator, row).unwrap_or(row.len());
+        if self.known.counts.contains(&self.count) {
+            let records = self.known.records.get(&digest(&self.hasher)).into_iter().flatten();
+            self.prefixes.extend(records.map(|record| Prefix { record: *record, length: self.count }));
+        }
+        if !self.sought.is_empty() && !self.has_sample {
+            self.has_sample = self.sample_of_last().iter().any(|hash| self.sought.contains(hash));
+        }
+        if self.count.is_power_of_two() {
+            self.samples.push(self.sample_of_last());
+        }
+    }
+
+    fn sample_of_last(&self) -> [u64; 2] {
+        let (row, first_length) = &self.last;
+        [&row[..*first_length], row]
+            .map(|bytes| u64::try_from(fingerprint([bytes]) >> 64).unwrap_or_default())
+    }
+
+    /// `bad_rows` are the numbers, ascending, of the rows that could not be read.
+    fn finish(mut self, bad_rows: &[u64]) -> Contents {
+        if self.count > 0 && !self.count.is_power_of_two() {
+            self.samples.push(self.sample_of_last());
+        }
+        // A first column without repeats is likely a key, by which even a row that was edited is recognised.
+        let has_key =
+            self.samples.iter().map(|[first, _]| first).collect::<HashSet<_>>().len() == self.samples.len();
+        let samples =
+            self.samples.iter().map(|[first, whole]| if has_key { *first } else { *whole }).collect();
+        // Bad rows behind a prefix's last good one do not belong to it, since they may have been completed.
+        for prefix in &mut self.prefixes {
+            for bad_row in bad_rows {
+                prefix.length += u64::from(*bad_row <= prefix.length);
+            }
+        }
+        Contents {
+            rows: Rows { count: self.count, digest: digest(&self.hasher), samples },
+            prefixes: self.prefixes,
+            has_sample: self.has_sample,
+            length: self.count + bad_rows.len() as u64,
+            is_cut: false,
+        }
+    }
+}
+
+fn spelled(column: &ArrayRef) -> StringArray {
+    let plain = to_plain(column).unwrap_or_else(|_| column.clone());
+    to_text(&plain).unwrap_or_else(|_| (0..plain.len()).map(|row| show(&plain, row)).collect())
+}
