@@ -11,15 +11,17 @@ use arrow::datatypes::{DataType, FieldRef, Fields};
 pub(crate) use self::binary::{REPEATED_KEY, repeats_a_key, rounds_a_number};
 pub(crate) use self::read::{from_json, items, members, unquoted};
 use crate::convert::Misfit;
-use crate::{to_plain, to_text};
+use crate::{SqlType, Tags, to_plain, to_text};
 
 /// Each value as a JSON text. Numbers keep all their digits. NaN, infinities, dates, times and binary
 /// data are strings, in their one spelling.
 pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
     let is_valid = |row| !array.logical_nulls().is_some_and(|nulls| nulls.is_null(row));
     // A misfit inside a value has a row of its own array, which only a search turns into one of this.
-    let inner = |part: &ArrayRef| {
-        to_json(part).map_err(|misfit| {
+    let inner = |part: &ArrayRef, field: &FieldRef| {
+        let json =
+            if field.meaning() == Some(SqlType::Json) { embedded(part.as_string()) } else { to_json(part) };
+        json.map_err(|misfit| {
             let fails = |row: &usize| is_valid(*row) && to_json(&array.slice(*row, 1)).is_err();
             let row = if array.len() == 1 { 0 } else { (0..array.len()).find(fails).unwrap_or(0) };
             Misfit { row, ..misfit }
@@ -27,14 +29,23 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
     };
     Ok(match array.data_type() {
         DataType::Struct(fields) => {
-            let members = array.as_struct().columns().iter().map(inner).collect::<Result<Vec<_>, _>>()?;
+            let members =
+                array.as_struct().columns().iter().zip(fields).map(|(part, field)| inner(part, field));
+            let members = members.collect::<Result<Vec<_>, _>>()?;
+            // A record that stands for a union is the one value that it has.
+            if !fields.is_empty() && fields.iter().all(|field| field.branch().is_some()) {
+                let value = |row| members.iter().find(|member| member.is_valid(row));
+                return Ok(each(array, |row, out| {
+                    out.push_str(value(row).map_or("null", |member| member.value(row)))
+                }));
+            }
             let objects = Objects::new(fields, members);
             each(array, |row, out| objects.write(row, out))
         }
-        DataType::List(_) => {
+        DataType::List(item) => {
             let (lists, offsets) = (array.as_list::<i32>(), array.as_list::<i32>().value_offsets());
             let (start, spans) = spans(offsets);
-            let items = inner(&lists.values().slice(start, spans.last().map_or(0, |span| span.end)))?;
+            let items = inner(&lists.values().slice(start, spans.last().map_or(0, |span| span.end)), item)?;
             let item = |index: usize, out: &mut String| out.push_str(cell(&items, index));
             each(array, |row, out| enclose(['[', ']'], spans[row].clone(), out, item))
         }
@@ -49,8 +60,9 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
         DataType::Map(..) => {
             let (maps, (start, spans)) = (array.as_map(), spans(array.as_map().value_offsets()));
             let length = spans.last().map_or(0, |span| span.end);
-            let keys = inner(&maps.keys().slice(start, length))?;
-            let values = inner(&maps.values().slice(start, length))?;
+            let fields = maps.entries().fields();
+            let keys = inner(&maps.keys().slice(start, length), &fields[0])?;
+            let values = inner(&maps.values().slice(start, length), &fields[1])?;
             let entry = |index: usize, out: &mut String| {
                 match cell(&keys, index) {
                     key if key.starts_with('"') => out.push_str(key),
@@ -60,14 +72,6 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
                 out.push_str(cell(&values, index));
             };
             each(array, |row, out| enclose(['{', '}'], spans[row].clone(), out, entry))
-        }
-        DataType::Union(..) => {
-            let branch = |row| {
-                let text =
-                    to_json(&array.as_union().value(row)).map_err(|misfit| Misfit { row, ..misfit })?;
-                Ok(text.iter().next().flatten().map(str::to_owned))
-            };
-            (0..array.len()).map(branch).collect::<Result<Vec<_>, Misfit>>()?.into_iter().collect()
         }
         _ => {
             let plain = to_plain(array)?;
@@ -82,6 +86,15 @@ pub fn to_json(array: &ArrayRef) -> Result<StringArray, Misfit> {
             })
         }
     })
+}
+
+/// Texts that are JSON already, to be put inside other JSON. A line break in them is only space between values.
+fn embedded(texts: &StringArray) -> Result<StringArray, Misfit> {
+    let is_json = |text| serde_json::from_str::<&serde_json::value::RawValue>(text).is_ok();
+    match texts.iter().position(|text| !text.is_none_or(is_json)) {
+        Some(row) => Err(Misfit::new(row, "the text is not JSON")),
+        None => Ok(texts.iter().map(|text| Some(text?.replace(['\r', '\n'], " "))).collect()),
+    }
 }
 
 /// Columns that are JSON already, as one object for each row. Each has its key, spelled once.

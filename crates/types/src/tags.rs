@@ -17,6 +17,7 @@ const MEANING: &str = "rowferry.meaning";
 const DEFAULT: &str = "rowferry.default";
 const DECIMAL: &str = "rowferry.decimal";
 const DATE_FORMAT: &str = "rowferry.date_format";
+const BRANCH: &str = "rowferry.branch";
 const ORIGIN: &str = "rowferry.origin";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +107,12 @@ pub trait Tags: Sized {
     fn with_default(self, text: Option<&str>) -> Self;
 
     fn default_text(&self) -> Option<&str>;
+
+    /// Records that a record's member stands for one type of an Avro union, and which. Only one such member has a value.
+    #[must_use]
+    fn with_branch(self, branch: &str) -> Self;
+
+    fn branch(&self) -> Option<&str>;
 
     /// Records the step that set a column, and its name there, or forgets them. Only plans do.
     #[must_use]
@@ -212,6 +219,14 @@ impl Tags for Field {
 
     fn default_text(&self) -> Option<&str> {
         self.metadata().get(DEFAULT).map(String::as_str)
+    }
+
+    fn with_branch(self, branch: &str) -> Self {
+        tagged(self, BRANCH, Some(branch.into()))
+    }
+
+    fn branch(&self) -> Option<&str> {
+        self.metadata().get(BRANCH).map(String::as_str)
     }
 
     fn with_origin(self, origin: Option<(&str, &str)>) -> Self {
