@@ -10,7 +10,10 @@ use crate::keys::{connection, filter, only_if, policy, transfer, value};
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, Checked, JobError, at};
-use crate::{Action, Definition, Input, Job, LAST, Load, Map, Step, StepKind, aggregates, cursor, sql};
+use crate::{
+    Action, Definition, Destination, Drift, Input, Job, LAST, Load, LoadType, Map, Step, StepKind,
+    aggregates, cursor, sql,
+};
 
 impl Job {
     /// Checks a job that names no other file, with stand-ins for its parameters.
@@ -188,11 +191,16 @@ impl Planner<'_> {
             &entry.load_type,
             !(is_replaced_whole
                 && !load.transient
-                && load.load_type == crate::LoadType::Replace
+                && load.load_type == LoadType::Replace
                 && fleets.contains(&true)),
             "this would erase the rows of an agent that is skipped; load a table, or a single Avro or Parquet file",
         )?;
-        Ok(Load { of_fleet: !fleets.is_empty() && !is_replaced_whole, ..load })
+        let of_fleet = !fleets.is_empty() && !is_replaced_whole;
+        // `replace` gives a file the input's columns, although here it keeps the rows of other agents.
+        let replaces_file =
+            load.load_type == LoadType::Replace && matches!(load.destination, Destination::File(_));
+        let drift = if of_fleet && replaces_file && entry.drift.is_none() { Drift::Add } else { load.drift };
+        Ok(Load { of_fleet, drift, ..load })
     }
 
     fn check_new(&self, name: &Text) -> Checked<()> {
