@@ -68,7 +68,7 @@ def inside_rowferry(costs: list[Cost]) -> list[str]:
 def show(results: dict[str, Result], tools: list[str]) -> None:
     print("\nMedians, with their range. In bold: rowferry's figure divided by that tool's.")
     if "psql" in tools and any(result.file_bytes for result in results.values()):
-        print("psql only reads where the others write Parquet.")
+        print("psql only reads where the others write Parquet. rowferry has `repack: false`.")
     measures: list[tuple[str, Callable[[Cost], float], int]] = [
         ("Wall time in seconds:", lambda cost: cost.seconds, 2),
         ("CPU seconds of the tool's own processes:", lambda cost: cost.cpu, 2),

@@ -115,13 +115,17 @@ PEER_COMMANDS: dict[str, Callable[[Workload, Places], Command]] = {
 }
 
 
+# This is not the default. The figures in docs/performance.md were taken with it.
+COPY_PAGES = {"repack": False}
+
+
 def rowferry_steps(workload: Workload) -> list[dict[str, Any]]:
     table = workload.table
     read = {"from": "source", "table": workload.source_table}
     if workload.kind == "csv":
         read = {"from": "exports", "files": f"{table}.csv"}
     loads: dict[str, dict[str, Any]] = {
-        "parquet": {"to": "lake", "file": f"{table}.parquet", "type": "replace"},
+        "parquet": {"to": "lake", "file": f"{table}.parquet", "type": "replace", "options": COPY_PAGES},
         "upsert": {"to": "target", "type": "upsert"},
         "scd": {"to": "target", "type": "scd", "key": KEY},
     }

@@ -124,7 +124,8 @@ def small_copies(binary: Path, database: servers.Postgres, times: int) -> list[f
         database.sql("source", f"\\copy noise TO '{source}' CSV HEADER")
         for number in range(times):
             started = time.perf_counter()
-            subprocess.check_output([binary, "--json", "copy", source, lake / f"{number}.parquet"], cwd=name)
+            copy: list[str | Path] = [binary, "--json", "copy", source, lake / f"{number}.parquet"]
+            subprocess.check_output([*copy, "--to-option", "repack=false"], cwd=name)
             walls.append(1000 * (time.perf_counter() - started))
         tables.empty_target(database, tables.create("noise"))
         tables.read_back(database, lake, "noise")
@@ -140,7 +141,7 @@ def small_work(binary: Path, database: servers.Postgres, times: int) -> list[Tar
     works = {
         "a scheduled job through the agent, by its receipt": scheduled,
         "the same job as `rowferry start --wait`": by_hand,
-        "`rowferry copy` of a CSV file to Parquet": copies,
+        "`rowferry copy` of a CSV file to Parquet, with `repack=false`": copies,
     }
     rows = [[what, str(len(each)), spread(each, 0)] for what, each in works.items()]
     table("1,000 rows:", ["work", "runs", "milliseconds"], rows)

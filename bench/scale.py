@@ -49,7 +49,10 @@ def large_file(binary: Path, folder: Path, gigabytes: float) -> None:
     with source.open("wb") as file:
         file.write(b"id,amount,day,note\n")
         file.writelines([block] * blocks)
-    measure(f"{source.stat().st_size / 1e9:.1f} GB of CSV", [binary, "copy", source, target])
+    measure(
+        f"{source.stat().st_size / 1e9:.1f} GB of CSV",
+        [binary, "copy", source, target, "--to-option", "repack=false"],
+    )
     source.unlink()
     # In a process of its own: a child's peak starts at the size of its parent.
     total = "import sys, pyarrow.parquet as p, pyarrow.compute as c\n"

@@ -11,6 +11,7 @@
 mod access;
 mod api_clients;
 mod ballista;
+mod binary_files;
 mod buckets;
 mod commands;
 mod console;

@@ -7,6 +7,7 @@ const SOURCE: &str =
     "CREATE TABLE t (id bigint NOT NULL, price numeric(12,2), day date, ratio float8, note text);
     INSERT INTO t SELECT n, nullif(n % 97 - 40, 0) / 4.0, date '2024-01-01' + n % 400, nullif(n % 7, 0) / 3.0,
         repeat(chr(97 + n % 26), 1000) FROM generate_series(1, 10000) n";
+const COPIES: &str = "options: { repack: false }";
 const READ: &str = "- { transfer: read, from: source, table: t }";
 
 /// Checks every statistic against the values. Prints each row group as `copied` or `encoded`, then a digest of the rows.
@@ -40,16 +41,20 @@ fn load(lab: &Lab, file: &str, keys: &str) -> (String, String) {
 fn copied_pages_give_the_rows_and_statistics_of_encoded_ones() {
     let lab = Lab::new();
     lab.source.sql(SOURCE);
-    let (kinds, rows) = load(&lab, "a.parquet", "type: insert");
+    let copying = format!("type: insert, {COPIES}");
+    let (kinds, rows) = load(&lab, "a.parquet", &copying);
     assert_eq!(kinds, "copied copied copied");
     let encoded = ("encoded".into(), rows);
-    assert_eq!(load(&lab, "b.parquet", "type: insert, options: { repack: true }"), encoded);
-    assert_eq!(load(&lab, "c.parquet", "type: insert, options: { compression: snappy }"), encoded);
+    assert_eq!(load(&lab, "b.parquet", "type: insert"), encoded);
+    assert_eq!(
+        load(&lab, "c.parquet", "type: insert, options: { repack: false, compression: snappy }"),
+        encoded
+    );
 
     // A file keeps to the encodings that it has.
-    let (kinds, twice) = load(&lab, "a.parquet", "type: insert");
+    let (kinds, twice) = load(&lab, "a.parquet", &copying);
     assert_eq!(kinds, "encoded copied copied copied");
-    assert_eq!(load(&lab, "b.parquet", "type: insert"), ("encoded".into(), twice));
+    assert_eq!(load(&lab, "b.parquet", &copying), ("encoded".into(), twice));
 }
 
 #[test]
@@ -62,11 +67,8 @@ fn a_segment_that_the_load_alters_is_encoded() {
         ("columns: { day: null }", "copied copied copied"),
         ("columns: { day: null, price: -price }", "encoded"),
     ] {
-        let (kinds, rows) = load(&lab, "a.parquet", &format!("type: replace, {keys}"));
+        let (kinds, rows) = load(&lab, "a.parquet", &format!("type: replace, {COPIES}, {keys}"));
         assert_eq!(kinds, expected, "{keys}");
-        assert_eq!(
-            load(&lab, "b.parquet", &format!("type: replace, options: {{ repack: true }}, {keys}")).1,
-            rows
-        );
+        assert_eq!(load(&lab, "b.parquet", &format!("type: replace, {keys}")).1, rows);
     }
 }

@@ -152,7 +152,7 @@ fn nested_values_pass_between_files_unchanged_and_become_json_in_a_database() {
 }
 
 #[test]
-fn avro_keeps_the_meaning_of_times_and_refuses_a_union_unless_it_is_asked_for_as_json() {
+fn avro_keeps_the_meaning_of_times_and_gives_a_union_as_json() {
     let lab = Lab::new();
     let query = "select '12:00:00+03'::timetz z, '2024-06-01 10:00'::timestamp l, '2024-06-01 10:00+09'::timestamptz i,
         'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'::uuid u, (-0.001)::numeric(12,3) n, null::date d";
@@ -183,8 +183,9 @@ fn avro_keeps_the_meaning_of_times_and_refuses_a_union_unless_it_is_asked_for_as
 fields = [{'name': 'a', 'type': ['long', 'null']}, {'name': 'v', 'type': ['null', 'long', 'string']}]
 fastavro.writer(open('u.avro', 'wb', 0), {'type': 'record', 'name': 'R', 'fields': fields}, [{'a': 1, 'v': 1}, {'a': None, 'v': '1'}, {'a': 3, 'v': None}])",
     );
-    lab.cli(&["copy", "u.avro", "u.jsonl"]).failed(1, &["column `v`", "union", "--types"]);
+    lab.cli(&["copy", "u.avro", "default.jsonl"]).succeeded();
     lab.cli(&["copy", "u.avro", "u.jsonl", "--types", "v=json"]).succeeded();
+    assert_eq!(lab.read("default.jsonl"), lab.read("u.jsonl"));
     assert_eq!(lab.read("u.jsonl"), "{\"a\":1,\"v\":1}\n{\"a\":null,\"v\":\"1\"}\n{\"a\":3,\"v\":null}\n");
 }
 

@@ -3,6 +3,8 @@
 use arrow::datatypes::{DataType, Schema};
 use rowferry_types::{Fault, Result, fault};
 
+use super::nested::inner_fields;
+
 /// Once it is decompressed. It bounds a cell too, and how far an unclosed quote is followed.
 pub(super) const LARGEST_RECORD: usize = 256 << 20;
 /// A spreadsheet's own limit.
@@ -19,22 +21,13 @@ pub(super) fn too_wide() -> Fault {
     fault!(LimitExceeded, "there are more than {MOST_COLUMNS} columns; check the file's format, or split it")
 }
 
-/// The types directly inside one.
-pub(super) fn inner_types(data_type: &DataType) -> Vec<&DataType> {
-    match data_type {
-        DataType::List(item)
-        | DataType::LargeList(item)
-        | DataType::FixedSizeList(item, _)
-        | DataType::Map(item, _) => vec![item.data_type()],
-        DataType::Struct(fields) => fields.iter().map(|field| field.data_type()).collect(),
-        DataType::Union(fields, _) => fields.iter().map(|(_, field)| field.data_type()).collect(),
-        _ => Vec::new(),
-    }
+pub(super) fn too_deep() -> Fault {
+    fault!(LimitExceeded, "a column is nested more than {DEEPEST_TYPE} levels deep; store it as JSON text")
 }
 
 pub(super) fn check_schema(schema: &Schema) -> Result<()> {
     fn depth(data_type: &DataType) -> usize {
-        inner_types(data_type).into_iter().map(|inner| depth(inner) + 1).max().unwrap_or(0)
+        inner_fields(data_type).into_iter().map(|inner| depth(inner.data_type()) + 1).max().unwrap_or(0)
     }
     match schema.fields().iter().find(|field| depth(field.data_type()) > DEEPEST_TYPE) {
         Some(field) => Err(fault!(

@@ -1,13 +1,16 @@
 //! Files in any [`Storage`], in any format that implements [`Codec`].
 
 mod avro;
+mod calendar;
 mod columns;
 mod csv;
 mod cursor;
 mod grid;
+mod intervals;
 mod jsonl;
 mod layouts;
 mod limits;
+mod nested;
 mod parquet;
 mod parts;
 mod read;
@@ -15,6 +18,7 @@ mod selection;
 mod storage;
 mod target;
 mod text;
+mod varint;
 mod xlsx;
 
 use std::fs::File;
@@ -117,6 +121,7 @@ struct Version<'a> {
     batches: Batches<'a>,
     /// Takes notes for the receipt.
     meter: &'a Meter,
+    alive: Alive<'a>,
 }
 
 fn codec(format: Format, options: &Options) -> Result<Arc<dyn Codec>> {
@@ -146,9 +151,10 @@ fn shared_schema(files: EachFile<'_>, schema_of: impl Fn(File) -> Result<Schema>
             return Err(other_columns());
         }
         // Tags and NOT NULL hold only if every file has them.
-        let agreed = first.fields().iter().zip(schema.fields()).map(|(first, this)| match first == this {
-            true => first.as_ref().clone(),
-            false => Field::new(first.name(), first.data_type().clone(), true),
+        let agreed = first.fields().iter().zip(schema.fields()).map(|(first, this)| {
+            let mut field = first.as_ref().clone().with_nullable(first.is_nullable() || this.is_nullable());
+            field.metadata_mut().retain(|key, value| this.metadata().get(key) == Some(&*value));
+            field
         });
         shared = Some(Schema::new(agreed.collect::<Vec<_>>()));
         Ok(())

@@ -304,6 +304,7 @@ impl FileTarget {
                 originals,
                 batches: &mut &mut *batches,
                 meter: &self.meter,
+                alive,
             };
             let written = self.codec.write(file.handle()?, version);
             match written.and_then(|()| file.handle()?.metadata().map_err(unreadable)) {

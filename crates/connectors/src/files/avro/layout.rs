@@ -1,119 +1,169 @@
-//! An Avro schema's fields as plain columns, and plain columns in the layouts that the library writes.
+//! An Avro schema's fields as columns, and values between those and the layouts of the library.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayData, ArrayRef, AsArray, DictionaryArray, Int32Array, StringArray, make_array};
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::util::display::FormatOptions;
-use arrow_avro::reader::ReaderBuilder;
-use rowferry_types::{
-    Code, Engine, Limit, OrFault, Result, SqlType, Tags, fault, plain_type, show, uuid_text,
+use arrow::array::{
+    ArrayRef, AsArray, DictionaryArray, Int32Array, StringArray, StructArray, new_null_array,
 };
-use serde_json::Value;
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{
+    DataType, Field, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Schema, SchemaRef,
+    TimeUnit,
+};
+use arrow::util::display::FormatOptions;
+use arrow_avro::reader::{Decoder, DecoderMode, ReaderBuilder};
+use arrow_avro::schema::{
+    AVRO_ENUM_SYMBOLS_METADATA_KEY, AVRO_NAME_METADATA_KEY, AvroSchema, Fingerprint, FingerprintAlgorithm,
+    SchemaStore,
+};
+use rowferry_types::{
+    BATCH_ROWS, Engine, Limit, Misfit, Result, SqlType, Tags, fault, plain_type, show, uuid_text,
+};
+use serde_json::{Value, json};
 
-use super::container::Header;
+use super::names::{Definitions, inner_types, inner_types_mut};
 use super::schema::{ORIGINAL_NAME, declared_type, is_in_millis};
-use crate::files::columns::{UUID, plain_field};
+use super::{invalid_schema, unions};
+use crate::files::calendar::Calendars;
+use crate::files::columns::{
+    EXTENSION, UNREADABLE, UUID, cast, each_value, plain_field, plain_values, unknown_type,
+};
+use crate::files::nested::{map_inner, map_leaves, rebuilt};
 
 const STRICT: CastOptions<'static> = CastOptions { safe: false, format_options: FormatOptions::new() };
 
-/// The columns of a file with this schema, as the library lays them out.
-pub(super) fn of(json: &str) -> Result<SchemaRef> {
-    let mut empty = Vec::new();
-    Header::new(json.into(), None).write("", &mut empty).or_fault(Code::Internal, "write a header")?;
-    let reader = ReaderBuilder::new().build(empty.as_slice());
-    Ok(reader.map_err(|error| fault!(BadJob, "not a valid Avro schema ({error}); correct it"))?.schema())
+/// What a schema gives.
+pub(super) struct Layout {
+    /// The schema without references to named types.
+    pub expanded: Value,
+    /// The schema as the library gets it.
+    pub library_schema: String,
+    /// It takes one record at a time.
+    pub decoder: Decoder,
+    /// With their original names, their declared types and their defaults.
+    pub columns: SchemaRef,
+}
+
+impl Layout {
+    pub(super) fn of(json: &str) -> Result<Self> {
+        let expanded = Definitions::default().expand(json)?;
+        let mut library_schema = serde_json::from_str(json).map_err(invalid_schema)?;
+        replace_nulls(&mut library_schema);
+        let library_schema = library_schema.to_string();
+        let mut store = SchemaStore::new_with_type(FingerprintAlgorithm::Id);
+        store.set(Fingerprint::Id(0), AvroSchema::new(library_schema.clone())).map_err(invalid_schema)?;
+        let decoder = ReaderBuilder::new()
+            .with_writer_schema_store(store)
+            .with_decoder_mode(DecoderMode::UnframedDatum)
+            .with_batch_size(BATCH_ROWS)
+            .build_decoder()
+            .map_err(invalid_schema)?;
+        let mut columns = Vec::new();
+        for (index, field) in decoder.schema().fields().iter().enumerate() {
+            let entry = &expanded["fields"][index];
+            let column = member(field, entry);
+            let default = default_text(&entry["default"], &column);
+            columns.push(column.with_default(default.as_deref()));
+        }
+        Ok(Self { expanded, library_schema, decoder, columns: Arc::new(Schema::new(columns)) })
+    }
+
+    pub(super) fn plain_columns(&self) -> Result<Schema> {
+        let plain = self.columns.fields().iter().map(|field| plain_field(field));
+        Ok(Schema::new(plain.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// The library's layout, except for UUIDs: it would write those of both kinds as text.
+    pub(super) fn for_writing(&self) -> Schema {
+        let mut without_uuids = |leaf: &Field| {
+            if leaf.metadata().get("logicalType").is_none_or(|name| name != "uuid") {
+                return leaf.clone();
+            }
+            let is_fixed = leaf.metadata().contains_key(AVRO_NAME_METADATA_KEY);
+            let is_text = leaf.data_type() == &DataType::FixedSizeBinary(16) && !is_fixed;
+            let data_type = if is_text { DataType::Utf8 } else { leaf.data_type().clone() };
+            Field::new(leaf.name(), data_type, leaf.is_nullable())
+        };
+        let layout = self.decoder.schema();
+        Schema::new(
+            layout.fields().iter().map(|field| map_leaves(field, &mut without_uuids)).collect::<Vec<_>>(),
+        )
+    }
+}
+
+fn is_null(declared: &Value) -> bool {
+    declared == "null" || declared["type"] == "null"
+}
+
+/// The library fails on the type `null` outside a union. A record without fields takes no bytes either.
+fn replace_nulls(declared: &mut Value) {
+    let is_union = declared.is_array();
+    for inner in inner_types_mut(declared) {
+        if is_null(inner) && !is_union {
+            *inner = json!({ "type": "record", "name": "rowferry.Null", "fields": [] });
+        }
+        replace_nulls(inner);
+    }
 }
 
 /// The columns that an `.avsc` file declares.
 pub fn avro_columns(json: &str) -> Result<Schema> {
-    let columns = described(of(json)?.as_ref(), json.as_bytes());
-    let plain = columns.fields().iter().map(|field| plain_field(field));
-    Ok(Schema::new(plain.collect::<Result<Vec<_>>>()?))
+    Layout::of(json).map_err(|fault| fault!(BadJob, "{}", fault.message))?.plain_columns()
 }
 
-/// The library's columns with their original names, their declared types and their defaults.
-pub(super) fn described(layout: &Schema, json: &[u8]) -> Schema {
-    let record: Value = serde_json::from_slice(json).unwrap_or_default();
-    let describe = |(index, field): (usize, &Arc<Field>)| {
-        let entry = &record["fields"][index];
-        let declared = not_null(&entry["type"]);
-        let name = entry[ORIGINAL_NAME].as_str().unwrap_or(field.name());
-        let column = match is_uuid_text(declared) {
-            true => Field::new(name, DataType::Utf8, field.is_nullable()).with_meaning(SqlType::Uuid),
-            false
-                if declared["logicalType"] == "uuid"
-                    && *field.data_type() == DataType::FixedSizeBinary(16) =>
-            {
-                Field::new(name, field.data_type().clone(), field.is_nullable()).with_metadata([UUID])
-            }
-            false if declared["sqlType"] == "JSON" => {
-                Field::new(name, field.data_type().clone(), field.is_nullable()).with_meaning(SqlType::Json)
-            }
-            false => Field::new(name, restored(field.data_type(), declared), field.is_nullable()),
-        };
-        let column = match field.metadata().get(arrow_avro::schema::AVRO_ENUM_SYMBOLS_METADATA_KEY) {
-            // The field may only name an enum that another has defined.
-            Some(symbols) => {
-                column.with_declared(Engine::Avro, &format!(r#"{{"type":"enum","symbols":{symbols}}}"#))
-            }
-            None if declared["logicalType"].is_string() => {
-                column.with_declared(Engine::Avro, &declared.to_string())
-            }
-            None => column,
-        };
-        let default = default_text(&entry["default"], column.data_type());
-        column.with_default(default.as_deref())
-    };
-    Schema::new(layout.fields().iter().enumerate().map(describe).collect::<Vec<_>>())
+/// A record's field, which the library lays out as `field`.
+fn member(field: &Field, entry: &Value) -> Field {
+    described(field, &entry["type"]).with_name(entry[ORIGINAL_NAME].as_str().unwrap_or(field.name()))
 }
 
-fn not_null(declared: &Value) -> &Value {
-    declared
-        .as_array()
-        .and_then(|branches| branches.iter().find(|branch| *branch != "null"))
-        .unwrap_or(declared)
-}
-
-/// With the original names of the fields inside it.
-fn restored(data_type: &DataType, declared: &Value) -> DataType {
-    let inner = |field: &Field, declared: &Value| {
-        field.clone().with_data_type(restored(field.data_type(), not_null(declared)))
-    };
-    match data_type {
-        DataType::List(item) => DataType::List(Arc::new(inner(item, &declared["items"]))),
-        DataType::Map(entries, sorted) => DataType::Map(
-            Arc::new(inner(
-                entries,
-                &serde_json::json!({ "fields": [null, { "type": declared["values"] }] }),
-            )),
-            *sorted,
-        ),
-        DataType::Struct(fields) => {
-            let member = |(field, entry): (&Arc<Field>, &Value)| {
-                inner(field, &entry["type"]).with_name(entry[ORIGINAL_NAME].as_str().unwrap_or(field.name()))
-            };
-            DataType::Struct(
-                fields.iter().zip((0..).map(|index| &declared["fields"][index])).map(member).collect(),
-            )
+fn described(field: &Field, declared: &Value) -> Field {
+    if let DataType::Union(branches, _) = field.data_type() {
+        return unions::column(field, branches, declared, described);
+    }
+    if is_null(declared) {
+        return Field::new(field.name(), DataType::Null, true);
+    }
+    let bare = Field::new(field.name(), field.data_type().clone(), field.is_nullable());
+    let branches = if declared.is_array() { inner_types(declared) } else { Vec::new() };
+    let declared = branches.into_iter().find(|branch| *branch != "null").unwrap_or(declared);
+    match field.data_type() {
+        DataType::List(_) => map_inner(&bare, |item| described(item, &declared["items"])),
+        DataType::Map(..) => {
+            let entry = json!({ "fields": [{ "type": "string" }, { "type": declared["values"] }] });
+            map_inner(&bare, |entries| described(entries, &entry))
         }
-        other => other.clone(),
+        DataType::Struct(_) => {
+            let mut entries = declared["fields"].as_array().into_iter().flatten();
+            map_inner(&bare, |inner| member(inner, entries.next().unwrap_or(&Value::Null)))
+        }
+        _ => described_leaf(bare, declared),
     }
 }
 
-/// The same values as a type that differs only in its names.
-fn renamed(values: ArrayData, to: &DataType) -> Option<ArrayData> {
-    if values.data_type() == to {
-        return Some(values);
-    }
-    let inner = values
-        .child_data()
-        .iter()
-        .zip(crate::files::limits::inner_types(to))
-        .map(|(values, to)| renamed(values.clone(), to));
-    let inner = inner.collect::<Option<_>>()?;
-    values.into_builder().data_type(to.clone()).child_data(inner).build().ok()
+fn described_leaf(leaf: Field, declared: &Value) -> Field {
+    let logical = declared["logicalType"].as_str();
+    let is_spark_interval =
+        declared["spark.sql.catalyst.type"].as_str().is_some_and(|name| name.starts_with("interval"));
+    let leaf = match (leaf.data_type(), logical) {
+        (DataType::Dictionary(..), _) => {
+            let symbols = json!({ "type": "enum", "symbols": declared["symbols"] });
+            return leaf.with_data_type(DataType::Utf8).with_declared(Engine::Avro, &symbols.to_string());
+        }
+        _ if is_uuid_text(declared) => leaf.with_data_type(DataType::Utf8).with_meaning(SqlType::Uuid),
+        (DataType::FixedSizeBinary(16), Some("uuid")) => leaf.with_metadata([(EXTENSION, UUID)]),
+        (DataType::Binary, Some("big-decimal")) => {
+            leaf.with_metadata([(UNREADABLE, "Avro's big-decimal values")])
+        }
+        (DataType::Utf8, _) if declared["sqlType"] == "JSON" => leaf.with_meaning(SqlType::Json),
+        (DataType::Int32, _) if is_spark_interval => {
+            leaf.with_data_type(DataType::Interval(IntervalUnit::YearMonth))
+        }
+        (DataType::Int64, _) if is_spark_interval => {
+            leaf.with_data_type(DataType::Duration(TimeUnit::Microsecond))
+        }
+        _ => leaf,
+    };
+    if logical.is_some() { leaf.with_declared(Engine::Avro, &declared.to_string()) } else { leaf }
 }
 
 fn is_uuid_text(declared: &Value) -> bool {
@@ -121,11 +171,13 @@ fn is_uuid_text(declared: &Value) -> bool {
 }
 
 /// A schema gives a date as a number, and bytes as text with one character for each.
-fn default_text(default: &Value, data_type: &DataType) -> Option<String> {
+fn default_text(default: &Value, column: &Field) -> Option<String> {
+    let data_type = column.data_type();
     let cast = |values: &dyn arrow::array::Array, to: &DataType| cast_with_options(values, to, &STRICT);
     let bytes = || default.as_str()?.chars().map(|c| u8::try_from(c).ok()).collect::<Option<Vec<u8>>>();
     match (default, data_type) {
         (Value::Null, _) => None,
+        _ if column.metadata().contains_key(EXTENSION) => Some(uuid_text(&bytes()?.try_into().ok()?)),
         (_, DataType::Binary | DataType::FixedSizeBinary(_)) => Some(format!("\\x{}", hex::encode(bytes()?))),
         (_, DataType::Decimal128(_, scale)) => {
             let bytes = bytes().filter(|bytes| bytes.len() <= 16)?;
@@ -164,44 +216,45 @@ pub(in crate::files) fn limits(field: &Field) -> Vec<Limit> {
     limits.into_iter().flatten().collect()
 }
 
-/// The library's layout, except that a UUID stays the text that it is in the file.
-pub(super) fn for_writing(layout: &Schema, columns: &Schema) -> Schema {
-    let choose = |(laid_out, column): (&Arc<Field>, &Arc<Field>)| match laid_out.data_type() {
-        DataType::FixedSizeBinary(_) if column.data_type() == &DataType::Utf8 => {
-            Arc::new(Field::new(laid_out.name(), DataType::Utf8, laid_out.is_nullable()))
+/// What the library has decoded, as the values of `column`.
+pub(super) fn meant(values: &ArrayRef, column: &Field, calendars: &Calendars) -> Result<ArrayRef, Misfit> {
+    rebuilt(values, column, &|values, to| match (values.data_type(), to.data_type()) {
+        (_, DataType::Null) => Ok(new_null_array(&DataType::Null, values.len())),
+        (DataType::Union(..), _) => {
+            unions::to_column(values.as_union(), to, &|values, to| meant(values, to, calendars))
         }
-        _ => Arc::clone(laid_out),
-    };
-    Schema::new(layout.fields().iter().zip(columns.fields()).map(choose).collect::<Vec<_>>())
+        (DataType::FixedSizeBinary(16), DataType::Utf8) => plain_values(values, to),
+        (DataType::Interval(_), _) => {
+            // The counts have no sign in the file, but the library gives them one.
+            let check =
+                |interval: IntervalMonthDayNano| (interval.months >= 0 && interval.days >= 0).then_some(());
+            let intervals = values.as_primitive::<IntervalMonthDayNanoType>();
+            each_value(intervals, "the interval has over two billion months or days", check)?;
+            Ok(Arc::clone(values))
+        }
+        (_, to) => calendars.correct(&cast(values, to)?),
+    })
 }
 
-/// Values that have passed the [`limits`] of their `column`, in `layout`.
-pub(super) fn lay_out(values: &ArrayRef, column: &Field, layout: &DataType) -> Result<ArrayRef> {
-    const DOING: &str = "write these columns as Avro";
-    match (symbols(&declared_type(column)), values.as_string_opt::<i32>()) {
-        (Some(symbols), Some(texts)) if matches!(layout, DataType::Dictionary(..)) => {
-            let place = |text| i32::try_from(symbols.iter().position(|symbol| symbol == text)?).ok();
-            let keys: Int32Array = texts.iter().map(|text| place(text?)).collect();
-            Ok(Arc::new(
-                DictionaryArray::try_new(keys, Arc::new(StringArray::from(symbols)))
-                    .or_fault(Code::Internal, DOING)?,
-            ))
+/// The values of a column in the `layout` that the library writes, for a file with these `calendars`.
+pub(super) fn stored(values: &ArrayRef, layout: &Field, calendars: &Calendars) -> Result<ArrayRef, Misfit> {
+    rebuilt(values, layout, &|values, to| match (values.data_type(), to.data_type()) {
+        (_, DataType::Union(branches, _)) => {
+            unions::from_column(values, branches, &|values, to| stored(values, to, calendars))
         }
-        _ => cast_with_options(values, layout, &STRICT).map_err(|_| {
-            fault!(Unsupported, "cannot write column `{}` in the file's type; unlink it", column.name())
-        }),
-    }
+        (DataType::Null, DataType::Struct(_)) => {
+            Ok(Arc::new(StructArray::new_empty_fields(values.len(), None)))
+        }
+        (DataType::Utf8, DataType::Dictionary(..)) => enum_values(values.as_string(), to),
+        (_, to) => calendars.check_unaffected(values).and_then(|()| cast(values, to)),
+    })
 }
 
-/// The library reads the text of a UUID as its bytes.
-pub(super) fn as_read(values: &ArrayRef, column: &Field) -> ArrayRef {
-    match values.as_fixed_size_binary_opt() {
-        Some(ids) if ids.value_length() == 16 && column.data_type() == &DataType::Utf8 => {
-            Arc::new(ids.iter().map(|id| Some(uuid_text(id?.try_into().ok()?))).collect::<StringArray>())
-        }
-        _ if column.data_type().is_nested() => {
-            renamed(values.to_data(), column.data_type()).map_or_else(|| Arc::clone(values), make_array)
-        }
-        _ => Arc::clone(values),
-    }
+fn enum_values(texts: &StringArray, layout: &Field) -> Result<ArrayRef, Misfit> {
+    let symbols = layout.metadata().get(AVRO_ENUM_SYMBOLS_METADATA_KEY).ok_or_else(unknown_type)?;
+    let symbols: Vec<String> = serde_json::from_str(symbols).map_err(|_| unknown_type())?;
+    let place = |text: &str| i32::try_from(symbols.iter().position(|symbol| symbol == text)?).ok();
+    let keys = Int32Array::from(each_value(texts, "the text is not one of the type's values", place)?);
+    let values = DictionaryArray::try_new(keys, Arc::new(StringArray::from(symbols)));
+    Ok(Arc::new(values.map_err(|_| unknown_type())?))
 }

@@ -1,33 +1,34 @@
 //! Avro container files.
 
+mod blocks;
 mod container;
 pub(super) mod layout;
+mod names;
+mod records;
 mod schema;
+mod unions;
 
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow_avro::compression::CompressionCodec;
-use arrow_avro::reader::ReaderBuilder;
-use arrow_avro::schema::SCHEMA_METADATA_KEY;
+use arrow_avro::reader::Decoder;
 use arrow_avro::writer::WriterBuilder;
 use container::{Blocks, Header};
+use layout::Layout;
 pub use layout::avro_columns;
+use records::Shape;
 use rowferry_job::Options;
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Code, Fault, OrFault, Result, batch_of, fault};
+use rowferry_types::{BATCH_BYTES, Code, Fault, OrFault, Result, batch_of, fault};
 
-use super::columns::plain_field;
-use super::{
-    Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unreadable, unwritable,
-};
+use super::calendar::{Calendars, unreadable_value};
+use super::columns::{laid_out, unfit};
+use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unwritable};
 
 /// More than the digits that a count of rejects can add.
 const LEDGER_GROWTH: usize = 32;
-
-type Container = arrow_avro::reader::Reader<BufReader<File>>;
 
 pub(super) struct Avro {
     compression: Option<CompressionCodec>,
@@ -35,6 +36,10 @@ pub(super) struct Avro {
 
 fn damaged(error: impl std::fmt::Display) -> Fault {
     fault!(BadFile, "not a readable Avro file ({error}); check that it is complete, and its format")
+}
+
+fn invalid_schema(error: impl std::fmt::Display) -> Fault {
+    fault!(BadFile, "not a valid Avro schema ({error}); check that it is complete and correct")
 }
 
 impl Avro {
@@ -50,56 +55,54 @@ impl Avro {
     }
 }
 
-fn reader(file: File) -> Result<Container> {
-    batched(file, 1)
-}
-
-fn batched(mut file: File, rows: usize) -> Result<Container> {
-    file.rewind().map_err(unreadable)?;
-    ReaderBuilder::new().with_batch_size(rows).build(BufReader::new(file)).map_err(damaged)
-}
-
-/// The file's columns under their original names.
-fn schema_of(reader: &Container) -> Schema {
-    layout::described(&reader.schema(), reader.avro_header().get(SCHEMA_METADATA_KEY).unwrap_or_default())
-}
-
 impl Codec for Avro {
     fn schema(&self, files: EachFile<'_>, _: &Reader<'_>) -> Result<Schema> {
-        shared_schema(files, |file| Ok(schema_of(&reader(file)?)))
+        shared_schema(files, |file| Ok(Layout::of(&Header::read(&file)?.schema())?.columns.as_ref().clone()))
     }
 
     fn read(
         &self,
         file: File,
-        schema: &Schema,
+        _: &Schema,
         columns: &[usize],
-        _: &Reader<'_>,
+        reader: &Reader<'_>,
         emit: Emit<'_>,
     ) -> Result<()> {
-        // The library takes a file that ends inside a block as complete.
-        let (rows, bytes) = container::measure(&file)?;
-        let batch_rows = usize::try_from(rows.saturating_mul(BATCH_BYTES as u64) / bytes.max(1))
-            .unwrap_or(usize::MAX)
-            .clamp(1, BATCH_ROWS);
-        for batch in batched(file, batch_rows)? {
-            let batch = batch.map_err(damaged)?;
-            let column = |index: &usize| {
-                (schema.field(*index).name(), layout::as_read(batch.column(*index), schema.field(*index)))
-            };
-            emit(RecordBatch::try_from_iter(columns.iter().map(column)).map_err(damaged)?)?;
-        }
-        Ok(())
+        let header = Header::read(&file)?;
+        let Layout { expanded, mut decoder, columns: all, .. } = Layout::of(&header.schema())?;
+        let output = Arc::new(all.project(columns).map_err(damaged)?);
+        let calendars = Calendars::of(&header.notes());
+        let mut before = 0;
+        let mut flush = |decoder: &mut Decoder| {
+            let Some(batch) = decoder.flush().map_err(damaged)? else { return Ok(()) };
+            let mut arrays = Vec::new();
+            for (index, field) in columns.iter().zip(output.fields()) {
+                let meant = layout::meant(batch.column(*index), field, &calendars);
+                arrays.push(meant.map_err(|misfit| unreadable_value(&misfit, field, before))?);
+            }
+            before += batch.num_rows() as u64;
+            emit(batch_of(&output, arrays, batch.num_rows())?)
+        };
+        let mut waiting_bytes = 0;
+        blocks::each_record(&file, &header, &Shape::of(&expanded), reader.alive, &mut |record, bytes| {
+            decoder.decode(record).map_err(damaged)?;
+            waiting_bytes += bytes;
+            if decoder.batch_is_full() || waiting_bytes >= BATCH_BYTES {
+                waiting_bytes = 0;
+                flush(&mut decoder)?;
+            }
+            Ok(())
+        })?;
+        flush(&mut decoder)
     }
 
     fn summary(&self, file: File) -> Result<Summary> {
-        let (rows, _) = container::measure(&file)?;
-        let reader = reader(file)?;
-        let ledger =
-            reader.avro_header().get(LEDGER_KEY).map(|ledger| String::from_utf8_lossy(ledger).into_owned());
-        let fields =
-            schema_of(&reader).fields().iter().map(|field| plain_field(field)).collect::<Result<Vec<_>>>()?;
-        Ok(Summary { rows, ledger, schema: Some(Arc::new(Schema::new(fields))) })
+        let header = Header::read(&file)?;
+        Ok(Summary {
+            rows: blocks::stated_records(&file, &header)?,
+            ledger: header.notes().remove(LEDGER_KEY),
+            schema: Some(Arc::new(Layout::of(&header.schema())?.plain_columns()?)),
+        })
     }
 
     fn stored_type(&self, field: &Field) -> Result<DataType> {
@@ -108,36 +111,48 @@ impl Codec for Avro {
 
     /// Earlier rows are copied as the blocks that they are, under the file's own schema and codec.
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        let Version { earlier, appends, schema, declared, ledger, batches, .. } = version;
+        let Version { earlier, appends, schema, declared, ledger, batches, alive, .. } = version;
         let mut header = match &earlier {
-            Some(earlier) => Header::like(&reader(earlier.try_clone().map_err(unreadable)?)?)?,
+            Some(earlier) => Header::read(earlier)?,
             None => Header::new(declared.unwrap_or_default().into(), self.compression),
         };
         header.set_schema(schema::extended(&header.schema(), schema)?);
-        let layout = Arc::new(layout::for_writing(layout::of(&header.schema())?.as_ref(), schema));
+        if !appends {
+            header.declare_gregorian();
+        }
+        let calendars = Calendars::of(&header.notes());
+        let layout = Layout::of(&header.schema())?;
+        let stored = Arc::new(layout.for_writing());
 
         // The ledger comes first in the file, but is complete only at the end. It keeps room to grow.
         let (mut out, room) = (BufWriter::new(out), ledger()?.len() + LEDGER_GROWTH);
         header.write(&" ".repeat(room), &mut out).map_err(unwritable)?;
         if let Some(mut earlier) = earlier.filter(|_| appends) {
-            let start = container::first_block(&earlier)?;
+            // Rows that were added to a damaged file could not be read.
+            blocks::each_record(&earlier, &header, &Shape::of(&layout.expanded), alive, &mut |_, _| Ok(()))?;
             earlier
-                .seek(SeekFrom::Start(start))
+                .seek(SeekFrom::Start(header.length))
                 .and_then(|_| std::io::copy(&mut earlier, &mut out))
                 .map_err(unwritable)?;
         }
-        let builder = WriterBuilder::new(header.attach_to(&layout)).with_compression(header.compression);
+        let builder = WriterBuilder::new(header.attach_to(&stored, &layout.library_schema))
+            .with_compression(header.compression);
         let mut writer = builder
             .build::<_, Blocks>(&mut out)
             .or_fault(Code::Unsupported, "write these columns as Avro")?;
+        let mut before = 0;
         for batch in batches {
             let batch = batch?;
-            let columns = batch.columns().iter().zip(schema.fields()).zip(layout.fields());
-            let columns = columns
-                .map(|((values, column), laid_out)| layout::lay_out(values, column, laid_out.data_type()));
+            let mut arrays = Vec::new();
+            for (index, plain) in batch.columns().iter().enumerate() {
+                let values = laid_out(plain, layout.columns.field(index))
+                    .and_then(|meant| layout::stored(&meant, stored.field(index), &calendars));
+                arrays.push(values.map_err(|misfit| unfit(misfit, schema.field(index), before))?);
+            }
+            before += batch.num_rows() as u64;
             if batch.num_rows() > 0 {
                 writer
-                    .write(&batch_of(&layout, columns.collect::<Result<_>>()?, batch.num_rows())?)
+                    .write(&batch_of(&stored, arrays, batch.num_rows())?)
                     .or_fault(Code::Storage, "write the file")?;
             }
         }

@@ -1,10 +1,13 @@
 //! Columns as an Avro record: logical types, and names that Avro allows.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
 use rowferry_types::{Engine, Result, SqlType, Tags, fault};
 use serde_json::{Value, json};
+
+use super::names::Definitions;
+use super::unions;
 
 /// The attribute of a field that keeps a name which had to be changed.
 pub(super) const ORIGINAL_NAME: &str = "rowferry.name";
@@ -39,10 +42,17 @@ pub(super) fn extended(json: &str, columns: &Schema) -> Result<String> {
         let name = field[ORIGINAL_NAME].as_str().or(field["name"].as_str());
         columns.fields().iter().position(|column| Some(column.name().as_str()) == name)
     };
+    let mut definitions = Definitions::default();
+    if !json.is_empty() {
+        definitions.expand(json)?;
+    }
+    let mut existing: HashMap<usize, Value> =
+        fields.drain(..).filter_map(|field| Some((index(&field)?, field))).collect();
     let mut all = entries(columns.fields(), "Row")?;
-    for field in fields.drain(..) {
-        if let Some(index) = index(&field) {
-            all[index] = field;
+    for (index, entry) in all.iter_mut().enumerate() {
+        match existing.remove(&index) {
+            Some(field) => *entry = field,
+            None => definitions.shorten(&mut entry["type"])?,
         }
     }
     *fields = all;
@@ -54,7 +64,8 @@ fn entries(fields: &Fields, path: &str) -> Result<Vec<Value>> {
     let entry = |(index, (field, name)): (usize, (&FieldRef, String))| {
         let kind = nullable_type(field, &format!("{path}_{index}"));
         let mut entry = json!({ "name": name, "type": kind.map_err(|fault| fault.within(format_args!("`{}`", field.name())))? });
-        if field.is_nullable() {
+        // A default must be of the first type of its union.
+        if entry["type"] == "null" || entry["type"][0] == "null" {
             entry["default"] = Value::Null;
         }
         if name != *field.name() {
@@ -66,6 +77,9 @@ fn entries(fields: &Fields, path: &str) -> Result<Vec<Value>> {
 }
 
 fn nullable_type(field: &Field, path: &str) -> Result<Value> {
+    if let Some(union) = unions::declared(field) {
+        return Ok(union);
+    }
     let plain = avro_type(field, path)?;
     Ok(if field.is_nullable() && plain != "null" { json!(["null", plain]) } else { plain })
 }

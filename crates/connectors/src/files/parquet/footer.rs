@@ -1,105 +1,111 @@
-//! A file's metadata, with two habits of some writers that other readers forgive and the library does not.
+//! A file's footer, checked before the library reads it, and with two habits of some writers forgiven.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use parquet::errors::Result;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use rowferry_types::{Result, fault};
+
+use super::thrift::{self, Found};
+use super::{damaged, guarded};
+use crate::files::limits::{DEEPEST_TYPE, LARGEST_RECORD, MOST_COLUMNS, too_deep, too_large, too_wide};
+use crate::files::unreadable;
+
+/// The footer lists the nodes of the schema, each followed by its children. These are paths of field numbers.
+const NODE_NAME: [i64; 2] = [2, 4];
+const NODE_CHILDREN: [i64; 2] = [2, 5];
+/// Dremio keeps a list of its own under the number that the format later gave to the length of a Bloom filter.
+const DREMIO_LIST: [i64; 4] = [4, 1, 3, 15];
 
 pub(super) fn read(file: &File) -> Result<ParquetMetaData> {
-    let read = ParquetMetaDataReader::new().parse_and_finish(file);
-    let mut footer = read
-        .or_else(|error| ParquetMetaDataReader::decode_metadata(&mended(file).ok_or(error)?))?
-        .into_builder();
+    let bytes = checked(bytes_of(file)?)?;
+    let mut footer = guarded(|| ParquetMetaDataReader::decode_metadata(&bytes))?.into_builder();
     let mut groups = footer.take_row_groups();
     for column in groups.iter_mut().flat_map(|group| group.columns_mut()) {
-        // It stands for no dictionary.
+        if column.file_path().is_some_and(|path| !path.is_empty()) {
+            return Err(fault!(
+                Unsupported,
+                "the file only describes rows that are in other files; read those"
+            ));
+        }
+        // Some writers put 0 for no dictionary.
         if column.dictionary_page_offset() == Some(0) {
-            *column = column.clone().into_builder().set_dictionary_page_offset(None).build()?;
+            *column =
+                column.clone().into_builder().set_dictionary_page_offset(None).build().map_err(damaged)?;
         }
     }
-    Ok(footer.set_row_groups(groups).build())
+    let footer = footer.set_row_groups(groups).build();
+    let stated = footer.file_metadata().num_rows();
+    let counted: i128 =
+        footer.row_groups().iter().map(|group| i128::from(group.num_rows().unsigned_abs())).sum();
+    if counted != stated.into() {
+        return Err(damaged(format_args!("its footer states {stated} rows, and its row groups {counted}")));
+    }
+    Ok(footer)
 }
 
-/// Dremio keeps a list of its own under the number that the format later gave to the length of a Bloom filter.
-/// These are the field numbers from the file's metadata, through row groups and column chunks, to that list.
-const PATH: [u8; 4] = [4, 1, 3, 15];
-const LIST: u8 = 9;
-const STRUCT: u8 = 12;
-
-/// The file's footer, with those lists under a number that means nothing. `None` if it has none.
-fn mended(file: &File) -> Option<Vec<u8>> {
-    let (end, mut length) = (file.metadata().ok()?.len().checked_sub(8)?, [0; 4]);
-    file.read_exact_at(&mut length, end).ok()?;
-    let start = end.checked_sub(u32::from_le_bytes(length).into())?;
-    let mut footer = vec![0; u32::from_le_bytes(length) as usize];
-    file.read_exact_at(&mut footer, start).ok()?;
-    let mut walk = Walk { bytes: &mut footer, at: 0, path: Vec::new(), has_mended: false };
-    walk.value(STRUCT)?;
-    walk.has_mended.then_some(footer)
+/// A file ends with its footer, the footer's length, and four letters.
+fn bytes_of(file: &File) -> Result<Vec<u8>> {
+    let cut_short = || damaged("it does not end with a footer");
+    let end = file.metadata().map_err(unreadable)?.len().checked_sub(8).ok_or_else(cut_short)?;
+    let mut ending = [[0; 4]; 2];
+    file.read_exact_at(ending.as_flattened_mut(), end).map_err(unreadable)?;
+    let [length, letters] = ending;
+    match &letters {
+        b"PAR1" => {}
+        b"PARE" => return Err(fault!(Unsupported, "the file is encrypted; write it without encryption")),
+        _ => return Err(cut_short()),
+    }
+    let length = u32::from_le_bytes(length);
+    let start = end.checked_sub(length.into()).ok_or_else(cut_short)?;
+    if length as usize > LARGEST_RECORD {
+        return Err(too_large("the file's footer", "write the file with fewer row groups"));
+    }
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, start).map_err(unreadable)?;
+    Ok(bytes)
 }
 
-/// Through Thrift's compact encoding.
-struct Walk<'a> {
-    bytes: &'a mut [u8],
-    at: usize,
-    path: Vec<u8>,
-    has_mended: bool,
+/// The walk proves that each list is as long as it says. Dremio's lists get a number that means nothing.
+fn checked(mut footer: Vec<u8>) -> Result<Vec<u8>> {
+    let mut children_of_nodes = Vec::new();
+    let mut foreign_lists = Vec::new();
+    let walked = thrift::walk(footer.as_slice(), footer.len() as u64, |path, found| match found {
+        Found::Other if path == NODE_NAME => children_of_nodes.push(0),
+        Found::Number(count) if path == NODE_CHILDREN => {
+            children_of_nodes.pop();
+            children_of_nodes.push(count);
+        }
+        Found::List(start) if path == DREMIO_LIST => foreign_lists.extend(usize::try_from(start).ok()),
+        _ => {}
+    });
+    walked.map_err(|_| damaged("its footer is damaged"))?;
+    check_nodes(&children_of_nodes)?;
+    for start in foreign_lists {
+        footer[start] = 0xf0 | thrift::LIST;
+    }
+    Ok(footer)
 }
 
-impl Walk<'_> {
-    fn byte(&mut self) -> Option<u8> {
-        self.at = self.at.checked_add(1)?;
-        self.bytes.get(self.at - 1).copied()
+/// The library follows a schema by recursion, to any depth.
+fn check_nodes(children_of_nodes: &[i64]) -> Result<()> {
+    if children_of_nodes.iter().filter(|children| **children == 0).count() > MOST_COLUMNS {
+        return Err(too_wide());
     }
-
-    fn number(&mut self) -> Option<usize> {
-        let mut number = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.byte()?;
-            number |= usize::from(byte & 0x7f).checked_shl(shift)?;
-            if byte < 0x80 {
-                return Some(number);
-            }
+    // For each node above the present one, its children that are still to come.
+    let mut awaited: Vec<i64> = Vec::new();
+    for children in children_of_nodes {
+        if let Some(siblings) = awaited.last_mut() {
+            *siblings -= 1;
         }
-        None
-    }
-
-    fn value(&mut self, kind: u8) -> Option<()> {
-        match kind {
-            1..=3 => self.byte().map(drop),
-            4..=6 => self.number().map(drop),
-            7 => (0..8).try_for_each(|_| self.byte().map(drop)),
-            8 => self.number().map(|length| self.at = self.at.saturating_add(length)),
-            LIST => {
-                let header = self.byte().filter(|header| header & 15 != LIST)?;
-                let count = if header >> 4 == 15 { self.number()? } else { usize::from(header >> 4) };
-                (0..count).try_for_each(|_| self.value(header & 15))
-            }
-            STRUCT if self.path.len() < 16 => self.fields(),
-            _ => None,
+        awaited.push((*children).max(0));
+        // A list takes two nodes, and the root and the leaf take one each.
+        if awaited.len() > 2 * DEEPEST_TYPE + 2 {
+            return Err(too_deep());
+        }
+        while awaited.last() == Some(&0) {
+            awaited.pop();
         }
     }
-
-    /// Each starts with a byte that has its type, and how far its number is from the one before.
-    fn fields(&mut self) -> Option<()> {
-        let mut number = 0u8;
-        loop {
-            let header = self.byte()?;
-            number = match header >> 4 {
-                _ if header == 0 => return Some(()),
-                0 => u8::try_from(self.number()? >> 1).ok()?,
-                step => number.checked_add(step)?,
-            };
-            self.path.push(number);
-            if self.path == PATH && header & 15 == LIST && header > 15 {
-                (self.bytes[self.at - 1], self.has_mended) = (0xf0 | LIST, true);
-            }
-            // A boolean is all in its type.
-            if header & 15 > 2 {
-                self.value(header & 15)?;
-            }
-            self.path.pop();
-        }
-    }
+    Ok(())
 }

@@ -11,14 +11,16 @@ use arrow::array::{
 use arrow::compute::{max, max_binary, max_string, min, min_binary, min_string};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Field, Schema, SchemaRef};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnWriter, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
+};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::Result;
 use parquet::file::metadata::{ColumnChunkMetaData, KeyValue, ParquetMetaDataReader};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::ColumnDescriptor;
+use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor};
 use rowferry_types::Original;
 
 /// The writer holds one row group in memory.
@@ -106,9 +108,16 @@ impl Survey {
 }
 
 impl Groups {
-    pub(super) fn new(out: File, schema: SchemaRef, properties: WriterProperties) -> Result<Self> {
+    /// `leaves` is the Parquet form of `schema`.
+    pub(super) fn new(
+        out: File,
+        schema: SchemaRef,
+        leaves: SchemaDescriptor,
+        properties: WriterProperties,
+    ) -> Result<Self> {
+        let options = ArrowWriterOptions::new().with_properties(properties).with_parquet_schema(leaves);
         let (file, factory) =
-            ArrowWriter::try_new(out, Arc::clone(&schema), Some(properties))?.into_serialized_writer()?;
+            ArrowWriter::try_new_with_options(out, Arc::clone(&schema), options)?.into_serialized_writer()?;
         Ok(Self { file, factory, schema, encoders: Vec::new(), rows: 0, arriving: None })
     }
 
@@ -312,7 +321,8 @@ mod tests {
         let expected = concat_batches(&schema, batches.iter().map(|(batch, _)| batch)).unwrap();
         let properties = WriterProperties::builder().set_offset_index_disabled(true);
         let properties = properties.set_statistics_enabled(EnabledStatistics::Chunk).build();
-        let mut groups = Groups::new(file.try_clone().unwrap(), schema.clone(), properties).unwrap();
+        let leaves = ArrowSchemaConverter::new().convert(&schema).unwrap();
+        let mut groups = Groups::new(file.try_clone().unwrap(), schema.clone(), leaves, properties).unwrap();
         batches.into_iter().for_each(|(batch, original)| groups.write(&batch, original).unwrap());
         groups.close(KeyValue::new("key".into(), None)).unwrap();
         let reader = ParquetRecordBatchReaderBuilder::try_new(file).unwrap();
