@@ -88,7 +88,7 @@ impl Step {
             ));
         }
         let cluster = Cluster::connect(self.connections.get(engine)?.engine()?).await?;
-        self.agent.mapper.run_on(cluster, query, tables, &self.rejects, &self.meter).await
+        self.agent.mapper.run_on(cluster, query, tables, &self.rejects).await
     }
 
     /// A query's result is whole for an agent only if all its inputs are.

@@ -1,13 +1,18 @@
 //! A query on a cluster. It is planned here first, so that it has the same inputs, names and errors as any other.
+//! The cluster gets SQL that spells out each check and conversion, or the query is refused.
 
-use arrow::array::AsArray;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
-use futures::{StreamExt, TryStreamExt, stream};
-use rowferry_types::{Engine, Meter, Rejects, Result, Rows, SqlType, Tags, counted, fault, quote, rare};
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+use rowferry_types::{Engine, Flow, Rejects, Result, Rows, SqlType, Tags, counted, fault, quote, rare};
 
+use crate::bind::remote::quoted;
+use crate::bind::types::CHAR;
 use crate::input::{Column, Form, Input};
+use crate::output::Output;
 use crate::session::Query;
-use crate::{Cluster, Files, Mapper, error, output, rewrite};
+use crate::{Files, Mapper, error};
 
 const SETTINGS: [&str; 4] = [
     "sql_parser.enable_ident_normalization = false",
@@ -16,72 +21,68 @@ const SETTINGS: [&str; 4] = [
     "execution.time_zone = 'UTC'",
 ];
 
+/// A session with a cluster, whose tables and settings are its own.
+#[async_trait]
+pub trait Remote: Send {
+    /// Returns when the cluster has the result. It is fetched as it is polled.
+    async fn query(&mut self, sql: String) -> Result<Flow<RecordBatch>>;
+
+    async fn run(&mut self, statement: String) -> Result<()> {
+        self.query(statement).await?.try_for_each(|_| std::future::ready(Ok(()))).await
+    }
+}
+
 impl Query {
     pub(crate) async fn send(
         mut self,
-        mut cluster: Cluster,
+        cluster: &mut dyn Remote,
         mapper: &Mapper,
         rejects: &Rejects,
-        meter: &Meter,
     ) -> Result<Rows> {
-        self.settle(mapper, false).await?;
-        let (state, plan) = self.plan(mapper).await.map_err(error::planning)?;
-        let guarded = rewrite::plan(plan.clone()).map_err(error::planning)?;
-        if guarded.display_indent().to_string() != plan.display_indent().to_string() {
-            meter.note("the cluster computes by its own rules: an integer that overflows wraps around, and a quotient or an average has fewer digits".into());
-        }
+        let session = self.session(mapper, true)?;
+        self.settle(&session, false).await?;
+        let unbound = session.unbound_columns(&self).await;
+        let plan = session.plan(&self.inputs).await?;
+        let sql = session.binder.portable_sql()?;
+        // The types of some of DataFusion's own functions are settled only in its optimiser.
+        let optimised = session.state.optimize(&plan).map_err(error::planning)?;
+        let output = Output::new(&self, &plan, optimised.schema().inner(), unbound.as_deref())?;
         for setting in SETTINGS {
             cluster.run(format!("SET datafusion.{setting}")).await?;
         }
         for (number, input) in self.inputs.iter().enumerate() {
-            input.declare(&mut cluster, number).await?;
+            input.declare(cluster, number).await?;
         }
-        let mut rest = cluster.query(self.sql.clone()).await?;
-        let first = rest.try_next().await?;
-        let schema = match &first {
-            Some(batch) => batch.schema(),
-            None => state.optimize(&plan).map_err(error::planning)?.schema().inner().clone(),
-        };
-        let results =
-            Rows { schema, key: Vec::new(), batches: stream::iter(first.map(Ok)).chain(rest).boxed() };
-        if results.schema.fields().len() != plan.schema().fields().len() {
-            return Err(fault!(
-                Unsupported,
-                "the cluster gives the query other columns; name each in the SELECT"
-            ));
-        }
-        // The name of an expression depends on the engine's version.
-        let named = results.schema.fields().iter().zip(plan.schema().fields());
-        let named: Vec<_> =
-            named.map(|(result, own)| result.as_ref().clone().with_name(own.name())).collect();
-        let schema = output::schema(&self, &plan, &arrow::datatypes::Schema::new(named))?;
-        Ok(output::store(results, schema, rejects.sieve()))
+        let width = plan.schema().fields().len();
+        let batches = cluster.query(sql).await?.map(move |batch| match batch {
+            Ok(batch) if batch.num_columns() != width => {
+                Err(fault!(Unsupported, "the cluster gives the query other columns; name each in the SELECT"))
+            }
+            other => other,
+        });
+        output.store_fitted(batches.boxed(), rejects.sieve()).await
     }
-}
-
-fn literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
 }
 
 impl Input {
     /// Makes a view under the name that the query uses, over exactly the segments of the manifest.
-    async fn declare(&self, cluster: &mut Cluster, number: usize) -> Result<()> {
+    async fn declare(&self, cluster: &mut dyn Remote, number: usize) -> Result<()> {
         let (table, mut parts) = (&self.table, Vec::new());
         for Files { constant, urls } in table.files.iter().filter(|files| !files.urls.is_empty()) {
             let name = quote(&format!("part {number} {}", parts.len()));
-            let urls: Vec<_> = urls.iter().map(|url| literal(url)).collect();
+            let urls: Vec<_> = urls.iter().map(|url| quoted(url)).collect();
             cluster
                 .run(format!("CREATE EXTERNAL TABLE {name} STORED AS PARQUET LOCATION ({})", urls.join(", ")))
                 .await?;
             let list = self.list(|column| match constant {
-                Some((name, value)) if name == column.field.name() => Ok(literal(value)),
+                Some((name, value)) if name == column.field.name() => Ok(quoted(value)),
                 _ => self.typed(column),
             });
             parts.push(format!("SELECT {} FROM {name}", list?));
         }
         if parts.is_empty() {
             let null = |column: &Column| {
-                Ok(format!("arrow_cast(NULL, {})", literal(&column.field.data_type().to_string())))
+                Ok(format!("arrow_cast(NULL, {})", quoted(&column.field.data_type().to_string())))
             };
             parts.push(format!("SELECT {} WHERE false", self.list(null)?));
         }
@@ -102,7 +103,7 @@ impl Input {
     fn typed(&self, Column { field, source, form, .. }: &Column) -> Result<String> {
         let (stored, name) = (self.table.schema.field(*source), quote(field.name()));
         match form {
-            Form::Unpadded => Ok(format!("rtrim({name}, ' ')")),
+            _ if *field.data_type() == CHAR => Ok(format!("arrow_cast(rtrim({name}, ' '), '{CHAR}')")),
             Form::Examined if stored.is_mixed() && stored.meaning() != Some(SqlType::Double) => Err(fault!(
                 Unsupported,
                 "a cluster cannot compute with column `{}`, whose values have several storage classes; give it a type with `types` on its transfer",
@@ -114,12 +115,12 @@ impl Input {
                 "a cluster cannot read the notation of column `{}`; give the column a type with `types` on its transfer",
                 field.name()
             )),
-            _ => Ok(format!("arrow_cast({name}, {})", literal(&field.data_type().to_string()))),
+            _ => Ok(format!("arrow_cast({name}, {})", quoted(&field.data_type().to_string()))),
         }
     }
 
     /// The cluster must find every row, and no rare value where the query looks. Those lie at the ends of a type's range.
-    async fn check(&self, cluster: &mut Cluster, view: &str) -> Result<()> {
+    async fn check(&self, cluster: &mut dyn Remote, view: &str) -> Result<()> {
         let may_be_rare = |column: &&Column| {
             let stored = self.table.schema.field(column.source);
             column.form == Form::Examined

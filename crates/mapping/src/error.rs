@@ -1,7 +1,14 @@
 //! Faults into DataFusion and out again, with their class.
 
+use arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, SchemaError};
 use rowferry_types::{Fault, fault, suggest};
+
+pub(crate) const UNREADABLE: &str =
+    "some text is not of the type that it is cast to; use `try_cast`, or filter such rows out";
+const DIVISION_BY_ZERO: &str = "division by zero; write the divisor as `nullif(divisor, 0)`";
+const OUT_OF_RANGE: &str =
+    "a result is out of its type's range; cast to a wider type, or guard it with `case`";
 
 pub(crate) fn wrap(fault: Fault) -> DataFusionError {
     DataFusionError::External(Box::new(fault))
@@ -10,6 +17,7 @@ pub(crate) fn wrap(fault: Fault) -> DataFusionError {
 /// An error before any row was read. It can quote only the job's own SQL.
 pub(crate) fn planning(error: DataFusionError) -> Fault {
     match error.find_root() {
+        DataFusionError::External(inner) if let Some(fault) = inner.downcast_ref::<Fault>() => fault.clone(),
         DataFusionError::SchemaError(problem, _) => match problem.as_ref() {
             SchemaError::FieldNotFound { field, valid_fields } => {
                 let known =
@@ -57,8 +65,25 @@ pub(crate) fn running(error: DataFusionError) -> Fault {
             )
         }
         // Also `Internal`, which is what `to_date` and `to_local_time` call a value out of range.
-        other => fault!(BadValue, "the SQL failed on a value: {}", explain(&other.message())),
+        other => failed(&explain(&other.message())),
     }
+}
+
+pub(crate) fn arrow(error: ArrowError) -> Fault {
+    running(error.into())
+}
+
+/// An error on some row. `cause` ends in a fix, and quotes no value.
+pub(crate) fn failed(cause: &str) -> Fault {
+    fault!(BadValue, "the SQL failed on a value: {cause}")
+}
+
+pub(crate) fn out_of_range() -> Fault {
+    failed(OUT_OF_RANGE)
+}
+
+pub(crate) fn division_by_zero() -> Fault {
+    failed(DIVISION_BY_ZERO)
 }
 
 /// The engine's messages end in the offending value, quoted or not, so only their start is kept.
@@ -71,11 +96,11 @@ pub(crate) fn explain(message: &str) -> String {
         .trim_end();
     let says = |words: &[&str]| words.iter().any(|word| message.to_lowercase().contains(word));
     if says(&["cannot cast string", "error parsing"]) {
-        "some text is not of the type that it is cast to; use `try_cast`, or filter such rows out".into()
+        UNREADABLE.into()
     } else if says(&["divide by zero"]) {
-        "division by zero; write the divisor as `nullif(divisor, 0)`".into()
-    } else if says(&["overflow", "out of range", "too large"]) {
-        "a result is out of its type's range; cast to a wider type, or guard it with `case`".into()
+        DIVISION_BY_ZERO.into()
+    } else if says(&["overflow", "out of range", "too large", "too small", "can't cast value"]) {
+        OUT_OF_RANGE.into()
     } else {
         format!("{cause}; guard it with `case` or `try_cast`")
     }

@@ -6,13 +6,15 @@ use arrow::array::RecordBatch;
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_client::FlightServiceClient;
 use arrow_flight::sql::client::FlightSqlServiceClient;
+use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{Fault, Flow, Result, fault, root_cause};
 use tonic::transport::{Channel, Endpoint};
 
+use crate::Remote;
+
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// Its tables and settings are its own.
 pub struct Cluster(FlightSqlServiceClient<Channel>);
 
 impl Cluster {
@@ -43,10 +45,12 @@ impl Cluster {
             )
         })
     }
+}
 
-    /// Returns when the cluster has the result. It is fetched as it is polled.
+#[async_trait]
+impl Remote for Cluster {
     /// Only its batches tell its columns: the schema that Ballista announces can be that of an earlier stage.
-    pub(crate) async fn query(&mut self, sql: String) -> Result<Flow<RecordBatch>> {
+    async fn query(&mut self, sql: String) -> Result<Flow<RecordBatch>> {
         let info = self.0.execute(sql, None).await.map_err(failed)?;
         let tickets = info.endpoint.iter().map(|endpoint| endpoint.ticket.clone().unwrap_or_default());
         let (tickets, client) = (tickets.collect::<Vec<_>>(), self.0.clone());
@@ -55,10 +59,6 @@ impl Cluster {
             async move { client.do_get(ticket).await }
         });
         Ok(parts.try_flatten().map_err(failed).boxed())
-    }
-
-    pub(crate) async fn run(&mut self, statement: String) -> Result<()> {
-        self.query(statement).await?.try_for_each(async |_| Ok(())).await
     }
 }
 
@@ -94,8 +94,7 @@ fn failed(error: FlightError) -> Fault {
             "verflow",
         ]) =>
         {
-            let cause = crate::error::explain(&message.replace("DivideByZero", "divide by zero"));
-            fault!(BadValue, "the SQL failed on a value: {cause}")
+            crate::error::failed(&crate::error::explain(&message.replace("DivideByZero", "divide by zero")))
         }
         _ => fault!(
             Unreachable,

@@ -1,24 +1,32 @@
 //! A work table as DataFusion sees it.
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
-use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef};
+use arrow::datatypes::{
+    DataType, Field, FieldRef, Float32Type, Float64Type, IntervalUnit, Schema, SchemaRef,
+};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::TableReference;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableType};
+use datafusion::logical_expr::{Expr, TableType, col};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_types::literal::Layout;
 use rowferry_types::{
     BATCH_ROWS, Engine, Flow, Misfit, Number, Result, Rows, SqlType, Tags, convert_column, describe, fault,
-    mixed, rare, respelled,
+    mixed, rare, respelled, uuid, uuid_text,
 };
 
+use crate::bind::casts::char_width;
+use crate::bind::cells::arrow_cast;
+use crate::bind::types::{CHAR, LABEL, OPAQUE, Typed, UUID, VARYING};
 use crate::{Table, error};
 
 const FIX: &str = "to treat the column as text, set `types` on its transfer";
@@ -41,8 +49,6 @@ pub(crate) enum Form {
     Value,
     /// The same, and the query looks at it, so that a rare value would pass for an ordinary one.
     Examined,
-    /// Without the spaces that fill a `char(n)`, which are no part of its value.
-    Unpadded,
     /// A copy that only ever passes through.
     Untouched,
 }
@@ -60,8 +66,9 @@ impl Input {
             let data_type = match field.meaning() {
                 Some(SqlType::Numeric) => DataType::Decimal128(SqlType::MAX_PRECISION, 0),
                 Some(SqlType::Interval) => DataType::Interval(IntervalUnit::MonthDayNano),
+                Some(SqlType::Uuid) => UUID,
                 Some(meaning) => meaning.data_type(),
-                None => field.data_type().clone(),
+                None => postgres_text_type(field).unwrap_or_else(|| field.data_type().clone()),
             };
             Column {
                 field: Field::new(field.name(), data_type, true),
@@ -93,9 +100,6 @@ impl Input {
                         "a map can only pass on the interval column `{name}`; read its seconds with a `query`, or, {FIX}"
                     ));
                 }
-                _ if field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character(")) => {
-                    column.form = Form::Unpadded
-                }
                 _ if field.is_mixed() => {
                     column.form = Form::Examined;
                     column.origin = Arc::new(field.clone().with_mixed(false));
@@ -104,6 +108,16 @@ impl Input {
             }
         }
         Ok(())
+    }
+
+    /// The table with its columns as DataFusion's own functions expect them. It is only planned with.
+    pub(crate) fn for_engine(&self) -> Self {
+        let mut input = self.clone();
+        for column in &mut input.columns {
+            let value = Typed { expr: col("value"), data_type: column.field.data_type().clone() };
+            column.field.set_data_type(value.for_engine().data_type);
+        }
+        input
     }
 
     pub(crate) fn reference(&self) -> TableReference {
@@ -128,18 +142,13 @@ impl Input {
         let typed = rows.map_batches(Arc::clone(schema), move |batch, before| {
             let typed = |Column { field, source, form, .. }: &Column| {
                 let stored = batch.column(sources.partition_point(|other| other < source));
-                if let (Form::Unpadded, Some(text)) = (form, stored.as_string_opt::<i32>()) {
-                    return Ok(Arc::new(
-                        text.iter().map(|text| Some(text?.trim_end_matches(' '))).collect::<StringArray>(),
-                    ) as ArrayRef);
-                }
                 let stored_as = input.table.schema.field(*source);
                 let values = match form {
                     Form::Examined => rare::check(stored).map(|()| mixed::plain_values(stored, stored_as)),
                     _ => Ok(Arc::clone(stored)),
                 };
                 values
-                    .and_then(|values| convert_column(&values, stored_as, field.data_type()))
+                    .and_then(|values| for_computing(&values, stored_as, field.data_type(), *form))
                     .map_err(|misfit| misfit.at(field.name(), &describe(field.data_type()), before, FIX))
             };
             input.columns.iter().map(typed).collect()
@@ -148,15 +157,87 @@ impl Input {
     }
 }
 
-/// A decimal type that holds every value of a column with no fixed scale.
+/// The type in which a map computes with text that stands for another of PostgreSQL's types.
+fn postgres_text_type(field: &Field) -> Option<DataType> {
+    /// Types whose texts can differ for equal values, apart from arrays, ranges and records.
+    const SPELLED_FREELY: &str = "citext inet cidr macaddr macaddr8 money bit xml tsvector tsquery point line lseg box path polygon circle";
+    /// A column of one of these types is text only if it is meant to be, as with `types`.
+    const ORDINARY: &str = "text character name smallint integer bigint numeric real double boolean date time timestamp interval uuid json jsonb bytea";
+    let declared = field.declared(Engine::Postgres).filter(|_| *field.data_type() == DataType::Utf8)?;
+    let name = declared.rsplit('.').next()?.split(['(', ' ']).next()?;
+    let is_compound =
+        declared.ends_with("[]") || field.layout().is_some_and(|layout| !matches!(layout, Layout::Scalar(_)));
+    let is_among = |names: &str| names.split(' ').any(|other| other == name);
+    let is_zoned_time = name == "time" && declared.ends_with(" with time zone");
+    if is_compound || is_zoned_time || field.loose_collation().is_some() || is_among(SPELLED_FREELY) {
+        Some(OPAQUE)
+    } else if char_width(declared).is_some() || name == "bpchar" {
+        Some(CHAR)
+    } else if is_among(ORDINARY) {
+        None
+    } else {
+        Some(LABEL)
+    }
+}
+
+/// A column's values in the type `to`, as the binder expects them.
+fn for_computing(
+    values: &ArrayRef,
+    stored_as: &Field,
+    to: &DataType,
+    form: Form,
+) -> Result<ArrayRef, Misfit> {
+    let relabel = |values: ArrayRef| arrow_cast(&values, to).map_err(|fault| Misfit::new(0, fault.message));
+    let respelled = |respell: fn(&str) -> Cow<'_, str>| {
+        relabel(Arc::new(
+            values.as_string::<i32>().iter().map(|text| text.map(respell)).collect::<StringArray>(),
+        ))
+    };
+    match *to {
+        _ if form == Form::Untouched || stored_as.data_type().is_decimal() => {
+            convert_column(values, stored_as, to)
+        }
+        CHAR if *values.data_type() == DataType::Utf8 => respelled(|text| text.trim_end_matches(' ').into()),
+        UUID if *values.data_type() == DataType::Utf8 => {
+            respelled(|text| uuid(text).map_or(text.into(), |bytes| uuid_text(&bytes).into()))
+        }
+        LABEL | OPAQUE => relabel(Arc::clone(values)),
+        DataType::Decimal256(VARYING, scale) => {
+            relabel(convert_column(values, stored_as, &DataType::Decimal128(38, scale))?)
+        }
+        // Arrow sorts a NaN with its sign bit below all numbers.
+        DataType::Float64 if form == Form::Examined => {
+            let doubles = convert_column(values, stored_as, to)?;
+            Ok(Arc::new(
+                doubles
+                    .as_primitive::<Float64Type>()
+                    .unary::<_, Float64Type>(|value| if value.is_nan() { f64::NAN } else { value }),
+            ))
+        }
+        DataType::Float32 if form == Form::Examined => {
+            let reals = convert_column(values, stored_as, to)?;
+            Ok(Arc::new(
+                reals
+                    .as_primitive::<Float32Type>()
+                    .unary::<_, Float32Type>(|value| if value.is_nan() { f32::NAN } else { value }),
+            ))
+        }
+        _ => convert_column(values, stored_as, to),
+    }
+}
+
+/// A decimal type that holds every value of a column with no fixed scale. It says whether they are written
+/// with different scales, which it cannot keep.
 async fn decimal_for(table: &Table, source: usize, sifts: bool) -> Result<DataType> {
     let name = table.schema.field(source).name();
     let (mut batches, mut before, mut whole, mut scale) = ((table.scan)(vec![source], BATCH_ROWS)?, 0, 0, 0);
+    let mut written_scales = BTreeSet::new();
     while let Some(batch) = batches.try_next().await? {
         let texts = respelled(batch.column(0), table.schema.field(source))
             .map_err(|misfit| misfit.at(name, "numeric", before, FIX))?;
         for (row, text) in texts.as_string::<i32>().iter().enumerate() {
             let Some(text) = text else { continue };
+            written_scales.insert(text.split_once('.').map_or(0, |(_, fraction)| fraction.len()));
             let misfit = |cause| Misfit::new(row, cause).at(name, "numeric", before, FIX);
             match Number::parse(text)
                 .map(|number| (whole.max(number.whole_digits()), scale.max(number.scale())))
@@ -171,8 +252,21 @@ async fn decimal_for(table: &Table, source: usize, sifts: bool) -> Result<DataTy
         }
         before += batch.num_rows() as u64;
     }
-    let decimal = SqlType::decimal(SqlType::MAX_PRECISION.into(), scale);
-    decimal.map(SqlType::data_type).ok_or_else(|| fault!(Internal, "no decimal type has scale {scale}"))
+    let only_scale = written_scales
+        .first()
+        .filter(|_| written_scales.len() == 1)
+        .and_then(|only| i64::try_from(*only).ok());
+    let fixed = only_scale.filter(|only| *only >= scale && whole + only <= SqlType::MAX_PRECISION.into());
+    // Whole numbers that are written as both 2 and 2.0 need a scale to be marked.
+    let varies = fixed.is_none() && !written_scales.is_empty();
+    let scale =
+        fixed.unwrap_or(if varies && whole < SqlType::MAX_PRECISION.into() { scale.max(1) } else { scale });
+    let scale = i8::try_from(scale).map_err(|_| fault!(Internal, "no decimal type has scale {scale}"))?;
+    Ok(if varies {
+        DataType::Decimal256(VARYING, scale)
+    } else {
+        DataType::Decimal128(SqlType::MAX_PRECISION, scale)
+    })
 }
 
 impl fmt::Debug for Input {

@@ -1,11 +1,13 @@
 //! Maps: SQL over work tables. The only crate that knows DataFusion.
 //!
 //! - A map's SQL reaches its input tables and nothing else: no files, no DDL, no settings.
-//! - Names keep their case, integer arithmetic never wraps, and text that spells a number or a time
-//!   is computed with as one.
-//! - On a cluster, names and inputs are the same, and arithmetic is the cluster's.
+//! - A map gives PostgreSQL's answer or is refused, apart from the rules in docs/maps.md. `tests/differential`
+//!   holds every operator, function and clause to that.
+//! - Text that spells a number or a time is computed with as one.
+//! - A cluster gives the same answer, or the query is refused there.
 //! - Maps run on threads of their own, within a memory limit; sorts, groups and joins spill.
 
+mod bind;
 mod cluster;
 mod error;
 mod flight;
@@ -13,20 +15,21 @@ mod input;
 mod lineage;
 mod memory;
 mod output;
-mod rewrite;
 mod row_by_row;
 mod session;
 mod shape;
+mod syntax;
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+pub use cluster::Remote;
 pub use flight::Cluster;
 use futures::{StreamExt, TryStreamExt};
 use rowferry_job::{LAST, Map};
-use rowferry_types::{Code, Flow, Meter, OrFault, Rejects, Result, Rows, fault};
+use rowferry_types::{Code, Flow, OrFault, Rejects, Result, Rows, fault};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -117,18 +120,17 @@ impl Mapper {
         apart(started).await
     }
 
-    /// Has a cluster run a query. `meter` is told if the result can differ from that of [`Self::run`].
+    /// Has a cluster run a query.
     pub async fn run_on(
         &self,
-        cluster: Cluster,
+        mut cluster: impl Remote + 'static,
         sql: &str,
         inputs: Vec<Table>,
         rejects: &Rejects,
-        meter: &Meter,
     ) -> Result<Rows> {
-        let (query, mapper, rejects, meter) =
-            (session::Query::new(sql.into(), inputs), self.clone(), rejects.clone(), meter.clone());
-        apart(async move { query.send(cluster, &mapper, &rejects, &meter).await }).await
+        let (query, mapper, rejects) =
+            (session::Query::new(sql.into(), inputs), self.clone(), rejects.clone());
+        apart(async move { query.send(&mut cluster, &mapper, &rejects).await }).await
     }
 
     /// Applies `where` to a source that cannot do so itself.

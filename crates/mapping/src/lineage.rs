@@ -7,6 +7,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
 use rowferry_types::Tags;
 
+use crate::bind::kernel::Kernel;
 use crate::input::Input;
 
 /// The input column that column `index` of `plan` passes on, if there is one.
@@ -41,6 +42,28 @@ pub(crate) fn origin<'a>(plan: &LogicalPlan, index: usize, inputs: &'a [Input]) 
         | LogicalPlan::Distinct(_) => {
             below(plan, &Column::from(plan.schema().qualified_field(index)), inputs)
         }
+        _ => None,
+    }
+}
+
+pub(crate) fn unites(plan: &LogicalPlan) -> bool {
+    plan.exists(|node| Ok(matches!(node, LogicalPlan::Union(_)))).unwrap_or(true)
+}
+
+/// The label of the kernel that computes a column of the outermost SELECT, such as `char(5)` for a cast to that.
+pub(crate) fn cast_label(plan: &LogicalPlan, index: usize) -> Option<&str> {
+    match plan {
+        LogicalPlan::Projection(projection) => match projection.expr.get(index)? {
+            Expr::Alias(alias) => Some(&Kernel::called_by(&alias.expr)?.0.label),
+            Expr::Column(column) => {
+                cast_label(&projection.input, projection.input.schema().maybe_index_of_column(column)?)
+            }
+            _ => None,
+        },
+        LogicalPlan::Sort(_)
+        | LogicalPlan::Limit(_)
+        | LogicalPlan::SubqueryAlias(_)
+        | LogicalPlan::Distinct(Distinct::All(_)) => cast_label(plan.inputs().first()?, index),
         _ => None,
     }
 }

@@ -2,73 +2,209 @@
 
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use datafusion::common::tree_node::TreeNode;
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Float64Type, Schema, SchemaRef};
 use datafusion::logical_expr::LogicalPlan;
+use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_types::{
-    Engine, Result, Rows, Sieve, SqlType, Tags, check_distinct, convert, describe, plain_type, to_plain,
+    Engine, Flow, Misfit, Result, Rows, Sieve, SqlType, Tags, check_distinct, convert, describe, plain_type,
+    to_plain, to_text,
 };
 
+use crate::bind::casts::{char_width, has_nanos};
+use crate::bind::cells::arrow_cast;
+use crate::bind::types::{CHAR, Kind, LABEL, OPAQUE, UNKNOWN_SCALE, VARYING, WIDE};
 use crate::lineage;
 use crate::session::Query;
 
-pub(crate) fn schema(query: &Query, plan: &LogicalPlan, results: &Schema) -> Result<SchemaRef> {
-    let unites = plan.exists(|node| Ok(matches!(node, LogicalPlan::Union(_)))).unwrap_or(true);
-    let is_nanos = |data_type: &DataType| {
-        matches!(
-            data_type,
-            DataType::Timestamp(TimeUnit::Nanosecond, _) | DataType::Time64(TimeUnit::Nanosecond)
-        )
-    };
-    let inputs_have_nanos = query
-        .inputs
-        .iter()
-        .flat_map(|input| input.table.schema.fields())
-        .any(|field| is_nanos(field.data_type()));
+/// A double holds every whole number below this.
+const WHOLE_IN_DOUBLE: f64 = 9_007_199_254_740_992.0;
 
-    let describe_column = |(index, result): (usize, &Arc<Field>)| {
-        let (name, data_type) = (result.name(), plain_type(result.data_type()));
-        if let Some(origin) = lineage::origin(plan, index, &query.inputs)
-            && (origin.meaning().is_some() || *origin.data_type() == data_type)
-        {
-            // An outer join or a rollup can put NULL into any column.
-            return origin
-                .clone()
-                .with_origin(origin.origin().filter(|_| !unites))
-                .with_notation(origin.notation().filter(|_| data_type == DataType::Utf8).as_ref())
-                .with_name(name)
-                .with_nullable(origin.is_nullable() || query.shape.is_none());
-        }
-        match (result.data_type(), SqlType::holding(&data_type)) {
-            (DataType::Duration(_) | DataType::Interval(_), _) => {
-                Field::new(name, data_type, true).with_meaning(SqlType::Interval)
-            }
-            // Nanoseconds are only DataFusion's default here.
-            (_, Some(micros)) if is_nanos(&data_type) && !inputs_have_nanos => {
-                Field::new(name, micros.data_type(), true)
-            }
-            _ => Field::new(name, data_type, true),
-        }
-    };
-    let schema =
-        Arc::new(Schema::new(results.fields().iter().enumerate().map(describe_column).collect::<Vec<_>>()));
-    check_distinct(&schema).map(|()| schema)
+pub(crate) struct Output {
+    columns: Vec<Column>,
 }
 
-pub(crate) fn store(results: Rows, schema: SchemaRef, sieve: Sieve) -> Rows {
-    results.sift_batches(Arc::clone(&schema), sieve, move |batch, before| {
-        let store = |(column, field): (&ArrayRef, &Arc<Field>)| {
-            // It was only passed on, with any rare values that it has.
-            if field.declared(Engine::Postgres).or(field.declared(Engine::Mysql)).is_some()
-                && column.data_type() == field.data_type()
-            {
-                return Ok(Arc::clone(column));
-            }
-            to_plain(column).and_then(|plain| convert(&plain, field.data_type())).map_err(|misfit| {
-                misfit.at(field.name(), &describe(field.data_type()), before, "cast or round it in the SQL")
-            })
+#[derive(Clone)]
+struct Column {
+    /// The type in which it is computed.
+    computed: DataType,
+    stored: Field,
+    /// The width of a `char(n)`.
+    width: Option<usize>,
+    /// Whether it is an input's column, with any rare values that it has.
+    is_passed_on: bool,
+}
+
+impl Output {
+    /// `unbound` are the columns by DataFusion's own rules.
+    pub(crate) fn new(
+        query: &Query,
+        plan: &LogicalPlan,
+        results: &Schema,
+        unbound: Option<&Schema>,
+    ) -> Result<Self> {
+        let unites = lineage::unites(plan);
+        let mut input_fields = query.inputs.iter().flat_map(|input| input.table.schema.fields());
+        let inputs_have_nanos = input_fields.any(|field| has_nanos(field.data_type()));
+        let unbound = unbound.filter(|unbound| unbound.fields().len() == results.fields().len());
+        let mut columns = Vec::new();
+        for (index, result) in results.fields().iter().enumerate() {
+            let usual = unbound.map_or(result.as_ref(), |unbound| unbound.field(index));
+            let computed = result.data_type();
+            let plain =
+                if matches!(*computed, LABEL | OPAQUE) { DataType::Utf8 } else { plain_type(computed) };
+            let origin = lineage::origin(plan, index, &query.inputs)
+                .filter(|origin| origin.meaning().is_some() || *origin.data_type() == plain);
+            let stored = match origin {
+                // An outer join or a rollup can put NULL into any column.
+                Some(origin) => origin
+                    .clone()
+                    .with_origin(origin.origin().filter(|_| !unites))
+                    .with_notation(origin.notation().filter(|_| plain == DataType::Utf8).as_ref())
+                    .with_nullable(origin.is_nullable() || query.shape.is_none()),
+                None => computed_field(computed, plain, usual.data_type(), inputs_have_nanos),
+            };
+            let declared = origin
+                .and_then(|origin| origin.declared(Engine::Postgres))
+                .or_else(|| lineage::cast_label(plan, index));
+            columns.push(Column {
+                computed: computed.clone(),
+                stored: stored.with_name(usual.name()),
+                width: declared.and_then(char_width).filter(|_| *computed == CHAR),
+                is_passed_on: origin.is_some(),
+            });
+        }
+        let output = Self { columns };
+        check_distinct(&output.schema()).map(|()| output)
+    }
+
+    pub(crate) fn schema(&self) -> SchemaRef {
+        Arc::new(Schema::new(self.columns.iter().map(|column| column.stored.clone()).collect::<Vec<_>>()))
+    }
+
+    pub(crate) fn store(&self, batches: Flow<RecordBatch>, sieve: Sieve) -> Rows {
+        let columns = self.columns.clone();
+        let results = Rows { schema: self.schema(), key: Vec::new(), batches };
+        results.sift_batches(self.schema(), sieve, move |batch, before| {
+            let store = |(values, column): (&ArrayRef, &Column)| {
+                let Column { stored, .. } = column;
+                column.store(values).map_err(|misfit| {
+                    misfit.at(
+                        stored.name(),
+                        &describe(stored.data_type()),
+                        before,
+                        "cast or round it in the SQL",
+                    )
+                })
+            };
+            batch.columns().iter().zip(&columns).map(store).collect()
+        })
+    }
+
+    /// The same, but a computed number whose first values are too large for its usual type is stored as a `numeric`
+    /// of any length. Types must be known before the first row is stored, so a later such value is an error.
+    pub(crate) async fn store_fitted(mut self, mut batches: Flow<RecordBatch>, sieve: Sieve) -> Result<Rows> {
+        let may_outgrow = |column: &Column| {
+            !column.is_passed_on
+                && column.computed.is_decimal()
+                && column.computed != *column.stored.data_type()
         };
-        batch.columns().iter().zip(schema.fields()).map(store).collect()
-    })
+        let first = if self.columns.iter().any(may_outgrow) { batches.try_next().await? } else { None };
+        for (column, values) in self.columns.iter_mut().zip(first.iter().flat_map(RecordBatch::columns)) {
+            // An integer that overflows is an error.
+            if may_outgrow(column) && !column.stored.data_type().is_integer() && column.store(values).is_err()
+            {
+                column.stored = any_number().with_name(column.stored.name());
+            }
+        }
+        Ok(self.store(stream::iter(first.map(Ok)).chain(batches).boxed(), sieve))
+    }
+}
+
+fn any_number() -> Field {
+    Field::new("", DataType::Utf8, true).with_meaning(SqlType::Numeric)
+}
+
+/// PostgreSQL computes some things as `numeric` that are more useful as integers or doubles, such as a year.
+fn computed_field(computed: &DataType, plain: DataType, usual: &DataType, inputs_have_nanos: bool) -> Field {
+    let data_type = match (computed, Kind::of(usual)) {
+        (DataType::Duration(_) | DataType::Interval(_), _) => {
+            return Field::new("", plain, true).with_meaning(SqlType::Interval);
+        }
+        (DataType::Decimal256(VARYING, UNKNOWN_SCALE..), _) => return any_number(),
+        (DataType::Decimal128(_, 0) | DataType::Decimal256(_, 0), _) if usual.is_signed_integer() => {
+            usual.clone().max(DataType::Int32)
+        }
+        (DataType::Decimal128(..=19, 0), Kind::Real | Kind::Double) => DataType::Int64,
+        (DataType::Int16 | DataType::Int32, _) if usual.is_signed_integer() => usual.clone().max(plain),
+        (DataType::Decimal128(..) | DataType::Decimal256(..), Kind::Double) => DataType::Float64,
+        (DataType::Decimal256(WIDE.., scale @ ..UNKNOWN_SCALE), _) => DataType::Decimal128(38, *scale),
+        // `date_trunc` of a date is the only such case, and it is in UTC.
+        (DataType::Timestamp(unit, Some(_)), Kind::Timestamp) if !has_nanos(computed) => {
+            DataType::Timestamp(*unit, None)
+        }
+        // Nanoseconds are only DataFusion's default here.
+        _ if has_nanos(&plain) && !inputs_have_nanos => {
+            SqlType::holding(&plain).map_or(plain, SqlType::data_type)
+        }
+        _ => plain,
+    };
+    Field::new("", data_type, true)
+}
+
+impl Column {
+    fn store(&self, values: &ArrayRef) -> Result<ArrayRef, Misfit> {
+        let to = self.stored.data_type();
+        if self.is_passed_on
+            && values.data_type() == to
+            && self.width.is_none()
+            && self.stored.declared(Engine::Postgres).or(self.stored.declared(Engine::Mysql)).is_some()
+        {
+            return Ok(Arc::clone(values));
+        }
+        let cast = |values: &ArrayRef, to: &DataType| {
+            arrow_cast(values, to).map_err(|_| Misfit::new(0, "the value is out of range"))
+        };
+        // A cluster may answer in another layout.
+        let values = &cast(values, &self.computed)?;
+        let respelled = |texts: &StringArray, respell: &dyn Fn(&str) -> String| -> ArrayRef {
+            Arc::new(texts.iter().map(|text| text.map(respell)).collect::<StringArray>())
+        };
+        match (&self.computed, to) {
+            (&CHAR, _) if let Some(width) = self.width => {
+                Ok(respelled(cast(values, to)?.as_string(), &|text| {
+                    format!("{text}{}", " ".repeat(width.saturating_sub(text.chars().count())))
+                }))
+            }
+            (&LABEL | &OPAQUE, _) | (DataType::Timestamp(_, Some(_)), DataType::Timestamp(_, None)) => {
+                cast(values, to)
+            }
+            (DataType::Decimal256(VARYING, 1..), DataType::Utf8) => {
+                Ok(respelled(&to_text(values)?, &|text| {
+                    text.trim_end_matches('0').trim_end_matches('.').to_owned()
+                }))
+            }
+            (computed, DataType::Float64) if computed.is_decimal() => {
+                let doubles = cast(&(Arc::new(to_text(values)?) as ArrayRef), to)?;
+                match doubles
+                    .as_primitive::<Float64Type>()
+                    .iter()
+                    .position(|value| value.is_some_and(|value| value.abs() >= WHOLE_IN_DOUBLE))
+                {
+                    Some(row) => {
+                        Err(Misfit::new(row, "the number has more digits than a floating-point type keeps"))
+                    }
+                    None => Ok(doubles),
+                }
+            }
+            (computed, _) if computed.is_decimal() && to.is_integer() => {
+                convert(values, to).map_err(|misfit| Misfit::new(misfit.row, "the result needs a wider type"))
+            }
+            // The scale is the same, so the cast changes no value.
+            (DataType::Decimal256(..), DataType::Decimal128(..)) => {
+                cast(values, to).or_else(|_| convert(values, to))
+            }
+            _ => convert(&to_plain(values)?, to),
+        }
+    }
 }

@@ -2,23 +2,34 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::SchemaRef;
 use datafusion::catalog::MemorySchemaProvider;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
 use datafusion::physical_plan::execute_stream;
-use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
+use datafusion::prelude::{SQLOptions, SessionConfig};
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast;
 use futures::{StreamExt, TryStreamExt};
 use rowferry_types::{Rejects, Result, Rows, Sieve};
 
+use crate::bind::{self, Binder};
 use crate::input::Input;
+use crate::output::Output;
 use crate::row_by_row::Feeder;
-use crate::{Mapper, Table, error, lineage, memory, output, rewrite};
+use crate::{Mapper, Table, error, lineage, memory, syntax};
 
 /// A hash join cannot spill, so it is used only if the memory limit is this many times the input.
 const HASH_JOIN_GROWTH: u64 = 8;
 /// DataFusion plans the kind of join that spills only for two partitions or more.
 const PARTITIONS: usize = 2;
+const CATALOG: &str = "datafusion";
+/// No step has this name.
+const SCHEMA: &str = "_";
 
 pub(crate) struct Query {
     pub sql: String,
@@ -31,14 +42,20 @@ pub(crate) struct Shape {
     pub key: Vec<String>,
 }
 
+pub(crate) struct Session {
+    pub state: SessionState,
+    pub binder: Arc<Binder>,
+}
+
 impl Query {
     pub(crate) fn new(sql: String, inputs: Vec<Table>) -> Self {
         Self { sql, inputs: inputs.into_iter().map(Input::new).collect(), shape: None }
     }
 
     /// A first plan shows which columns the query computes with, and that decides their types.
-    pub(crate) async fn settle(&mut self, mapper: &Mapper, sifts: bool) -> Result<()> {
-        let (drafted, (_, draft)) = (self.inputs.clone(), self.plan(mapper).await.map_err(error::planning)?);
+    pub(crate) async fn settle(&mut self, session: &Session, sifts: bool) -> Result<()> {
+        let drafted = self.inputs.clone();
+        let draft = session.plan(&drafted).await?;
         let examined = lineage::examined(&draft, &drafted).map_err(error::planning)?;
         for input in &mut self.inputs {
             input.settle(&examined, sifts).await?;
@@ -48,49 +65,39 @@ impl Query {
 
     pub(crate) async fn start(mut self, mapper: &Mapper, rejects: &Rejects) -> Result<Rows> {
         let sifts = self.shape.is_some() && rejects.are_kept();
-        self.settle(mapper, sifts).await?;
+        let session = self.session(mapper, false)?;
+        self.settle(&session, sifts).await?;
         let feeder =
             self.inputs.first_mut().filter(|_| sifts).map(|input| Feeder::take_over(&mut input.table));
-        let planned = async {
-            let (state, logical) = self.plan(mapper).await?;
-            let physical = state.create_physical_plan(&rewrite::plan(logical.clone())?).await?;
-            Ok((logical, physical, state.task_ctx()))
-        };
-        let (logical, physical, task) = planned.await.map_err(error::planning)?;
-        let schema = output::schema(&self, &logical, &physical.schema())?;
-        let output = Arc::clone(&schema);
-        let execute = move |sieve| {
+        let unbound = session.unbound_columns(&self).await;
+        let logical = session.plan(&self.inputs).await?;
+        let physical = session.state.create_physical_plan(&logical).await.map_err(error::planning)?;
+        let output = Output::new(&self, &logical, &physical.schema(), unbound.as_deref())?;
+        let task = session.state.task_ctx();
+        let execute = move || -> Result<_> {
             let results =
                 execute_stream(Arc::clone(&physical), Arc::clone(&task)).map_err(error::planning)?;
-            let rows = Rows {
-                schema: results.schema(),
-                key: Vec::new(),
-                batches: results.map_err(error::running).boxed(),
-            };
-            Ok(output::store(rows, Arc::clone(&output), sieve).batches)
+            Ok(results.map_err(error::running).boxed())
         };
+        let Some(Shape { key }) = self.shape else {
+            return output.store_fitted(execute()?, rejects.sieve()).await;
+        };
+        let schema = output.schema();
         let batches = match feeder {
-            Some(feeder) => feeder.sift(rejects.sieve(), move || execute(Sieve::default()))?,
-            None => execute(rejects.sieve())?,
+            Some(feeder) => feeder
+                .sift(rejects.sieve(), move || Ok(output.store(execute()?, Sieve::default()).batches))?,
+            None => output.store(execute()?, rejects.sieve()).batches,
         };
-        Ok(Rows { schema, key: self.shape.map(|shape| shape.key).unwrap_or_default(), batches })
+        Ok(Rows { schema, key, batches })
     }
 
-    pub(crate) async fn plan(
-        &self,
-        mapper: &Mapper,
-    ) -> datafusion::error::Result<(SessionState, LogicalPlan)> {
-        let state = self.session(mapper)?;
-        let plan = state.create_logical_plan(&self.sql).await?;
-        SQLOptions::new()
-            .with_allow_ddl(false)
-            .with_allow_dml(false)
-            .with_allow_statements(false)
-            .verify_plan(&plan)?;
-        Ok((state, plan))
+    pub(crate) fn session(&self, mapper: &Mapper, for_cluster: bool) -> Result<Session> {
+        let binder = Arc::new(Binder::new(&self.sql, for_cluster)?);
+        let state = self.state(mapper, &binder).map_err(error::planning)?;
+        Ok(Session { state, binder })
     }
 
-    fn session(&self, mapper: &Mapper) -> datafusion::error::Result<SessionState> {
+    fn state(&self, mapper: &Mapper, binder: &Arc<Binder>) -> datafusion::error::Result<SessionState> {
         let input_bytes = self.inputs.iter().fold(0, |sum: u64, input| sum.saturating_add(input.table.bytes));
         let joined_row_bytes = self
             .inputs
@@ -98,8 +105,7 @@ impl Query {
             .map(|input| input.table.bytes / input.table.rows.max(1))
             .fold(0, u64::saturating_add);
         let mut config = SessionConfig::new()
-            // No step has this name.
-            .with_default_catalog_and_schema("datafusion", "_")
+            .with_default_catalog_and_schema(CATALOG, SCHEMA)
             .with_target_partitions(if self.shape.is_some() { 1 } else { PARTITIONS })
             // Keeps the order of rows where the query does nothing to change it.
             .with_round_robin_repartition(false)
@@ -109,6 +115,7 @@ impl Query {
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.parse_float_as_decimal = true;
         options.sql_parser.map_string_types_to_utf8view = false;
+        options.sql_parser.enable_subquery_sort_elimination = false;
         options.optimizer.prefer_hash_join =
             input_bytes.saturating_mul(HASH_JOIN_GROWTH) <= mapper.memory as u64;
         options.set("datafusion.execution.time_zone", "UTC")?;
@@ -118,18 +125,66 @@ impl Query {
             .with_temp_file_path(&mapper.spill_folder)
             .with_max_temp_directory_size(u64::MAX)
             .build_arc()?;
-        let state =
+        let mut builder =
             SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).with_default_features();
-        let context =
-            SessionContext::new_with_state(state.with_type_planner(Arc::new(rewrite::Types)).build());
-        for input in &self.inputs {
-            if let Some((step, catalog)) = input.table.within.as_ref().zip(context.catalog("datafusion"))
-                && catalog.schema(step).is_none()
-            {
-                catalog.register_schema(step, Arc::new(MemorySchemaProvider::new()))?;
-            }
-            context.register_table(input.reference(), Arc::new(input.clone()))?;
+        builder.expr_planners().get_or_insert_default().insert(0, binder.clone());
+        builder.relation_planners().get_or_insert_default().push(binder.clone());
+        // This rule computes a result before the `where` that was to keep rows from it, and fails on those rows.
+        let mut rules = PhysicalOptimizer::new().rules;
+        rules.retain(|rule| rule.name() != ProjectionPushdown::new().name());
+        let mut state = builder.with_physical_optimizer_rules(rules).build();
+        // This sets the time that `now()` gives.
+        state.mark_start_execution();
+        state.register_udf(Arc::new(bind::marker()))?;
+        Ok(state)
+    }
+}
+
+impl Session {
+    pub(crate) async fn plan(&self, inputs: &[Input]) -> Result<LogicalPlan> {
+        self.binder.finish(self.plan_query(self.binder.query(), inputs).await.map_err(error::planning)?)
+    }
+
+    /// The names and types of the query's columns by DataFusion's own rules, if it can plan the query by those.
+    /// Targets are made with them, so a result keeps them where it can.
+    pub(crate) async fn unbound_columns(&self, query: &Query) -> Option<SchemaRef> {
+        let inputs: Vec<Input> = query.inputs.iter().map(Input::for_engine).collect();
+        let plan = self.plan_query(syntax::parse(&query.sql).ok()?, &inputs).await.ok()?;
+        let columns = Arc::clone(plan.schema().inner());
+        if !lineage::unites(&plan) {
+            return Some(columns);
         }
-        Ok(context.state())
+        // Until it is analysed, a union has the types of its first part.
+        let analysed = self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {});
+        Some(Arc::clone(analysed.ok()?.schema().inner()))
+    }
+
+    async fn plan_query(
+        &self,
+        query: ast::Query,
+        inputs: &[Input],
+    ) -> datafusion::error::Result<LogicalPlan> {
+        inputs.iter().try_for_each(|input| self.register(input))?;
+        let statement = Statement::Statement(Box::new(ast::Statement::Query(Box::new(query))));
+        let plan = self.state.statement_to_plan(statement).await?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
+        Ok(plan)
+    }
+
+    /// Takes the place of an earlier table of that name.
+    fn register(&self, input: &Input) -> datafusion::error::Result<()> {
+        if let Some((step, catalog)) =
+            input.table.within.as_ref().zip(self.state.catalog_list().catalog(CATALOG))
+            && catalog.schema(step).is_none()
+        {
+            catalog.register_schema(step, Arc::new(MemorySchemaProvider::new()))?;
+        }
+        let schema = self.state.schema_for_ref(input.reference())?;
+        schema.deregister_table(&input.table.name)?;
+        schema.register_table(input.table.name.clone(), Arc::new(input.clone())).map(drop)
     }
 }

@@ -131,13 +131,14 @@ fn inputs_mean_on_the_cluster_what_they_mean_here() {
     lab.cli(&["plan", "job"]).succeeded();
     run("select _agent, count(*) as n, sum(Id) as total from shops.sale where Id > 3 group by 1").succeeded();
     check_same(&lab, 0);
-    assert!(run("select _agent, avg(price) as mean from shops.sale group by 1").succeeded().step("distributed")["notes"]
-            .to_string()
-            .contains("its own rules")
-    );
+    run(r#"select _agent, avg(price) as mean, sum(price) / 3 as third, sum(Id * 2) as total, upper(max(code)) as code from shops.sale group by 1"#).succeeded();
+    check_same(&lab, 2);
     for (sql, words) in [
         ("select max(until) as last from shops.sale", "infinity"),
         (r#"select cast("it's" as int) as n from shops.sale"#, "try_cast"),
+        ("select Id + 2147483647 as n from shops.sale", "wider type"),
+        ("select Id * 9000000000000000000 as n from shops.sale", "wider type"),
+        ("select price ^ 2 as n from shops.sale", "without `engine`"),
     ] {
         let error = run(sql).step("distributed")["error"].to_string();
         assert!(error.contains(words) && !error.contains("secret"), "{error}");

@@ -39,6 +39,7 @@ mod load_model;
 mod loads;
 mod main_job;
 mod manual;
+mod map_answers;
 mod maps;
 mod methods;
 mod mysql;

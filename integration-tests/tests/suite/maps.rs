@@ -3,12 +3,12 @@
 use crate::lab::{Lab, Ran};
 
 /// Runs one map over the source's table `t`, into `out.csv`.
-fn map(lab: &Lab, keys: &str) -> Ran {
+pub(crate) fn map(lab: &Lab, keys: &str) -> Ran {
     lab.run(&format!("- {{ transfer: t, from: source, table: t }}\n- map: m\n  {keys}\n- {{ load: out, to: files, file: out.csv, type: replace }}"))
 }
 
 #[track_caller]
-fn result(lab: &Lab, keys: &str) -> String {
+pub(crate) fn result(lab: &Lab, keys: &str) -> String {
     map(lab, keys).succeeded();
     lab.read("files/out.csv")
 }
@@ -36,7 +36,7 @@ fn set_and_where_keep_the_other_columns_with_their_types_and_key() {
     );
     assert_eq!(
         lab.target.sql(r#"SELECT name, "a.b", gross, age, now() - loaded < '1h' FROM t ORDER BY id"#),
-        "aA|1.5|1.650|25:00:00|t\nbB|10.25|11.275|NULL|t"
+        "aA|1.5|1.650|1 day 01:00:00|t\nbB|10.25|11.275|NULL|t"
     );
 }
 

@@ -1,0 +1,302 @@
+//! Gives each expression the type and the value that it has in PostgreSQL, or refuses it.
+//!
+//! [`crate::syntax`] has turned every operator, cast and function into a call of one marker function. DataFusion
+//! plans the query, and hands each such call to the [`Binder`] with its operands already planned. So DataFusion
+//! never gets to coerce an operand by its own rules.
+
+pub(crate) mod aggregates;
+mod arithmetic;
+pub(crate) mod casts;
+pub(crate) mod cells;
+pub(crate) mod coercion;
+mod comparison;
+mod intervals;
+pub(crate) mod kernel;
+mod lists;
+mod math;
+mod moving_sum;
+mod parse;
+mod patterns;
+mod print;
+mod regex;
+mod relations;
+pub(crate) mod remote;
+mod text;
+mod times;
+pub(crate) mod types;
+mod zones;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use arrow::datatypes::DataType;
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::planner::{
+    ExprPlanner, PlannedRelation, PlannerResult, RawScalarExpr, RelationPlanner, RelationPlannerContext,
+    RelationPlanning,
+};
+use datafusion::logical_expr::{Expr, LogicalPlan, Operator, ScalarUDF, Volatility, create_udf};
+use datafusion::sql::sqlparser::ast::{self, TableFactor};
+use rowferry_types::{Result, fault};
+
+use self::casts::Target;
+use self::remote::Binding;
+use self::types::{Kind, Typed};
+use crate::{error, syntax};
+
+/// What one call of the marker stands for. The comments name its operands.
+#[derive(Clone, Debug)]
+pub(crate) enum Operation {
+    /// A column of a SELECT or of VALUES.
+    Result,
+    /// A key in the `order by` of a window or an aggregate.
+    SortKey,
+    /// A key in `partition by`.
+    PartitionKey,
+    /// An argument of a function that only DataFusion has.
+    ForEngine,
+    /// A call of such a function.
+    FromEngine,
+    Cast(Target),
+    TryCast(Target),
+    Negate,
+    Operator(Operator),
+    /// The value and both bounds.
+    Between,
+    /// The value and the items.
+    In,
+    /// The value and the items of an array, after `any` or `all`.
+    Quantified {
+        op: Operator,
+        is_all: bool,
+    },
+    /// The whole comparison with a subquery.
+    Subquery,
+    /// The subject if there is one, each `when` with its `then`, and the `else`.
+    Case {
+        has_subject: bool,
+    },
+    /// The text, the pattern and perhaps the escape character.
+    Like {
+        ignores_case: bool,
+    },
+    SimilarTo,
+    Function(String),
+    /// The whole call of an aggregate or a window function.
+    Aggregate,
+    Array,
+    Index,
+}
+
+type Function = fn(&str, Vec<Typed>) -> Result<Typed>;
+
+/// What binds a scalar function of PostgreSQL's, if a map has it.
+pub(crate) fn function(name: &str) -> Option<Function> {
+    let families: [(&[&str], Function); 6] = [
+        (comparison::FUNCTIONS, comparison::call),
+        (lists::FUNCTIONS, lists::call),
+        (math::FUNCTIONS, math::call),
+        (patterns::FUNCTIONS, patterns::call),
+        (text::FUNCTIONS, text::call),
+        (times::FUNCTIONS, times::call),
+    ];
+    families.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, call)| call)
+}
+
+/// The marker only has to exist. No call of it outlasts planning.
+pub(crate) fn marker() -> ScalarUDF {
+    let never =
+        std::sync::Arc::new(|_: &[_]| datafusion::common::internal_err!("an expression was not bound"));
+    create_udf(syntax::MARKER, Vec::new(), DataType::Null, Volatility::Immutable, never)
+}
+
+/// Binds one query.
+pub(crate) struct Binder {
+    query: ast::Query,
+    operations: Vec<Operation>,
+    /// For a cluster, what each call of the marker has become in the latest plan.
+    bindings: Option<Mutex<HashMap<usize, Binding>>>,
+}
+
+impl Binder {
+    pub(crate) fn new(sql: &str, for_cluster: bool) -> Result<Self> {
+        let mut query = syntax::parse(sql)?;
+        let operations = syntax::mark(&mut query)?;
+        Ok(Self { query, operations, bindings: for_cluster.then(Mutex::default) })
+    }
+
+    /// The query for DataFusion to plan.
+    pub(crate) fn query(&self) -> ast::Query {
+        self.query.clone()
+    }
+
+    /// The last step, on the whole plan.
+    pub(crate) fn finish(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        relations::finish(plan, self.is_for_cluster())
+    }
+
+    /// SQL with which a cluster gives the result of the latest plan, or fails.
+    pub(crate) fn portable_sql(&self) -> Result<String> {
+        let bindings = self
+            .bindings
+            .as_ref()
+            .ok_or_else(|| fault!(Internal, "the query was not planned for a cluster"))?;
+        remote::sql(self.query(), &bindings.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn is_for_cluster(&self) -> bool {
+        self.bindings.is_some()
+    }
+
+    fn bind_marked(&self, mut operands: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
+        let number = Typed::of(operands.remove(0), schema)?
+            .integer_value()
+            .and_then(|number| usize::try_from(number).ok());
+        let (number, operation) = number
+            .and_then(|number| Some((number, self.operations.get(number)?)))
+            .ok_or_else(|| fault!(Internal, "an expression has lost its meaning"))?;
+        let Some(bindings) = &self.bindings else { return self.bind(operation, operands, schema) };
+        let result = self.bind(operation, operands.clone(), schema)?;
+        bindings
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(number, Binding { operands, result: result.clone() });
+        Ok(result)
+    }
+
+    fn bind(&self, operation: &Operation, operands: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
+        let typed = |operand| Typed::operand(input_column(operand, schema), schema);
+        let bound = match (operation, <[Expr; 1]>::try_from(operands)) {
+            (Operation::Subquery, Ok([test])) => {
+                return relations::compare_with_subquery(test, schema, self.is_for_cluster());
+            }
+            (Operation::Result, Ok([literal @ Expr::Literal(..)])) => typed(literal)?,
+            (Operation::Result, Ok([other])) => return Ok(other),
+            (Operation::SortKey, Ok([key])) => comparison::sort_key(typed(key)?)?,
+            (Operation::PartitionKey, Ok([key])) => match typed(key)? {
+                key if key.kind() == Kind::Label => key,
+                key => comparison::sort_key(key)?,
+            },
+            (Operation::ForEngine, Ok([value])) => match Typed::of(input_column(value, schema), schema)? {
+                // Some of DataFusion's functions take a constant only in the type of its own literals.
+                whole if whole.integer_value().is_some() => whole.relabel(&DataType::Int64),
+                value => value.for_engine(),
+            },
+            (Operation::FromEngine, Ok([call])) => Typed::of(call, schema)?.computed_by_engine(),
+            (Operation::Aggregate, Ok([call])) => aggregates::bind(call, schema)?,
+            (_, operands) => {
+                let operands = operands.map_or_else(|several| several, Vec::from);
+                let values = operands.into_iter().map(typed).collect::<Result<_>>()?;
+                match self.compute(operation, values)? {
+                    // A bare column would pass for one that is only passed on.
+                    column @ Typed { expr: Expr::Column(_), .. } => {
+                        let data_type = column.data_type.clone();
+                        column.cast(&data_type)
+                    }
+                    computed => computed,
+                }
+            }
+        };
+        Ok(bound.expr)
+    }
+
+    fn compute(&self, operation: &Operation, mut values: Vec<Typed>) -> Result<Typed> {
+        let lost = || fault!(Internal, "an expression has lost an operand");
+        match operation {
+            Operation::Function(name) => return function(name).ok_or_else(lost)?(name, values),
+            Operation::Array => return lists::literal(values),
+            Operation::Case { has_subject: false } => return comparison::case(None, values),
+            _ if values.is_empty() => return Err(lost()),
+            _ => {}
+        }
+        let first = values.remove(0);
+        match (operation, &values[..]) {
+            (Operation::Cast(target), []) => target.cast(first),
+            (Operation::TryCast(target), []) => target.try_cast(first),
+            (Operation::Negate, []) => arithmetic::negate(coercion::unquoted(first)?),
+            (Operation::Index, []) => lists::index(first),
+            (Operation::Operator(op), [right]) => self.operator(*op, first, right.clone()),
+            (Operation::Between, [low, high]) => comparison::between(first, low.clone(), high.clone()),
+            (Operation::In, _) => comparison::in_list(first, values),
+            (Operation::Quantified { op, is_all }, _) => comparison::quantified(
+                *op,
+                *is_all,
+                &first,
+                coercion::unify("array", values, coercion::Purpose::Choose)?,
+            ),
+            (Operation::Case { .. }, _) => comparison::case(Some(first), values),
+            (Operation::Like { ignores_case }, [pattern, escape @ ..]) => {
+                patterns::like(first, pattern.clone(), escape.first(), *ignores_case)
+            }
+            (Operation::SimilarTo, [pattern, escape @ ..]) => {
+                patterns::similar_to(first, pattern, escape.first())
+            }
+            _ => Err(lost()),
+        }
+    }
+
+    fn operator(&self, op: Operator, left: Typed, right: Typed) -> Result<Typed> {
+        use Operator::{And, Divide, Minus, Modulo, Multiply, Or, Plus};
+        match op {
+            Plus | Minus | Multiply | Divide | Modulo => arithmetic::arithmetic(op, left, right),
+            And | Or => comparison::logical(op, left, right, !self.is_for_cluster()),
+            Operator::StringConcat => text::join(left, right),
+            Operator::RegexMatch | Operator::RegexIMatch => {
+                patterns::matches(left, right, op == Operator::RegexIMatch)
+            }
+            Operator::BitwiseAnd
+            | Operator::BitwiseOr
+            | Operator::BitwiseXor
+            | Operator::BitwiseShiftLeft
+            | Operator::BitwiseShiftRight => arithmetic::bitwise(op, left, right),
+            _ => comparison::compare(op, left, right),
+        }
+    }
+}
+
+/// In an expression of ORDER BY or HAVING, DataFusion takes a name for a result's, and PostgreSQL for an input's.
+fn input_column(operand: Expr, schema: &DFSchema) -> Expr {
+    if let Expr::Column(Column { relation: None, name, .. }) = &operand {
+        let inputs = schema.iter().filter(|(table, field)| table.is_some() && field.name() == name);
+        if let [input] = inputs.collect::<Vec<_>>()[..] {
+            return Expr::Column(Column::from(input));
+        }
+    }
+    operand
+}
+
+impl std::fmt::Debug for Binder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Binder")
+    }
+}
+
+impl ExprPlanner for Binder {
+    fn plan_scalar(
+        &self,
+        call: RawScalarExpr,
+        schema: &DFSchema,
+    ) -> datafusion::error::Result<PlannerResult<RawScalarExpr>> {
+        if call.func.name() != syntax::MARKER || call.args.is_empty() {
+            return Ok(PlannerResult::Original(call));
+        }
+        self.bind_marked(call.args, schema).map(PlannerResult::Planned).map_err(error::wrap)
+    }
+}
+
+impl RelationPlanner for Binder {
+    fn plan_relation(
+        &self,
+        relation: TableFactor,
+        context: &mut dyn RelationPlannerContext,
+    ) -> datafusion::error::Result<RelationPlanning> {
+        match relation {
+            TableFactor::Derived { subquery, alias: Some(alias), .. } if alias.name.value == syntax::SET => {
+                let plan = relations::plan_set(*subquery.body, context, self.is_for_cluster())
+                    .map_err(error::wrap)?;
+                Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, Some(alias)))))
+            }
+            other => Ok(RelationPlanning::Original(Box::new(other))),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs a query on the rows that rowferry's own connector has read from PostgreSQL.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use async_trait::async_trait;
+use datafusion::common::TableReference;
+use datafusion::datasource::MemTable;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_connectors::Request;
+use rowferry_job::{Action, Connections, Job, Map};
+use rowferry_mapping::{Files, Mapper, Remote, Table};
+use rowferry_types::{Flow, Rejects, Result, Rows, fault, plain_type, to_plain};
+use tokio_postgres::Client;
+
+use crate::grammar::is_word;
+use crate::postgres::{connect, new_database};
+
+const MEMORY: usize = 64 << 20;
+const BATCH_ROWS: usize = 20;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Engine {
+    Map,
+    /// A map with `engine`. An unchanged DataFusion stands in for Ballista, which is built on it.
+    Cluster,
+    /// DataFusion, given the query as it is.
+    Unchanged,
+}
+
+pub(crate) struct Rig {
+    pub postgres: Client,
+    rows: RecordBatch,
+    folder: tempfile::TempDir,
+}
+
+impl Rig {
+    /// `setup` makes the table `t`.
+    pub(crate) async fn new(setup: &str) -> Self {
+        let url = new_database().await;
+        let postgres = connect(&url).await;
+        postgres.batch_execute(setup).await.unwrap();
+
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("connections.yaml");
+        std::fs::write(&file, format!("source: {{ url: '{url}' }}")).unwrap();
+        let connection = Connections::read(&file).unwrap().get("source").unwrap();
+        let job = Job::parse("name: job\nsteps:\n- { transfer: t, from: source, table: t }").unwrap();
+        let Action::Transfer(transfer) = &job.steps[0].action else { panic!("the step is no transfer") };
+        let source = rowferry_connectors::source(connection, transfer, folder.path()).await.unwrap();
+        let rows = whole(source.read(&Request::new(transfer.clone())).await.unwrap().rows).await.unwrap();
+        Self { postgres, rows, folder }
+    }
+
+    /// The query's `number` decides how it joins.
+    pub(crate) async fn run(&self, engine: Engine, sql: &str, number: u64) -> Result<RecordBatch> {
+        // Planning takes longer for each column, so the table has only those that the query names.
+        let words: Vec<&str> = sql.split(|c| !is_word(c)).chain(["id"]).collect();
+        let schema = self.rows.schema();
+        let named: Vec<usize> = (0..schema.fields().len())
+            .filter(|index| words.contains(&schema.field(*index).name().as_str()))
+            .collect();
+        let rows = self.rows.project(&named).unwrap();
+        let mapper = Mapper { memory: MEMORY, spill_folder: self.folder.path().into() };
+        let inputs = vec![table(rows.clone(), number % 3 == 2)];
+        let rejects = Rejects::default();
+        match engine {
+            Engine::Map => {
+                whole(mapper.run(&Map::Sql { query: sql.into(), engine: None }, inputs, &rejects).await?)
+                    .await
+            }
+            Engine::Cluster => whole(mapper.run_on(StandIn::new(rows), sql, inputs, &rejects).await?).await,
+            Engine::Unchanged => StandIn::new(rows).run_unchanged(sql).await,
+        }
+    }
+}
+
+async fn whole(rows: Rows) -> Result<RecordBatch> {
+    let batches: Vec<RecordBatch> = rows.batches.try_collect().await?;
+    Ok(concat_batches(&rows.schema, &batches).unwrap())
+}
+
+/// A table that `seems_large` is joined by sorting, and any other by hashing.
+fn table(rows: RecordBatch, seems_large: bool) -> Table {
+    let schema = rows.schema();
+    let count = rows.num_rows();
+    let scan = move |columns: Vec<usize>, _| {
+        let rows = rows.project(&columns).unwrap();
+        let batch = move |first| Ok(rows.slice(first, BATCH_ROWS.min(count - first)));
+        Ok(stream::iter((0..count).step_by(BATCH_ROWS).map(batch)).boxed())
+    };
+    Table {
+        within: None,
+        name: "t".into(),
+        schema,
+        key: Vec::new(),
+        rows: count as u64,
+        bytes: if seems_large { MEMORY as u64 / 4 } else { 1 },
+        scan: Arc::new(scan),
+        files: vec![Files { constant: None, urls: vec!["t.parquet".into()] }],
+    }
+}
+
+struct StandIn {
+    context: SessionContext,
+    rows: RecordBatch,
+}
+
+impl StandIn {
+    fn new(rows: RecordBatch) -> Self {
+        Self {
+            context: SessionContext::new_with_config(
+                SessionConfig::new().with_target_partitions(2).with_round_robin_repartition(false),
+            ),
+            rows,
+        }
+    }
+
+    fn register(&self, name: &str) {
+        // Ballista reads Parquet files without their columns' tags.
+        let fields = self.rows.schema_ref().fields().iter().map(|field| field.name().clone());
+        let rows = RecordBatch::try_from_iter_with_nullable(
+            fields.zip(self.rows.columns()).map(|(name, values)| (name, Arc::clone(values), true)),
+        )
+        .unwrap();
+        let table = MemTable::try_new(rows.schema(), vec![vec![rows]]).unwrap();
+        self.context.register_table(TableReference::bare(name), Arc::new(table)).unwrap();
+    }
+
+    async fn batches(&self, sql: &str) -> Result<Vec<RecordBatch>> {
+        let (context, sql) = (self.context.clone(), sql.to_owned());
+        let result = tokio::spawn(async move { context.sql(&sql).await?.collect().await }).await;
+        let failure = |message: String| match message.to_lowercase() {
+            lower
+                if ["can't cast value", "out of range", "overflow", "too large"]
+                    .iter()
+                    .any(|words| lower.contains(words)) =>
+            {
+                fault!(BadValue, "the cluster needs a wider type, or a guard has failed")
+            }
+            _ => fault!(BadValue, "the cluster fails: {message}"),
+        };
+        result
+            .map_err(|panic| failure(panic.to_string()))?
+            .map_err(|error| failure(error.find_root().to_string()))
+    }
+
+    async fn run_unchanged(&self, sql: &str) -> Result<RecordBatch> {
+        self.register("t");
+        self.batches("SET datafusion.sql_parser.parse_float_as_decimal = true").await?;
+        let batches = self.batches(sql).await?;
+        let first = batches.first().ok_or_else(|| fault!(BadValue, "no rows tell the columns"))?;
+        let all = concat_batches(&first.schema(), &batches).unwrap();
+        let mut columns = Vec::new();
+        for values in all.columns() {
+            let plain = to_plain(values).map_err(|misfit| fault!(BadValue, "{}", misfit.cause))?;
+            columns.push((plain_type(values.data_type()).to_string(), plain));
+        }
+        Ok(RecordBatch::try_from_iter(columns).unwrap())
+    }
+}
+
+#[async_trait]
+impl Remote for StandIn {
+    async fn query(&mut self, sql: String) -> Result<Flow<RecordBatch>> {
+        if let Some(rest) = sql.strip_prefix("CREATE EXTERNAL TABLE \"") {
+            self.register(rest.split('"').next().unwrap());
+            return Ok(stream::empty().boxed());
+        }
+        Ok(stream::iter(self.batches(&sql).await?).map(Ok).boxed())
+    }
+}

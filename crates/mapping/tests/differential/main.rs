@@ -1,0 +1,159 @@
+//! Generated queries, each run on a real PostgreSQL and as a map. `scripts/compare-maps` runs many more of them.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::print_stderr,
+    reason = "a test's helpers fail by panicking"
+)]
+
+mod engines;
+mod grammar;
+mod postgres;
+#[allow(dead_code, reason = "the suite uses more of it")]
+#[path = "../../../../integration-tests/tests/suite/lab/server.rs"]
+mod server;
+mod verdict;
+
+use std::time::{Duration, Instant};
+
+use datafusion::execution::SessionStateDefaults;
+use futures::{StreamExt, stream};
+
+use crate::engines::{Engine, Rig};
+use crate::grammar::{Grammar, Query};
+use crate::verdict::{Tally, Verdict, judge};
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
+fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = check() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// Compares `count` queries. A seed gives the same rows and queries each time.
+async fn compare(engine: Engine, seed: u64, count: u64) -> Tally {
+    let grammar = Grammar::read();
+    // The rows change too, so that each edge value meets many others.
+    const QUERIES_A_TABLE: u64 = 500;
+    let mut tally = Tally::default();
+    for first in (0..count).step_by(usize::try_from(QUERIES_A_TABLE).unwrap()) {
+        let rig = Rig::new(&grammar.table(seed, first)).await;
+        let try_query = async |number| {
+            let query = grammar.query(seed, number);
+            let verdict = judge(&rig.postgres, &query, rig.run(engine, &query.for_map, number).await).await;
+            (number, query, verdict)
+        };
+        let mut verdicts = stream::iter(first..count.min(first + QUERIES_A_TABLE)).map(try_query).buffered(2);
+        while let Some((number, query, verdict)) = verdicts.next().await {
+            tally.add(number, &query, verdict);
+        }
+    }
+    tally
+}
+
+#[tokio::test]
+async fn a_map_gives_what_postgresql_gives_or_is_refused() {
+    let tally = compare(Engine::Map, setting("MAP_SEED", 1), setting("MAP_QUERIES", 400)).await;
+    eprintln!("{tally}");
+    assert_eq!(tally.differences.len(), 0);
+    // Refusing everything would pass too.
+    assert!(tally.refused() * 6 < tally.equal, "too many queries were refused");
+}
+
+#[tokio::test]
+async fn what_a_cluster_is_sent_gives_what_postgresql_gives() {
+    let tally = compare(Engine::Cluster, setting("MAP_SEED", 1) + 1, setting("MAP_QUERIES", 400) / 4).await;
+    eprintln!("On a cluster: {tally}");
+    assert_eq!(tally.differences.len(), 0);
+    assert!(tally.refused() < tally.equal, "too many queries were refused");
+}
+
+#[tokio::test]
+async fn the_comparison_catches_datafusion_by_itself() {
+    let tally = compare(Engine::Unchanged, 1, 100).await;
+    eprintln!("DataFusion by itself differs in {} of 100 queries.", tally.differences.len());
+    assert!(tally.differences.len() >= 5 && tally.equal >= 20, "{tally}");
+}
+
+#[tokio::test]
+async fn a_cluster_computes_exactly_or_the_query_is_refused() {
+    let rig = Rig::new(
+        "CREATE TABLE t AS SELECT 2000000000 AS i, 9000000000000000000 AS big, 9e37::numeric(38,0) AS huge, 2.00::numeric(10,2) AS price,
+            1.5::float8 AS f, date '2024-02-29' AS d FROM generate_series(1, 4)",
+    )
+    .await;
+    for (sql, expected) in [
+        ("select sum(huge) from t", "select 3.6e38"),
+        ("select price / 3, avg(price / 3) over () from t limit 1", "select 0.666666666667, 0.666666666667"),
+        (
+            "select extract(year from d), sum(price * (1 - price)), count(*) from t group by 1",
+            "select 2024, -8, 4",
+        ),
+    ] {
+        let query = Query { for_postgres: expected.into(), ..Query::default() };
+        assert_eq!(
+            judge(&rig.postgres, &query, rig.run(Engine::Cluster, sql, 0).await).await,
+            Verdict::Equal,
+            "{sql}"
+        );
+    }
+    for (sql, words) in [
+        ("select i + i from t", "wider type"),
+        ("select big * 2 from t", "wider type"),
+        ("select sum(big) from t", "wider type"),
+        ("select f / 0 from t", "wider type"),
+        ("select f::numeric from t", "without `engine`"),
+        ("select sum(f) over (order by i rows 1 preceding) from t", "without `engine`"),
+    ] {
+        let message = rig.run(Engine::Cluster, sql, 0).await.expect_err(sql).message;
+        assert!(message.contains(words), "{sql}: {message}");
+    }
+}
+
+#[tokio::test]
+async fn each_function_that_both_engines_have_is_compared_or_refused() {
+    let rig = Rig::new("CREATE TABLE t AS SELECT 1 AS id").await;
+    let mut names = Vec::new();
+    let mut add =
+        |name: &str, aliases: &[String]| names.extend(aliases.iter().cloned().chain([name.to_owned()]));
+    SessionStateDefaults::default_scalar_functions()
+        .iter()
+        .for_each(|function| add(function.name(), function.aliases()));
+    SessionStateDefaults::default_aggregate_functions()
+        .iter()
+        .for_each(|function| add(function.name(), function.aliases()));
+    SessionStateDefaults::default_window_functions()
+        .iter()
+        .for_each(|function| add(function.name(), function.aliases()));
+    let shared = rig
+        .postgres
+        .query("SELECT DISTINCT proname::text FROM pg_proc WHERE proname = ANY ($1)", &[&names])
+        .await
+        .unwrap();
+    assert!(shared.len() > 100);
+
+    let grammar = Grammar::read();
+    let mut unchecked = Vec::new();
+    for name in shared.iter().map(|row| row.get::<_, String>(0)).filter(|name| !grammar.mentions(name)) {
+        let refusal = rig.run(Engine::Map, &format!("select {name}(id) from t"), 0).await.err();
+        if !refusal.is_some_and(|fault| fault.message.contains("like PostgreSQL's")) {
+            unchecked.push(name);
+        }
+    }
+    assert_eq!(unchecked, [""; 0]);
+}

@@ -1,0 +1,239 @@
+//! Whether a result is PostgreSQL's. Values must be equal and of the same kind, and doubles equal in every bit
+//! unless the grammar marks them as approximate.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Field;
+use bigdecimal::BigDecimal;
+use rowferry_types::{Code, Result, SqlType, Tags, show};
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+use crate::grammar::{Query, is_word};
+
+type Cell = Option<String>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Equal,
+    BothFail,
+    /// PostgreSQL has an answer, and the map gives this message.
+    Refused(String),
+    /// PostgreSQL fails on a value that the map had no need to compute. SQL leaves that to the engine.
+    Skipped,
+    Differs(String),
+}
+
+/// The types and the rows of PostgreSQL's answer.
+async fn ask(postgres: &Client, sql: &str) -> Result<(Vec<String>, Vec<Vec<Cell>>), tokio_postgres::Error> {
+    let types = postgres
+        .prepare(sql)
+        .await?
+        .columns()
+        .iter()
+        .map(|column| column.type_().name().to_owned())
+        .collect();
+    let mut rows = Vec::new();
+    for message in postgres.simple_query(sql).await? {
+        if let SimpleQueryMessage::Row(row) = message {
+            rows.push((0..row.len()).map(|index| row.get(index).map(str::to_owned)).collect());
+        }
+    }
+    Ok((types, rows))
+}
+
+/// Whether the query has a construct that can decide a result without one of its operands.
+fn can_skip(sql: &str) -> bool {
+    const WORDS: [&str; 12] =
+        ["and", "or", "case", "coalesce", "null", "in", "any", "all", "between", "limit", "join", "exists"];
+    sql.split(|c| !is_word(c)).any(|word| WORDS.contains(&word))
+}
+
+pub(crate) async fn judge(postgres: &Client, query: &Query, result: Result<RecordBatch>) -> Verdict {
+    let ((types, mut expected), batch) = match (ask(postgres, &query.for_postgres).await, result) {
+        (_, Err(fault)) if fault.code == Code::Internal => return Verdict::Differs(fault.message),
+        (Err(error), _) if error.code().is_none_or(|code| code.code() == "42601") => {
+            return Verdict::Differs(format!("the grammar is wrong: {error:?}"));
+        }
+        (Err(_), Err(_)) => return Verdict::BothFail,
+        (Ok(_), Err(fault)) => return Verdict::Refused(fault.message),
+        // PostgreSQL cannot run a full join whose condition it has reduced to an inequality.
+        (Err(error), Ok(_)) if error.as_db_error().unwrap().message().starts_with("FULL JOIN is only") => {
+            return Verdict::Skipped;
+        }
+        (Err(error), Ok(_)) => {
+            let error = error.as_db_error().unwrap();
+            let is_about_a_value = error.code().code().starts_with("22");
+            return match is_about_a_value && can_skip(&query.for_map) {
+                true => Verdict::Skipped,
+                false => Verdict::Differs(format!("only PostgreSQL fails: {}", error.message())),
+            };
+        }
+        (Ok(answer), Ok(batch)) => (answer, batch),
+    };
+    if types.len() != batch.num_columns() || expected.len() != batch.num_rows() {
+        return Verdict::Differs(format!(
+            "{} rows of {} columns, not {} of {}",
+            batch.num_rows(),
+            batch.num_columns(),
+            expected.len(),
+            types.len()
+        ));
+    }
+    let mut found = vec![Vec::new(); batch.num_rows()];
+    for (index, (name, field)) in types.iter().zip(batch.schema_ref().fields()).enumerate() {
+        let cells: Vec<Cell> = (0..batch.num_rows()).map(|row| show(batch.column(index), row)).collect();
+        if !is_same_kind(name, field) && cells.iter().any(Option::is_some) {
+            return Verdict::Differs(format!("column {} is {}, not {name}", index + 1, field.type_name()));
+        }
+        let cells = match respelled(postgres, name, cells).await {
+            Ok(cells) => cells,
+            Err(error) => return Verdict::Differs(format!("column {} is no {name}: {error:?}", index + 1)),
+        };
+        for (ours, (theirs, cell)) in found.iter_mut().zip(expected.iter_mut().zip(cells)) {
+            ours.push(cell.map(|text| canonical(name, field, &text)));
+            theirs[index] = theirs[index].take().map(|text| canonical(name, field, &text));
+        }
+    }
+    if !query.is_ordered {
+        found.sort();
+        expected.sort();
+    }
+    let agree =
+        |(ours, theirs): (&Cell, &Cell)| ours == theirs || query.is_approximate && are_close(ours, theirs);
+    match found.iter().zip(&expected).find(|(ours, theirs)| !ours.iter().zip(*theirs).all(agree)) {
+        Some((ours, theirs)) => Verdict::Differs(format!("{ours:?}, not {theirs:?}")),
+        None => Verdict::Equal,
+    }
+}
+
+fn is_number(name: &str) -> bool {
+    matches!(name, "int2" | "int4" | "int8" | "numeric" | "float4" | "float8")
+}
+
+fn is_same_kind(name: &str, field: &Field) -> bool {
+    match field.sql_type() {
+        Some(
+            SqlType::SmallInt
+            | SqlType::Integer
+            | SqlType::BigInt
+            | SqlType::Decimal(..)
+            | SqlType::Numeric
+            | SqlType::Double,
+        ) => is_number(name),
+        Some(SqlType::Real) => name == "float4",
+        // A truncated date is stored without its zone, which is UTC.
+        Some(SqlType::Timestamp) => name.starts_with("timestamp"),
+        Some(SqlType::Text) => matches!(name, "text" | "varchar" | "bpchar" | "uuid" | "mood" | "_int4"),
+        Some(SqlType::Boolean) => name == "bool",
+        Some(SqlType::Binary) => name == "bytea",
+        Some(other) => other.to_string() == name,
+        None => false,
+    }
+}
+
+/// Has PostgreSQL read and print dates, times and intervals, which rowferry writes in another form.
+async fn respelled(
+    postgres: &Client,
+    name: &str,
+    cells: Vec<Cell>,
+) -> Result<Vec<Cell>, tokio_postgres::Error> {
+    if !matches!(name, "date" | "time" | "timestamp" | "timestamptz" | "interval") {
+        return Ok(cells);
+    }
+    let with_era = |text: String| {
+        let year_end = text.get(1..).and_then(|rest| rest.find('-')).map_or(0, |place| place + 1);
+        match text[..year_end].parse::<i32>() {
+            Ok(year @ ..=0) => format!("{:04}{} BC", 1 - year, &text[year_end..]),
+            _ => text.trim_start_matches('+').to_owned(),
+        }
+    };
+    let cells: Vec<Cell> = cells.into_iter().map(|cell| cell.map(with_era)).collect();
+    let rows =
+        postgres.query(&format!("SELECT cell::{name}::text FROM unnest($1::text[]) cell"), &[&cells]).await?;
+    Ok(rows.iter().map(|row| row.get(0)).collect())
+}
+
+/// One spelling for equal values.
+fn canonical(name: &str, field: &Field, text: &str) -> String {
+    let is_double = name == "float8" || is_number(name) && field.sql_type() == Some(SqlType::Double);
+    match name {
+        // Which of two zeros is the least or stands for a group is left open, so a sum makes both positive.
+        "float4" => text.parse::<f32>().map_or(text.into(), |real| format!("{:e}", real + 0.0)),
+        _ if is_double => text.parse::<f64>().map_or(text.into(), |double| format!("{:e}", double + 0.0)),
+        _ if is_number(name) => {
+            text.parse::<BigDecimal>().map_or(text.into(), |number| number.normalized().to_plain_string())
+        }
+        "bpchar" => text.trim_end_matches(' ').into(),
+        "bool" => text[..1].into(),
+        _ => text.into(),
+    }
+}
+
+fn are_close(ours: &Cell, theirs: &Cell) -> bool {
+    let number = |cell: &Cell| cell.as_ref()?.parse::<f64>().ok().filter(|number| number.is_finite());
+    number(ours)
+        .zip(number(theirs))
+        .is_some_and(|(ours, theirs)| (ours - theirs).abs() <= 1e-12 * theirs.abs().max(1.0))
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub equal: usize,
+    both_fail: usize,
+    skipped: usize,
+    /// For each reason, how often it was given, and the shortest query that it was given for.
+    refusals: BTreeMap<String, (usize, String)>,
+    pub differences: Vec<String>,
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, number: u64, query: &Query, verdict: Verdict) {
+        match verdict {
+            Verdict::Equal => self.equal += 1,
+            Verdict::BothFail => self.both_fail += 1,
+            Verdict::Skipped => self.skipped += 1,
+            Verdict::Differs(how) => {
+                self.differences.push(format!("query {number}: {}\n    {how}", query.for_map))
+            }
+            Verdict::Refused(message) => {
+                let cause = message.split("; ").next().unwrap();
+                // What is quoted or counted differs from query to query.
+                let unquoted =
+                    cause.replace("'s ", "’s ").split('\'').step_by(2).collect::<Vec<_>>().join("'…'");
+                let reason = unquoted.chars().filter(|c| !c.is_ascii_digit()).take(130).collect();
+                let (count, example) = self.refusals.entry(reason).or_insert((0, query.for_map.clone()));
+                *count += 1;
+                if query.for_map.len() < example.len() {
+                    example.clone_from(&query.for_map);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn refused(&self) -> usize {
+        self.refusals.values().map(|(count, _)| count).sum()
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total = self.equal + self.both_fail + self.skipped + self.refused() + self.differences.len();
+        let line = |f: &mut fmt::Formatter<'_>, count: usize, what: &str| {
+            writeln!(f, "{count:6} {:5.1}%  {what}", count as f64 * 100.0 / total as f64)
+        };
+        writeln!(f, "{total} queries")?;
+        line(f, self.equal, "give PostgreSQL's answer")?;
+        line(f, self.both_fail, "fail in both")?;
+        line(f, self.skipped, "fail only in PostgreSQL, on a value that the result may not need")?;
+        line(f, self.differences.len(), "DIFFER")?;
+        line(f, self.refused(), "are refused, although PostgreSQL has an answer:")?;
+        let mut refusals: Vec<_> = self.refusals.iter().collect();
+        refusals.sort_by_key(|(_, (count, _))| std::cmp::Reverse(*count));
+        for (reason, (count, example)) in refusals {
+            line(f, *count, &format!("  {reason}\n                   such as: {example}"))?;
+        }
+        self.differences.iter().try_for_each(|difference| writeln!(f, "{difference}"))
+    }
+}
