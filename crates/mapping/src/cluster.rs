@@ -109,6 +109,10 @@ impl Input {
                 "a cluster cannot compute with column `{}`, whose values have several storage classes; give it a type with `types` on its transfer",
                 field.name()
             )),
+            // Arrow sorts a NaN with its sign bit below all numbers.
+            Form::Examined if stored.data_type().is_floating() => {
+                Ok(format!("nanvl({name}, arrow_cast('NaN', '{}'))", stored.data_type()))
+            }
             _ if stored.data_type() == field.data_type() => Ok(name),
             _ if stored.notation().is_some() => Err(fault!(
                 Unsupported,

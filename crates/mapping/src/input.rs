@@ -120,6 +120,15 @@ impl Input {
         input
     }
 
+    /// The names of the columns whose type no database has declared, so that their values have decided it.
+    pub(crate) fn untyped_columns(&self) -> Vec<String> {
+        let is_declared = |field: &Field| {
+            [Engine::Postgres, Engine::Mysql].into_iter().any(|engine| field.declared(engine).is_some())
+        };
+        let fields = self.table.schema.fields().iter();
+        fields.filter(|field| !is_declared(field)).map(|field| field.name().clone()).collect()
+    }
+
     pub(crate) fn reference(&self) -> TableReference {
         let name = self.table.name.as_str();
         self.table

@@ -92,7 +92,13 @@ impl Query {
     }
 
     pub(crate) fn session(&self, mapper: &Mapper, for_cluster: bool) -> Result<Session> {
-        let binder = Arc::new(Binder::new(&self.sql, for_cluster)?);
+        // A cluster cannot wait for a value before it refuses the query.
+        let untyped = if for_cluster {
+            Vec::new()
+        } else {
+            self.inputs.iter().flat_map(Input::untyped_columns).collect()
+        };
+        let binder = Arc::new(Binder::new(&self.sql, untyped, for_cluster)?);
         let state = self.state(mapper, &binder).map_err(error::planning)?;
         Ok(Session { state, binder })
     }

@@ -131,7 +131,7 @@ pq.write_table(pa.table({'id': pa.array([1, 2, 3], pa.uint8()), 'code': ['007', 
     let run = |condition: &str, sql: &str| {
         lab.run(&format!("- {{ transfer: t, from: files, files: t.parquet, where: {condition:?} }}\n- {{ map: m, sql: {sql:?} }}\n- {{ load: out, to: files, file: out.csv, type: replace }}"))
     };
-    run("code = 7", "select id from t").failed(1, &["`where`", "write a cast"]);
+    run("code = 7", "select id from t").failed(1, &["`=` does not take (text, integer)", "write a cast"]);
     run(
         "id ^ 2 = 1",
         "select tags[1] as a, tags[-1] as b, cardinality(tags) as c, upper(place.city) as d, place['city'] as e, extract(second from at) as f, \
@@ -142,4 +142,19 @@ pq.write_table(pa.table({'id': pa.array([1, 2, 3], pa.uint8()), 'code': ['007', 
         lab.read("files/out.csv"),
         "a,b,c,d,e,f,g,h,i,j\na,,2,ULM,Ulm,1.500000001,true,007,true,a\na,,2,ULM,Ulm,1.500000001,true,007,true,b\n"
     );
+}
+
+#[test]
+fn a_files_column_without_values_is_not_refused_as_text() {
+    let lab = Lab::new();
+    let job = "- { transfer: t, from: files, files: t.csv, where: amount > 5 or id = 1 }
+- { map: m, sql: 'select id, coalesce(amount, 0) as a, amount * 2 as b from t', on_error: { reject: 5 } }
+- { load: out, to: files, file: out.csv, type: replace, allow_empty: true }";
+    for (rows, expected) in [("", ""), ("1,\n2,\n", "1,0,\n")] {
+        lab.write("files/t.csv", format!("id,amount\n{rows}"));
+        lab.run(job).succeeded();
+        assert_eq!(lab.read("files/out.csv"), format!("id,a,b\n{expected}"));
+    }
+    lab.write("files/t.csv", "id,amount\n1,\n2,007\n");
+    lab.run(job).failed(1, &["write a cast"]);
 }

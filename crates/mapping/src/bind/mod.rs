@@ -27,7 +27,7 @@ pub(crate) mod types;
 mod zones;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema};
@@ -40,6 +40,7 @@ use datafusion::sql::sqlparser::ast::{self, TableFactor};
 use rowferry_types::{Result, fault};
 
 use self::casts::Target;
+use self::kernel::Kernel;
 use self::remote::Binding;
 use self::types::{Kind, Typed};
 use crate::{error, syntax};
@@ -105,8 +106,7 @@ pub(crate) fn function(name: &str) -> Option<Function> {
 
 /// The marker only has to exist. No call of it outlasts planning.
 pub(crate) fn marker() -> ScalarUDF {
-    let never =
-        std::sync::Arc::new(|_: &[_]| datafusion::common::internal_err!("an expression was not bound"));
+    let never = Arc::new(|_: &[_]| datafusion::common::internal_err!("an expression was not bound"));
     create_udf(syntax::MARKER, Vec::new(), DataType::Null, Volatility::Immutable, never)
 }
 
@@ -114,15 +114,17 @@ pub(crate) fn marker() -> ScalarUDF {
 pub(crate) struct Binder {
     query: ast::Query,
     operations: Vec<Operation>,
+    /// The names of the columns that may be text only because their file has no value in them.
+    untyped: Vec<String>,
     /// For a cluster, what each call of the marker has become in the latest plan.
     bindings: Option<Mutex<HashMap<usize, Binding>>>,
 }
 
 impl Binder {
-    pub(crate) fn new(sql: &str, for_cluster: bool) -> Result<Self> {
+    pub(crate) fn new(sql: &str, untyped: Vec<String>, for_cluster: bool) -> Result<Self> {
         let mut query = syntax::parse(sql)?;
         let operations = syntax::mark(&mut query)?;
-        Ok(Self { query, operations, bindings: for_cluster.then(Mutex::default) })
+        Ok(Self { query, operations, untyped, bindings: for_cluster.then(Mutex::default) })
     }
 
     /// The query for DataFusion to plan.
@@ -187,7 +189,7 @@ impl Binder {
             (_, operands) => {
                 let operands = operands.map_or_else(|several| several, Vec::from);
                 let values = operands.into_iter().map(typed).collect::<Result<_>>()?;
-                match self.compute(operation, values)? {
+                match self.compute_or_defer(operation, values)? {
                     // A bare column would pass for one that is only passed on.
                     column @ Typed { expr: Expr::Column(_), .. } => {
                         let data_type = column.data_type.clone();
@@ -198,6 +200,31 @@ impl Binder {
             }
         };
         Ok(bound.expr)
+    }
+
+    /// A file's column without any value is text, and `amount > 5` must not fail on a day without amounts. So where
+    /// such text is refused, it counts as NULL, and the refusal waits for its first value.
+    fn compute_or_defer(&self, operation: &Operation, values: Vec<Typed>) -> Result<Typed> {
+        let is_untyped = |value: &Typed| {
+            value.kind() == Kind::Text
+                && matches!(&value.expr, Expr::Column(column) if self.untyped.contains(&column.name))
+        };
+        if !values.iter().any(is_untyped) {
+            return self.compute(operation, values);
+        }
+        let refusal = match self.compute(operation, values.clone()) {
+            Ok(result) => return Ok(result),
+            Err(refusal) => refusal,
+        };
+        let null = Typed::null(&DataType::Null)?;
+        let without =
+            values.iter().map(|value| if is_untyped(value) { &null } else { value }).cloned().collect();
+        let Ok(result) = self.compute(operation, without) else { return Err(refusal) };
+        let kernel = Kernel::columns(refusal.message.clone(), result.data_type.clone(), move |columns| {
+            let has_value = columns[1..].iter().any(|texts| texts.null_count() < texts.len());
+            if has_value { Err(refusal.clone()) } else { Ok(Arc::clone(&columns[0])) }
+        });
+        Ok(kernel.call([result].into_iter().chain(values.into_iter().filter(is_untyped))))
     }
 
     fn compute(&self, operation: &Operation, mut values: Vec<Typed>) -> Result<Typed> {
