@@ -107,6 +107,41 @@ edit('long.xlsx', 'r="A2"', 'r="A2" s=""')"#,
 }
 
 #[test]
+fn letters_in_the_format_of_a_number_do_not_make_it_a_date() {
+    let lab = lab_with(
+        "codes = ['#,##0.00 EUR', '0.0 kg', '0 h', '0.00E00', 'G/標準', 'Standard', 'mm:ss.00']
+def write(book, sheet):
+    for row, code in enumerate(codes, 1): sheet.write(row, 0, 2.5, book.add_format({'num_format': code}))
+book('in.xlsx', [['v']], write)",
+    );
+    assert_eq!(table(&lab, "in.xlsx", &[]).text, format!("v{} / '60:00:00'", " / '2.5'".repeat(6)));
+}
+
+#[test]
+fn a_workbook_is_read_in_each_spelling_that_the_format_allows() {
+    let lab = lab_with(
+        r#"import re
+book('plain.xlsx', [['k', 'n'], ['a', 5], ['b', 6]])
+def respell(name, *changes):
+    with zipfile.ZipFile('plain.xlsx') as plain, zipfile.ZipFile(name, 'w') as changed:
+        parts = {path: plain.read(path).decode() for path in plain.namelist()}
+        for pattern, new in changes:
+            assert any(re.search(pattern, part) for part in parts.values()), pattern
+            parts = {path: re.sub(pattern, new, part) for path, part in parts.items()}
+        for path, part in parts.items(): changed.writestr(path, part)
+respell('0.xlsx', (r'<(/?)(\w+[ >/])', r'<\1x:\2'), ('xmlns=', 'xmlns:x='))
+respell('1.xlsx', (r' r="\w+"', ''), ('<row', '<row xmlns:r="urn:r"'))
+respell('2.xlsx', (r' r="(\d+|B\d+)"', ''), (r'r="A(\d)"', r'r="A1\1"'))
+respell('3.xlsx', ('schemas.openxmlformats.org/officeDocument/2006', 'purl.oclc.org/ooxml/officeDocument'))
+respell('4.xlsx', ('Target="(worksheets|sharedStrings)', r'Target="/xl/\1'))
+respell('5.xlsx', ('</sheets>', '<sheet name="Module1" sheetId="2" state="veryHidden" r:id=""/></sheets>'))"#,
+    );
+    for number in 0..6 {
+        assert_eq!(table(&lab, &format!("{number}.xlsx"), &[]).text, "k|n / 'a'|5 / 'b'|6", "{number}");
+    }
+}
+
+#[test]
 fn text_arrives_as_it_was_typed() {
     let lab = lab_with(
         r"rows = [['v'], [' a & <b> '], ['x\ry\x01_x0041_'], ['😀']]

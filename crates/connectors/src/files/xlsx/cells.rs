@@ -110,7 +110,8 @@ impl<'a> Cells<'a> {
                     Some(address) => Place::parse(&address)?,
                     None => self.next.checked()?,
                 };
-                self.next.column = place.column + 1;
+                self.next = Place { column: place.column + 1, ..place };
+                self.rows = place.row + 1;
                 let format = self.workbook.formats.get(tag.number("s")?.unwrap_or(0)).copied();
                 let mut stored = Stored {
                     kind: tag.text("t")?,

@@ -6,6 +6,8 @@ use rowferry_types::{Number, rare};
 const MILLIS_A_DAY: i64 = 86_400_000;
 /// A number of days that is shown as a time of day is a date from here on, which is in 1927.
 const LONGEST_DURATION: f64 = 10_000.0;
+/// Their letters are no parts of a date. `General` is `Standard` in German, and starts with `G/` in East Asia.
+const NUMBER_FORMAT_NAMES: [&str; 4] = ["general", "standard", "g/", "boolean"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Format {
@@ -48,7 +50,13 @@ impl Format {
                 _ => fields.push(character),
             }
         }
-        let fields = ["general", "e+", "e-"].iter().fold(fields, |fields, word| fields.replace(word, ""));
+        // Beside places for digits, letters are a unit or an exponent. A date may have them for parts of a second.
+        let is_surely_a_moment = ["s.0", "s,0", "yy", "dd"].iter().any(|field| fields.contains(field));
+        let has_digits = fields.contains(['0', '#', '?']) && !is_surely_a_moment;
+        let is_named = NUMBER_FORMAT_NAMES.iter().any(|name| fields.contains(name));
+        if has_digits || is_named {
+            return Self::Number;
+        }
         let has_time = fields.contains(['h', 's']);
         // `e`, `g` and `b` are years of other eras, and `aaa` is the weekday. Without a time, `m` is the month.
         if fields.contains(['d', 'y', 'e', 'g', 'b'])

@@ -82,11 +82,16 @@ impl<'a> Package<'a> {
         if !self.has(&list) {
             return Ok(links);
         }
+        let mut bytes = 0;
         self.part(&list)?.each_tag(|tag| {
             if let Some(target) = tag.attribute("Target")? {
                 let path =
                     if target.starts_with('/') { key(&target) } else { key(&format!("{folder}/{target}")) };
                 let kind = tag.text("Type")?.rsplit('/').next().unwrap_or_default().to_owned();
+                bytes += size_of::<Link>() + path.len();
+                if bytes > LARGEST_RECORD {
+                    return Err(too_large("the list of the workbook's parts", "export it as CSV"));
+                }
                 links.push(Link { id: tag.text("Id")?, kind, path });
             }
             Ok(())

@@ -34,13 +34,17 @@ impl Workbook {
         let main = package.links("")?.into_iter().find(|link| link.kind == "officeDocument");
         let main = main.ok_or_else(|| damaged("it has no list of sheets"))?.path;
         let links = package.links(&main)?;
-        let by_id: HashMap<_, _> = links.iter().map(|link| (link.id.as_str(), link)).collect();
+        // Each link serves one sheet, so the sheets take no more memory than the links.
+        let mut by_id: HashMap<_, _> = links.iter().map(|link| (link.id.as_str(), link)).collect();
         let mut workbook = Self::default();
         package.part(&main)?.each_tag(|tag| {
             match tag.name() {
+                // Old modules of macros are listed as sheets that link to nothing.
+                "sheet" if tag.attribute("id")?.is_some_and(|id| id.is_empty()) => {}
                 "sheet" => {
-                    let link =
-                        by_id.get(tag.text("id")?.as_str()).ok_or_else(|| damaged("a sheet is missing"))?;
+                    let link = by_id
+                        .remove(tag.text("id")?.as_str())
+                        .ok_or_else(|| damaged("a sheet is missing"))?;
                     if link.kind == "worksheet" {
                         let is_visible = tag.attribute("state")?.is_none_or(|state| state == "visible");
                         workbook.sheets.push(Sheet {

@@ -47,7 +47,10 @@ impl Tag<'_> {
     pub(super) fn attribute(&self, name: &str) -> Result<Option<Cow<'_, str>>> {
         for attribute in self.0.attributes().with_checks(false) {
             let attribute = attribute.map_err(damaged)?;
-            if attribute.key.local_name().into_inner() == name {
+            // `xmlns:r` declares a prefix, and is not the attribute `r`.
+            if attribute.key.local_name().into_inner() == name
+                && attribute.key.as_namespace_binding().is_none()
+            {
                 return attribute.normalized_value(XmlVersion::Implicit1_0).map(Some).map_err(damaged);
             }
         }
