@@ -59,6 +59,7 @@ fn a_first_line_of_values_is_not_taken_for_names() {
         "Ann,1985\nBob,1990\n",
         "01067,Dresden\n10115,Berlin\n",
         "1,,5\n2,x,6\n",
+        "1,2024-01-05,N/A\n2,2024-01-06,5.5\n",
     ] {
         refused(&lab, text, &["line 1", "`header` to false", "to true"]);
     }
@@ -85,6 +86,7 @@ fn a_last_row_that_sums_the_others_is_not_loaded_unasked() {
         "id,n\n1,1\n2,2\nJumlah,3\n",
         "k;n;m\na;1.200;0,10\nb;35;0,25\nViso;1.235;0,35\n",
         "k,n\na,$5\nb,$7\nAll,$12\n",
+        "k,n\na,100.33\nb,250.33\n,350.67\n",
     ] {
         refused(&lab, text, &["line 4", "`skip_last_rows` to 1", "0 to keep"]);
         assert_eq!(csv(&lab, text, &["skip_last_rows=1", "decimal=."]).text.matches(" / ").count(), 2);
@@ -92,6 +94,9 @@ fn a_last_row_that_sums_the_others_is_not_loaded_unasked() {
     }
     let long: String = (1..=100).map(|n| format!("item {n},{n}\n")).collect();
     refused(&lab, &format!("k,n\n{long}everything,5050\n"), &["line 102", "total"]);
+    refused(&lab, "k,n,mean\na,51,4\nb,77,6\nc,9,5\nAll,137,5\n", &["line 5", "total"]);
+    refused(&lab, "k,n\na,5\nb,n/a\nc,7\n,12\n", &["line 5", "total"]);
+    refused(&lab, "k,n\na,5\nb,7\nTotal,12\nAverage,6\n", &["line 4", "`skip_last_rows` to 2"]);
 
     let footnote = "k,n\na,5\nb,7\nAll,12\n\nSource: the shop\n";
     refused(&lab, footnote, &["line 4", "`skip_last_rows` to 2", "to 1 to leave out only"]);
@@ -113,6 +118,8 @@ fn a_last_row_that_happens_to_be_the_sum_is_data() {
         "day,n\n2024-01-01,5\n2024-01-02,7\n2024-01-03,12\n",
         "name,n,m\na,5,1\nb,7,1\nc,12,1\n",
         "name,n\na,0\nb,0\n,0\n",
+        "code,id,amount\na,1,10\nb,2,25\n,3,70\n",
+        "k,n\na,100.33\nb,250.33\n,350.70\n",
     ] {
         assert_eq!(csv(&lab, text, &[]).text.matches(" / ").count(), 3, "{text}");
     }
@@ -137,7 +144,15 @@ fn files_that_were_joined_are_noticed() {
 fn a_stray_quote_does_not_swallow_rows_and_a_cell_may_have_lines() {
     let lab = Lab::new();
     let stray = "id,item,n\n1,\"pipe,5\n2,nail,6\n3,rod 7\",8\n";
-    for text in [stray, "id,v\r\n1,\"a\r\n2,b\"\r\n", "name,city\nAnn,\"Rome\nBob,Oslo\nCy,Bern\"\n"] {
+    let odd_value = "id,item,zip\n1,\"pipe,10115\n2,nail,SW1\n3,bolt,20095\n4,rod 7\",80331\n";
+    let short_row = "id,item,n\n1,\"pipe,5\n2,nail\n3,bolt,2\n4,rod 7\",8\n";
+    for text in [
+        stray,
+        odd_value,
+        short_row,
+        "id,v\r\n1,\"a\r\n2,b\"\r\n",
+        "name,city\nAnn,\"Rome\nBob,Oslo\nCy,Bern\"\n",
+    ] {
         refused(&lab, text, &["line 2", "a quote opens here", "`multiline` to true"]);
     }
     assert_eq!(csv(&lab, stray, &["multiline=true"]).text, r"id|item|n / 1|'pipe,5\n2,nail,6\n3,rod 7'|8");

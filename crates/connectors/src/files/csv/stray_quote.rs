@@ -1,16 +1,18 @@
 //! A quote that opens by mistake and is closed by another one further down. The file is valid CSV, but
 //! whole rows have become part of one cell.
 
+use std::ops::Range;
+
 use crate::files::grid::{Record, looks_typed};
 
 /// The cell of `record` whose lines are more likely rows.
 pub(super) fn swallowing_cell(record: &Record, delimiter: u8) -> Option<usize> {
-    let holds_rows = |index: &usize| holds_rows(record, *index, delimiter.into());
-    (0..record.cells.len()).find(holds_rows)
+    let is_typed: Vec<bool> = record.words().map(looks_typed).collect();
+    (0..record.cells.len()).find(|column| holds_rows(record, *column, &is_typed, delimiter.into()))
 }
 
-/// Without the quotes, each line would have just the record's fields, with numbers and dates in the same columns.
-fn holds_rows(record: &Record, column: usize, delimiter: char) -> bool {
+/// Without the quotes, most lines would have just the record's fields, with numbers and dates in the same columns.
+fn holds_rows(record: &Record, column: usize, is_typed: &[bool], delimiter: char) -> bool {
     let width = record.cells.len();
     let cell = &record.text[record.cells[column].range.clone()];
     let is_break = ['\r', '\n'];
@@ -24,14 +26,16 @@ fn holds_rows(record: &Record, column: usize, delimiter: char) -> bool {
     let lines = [(first, column..width), (last, 0..column + 1)]
         .into_iter()
         .chain(between.map(|line| (line, 0..width)));
-    if width < 2 || lines.clone().any(|(line, columns)| line.split(delimiter).count() != columns.len()) {
+    // Prose has a space after each comma, and rows have none.
+    if width < 2 || !is_typed.contains(&true) && cell.contains(&format!("{delimiter} ")) {
         return false;
     }
-    let is_typed: Vec<bool> = record.words().map(looks_typed).collect();
-    if !is_typed.contains(&true) {
-        // Prose has a space after each comma, and rows have none.
-        return !cell.contains(&format!("{delimiter} "));
-    }
-    let mut fields = lines.flat_map(|(line, columns)| columns.zip(line.split(delimiter)));
-    fields.all(|(column, field)| !is_typed[column] || field.trim().is_empty() || looks_typed(field.trim()))
+    let fits = |(column, field): (usize, &str)| {
+        !is_typed[column] || field.trim().is_empty() || looks_typed(field.trim())
+    };
+    let is_row = |(line, columns): &(&str, Range<usize>)| {
+        line.split(delimiter).count() == columns.len() && columns.clone().zip(line.split(delimiter)).all(fits)
+    };
+    // Three in four are enough, since one odd row must not hide all the others.
+    4 * lines.clone().filter(is_row).count() >= 3 * lines.count()
 }

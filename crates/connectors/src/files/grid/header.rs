@@ -13,6 +13,11 @@ pub(in crate::files) fn looks_typed(word: &str) -> bool {
     inference.finding().is_typed()
 }
 
+/// Whether a word is one of those that people and programs write for a missing value.
+pub(super) fn is_placeholder(word: &str) -> bool {
+    ["", "-", "–", "n/a", "na", "nan", "null", "\\N"].iter().any(|other| other.eq_ignore_ascii_case(word))
+}
+
 pub(super) fn filled(record: &Record) -> usize {
     record.words().filter(|word| !word.is_empty()).count()
 }
@@ -109,7 +114,7 @@ pub(super) fn is_data(header: &Record, first_row: &Record, columns: &[Inference]
     for (index, column) in columns.iter().enumerate() {
         let name = header.word(index);
         let values = column.finding();
-        if name.is_empty() || values.has_values() && !values.is_typed() {
+        if is_placeholder(name) || values.has_values() && !values.is_typed() {
             continue;
         }
         let mut with_name = column.clone();

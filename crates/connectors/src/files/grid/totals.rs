@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rowferry_types::{Notation, bare_number};
 
-use super::header::looks_typed;
+use super::header::{is_placeholder, looks_typed};
 use super::{Origin, Record};
 
 /// How many rows at the end are looked at: the total, and the footnotes below it.
@@ -12,6 +12,12 @@ pub(super) const LAST_ROWS: usize = 12;
 const LAST_BYTES: usize = 1 << 20;
 /// A longer text is neither a label nor a number, and is not worth taking apart.
 const LONGEST_WORD: usize = 100;
+/// The largest share of a sum that rounding is taken to explain.
+const MOST_ROUNDING: f64 = 1e-4;
+/// Smaller sums turn up in ordinary rows by chance.
+const LARGE_SUM: f64 = 100.0;
+/// How many rows with numbers, such as an average and a count, may follow a row that is plainly the total.
+const MOST_SUMMARY_ROWS: usize = 2;
 
 /// A row with such a label is a total whatever its numbers are. Any other must show it by them.
 const LABELS: &str = "total|totals|grand total|sum|subtotal|summe|gesamt|gesamtsumme|ergebnis|gesamtergebnis|totaal|\
@@ -43,7 +49,7 @@ struct Sum {
     mark: char,
     total: f64,
     largest: f64,
-    terms: u64,
+    terms: u32,
     terms_but_zero: u64,
 }
 
@@ -77,12 +83,18 @@ impl Sum {
     fn add(&mut self, term: f64) {
         self.total += term;
         self.largest = self.largest.max(term.abs());
-        self.terms += 1;
+        self.terms = self.terms.saturating_add(1);
         self.terms_but_zero += u64::from(term != 0.0);
     }
 
     fn is_in(&self, row: &Record) -> bool {
-        number(row.word(self.column), self.mark).is_some_and(|last| is_near(last, self.total))
+        let word = row.word(self.column);
+        let Some(stated) = number(word, self.mark) else { return false };
+        // A report adds its numbers before it rounds them, so its total may be a little off in the last digit.
+        let fraction = word.rsplit_once(self.mark).map_or("", |(_, fraction)| fraction);
+        let last_digit = fraction.bytes().take_while(u8::is_ascii_digit).fold(1.0, |unit, _| unit / 10.0);
+        let rounding = (last_digit * f64::from(self.terms).sqrt()).min(self.total.abs() * MOST_ROUNDING);
+        is_near(stated, self.total) || (stated - self.total).abs() <= rounding
     }
 
     /// Whether a row would hardly hold this sum by chance, as the third of `1, 2, 3` or `20, 30, 50` does.
@@ -131,7 +143,7 @@ impl<'a> Totals<'a> {
     fn add(&mut self, row: Record) -> Record {
         self.sums.retain_mut(|sum| {
             let word = row.word(sum.column);
-            if word.is_empty() || word == self.null || row.origin(sum.column) != Origin::Own {
+            if is_placeholder(word) || word == self.null || row.origin(sum.column) != Origin::Own {
                 return true;
             }
             number(word, sum.mark).map(|term| sum.add(term)).is_some()
@@ -144,13 +156,23 @@ impl<'a> Totals<'a> {
             return self.declared;
         }
         while let Some(row) = self.last.pop_front() {
-            let is_footer = |below: &Record| !below.words().any(is_number) || self.stands_apart(below);
-            if self.is_total(&row) && self.last.iter().all(is_footer) {
+            if self.is_total(&row) && self.only_footers_follow(&row) {
                 return Some(Total { line: row.line, rows_below: self.last.len() });
             }
             self.add(row);
         }
         None
+    }
+
+    /// Whether the rows in `last`, which stand below `total`, are no data either.
+    fn only_footers_follow(&self, total: &Record) -> bool {
+        let is_like_data = |row: &&Record| row.words().any(is_number) && !self.stands_apart(row);
+        let like_data = self.last.iter().filter(is_like_data).count();
+        let has_label = |row: &Record| row.words().any(is_label);
+        let is_plainly_the_total = has_label(total)
+            && self.sums.iter().any(|sum| sum.terms > 1 && sum.is_in(total))
+            && !self.last.iter().any(has_label);
+        like_data == 0 || is_plainly_the_total && like_data <= MOST_SUMMARY_ROWS
     }
 
     /// Whether the row starts unlike the data: with nothing, or with a word below numbers or dates.
@@ -166,15 +188,20 @@ impl<'a> Totals<'a> {
         if words.clone().next().is_some_and(is_label) && words.clone().any(looks_typed) {
             return true;
         }
-        let filled = || self.sums.iter().filter(|sum| sum.terms > 0 && !row.word(sum.column).is_empty());
+        let filled = || self.sums.iter().filter(|sum| sum.terms > 0 && is_number(row.word(sum.column)));
         let matching: Vec<&Sum> = filled().filter(|sum| sum.is_in(row)).collect();
+        let all_match =
+            filled().all(|sum| matching.binary_search_by_key(&sum.column, |sum| sum.column).is_ok());
         if self.stands_apart(row) || words.flat_map(str::split_whitespace).any(is_label) {
-            return matching.iter().any(|sum| sum.terms > 1 && sum.total != 0.0);
+            // Ids such as `1, 2, 3` prove nothing beside a column that does not add up.
+            return matching
+                .iter()
+                .any(|sum| sum.terms > 1 && sum.total != 0.0 && (all_match || sum.is_telling()));
         }
         // Only the numbers can tell. A row that starts with an id or a date of its own is data.
         let has_key = looks_typed(row.word(start));
-        let all_match =
-            filled().all(|sum| matching.binary_search_by_key(&sum.column, |sum| sum.column).is_ok());
-        all_match && matching.iter().any(|sum| sum.is_telling() && (!has_key || sum.column == start))
+        let mut telling = matching.iter().filter(|sum| sum.is_telling() && (!has_key || sum.column == start));
+        // A large sum of several numbers is no chance, even beside a column that holds an average.
+        telling.any(|sum| all_match || sum.terms_but_zero > 2 && sum.total.abs() >= LARGE_SUM)
     }
 }
