@@ -130,6 +130,14 @@ fn has_clock(format: &str) -> bool {
 }
 
 fn read_date(text: &str, format: &str) -> Option<String> {
+    // People mean a fraction by `%f`, while chrono counts nanoseconds and would read `.123` as `.000000123`.
+    if format.contains(".%f") {
+        return read_date(text, &format.replace(".%f", "%.f"));
+    } else if format.contains("%f") {
+        return ["%9f", "%6f", "%3f"]
+            .iter()
+            .find_map(|digits| read_date(text, &format.replace("%f", digits)));
+    }
     let (day, rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
     // `%Y` also takes `24`, as the year 24.
     if !(1000..=9999).contains(&day.year()) {

@@ -80,6 +80,37 @@ fn a_date_format_with_a_time_is_written_and_read_or_refused() {
 }
 
 #[test]
+fn the_code_for_a_fraction_of_a_second_takes_fewer_than_nine_digits() {
+    let lab = Lab::new();
+    for (value, format) in [("09.123000", "%S.%f"), ("09.123", "%S.%f"), ("09,123000", "%S,%f")] {
+        let option = format!("date_format=%d.%m.%Y %H:%M:{format}");
+        let read = csv(&lab, &format!("id;at\n1;05.01.2024 22:30:{value}\n"), &[&option]);
+        assert_eq!(read.text, "id|at / 1|'2024-01-05 22:30:09.123'");
+    }
+}
+
+#[test]
+fn nulls_in_place_of_wide_objects_do_not_fill_the_memory() {
+    let lab = Lab::new();
+    let wide: serde_json::Map<_, _> = (0..1000).map(|key| (format!("k{key}"), json!(1))).collect();
+    for (nulls, is_native) in [(2, true), (40_000, false)] {
+        let mut items = vec![json!(null); nulls];
+        items.push(wide.clone().into());
+        let row = json!({ "v": items });
+        lab.write("in.jsonl", format!("{row}\n"));
+        let name = format!("{nulls}.parquet");
+        lab.cli(&["copy", "in.jsonl", &name]).succeeded();
+        let read = lab.python(&format!(
+            "import json, pyarrow.parquet
+value = pyarrow.parquet.read_table('{name}')['v'][0].as_py()
+is_native = isinstance(value, list)
+print(str(is_native).lower(), (value if is_native else json.loads(value)) == json.load(open('in.jsonl'))['v'])"
+        ));
+        assert_eq!(read, format!("{is_native} True"));
+    }
+}
+
+#[test]
 fn a_replacement_character_is_text_and_half_a_character_is_not() {
     let lab = Lab::new();
     let utf16 = |units: &[u16]| units.iter().flat_map(|unit| unit.to_le_bytes()).collect::<Vec<u8>>();

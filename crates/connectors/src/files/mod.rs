@@ -92,7 +92,7 @@ trait Codec: Send + Sync {
         emit: Emit<'_>,
     ) -> Result<()>;
 
-    fn summary(&self, _file: File) -> Result<Summary> {
+    fn summary(&self, _file: File, _alive: Alive<'_>) -> Result<Summary> {
         Err(read_only())
     }
 

@@ -119,7 +119,7 @@ impl FileTargets {
 impl FileTarget {
     fn look(&self, load: &Load, input: &Schema, alive: Alive<'_>) -> Result<Result<Summary>> {
         let of_file = || match self.found.as_ref().filter(|file| file.size > 0) {
-            Some(file) => self.storage.open(file, alive).map(|file| self.codec.summary(file)),
+            Some(file) => self.storage.open(file, alive).map(|file| self.codec.summary(file, alive)),
             None => Ok(Ok(Summary::default())),
         };
         let Form::Folder(parts, _) = &self.form else { return of_file() };

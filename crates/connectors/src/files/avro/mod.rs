@@ -25,7 +25,7 @@ use rowferry_types::{BATCH_BYTES, Code, Fault, OrFault, Result, batch_of, fault}
 
 use super::calendar::{Calendars, unreadable_value};
 use super::columns::{laid_out, unfit};
-use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unwritable};
+use super::{Alive, Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema, unwritable};
 
 /// More than the digits that a count of rejects can add.
 const LEDGER_GROWTH: usize = 32;
@@ -96,7 +96,7 @@ impl Codec for Avro {
         flush(&mut decoder)
     }
 
-    fn summary(&self, file: File) -> Result<Summary> {
+    fn summary(&self, file: File, _: Alive<'_>) -> Result<Summary> {
         let header = Header::read(&file)?;
         Ok(Summary {
             rows: blocks::stated_records(&file, &header)?,

@@ -17,7 +17,7 @@ use rowferry_types::{Result, fault};
 
 use super::grid::{self, Flaw, Gridded, Layout, Record, Records};
 use super::text::Text;
-use super::{Codec, EachFile, Emit, Reader, Summary, Version};
+use super::{Alive, Codec, EachFile, Emit, Reader, Summary, Version};
 
 pub(super) struct Csv {
     marks: Marks,
@@ -116,8 +116,8 @@ impl Codec for Csv {
         grid::read(self, file, schema, columns, reader, emit)
     }
 
-    fn summary(&self, file: File) -> Result<Summary> {
-        Ok(Summary { rows: grid::count_rows(self, file, &|| Ok(()))?, ..Summary::default() })
+    fn summary(&self, file: File, alive: Alive<'_>) -> Result<Summary> {
+        Ok(Summary { rows: grid::count_rows(self, file, alive)?, ..Summary::default() })
     }
 
     fn stored_type(&self, _: &Field) -> Result<DataType> {

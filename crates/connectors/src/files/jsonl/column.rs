@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use arrow::datatypes::{DataType, Field};
 use rowferry_types::{Engine, Number, SqlType, Survey, Tags};
 
-use super::nested::Shape;
+use super::nested::{Shape, arrays_in, count_nulls, null_bytes};
 use super::unquoted;
+use crate::files::limits::LARGEST_RECORD;
 
 /// JSON has no numbers for these, so rowferry writes them as strings.
 const BEYOND: [&str; 3] = ["\"NaN\"", "\"Infinity\"", "\"-Infinity\""];
@@ -21,6 +22,8 @@ pub(super) struct Column {
     exceeds_floats: bool,
     has_non_numbers: bool,
     shape: Shape,
+    /// The most nulls inside any one value.
+    most_nulls: usize,
 }
 
 fn kind_of(json: &str) -> &'static str {
@@ -39,6 +42,7 @@ impl Column {
             self.has_non_numbers = true;
         } else if kind_of(json) == NESTED {
             self.kind = Some(NESTED);
+            self.most_nulls = self.most_nulls.max(count_nulls(json));
         } else if json != "null" && *self.kind.get_or_insert(kind_of(json)) == kind_of(json) {
             self.survey.see(&unquoted(json).unwrap_or_default());
             if self.kind == Some("number") && !self.exceeds_floats {
@@ -55,10 +59,12 @@ impl Column {
         };
         let field = match (kind, self.survey.sql_type().filter(|_| !self.has_non_numbers)) {
             (NESTED, _) => {
-                return self
-                    .shape
-                    .data_type()
-                    .map_or_else(|| text(SqlType::Json), |nested| Field::new(name, nested, true));
+                return match self.shape.data_type() {
+                    Some(nested) if null_bytes(self.most_nulls, arrays_in(&nested)) <= LARGEST_RECORD => {
+                        Field::new(name, nested, true)
+                    }
+                    _ => text(SqlType::Json),
+                };
             }
             ("boolean", _)
             | ("string", Some(Date | Timestamp | TimestampTz))

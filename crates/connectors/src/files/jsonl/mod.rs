@@ -21,7 +21,7 @@ use serde_json::value::RawValue;
 
 use super::limits::{DEEPEST_JSON, LARGEST_RECORD, MOST_COLUMNS, too_large, too_wide};
 use super::text::{Lines, Text};
-use super::{Codec, EachFile, Emit, Reader, Summary, Version};
+use super::{Alive, Codec, EachFile, Emit, Reader, Summary, Version};
 
 pub(super) struct Jsonl(Text);
 
@@ -168,6 +168,9 @@ impl Codec for Jsonl {
             .map(|field| (field.name().as_str(), field))
             .collect();
         let forms: Vec<_> = fields.values().map(|field| column::Form::of(field)).collect();
+        let types = fields.values().map(|field| field.data_type());
+        let nested_arrays: usize =
+            types.filter(|data_type| data_type.is_nested()).map(nested::arrays_in).sum();
         let mut builders: Vec<_> = columns.iter().map(|_| StringBuilder::new()).collect();
         let (mut lines, mut bytes) = (self.0.open(file, reader.alive)?, Vec::new());
         loop {
@@ -202,7 +205,12 @@ impl Codec for Jsonl {
                             .iter_mut()
                             .zip(cells)
                             .for_each(|(builder, cell)| builder.append_option(cell.flatten()));
-                        (rows, size) = (rows + 1, size + text.len() + 4 * columns.len());
+                        rows += 1;
+                        size += text.len() + 4 * columns.len();
+                        if nested_arrays > 0 {
+                            // The one more stands for the keys that the line leaves out.
+                            size += nested::null_bytes(nested::count_nulls(text) + 1, nested_arrays);
+                        }
                     }
                     Err(fault) => reader.sieve.reject_after(rows as u64, fault, || {
                         record_of([("line", Some(text.into()))].into_iter())
@@ -226,8 +234,8 @@ impl Codec for Jsonl {
         }
     }
 
-    fn summary(&self, file: File) -> Result<Summary> {
-        let (mut lines, mut bytes, mut rows) = (self.0.open(file, &|| Ok(()))?, Vec::new(), 0);
+    fn summary(&self, file: File, alive: Alive<'_>) -> Result<Summary> {
+        let (mut lines, mut bytes, mut rows) = (self.0.open(file, alive)?, Vec::new(), 0);
         while next_line(&mut lines, &mut bytes)?.is_some() {
             rows += 1;
         }

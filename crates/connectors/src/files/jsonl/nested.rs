@@ -118,6 +118,27 @@ impl Shape {
     }
 }
 
+/// How many arrays a column of this type consists of.
+pub(super) fn arrays_in(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::List(item) => 1 + arrays_in(item.data_type()),
+        DataType::Struct(fields) => {
+            1 + fields.iter().map(|field| arrays_in(field.data_type())).sum::<usize>()
+        }
+        _ => 1,
+    }
+}
+
+/// At least as many as the nulls in `json`.
+pub(super) fn count_nulls(json: &str) -> usize {
+    json.matches("null").count()
+}
+
+/// The most bytes that nulls may take. A null in place of an object takes a slot in each of that object's arrays.
+pub(super) fn null_bytes(nulls: usize, arrays: usize) -> usize {
+    nulls.saturating_mul(arrays).saturating_mul(size_of::<u64>())
+}
+
 /// Values that all have the shape of `data_type`.
 pub(super) fn build(values: &[Option<&str>], data_type: &DataType) -> Result<ArrayRef> {
     let values: Vec<_> = values.iter().map(|json| json.filter(|json| *json != "null")).collect();

@@ -30,7 +30,7 @@ use self::table::Table;
 use super::calendar::{Notes, declare_gregorian};
 use super::columns::{laid_out, plain_field, typed, unfit};
 use super::limits::too_large;
-use super::{Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema};
+use super::{Alive, Codec, EachFile, Emit, LEDGER_KEY, Reader, Summary, Version, shared_schema};
 
 /// A column with more distinct values gains little from one, and hashing them is slow.
 const LARGEST_DICTIONARY: usize = 128 << 10;
@@ -85,8 +85,8 @@ impl Codec for Parquet {
         Table::open(file, reader.alive)?.read(columns, reader.alive, emit)
     }
 
-    fn summary(&self, file: File) -> Result<Summary> {
-        let table = Table::open(file, &|| Ok(()))?;
+    fn summary(&self, file: File, alive: Alive<'_>) -> Result<Summary> {
+        let table = Table::open(file, alive)?;
         let fields =
             table.columns().iter().map(|column| plain_field(&column.meant)).collect::<Result<Vec<_>>>()?;
         Ok(Summary {
