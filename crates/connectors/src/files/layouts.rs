@@ -130,7 +130,7 @@ fn is_acid_folder(name: &str) -> bool {
         return false;
     };
     let id = rest.split('_').next().unwrap_or_default();
-    id.len() == 7 && id.bytes().all(|byte| byte.is_ascii_digit())
+    id.len() == 7 && id.starts_with('0') && id.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 /// The column and the value in the name of a partition's folder, both still encoded.

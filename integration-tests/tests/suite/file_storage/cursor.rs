@@ -144,6 +144,36 @@ fn equal_rows_in_a_second_file_are_new_unless_it_is_a_copy_with_the_same_time() 
 }
 
 #[test]
+fn equal_rows_are_new_although_the_first_file_was_taken_away_or_has_the_same_second() {
+    let job = Follower::new("csv");
+    job.put("monday", "id,v\n1,a\n");
+    job.run().succeeded();
+    std::fs::remove_file(job.lab.path("files/monday")).unwrap();
+    job.put("tuesday", "id,v\n1,a\n2,b\n");
+    assert_eq!(job.rows(), "1|a 1|a 2|b");
+
+    for shop in ["north", "south"] {
+        job.put(shop, "id,v\n3,c\n");
+        let file = File::open(job.lab.path("files").join(shop)).unwrap();
+        file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000)).unwrap();
+        job.run().succeeded();
+    }
+    assert_eq!(job.rows(), "1|a 1|a 2|b 3|c 3|c");
+}
+
+#[test]
+fn an_edit_is_noticed_after_a_rename_and_when_it_adds_a_column() {
+    for (name, edited) in [("b", "id,v\n1,a\n1,x\n"), ("a", "id,v,w\n1,a,7\n1,b,8\n")] {
+        let job = Follower::new("csv");
+        job.put("a", "id,v\n1,a\n1,b\n");
+        job.run().succeeded();
+        job.rename("a", name);
+        job.put(name, edited);
+        job.run().failed(1, &[&format!("`{name}` has changed in rows that were read")]);
+    }
+}
+
+#[test]
 fn only_the_added_rows_arrive_in_every_format() {
     const WRITE: &str = "
 import fastavro, json, openpyxl, os, pyarrow, pyarrow.parquet
@@ -217,7 +247,8 @@ fn changed_rows_stop_an_insert_and_are_read_again_for_a_load_that_matches_keys()
     assert_eq!(job.rows(), "3|y 4|d");
 }
 
-/// `first_position` has the state and the target of a job that has read `a.csv` and `b.csv`, in the first format.
+/// `first_position` has the state and the target of a job that has read `a.csv` and `b.csv`, as the first
+/// release wrote them.
 #[test]
 fn a_position_that_has_only_marks_goes_on_and_learns_the_rows_of_its_files() {
     let lab = Lab::new();

@@ -39,7 +39,7 @@ pub(super) struct Contents {
     pub rows: Rows,
     /// Shortest first.
     pub prefixes: Vec<Prefix>,
-    /// A row that was sampled from the last file of this name is somewhere in this one.
+    /// A row that was sampled from its earlier version is somewhere in this one.
     pub has_sample: bool,
     /// With the bad ones.
     pub length: u64,
@@ -87,29 +87,34 @@ fn digest(hasher: &Hasher) -> u128 {
 /// Takes a file's rows one by one.
 pub(super) struct RowHasher<'a> {
     known: &'a Known,
-    /// The samples of the last file of this name.
-    sought: &'a [u64],
+    /// The rows of the file's earlier version, whose samples are looked for.
+    sought: Option<&'a Rows>,
+    /// The byte that ends each value of a row.
+    separator: u8,
+    /// How many values a row has at most.
+    width: usize,
     hasher: Hasher,
     count: u64,
     prefixes: Vec<Prefix>,
     has_sample: bool,
     /// For the rows whose numbers are powers of two, the hashes of the first value and of the whole row.
     samples: Vec<[u64; 2]>,
-    /// The last row, and the length of its first value.
-    last: (Vec<u8>, usize),
+    last_row: Vec<u8>,
 }
 
 impl<'a> RowHasher<'a> {
-    pub(super) fn new(known: &'a Known, sought: &'a [u64]) -> Self {
+    pub(super) fn new(known: &'a Known, sought: Option<&'a Rows>) -> Self {
         Self {
             known,
             sought,
+            separator: END_OF_VALUE,
+            width: usize::MAX,
             hasher: Hasher::new(),
             count: 0,
             prefixes: Vec::new(),
             has_sample: false,
             samples: Vec::new(),
-            last: (Vec::new(), 0),
+            last_row: Vec::new(),
         }
     }
 
@@ -123,6 +128,7 @@ impl<'a> RowHasher<'a> {
         reader: Reader<'_>,
     ) -> Result<Contents> {
         if format == Format::Jsonl {
+            self.separator = b',';
             let is_cut = self.add_lines(file, options, reader.alive)?;
             return Ok(Contents { is_cut, ..self.finish(&[]) });
         }
@@ -131,6 +137,7 @@ impl<'a> RowHasher<'a> {
         let reader = Reader { sieve: rejects.sieve(), ..reader };
         let schema = codec.schema(&|visit| visit(rewound(file)?), &reader)?;
         let columns = Vec::from_iter(0..schema.fields().len());
+        self.width = columns.len();
         let mut row = Vec::new();
         codec.read(rewound(file)?, &schema, &columns, &reader, &mut |batch| {
             let texts: Vec<StringArray> = batch.columns().iter().map(spelled).collect();
@@ -144,7 +151,7 @@ impl<'a> RowHasher<'a> {
                     });
                     row.push(END_OF_VALUE);
                 }
-                self.add(&row, END_OF_VALUE);
+                self.add(&row);
             }
             (reader.alive)()
         })?;
@@ -163,7 +170,7 @@ impl<'a> RowHasher<'a> {
                 if end == line.len() && serde_json::from_slice::<IgnoredAny>(text).is_err() {
                     return Ok(true);
                 }
-                self.add(text, b',');
+                self.add(text);
             }
             line.clear();
             alive()?;
@@ -171,19 +178,19 @@ impl<'a> RowHasher<'a> {
         Ok(false)
     }
 
-    /// The row's first value ends at `separator`.
-    fn add(&mut self, row: &[u8], separator: u8) {
+    fn add(&mut self, row: &[u8]) {
         self.hasher.update(row).update(b"\n");
         self.count += 1;
-        self.last.0.clear();
-        self.last.0.extend_from_slice(row);
-        self.last.1 = memchr::memchr(separator, row).unwrap_or(row.len());
+        self.last_row.clear();
+        self.last_row.extend_from_slice(row);
         if self.known.counts.contains(&self.count) {
             let records = self.known.records.get(&digest(&self.hasher)).into_iter().flatten();
             self.prefixes.extend(records.map(|record| Prefix { record: *record, length: self.count }));
         }
-        if !self.sought.is_empty() && !self.has_sample {
-            self.has_sample = self.sample_of_last().iter().any(|hash| self.sought.contains(hash));
+        if let Some(sought) = self.sought
+            && !self.has_sample
+        {
+            self.has_sample = sought.samples.contains(&self.hash_of_last(sought.sample_width));
         }
         if self.count.is_power_of_two() {
             self.samples.push(self.sample_of_last());
@@ -191,9 +198,14 @@ impl<'a> RowHasher<'a> {
     }
 
     fn sample_of_last(&self) -> [u64; 2] {
-        let (row, first_length) = &self.last;
-        [&row[..*first_length], row]
-            .map(|bytes| u64::try_from(fingerprint([bytes]) >> 64).unwrap_or_default())
+        [self.hash_of_last(1), self.hash_of_last(self.width)]
+    }
+
+    /// The hash of the last row's first `width` values.
+    fn hash_of_last(&self, width: usize) -> u64 {
+        let row = &self.last_row;
+        let end = memchr::memchr_iter(self.separator, row).nth(width.saturating_sub(1)).unwrap_or(row.len());
+        u64::try_from(fingerprint([&row[..end]]) >> 64).unwrap_or_default()
     }
 
     /// `bad_rows` are the numbers, ascending, of the rows that could not be read.
@@ -206,6 +218,7 @@ impl<'a> RowHasher<'a> {
             self.samples.iter().map(|[first, _]| first).collect::<HashSet<_>>().len() == self.samples.len();
         let samples =
             self.samples.iter().map(|[first, whole]| if has_key { *first } else { *whole }).collect();
+        let sample_width = if has_key { 1 } else { self.width };
         // Bad rows behind a prefix's last good one do not belong to it, since they may have been completed.
         for prefix in &mut self.prefixes {
             for bad_row in bad_rows {
@@ -213,7 +226,7 @@ impl<'a> RowHasher<'a> {
             }
         }
         Contents {
-            rows: Rows { count: self.count, digest: digest(&self.hasher), samples },
+            rows: Rows { count: self.count, digest: digest(&self.hasher), samples, sample_width },
             prefixes: self.prefixes,
             has_sample: self.has_sample,
             length: self.count + bad_rows.len() as u64,

@@ -51,6 +51,8 @@ pub(super) struct Rows {
     pub digest: u128,
     /// The hashes by which a few of them are recognised in a file that has been edited.
     pub samples: Vec<u64>,
+    /// How many values at a row's start a sample stands for. Columns that are added later do not count.
+    pub sample_width: usize,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rowferry_job::{Format, Transfer, split_compression};
@@ -39,7 +40,7 @@ pub(super) enum Finding {
 
 pub(super) struct Inspected {
     pub bytes: u128,
-    /// It starts with the bytes of the last file of its name.
+    /// It starts with the bytes of its earlier version.
     pub has_grown: bool,
     /// An error is left to the reading of the rows, which may not need the column that has caused it.
     pub contents: Result<Contents>,
@@ -62,22 +63,24 @@ impl Inspector<'_> {
         Ok(())
     }
 
-    /// `last` is the record of the last file of its name.
-    pub(super) fn inspect(&self, file: &Found, last: Option<&Record>) -> Result<Finding> {
+    /// `earlier` is the record that it may be a later version of.
+    pub(super) fn inspect(&self, file: &Found, earlier: Option<&Record>) -> Result<Finding> {
         if self.storage.has_changed(file)? {
             return Ok(Finding::Unfinished);
         }
-        let finding = self.look_into(file, last);
+        let finding = self.look_into(file, earlier);
         if self.storage.has_changed(file)? { Ok(Finding::Unfinished) } else { finding }
     }
 
-    fn look_into(&self, file: &Found, last: Option<&Record>) -> Result<Finding> {
+    fn look_into(&self, file: &Found, earlier: Option<&Record>) -> Result<Finding> {
         if file.size == 0 {
             return Ok(Finding::Empty);
         }
         let opened = self.storage.open(file, self.alive)?;
-        let (start, bytes) = hash_bytes(&opened, last.map_or(0, |last| last.size), self.alive)?;
-        if last.is_some_and(|last| last.bytes == bytes) {
+        let (start, bytes) = hash_bytes(&opened, earlier.map_or(0, |earlier| earlier.size), self.alive)?;
+        if earlier.is_some_and(|earlier| {
+            earlier.bytes == bytes && !earlier.is_replaced && file.path == Path::new(&earlier.path)
+        }) {
             return Ok(Finding::Touched);
         }
         // The clock of a share may be ahead, and the file must not wait for that.
@@ -89,7 +92,7 @@ impl Inspector<'_> {
         if is_recent && is_delimited && !ends_in_line_break(&opened, file.size)? {
             return Ok(Finding::Unfinished);
         }
-        let sought = last.and_then(|last| last.rows.as_ref()).map_or(&[][..], |rows| &rows.samples);
+        let sought = earlier.and_then(|earlier| earlier.rows.as_ref());
         let reader = Reader { types: self.transfer.types.clone(), ..Reader::plain(self.alive) };
         let codec = codec(*format, options)?;
         let contents =
@@ -104,7 +107,7 @@ impl Inspector<'_> {
         if is_recent && looks_cut {
             return Ok(Finding::Unfinished);
         }
-        let has_grown = last.is_some_and(|last| last.bytes == start);
+        let has_grown = earlier.is_some_and(|earlier| earlier.bytes == start);
         Ok(Finding::Read(Inspected { bytes, has_grown, contents }))
     }
 }

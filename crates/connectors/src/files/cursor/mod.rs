@@ -40,11 +40,13 @@ struct Candidate<'a> {
     file: &'a Found,
     /// The place of the record of the last file of its name.
     last: Option<usize>,
+    /// The place of the record that it may be a later version of. That is `last`, unless it has been renamed.
+    earlier: Option<usize>,
     inspected: Inspected,
     /// Its rows that have been read before.
     prefix: Option<Prefix>,
-    /// A position without a record of the file says that it was read whole.
-    is_marked: bool,
+    /// It has been read whole as it is, although no record has its rows.
+    is_known: bool,
 }
 
 /// `ready` are those of the selection's files that are old enough for `min_age`.
@@ -69,6 +71,10 @@ pub(super) fn follow(
         return Ok(Progress { unread: new.cloned().map(Unread::whole).collect(), history });
     }
 
+    let mut by_identity = HashMap::new();
+    for (place, record) in history.records.iter().enumerate() {
+        by_identity.extend(record.identity.map(|identity| (identity, place)));
+    }
     let known = Known::new(&history.records);
     let inspector = Inspector { storage, selection, transfer: &request.transfer, known, alive };
     inspector.wait_for_quiet(&others)?;
@@ -76,22 +82,29 @@ pub(super) fn follow(
     let mut unfinished = 0;
     for file in others {
         let last = last_of(file);
-        match (inspector.inspect(file, last.map(|last| &history.records[last]))?, last) {
+        let earlier = match (last, file.identity()) {
+            (Some(last), identity) if history.records[last].identity == identity => Some(last),
+            (_, identity) => identity.and_then(|identity| by_identity.get(&identity).copied()).or(last),
+        };
+        let record = earlier.map(|earlier| &history.records[earlier]);
+        match (inspector.inspect(file, record)?, last) {
             (Finding::Read(inspected), _) => {
-                let is_marked = history.marks.remove(&file.mark());
-                candidates.push(Candidate { file, last, inspected, prefix: None, is_marked });
-                if !is_marked {
-                    continue;
+                let has_known_bytes =
+                    record.is_some_and(|record| record.rows.is_none() && record.bytes == inspected.bytes);
+                let is_known = history.marks.remove(&file.mark()) || has_known_bytes;
+                if is_known {
+                    storage.release(file);
                 }
+                candidates.push(Candidate { file, last, earlier, inspected, prefix: None, is_known });
             }
             (Finding::Touched, Some(last)) => {
                 let Record { bytes, rows, .. } = &history.records[last];
                 history.records[last] = record_of(file, *bytes, rows.clone());
+                storage.release(file);
             }
             (Finding::Unfinished, _) => unfinished += 1,
             _ => {}
         }
-        storage.release(file);
     }
     if unfinished > 0 {
         request
@@ -121,18 +134,23 @@ fn find_prefixes(
         continued.extend(own.map(|prefix| prefix.record));
         candidate.prefix = own;
     }
-    // Two deliveries may well have the same rows. Without other evidence, they only count as one file if the first
-    // has just gone and a load would double its rows. With `file_column` those rows would not be the same.
-    let rows_are_evidence = request.transfer.feeds_insert && selection.options.text("file_column").is_none();
+    // Two deliveries may well have the same rows. Without other evidence, they only count as one file if a load
+    // would double the rows. With a column that comes from the path, the rows would not be the same.
+    let has_path_column = selection.options.text("file_column").is_some() || !selection.partitions.is_empty();
+    let rows_are_evidence = request.transfer.feeds_insert && !has_path_column;
+    let matched: HashMap<&Path, &Found> =
+        selection.files.iter().map(|file| (file.path.as_path(), file)).collect();
     for candidate in
-        candidates.iter_mut().filter(|candidate| candidate.prefix.is_none() && !candidate.is_marked)
+        candidates.iter_mut().filter(|candidate| candidate.prefix.is_none() && !candidate.is_known)
     {
         for prefix in candidate.prefixes().rev().collect::<Vec<_>>() {
             let record = &mut history.records[prefix.record];
-            let has_left =
-                !continued.contains(&prefix.record) && !is_in_place(storage, &selection.files, record);
+            let present = matched.get(Path::new(&record.path)).copied();
+            let has_left = !continued.contains(&prefix.record) && !is_in_place(storage, present, record);
             let has_just_left = has_left && !record.is_moved && record.gone_since.is_none();
-            if is_same_file(record, candidate.file) || rows_are_evidence && has_just_left {
+            if is_same_file(record, candidate.file, has_left)
+                || rows_are_evidence && has_just_left && may_have_moved(record, candidate.file, present)
+            {
                 record.is_moved |= has_left;
                 candidate.prefix = Some(prefix);
                 let path = path_of(candidate.file);
@@ -145,22 +163,35 @@ fn find_prefixes(
     }
 }
 
-/// `files` need not match the record's path in this run, as when it has a parameter.
-fn is_in_place(storage: &dyn Storage, matched: &[Found], record: &Record) -> bool {
-    let path = Path::new(&record.path);
-    match matched.iter().find(|file| file.path == path) {
+/// `present` is the file that this run has found at the record's path. There may be one that the run's `files` does
+/// not match, as when it has a parameter.
+fn is_in_place(storage: &dyn Storage, present: Option<&Found>, record: &Record) -> bool {
+    match present {
         Some(file) => file.mark() == record.mark,
-        None => matches!(storage.find(path), Ok((_, Some(file))) if file.size == record.size),
+        None => {
+            matches!(storage.find(Path::new(&record.path)), Ok((_, Some(file))) if file.size == record.size)
+        }
     }
 }
 
 /// Whether something besides its rows shows that `file` was made from the file of `record`.
-fn is_same_file(record: &Record, file: &Found) -> bool {
+fn is_same_file(record: &Record, file: &Found, has_left: bool) -> bool {
     let path = path_of(file);
     let is_repacked = path != record.path && split_compression(&path).0 == split_compression(&record.path).0;
-    is_repacked
-        || record.modified == Some(file.modified)
-        || record.identity.is_some() && record.identity == file.identity()
+    // Archives and SFTP keep only whole seconds, so two deliveries can easily have the same time.
+    let is_precise =
+        file.modified.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() > 0);
+    let has_its_time = record.modified == Some(file.modified) && (has_left || is_precise);
+    let has_its_inode = record.identity.is_some() && record.identity == file.identity();
+    is_repacked || has_its_time || has_its_inode
+}
+
+/// Whether the file of `record` can have become `file` without leaving a trace: where no inode tells, by compression,
+/// or by a rotation, after which another file is `present` under its name. Otherwise it was simply taken away.
+fn may_have_moved(record: &Record, file: &Found, present: Option<&Found>) -> bool {
+    let is_newly_packed =
+        split_compression(file.name()).1.is_some() && split_compression(&record.path).1.is_none();
+    record.identity.is_none() || is_newly_packed || present.is_some()
 }
 
 /// Records the candidates, and gives those with rows to read.
@@ -177,10 +208,10 @@ fn take(candidates: Vec<Candidate<'_>>, history: &mut FileHistory, request: &Req
             }
             request.meter.note(format!("{cause}, so it was read whole"));
         }
-        let Candidate { file, last, inspected, prefix, is_marked } = candidate;
+        let Candidate { file, last, inspected, prefix, is_known, .. } = candidate;
         let contents = inspected.contents.ok();
         let known_rows = prefix.map_or(0, |prefix| prefix.length);
-        let mut has_news = !is_marked;
+        let mut has_news = !is_known;
         if let Some(contents) = &contents {
             // A file that has been emptied may be about to get its rows back.
             if contents.length == 0 && last.is_some() {
@@ -214,20 +245,24 @@ impl Candidate<'_> {
     }
 
     /// Why rows of it may have been read before, although it does not start with them. A file that shares nothing
-    /// with the last one of its name is a new delivery.
+    /// with its earlier version is a new delivery.
     fn change(&self, history: &FileHistory) -> Result<Option<&'static str>> {
-        if self.is_marked || self.prefix.is_some() {
+        if self.is_known || self.prefix.is_some() {
             return Ok(None);
         }
-        let Some(last) = self.last.map(|last| &history.records[last]) else {
+        let Some(earlier) = self.earlier.map(|earlier| &history.records[earlier]) else {
             let change = "has changed since the first release read it, which kept no record of its rows";
             return Ok(self.may_have_an_old_mark(history).then_some(change));
         };
-        if last.is_moved || last.rows.as_ref().is_some_and(|rows| rows.count == 0) {
+        if earlier.is_moved || earlier.rows.as_ref().is_some_and(|rows| rows.count == 0) {
             return Ok(None);
         }
-        let contents = self.inspected.contents.as_ref().map_err(|fault| fault.clone().within(&last.path))?;
-        let shares_rows = contents.has_sample || self.inspected.has_grown || last.rows.is_none();
+        let contents = self
+            .inspected
+            .contents
+            .as_ref()
+            .map_err(|fault| fault.clone().within(self.file.path.display()))?;
+        let shares_rows = contents.has_sample || self.inspected.has_grown || earlier.rows.is_none();
         Ok(shares_rows.then_some("has changed in rows that were read"))
     }
 
