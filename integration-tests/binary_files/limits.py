@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import copy, equal, job, record, refused, run_checks, succeeded, varint, write_blocks
+from common import column, copy, equal, job, record, refused, run_checks, succeeded, varint, write_blocks
 
 MIB = 1 << 20
 # Less than any of the values that are refused would take.
@@ -99,6 +99,19 @@ def check_few_bytes_that_stand_for_many_values():
         write_blocks("in.avro", record(v=kind), [(1, data)])
         refused("in.avro", "limit_exceeded", "256 MiB", **LITTLE)
     pq.write_table(pa.table({"v": pa.ListArray.from_arrays([0, 8000], copies(8000))}), "in.parquet")
+    refused("in.parquet", "limit_exceeded", "256 MiB", **LITTLE)
+
+
+def check_lists_of_texts_that_borrow_from_the_one_before():
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY", "write_statistics": False}
+    lists = [None, [], [None], *[["ab" * (n * m % 97) for m in range(n)] for n in range(40)]]
+    for version in ["1.0", "2.0"]:
+        pq.write_table(pa.table({"v": lists}), "small.parquet", data_page_version=version, **options)
+        equal(column("small.parquet"), lists)
+    # These views share one text, so the writer needs little memory too.
+    views = pa.array(["x" * 400_000], pa.string_view())
+    many = pa.concat_arrays([views] * 1400)
+    pq.write_table(pa.table({"v": pa.ListArray.from_arrays([0, 1400], many)}), "in.parquet", **options)
     refused("in.parquet", "limit_exceeded", "256 MiB", **LITTLE)
 
 

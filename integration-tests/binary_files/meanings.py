@@ -9,7 +9,9 @@ from pathlib import Path
 
 import duckdb
 import fastavro
+import fastparquet
 import pandas
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 from common import (
@@ -79,6 +81,41 @@ def check_types_of_duckdb_at_any_depth():
     duckdb.sql("copy (select [interval '1 second'] as v) to 'spans.parquet'")
     Path("fine.jsonl").write_text('{"v": ["PT1S"]}\n{"v": ["PT2S", "PT0.0001S"]}\n')
     failed(rowferry("copy", "fine.jsonl", "spans.parquet", "--type", "insert"), "row 2", "exactly")
+
+
+def check_infinite_timestamps_of_duckdb_are_refused():
+    for value in ["'infinity'::timestamp_ns", "['-infinity'::timestamp_ns]", "'infinity'::timestamptz"]:
+        duckdb.sql(f"copy (select 1 as id, {value} as v) to 'in.parquet'")
+        refused("in.parquet", "`v`", "row 1", "infinite")
+        equal(only_ids("in.parquet"), [1])
+    pandas.DataFrame({"v": [pandas.Timestamp.max]}).to_parquet("last.parquet")
+    equal(column("last.parquet"), ["2262-04-11 23:47:16.854775807"])
+
+
+def check_int96_in_the_padded_pages_of_fastparquet():
+    for texts in [["1969-12-31 23:59:59.000001", None], ["2024-01-02 03:04:05.000000006", None]]:
+        frame = pandas.DataFrame({"v": pandas.Series(texts, dtype="datetime64[ns]")})
+        fastparquet.write("in.parquet", frame, times="int96")
+        equal(column("in.parquet"), texts)
+
+
+def check_an_enum_is_text_and_survives_an_insert():
+    write_parquet("in.parquet", pa.table({"v": ["a", None]}), {})
+    # No writer here makes one, so the column's old and new annotations are changed from those of text.
+    text, enum = b"\x25\x00\x4c\x1c\0\0", b"\x25\x08\x4c\x4c\0\0"
+    Path("in.parquet").write_bytes(Path("in.parquet").read_bytes().replace(text, enum))
+    equal(column("in.parquet"), ["a", None])
+    copy("rows.jsonl", "in.parquet", "--type", "insert")
+    equal(pq.ParquetFile("in.parquet").schema.column(0).logical_type.type, "ENUM")
+    equal(duckdb.sql("from 'in.parquet'").fetchall(), [("a",), (None,)] * 2)
+
+
+def check_128_bit_integers_of_polars_are_refused_with_a_way_out():
+    frame = polars.DataFrame({"v": polars.Series([2**100], dtype=polars.Int128)})
+    frame.write_parquet("in.parquet")
+    refused("in.parquet", "unsupported", "cast them to Decimal")
+    frame.cast(polars.Decimal(38, 0)).write_parquet("in.parquet")
+    equal(column("in.parquet"), [2**100])
 
 
 def check_uuids_as_bytes_and_in_files_that_differ_in_nulls():

@@ -4,6 +4,7 @@ mod footer;
 mod groups;
 mod notes;
 mod pages;
+mod prefixes;
 mod scan;
 mod schema;
 mod table;

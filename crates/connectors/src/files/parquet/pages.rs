@@ -7,8 +7,9 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use parquet::basic::{Compression, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
-use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Result, fault};
+use rowferry_types::{BATCH_BYTES, BATCH_ROWS, Fault, Result, fault};
 
+use super::prefixes::borrowed_bytes;
 use super::thrift::{self, Found};
 use super::{damaged, row_too_large};
 use crate::files::limits::LARGEST_RECORD;
@@ -94,7 +95,8 @@ impl Demand {
         let mut stated_rows = Some(0);
         let mut largest_page = 0;
         let mut longest_delta = 0;
-        for (start, header) in headers(file, chunk, alive)? {
+        let headers = headers(file, chunk, alive)?;
+        for (start, header) in &headers {
             let is_dictionary = header.kind == DICTIONARY_PAGE;
             if is_dictionary && header.values > header.unpacked.saturating_mul(8) {
                 return Err(damaged(format_args!(
@@ -105,15 +107,12 @@ impl Demand {
             let decoded = if is_dictionary || is_repeated { header.values.saturating_mul(width) } else { 0 };
             let bytes = header.unpacked.max(header.packed).max(decoded);
             if bytes > LARGEST_PAGE {
-                return Err(fault!(
-                    LimitExceeded,
-                    "a page of column `{name}` is larger than 512 MiB once it is unpacked; split any value of over 256 MiB, or write smaller pages"
-                ));
+                return Err(page_too_large(name));
             }
-            if unpacks_to_more(file, start, &header, chunk.compression()).map_err(unreadable)? {
+            if unpacks_to_more(file, *start, header, chunk.compression()).map_err(unreadable)? {
                 return Err(damaged(format_args!("a page of column `{name}` is larger than it states")));
             }
-            self.pages.insert(start, bytes);
+            self.pages.insert(*start, bytes);
             if is_dictionary {
                 self.at_once += bytes;
                 continue;
@@ -133,11 +132,28 @@ impl Demand {
                 "the pages of column `{name}` and the footer state different counts"
             )));
         }
+        if is_repeated && longest_delta > 0 {
+            for ((start, _), borrowed) in headers.iter().zip(borrowed_bytes(file, chunk, alive)?) {
+                let bytes = self.pages.entry(*start).or_default();
+                *bytes = bytes.saturating_add(borrowed);
+                if *bytes > LARGEST_PAGE {
+                    return Err(page_too_large(name));
+                }
+                largest_page = largest_page.max(*bytes);
+            }
+        }
         self.at_once += largest_page;
         self.least_row += width;
         self.longest_deltas += longest_delta;
         Ok(())
     }
+}
+
+fn page_too_large(column: &str) -> Fault {
+    fault!(
+        LimitExceeded,
+        "a page of column `{column}` is larger than 512 MiB once it is unpacked; split any value of over 256 MiB, or write smaller pages"
+    )
 }
 
 /// In memory, where text is a view into its page, and a value in a list has two levels.

@@ -10,7 +10,7 @@ use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::{FileMetaData, KeyValue, ParquetMetaData};
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type, TypePtr};
-use rowferry_types::{Result, SqlType, Tags, plain_type, utc_timestamp};
+use rowferry_types::{Result, SqlType, Tags, fault, plain_type, utc_timestamp};
 
 use super::notes::{self, Claim};
 use super::{damaged, guarded};
@@ -46,7 +46,7 @@ pub(super) fn columns(
     notes: &Notes,
     nanosecond_leaves: &[usize],
 ) -> Result<Vec<Forms>> {
-    let library = guarded(|| ArrowReaderMetadata::try_new(Arc::clone(footer), ArrowReaderOptions::new()))?;
+    let library = as_the_library_sees(footer)?;
     let schema = library.parquet_schema();
     let roots = schema.root_schema().get_fields();
     let fields = library.schema().fields();
@@ -56,7 +56,8 @@ pub(super) fn columns(
     let claims = notes::claims(notes);
     let writer = Writer {
         has_int96_instants: is_from_spark(notes) || notes.contains_key(HIVE_ZONE),
-        has_utc_times: footer.file_metadata().created_by().is_some_and(|name| name.starts_with("DuckDB")),
+        pads_pages: pads_pages(footer),
+        has_utc_times: is_from_duckdb(footer),
     };
     let mut descriptors = schema.columns().iter().enumerate();
     let mut columns = Vec::new();
@@ -87,6 +88,30 @@ pub(super) fn columns(
     Ok(columns)
 }
 
+/// Polars adds integers to Arrow's types, and the library then rejects the whole schema.
+fn as_the_library_sees(footer: &Arc<ParquetMetaData>) -> Result<ArrowReaderMetadata> {
+    let seen = guarded(|| ArrowReaderMetadata::try_new(Arc::clone(footer), ArrowReaderOptions::new()));
+    seen.map_err(|fault| {
+        if !fault.to_string().contains("bit width of 128") {
+            return fault;
+        }
+        fault!(
+            Unsupported,
+            "the file has 128-bit integers of Polars, which rowferry cannot read; cast them to Decimal or String, and write the file again"
+        )
+    })
+}
+
+pub(super) fn is_from_duckdb(footer: &ParquetMetaData) -> bool {
+    footer.file_metadata().created_by().is_some_and(|name| name.starts_with("DuckDB"))
+}
+
+/// fastparquet ends a page with eight spare bytes, which the library accepts after INT96 values but not after
+/// bytes of a fixed size. Its timestamps are counts of nanoseconds, so the library can decode them without loss.
+fn pads_pages(footer: &ParquetMetaData) -> bool {
+    footer.file_metadata().created_by().is_some_and(|name| name.starts_with("fastparquet"))
+}
+
 fn with_usual_lists(field: &Field) -> Field {
     let field = map_inner(field, with_usual_lists);
     match item_of_unusual_list(field.data_type()).cloned() {
@@ -98,6 +123,7 @@ fn with_usual_lists(field: &Field) -> Field {
 /// What the program that wrote the file means by types that others use differently.
 struct Writer {
     has_int96_instants: bool,
+    pads_pages: bool,
     /// Most writers mark any time of day as adjusted to UTC. DuckDB marks only those that had a zone.
     has_utc_times: bool,
 }
@@ -119,7 +145,8 @@ impl Writer {
                 let unit = if needs_nanoseconds { TimeUnit::Nanosecond } else { TimeUnit::Microsecond };
                 let is_instant = self.has_int96_instants || claim == Claim::Instant;
                 let zone = zone.clone().or_else(|| is_instant.then(|| "UTC".into()));
-                forms.decoded = as_type(TWELVE_BYTES);
+                let nanoseconds = DataType::Timestamp(TimeUnit::Nanosecond, None);
+                forms.decoded = as_type(if self.pads_pages { nanoseconds } else { TWELVE_BYTES });
                 forms.meant = as_type(DataType::Timestamp(unit, zone));
                 forms.stored = forms.meant.clone();
             }
@@ -210,8 +237,8 @@ pub(super) fn for_decoding(footer: &ParquetMetaData, columns: &[Forms]) -> Resul
     guarded(|| {
         let root = with_leaves_changed(&file.schema_descr().root_schema_ptr(), &mut |leaf| {
             let info = leaf.get_basic_info();
-            if leaf.get_physical_type() != Physical::INT96 && info.converted_type() != ConvertedType::INTERVAL
-            {
+            let is_int96_as_bytes = leaf.get_physical_type() == Physical::INT96 && !pads_pages(footer);
+            if !is_int96_as_bytes && info.converted_type() != ConvertedType::INTERVAL {
                 return Ok(Arc::clone(leaf));
             }
             let bytes =

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, Schema};
 use parquet::basic::Type;
 use parquet::file::metadata::ParquetMetaData;
@@ -79,7 +79,7 @@ impl Table {
             &mut |batch| {
                 for (leaf, values) in leaves.iter().zip(batch.columns().iter().flat_map(leaf_values)) {
                     let is_open = int96.binary_search(leaf).is_ok() && !finer.contains(leaf);
-                    if is_open && values.as_fixed_size_binary_opt().is_some_and(has_nanoseconds) {
+                    if is_open && has_nanoseconds(&values) {
                         finer.push(*leaf);
                     }
                 }
@@ -103,6 +103,7 @@ impl Table {
         let decoder = Decoder {
             calendars: Calendars::of(&self.notes),
             has_signed_intervals: schema::has_signed_intervals(&self.notes),
+            has_infinities: schema::is_from_duckdb(&self.footer),
         };
         let mut leaves = self.leaves_of(columns);
         // Without any column, only the footer would vouch for the number of rows.

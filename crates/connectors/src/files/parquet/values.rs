@@ -5,7 +5,10 @@ use std::sync::Arc;
 use arrow::array::{
     ArrayRef, AsArray, FixedSizeBinaryArray, Int64Array, IntervalMonthDayNanoArray, StringArray,
 };
-use arrow::datatypes::{DataType, Field, IntervalMonthDayNano, IntervalMonthDayNanoType, TimeUnit};
+use arrow::datatypes::{
+    DataType, Field, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimeUnit,
+    TimestampNanosecondType,
+};
 use rowferry_types::{Misfit, convert, to_text};
 
 use super::schema::TWELVE_BYTES;
@@ -21,6 +24,8 @@ const UTC: &str = "+00";
 pub(super) struct Decoder {
     pub calendars: Calendars,
     pub has_signed_intervals: bool,
+    /// DuckDB means infinity by the two ends of a timestamp's range. To pandas they are ordinary timestamps.
+    pub has_infinities: bool,
 }
 
 impl Decoder {
@@ -34,6 +39,12 @@ impl Decoder {
                 let counts: ArrayRef = Arc::new(Int64Array::from(counts));
                 self.calendars.int96.correct(&cast(&counts, to.data_type())?)
             }
+            // These are INT96 timestamps that the library has decoded, and that are all whole microseconds.
+            (DataType::Timestamp(TimeUnit::Nanosecond, _), DataType::Timestamp(TimeUnit::Microsecond, _)) => {
+                let nanos = values.as_primitive::<TimestampNanosecondType>();
+                let micros: Int64Array = nanos.unary(|nanos| nanos / 1000);
+                cast(&(Arc::new(micros) as ArrayRef), to.data_type())
+            }
             (DataType::FixedSizeBinary(12), DataType::Interval(_)) => {
                 let cause = "the interval has over two billion months or days";
                 let intervals =
@@ -45,6 +56,10 @@ impl Decoder {
                 Ok(Arc::new(
                     times.iter().map(|time| Some(format!("{}{UTC}", time?))).collect::<StringArray>(),
                 ))
+            }
+            (DataType::Timestamp(..), to) if self.has_infinities => {
+                check_finite(values)?;
+                cast(values, to)
             }
             (_, to) => self.calendars.correct(&cast(values, to)?),
         })
@@ -61,14 +76,27 @@ impl Decoder {
     }
 }
 
+fn check_finite(timestamps: &ArrayRef) -> Result<(), Misfit> {
+    let counts = cast(timestamps, &DataType::Int64)?;
+    let is_infinite = |count: Option<i64>| count.is_some_and(|count| count == i64::MAX || count == -i64::MAX);
+    match counts.as_primitive::<Int64Type>().iter().position(is_infinite) {
+        Some(row) => Err(Misfit::new(row, "the timestamp is infinite")),
+        None => Ok(()),
+    }
+}
+
 /// An INT96 timestamp is nanoseconds into a day, and then that day's Julian number.
 fn int96(bytes: &[u8]) -> Option<(i64, i32)> {
     Some((i64::from_le_bytes(*bytes.first_chunk()?), i32::from_le_bytes(*bytes.last_chunk()?)))
 }
 
 /// Whether any of these INT96 timestamps is finer than a microsecond.
-pub(super) fn has_nanoseconds(values: &FixedSizeBinaryArray) -> bool {
-    values.iter().flatten().filter_map(int96).any(|(nanos, _)| nanos % 1000 != 0)
+pub(super) fn has_nanoseconds(values: &ArrayRef) -> bool {
+    if let Some(counts) = values.as_primitive_opt::<TimestampNanosecondType>() {
+        return counts.iter().flatten().any(|nanos| nanos % 1000 != 0);
+    }
+    let Some(bytes) = values.as_fixed_size_binary_opt() else { return false };
+    bytes.iter().flatten().filter_map(int96).any(|(nanos, _)| nanos % 1000 != 0)
 }
 
 /// In microseconds or nanoseconds from 1970.
