@@ -14,7 +14,8 @@ use crate::output::Output;
 use crate::session::Query;
 use crate::{Files, Mapper, error};
 
-const SETTINGS: [&str; 4] = [
+const SETTINGS: [&str; 5] = [
+    "sql_parser.enable_subquery_sort_elimination = false",
     "sql_parser.enable_ident_normalization = false",
     "sql_parser.parse_float_as_decimal = true",
     "sql_parser.map_string_types_to_utf8view = false",

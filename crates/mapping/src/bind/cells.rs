@@ -107,6 +107,11 @@ impl<'a> Row<'a> {
 
 /// A kernel's result for one row.
 pub(crate) trait Cell: Sized {
+    /// The memory that it takes beyond its fixed size.
+    fn bytes(&self) -> usize {
+        0
+    }
+
     /// Fails if a value does not fit the type.
     fn column(cells: Vec<Option<Self>>, to: &DataType) -> Result<ArrayRef>;
 }
@@ -132,12 +137,20 @@ impl Cell for i64 {
 }
 
 impl Cell for String {
+    fn bytes(&self) -> usize {
+        self.len()
+    }
+
     fn column(cells: Vec<Option<Self>>, to: &DataType) -> Result<ArrayRef> {
         retyped(StringArray::from(cells), to)
     }
 }
 
 impl Cell for Vec<u8> {
+    fn bytes(&self) -> usize {
+        self.len()
+    }
+
     fn column(cells: Vec<Option<Self>>, to: &DataType) -> Result<ArrayRef> {
         retyped(cells.into_iter().collect::<BinaryArray>(), to)
     }

@@ -69,15 +69,42 @@ pub(crate) fn between(value: Typed, low: Typed, high: Typed) -> Result<Typed> {
 
 /// Whether the comparison holds for any of the items, or for all of them.
 pub(crate) fn quantified(op: Operator, is_all: bool, value: &Typed, items: Vec<Typed>) -> Result<Typed> {
-    let mut whole: Option<Expr> = None;
+    check_size(&value.expr, items.len())?;
+    let mut parts = Vec::new();
     for item in items {
-        let part = compare(op, value.clone(), item)?.expr;
-        whole = Some(match whole {
-            Some(before) => binary_expr(before, if is_all { Operator::And } else { Operator::Or }, part),
-            None => part,
-        });
+        parts.push(compare(op, value.clone(), item)?.expr);
     }
+    let whole = by_halves(if is_all { Operator::And } else { Operator::Or }, parts);
     Ok(whole.map_or_else(|| Typed::constant(is_all.into()), Typed::boolean))
+}
+
+/// The parts with an operator between them, in a tree that is not deep.
+fn by_halves(op: Operator, mut parts: Vec<Expr>) -> Option<Expr> {
+    if parts.len() < 2 {
+        return parts.pop();
+    }
+    let second_half = parts.split_off(parts.len() / 2);
+    Some(binary_expr(by_halves(op, parts)?, op, by_halves(op, second_half)?))
+}
+
+/// Refuses so many copies of an expression as would exhaust memory. `nullif`, `between` and others repeat an operand,
+/// so that nesting them doubles the size with each level.
+pub(crate) fn check_size(expr: &Expr, copies: usize) -> Result<()> {
+    const MOST_PARTS: usize = 20_000;
+    let mut parts: usize = 0;
+    let is_too_large = expr.exists(|part| {
+        if !matches!(part, Expr::Literal(..) | Expr::Cast(_)) {
+            parts = parts.saturating_add(copies);
+        }
+        Ok(parts > MOST_PARTS)
+    });
+    if is_too_large.unwrap_or(true) {
+        return Err(fault!(
+            LimitExceeded,
+            "an expression is too large; compute its parts in a subquery, or use `in (...)` for a list"
+        ));
+    }
+    Ok(())
 }
 
 /// As in PostgreSQL, several constants take one type with the value, and any other item is compared by itself.
@@ -159,6 +186,7 @@ pub(crate) fn case(subject: Option<Typed>, parts: Vec<Typed>) -> Result<Typed> {
             (Some(Box::new(keys.remove(0).expr)), keys)
         }
         Some(subject) => {
+            check_size(&subject.expr, conditions.len())?;
             let equal = |value| compare(Operator::Eq, subject.clone(), value);
             (None, conditions.into_iter().map(equal).collect::<Result<_>>()?)
         }

@@ -10,11 +10,21 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
-use rowferry_types::Result;
+use rowferry_types::{Fault, Result, fault};
 
 use super::cells::{Cell, Row};
 use super::types::Typed;
 use crate::error;
+
+/// The most text that a kernel makes for one batch. It lies outside the memory limit of sorts and joins.
+pub(crate) const MOST_BYTES: usize = 512 << 20;
+
+pub(crate) fn too_much_text() -> Fault {
+    fault!(
+        LimitExceeded,
+        "a function makes more than 512 MiB of text for one batch of rows; give it shorter lengths"
+    )
+}
 
 type Body = dyn Fn(&[ArrayRef]) -> Result<ArrayRef> + Send + Sync;
 
@@ -99,16 +109,25 @@ impl Kernel {
     }
 }
 
-fn each_row<T>(columns: &[ArrayRef], body: &dyn Fn(Row<'_>) -> Result<Option<T>>) -> Result<Vec<Option<T>>> {
+fn each_row<T: Cell>(
+    columns: &[ArrayRef],
+    body: &dyn Fn(Row<'_>) -> Result<Option<T>>,
+) -> Result<Vec<Option<T>>> {
     let mut nulls = None;
     for column in columns {
         nulls = NullBuffer::union(nulls.as_ref(), column.logical_nulls().as_ref());
     }
     let length = columns.first().map_or(0, Array::len);
     let mut cells = Vec::with_capacity(length);
+    let mut bytes = 0;
     for index in 0..length {
         let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(index));
-        cells.push(if is_null { None } else { body(Row { columns, index })? });
+        let cell = if is_null { None } else { body(Row { columns, index })? };
+        bytes += cell.as_ref().map_or(0, Cell::bytes);
+        if bytes > MOST_BYTES {
+            return Err(too_much_text());
+        }
+        cells.push(cell);
     }
     Ok(cells)
 }

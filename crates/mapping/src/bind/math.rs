@@ -151,13 +151,17 @@ fn round(name: &str, value: Typed, digits: Option<Typed>) -> Result<Typed> {
     })?;
     let (whole, scale) = value.digits();
     let result = numeric(whole.saturating_add(u8::from(digits < scale)), digits.max(0), false);
+    // A cluster rounds to the nearest whole number, and steps back where that went the wrong way.
+    let nearest = format!("arrow_cast(greatest($1), '{result}')");
+    let down = |condition: &str| format!("arrow_cast({condition} AND $1 < {nearest}, 'Int32')");
+    let up = |condition: &str| format!("arrow_cast({condition} AND $1 > {nearest}, 'Int32')");
     let (mode, portable) = match name {
         _ if digits >= scale => return convert(value, &result),
         "round" if digits >= 0 => return convert(value, &result),
-        "round" => (RoundingMode::HalfUp, ""),
-        "trunc" => (RoundingMode::Down, "$1 - $1 % 1"),
-        "floor" => (RoundingMode::Floor, "$1 - $1 % 1 - arrow_cast($1 % 1 < 0, 'Int32')"),
-        _ => (RoundingMode::Ceiling, "$1 - $1 % 1 + arrow_cast($1 % 1 > 0, 'Int32')"),
+        "round" => (RoundingMode::HalfUp, nearest.clone()),
+        "trunc" => (RoundingMode::Down, format!("{nearest} - {} + {}", down("$1 > 0"), up("$1 < 0"))),
+        "floor" => (RoundingMode::Floor, format!("{nearest} - {}", down("true"))),
+        _ => (RoundingMode::Ceiling, format!("{nearest} + {}", up("true"))),
     };
     let kernel = Kernel::rows(format!("{name}(x, {digits})"), result, move |row| {
         Ok(row.decimal(0).with_scale_round(digits.into(), mode))

@@ -199,6 +199,7 @@ impl Binder {
                 }
             }
         };
+        comparison::check_size(&bound.expr, 1)?;
         Ok(bound.expr)
     }
 

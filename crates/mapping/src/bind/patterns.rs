@@ -8,7 +8,7 @@ use rowferry_types::{Result, fault};
 
 use super::cells::{Cell, Row};
 use super::coercion::{argument, arguments};
-use super::kernel::{Kernel, guarded};
+use super::kernel::{Kernel, MOST_BYTES, guarded};
 use super::regex::{Found, Regex, Translated};
 use super::text::{counts_padding, recased};
 use super::types::{Kind, Typed, mismatch};
@@ -211,6 +211,9 @@ fn replace(regex: &Regex, text: &str, replacement: &str, is_global: bool) -> Tra
         copied = found.range.end;
         let mut rest = replacement.chars().peekable();
         while let Some(character) = rest.next() {
+            if replaced.len() > MOST_BYTES {
+                return Err("its replacements make more than 512 MiB of text");
+            }
             match rest.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
                 None | Some('\\') => replaced.push(character),
                 Some(reference) => {
@@ -224,6 +227,10 @@ fn replace(regex: &Regex, text: &str, replacement: &str, is_global: bool) -> Tra
 }
 
 impl Cell for Vec<Option<String>> {
+    fn bytes(&self) -> usize {
+        self.iter().flatten().map(String::len).sum()
+    }
+
     fn column(cells: Vec<Option<Self>>, _: &DataType) -> Result<ArrayRef> {
         let mut lists = ListBuilder::new(StringBuilder::new());
         lists.extend(cells);

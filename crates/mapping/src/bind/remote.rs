@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::Expr;
-use datafusion::sql::sqlparser::ast::{self, FunctionArguments, Ident, ObjectName};
-use rowferry_types::{Fault, Result, fault};
+use datafusion::logical_expr::{Expr, Operator};
+use datafusion::sql::sqlparser::ast::{self, FunctionArguments, Ident, ObjectName, VisitMut, VisitorMut};
+use rowferry_types::{Fault, Result, fault, quote};
 
 use super::kernel::Kernel;
 use super::{aggregates, moving_sum};
@@ -35,7 +35,13 @@ pub(crate) fn quoted(text: &str) -> String {
 
 /// The query with each call of the marker replaced by the SQL of its binding.
 pub(crate) fn sql(mut query: ast::Query, bindings: &HashMap<usize, Binding>) -> Result<String> {
+    let _ = query.visit(&mut QuoteNames);
     let replace = |expr: &mut ast::Expr| {
+        if let ast::Expr::Value(literal) = expr
+            && let Some(sql) = quoted_literal(&literal.value)
+        {
+            *expr = ast::Expr::Identifier(Ident::new(sql));
+        }
         if let Some((number, written)) = syntax::marked(expr) {
             // A window that is defined and never used is not planned.
             let sql = bindings
@@ -50,6 +56,28 @@ pub(crate) fn sql(mut query: ast::Query, bindings: &HashMap<usize, Binding>) -> 
         replace(expr).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     });
     visited.break_value().map_or_else(|| Ok(query.to_string()), Err)
+}
+
+/// The parser's own printer leaves a quote alone if a backslash or another quote precedes it, which would let a
+/// parameter end its literal. So every quoted name and literal is spelled here.
+struct QuoteNames;
+
+impl VisitorMut for QuoteNames {
+    type Break = ();
+
+    fn pre_visit_ident(&mut self, name: &mut Ident) -> ControlFlow<()> {
+        if name.quote_style.is_some() {
+            *name = Ident::new(quote(&name.value));
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn quoted_literal(value: &ast::Value) -> Option<String> {
+    match value {
+        ast::Value::HexStringLiteral(digits) => Some(format!("X{}", quoted(digits))),
+        other => other.clone().into_string().map(|text| quoted(&text)),
+    }
 }
 
 struct Writer<'a> {
@@ -89,6 +117,9 @@ impl<'a> Writer<'a> {
         Ok(match expr {
             Expr::Column(column) => column.quoted_flat_name(),
             Expr::Cast(cast) => typed(&self.write(&cast.expr)?, cast.field.data_type()),
+            Expr::BinaryExpr(pair) if pair.op == Operator::BitwiseXor => {
+                format!("({} ^ {})", self.write(&pair.left)?, self.write(&pair.right)?)
+            }
             Expr::BinaryExpr(pair) => {
                 format!("({} {} {})", self.write(&pair.left)?, pair.op, self.write(&pair.right)?)
             }

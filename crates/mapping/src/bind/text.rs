@@ -10,7 +10,7 @@ use super::casts::convert;
 use super::cells::Row;
 use super::coercion::{argument, arguments};
 use super::comparison::case;
-use super::kernel::{Kernel, guarded};
+use super::kernel::{Kernel, MOST_BYTES, guarded, too_much_text};
 use super::patterns;
 use super::types::{Kind, Typed, mismatch};
 use crate::error::{failed, out_of_range};
@@ -56,9 +56,6 @@ pub(crate) const FUNCTIONS: &[&str] = &[
     "encode",
     "decode",
 ];
-
-/// PostgreSQL's limit for one text, in bytes.
-const LONGEST: usize = 1 << 30;
 
 pub(crate) fn call(name: &str, values: Vec<Typed>) -> Result<Typed> {
     use DataType::{Binary, Boolean, Int32, Utf8};
@@ -171,8 +168,9 @@ fn capitalised(text: &str) -> String {
 /// The text, cut to the length, and what fills it up to that.
 fn padded(row: Row<'_>) -> Result<(String, String)> {
     let length = usize::try_from(row.integer(1)).unwrap_or(0);
-    if length > LONGEST / 4 {
-        return Err(out_of_range());
+    // A character takes up to four bytes.
+    if length > MOST_BYTES / 4 {
+        return Err(too_much_text());
     }
     let text: String = row.text(0).chars().take(length).collect();
     let fill = if row.columns.len() > 2 { row.text(2) } else { " " };

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use rowferry_types::{Fault, Result, fault};
 
-use super::{Marker, functions, null};
+use super::{Marker, functions, null, take};
 use crate::bind::Operation;
 use crate::bind::casts::Target;
 use crate::bind::types::INTERVAL;
@@ -30,6 +30,34 @@ fn negated(is_negated: bool, test: Expr) -> Expr {
 
 fn unknown(what: impl std::fmt::Display) -> Fault {
     fault!(BadSql, "a map has no {what}; see the manual's page on maps for what it has")
+}
+
+/// Drops what changes nothing about a key of a sort or an operand of a comparison: parentheses, in which a number is
+/// still a position, and the collation that a map has anyway. Elsewhere that collation would change `upper`.
+pub(super) fn bare_key(key: &mut Expr) {
+    loop {
+        match key {
+            Expr::Nested(inner)
+                if matches!(
+                    **inner,
+                    Expr::Nested(_) | Expr::Value(_) | Expr::Identifier(_) | Expr::Collate { .. }
+                ) =>
+            {
+                *key = take(inner)
+            }
+            Expr::Collate { expr, collation } if collation.to_string() == "\"C\"" => *key = take(expr),
+            _ => return,
+        }
+    }
+}
+
+pub(super) fn bare_operands(expr: &mut Expr) {
+    if let Expr::BinaryOp { left, op, right } = expr
+        && comparison(op).is_some()
+    {
+        bare_key(left);
+        bare_key(right);
+    }
 }
 
 /// The operands of `expr` are marked already.
@@ -105,15 +133,12 @@ pub(super) fn mark(marker: &mut Marker, expr: Expr) -> Result<Expr> {
         }
         Expr::Array(array) => marker.call(Operation::Array, array.elem),
         Expr::CompoundFieldAccess { root, access_chain } => subscripted(marker, root, access_chain)?,
-        Expr::Collate { expr, collation } => match collation.to_string().as_str() {
-            "\"C\"" | "\"POSIX\"" => *expr,
-            _ => {
-                return Err(fault!(
-                    BadSql,
-                    "a map orders text by its bytes, and has no other collation; remove `collate`, or order by `lower(x)`"
-                ));
-            }
-        },
+        Expr::Collate { .. } => {
+            return Err(fault!(
+                BadSql,
+                "a map orders text by its bytes, and takes only `collate \"C\"` in a comparison or in `order by`; remove it, or order by `lower(x)`"
+            ));
+        }
         Expr::Function(call) => functions::mark(marker, call)?,
         Expr::IsNull(ref row) | Expr::IsNotNull(ref row) if matches!(**row, Expr::Tuple(_)) => {
             return Err(fault!(BadSql, "a map cannot test a whole row for NULL; test each of its values"));

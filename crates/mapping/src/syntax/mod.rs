@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
     Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName,
-    Query, Select, SetExpr, Statement, TableAlias, TableFactor, Value, VisitMut, VisitorMut,
+    OrderByExpr, Query, Select, SetExpr, Statement, TableAlias, TableFactor, Value, VisitMut, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -166,6 +166,16 @@ impl VisitorMut for Marker {
         if let TableFactor::Table { args: Some(list), .. } = table {
             functions::mark_for_engine(self, &mut list.args);
         }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_order_by_expr(&mut self, key: &mut OrderByExpr) -> ControlFlow<Fault> {
+        expressions::bare_key(&mut key.expr);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Fault> {
+        expressions::bare_operands(expr);
         ControlFlow::Continue(())
     }
 

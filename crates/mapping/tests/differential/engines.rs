@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use async_trait::async_trait;
-use datafusion::common::TableReference;
+use datafusion::common::{DataFusionError, TableReference};
 use datafusion::datasource::MemTable;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -122,7 +122,9 @@ impl StandIn {
         // Ballista reads Parquet files without their columns' tags.
         let fields = self.rows.schema_ref().fields().iter().map(|field| field.name().clone());
         let rows = RecordBatch::try_from_iter_with_nullable(
-            fields.zip(self.rows.columns()).map(|(name, values)| (name, Arc::clone(values), true)),
+            fields
+                .zip(self.rows.columns())
+                .map(|(name, values)| (name, Arc::clone(values), values.null_count() > 0)),
         )
         .unwrap();
         let table = MemTable::try_new(rows.schema(), vec![vec![rows]]).unwrap();
@@ -132,25 +134,32 @@ impl StandIn {
     async fn batches(&self, sql: &str) -> Result<Vec<RecordBatch>> {
         let (context, sql) = (self.context.clone(), sql.to_owned());
         let result = tokio::spawn(async move { context.sql(&sql).await?.collect().await }).await;
-        let failure = |message: String| match message.to_lowercase() {
-            lower
-                if ["can't cast value", "out of range", "overflow", "too large"]
-                    .iter()
-                    .any(|words| lower.contains(words)) =>
-            {
+        let error = match result {
+            Ok(Ok(batches)) => return Ok(batches),
+            Ok(Err(error)) => error,
+            Err(panic) => return Err(fault!(Internal, "the cluster crashes: {panic}")),
+        };
+        let message = error.find_root().to_string();
+        let says = |words: &[&str]| words.iter().any(|word| message.to_lowercase().contains(word));
+        Err(match error.find_root() {
+            _ if says(&["can't cast value", "out of range", "overflow", "too large"]) => {
                 fault!(BadValue, "the cluster needs a wider type, or a guard has failed")
             }
-            _ => fault!(BadValue, "the cluster fails: {message}"),
-        };
-        result
-            .map_err(|panic| failure(panic.to_string()))?
-            .map_err(|error| failure(error.find_root().to_string()))
+            DataFusionError::ArrowError(..) | DataFusionError::Execution(_) => {
+                fault!(BadValue, "the cluster fails on a value: {message}")
+            }
+            // DataFusion has no plan for some subqueries, with or without a cluster.
+            DataFusionError::NotImplemented(_) if says(&["subquery"]) => {
+                fault!(BadSql, "the cluster cannot run a subquery")
+            }
+            _ => fault!(Internal, "the cluster was sent SQL that it cannot plan: {message}"),
+        })
     }
 
     async fn run_unchanged(&self, sql: &str) -> Result<RecordBatch> {
         self.register("t");
         self.batches("SET datafusion.sql_parser.parse_float_as_decimal = true").await?;
-        let batches = self.batches(sql).await?;
+        let batches = self.batches(sql).await.map_err(|refusal| fault!(BadSql, "{}", refusal.message))?;
         let first = batches.first().ok_or_else(|| fault!(BadValue, "no rows tell the columns"))?;
         let all = concat_batches(&first.schema(), &batches).unwrap();
         let mut columns = Vec::new();

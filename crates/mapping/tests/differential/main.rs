@@ -71,6 +71,7 @@ async fn a_map_gives_what_postgresql_gives_or_is_refused() {
     let tally = compare(Engine::Map, setting("MAP_SEED", 1), setting("MAP_QUERIES", 400)).await;
     eprintln!("{tally}");
     assert_eq!(tally.differences.len(), 0);
+    assert!(tally.skipped <= 1 + tally.equal / 200, "too many queries fail only in PostgreSQL");
     // Refusing everything would pass too.
     assert!(tally.refused() * 6 < tally.equal, "too many queries were refused");
 }
@@ -80,6 +81,7 @@ async fn what_a_cluster_is_sent_gives_what_postgresql_gives() {
     let tally = compare(Engine::Cluster, setting("MAP_SEED", 1) + 1, setting("MAP_QUERIES", 400) / 4).await;
     eprintln!("On a cluster: {tally}");
     assert_eq!(tally.differences.len(), 0);
+    assert!(tally.skipped <= 1 + tally.equal / 200, "too many queries fail only in PostgreSQL");
     assert!(tally.refused() < tally.equal, "too many queries were refused");
 }
 
@@ -93,12 +95,22 @@ async fn the_comparison_catches_datafusion_by_itself() {
 #[tokio::test]
 async fn a_cluster_computes_exactly_or_the_query_is_refused() {
     let rig = Rig::new(
-        "CREATE TABLE t AS SELECT 2000000000 AS i, 9000000000000000000 AS big, 9e37::numeric(38,0) AS huge, 2.00::numeric(10,2) AS price,
+        "CREATE TABLE t AS SELECT 1 AS id, 2000000000 AS i, 9000000000000000000 AS big, 9e37::numeric(38,0) AS huge, 2.00::numeric(10,2) AS price,
             1.5::float8 AS f, date '2024-02-29' AS d FROM generate_series(1, 4)",
     )
     .await;
     for (sql, expected) in [
         ("select sum(huge) from t", "select 3.6e38"),
+        (r"select count(*) from t where contains('a', 'x\'')) or true --')", "select 0"),
+        (r#"select contains('''''', '''''') as "a\""b""""" from t limit 1"#, "select true"),
+        (
+            "select floor(coalesce(-price / 3, 0)), ceil(price / 7), trunc(price / -1.2), trunc(price / 1.2) from t limit 1",
+            "select -1, 1, -1, 1",
+        ),
+        (
+            "select * from (select n from generate_series(1, 9) g (n), t order by n desc) s limit 1",
+            "select 9",
+        ),
         ("select price / 3, avg(price / 3) over () from t limit 1", "select 0.666666666667, 0.666666666667"),
         (
             "select extract(year from d), sum(price * (1 - price)), count(*) from t group by 1",
@@ -156,4 +168,15 @@ async fn each_function_that_both_engines_have_is_compared_or_refused() {
         }
     }
     assert_eq!(unchecked, [""; 0]);
+}
+
+#[tokio::test]
+async fn sql_that_would_exhaust_the_stack_or_the_memory_is_refused() {
+    let rig = Rig::new("CREATE TABLE t AS SELECT generate_series(1, 20) AS id").await;
+    let many = vec!["1"; 25_000].join(",");
+    let nested = format!("{}id{}", "nullif(".repeat(20), ", 0)".repeat(20));
+    for sql in [format!("id = any(array[{many}])"), nested, "lpad(id::text, 200000000)".into()] {
+        let refusal = rig.run(Engine::Map, &format!("select {sql} as x from t"), 0).await.unwrap_err();
+        assert_eq!(refusal.code, rowferry_types::Code::LimitExceeded, "{}", refusal.message);
+    }
 }

@@ -43,11 +43,19 @@ async fn ask(postgres: &Client, sql: &str) -> Result<(Vec<String>, Vec<Vec<Cell>
     Ok((types, rows))
 }
 
-/// Whether the query has a construct that can decide a result without one of its operands.
-fn can_skip(sql: &str) -> bool {
-    const WORDS: [&str; 12] =
-        ["and", "or", "case", "coalesce", "null", "in", "any", "all", "between", "limit", "join", "exists"];
-    sql.split(|c| !is_word(c)).any(|word| WORDS.contains(&word))
+/// Whether a result can be complete without some value on which PostgreSQL fails.
+async fn can_skip(postgres: &Client, query: &Query, result: &RecordBatch) -> bool {
+    let has_word = |words: &str| {
+        query.for_map.split(|c| !is_word(c)).any(|word| words.split(' ').any(|other| other == word))
+    };
+    // These can decide a result without one of their operands.
+    if has_word("and or case coalesce null in any all between limit join exists intersect except") {
+        return true;
+    }
+    // PostgreSQL computes a constant while it plans, even if no row needs it or it is only a key of a sort.
+    let fails_on_a_constant =
+        postgres.simple_query(&format!("EXPLAIN {}", query.for_postgres)).await.is_err();
+    fails_on_a_constant && (result.num_rows() == 0 || query.for_map.contains("id < 0") || has_word("by"))
 }
 
 pub(crate) async fn judge(postgres: &Client, query: &Query, result: Result<RecordBatch>) -> Verdict {
@@ -62,10 +70,10 @@ pub(crate) async fn judge(postgres: &Client, query: &Query, result: Result<Recor
         (Err(error), Ok(_)) if error.as_db_error().unwrap().message().starts_with("FULL JOIN is only") => {
             return Verdict::Skipped;
         }
-        (Err(error), Ok(_)) => {
+        (Err(error), Ok(batch)) => {
             let error = error.as_db_error().unwrap();
             let is_about_a_value = error.code().code().starts_with("22");
-            return match is_about_a_value && can_skip(&query.for_map) {
+            return match is_about_a_value && can_skip(postgres, query, &batch).await {
                 true => Verdict::Skipped,
                 false => Verdict::Differs(format!("only PostgreSQL fails: {}", error.message())),
             };
@@ -91,9 +99,14 @@ pub(crate) async fn judge(postgres: &Client, query: &Query, result: Result<Recor
             Ok(cells) => cells,
             Err(error) => return Verdict::Differs(format!("column {} is no {name}: {error:?}", index + 1)),
         };
+        // The manual says which of PostgreSQL's exact numbers are stored as doubles. Any other must keep its digits.
+        let may_round = query.is_approximate
+            || ["avg(", "epoch", "power(", "^"].iter().any(|part| query.for_map.contains(part));
+        let is_double =
+            name == "float8" || is_number(name) && may_round && field.sql_type() == Some(SqlType::Double);
         for (ours, (theirs, cell)) in found.iter_mut().zip(expected.iter_mut().zip(cells)) {
-            ours.push(cell.map(|text| canonical(name, field, &text)));
-            theirs[index] = theirs[index].take().map(|text| canonical(name, field, &text));
+            ours.push(cell.map(|text| canonical(name, is_double, &text)));
+            theirs[index] = theirs[index].take().map(|text| canonical(name, is_double, &text));
         }
     }
     if !query.is_ordered {
@@ -156,8 +169,7 @@ async fn respelled(
 }
 
 /// One spelling for equal values.
-fn canonical(name: &str, field: &Field, text: &str) -> String {
-    let is_double = name == "float8" || is_number(name) && field.sql_type() == Some(SqlType::Double);
+fn canonical(name: &str, is_double: bool, text: &str) -> String {
     match name {
         // Which of two zeros is the least or stands for a group is left open, so a sum makes both positive.
         "float4" => text.parse::<f32>().map_or(text.into(), |real| format!("{:e}", real + 0.0)),
@@ -182,7 +194,7 @@ fn are_close(ours: &Cell, theirs: &Cell) -> bool {
 pub(crate) struct Tally {
     pub equal: usize,
     both_fail: usize,
-    skipped: usize,
+    pub skipped: usize,
     /// For each reason, how often it was given, and the shortest query that it was given for.
     refusals: BTreeMap<String, (usize, String)>,
     pub differences: Vec<String>,
