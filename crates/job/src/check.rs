@@ -12,7 +12,7 @@ use crate::syntax::{JobFile, StepEntry, Text, Versioned};
 use crate::yaml::{self, Checked, JobError, at};
 use crate::{
     Action, Definition, Destination, Drift, Input, Job, LAST, Load, LoadType, Map, Step, StepKind,
-    aggregates, cursor, sql,
+    aggregates, cursor, placeholders, sql,
 };
 
 impl Job {
@@ -28,6 +28,7 @@ impl Job {
             return Err(JobError::new(version.referenced, message));
         }
         let mut file: JobFile = yaml::parse(text)?;
+        placeholders::check_file(text)?;
         file.steps.iter_mut().try_for_each(|entry| binder.fill(&mut entry.value))?;
         at(&file.name, check_name("job", &file.name.value))?;
         if file.steps.is_empty() {

@@ -16,6 +16,7 @@ mod keys;
 mod load;
 mod params;
 mod place;
+mod placeholders;
 mod plan;
 mod schedule;
 mod script;

@@ -85,6 +85,7 @@ impl Script {
         )?;
         let program = Program { text: text.clone(), output };
         at(script, program.check(side))?;
+        at(script, crate::placeholders::check_script(text))?;
         let lookups = entry.lookups.iter().flat_map(|lookups| &lookups.value);
         let lookups =
             lookups.map(|(name, keys)| Ok((name.clone(), keys.check()?))).collect::<Checked<_>>()?;
