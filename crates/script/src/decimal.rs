@@ -4,6 +4,7 @@ use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
 use mlua::{MetaMethod, UserData, UserDataMethods, Value};
 
 use crate::error::bad_value;
+use crate::wide::Wide;
 
 /// Their memory is not Lua's, so it has a limit of its own.
 const MOST_DIGITS: u64 = 1000;
@@ -11,7 +12,14 @@ const MOST_DIGITS: u64 = 1000;
 #[derive(Clone)]
 pub(crate) struct Decimal(pub BigDecimal);
 
-type Operation = fn(BigDecimal, BigDecimal) -> Option<BigDecimal>;
+pub(crate) const OPERATORS: [(MetaMethod, &str); 6] = [
+    (MetaMethod::Add, "+"),
+    (MetaMethod::Sub, "-"),
+    (MetaMethod::Mul, "*"),
+    (MetaMethod::Div, "/"),
+    (MetaMethod::Mod, "%"),
+    (MetaMethod::IDiv, "//"),
+];
 
 fn limited(number: BigDecimal) -> mlua::Result<Decimal> {
     let (digits, scale) = number.as_bigint_and_scale();
@@ -28,8 +36,9 @@ pub(crate) fn parse(text: &str) -> mlua::Result<Decimal> {
     limited(number.ok_or_else(|| bad_value("the value is not a finite number"))?)
 }
 
+/// A [`Wide`] integer counts as one.
 pub(crate) fn is_decimal(value: &Value) -> bool {
-    value.as_userdata().is_some_and(mlua::AnyUserData::is::<Decimal>)
+    value.as_userdata().is_some_and(|data| data.is::<Decimal>() || data.is::<Wide>())
 }
 
 pub(crate) fn from_lua(value: &Value) -> mlua::Result<BigDecimal> {
@@ -38,6 +47,7 @@ pub(crate) fn from_lua(value: &Value) -> mlua::Result<BigDecimal> {
         Value::Number(float) => Ok(parse(&float.to_string())?.0),
         Value::String(text) => Ok(parse(&text.to_string_lossy())?.0),
         Value::UserData(data) if let Ok(decimal) = data.borrow::<Decimal>() => Ok(decimal.0.clone()),
+        _ if let Some(wide) = Wide::of(value) => Ok(wide.exact()?.into()),
         other => Err(bad_value(format_args!("a {} is not a number", other.type_name()))),
     }
 }
@@ -48,7 +58,7 @@ pub(crate) fn to_float(value: &Value) -> mlua::Result<f64> {
 
 /// The number times ten to `scale`, or why that is not a whole one.
 pub(crate) fn scaled(value: &Value, scale: i8) -> Result<i128, &'static str> {
-    let number = from_lua(value).map_err(|_| "the value is NaN or infinite")?;
+    let number = from_lua(value).map_err(|_| "the value is NaN or infinite, or has overflowed")?;
     let rescaled = number.with_scale(scale.into());
     if rescaled != number {
         return Err("the number has more digits after the point; use round");
@@ -76,34 +86,38 @@ pub(crate) fn concatenate(_: &mlua::Lua, (a, b): (Value, Value)) -> mlua::Result
     }
 }
 
+/// `operator` is one of [`OPERATORS`].
+pub(crate) fn arithmetic(operator: &str, left: &Value, right: &Value) -> mlua::Result<Decimal> {
+    let a = from_lua(left)?;
+    let b = from_lua(right)?;
+    let result = match operator {
+        "+" => Some(a + b),
+        "-" => Some(a - b),
+        // The library's own product drops the scale of a factor that is 1.
+        "*" => {
+            let (a, scale_of_a) = a.into_bigint_and_scale();
+            let (b, scale_of_b) = b.into_bigint_and_scale();
+            Some(BigDecimal::new(a * b, scale_of_a + scale_of_b))
+        }
+        "/" => (!b.is_zero()).then(|| a / b),
+        "%" => remainder(&a, &b),
+        _ => remainder(&a, &b).map(|rest| ((a - rest) / b).with_scale(0)),
+    };
+    limited(result.ok_or_else(|| bad_value("division by zero"))?)
+}
+
+pub(crate) fn add_order_and_concatenation<T>(methods: &mut impl UserDataMethods<T>) {
+    methods.add_meta_function(MetaMethod::Lt, |_, (a, b): (Value, Value)| Ok(from_lua(&a)? < from_lua(&b)?));
+    methods.add_meta_function(MetaMethod::Le, |_, (a, b): (Value, Value)| Ok(from_lua(&a)? <= from_lua(&b)?));
+    methods.add_meta_function(MetaMethod::Concat, concatenate);
+}
+
 impl UserData for Decimal {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
-        let operations: [(MetaMethod, Operation); 6] = [
-            (MetaMethod::Add, |a, b| Some(a + b)),
-            (MetaMethod::Sub, |a, b| Some(a - b)),
-            // The library's own product drops the scale of a factor that is 1.
-            (MetaMethod::Mul, |a, b| {
-                let ((a, of_a), (b, of_b)) = (a.into_bigint_and_scale(), b.into_bigint_and_scale());
-                Some(BigDecimal::new(a * b, of_a + of_b))
-            }),
-            (MetaMethod::Div, |a, b| (!b.is_zero()).then(|| a / b)),
-            (MetaMethod::Mod, |a, b| remainder(&a, &b)),
-            (MetaMethod::IDiv, |a, b| remainder(&a, &b).map(|rest| ((a - rest) / b).with_scale(0))),
-        ];
-        for (name, operation) in operations {
-            methods.add_meta_function(name, move |_, (a, b): (Value, Value)| {
-                limited(operation(from_lua(&a)?, from_lua(&b)?).ok_or_else(|| bad_value("division by zero"))?)
-            });
+        for (name, operator) in OPERATORS {
+            methods.add_meta_function(name, move |_, (a, b): (Value, Value)| arithmetic(operator, &a, &b));
         }
-        methods.add_meta_function(MetaMethod::Eq, |_, (a, b): (Value, Value)| {
-            Ok(from_lua(&a).ok() == from_lua(&b).ok())
-        });
-        methods
-            .add_meta_function(MetaMethod::Lt, |_, (a, b): (Value, Value)| Ok(from_lua(&a)? < from_lua(&b)?));
-        methods.add_meta_function(MetaMethod::Le, |_, (a, b): (Value, Value)| {
-            Ok(from_lua(&a)? <= from_lua(&b)?)
-        });
-        methods.add_meta_function(MetaMethod::Concat, concatenate);
+        add_order_and_concatenation(methods);
         methods.add_meta_method(MetaMethod::Unm, |_, number, _: Value| Ok(Self(-&number.0)));
         methods.add_meta_method(MetaMethod::ToString, |_, number, ()| Ok(number.0.to_plain_string()));
         methods.add_method("abs", |_, number, ()| Ok(Self(number.0.abs())));

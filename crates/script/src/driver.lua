@@ -10,6 +10,9 @@
 ---@field keep fun(place: integer, row: integer, value: any): boolean Takes an integer or a short text that fits.
 ---@field checked fun(name: string, value: any, row: integer): any
 ---@field found fun(name: any): any
+---@field check_stopped fun() Raises an error if the step has ended.
+---@field negate fun(value: any, expression: string): any
+---@field numbers { low_bits: (fun(value: any): integer?), integer: (fun(text: string): any) }
 ---@field names table<string, string[]>
 ---@field found_names fun(): string[]
 ---@field facts table<string, string|false>
@@ -34,6 +37,8 @@ local host, script, globals = ...
 local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
 local keep, type, next = host.keep, type, next
 local LONGEST_MOVE <const> = 20000000
+--- Floats hold every whole number that is nearer to zero than this.
+local EXACT_IN_A_FLOAT <const> = 2.0 ^ 53
 
 local row, rows_before = 0, 0
 ---@type table<integer, boolean>
@@ -162,16 +167,57 @@ local library = host.helpers
 for name in ("assert error ipairs next pairs select tonumber tostring type math string table utf8"):gmatch("%S+") do
     library[name] = _G[name]
 end
-library.tonumber = function(value, base) return tonumber(type(value) == "userdata" and tostring(value) or value, base) end
--- These two could run for years inside one instruction, and use no memory.
-local rep, move = string.rep, table.move
+
+-- Lua's own versions of these would round or wrap an integer that does not fit 64 bits.
+local abs, format = math.abs, string.format
+library.tonumber = function(value, base)
+    if type(value) == "userdata" then value = tostring(value) end
+    local number = tonumber(value, base)
+    if type(value) == "string" and math.type(number) == "float" and abs(number) >= EXACT_IN_A_FLOAT then
+        return host.numbers.integer(value) or number
+    end
+    return number
+end
+library.math.abs = function(value)
+    if value == math.mininteger then return host.negate(value, "math.abs") end
+    return type(value) == "userdata" and value:abs() or abs(value)
+end
+-- Hex digits show an integer's low 64 bits, as a hash function means them to.
+library.string.format = function(template, value, ...)
+    if type(value) == "userdata" and template:find("^[^%%]*%%%d*[xX]") then value = host.numbers.low_bits(value) end
+    return format(template, value, ...)
+end
+
+-- Lua's own versions of these could run for years inside one instruction, and use no memory.
+local rep, move, insert, remove, sort = string.rep, table.move, table.insert, table.remove, table.sort
+
+---@param places number
+local function check_move(places)
+    if places > LONGEST_MOVE then host.mistake("a table's entries would move over 20 million places; check the range") end
+end
+
+---@param left any
+---@param right any
+---@return boolean
+local function is_less(left, right) return left < right end
+
 library.string.rep = function(text, count, between)
     return text == "" and (between or "") == "" and "" or rep(text, count, between)
 end
 library.table.move = function(from, first, last, ...)
-    if last - (first + 0.0) > LONGEST_MOVE then host.mistake("table.move is given over 20 million places; check its range") end
+    check_move(last - (first + 0.0))
     return move(from, first, last, ...)
 end
+library.table.insert = function(list, ...)
+    check_move(#list)
+    return insert(list, ...)
+end
+library.table.remove = function(list, ...)
+    check_move(#list)
+    return remove(list, ...)
+end
+library.table.sort = function(list, comes_first) return sort(list, comes_first or is_less) end
+
 library.pcall = function(...) return unless_fatal(pcall(...)) end
 local encode = library.json.encode
 library.json.encode = function(value) return encode(copies[value] and copies[value]() or value) end
@@ -203,6 +249,8 @@ function driver.run(first, last)
     local names, columns, fields = used, used_columns, current
     for at = first, last do
         row = at
+        -- A script without loops counts no instructions, but its calls can still be slow.
+        if at % 16 == 0 then host.check_stopped() end
         for place = 1, #names do fields[names[place]] = columns[place][at] end
         if uses_w then
             for name in next, W do W[name] = nil end

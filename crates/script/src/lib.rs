@@ -2,9 +2,12 @@
 //!
 //! - A script reaches no file, process or network, and is limited in memory and in instructions for a record.
 //! - Decimals, dates and timestamps are exact values. Nothing is rounded unless the script says so.
+//! - Values are compared by what they stand for, and integers do not wrap around.
 //! - Only the columns that it touches are converted; the others pass through as they are.
 
+mod budget;
 mod column;
+mod compare;
 mod decimal;
 mod error;
 mod helpers;
@@ -13,11 +16,15 @@ mod keeper;
 mod lookup;
 mod machine;
 mod moment;
+mod operators;
 mod packed;
+mod pattern;
 mod plain;
 mod records;
+mod rewrite;
 mod sandbox;
 mod shape;
+mod wide;
 mod written;
 
 use std::sync::Arc;
@@ -110,10 +117,13 @@ impl Program {
             rows.key.iter().all(|part| shape.outputs.get(part).is_some_and(|output| output.source.is_some()));
         let (key, text) = (if keeps_key { rows.key.clone() } else { Vec::new() }, self.text.clone());
         let withheld = if setting.withholds { self.hidden_columns(shape.readable()) } else { Vec::new() };
+        let reader = budget::Reader::default();
+        let budget = budget::Budget::new(&reader);
         let start = async move {
             let mut input = if setting.of_changes { changes::paired(rows) } else { rows }.batches;
             produce(move |outlet| {
-                let (machine, mut before) = (machine::Machine::new(&text, shape, &setting)?, 0);
+                let machine = machine::Machine::new(&text, shape, &setting, &budget)?;
+                let mut before = 0;
                 while let Some(batch) = outlet.pull(&mut input).transpose()? {
                     let output = if setting.traces {
                         records::trace(&machine, &setting, &withheld, &batch, before)?
@@ -126,7 +136,11 @@ impl Program {
                 machine.x().map(|x| setting.memory.set(x))
             })
         };
-        Ok(Rows { schema, key, batches: stream::once(start).flatten().boxed() })
+        // The stream owns `reader`, so that dropping it stops the script in the middle of a record.
+        let batches = stream::once(start).flatten().inspect(move |_| {
+            let _ = &reader;
+        });
+        Ok(Rows { schema, key, batches: batches.boxed() })
     }
 }
 

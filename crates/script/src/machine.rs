@@ -6,10 +6,11 @@ use arrow::array::RecordBatch;
 use mlua::{Function, Lua, Table, Value, Variadic};
 use rowferry_types::{Code, Result, changes, suggest};
 
+use crate::budget::Budget;
 use crate::error::{bad_value, mistake, to_fault};
 use crate::plain::{self, Plain};
 use crate::shape::Shape;
-use crate::{Setting, column, helpers, json, keeper, sandbox};
+use crate::{Setting, column, helpers, json, keeper, operators, pattern, sandbox};
 
 const OF_A_CHANGE: [&str; 5] = ["op", "sequence", "position", "transaction", "commit_time"];
 
@@ -62,12 +63,17 @@ fn unknown<S: AsRef<str>>(buffer: &str, name: &str, known: impl IntoIterator<Ite
 }
 
 impl Machine {
-    pub(crate) fn new(text: &str, shape: Arc<Shape>, setting: &Setting) -> Result<Self> {
+    pub(crate) fn new(
+        text: &str,
+        shape: Arc<Shape>,
+        setting: &Setting,
+        budget: &Arc<Budget>,
+    ) -> Result<Self> {
         sandbox::check(text, setting.side)?;
-        Self::start(text, shape, setting).map_err(|error| to_fault(&error))
+        Self::start(text, shape, setting, budget).map_err(|error| to_fault(&error))
     }
 
-    fn start(text: &str, shape: Arc<Shape>, setting: &Setting) -> mlua::Result<Self> {
+    fn start(text: &str, shape: Arc<Shape>, setting: &Setting, budget: &Arc<Budget>) -> mlua::Result<Self> {
         let (lua, state) = (sandbox::open()?, Arc::<Shared>::default());
         let x = json::decode(&lua, setting.memory.get().as_deref().unwrap_or("{}"), json::Form::Tagged)?;
         let (host, unchanged, globals) = (lua.create_table()?, lua.create_table()?, lua.create_table()?);
@@ -87,12 +93,16 @@ impl Machine {
         names(&lua, &host, &shape, setting)?;
         columns(&lua, &host, &shape, &state)?;
         lookups(&lua, &host, setting, &state)?;
-        let script = sandbox::compile(&lua, text, globals.clone())?;
+        let own_budget = Arc::clone(budget);
+        host.set("check_stopped", lua.create_function(move |_, ()| own_budget.check_stopped())?)?;
+        pattern::install(&lua, budget)?;
+        let operators = operators::load(&lua)?;
+        let script = sandbox::compile(&lua, text, &shape.padded(), globals.clone(), &operators)?;
+        host.set("negate", operators.get::<Value>("negate")?)?;
+        host.set("numbers", helpers::for_numbers(&lua)?)?;
         let driver: Table =
             lua.load(include_str!("driver.lua")).set_name("=driver").call((host, script, globals))?;
-        if sandbox::may_loop(text) {
-            sandbox::limit_instructions(&lua, driver.get("record")?)?;
-        }
+        budget.start(&lua, driver.get("record")?, text)?;
         Ok(Self { shape, driver, x: lua.unpack(x)?, unchanged, plain, state, lua })
     }
 

@@ -103,7 +103,7 @@ impl Moment {
         }
     }
 
-    fn nanos(self) -> i128 {
+    pub(crate) fn nanos(self) -> i128 {
         i128::from(self.time.and_utc().timestamp()) * NANOS + i128::from(self.time.nanosecond())
     }
 
@@ -187,9 +187,6 @@ impl UserData for Moment {
                 }
                 (a, None) => a.plus(&b, -1)?.into_lua(lua),
             }
-        });
-        methods.add_meta_function(MetaMethod::Eq, |_, (a, b): (Value, Value)| {
-            Ok(pair(&a, &b).is_ok_and(|(a, b)| a == b))
         });
         methods
             .add_meta_function(MetaMethod::Lt, |_, (a, b): (Value, Value)| pair(&a, &b).map(|(a, b)| a < b));

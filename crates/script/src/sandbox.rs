@@ -1,17 +1,13 @@
 //! A Lua state that reaches nothing, and the user's text as a function in it.
 
-use std::sync::Mutex;
-
 use mlua::chunk::ChunkMode;
-use mlua::{Function, HookTriggers, Lua, LuaOptions, StdLib, Table, VmState};
+use mlua::{Function, Lua, LuaOptions, StdLib, Table};
 use rowferry_types::{Result, fault};
 
-use crate::Side;
 use crate::error::{CHUNK, to_fault};
+use crate::{Side, operators, rewrite};
 
-const MEMORY: usize = 256 << 20;
-const INSTRUCTIONS_A_TICK: u32 = 100_000;
-const TICKS_A_RECORD: u32 = 200;
+pub(crate) const MEMORY: usize = 256 << 20;
 /// In the order in which the driver passes them.
 const NAMES: [&str; 12] = ["I", "B", "O", "F", "S", "W", "V", "X", "SELECT", "SKIP", "ERROR", "UNCHANGED"];
 
@@ -22,48 +18,34 @@ pub(crate) fn open() -> mlua::Result<Lua> {
     Ok(lua)
 }
 
-/// Counting instructions halves Lua's speed, and a text without any of these words runs each of its own just once.
-pub(crate) fn may_loop(text: &str) -> bool {
-    // A word may follow a number without a space.
-    text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| {
-        ["while", "for", "repeat", "goto", "function"].iter().any(|keyword| word.ends_with(keyword))
-    })
-}
-
-/// `record` gives a number that changes with each record.
-pub(crate) fn limit_instructions(lua: &Lua, record: Function) -> mlua::Result<()> {
-    let spent = Mutex::new((0i64, 0u32));
-    lua.set_global_hook(HookTriggers::new().every_nth_instruction(INSTRUCTIONS_A_TICK), move |lua, _| {
-        let (now, mut spent) = (record.call(())?, spent.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
-        *spent = (now, if spent.0 == now { spent.1 + 1 } else { 0 });
-        if spent.1 <= TICKS_A_RECORD {
-            return Ok(VmState::Continue);
-        }
-        let own_line = |frame: &mlua::debug::Debug<'_>| frame.current_line().filter(|_| frame.source().short_src.is_some_and(|name| name == CHUNK));
-        let line = (0..).map_while(|level| lua.inspect_stack(level, own_line)).flatten().next().unwrap_or(1);
-        Err(mlua::Error::external(fault!(
-            LimitExceeded,
-            "one record took over 20 million instructions; look for a loop that never ends, around line {line}"
-        )))
-    })
-}
-
 /// A function that takes the buffers and gives the script's body. They are constants, so Lua itself refuses to
 /// replace one. All this stands on the first line, so the script's lines keep their numbers.
-pub(crate) fn compile(lua: &Lua, text: &str, globals: Table) -> mlua::Result<Function> {
+/// `padded` names the `char(n)` columns, and `operators` is what [`operators::load`] gives.
+pub(crate) fn compile(
+    lua: &Lua,
+    text: &str,
+    padded: &[&str],
+    globals: Table,
+    operators: &Table,
+) -> mlua::Result<Function> {
     let constants = NAMES.map(|name| format!("{name} <const>")).join(", ");
-    let whole = format!("local {constants} = ...; return function() {text}\nend");
+    let functions =
+        rewrite::FUNCTIONS.map(|name| format!("local {}{name} = (...).{name};", rewrite::PREFIX)).concat();
+    let body = rewrite::with_exact_operators(text, padded);
+    let whole = format!(
+        "{functions} return function(...) local {constants} = ...; return function() {body}\nend end"
+    );
     lua.load(whole)
         .set_name(format!("={CHUNK}"))
         .set_mode(ChunkMode::Text)
         .set_environment(globals)
-        .into_function()
+        .call(operators)
 }
 
 pub(crate) fn check(text: &str, side: Side) -> Result<()> {
     let compiled = open().and_then(|lua| {
         lua.load(text).set_name(format!("={CHUNK}")).set_mode(ChunkMode::Text).into_function()?;
-        compile(&lua, text, lua.create_table()?).map(drop)
+        compile(&lua, text, &[], lua.create_table()?, &operators::load(&lua)?).map(drop)
     });
     compiled.map_err(|error| to_fault(&error))?;
     let Some(name) = ["I", "B"].into_iter().find(|name| side == Side::Target && uses(text, name)) else {

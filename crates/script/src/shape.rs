@@ -72,6 +72,14 @@ impl Shape {
         })
     }
 
+    /// The `char(n)` columns, whose texts come filled up with spaces.
+    pub(crate) fn padded(&self) -> Vec<&str> {
+        let padded = self.input.fields().iter().filter(|field| {
+            field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character("))
+        });
+        padded.map(|field| field.name().as_str()).collect()
+    }
+
     /// The fields of I.
     pub(crate) fn readable(&self) -> impl Iterator<Item = &str> {
         let names = self.input.fields().iter().map(|field| field.name().as_str());

@@ -1,5 +1,7 @@
 //! Scripts on transfers and on loads.
 
+mod exact;
+
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, Ran, TARGETS, Targets, eventually};
@@ -204,6 +206,7 @@ fn mistakes_name_their_line_and_a_script_reaches_nothing() {
         ("table.move({}, 1, 1 << 60, 1)", "20 million places"),
         ("O.id = string.rep('', 1 << 62)", "O.id"),
         ("string.rep({}, 2)", "string expected"),
+        ("O.id = I.id + B.id", "nil value in `I.id + B.id`"),
         ("local s = string.rep('x', 1 << 30)", "MiB"),
     ] {
         let ran = lab.scripted(&format!("-- a comment\n{lua}"), "");

@@ -1,0 +1,19 @@
+//! Loads `operators.lua`, whose functions a [rewritten](crate::rewrite) script calls.
+
+use mlua::{Lua, Table, Value};
+
+use crate::{compare, wide};
+
+pub(crate) fn load(lua: &Lua) -> mlua::Result<Table> {
+    let host = lua.create_table()?;
+    let overflowing = |lua: &Lua, (operator, left, right): (String, Value, Value)| {
+        wide::arithmetic(lua, &operator, &left, &right)
+    };
+    host.set("overflowing", lua.create_function(overflowing)?)?;
+    let equal = |_: &Lua, (left, right, expression): (Value, Value, mlua::LuaString)| {
+        compare::equal(&left, &right, &expression.to_string_lossy())
+    };
+    host.set("equal", lua.create_function(equal)?)?;
+    host.set("key", lua.create_function(compare::key)?)?;
+    lua.load(include_str!("operators.lua")).set_name("=driver").call(host)
+}

@@ -1,0 +1,203 @@
+//! Finds a pattern in a text by backtracking, and counts each step of that.
+
+use std::ops::Range;
+
+use mlua::Lua;
+
+use super::syntax::{Class, Part, Pattern, Repeat};
+use crate::budget::Budget;
+
+/// Steps are reported to the budget in lots of this size.
+const STEPS_PER_REPORT: usize = 10_000;
+/// A few passes over the text cost nothing, so that an ordinary pattern works on a text of any length.
+const FREE_STEPS_PER_BYTE: usize = 4;
+
+#[derive(Clone)]
+pub(super) enum Capture {
+    Text(Range<usize>),
+    Position(usize),
+}
+
+/// A repeated part that could match in other ways, if what follows it fails.
+struct Choice {
+    part: usize,
+    /// Where the part would end at the least.
+    least_end: usize,
+    /// Where it ends at present.
+    end: usize,
+}
+
+pub(super) struct Search<'a> {
+    lua: &'a Lua,
+    budget: &'a Budget,
+    pattern: &'a Pattern<'a>,
+    text: &'a [u8],
+    /// Those of the last match.
+    pub captures: Vec<Capture>,
+    choices: Vec<Choice>,
+    steps_until_report: usize,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn new(lua: &'a Lua, budget: &'a Budget, pattern: &'a Pattern<'a>, text: &'a [u8]) -> Self {
+        Self {
+            lua,
+            budget,
+            pattern,
+            text,
+            captures: vec![Capture::Position(0); pattern.capture_count],
+            choices: Vec::new(),
+            steps_until_report: STEPS_PER_REPORT + FREE_STEPS_PER_BYTE * text.len(),
+        }
+    }
+
+    /// The first match that starts within `starts`. An empty one at the end of the previous match does not count.
+    pub(super) fn find(
+        &mut self,
+        starts: Range<usize>,
+        previous_end: Option<usize>,
+    ) -> mlua::Result<Option<Range<usize>>> {
+        for start in starts {
+            let end = self.match_at(start)?;
+            if let Some(end) = end.filter(|end| Some(*end) != previous_end) {
+                return Ok(Some(start..end));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The end of the match that starts at `offset`. A pattern has no alternatives, so a match passes every part
+    /// and sets every capture, and backtracking need not undo any.
+    fn match_at(&mut self, mut offset: usize) -> mlua::Result<Option<usize>> {
+        self.choices.clear();
+        let mut part = 0;
+        while part < self.pattern.parts.len() {
+            self.count_steps(1)?;
+            if let Some(end) = self.match_part(part, offset)? {
+                offset = end;
+            } else if let Some(choice) = self.backtrack() {
+                part = choice.part;
+                offset = choice.end;
+            } else {
+                return Ok(None);
+            }
+            part += 1;
+        }
+        Ok(Some(offset))
+    }
+
+    /// Where the part with this index ends, in the first way that it can match at `offset`.
+    fn match_part(&mut self, part: usize, offset: usize) -> mlua::Result<Option<usize>> {
+        let rest = &self.text[offset..];
+        let length = match &self.pattern.parts[part] {
+            Part::Byte(class, repeat) => return self.match_repeated(part, offset, class, *repeat),
+            Part::Open(index) => self.capture(*index, Capture::Text(offset..offset)),
+            Part::Position(index) => self.capture(*index, Capture::Position(offset)),
+            Part::Close(index) => {
+                if let Capture::Text(range) = &mut self.captures[*index] {
+                    range.end = offset;
+                }
+                Some(0)
+            }
+            Part::Again(index) => match self.captures[*index].clone() {
+                Capture::Text(range) => {
+                    self.count_steps(range.len())?;
+                    rest.starts_with(&self.text[range.clone()]).then_some(range.len())
+                }
+                Capture::Position(_) => None,
+            },
+            Part::Balanced(opening, closing) if rest.first() == Some(opening) => {
+                let length = balanced_length(rest, *opening, *closing);
+                self.count_steps(length.unwrap_or(rest.len()))?;
+                length
+            }
+            Part::Balanced(..) => None,
+            Part::Frontier(set) => {
+                // Both ends of the text count as the byte 0.
+                let before = self.text[..offset].last().copied().unwrap_or(0);
+                let after = rest.first().copied().unwrap_or(0);
+                (!set.contains(before) && set.contains(after)).then_some(0)
+            }
+            Part::End => rest.is_empty().then_some(0),
+        };
+        Ok(length.map(|length| offset + length))
+    }
+
+    /// Sets a capture, which matches no bytes.
+    fn capture(&mut self, index: usize, capture: Capture) -> Option<usize> {
+        self.captures[index] = capture;
+        Some(0)
+    }
+
+    fn match_repeated(
+        &mut self,
+        part: usize,
+        offset: usize,
+        class: &Class<'_>,
+        repeat: Repeat,
+    ) -> mlua::Result<Option<usize>> {
+        let (least, most) = match repeat {
+            Repeat::Once => (1, 1),
+            Repeat::Optional => (0, 1),
+            Repeat::Longest => (0, usize::MAX),
+            Repeat::LongestButOne => (1, usize::MAX),
+            Repeat::Shortest => (0, 0),
+        };
+        let length = self.text[offset..].iter().take(most).take_while(|byte| class.contains(**byte)).count();
+        if length < least {
+            return Ok(None);
+        }
+        if repeat != Repeat::Once {
+            self.count_steps(length)?;
+            self.choices.push(Choice { part, least_end: offset + least, end: offset + length });
+        }
+        Ok(Some(offset + length))
+    }
+
+    /// Moves the latest choice that has one on to its next way of matching, and drops those after it.
+    fn backtrack(&mut self) -> Option<&Choice> {
+        loop {
+            let choice = self.choices.last_mut()?;
+            match &self.pattern.parts[choice.part] {
+                Part::Byte(class, Repeat::Shortest) => {
+                    if self.text.get(choice.end).is_some_and(|byte| class.contains(*byte)) {
+                        choice.end += 1;
+                        return self.choices.last();
+                    }
+                }
+                _ if choice.end > choice.least_end => {
+                    choice.end -= 1;
+                    return self.choices.last();
+                }
+                _ => {}
+            }
+            self.choices.pop();
+        }
+    }
+
+    fn count_steps(&mut self, steps: usize) -> mlua::Result<()> {
+        if let Some(left) = self.steps_until_report.checked_sub(steps) {
+            self.steps_until_report = left;
+            return Ok(());
+        }
+        let unreported = STEPS_PER_REPORT + steps - self.steps_until_report;
+        self.steps_until_report = STEPS_PER_REPORT;
+        self.budget.spend(self.lua, unreported as u64)
+    }
+}
+
+/// `text` starts with `opening`.
+fn balanced_length(text: &[u8], opening: u8, closing: u8) -> Option<usize> {
+    let mut depth = 1_usize;
+    for (offset, byte) in text.iter().enumerate().skip(1) {
+        if *byte == closing {
+            depth -= 1;
+        } else if *byte == opening {
+            depth += 1;
+        }
+        if depth == 0 {
+            return Some(offset + 1);
+        }
+    }
+    None
+}
