@@ -14,8 +14,11 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
-        // A conversion may have spared the witnesses and changed other rows.
-        let retyped = review.layout.names.iter().find(|name| self.history.retyped_columns.contains(*name));
+        // A conversion may have spared the witnesses and changed other rows. Not so in the cursor's own column, in
+        // which every witness has a value and by which it was found.
+        let is_doubtful =
+            |name: &&String| **name != self.cursor.name && self.history.retyped_columns.contains(*name);
+        let retyped = review.layout.names.iter().find(is_doubtful);
         if retyped.is_some() && review.findings.has_survivor() {
             return Ok(retyped.cloned());
         }
