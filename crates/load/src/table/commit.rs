@@ -1,7 +1,6 @@
 //! All the tables of one load, in one transaction with its ledger row.
 
 mod guard;
-mod outgrown;
 mod transient;
 
 use std::collections::HashMap;
@@ -74,16 +73,7 @@ pub(crate) async fn load(
         tables.push(Loaded::of(name, input, columns)?);
     }
 
-    let receipts = match write(session, &names, &inputs, &columns).await {
-        Ok(receipts) => receipts,
-        Err(fault) => {
-            let blamed = inputs.iter().position(|input| input.is_blamed_for(&fault));
-            let Some(place) = blamed.filter(|_| !session.rehearses()) else { return Err(fault) };
-            return Err(
-                outgrown::advise(session, &names[place], &inputs[place], &columns[place], fault).await
-            );
-        }
-    };
+    let receipts = write(session, &names, &inputs, &columns).await?;
     for (table, receipt) in tables.iter().zip(&receipts) {
         table.advance_sequences(session, receipt).await?;
     }

@@ -7,7 +7,7 @@ use rowferry_types::{Code, Fault, Result, fault};
 
 use super::apply::{self, Member};
 use super::emptying::Cleared;
-use super::{Layout, Target, create};
+use super::{Layout, Target, create, outgrown};
 use crate::session::Session;
 use crate::{Input, Receipt};
 
@@ -35,9 +35,8 @@ pub(super) async fn write(
         terms.load.of_changes && terms.rows() == 0 && !terms.minds_rows() && !session.rehearses()
     };
     let is_idle: Vec<bool> = inputs.iter().map(is_idle).collect();
-    let mut receipts = vec![Receipt::default(); names.len()];
     if !is_idle.contains(&false) {
-        return Ok(receipts);
+        return Ok(vec![Receipt::default(); names.len()]);
     }
     let load_type = inputs[0].terms.load.load_type;
     let mut foreign_keys = Vec::new();
@@ -45,36 +44,60 @@ pub(super) async fn write(
         foreign_keys = session.database.foreign_keys(names).await?;
     }
     let parents = parents(names, &foreign_keys);
-    let (mut order, circle) = parents_first(&parents);
+    let (order, circle) = parents_first(&parents);
     let family = Family { names, inputs, columns, is_idle, foreign_keys, parents, circle };
 
-    let mut cleared = vec![Cleared::default(); names.len()];
-    for index in order.iter().rev().copied().filter(|index| inputs[*index].terms.minds_rows()) {
-        cleared[index] = family.clear(session, index).await.map_err(|fault| family.explain(index, fault))?;
+    match family.write_all(session, order).await {
+        Ok(receipts) => Ok(receipts),
+        Err(fault) => Err(family.with_advice(session, fault).await),
     }
-    if load_type == LoadType::Delete {
-        order.reverse();
-    }
-    let groups = match load_type {
-        LoadType::Apply => connected(&order, &family.parents),
-        _ => order.iter().map(|index| vec![*index]).collect(),
-    };
-    for group in groups.iter().filter(|group| group.iter().any(|index| !family.is_idle[*index])) {
-        if load_type == LoadType::Apply {
-            family.apply(session, group, &cleared, &mut receipts).await?;
-        } else {
-            let index = group[0];
-            let written = family.write_one(session, index, cleared[index].clone()).await;
-            receipts[index] = written.map_err(|fault| family.explain(index, fault))?;
-        }
-        if names.len() > 1 {
-            session.drop_temporaries().await?;
-        }
-    }
-    Ok(receipts)
 }
 
 impl Family<'_> {
+    /// `order` has parents before their children.
+    async fn write_all(&self, session: &mut Session<'_>, mut order: Vec<usize>) -> Result<Vec<Receipt>> {
+        let load_type = self.inputs[0].terms.load.load_type;
+        let mut receipts = vec![Receipt::default(); self.names.len()];
+        let mut cleared = vec![Cleared::default(); self.names.len()];
+        for index in order.iter().rev().copied().filter(|index| self.inputs[*index].terms.minds_rows()) {
+            cleared[index] = self.clear(session, index).await.map_err(|fault| self.explain(index, fault))?;
+        }
+        if load_type == LoadType::Delete {
+            order.reverse();
+        }
+        let groups = match load_type {
+            LoadType::Apply => connected(&order, &self.parents),
+            _ => order.iter().map(|index| vec![*index]).collect(),
+        };
+        for group in groups.iter().filter(|group| group.iter().any(|index| !self.is_idle[*index])) {
+            if load_type == LoadType::Apply {
+                self.apply(session, group, &cleared, &mut receipts).await?;
+            } else {
+                let index = group[0];
+                let written = self.write_one(session, index, cleared[index].clone()).await;
+                receipts[index] = written.map_err(|fault| self.explain(index, fault))?;
+            }
+            if self.names.len() > 1 {
+                session.drop_temporaries().await?;
+            }
+        }
+        Ok(receipts)
+    }
+
+    /// Adds the ways out to the fault of a bad row.
+    async fn with_advice(&self, session: &mut Session<'_>, fault: Fault) -> Fault {
+        let blamed = self.inputs.iter().position(|input| input.is_blamed_for(&fault));
+        let Some(index) = blamed.filter(|_| !session.rehearses()) else { return fault };
+        let fault =
+            outgrown::advise(session, &self.names[index], &self.inputs[index], &self.columns[index], fault)
+                .await;
+        // A reset of this table alone would take its rows out of a backlog whose other rows refer to them, or are
+        // referred to by them.
+        let is_connected =
+            !self.parents[index].is_empty() || self.parents.iter().any(|parents| parents.contains(&index));
+        if is_connected { fault.needing_reset(None) } else { fault }
+    }
+
     async fn layout(&self, session: &mut Session<'_>, index: usize) -> Result<Layout> {
         let name = &self.names[index];
         let input = &self.inputs[index];

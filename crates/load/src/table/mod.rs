@@ -13,6 +13,7 @@ mod journal;
 mod key;
 mod keyed;
 mod omitted;
+mod outgrown;
 mod plain;
 mod repeats;
 mod scd;

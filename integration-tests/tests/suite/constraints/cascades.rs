@@ -177,6 +177,22 @@ fn reading_an_ancestor_again_leaves_the_rows_of_its_heir() {
 }
 
 #[test]
+fn a_bad_row_among_connected_tables_advises_a_reset_of_them_all() {
+    let targets = Targets::new();
+    let lab = &targets.lab;
+    let job = journal("source", &[Kind::Postgres], "type: apply");
+    create_everywhere(&targets, &format!("{PARENT} {CHILD}"));
+    lab.target.sql("ALTER TABLE p ADD CHECK (pos < 100)");
+    lab.run(&job).succeeded();
+    lab.source.sql("INSERT INTO p VALUES (1, 100); INSERT INTO c VALUES (10, 1)");
+    lab.run(&job).failed(1, &["`rowferry reset job.yaml read`"]);
+    lab.source.sql("UPDATE p SET pos = 1");
+    lab.cli(&["reset", "job.yaml", "read"]).succeeded();
+    lab.run(&job).succeeded();
+    assert_as_source(&targets, &[Kind::Postgres], &BOTH, "the reset");
+}
+
+#[test]
 fn replace_is_refused_for_a_user_who_cannot_see_the_children() {
     let lab = Lab::new();
     let mysql = Mysql::new();

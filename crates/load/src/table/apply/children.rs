@@ -97,6 +97,10 @@ impl Group<'_, '_> {
                 "deleting a row that is gone or has another key at the source",
                 "delete the row yourself",
             );
+            // Another strategy may be able to change a key without a delete, but none spares a missing row.
+            if rows.contains(&MISSING) {
+                return Err(cause);
+            }
             verdict.block(member.terms.rejects.are_kept(), &rows, &fault!(BadValue, "{cause}"))?;
         }
         for key in outside.iter().filter(|key| key.acts_on_delete) {

@@ -236,7 +236,7 @@ impl Group<'_, '_> {
         if session.has_any(&format!("{} AS s WHERE {}", lifted(place), is_gone(&member.key.columns))).await?
             && session.database.may_have_hidden_children(member.name, &references).await?
         {
-            return Err(fault!(BadValue, "{}", hidden_children("deleting a row", "delete the row yourself")));
+            return Err(hidden_children("deleting a row", "delete the row yourself"));
         }
         Ok(())
     }
