@@ -62,7 +62,7 @@ fn check_text(text: &str, takes_parameters: bool) -> Result<()> {
             return Err(fault!(
                 BadJob,
                 "nothing fills in `{placeholder}`; write `${{param.NAME}}`, and pass --param NAME=VALUE. If the text \
-                 itself is meant, write `'$' || '{{...}}'` in SQL, or `[$]` in `files`"
+                 itself is meant, write `'$' || '{{...}}'` in SQL, or `$[{{]...[}}]` in `files`"
             ));
         } else if !takes_parameters {
             return Err(fault!(
@@ -75,11 +75,13 @@ fn check_text(text: &str, takes_parameters: bool) -> Result<()> {
     Ok(())
 }
 
-/// A script that calls `gsub` may fill in templates of its own, though hardly with the job's parameters.
+/// A script may fill in templates of its own with `gsub`, though hardly with the job's parameters.
 pub(crate) fn check_script(text: &str) -> Result<()> {
-    let code = text.lines().filter(|line| !line.trim_start().starts_with("--"));
+    let mut patterns = text.split("gsub").skip(1).filter_map(|call| call.split(['"', '\'']).nth(1));
+    let fills_templates = patterns.any(|pattern| pattern.contains('$') && pattern.contains('{'));
+    let code = text.lines().filter_map(|line| line.split("--").next());
     for placeholder in code.flat_map(placeholders) {
-        if placeholder.starts_with("${param.") || !text.contains("gsub") {
+        if placeholder.starts_with("${param.") || !fills_templates {
             return Err(fault!(
                 BadJob,
                 "nothing fills in `{placeholder}` in a script; S has the job, run and agent, and a map's `set` takes \
@@ -96,7 +98,9 @@ fn placeholders(text: &str) -> impl Iterator<Item = &str> {
     text.match_indices("${").filter_map(|(start, _)| {
         let placeholder = &text[start..=start + text[start..].find('}')?];
         let name = placeholder.trim_start_matches(['$', '{', ' ']);
-        let is_dollar_quoted = text[..start].ends_with('$') && text[start..].contains("$$");
+        let before_tag = text[..start].trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        let quote = before_tag.strip_suffix('$').map(|before_quote| &text[before_quote.len()..=start]);
+        let is_dollar_quoted = quote.is_some_and(|quote| text[start..].contains(quote));
         let is_named = name.starts_with(|c: char| c.is_alphabetic() || c == '_');
         (is_named && !is_dollar_quoted).then_some(placeholder)
     })
@@ -180,7 +184,7 @@ mod tests {
     fn other_uses_of_the_signs_stay() {
         for keys in [
             "table: '${param.t}', where: \"a = '$${param.price}'\", retries: 2",
-            "query: \"select $${a,b}$$::text[], regexp_replace(a, '(.)', '${1}x'), '$' || '{a}' from t\"",
+            "query: \"select $${a,b}$$::text[], $q${a}$q$, regexp_replace(a, '(.)', '${1}x'), '$' || '{a}' from t\"",
             "table: t, script: 'O.a = (\"${name}\"):gsub(\"${(%w+)}\", I)'",
             "files: a.csv, options: { null: .nan, skip_rows: 1, header: true }, columns: [1e999, null, 99999999999999999999999]",
         ] {

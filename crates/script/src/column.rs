@@ -169,12 +169,6 @@ fn value(lua: &Lua, values: &ArrayRef, kind: Kind, row: usize) -> mlua::Result<V
     }
 }
 
-/// Whether a float is too large to hold every whole number, and is not a round one such as 1e18.
-fn may_have_lost_digits(float: f64) -> bool {
-    float.abs() >= 2_f64.powi(53)
-        && float.abs().to_string().trim_end_matches('0').len() > f64::DIGITS as usize
-}
-
 /// A value that fits its column.
 #[derive(Clone)]
 pub(crate) enum Cell<'a> {
@@ -224,7 +218,7 @@ impl Writer {
             (_, Value::Nil | Value::LightUserData(_)) => Cell::Null,
             (Kind::Boolean, Value::Boolean(flag)) => Cell::Whole((*flag).into()),
             (Kind::Integer(..) | Kind::Decimal(..) | Kind::Numeric, Value::Number(float))
-                if may_have_lost_digits(*float) =>
+                if decimal::may_have_lost_digits(*float) =>
             {
                 return Err(misfit(
                     "the value is a float that is too large to be exact; compute with decimal(x), or with `//`",

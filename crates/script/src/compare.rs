@@ -2,7 +2,6 @@
 
 use bigdecimal::ToPrimitive;
 use mlua::{IntoLua, Lua, Value};
-use rowferry_types::uuid;
 
 use crate::decimal;
 use crate::error::bad_value;
@@ -13,15 +12,9 @@ pub(crate) fn equal(left: &Value, right: &Value, expression: &str) -> mlua::Resu
     for (one, other) in [(left, right), (right, left)] {
         if let Some(moment) = Moment::of(one) {
             return equals_moment(moment, other, expression);
-        } else if let Value::Boolean(flag) = one {
-            return Ok(truth(other) == Some(*flag));
-        } else if is_number(one) && !other.is_boolean() && Moment::of(other).is_none() {
+        } else if is_number(one) && Moment::of(other).is_none() {
             return equals_number(one, other, expression);
         }
-    }
-    if let (Value::String(left), Value::String(right)) = (left, right) {
-        let left = uuid(&left.to_string_lossy());
-        return Ok(left.is_some() && left == uuid(&right.to_string_lossy()));
     }
     Ok(left == right)
 }
@@ -48,6 +41,14 @@ fn equals_moment(moment: Moment, other: &Value, expression: &str) -> mlua::Resul
 }
 
 fn equals_number(number: &Value, other: &Value, expression: &str) -> mlua::Result<bool> {
+    let is_exact = decimal::is_decimal(number) || decimal::is_decimal(other);
+    if is_exact
+        && [number, other].iter().any(|value| value.as_number().is_some_and(decimal::may_have_lost_digits))
+    {
+        return Err(bad_value(format_args!(
+            "`{expression}` compares a float that is too large to be exact; write such a number as decimal(\"...\")"
+        )));
+    }
     // NaN, infinity and whatever spells no number equal no decimal.
     let Ok(other_number) = decimal::from_lua(other) else {
         return if decimal::is_decimal(other) { decimal::from_lua(other).map(|_| false) } else { Ok(false) };
@@ -72,7 +73,7 @@ fn may_be_a_code(text: &str) -> bool {
 }
 
 /// Databases without a boolean type keep it as 1 and 0, and files as text.
-fn truth(value: &Value) -> Option<bool> {
+pub(crate) fn truth(value: &Value) -> Option<bool> {
     match value {
         Value::Boolean(flag) => Some(*flag),
         Value::String(text) => truth_of(&text.to_string_lossy()),

@@ -56,6 +56,12 @@ pub(crate) fn to_float(value: &Value) -> mlua::Result<f64> {
     value.as_f64().map_or_else(|| from_lua(value)?.to_plain_string().parse().map_err(bad_value), Ok)
 }
 
+/// Whether a float is too large to hold every whole number, and is not a round one such as 1e18.
+pub(crate) fn may_have_lost_digits(float: f64) -> bool {
+    float.abs() >= 2_f64.powi(53)
+        && float.abs().to_string().trim_end_matches('0').len() > f64::DIGITS as usize
+}
+
 /// The number times ten to `scale`, or why that is not a whole one.
 pub(crate) fn scaled(value: &Value, scale: i8) -> Result<i128, &'static str> {
     let number = from_lua(value).map_err(|_| "the value is NaN or infinite, or has overflowed")?;

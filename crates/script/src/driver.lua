@@ -12,7 +12,7 @@
 ---@field found fun(name: any): any
 ---@field check_stopped fun() Raises an error if the step has ended.
 ---@field negate fun(value: any, expression: string): any
----@field numbers { low_bits: (fun(value: any): integer?), integer: (fun(text: string): any) }
+---@field low_bits fun(value: any): integer? Those of an integer that has outgrown them.
 ---@field names table<string, string[]>
 ---@field found_names fun(): string[]
 ---@field facts table<string, string|false>
@@ -37,8 +37,6 @@ local host, script, globals = ...
 local BAD, NULL, UNCHANGED = host.BAD, host.NULL, host.UNCHANGED
 local keep, type, next = host.keep, type, next
 local LONGEST_MOVE <const> = 20000000
---- Floats hold every whole number that is nearer to zero than this.
-local EXACT_IN_A_FLOAT <const> = 2.0 ^ 53
 
 local row, rows_before = 0, 0
 ---@type table<integer, boolean>
@@ -168,25 +166,43 @@ for name in ("assert error ipairs next pairs select tonumber tostring type math 
     library[name] = _G[name]
 end
 
--- Lua's own versions of these would round or wrap an integer that does not fit 64 bits.
-local abs, format = math.abs, string.format
-library.tonumber = function(value, base)
-    if type(value) == "userdata" then value = tostring(value) end
-    local number = tonumber(value, base)
-    if type(value) == "string" and math.type(number) == "float" and abs(number) >= EXACT_IN_A_FLOAT then
-        return host.numbers.integer(value) or number
-    end
-    return number
-end
+library.tonumber = function(value, base) return tonumber(type(value) == "userdata" and tostring(value) or value, base) end
+
+-- These also take decimals, and integers that have outgrown 64 bits.
+local abs, floor, ceil, format = math.abs, math.floor, math.ceil, string.format
 library.math.abs = function(value)
     if value == math.mininteger then return host.negate(value, "math.abs") end
     return type(value) == "userdata" and value:abs() or abs(value)
 end
--- Hex digits show an integer's low 64 bits, as a hash function means them to.
-library.string.format = function(template, value, ...)
-    if type(value) == "userdata" and template:find("^[^%%]*%%%d*[xX]") then value = host.numbers.low_bits(value) end
-    return format(template, value, ...)
+library.math.floor = function(value)
+    return type(value) == "userdata" and library.decimal(value // 1):integer() or floor(value)
 end
+library.math.ceil = function(value)
+    return type(value) == "userdata" and library.decimal(-(-value // 1)):integer() or ceil(value)
+end
+library.string.format = function(template, ...)
+    for first = 1, select("#", ...) do
+        if type((select(first, ...))) == "userdata" then
+            local values, place = table.pack(...), 0
+            for conversion in template:gmatch("%%[^%a%%]*(.)") do
+                if conversion ~= "%" then place = place + 1 end
+                -- Hex digits show an integer's low 64 bits, as a hash function means them to.
+                if conversion:lower() == "x" then values[place] = host.low_bits(values[place]) or values[place] end
+                if conversion:find("[efgEG]") then values[place] = library.tonumber(values[place]) end
+            end
+            return format(template, table.unpack(values, 1, values.n))
+        end
+    end
+    return format(template, ...)
+end
+
+-- A date that is a table's key comes back as its text, whose parts would silently be nil.
+local DATE_PARTS <const> = { year = true, month = true, day = true, weekday = true, hour = true, minute = true, second = true }
+setmetatable(string, {
+    __index = function(_, name)
+        if DATE_PARTS[name] then error("a text has no `" .. name .. "`; convert it with date or timestamp", 2) end
+    end,
+})
 
 -- Lua's own versions of these could run for years inside one instruction, and use no memory.
 local rep, move, insert, remove, sort = string.rep, table.move, table.insert, table.remove, table.sort

@@ -6,7 +6,6 @@ use mlua::{FromLuaMulti, IntoLua, Lua, Table, Value};
 use crate::decimal::{self, Decimal};
 use crate::json;
 use crate::moment::{Moment, Sort};
-use crate::wide::Wide;
 
 fn add<A: FromLuaMulti, R: IntoLua>(
     lua: &Lua,
@@ -64,16 +63,4 @@ pub(crate) fn all(lua: &Lua) -> mlua::Result<Table> {
     json.set("null", Value::NULL)?;
     helpers.set("json", json)?;
     Ok(helpers)
-}
-
-/// What the driver needs to make Lua's library take [`Wide`] integers.
-pub(crate) fn for_numbers(lua: &Lua) -> mlua::Result<Table> {
-    let functions = lua.create_table()?;
-    let low_bits = |_: &Lua, value: Value| Ok(Wide::of(&value).map(|integer| integer.low_bits));
-    functions.set("low_bits", lua.create_function(low_bits)?)?;
-    let integer = |lua: &Lua, text: String| {
-        text.trim().parse().ok().map(|exact| Wide::new(exact).narrowed(lua)).transpose()
-    };
-    functions.set("integer", lua.create_function(integer)?)?;
-    Ok(functions)
 }

@@ -10,6 +10,7 @@ use crate::budget::Budget;
 use crate::error::{bad_value, mistake, to_fault};
 use crate::plain::{self, Plain};
 use crate::shape::Shape;
+use crate::wide::Wide;
 use crate::{Setting, column, helpers, json, keeper, operators, pattern, sandbox};
 
 const OF_A_CHANGE: [&str; 5] = ["op", "sequence", "position", "transaction", "commit_time"];
@@ -97,9 +98,10 @@ impl Machine {
         host.set("check_stopped", lua.create_function(move |_, ()| own_budget.check_stopped())?)?;
         pattern::install(&lua, budget)?;
         let operators = operators::load(&lua)?;
-        let script = sandbox::compile(&lua, text, &shape.padded(), globals.clone(), &operators)?;
+        let script = sandbox::compile(&lua, text, &shape.loose_columns(), globals.clone(), &operators)?;
         host.set("negate", operators.get::<Value>("negate")?)?;
-        host.set("numbers", helpers::for_numbers(&lua)?)?;
+        let low_bits = |_: &Lua, value: Value| Ok(Wide::of(&value).map(|integer| integer.low_bits));
+        host.set("low_bits", lua.create_function(low_bits)?)?;
         let driver: Table =
             lua.load(include_str!("driver.lua")).set_name("=driver").call((host, script, globals))?;
         budget.start(&lua, driver.get("record")?, text)?;

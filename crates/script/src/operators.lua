@@ -4,6 +4,8 @@
 ---@class OperatorHost
 ---@field overflowing fun(operator: string, left: integer, right: integer): any The exact result.
 ---@field equal fun(left: any, right: any, expression: string): boolean
+---@field truth fun(value: any): boolean?
+---@field uuid fun(value: any): string? Its hex digits, if it is one.
 ---@field key fun(value: userdata): any
 
 ---@type OperatorHost
@@ -13,7 +15,8 @@ local type, number_type, error = type, math.type, error
 --- An estimate in floats that is nearer to zero than this cannot have overflowed.
 local SAFE <const> = 2.0 ^ 62
 local LEAST <const> = math.mininteger
-local UUID_LENGTH <const> = 36
+--- Floats hold every whole number that is nearer to zero than this.
+local EXACT_IN_A_FLOAT <const> = 1 << 53
 
 ---@param expression string
 local function refuse_nil(expression)
@@ -65,6 +68,18 @@ function operators.multiply(left, right, expression)
     return result
 end
 
+---@param left any
+---@param right any
+---@param expression string
+---@return any
+function operators.divide(left, right, expression)
+    if left == nil or right == nil then refuse_nil(expression) end
+    -- Lua would round a large integer to a float first.
+    local is_large = number_type(left) == "integer" and (left > EXACT_IN_A_FLOAT or left < -EXACT_IN_A_FLOAT)
+    if is_large and number_type(right) == "integer" and right ~= 0 then return host.overflowing("/", left, right) end
+    return left / right
+end
+
 ---@param value any
 ---@param expression string
 ---@return any
@@ -97,11 +112,28 @@ end
 function operators.equal(left, right, expression)
     if left == nil or right == nil then return left == right end
     local kind = type(left)
-    if kind == type(right) and kind ~= "userdata" then
-        if left == right then return true end
-        if kind ~= "string" or #left ~= UUID_LENGTH then return false end
-    end
+    if kind == type(right) and kind ~= "userdata" then return left == right end
     return host.equal(left, right, expression)
+end
+
+--- For a field of a row. It may be a boolean in one database, and a number or a text in another. Elsewhere `false`
+--- often stands for no value, and must not equal 0.
+---@param left any
+---@param right any
+---@param expression string
+---@return boolean
+function operators.equal_field(left, right, expression)
+    if type(left) == "boolean" then return left == host.truth(right) end
+    if type(right) == "boolean" then return right == host.truth(left) end
+    return operators.equal(left, right, expression)
+end
+
+--- For a `uuid` column, whose value a text may spell in capitals.
+---@param left any
+---@param right any
+---@return boolean
+function operators.equal_uuid(left, right)
+    return left == right or (host.uuid(left) or 0) == host.uuid(right)
 end
 
 --- For a `char(n)` column, whose trailing spaces are no part of its value.

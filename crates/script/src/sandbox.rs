@@ -5,6 +5,7 @@ use mlua::{Function, Lua, LuaOptions, StdLib, Table};
 use rowferry_types::{Result, fault};
 
 use crate::error::{CHUNK, to_fault};
+use crate::rewrite::LooseColumns;
 use crate::{Side, operators, rewrite};
 
 pub(crate) const MEMORY: usize = 256 << 20;
@@ -20,18 +21,18 @@ pub(crate) fn open() -> mlua::Result<Lua> {
 
 /// A function that takes the buffers and gives the script's body. They are constants, so Lua itself refuses to
 /// replace one. All this stands on the first line, so the script's lines keep their numbers.
-/// `padded` names the `char(n)` columns, and `operators` is what [`operators::load`] gives.
+/// `operators` is what [`operators::load`] gives.
 pub(crate) fn compile(
     lua: &Lua,
     text: &str,
-    padded: &[&str],
+    columns: &LooseColumns<'_>,
     globals: Table,
     operators: &Table,
 ) -> mlua::Result<Function> {
     let constants = NAMES.map(|name| format!("{name} <const>")).join(", ");
     let functions =
         rewrite::FUNCTIONS.map(|name| format!("local {}{name} = (...).{name};", rewrite::PREFIX)).concat();
-    let body = rewrite::with_exact_operators(text, padded);
+    let body = rewrite::with_exact_operators(text, columns);
     let whole = format!(
         "{functions} return function(...) local {constants} = ...; return function() {body}\nend end"
     );
@@ -45,7 +46,7 @@ pub(crate) fn compile(
 pub(crate) fn check(text: &str, side: Side) -> Result<()> {
     let compiled = open().and_then(|lua| {
         lua.load(text).set_name(format!("={CHUNK}")).set_mode(ChunkMode::Text).into_function()?;
-        compile(&lua, text, &[], lua.create_table()?, &operators::load(&lua)?).map(drop)
+        compile(&lua, text, &LooseColumns::default(), lua.create_table()?, &operators::load(&lua)?).map(drop)
     });
     compiled.map_err(|error| to_fault(&error))?;
     let Some(name) = ["I", "B"].into_iter().find(|name| side == Side::Target && uses(text, name)) else {

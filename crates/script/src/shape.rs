@@ -8,6 +8,7 @@ use rowferry_types::{Engine, Result, SqlType, Tags, changes, check_distinct, fau
 
 use crate::Program;
 use crate::column::Writer;
+use crate::rewrite::LooseColumns;
 
 pub(crate) struct Shape {
     pub input: SchemaRef,
@@ -72,12 +73,16 @@ impl Shape {
         })
     }
 
-    /// The `char(n)` columns, whose texts come filled up with spaces.
-    pub(crate) fn padded(&self) -> Vec<&str> {
-        let padded = self.input.fields().iter().filter(|field| {
-            field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character("))
-        });
-        padded.map(|field| field.name().as_str()).collect()
+    pub(crate) fn loose_columns(&self) -> LooseColumns<'_> {
+        let mut columns = LooseColumns::default();
+        for field in self.input.fields().iter().chain(self.schema.fields()) {
+            if field.sql_type() == Some(SqlType::Uuid) {
+                columns.uuids.push(field.name());
+            } else if field.declared(Engine::Postgres).is_some_and(|name| name.starts_with("character(")) {
+                columns.padded.push(field.name());
+            }
+        }
+        columns
     }
 
     /// The fields of I.

@@ -69,6 +69,13 @@ pub(crate) fn arithmetic(lua: &Lua, operator: &str, left: &Value, right: &Value)
         "%" if right.as_integer().is_some_and(|divisor| divisor > 0 && divisor.count_ones() == 1) => {
             Wide::new((a.low_bits & (b.low_bits - 1)).into())
         }
+        // A hash function would mean the low bits, and a calculation the exact number.
+        "%" if left.is_userdata() => {
+            return Err(bad_value(
+                "`%` is applied to an integer that has overflowed 64 bits; write `(x & -1) % n` for its low bits, \
+                 as in a hash function, or `decimal(x) % n` for the exact number",
+            ));
+        }
         "%" | "//" => {
             let whole = decimal::arithmetic(operator, left, right)?.into_lua(lua)?;
             Wide::new(decimal::scaled(&whole, 0).map_err(bad_value)?)

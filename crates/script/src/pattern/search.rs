@@ -10,7 +10,7 @@ use crate::budget::Budget;
 /// Steps are reported to the budget in lots of this size.
 const STEPS_PER_REPORT: usize = 10_000;
 /// A few passes over the text cost nothing, so that an ordinary pattern works on a text of any length.
-const FREE_STEPS_PER_BYTE: usize = 4;
+const FREE_STEPS_PER_BYTE: usize = 8;
 
 #[derive(Clone)]
 pub(super) enum Capture {
@@ -19,6 +19,7 @@ pub(super) enum Capture {
 }
 
 /// A repeated part that could match in other ways, if what follows it fails.
+#[derive(Clone, Copy)]
 struct Choice {
     part: usize,
     /// Where the part would end at the least.
@@ -75,7 +76,7 @@ impl<'a> Search<'a> {
             self.count_steps(1)?;
             if let Some(end) = self.match_part(part, offset)? {
                 offset = end;
-            } else if let Some(choice) = self.backtrack() {
+            } else if let Some(choice) = self.backtrack()? {
                 part = choice.part;
                 offset = choice.end;
             } else {
@@ -113,6 +114,7 @@ impl<'a> Search<'a> {
             }
             Part::Balanced(..) => None,
             Part::Frontier(set) => {
+                self.count_steps(set.steps())?;
                 // Both ends of the text count as the byte 0.
                 let before = self.text[..offset].last().copied().unwrap_or(0);
                 let after = rest.first().copied().unwrap_or(0);
@@ -143,36 +145,43 @@ impl<'a> Search<'a> {
             Repeat::LongestButOne => (1, usize::MAX),
             Repeat::Shortest => (0, 0),
         };
-        let length = self.text[offset..].iter().take(most).take_while(|byte| class.contains(**byte)).count();
+        let mut length = 0;
+        while length < most
+            && let Some(byte) = self.text.get(offset + length)
+        {
+            self.count_steps(class.steps())?;
+            if !class.contains(*byte) {
+                break;
+            }
+            length += 1;
+        }
         if length < least {
             return Ok(None);
         }
         if repeat != Repeat::Once {
-            self.count_steps(length)?;
             self.choices.push(Choice { part, least_end: offset + least, end: offset + length });
         }
         Ok(Some(offset + length))
     }
 
     /// Moves the latest choice that has one on to its next way of matching, and drops those after it.
-    fn backtrack(&mut self) -> Option<&Choice> {
-        loop {
-            let choice = self.choices.last_mut()?;
-            match &self.pattern.parts[choice.part] {
-                Part::Byte(class, Repeat::Shortest) => {
-                    if self.text.get(choice.end).is_some_and(|byte| class.contains(*byte)) {
-                        choice.end += 1;
-                        return self.choices.last();
-                    }
+    fn backtrack(&mut self) -> mlua::Result<Option<Choice>> {
+        while let Some(mut choice) = self.choices.pop() {
+            if let Part::Byte(class, Repeat::Shortest) = &self.pattern.parts[choice.part] {
+                self.count_steps(class.steps())?;
+                if !self.text.get(choice.end).is_some_and(|byte| class.contains(*byte)) {
+                    continue;
                 }
-                _ if choice.end > choice.least_end => {
-                    choice.end -= 1;
-                    return self.choices.last();
-                }
-                _ => {}
+                choice.end += 1;
+            } else if choice.end > choice.least_end {
+                choice.end -= 1;
+            } else {
+                continue;
             }
-            self.choices.pop();
+            self.choices.push(choice);
+            return Ok(Some(choice));
         }
+        Ok(None)
     }
 
     fn count_steps(&mut self, steps: usize) -> mlua::Result<()> {

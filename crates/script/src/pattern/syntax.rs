@@ -48,6 +48,11 @@ pub(super) enum Class<'a> {
 }
 
 impl Class<'_> {
+    /// What [`Self::contains`] costs.
+    pub(super) fn steps(&self) -> usize {
+        if let Self::Set { members, .. } = self { members.len().div_ceil(4) } else { 1 }
+    }
+
     pub(super) fn contains(&self, byte: u8) -> bool {
         match self {
             Self::Any => true,

@@ -1,7 +1,7 @@
 //! Replaces the operators that Lua can get silently wrong with calls of the functions in `operators.lua`.
 //!
 //! Metamethods cannot do this. Lua asks for none when `==` meets two types, when integers overflow, or when a
-//! decimal or a date is a table's key. So `a + b` becomes `(_rowferry_add(a, b, "a + b"))`, and `t[k]` becomes
+//! decimal or a date is a table's key. So `a + b` becomes `_rowferry_add(a, b, "a + b")`, and `t[k]` becomes
 //! `t[_rowferry_key(k)]`. No line break is added or removed, so errors keep their line numbers.
 //!
 //! Lua has compiled the script before, which also limits its nesting. It is therefore enough to find the
@@ -16,8 +16,27 @@ use tokens::{Kind, Token, tokens};
 
 /// What comes before each name of [`FUNCTIONS`] in the rewritten script.
 pub(crate) const PREFIX: &str = "_rowferry_";
-pub(crate) const FUNCTIONS: [&str; 8] =
-    ["add", "subtract", "multiply", "floor_divide", "negate", "equal", "equal_unpadded", "key"];
+pub(crate) const FUNCTIONS: [&str; 11] = [
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "floor_divide",
+    "negate",
+    "equal",
+    "equal_field",
+    "equal_unpadded",
+    "equal_uuid",
+    "key",
+];
+
+/// The columns whose texts can differ and still mean the same.
+#[derive(Default)]
+pub(crate) struct LooseColumns<'a> {
+    /// `char(n)` columns, whose trailing spaces are no part of their value.
+    pub padded: Vec<&'a str>,
+    pub uuids: Vec<&'a str>,
+}
 
 /// The keywords that cannot start an expression.
 const KEYWORDS: [&str; 17] = [
@@ -44,9 +63,8 @@ const POWER: usize = PRECEDENCE.len() - 1;
 /// An error quotes at most this many tokens of an expression.
 const QUOTED_TOKENS: usize = 20;
 
-/// `padded` names the columns whose texts are filled up with spaces that are no part of their value.
-pub(crate) fn with_exact_operators(script: &str, padded: &[&str]) -> String {
-    let mut rewriter = Rewriter { script, padded, tokens: tokens(script), next: 0, edits: Vec::new() };
+pub(crate) fn with_exact_operators(script: &str, columns: &LooseColumns<'_>) -> String {
+    let mut rewriter = Rewriter { script, columns, tokens: tokens(script), next: 0, edits: Vec::new() };
     rewriter.scan_until("");
     let mut rewritten = String::new();
     let mut copied = 0;
@@ -80,7 +98,7 @@ enum Role {
 
 struct Rewriter<'a> {
     script: &'a str,
-    padded: &'a [&'a str],
+    columns: &'a LooseColumns<'a>,
     tokens: Vec<Token<'a>>,
     /// The index of the first token that has not been read.
     next: usize,
@@ -201,24 +219,40 @@ impl<'a> Rewriter<'a> {
     /// The expression starts at the token `first`, and has just been read.
     fn rewrite_binary(&mut self, first: usize, operator: usize) {
         let operands = [&self.tokens[first..operator], &self.tokens[operator + 1..self.next]];
-        let is_padded = |operand: &[Token<'_>]| matches!(operand, [buffer, _, name] if ["I", "B", "O"].contains(&buffer.text) && self.padded.contains(&name.text));
-        let (function, negation) = match self.tokens[operator].text {
-            "+" => ("add", ""),
-            "-" => ("subtract", ""),
-            "*" => ("multiply", ""),
-            "//" => ("floor_divide", ""),
-            "==" if operands.into_iter().any(is_padded) => ("equal_unpadded", ""),
-            "~=" if operands.into_iter().any(is_padded) => ("equal_unpadded", "not "),
-            _ if operands.into_iter().any(equals_only_itself) => return,
-            "==" => ("equal", ""),
-            "~=" => ("equal", "not "),
-            _ => return,
+        let symbol = self.tokens[operator].text;
+        let function = match symbol {
+            "+" => Some("add"),
+            "-" => Some("subtract"),
+            "*" => Some("multiply"),
+            "/" => Some("divide"),
+            "//" => Some("floor_divide"),
+            "==" | "~=" => self.equality(operands),
+            _ => None,
         };
-        self.call(function, first, operator, negation);
+        if let Some(function) = function {
+            self.call(function, first, operator, if symbol == "~=" { "not " } else { "" });
+        }
     }
 
-    /// Makes a call of the expression from the token `first` to the last one read. The brackets around it
-    /// prevent a tail call, which would take the script's line out of an error.
+    /// The function that compares these operands, or `None` where Lua's own `==` is right.
+    fn equality(&self, operands: [&[Token<'_>]; 2]) -> Option<&'static str> {
+        let fields: Vec<&str> = operands.into_iter().filter_map(field_name).collect();
+        let has_literal_text =
+            operands.iter().any(|operand| matches!(operand, [Token { kind: Kind::String, .. }]));
+        if fields.iter().any(|name| self.columns.uuids.contains(name)) {
+            Some("equal_uuid")
+        } else if has_literal_text && fields.iter().any(|name| self.columns.padded.contains(name)) {
+            Some("equal_unpadded")
+        } else if operands.into_iter().any(equals_only_itself) {
+            None
+        } else if fields.is_empty() {
+            Some("equal")
+        } else {
+            Some("equal_field")
+        }
+    }
+
+    /// Makes a call of the expression from the token `first` to the last one read.
     fn call(&mut self, function: &str, first: usize, operator: usize, negation: &str) {
         let start = self.tokens[first].start;
         let end = self.tokens[self.next - 1].end();
@@ -227,13 +261,29 @@ impl<'a> Rewriter<'a> {
             self.script[start..quoted_end].bytes().map(|byte| format!("\\{byte:03}")).collect();
         let separator = if operator == first { "" } else { "," };
         let operator = self.tokens[operator];
-        self.edit(start..start, Role::Open, format!("({negation}{PREFIX}{function}("));
+        // Brackets prevent a tail call, which would take the script's line out of an error. They also count against
+        // Lua's limit on nesting, so they are left out where they can be.
+        let is_returned =
+            first > 0 && self.tokens[first - 1].text == "return" && self.binary_operator().is_none();
+        let [opening, closing] = if is_returned || !negation.is_empty() { ["(", ")"] } else { [" ", ""] };
+        self.edit(start..start, Role::Open, format!("{opening}{negation}{PREFIX}{function}("));
         self.edit(operator.start..operator.end(), Role::Replace, separator.into());
-        self.edit(end..end, Role::Close, format!(", '{escaped}'))"));
+        self.edit(end..end, Role::Close, format!(", '{escaped}'){closing}"));
     }
 
     fn edit(&mut self, bytes: Range<usize>, role: Role, text: String) {
         self.edits.push(Edit { bytes, role, text });
+    }
+}
+
+/// The name in `I.name` or `I["name"]`, and likewise for the other buffers that hold a row.
+fn field_name<'a>(operand: &[Token<'a>]) -> Option<&'a str> {
+    let (buffer, rest) = operand.split_first()?;
+    match rest {
+        _ if !["I", "B", "O", "F"].contains(&buffer.text) => None,
+        [Token { text: ".", .. }, name] => Some(name.text),
+        [Token { text: "[", .. }, name, _] => Some(name.text.trim_matches(['"', '\''])),
+        _ => None,
     }
 }
 

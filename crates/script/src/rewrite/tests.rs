@@ -11,7 +11,14 @@ fn assert_as_lua(script: &str) {
     let lua = Lua::new();
     let shown = |result: mlua::Result<Value>| result.ok().map(|value| value.to_string().unwrap());
     let expected = shown(lua.load(script).call(()));
-    let body = sandbox::compile(&lua, script, &[], lua.globals(), &operators::load(&lua).unwrap()).unwrap();
+    let body = sandbox::compile(
+        &lua,
+        script,
+        &super::LooseColumns::default(),
+        lua.globals(),
+        &operators::load(&lua).unwrap(),
+    )
+    .unwrap();
     let body: mlua::Function = body.call(()).unwrap();
     assert_eq!(shown(body.call(())), expected, "{script}");
 }
@@ -48,6 +55,11 @@ fn expression(random: &mut StdRng, depth: u32) -> String {
         (_, [a, b, _]) => format!("{a} {} {b}", BINARY.choose(random).unwrap()),
         _ => ["1", "2", "3", "x", "t[1]", "x^2", "~x", "#t"].choose(random).unwrap().to_string(),
     }
+}
+
+#[test]
+fn a_sum_may_have_many_terms() {
+    assert_as_lua(&format!("return {}", ["1"; 150].join(" + ")));
 }
 
 #[test]

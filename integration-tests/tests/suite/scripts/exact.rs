@@ -49,6 +49,9 @@ fn values_are_compared_by_what_they_stand_for() {
             ("I.uuid == 'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'", "true"),
             ("I.padded == 'ab'", "true"),
             ("I.padded ~= 'ab  '", "false"),
+            ("I.padded == trim(I.padded)", "false"),
+            ("upper(I.uuid) == lower(I.uuid)", "false"),
+            ("totals.missing == false or #'' == false", "false"),
             ("{} == {}", "false"),
             ("totals[I.zero] .. totals[I.price] .. days[I.day]", "nonesomefriday"),
             ("V[I.day]", "2"),
@@ -68,16 +71,17 @@ fn integers_stay_exact_and_hash_functions_keep_their_bits() {
             ("-I.big - 2", "-9223372036854775809"),
             ("I.big * 10 // 20", "4611686018427387903"),
             ("math.type(I.big * 10 - I.big * 9)", "integer"),
-            ("I.big * I.big % 1000", "249"),
+            ("decimal(I.big * I.big) % 1000", "249"),
+            ("math.floor(9007199254740993 / 1)", "9007199254740993"),
+            ("math.ceil(I.price)", "10"),
             ("(I.big + 1) / 4", "2305843009213693952"),
             ("-math.mininteger", "9223372036854775808"),
             ("math.mininteger // -1", "9223372036854775808"),
             ("math.abs(math.mininteger)", "9223372036854775808"),
             ("'9223372036854775807' + 1", "9223372036854775808"),
-            ("tonumber('12345678901234567891') + 1", "12345678901234567892"),
             ("I.day - date('2024-01-01')", "4"),
             // The published FNV-1a hash of this word.
-            ("string.format('%x', fnv)", "85944171f73967e8"),
+            ("string.format('%s%% %-16x', I.day, fnv)", "2024-01-05% 85944171f73967e8"),
             ("java & 0xffffffff", "904019584"),
             ("java % 4294967296", "904019584"),
         ],
@@ -93,7 +97,11 @@ fn a_doubtful_comparison_and_an_overflow_in_o_are_errors() {
         ("O.active = I.day == '05.01.2024'", "date(text, format)"),
         ("O.active = I.day ~= 20240105", "compares a date"),
         ("O.big = I.big + 1", "out of its range"),
-        ("O.big = I.big / 3", "too large to be exact"),
+        ("O.big = I.big * 0.3", "too large to be exact"),
+        ("O.wide = tonumber('12345678901234567891')", "too large to be exact"),
+        ("O.active = I.wide == 12345678901234567891", "too large to be exact"),
+        ("O.id = I.big * 33 % 10", "`(x & -1) % n`"),
+        ("V[I.day] = 1 O.id = next(V).year", "convert it with date"),
         ("O.wide = I.big * I.big * I.big", "overflowed"),
         ("O.code = I.day:format('YYYY-QQ')", "not a format"),
     ] {
@@ -118,6 +126,7 @@ fn no_script_outlives_its_steps_timeout() {
     // Each takes hours in all, and stays below the limit for one record.
     for lua in [
         "local found = ('a'):rep(150):find('.-.-.-b')",
+        "local found = ('a'):rep(1e4):find('[' .. ('b'):rep(5e4) .. 'a]*')",
         "local text = ('a'):rep(1 << 24) while true do text = text:upper() end",
     ] {
         let job = format!(
