@@ -3,6 +3,7 @@
 
 use rowferry_types::{Fault, Result, fault};
 
+use super::ordinal::Scale;
 use super::review::{Reader, Review};
 
 impl Reader<'_> {
@@ -14,10 +15,15 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
-        // A conversion may have spared the witnesses and changed other rows. Not so in the cursor's own column, in
-        // which every witness has a value and by which it was found.
+        // A conversion may have spared the witnesses and changed other rows, so the table is read again. Only `insert`,
+        // which could not take that, goes on after a widening of its ids: every witness was found by its own.
+        let is_widened_id = |name: &String| {
+            *name == self.cursor.name
+                && review.layout.scale == Scale::Number
+                && self.request.transfer.feeds_insert
+        };
         let is_doubtful =
-            |name: &&String| **name != self.cursor.name && self.history.retyped_columns.contains(*name);
+            |name: &&String| self.history.retyped_columns.contains(*name) && !is_widened_id(name);
         let retyped = review.layout.names.iter().find(is_doubtful);
         if retyped.is_some() && review.findings.has_survivor() {
             return Ok(retyped.cloned());

@@ -30,15 +30,22 @@ impl<'a> Declared<'a> {
 pub(super) fn keeps_every_value(old_type: &str, new_type: &str) -> bool {
     let old = Declared::parse(old_type);
     let new = Declared::parse(new_type);
+    for family in FAMILIES {
+        if let Some(place) = family.iter().position(|name| *name == old.name) {
+            // A signed integer holds an unsigned one that is narrower.
+            let gains_sign = old.attributes == "unsigned" && new.attributes.is_empty();
+            let wider = &family[place + usize::from(gains_sign)..];
+            return wider.contains(&new.name) && (gains_sign || old.attributes == new.attributes);
+        }
+    }
     if old.attributes != new.attributes {
         return false;
     }
-    for family in FAMILIES {
-        if let Some(place) = family.iter().position(|name| *name == old.name) {
-            return family[place..].contains(&new.name);
-        }
-    }
     match old.name {
+        "char" if new.name == "varchar" => new.number(0) >= old.number(0),
+        // A character takes up to four bytes.
+        "char" | "varchar" if new.name == "text" => old.number(0) * 4 < 1 << 16,
+        "char" | "varchar" if matches!(new.name, "mediumtext" | "longtext") => true,
         _ if old.name != new.name => false,
         "char" | "varchar" | "varbinary" | "time" | "datetime" | "timestamp" => {
             new.number(0) >= old.number(0)
@@ -62,6 +69,8 @@ mod tests {
             ("int(11)", "bigint(20)"),
             ("int unsigned", "bigint unsigned"),
             ("varchar(9)", "varchar(10)"),
+            ("int unsigned", "bigint"),
+            ("varchar(255)", "text"),
             ("text", "longtext"),
             ("datetime", "datetime(3)"),
             ("decimal(9,2)", "decimal(10,3)"),
