@@ -138,10 +138,10 @@ impl Moment {
     }
 
     fn format(self, format: &str) -> mlua::Result<String> {
-        let (format, mut text) =
-            (Notation::date_format(format).unwrap_or_else(|| format.into()), String::new());
-        write!(text, "{}", self.time.and_utc().format(&format))
-            .map_err(|_| mistake("not a format; write it like \"%Y-%m-%d %H:%M\""))?;
+        let unknown = || mistake("not a format; write it like \"YYYY-MM-DD HH:MM\" or \"%Y-%m-%d %H:%M\"");
+        let format = Notation::pattern(format).ok_or_else(unknown)?;
+        let mut text = String::new();
+        write!(text, "{}", self.time.and_utc().format(&format)).map_err(|_| unknown())?;
         Ok(text)
     }
 }
