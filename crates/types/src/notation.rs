@@ -138,6 +138,10 @@ fn read_date(text: &str, format: &str) -> Option<String> {
             .iter()
             .find_map(|digits| read_date(text, &format.replace("%f", digits)));
     }
+    // A zone's name is passed over, and most names stand for several offsets.
+    if format.contains("%Z") && !text.split(' ').any(|word| matches!(word, "UTC" | "GMT")) {
+        return None;
+    }
     let (day, rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
     // `%Y` also takes `24`, as the year 24.
     if !(1000..=9999).contains(&day.year()) {
@@ -173,4 +177,17 @@ pub fn respelled(array: &ArrayRef, field: &Field) -> Result<ArrayRef, Misfit> {
 /// [`convert`] for a column that may have a notation. Text stays as it is spelled.
 pub fn convert_column(array: &ArrayRef, field: &Field, to: &DataType) -> Result<ArrayRef, Misfit> {
     if *to == DataType::Utf8 { convert(array, to) } else { convert(&respelled(array, field)?, to) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::read_date;
+
+    #[test]
+    fn the_name_of_a_zone_is_never_dropped() {
+        let read = |text| read_date(text, "%d.%m.%Y %H:%M %Z");
+        assert_eq!(read("05.01.2024 10:00 UTC").as_deref(), Some("2024-01-05 10:00:00"));
+        assert_eq!(read("05.01.2024 10:00 CET"), None);
+        assert_eq!(read("05.01.2024 10:00 GMT+1"), None);
+    }
 }
