@@ -6,7 +6,7 @@ use std::time::Duration;
 use miette::{Diagnostic, GraphicalReportHandler, GraphicalTheme, NamedSource, SourceSpan};
 use rowferry_types::{Fault, Result, fault, hide_passwords, suggest};
 use serde::de::DeserializeOwned;
-use serde_saphyr::{Error, Location, Spanned, UserMessageFormatter};
+use serde_saphyr::{Error, Location, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
 /// The size limit of any file that rowferry reads whole.
 const LARGEST_FILE: u64 = 1 << 20;
@@ -60,7 +60,12 @@ pub(crate) fn at<T, U>(value: &Spanned<T>, result: Result<U>) -> Result<U, JobEr
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, JobError> {
     // `null: NULL`, `set: { a: null }` and `cursor: n` mean the word.
-    let options = serde_saphyr::options! { with_snippet: false, null_as_string: true, strict_booleans: true };
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        null_as_string: true,
+        strict_booleans: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+    };
     serde_saphyr::from_str_with_options(text, options)
         .map_err(|error| JobError::new(error.location().unwrap_or(Location::UNKNOWN), explain(&error)))
 }
