@@ -1,6 +1,7 @@
 """Runs a program as if its files lay on a network share that keeps each host's locks apart.
 
-A seccomp filter grants every `flock` without taking it, and refuses O_TMPFILE and the flags of `renameat2`, as NFS does.
+A seccomp filter grants every `flock` without taking it, and refuses O_TMPFILE and the flags of `renameat2`,
+as NFS does.
 """
 
 import ctypes
