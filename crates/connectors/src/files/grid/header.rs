@@ -82,6 +82,25 @@ fn header_below_title(sample: &[Record], first: usize, has_name: HasName) -> Opt
     is_plain.then_some(index)
 }
 
+/// A later record that may be the header instead of the one at `start`, which would then begin a block of labels and
+/// values, such as `Period,January`. It follows a blank row, and has other names above a column of numbers or dates.
+pub(super) fn rival_header(sample: &[Record], start: usize) -> Option<&Record> {
+    const LONGEST_BLOCK: usize = 20;
+    let blank = start + sample[start..].iter().take(LONGEST_BLOCK).position(Record::is_blank)?;
+    let mut below = sample[blank..].iter().filter(|record| !record.is_blank());
+    let rival = below.next()?;
+    let rows: Vec<&Record> = below.collect();
+    let is_typed = |column: usize| {
+        !is_placeholder(rival.word(column)) && rows.iter().all(|row| looks_typed(row.word(column)))
+    };
+    let is_rival = filled(rival) >= filled(&sample[start]).max(2)
+        && !rival.words().any(looks_typed)
+        && !rival.words().eq(sample[start].words())
+        && !rows.is_empty()
+        && (0..rival.cells.len()).any(is_typed);
+    is_rival.then_some(rival)
+}
+
 /// A name that is repeated, or merged over further columns, gets a number: `amount`, `amount_2`.
 pub(super) fn names(header: &Record) -> Vec<String> {
     let mut taken: HashSet<String> = header.words().map(Into::into).collect();

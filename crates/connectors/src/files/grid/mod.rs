@@ -120,6 +120,19 @@ impl<'a> Grid<'a> {
                 "the file is empty, so its columns are unknown; export it with a header"
             ));
         };
+        if layout.seeks_header()
+            && let Some(rival) = header::rival_header(&sample, start)
+        {
+            return Err(layout.error(
+                rival.line,
+                format_args!(
+                    "the row looks like the header, and so does an earlier one; set the option `skip_rows` to {} to \
+                     start here, or to {} to start at the earlier one",
+                    rival.line - 1,
+                    header.line - 1
+                ),
+            ));
+        }
         let widths =
             sample.iter().map(|record| record.cells.len()).filter(|width| *width > 1 || layout.is_sheet);
         let names = match layout.header {

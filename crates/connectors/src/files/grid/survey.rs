@@ -160,8 +160,9 @@ fn see_row(grid: &Grid<'_>, row: &Record, asked: &[Option<SqlType>], columns: &m
 /// A job that says how many rows to leave out has its way, and gets a note.
 fn report_total(layout: &Layout, Total { line, rows_below }: &Total, meter: &Meter) -> Result<()> {
     if let Some(skipped) = layout.skip_last_rows {
+        let with_others = if *rows_below > 0 { ", and all rows below it too" } else { "" };
         meter.note(format!(
-            "{} looks like a total, and was read; set the option `skip_last_rows` to {} to leave it out",
+            "{} looks like a total, and was read; set the option `skip_last_rows` to {} to leave it out{with_others}",
             layout.place(*line),
             skipped + rows_below + 1
         ));
