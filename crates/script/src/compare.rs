@@ -41,7 +41,7 @@ fn equals_moment(moment: Moment, other: &Value, expression: &str) -> mlua::Resul
 }
 
 fn equals_number(number: &Value, other: &Value, expression: &str) -> mlua::Result<bool> {
-    let is_exact = decimal::is_decimal(number) || decimal::is_decimal(other);
+    let is_exact = other.is_string() || decimal::is_decimal(number) || decimal::is_decimal(other);
     if is_exact
         && [number, other].iter().any(|value| value.as_number().is_some_and(decimal::may_have_lost_digits))
     {
@@ -84,8 +84,8 @@ pub(crate) fn truth(value: &Value) -> Option<bool> {
 
 pub(crate) fn truth_of(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
-        "1" | "t" | "true" => Some(true),
-        "0" | "f" | "false" => Some(false),
+        "1" | "t" | "true" | "y" | "yes" => Some(true),
+        "0" | "f" | "false" | "n" | "no" => Some(false),
         _ => None,
     }
 }

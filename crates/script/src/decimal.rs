@@ -56,10 +56,9 @@ pub(crate) fn to_float(value: &Value) -> mlua::Result<f64> {
     value.as_f64().map_or_else(|| from_lua(value)?.to_plain_string().parse().map_err(bad_value), Ok)
 }
 
-/// Whether a float is too large to hold every whole number, and is not a round one such as 1e18.
+/// Whether a float is so large that it no longer holds every whole number.
 pub(crate) fn may_have_lost_digits(float: f64) -> bool {
-    float.abs() >= 2_f64.powi(53)
-        && float.abs().to_string().trim_end_matches('0').len() > f64::DIGITS as usize
+    float.is_finite() && float.abs() >= 2_f64.powi(53)
 }
 
 /// The number times ten to `scale`, or why that is not a whole one.

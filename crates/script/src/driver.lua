@@ -188,7 +188,6 @@ library.string.format = function(template, ...)
                 if conversion ~= "%" then place = place + 1 end
                 -- Hex digits show an integer's low 64 bits, as a hash function means them to.
                 if conversion:lower() == "x" then values[place] = host.low_bits(values[place]) or values[place] end
-                if conversion:find("[efgEG]") then values[place] = library.tonumber(values[place]) end
             end
             return format(template, table.unpack(values, 1, values.n))
         end

@@ -97,6 +97,8 @@ fn a_doubtful_comparison_and_an_overflow_in_o_are_errors() {
         ("O.active = I.day == '05.01.2024'", "date(text, format)"),
         ("O.active = I.day ~= 20240105", "compares a date"),
         ("O.big = I.big + 1", "out of its range"),
+        ("O.big = I.id * 10 ^ 17 + 1", "too large to be exact"),
+        ("O.active = '89014103211118510720' == 89014103211118510720", "too large to be exact"),
         ("O.big = I.big * 0.3", "too large to be exact"),
         ("O.wide = tonumber('12345678901234567891')", "too large to be exact"),
         ("O.active = I.wide == 12345678901234567891", "too large to be exact"),
