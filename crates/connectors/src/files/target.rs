@@ -46,7 +46,7 @@ pub struct FileTarget {
 enum Form {
     File(PathBuf),
     /// With the ending of its parts' names.
-    Folder(Parts, String),
+    Folder(Box<Parts>, String),
 }
 
 /// Gives a column the type in which a new file stores it.
@@ -89,7 +89,7 @@ impl FileTargets {
                 _ => "",
             };
             let last = parts.last(storage.as_ref())?;
-            (Form::Folder(parts, format!("{}{compressed}", format.name())), last)
+            (Form::Folder(Box::new(parts), format!("{}{compressed}", format.name())), last)
         } else {
             storage.find(Path::new(name)).map(|(path, found)| (Form::File(path), found))?
         };

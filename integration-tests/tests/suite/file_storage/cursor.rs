@@ -274,3 +274,12 @@ for id, name in enumerate(['files/a.csv', 'files/b.csv', 'files/c.csv'], 1):
     lab.write("files/b.csv", "id\n2\n");
     assert_eq!(rows(), "1,2,3,4");
 }
+
+#[test]
+fn a_short_file_that_keeps_any_of_its_rows_is_no_new_delivery() {
+    let follower = Follower::new("csv");
+    follower.put("a.csv", "id,v\n1,a\n2,b\n3,c\n4,d\n5,e\n6,f\n7,g\n");
+    follower.run().succeeded();
+    follower.put("a.csv", "id,v\n5,e\n6,f\n8,h\n");
+    follower.run().failed(1, &["`a.csv`", "reset"]);
+}

@@ -97,7 +97,7 @@ pub(super) struct RowHasher<'a> {
     count: u64,
     prefixes: Vec<Prefix>,
     has_sample: bool,
-    /// For the rows whose numbers are powers of two, the hashes of the first value and of the whole row.
+    /// For the rows that are sampled, the hashes of the first value and of the whole row.
     samples: Vec<[u64; 2]>,
     last_row: Vec<u8>,
 }
@@ -192,7 +192,7 @@ impl<'a> RowHasher<'a> {
         {
             self.has_sample = sought.samples.contains(&self.hash_of_last(sought.sample_width));
         }
-        if self.count.is_power_of_two() {
+        if is_sampled(self.count) {
             self.samples.push(self.sample_of_last());
         }
     }
@@ -210,7 +210,7 @@ impl<'a> RowHasher<'a> {
 
     /// `bad_rows` are the numbers, ascending, of the rows that could not be read.
     fn finish(mut self, bad_rows: &[u64]) -> Contents {
-        if self.count > 0 && !self.count.is_power_of_two() {
+        if self.count > 0 && !is_sampled(self.count) {
             self.samples.push(self.sample_of_last());
         }
         // A first column without repeats is likely a key, by which even a row that was edited is recognised.
@@ -233,6 +233,11 @@ impl<'a> RowHasher<'a> {
             is_cut: false,
         }
     }
+}
+
+/// In a short file a few samples could easily all be edited away, so it has one for every row.
+fn is_sampled(row_number: u64) -> bool {
+    row_number <= 16 || row_number.is_power_of_two()
 }
 
 fn spelled(column: &ArrayRef) -> StringArray {
