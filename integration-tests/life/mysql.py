@@ -1,6 +1,7 @@
 """MariaDB and MySQL: their catalog, their users' grants, and the tables that a life starts with."""
 
 import re
+import shutil
 from random import Random
 
 from catalog import Column, Table
@@ -136,6 +137,11 @@ class Mariadb(Engine):
         admin.run(*(f"SET GLOBAL {setting}" for setting in self.GLOBALS))
         admin.run(f"DROP USER IF EXISTS {FOLLOWER}, {READER}, {LOADER}, clerk", "SET foreign_key_checks = 0")
         for schema in schemas:
+            try:
+                admin.run(f"DROP DATABASE IF EXISTS {schema}")
+            except Refused:
+                # An imported tablespace or a crash can leave a file that the server does not know.
+                shutil.rmtree(server.folder / schema)
             admin.run(f"DROP DATABASE IF EXISTS {schema}", f"CREATE DATABASE {schema} CHARACTER SET utf8mb4")
         admin.run("SET foreign_key_checks = 1", "FLUSH BINARY LOGS")
         admin.run(f"PURGE BINARY LOGS TO '{self.current_log(server)}'")
