@@ -110,6 +110,7 @@ fn clauses_that_datafusion_would_ignore_are_refused() {
     for (sql, words) in [
         ("id from t group by id with rollup", "rollup (a, b)"),
         ("id from t order by id limit 1 by id", "limit by"),
+        ("id from t group by grouping sets ((id), (1))", "no positions"),
         ("id from t prewhere id = 1", "prewhere"),
         ("n from generate_series(1, 2) with ordinality g (n), t", "ordinality"),
         ("abs(id) filter (where id = 1) from t", "no aggregate `abs`"),

@@ -190,12 +190,12 @@ fn check_range(call: &Expr, schema: &DFSchema) -> Result<()> {
         };
         let (count, unit) = offset.split_once(' ').unwrap_or((offset, ""));
         let unit = unit.to_lowercase();
-        let is_exact = match (Typed::of(key.expr.clone(), schema)?.kind(), unit.trim_end_matches('s')) {
-            (Kind::Integer | Kind::Numeric, "") => true,
-            (Kind::Date | Kind::Timestamp | Kind::Instant, "year" | "month" | "week" | "day") => true,
-            (Kind::Timestamp | Kind::Instant, "hour" | "minute" | "second") => true,
-            _ => false,
-        };
+        let is_exact = matches!(
+            (Typed::of(key.expr.clone(), schema)?.kind(), unit.trim_end_matches('s')),
+            (Kind::Integer | Kind::Numeric, "")
+                | (Kind::Date | Kind::Timestamp | Kind::Instant, "year" | "month" | "week" | "day")
+                | (Kind::Timestamp | Kind::Instant, "hour" | "minute" | "second")
+        );
         if !is_exact || count.parse::<u32>().is_err() {
             return Err(fault!(
                 BadSql,
@@ -218,7 +218,8 @@ fn shifted(name: &str, call: &Call, value: &Typed, rest: &[Typed]) -> Result<Typ
         _ => {
             return Err(fault!(
                 BadSql,
-                "the default of `{name}` must be a constant; write `coalesce({name}(x) over (...), y)`"
+                "the default of `{name}` must be a constant; write `coalesce({name}(x) over (...), y)`, \
+                 or if x can be NULL, `case when {name}(1) over (...) is null then y else {name}(x) over (...) end`"
             ));
         }
     }

@@ -28,6 +28,13 @@ fn negated(is_negated: bool, test: Expr) -> Expr {
     }
 }
 
+fn is_constant(expr: &Expr) -> bool {
+    match expr {
+        Expr::Nested(inner) => is_constant(inner),
+        other => matches!(other, Expr::Value(_)),
+    }
+}
+
 fn unknown(what: impl std::fmt::Display) -> Fault {
     fault!(BadSql, "a map has no {what}; see the manual's page on maps for what it has")
 }
@@ -142,6 +149,15 @@ pub(super) fn mark(marker: &mut Marker, expr: Expr) -> Result<Expr> {
         Expr::Function(call) => functions::mark(marker, call)?,
         Expr::IsNull(ref row) | Expr::IsNotNull(ref row) if matches!(**row, Expr::Tuple(_)) => {
             return Err(fault!(BadSql, "a map cannot test a whole row for NULL; test each of its values"));
+        }
+        // PostgreSQL reads a number there as the position of a result, and DataFusion as a constant.
+        Expr::GroupingSets(ref sets) | Expr::Cube(ref sets) | Expr::Rollup(ref sets)
+            if sets.iter().flatten().any(is_constant) =>
+        {
+            return Err(fault!(
+                BadSql,
+                "`grouping sets`, `rollup` and `cube` take no positions in a map; write the columns"
+            ));
         }
         // DataFusion means by these what PostgreSQL does, or PostgreSQL lacks them.
         Expr::Identifier(_)
