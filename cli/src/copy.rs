@@ -125,7 +125,8 @@ async fn execute(copy: Copy) -> Result<rowferry_proto::v1::Run> {
 
 /// The engine's advice names job keys; here the user has flags.
 fn in_flags(message: &str) -> String {
-    const FLAGS: [(&str, &str); 6] = [
+    const FLAGS: [(&str, &str); 7] = [
+        ("set the option `skip_rows`", "set --option skip_rows"),
         ("set `allow_empty`", "pass --allow-empty"),
         ("`types`", "--types COLUMN=TYPE"),
         ("set the option", "set --option"),
