@@ -52,6 +52,8 @@ fn the_standby_finishes_the_run_of_a_killed_leader() {
     );
     let watch = pair.lab.command(&["runs", "watch", &run, "--json"]).spawn().unwrap();
     pair.lab.source.await_blocked(1);
+    // The watch outlasts a coordinator only once it has reached one, so a later command must have got through first.
+    pair.lab.await_step(&run, "read", |step| step["state"] == "running");
     pair.lab.kill("hub");
     pair.lab.await_log("spare", "listening on");
 
