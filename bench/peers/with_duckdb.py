@@ -3,7 +3,7 @@
 import sys
 from importlib.resources import files
 
-import duckdb  # type: ignore[import-not-found]
+import duckdb
 
 extensions = files("duckdb_extension_postgres_scanner") / "extensions" / f"v{duckdb.__version__}"
 with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
