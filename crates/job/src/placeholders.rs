@@ -145,6 +145,14 @@ impl<'de> Visitor<'de> for AnyNode {
         Ok(Node::Other)
     }
 
+    fn visit_i128<E>(self, _: i128) -> Result<Node, E> {
+        Ok(Node::Other)
+    }
+
+    fn visit_u128<E>(self, _: u128) -> Result<Node, E> {
+        Ok(Node::Other)
+    }
+
     fn visit_f64<E>(self, _: f64) -> Result<Node, E> {
         Ok(Node::Other)
     }
