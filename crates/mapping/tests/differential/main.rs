@@ -16,30 +16,12 @@ mod postgres;
 mod server;
 mod verdict;
 
-use std::time::{Duration, Instant};
-
 use datafusion::execution::SessionStateDefaults;
 use futures::{StreamExt, stream};
 
 use crate::engines::{Engine, Rig};
 use crate::grammar::{Grammar, Query};
 use crate::verdict::{Tally, Verdict, judge};
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
-/// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
-fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    loop {
-        if let Some(found) = check() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(25));
-    }
-}
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())

@@ -13,7 +13,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
 pub(crate) use bucket::{Bucket, server as bucket_server};
 pub(crate) use gate::Gate;
@@ -22,28 +21,11 @@ pub(crate) use own::{OwnMysql, OwnPostgres};
 pub(crate) use postgres::{Database, Holding, server};
 pub(crate) use proxy::{Proxy, Trap};
 use serde_json::Value;
-pub(crate) use server::PASSWORD;
+pub(crate) use server::{PASSWORD, eventually, free_port};
 pub(crate) use targets::{DATABASES, Kind, TARGETS, Targets};
 
 /// The exit status of a process that has ended at its failpoint.
 pub(crate) const CRASHED: Option<i32> = Some(86);
-
-/// Polls until `check` gives something. The limit is only there to end a test that has gone wrong.
-#[track_caller]
-pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    loop {
-        if let Some(found) = check() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(25));
-    }
-}
-
-pub(crate) fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
 
 pub(crate) fn send_signal(process: &Child, signal: &str) {
     let kill = format!("kill -{signal} {}", process.id());
