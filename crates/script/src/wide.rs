@@ -18,7 +18,7 @@ pub(crate) struct Wide {
 
 impl Wide {
     #[allow(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
-    pub(crate) fn new(exact: i128) -> Self {
+    fn new(exact: i128) -> Self {
         Self { exact: Some(exact), low_bits: exact as i64 }
     }
 
@@ -36,7 +36,8 @@ impl Wide {
         })
     }
 
-    pub(crate) fn narrowed(self, lua: &Lua) -> mlua::Result<Value> {
+    /// An ordinary Lua integer if it fits one.
+    fn narrowed(self, lua: &Lua) -> mlua::Result<Value> {
         if self.exact == Some(self.low_bits.into()) {
             Ok(Value::Integer(self.low_bits))
         } else {

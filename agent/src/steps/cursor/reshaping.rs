@@ -15,8 +15,9 @@ impl Reader<'_> {
         if review.replaced_column.is_some() && review.findings.has_survivor() {
             return Ok(review.replaced_column.clone());
         }
-        // A conversion may have spared the witnesses and changed other rows, so the table is read again. Only `insert`,
-        // which could not take that, goes on after a widening of its ids: every witness was found by its own.
+        // A conversion may have changed other rows than the witnesses, so the table is read again. An `insert` load
+        // cannot take rows again, so it goes on if the column is the cursor's own and holds numbers. Each witness was
+        // just found by its value in that column, which shows that those values have stayed.
         let is_widened_id = |name: &String| {
             *name == self.cursor.name
                 && review.layout.scale == Scale::Number
