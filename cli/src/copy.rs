@@ -76,7 +76,7 @@ async fn execute(copy: Copy) -> Result<v1::Run> {
     let mut source = CopyEnd::parse("source", &copy.source)?;
     let mut target = CopyEnd::parse("target", &copy.target)?;
     source.connection.allow_sql = true;
-    target.connection.writable = true;
+    target.connection.settings.writable = true;
     let steps = [transfer_step(&copy, &source)?, load_step(&copy, &source, &target)?];
     let job = json!({ "name": "copy", "steps": steps }).to_string();
     // The job is checked here, so that an error does not point at a line of a file that the user has never seen.

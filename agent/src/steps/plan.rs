@@ -77,9 +77,9 @@ pub(super) fn describe_rows(
             && let Ok(format) = Format::choose(transfer.format, path)
         {
             // `true` asks for the options of reading a file.
-            options = describe_options(format, &transfer.options, &connection.options, true);
+            options = describe_options(format, &transfer.options, &connection.settings.options, true);
         }
-        if connection.row_security {
+        if connection.settings.row_security {
             // The option is shown with the value `true`, as set by the connection.
             options.push(planned_option("row_security", "true", "connection"));
         }
@@ -113,7 +113,7 @@ pub(super) fn describe_load(attempt: &Attempt, load: &Load, plan: LoadPlan) -> R
     if let Ok(format) = load.format() {
         let connection = attempt.connections.get(&load.connection)?;
         // `false` asks for the options of writing a file.
-        options = describe_options(format, &load.options, &connection.options, false);
+        options = describe_options(format, &load.options, &connection.settings.options, false);
     }
     let mut plans = Vec::new();
     for table in plan.tables {

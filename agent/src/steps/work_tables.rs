@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_connector::OldColumns;
 use rowferry_connector::sink::SegmentOffer;
 use rowferry_core::{Fault, Meter, Result, ResultStream};
 use rowferry_data::Rows;
@@ -67,8 +68,7 @@ pub(super) async fn open(attempt: &Attempt, sql_name: &str, id: TableId) -> Resu
     };
     let mut inputs = Vec::new();
     for part in parts {
-        let schema =
-            Arc::new(attempt.connections.registry().with_column_facts(part.arrow_schema()?.as_ref())?);
+        let schema = attempt.connections.registry().with_column_facts(part.arrow_schema()?)?;
         let bytes = part.decoded_bytes();
         let (row_count, digest) = match &growing {
             Some(growing) => (Arc::clone(&growing.rows), Arc::clone(&growing.digest)),

@@ -88,7 +88,10 @@ mod tests {
     #[test]
     fn an_empty_allow_list_permits_nothing() {
         for text in ["a:\n  url: x\n  allow: []", "a:\n  url: x\n  allow:\n"] {
-            assert!(read(text).and_then(|all| all.get("a")?.check_file(Path::new("t"))).is_err(), "{text}");
+            assert!(
+                read(text).and_then(|all| all.get("a")?.settings.check_file(Path::new("t"))).is_err(),
+                "{text}"
+            );
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use object_store::path::Path as Key;
 use object_store::{Error, HeaderMap, HeaderValue, ObjectMeta, ObjectStoreExt};
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_core::{Result, fault};
 use rowferry_formats::CheckCancelled;
 use rowferry_formats::storage::StoredFile;
@@ -25,7 +25,7 @@ const GENERATION_MATCH: &str = "x-goog-if-generation-match";
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) struct Bucket {
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ConnectionSettings>,
     pub address: BucketAddress,
     pub client: Arc<dyn BucketClient>,
     /// The folder for local copies of objects.
@@ -35,7 +35,7 @@ pub(crate) struct Bucket {
 
 impl Bucket {
     pub(crate) fn open(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         address: BucketAddress,
         scratch: PathBuf,
     ) -> Result<Self> {

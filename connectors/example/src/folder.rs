@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::ipc::reader::FileReader;
-use rowferry_connector::{Connection, Listed, choose_tables};
+use rowferry_connector::{ConnectionSettings, Listed, choose_tables};
 use rowferry_core::{Code, Fault, OrFault, Result, fault};
 use rowferry_job::TableName;
 
 /// The folder, as far as the host lets a step use it.
 pub(crate) struct Folder {
     pub path: PathBuf,
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ConnectionSettings>,
 }
 
 impl Folder {

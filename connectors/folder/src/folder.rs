@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, MetadataExt};
-use rowferry_connector::{Connection, Intent};
+use rowferry_connector::{ConnectionSettings, Intent};
 use rowferry_core::{Code, Fault, OrFault, Result, fault, random_hex};
 use rowferry_formats::storage::StoredFile;
 use rowferry_formats::storage::glob::{Pattern, leads_outside, relative};
@@ -20,7 +20,7 @@ use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::Errno;
 
 pub(super) struct Folder {
-    connection: Arc<Connection>,
+    connection: Arc<ConnectionSettings>,
     pub root: Dir,
     /// The path of `root`, with links followed.
     pub location: PathBuf,
@@ -33,7 +33,11 @@ pub(super) struct Folder {
 
 impl Folder {
     /// `intent` is `None` for a source. A load creates the folder if it is missing.
-    pub(super) fn open(connection: Arc<Connection>, path: &Path, intent: Option<Intent>) -> Result<Self> {
+    pub(super) fn open(
+        connection: Arc<ConnectionSettings>,
+        path: &Path,
+        intent: Option<Intent>,
+    ) -> Result<Self> {
         let mut placeholder = None;
         if intent == Some(Intent::Plan) && !path.exists() {
             placeholder = Some(tempfile::tempdir().map_err(unwritable)?);

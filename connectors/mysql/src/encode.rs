@@ -48,8 +48,9 @@ pub(crate) fn values(batch: &RecordBatch, columns: &[TargetColumn], rows_before:
     let mut values = vec![Value::NULL; width * batch.num_rows()];
     for (index, (array, column)) in batch.columns().iter().zip(columns).enumerate() {
         let cells = values.iter_mut().skip(index).step_by(width);
-        fill_column(cells, array)
-            .map_err(|error| error.at(&column.name, &column.type_name, rows_before, "correct the value"))?;
+        fill_column(cells, array).map_err(|error| {
+            error.at(column.shown_name(), &column.type_name, rows_before, "correct the value")
+        })?;
     }
     Ok(values)
 }

@@ -6,6 +6,7 @@
 
 use mysql_async::{DriverError, Error, ServerError};
 use rowferry_core::{Code, Fault, Result, Violation, fault, hide_values, root_cause};
+use rowferry_sql_load::TargetColumn;
 
 const CORRECT_THE_DATA: &str = "correct the data in a map or at the source";
 
@@ -37,7 +38,7 @@ pub(crate) fn failed(error: Error) -> Fault {
 
 /// Converts an error from an INSERT into these columns, and names the row and column if the server does.
 /// `rows_before` is the number of rows that earlier statements have inserted.
-pub(crate) fn inserting(error: Error, columns: &[String], rows_before: u64) -> Fault {
+pub(crate) fn inserting(error: Error, columns: &[TargetColumn], rows_before: u64) -> Fault {
     match error {
         Error::Server(server) => from_server(&server, columns, rows_before),
         Error::Io(_) | Error::Driver(DriverError::ConnectionClosed) => {
@@ -74,7 +75,7 @@ pub(crate) fn if_permitted<T>(answer: Result<T>) -> Result<Option<T>> {
 /// the server says that it has changed a value. `columns` and `rows_before` are as for [`inserting`].
 ///
 /// Where the number does not tell enough, the server's text is searched, since it offers nothing else.
-pub(crate) fn from_server(error: &ServerError, columns: &[String], rows_before: u64) -> Fault {
+pub(crate) fn from_server(error: &ServerError, columns: &[TargetColumn], rows_before: u64) -> Fault {
     let ServerError { code, message, state } = error;
     let bad_value = |cause: &str| locate_bad_value(cause, message, columns, rows_before);
     match code {
@@ -136,13 +137,14 @@ pub(crate) fn from_server(error: &ServerError, columns: &[String], rows_before: 
 
 /// Builds the fault for a value that the server refused. If its message ends like `for column 'a' at row 3`, the fault
 /// names that column and row.
-fn locate_bad_value(cause: &str, message: &str, columns: &[String], rows_before: u64) -> Fault {
+fn locate_bad_value(cause: &str, message: &str, columns: &[TargetColumn], rows_before: u64) -> Fault {
     if let Some((start, row)) = message.rsplit_once(" at row ")
         && let Ok(row) = row.parse::<u64>()
-        && let Some(column) = columns
-            .iter()
-            .find(|name| start.ends_with(&format!("'{name}'")) || start.ends_with(&format!("`{name}`")))
+        && let Some(column) = columns.iter().find(|TargetColumn { name, .. }| {
+            start.ends_with(&format!("'{name}'")) || start.ends_with(&format!("`{name}`"))
+        })
     {
+        let column = column.shown_name();
         return fault!(BadValue, "column `{column}`, row {}: {cause}", rows_before + row)
             .with_hint(CORRECT_THE_DATA)
             .with_other_fix("change the target's column")

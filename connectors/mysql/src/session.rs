@@ -7,7 +7,7 @@ use std::time::Duration;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, Opts, OptsBuilder, Params, SslOpts};
 use rowferry_connector::tls::{Mode, Tls};
-use rowferry_connector::{Connection, in_access_code};
+use rowferry_connector::{ConnectionSettings, in_access_code};
 use rowferry_core::{Fault, Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::runtime::Handle;
@@ -37,7 +37,7 @@ const VERSION_AND_ZONES: &str =
 /// One session on a server, in which the connection's `on_connect` has run. It starts in UTC.
 pub(crate) struct Session {
     /// The declared connection, which says what this session may touch.
-    pub(crate) connection: Arc<Connection>,
+    pub(crate) connection: Arc<ConnectionSettings>,
     /// The driver's link to the server.
     pub(crate) server: Conn,
     pub(crate) is_mariadb: bool,
@@ -77,7 +77,7 @@ impl Drop for KillOnDrop {
 impl Session {
     /// Logs in, runs the SQL in `on_connect`, and applies rowferry's settings.
     pub(crate) async fn connect(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         url: &SecretString,
         on_connect: Option<SecretString>,
     ) -> Result<Self> {

@@ -84,7 +84,7 @@ pub(crate) fn binary(batch: &RecordBatch, columns: &[TargetColumn], rows_before:
     let mut arrays = Vec::with_capacity(columns.len());
     for (array, column) in batch.columns().iter().zip(columns) {
         let array = text_to_bytes(array, column)
-            .map_err(|error| error.at(&column.name, &column.type_name, rows_before, HINT))?;
+            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT))?;
         arrays.push(array);
     }
     let encoders: Vec<_> =
@@ -198,7 +198,7 @@ pub(crate) fn text(batch: &RecordBatch, columns: &[TargetColumn], rows_before: u
     let mut texts = Vec::with_capacity(columns.len());
     for (array, column) in batch.columns().iter().zip(columns) {
         let text = format_column(array)
-            .map_err(|error| error.at(&column.name, &column.type_name, rows_before, HINT))?;
+            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT))?;
         texts.push(text);
     }
     let mut out = Vec::new();

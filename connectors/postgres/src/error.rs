@@ -6,6 +6,7 @@
 use std::error::Error as _;
 
 use rowferry_core::{Class, Code, Fault, Violation, fault, hide_values};
+use rowferry_sql_load::TargetColumn;
 use tokio_postgres::Error;
 use tokio_postgres::error::{DbError, Severity};
 
@@ -56,7 +57,7 @@ pub(crate) fn reading(error: Error) -> Fault {
 }
 
 /// Converts an error from a COPY into these columns, and names the row and column if the server does.
-pub(crate) fn copying(error: Error, columns: &[String]) -> Fault {
+pub(crate) fn copying(error: Error, columns: &[TargetColumn]) -> Fault {
     match error.as_db_error() {
         Some(server) => from_server(server, &copy_location(server, columns).unwrap_or_default()),
         None => failed(error),
@@ -65,7 +66,7 @@ pub(crate) fn copying(error: Error, columns: &[String]) -> Fault {
 
 /// Returns the start of a message, such as "column `a`, row 3: ". The server gives the row only in the text of its
 /// context, as in `COPY t, line 3, column a: "value"`.
-fn copy_location(error: &DbError, columns: &[String]) -> Option<String> {
+fn copy_location(error: &DbError, columns: &[TargetColumn]) -> Option<String> {
     let context = error.where_()?.lines().find(|line| line.starts_with("COPY "))?;
     let (_, from_row) = context.split_once(", line ")?;
     let digits = from_row.find(|c: char| !c.is_ascii_digit()).unwrap_or(from_row.len());
@@ -75,7 +76,8 @@ fn copy_location(error: &DbError, columns: &[String]) -> Option<String> {
     let is_named = |name: &str| {
         from_column.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
     };
-    Some(match columns.iter().map(String::as_str).find(|name| is_named(name)).or(error.column()) {
+    let column = columns.iter().find(|column| is_named(&column.name));
+    Some(match column.map(TargetColumn::shown_name).or(error.column()) {
         Some(column) => format!("column `{column}`, row {row}: "),
         None => format!("row {row}: "),
     })

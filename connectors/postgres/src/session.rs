@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_connector::tls::Tls;
-use rowferry_connector::{Connection, in_access_code};
+use rowferry_connector::{ConnectionSettings, in_access_code};
 use rowferry_core::{Result, blocking, fault};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::oneshot;
@@ -41,7 +41,7 @@ pub(crate) type Parameters<'a> = [&'a (dyn ToSql + Sync)];
 /// One session on a server, in which the connection's `on_connect` has run.
 pub(crate) struct Session {
     /// The declared connection, which says what this session may touch.
-    pub(crate) connection: Arc<Connection>,
+    pub(crate) connection: Arc<ConnectionSettings>,
     pub(crate) client: Client,
     /// The oids of the tables that are read with `ONLY`, so without the rows of the tables that inherit from them.
     pub(crate) read_with_only: Vec<u32>,
@@ -103,7 +103,7 @@ pub async fn client(base: &Path, url: &SecretString) -> Result<Client> {
 impl Session {
     /// Logs in, pins the session if there is a pooler, and runs the SQL in `on_connect`.
     pub(crate) async fn connect(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         url: &SecretString,
         on_connect: Option<SecretString>,
     ) -> Result<Self> {

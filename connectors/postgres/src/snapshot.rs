@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_connector::snapshot::Snapshot;
 use rowferry_connector::source::{Source, Writers};
 use rowferry_core::Result;
@@ -39,7 +39,7 @@ const FOLLOWER_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Opens the source of a transfer that is not a journal.
 pub(crate) async fn open(
-    connection: Arc<Connection>,
+    connection: Arc<ConnectionSettings>,
     url: &SecretString,
     on_connect: Option<SecretString>,
     transfer: &Transfer,
@@ -140,7 +140,7 @@ impl Start {
 
 /// Writes the statements that begin a reading transaction. None of them takes a new snapshot, which happens at the
 /// first query. So `lock` takes effect before the snapshot does.
-fn begin_statements(connection: &Connection, exported: Option<&str>, lock: Option<&str>) -> String {
+fn begin_statements(connection: &ConnectionSettings, exported: Option<&str>, lock: Option<&str>) -> String {
     let mut statements = vec!["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY".to_owned()];
     if let Some(name) = exported {
         statements.push(format!("SET TRANSACTION SNAPSHOT {}", literal(name)));

@@ -277,7 +277,7 @@ impl Database for Session {
 
     /// Sends the rows with one COPY, while another thread encodes them. Returns the server's count of rows.
     async fn append(&mut self, table: &TableName, columns: Vec<TargetColumn>, rows: Rows) -> Result<u64> {
-        let names: Vec<String> = columns.iter().map(|column| column.name.clone()).collect();
+        let copied_columns = columns.clone();
         let is_binary = encode::is_binary(&columns, &rows.schema);
         let copy = Postgres.append(table, &columns, &rows.schema);
         let mut sink = pin!(self.client.copy_in::<_, Bytes>(&copy).await.map_err(failed)?);
@@ -308,6 +308,6 @@ impl Database for Session {
         while let Some(chunk) = chunks.try_next().await? {
             sink.feed(chunk).await.map_err(failed)?;
         }
-        sink.finish().await.map_err(|error| copying(error, &names))
+        sink.finish().await.map_err(|error| copying(error, &copied_columns))
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use rowferry_connector::{Connection, in_access_code, try_write};
+use rowferry_connector::{ConnectionSettings, in_access_code, try_write};
 use rowferry_core::{Fault, Result, fault};
 use rowferry_job::TableName;
 use rusqlite::limits::Limit;
@@ -95,7 +95,7 @@ pub(crate) fn check_writable(path: &Path) -> Result<()> {
 /// SQLite ignores the case of names, so an existing table's name is returned, and checked, as the database has it.
 pub(crate) fn find(
     database: &rusqlite::Connection,
-    connection: &Connection,
+    connection: &ConnectionSettings,
     table: &TableName,
 ) -> Result<(String, bool)> {
     const FIND: &str =

@@ -23,7 +23,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use rowferry_connector::snapshot::{Snapshot, SnapshotSession};
 use rowferry_connector::source::{History, HistoryRequest, Reading, Request, Source, converted};
-use rowferry_connector::{Connection, choose_tables};
+use rowferry_connector::{ConnectionSettings, choose_tables};
 use rowferry_core::{Result, blocking, produce};
 use rowferry_data::{Rows, check_distinct};
 use rowferry_job::Origin;
@@ -36,7 +36,7 @@ use crate::database::Interrupter;
 
 /// Opens the file at `path` as the source for a transfer that reads `origin`.
 pub(crate) async fn open_source(
-    connection: Arc<Connection>,
+    connection: Arc<ConnectionSettings>,
     path: PathBuf,
     on_connect: Option<SecretString>,
     origin: Origin,

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use arrow::datatypes::Field;
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use rowferry_connector::{Connection, Intent};
+use rowferry_connector::{ConnectionSettings, Intent};
 use rowferry_core::{Code, Fault, Result, blocking, produce, quote};
 use rowferry_data::{Rows, Tags};
 use rowferry_job::TableName;
@@ -35,7 +35,7 @@ static TURNS: LazyLock<Mutex<HashMap<PathBuf, Arc<tokio::sync::Mutex<()>>>>> = L
 /// A connection through which one load writes.
 pub struct Writer {
     /// The declared connection, which says what may be written. It is `None` for a throwaway database.
-    connection: Option<Arc<Connection>>,
+    connection: Option<Arc<ConnectionSettings>>,
     _interrupter: Interrupter,
     database: Arc<Mutex<rusqlite::Connection>>,
     /// This load's turn in [`TURNS`], which ends when the writer is dropped.
@@ -46,7 +46,7 @@ impl Writer {
     /// Opens the file for a load, once it is that load's turn. A dry run (`Intent::Plan`) never waits, and never
     /// creates the file.
     pub(crate) async fn open(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         path: PathBuf,
         access_code: Option<SecretString>,
         intent: Intent,

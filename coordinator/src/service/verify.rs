@@ -30,8 +30,8 @@ pub(crate) async fn verify(
         if !is_asked_for(&job, index, &request) {
             continue;
         }
-        if let Err(reason) = job.verify_chain(index) {
-            comparisons.push(v1::Comparison { reason, ..unjudged(step) });
+        if let Err(fault) = job.verify_chain(index) {
+            comparisons.push(v1::Comparison { reason: fault.to_string(), ..unjudged(step) });
         }
         for (pair, tasks) in run.tasks.as_chunks::<COMPARISON_TASKS>().0.iter().enumerate() {
             let [.., judge] = tasks;

@@ -1,50 +1,33 @@
 //! One connection of a host. It checks each step against the connector's capabilities and the host's permissions.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
-use rowferry_core::{Code, Fault, OrFault, Result, fault, hide_values};
-use rowferry_job::{Destination, Load, Options, Origin, TableName, TablePattern, Transfer};
+use rowferry_core::{Fault, Result, fault, hide_values};
+use rowferry_job::{Destination, Load, Options, Origin, Transfer};
 use secrecy::SecretString;
 
 use crate::change_log::{ChangeLog, LogRequest};
 use crate::sink::Sink;
 use crate::source::Source;
-use crate::{Access, Capabilities, Connector, Endpoint, Holds, Intent, Registry};
+use crate::{Access, Capabilities, ConnectionSettings, Connector, Endpoint, Holds, Intent, Registry};
 
 /// A connector's endpoint (one server or folder), together with what the host's connections file permits on it.
 pub struct Connection {
-    pub name: String,
-    /// Loads may write to it.
-    pub writable: bool,
+    pub settings: ConnectionSettings,
     /// Jobs may send it SQL of their own, which `allow` cannot restrict.
     pub allow_sql: bool,
     /// Transfers may follow its change log.
     pub journal: bool,
-    /// The user accepts that steps see only the rows that row security policies show.
-    pub row_security: bool,
-    /// The defaults for the options of its files.
-    pub options: Options,
-    /// The folder in which relative paths inside the URL start.
-    pub base: PathBuf,
-    pub registry: Registry,
+    registry: Registry,
     pub capabilities: Capabilities,
     endpoint: Box<dyn Endpoint>,
-    /// Without a list, steps may touch every table or file.
-    pub(crate) allow_list: Option<AllowList>,
     /// Without a list, the jobs of every project may use the connection.
     pub(crate) projects: Option<Vec<String>>,
     /// The SQL to run at the start of each session.
     pub(crate) on_connect: Option<SecretString>,
     /// A step may skip `on_connect`, with `access_code: false`.
     pub(crate) on_connect_optional: bool,
-}
-
-/// The patterns of a connection's `allow`, read both as paths and as the names of tables.
-pub(crate) struct AllowList {
-    files: GlobSet,
-    tables: Vec<TablePattern>,
 }
 
 impl Connection {
@@ -57,17 +40,20 @@ impl Connection {
         base: &Path,
     ) -> Self {
         Self {
-            name: name.to_owned(),
-            writable: false,
+            settings: ConnectionSettings {
+                name: name.to_owned(),
+                writable: false,
+                row_security: false,
+                options: Options::default(),
+                base: base.to_owned(),
+                old_columns: Arc::new(registry),
+                allow_list: None,
+            },
             allow_sql: false,
             journal: false,
-            row_security: false,
-            options: Options::default(),
-            base: base.to_owned(),
             registry,
             capabilities: connector.capabilities(),
             endpoint,
-            allow_list: None,
             projects: None,
             on_connect: None,
             on_connect_optional: false,
@@ -75,23 +61,19 @@ impl Connection {
     }
 
     /// Lists the tables or files that the connection permits. `scratch` is a folder for temporary files.
-    pub async fn browse(self: &Arc<Self>, tries_write: bool, scratch: &Path) -> Result<Vec<String>> {
+    pub async fn browse(&self, tries_write: bool, scratch: &Path) -> Result<Vec<String>> {
         // `true` asks for the connection's `on_connect` to be run.
-        self.endpoint.browse(self.access(true, scratch)?, tries_write && self.writable).await
+        self.endpoint.browse(self.access(true, scratch)?, tries_write && self.settings.writable).await
     }
 
     /// Opens what a transfer reads.
-    pub async fn source(self: &Arc<Self>, transfer: &Transfer, scratch: &Path) -> Result<Arc<dyn Source>> {
+    pub async fn source(&self, transfer: &Transfer, scratch: &Path) -> Result<Arc<dyn Source>> {
         self.check_read(&transfer.origin)?;
         self.endpoint.source(self.access(transfer.access_code, scratch)?, transfer).await
     }
 
     /// Opens the log that a journal (a transfer with `mode: journal`) follows.
-    pub async fn change_log(
-        self: &Arc<Self>,
-        request: LogRequest,
-        scratch: &Path,
-    ) -> Result<Box<dyn ChangeLog>> {
+    pub async fn change_log(&self, request: LogRequest, scratch: &Path) -> Result<Box<dyn ChangeLog>> {
         self.check_journal()?;
         // Connectors put this name into SQL.
         let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
@@ -102,24 +84,23 @@ impl Connection {
     }
 
     /// Opens what a load writes.
-    pub async fn sink(
-        self: &Arc<Self>,
-        load: &Load,
-        intent: Intent,
-        scratch: &Path,
-    ) -> Result<Box<dyn Sink>> {
+    pub async fn sink(&self, load: &Load, intent: Intent, scratch: &Path) -> Result<Box<dyn Sink>> {
         self.check_write(load)?;
         self.endpoint.sink(self.access(load.access_code, scratch)?, intent).await
     }
 
     /// Returns what the endpoint gets for one step, unless the step skips an `on_connect` that the host insists on.
-    fn access(self: &Arc<Self>, wants_on_connect: bool, scratch: &Path) -> Result<Access> {
+    fn access(&self, wants_on_connect: bool, scratch: &Path) -> Result<Access> {
         if self.on_connect.is_some() && !wants_on_connect && !self.on_connect_optional {
-            return Err(fault!(Denied, "connection `{}` does not permit `access_code: false`", self.name)
-                .with_hint("remove that, or set `on_connect_optional: true` on the connection"));
+            return Err(fault!(
+                Denied,
+                "connection `{}` does not permit `access_code: false`",
+                self.settings.name
+            )
+            .with_hint("remove that, or set `on_connect_optional: true` on the connection"));
         }
         let on_connect = if wants_on_connect { self.on_connect.clone() } else { None };
-        Ok(Access { connection: Arc::clone(self), on_connect, scratch: scratch.into() })
+        Ok(Access { connection: Arc::new(self.settings.clone()), on_connect, scratch: scratch.into() })
     }
 
     /// The address of the cluster, if the connection is one.
@@ -129,7 +110,7 @@ impl Connection {
 
     /// The address of the cluster, if maps (a job's SQL steps) may send it SQL.
     pub fn cluster_for_maps(&self) -> Result<&str> {
-        let name = &self.name;
+        let name = &self.settings.name;
         let Some(address) = self.cluster_address() else {
             return Err(fault!(BadJob, "connection `{name}` is no cluster")
                 .with_hint("`engine` needs one with a URL like ballista://HOST:50050"));
@@ -146,7 +127,7 @@ impl Connection {
 
     /// Refuses a transfer that names what this kind of connection does not hold, or a query that is not permitted.
     pub(crate) fn check_read(&self, origin: &Origin) -> Result<()> {
-        let name = &self.name;
+        let name = &self.settings.name;
         match (self.capabilities.holds, origin) {
             (Holds::Nothing, _) => Err(self.only_for_maps()),
             (Holds::Output, Origin::Output) | (Holds::Files, Origin::Files(_)) => Ok(()),
@@ -171,7 +152,7 @@ impl Connection {
 
     /// Refuses a load that the connector cannot do, or that the host does not permit.
     pub(crate) fn check_write(&self, load: &Load) -> Result<()> {
-        let name = &self.name;
+        let name = &self.settings.name;
         let holds = self.capabilities.holds;
         if holds == Holds::Nothing {
             return Err(self.only_for_maps());
@@ -181,7 +162,7 @@ impl Connection {
             return Err(fault!(BadJob, "connection `{name}` is {kind}, which can only be read")
                 .with_hint("load another"));
         }
-        if !self.writable {
+        if !self.settings.writable {
             return Err(
                 fault!(Denied, "connection `{name}` is read-only").with_hint("set `writable: true` on it")
             );
@@ -207,7 +188,7 @@ impl Connection {
 
     /// Refuses a journal if the connector has no change log, or the host does not permit following it.
     pub(crate) fn check_journal(&self) -> Result<()> {
-        let name = &self.name;
+        let name = &self.settings.name;
         if !self.capabilities.change_log {
             let names = self.registry.names_with(|capabilities| capabilities.change_log);
             return Err(fault!(Unsupported, "only {names} have a log to follow")
@@ -221,7 +202,7 @@ impl Connection {
     }
 
     fn only_for_maps(&self) -> Fault {
-        fault!(BadJob, "connection `{}` is a cluster, which holds no tables", self.name)
+        fault!(BadJob, "connection `{}` is a cluster, which holds no tables", self.settings.name)
             .with_hint("name it in a map's `engine`")
     }
 
@@ -229,48 +210,11 @@ impl Connection {
     pub fn check_project(&self, project: &str) -> Result<()> {
         match &self.projects {
             Some(projects) if !projects.iter().any(|name| name == project) => {
-                Err(fault!(Denied, "connection `{}` does not permit project `{project}`", self.name)
+                Err(fault!(Denied, "connection `{}` does not permit project `{project}`", self.settings.name)
                     .with_hint("add it to the connection's `projects`"))
             }
             _ => Ok(()),
         }
-    }
-
-    /// Refuses a file that `allow` does not list. The path starts in the connection's folder.
-    pub fn check_file(&self, path: &Path) -> Result<()> {
-        match &self.allow_list {
-            Some(list) if !list.files.is_match(path) => Err(self.not_allowed(path.display())),
-            _ => Ok(()),
-        }
-    }
-
-    /// Refuses a table that `allow` does not list. A pattern without a schema matches only in the default one.
-    pub fn check_table(&self, table: &TableName, in_default_schema: bool) -> Result<()> {
-        let Some(list) = &self.allow_list else { return Ok(()) };
-        if list.tables.iter().any(|pattern| pattern.matches(table, in_default_schema)) {
-            return Ok(());
-        }
-        Err(self.not_allowed(table))
-    }
-
-    fn not_allowed(&self, name: impl std::fmt::Display) -> Fault {
-        fault!(Denied, "connection `{}` does not permit `{name}`", self.name)
-            .with_hint("add it to the connection's `allow` list")
-    }
-}
-
-impl AllowList {
-    pub(crate) fn new(patterns: &[String]) -> Result<Self> {
-        const DOING: &str = "read `allow`";
-        let mut files = GlobSetBuilder::new();
-        let mut tables = Vec::new();
-        for pattern in patterns {
-            files.add(
-                GlobBuilder::new(pattern).literal_separator(true).build().or_fault(Code::BadConfig, DOING)?,
-            );
-            tables.push(TablePattern::new(pattern).or_fault(Code::BadConfig, DOING)?);
-        }
-        Ok(Self { files: files.build().or_fault(Code::BadConfig, DOING)?, tables })
     }
 }
 

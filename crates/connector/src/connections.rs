@@ -15,7 +15,7 @@ use rowferry_job::{Action, Format, Options, read_settings};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::connection::AllowList;
+use crate::settings::AllowList;
 use crate::variables::{environment_names, expand};
 use crate::{Address, Connection, ProgramEnvironment, Registry};
 
@@ -103,7 +103,7 @@ impl Connections {
     }
 
     pub fn add(&mut self, connection: Connection) {
-        self.by_name.insert(connection.name.clone(), Ok(Arc::new(connection)));
+        self.by_name.insert(connection.settings.name.clone(), Ok(Arc::new(connection)));
     }
 
     /// Returns the connection, or the reason why it could not be set up.
@@ -180,16 +180,16 @@ impl DeclaredConnection {
         }
 
         let mut connection = Connection::new(name, registry, connector, endpoint, base);
-        connection.writable = self.writable;
+        connection.settings.writable = self.writable;
         connection.allow_sql = self.allow_sql;
         connection.journal = self.journal;
-        connection.row_security = self.row_security;
+        connection.settings.row_security = self.row_security;
         connection.projects = self.projects;
         connection.on_connect_optional = self.on_connect_optional;
         if let Some(patterns) = &self.allow {
             let patterns: Result<Vec<String>> =
                 patterns.iter().map(|pattern| fill_variables(pattern, base)).collect();
-            connection.allow_list = Some(AllowList::new(&patterns?)?);
+            connection.settings.allow_list = Some(AllowList::new(&patterns?)?);
         }
         if let Some(sql) = &self.on_connect {
             connection.on_connect = Some(fill_secret_variables(sql, base)?);
@@ -197,7 +197,7 @@ impl DeclaredConnection {
         for (key, value) in &self.options.0 {
             let value = fill_variables(value, base)?;
             Format::check_any_option(key, &value).map_err(|fault| fault.with_code(Code::BadConfig))?;
-            connection.options.0.insert(key.clone(), value);
+            connection.settings.options.0.insert(key.clone(), value);
         }
         Ok(connection)
     }

@@ -19,7 +19,7 @@ use secrecy::SecretString;
 use crate::change_log::{ChangeLog, LogRequest};
 use crate::sink::Sink;
 use crate::source::Source;
-use crate::{Connection, ProgramEnvironment};
+use crate::{ConnectionSettings, ProgramEnvironment};
 
 /// One kind of system, such as a database engine. Nothing here touches a server.
 pub trait Connector: Sync {
@@ -137,7 +137,7 @@ impl Capabilities {
 #[derive(Clone)]
 pub struct Access {
     /// The connector asks it about each table or file, since only the connector can resolve their names.
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ConnectionSettings>,
     /// The SQL to run at the start of each session.
     pub on_connect: Option<SecretString>,
     /// A folder for temporary files.

@@ -1,7 +1,8 @@
 //! What a connector implements, and what a host permits on each of its connections.
 //!
 //! A [`Connector`] stands for one kind of system, and turns a declared connection into an [`Endpoint`]. Steps use a
-//! [`Connection`], which checks the host's permissions before it asks its endpoint for a source, a change log or a sink.
+//! [`Connection`], which checks the host's permissions before it asks its endpoint for a source, a change log or a
+//! sink. The endpoint is handed the [`ConnectionSettings`], which say what is left for it to check.
 //!
 //! - A connector touches only what its connection permits.
 //! - A source's rows end without an error only if the system said that there are no more.
@@ -12,7 +13,9 @@ mod connection;
 mod connections;
 mod endpoint;
 mod environment;
+mod old_columns;
 mod registry;
+mod settings;
 pub mod sink;
 pub mod snapshot;
 pub mod source;
@@ -26,7 +29,9 @@ pub use endpoint::{
     Access, Address, Capabilities, Connector, Endpoint, Holds, Intent, is_missing, try_write,
 };
 pub use environment::ProgramEnvironment;
+pub use old_columns::OldColumns;
 pub use registry::Registry;
+pub use settings::ConnectionSettings;
 pub use tables::{Listed, choose_tables};
 
 /// Asks the coordinator, when it is first awaited, whether this attempt may do what cannot be undone.

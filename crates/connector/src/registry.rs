@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::Field;
 use rowferry_core::{Fault, Result, fault};
 use rowferry_data::{ColumnFacts, Tags};
 use secrecy::SecretString;
 
 use crate::variables::expand;
-use crate::{Address, Capabilities, Connector, Endpoint};
+use crate::{Address, Capabilities, Connector, Endpoint, OldColumns};
 
 /// The connectors, in the order in which they are asked for an address.
 #[derive(Clone, Copy, Default)]
@@ -90,35 +90,6 @@ impl Registry {
         Err(self.naming_left_out(fault.with_hint(format!("write it like {}", examples.join(", or ")))))
     }
 
-    /// Adds the facts, such as that a column is padded with spaces, to each column that rowferry's first release wrote
-    /// without them.
-    pub fn with_column_facts(self, schema: &Schema) -> Result<Schema> {
-        let mut fields = Vec::new();
-        for field in schema.fields() {
-            let mut field = field.as_ref().clone();
-            if let Some(facts) = self.facts_of_old_column(&field)? {
-                field = field.with_facts(facts);
-            }
-            fields.push(field);
-        }
-        Ok(Schema::new_with_metadata(fields, schema.metadata().clone()))
-    }
-
-    /// Returns the facts for a column that names only its engine, as the first release's columns do. Each of those
-    /// engines has the name of its connector's feature.
-    fn facts_of_old_column(self, field: &Field) -> Result<Option<ColumnFacts>> {
-        let Some(engine) = field.engine_without_facts() else { return Ok(None) };
-        match self.entries.iter().find(|(feature, _)| *feature == engine) {
-            Some((_, Some(connector))) => Ok(connector.facts_of_old_column(field)),
-            Some((_, None)) => Err(self.naming_left_out(fault!(
-                Unsupported,
-                "column `{}` is from an older rowferry, and only the connector `{engine}` knows its type",
-                field.name()
-            ))),
-            None => Ok(None),
-        }
-    }
-
     /// The fault for a URL that no connector takes. It never shows the URL, which may hold a password.
     fn unknown_url(self) -> Fault {
         let examples: Vec<&str> = self.connectors().filter_map(Connector::url_example).collect();
@@ -139,5 +110,21 @@ impl Registry {
              feature: {}",
             features.join(", ")
         ))
+    }
+}
+
+impl OldColumns for Registry {
+    fn missing_facts(&self, field: &Field) -> Result<Option<ColumnFacts>> {
+        let Some(engine) = field.engine_without_facts() else { return Ok(None) };
+        // Each engine of the first release has the name of its connector's feature.
+        match self.entries.iter().find(|(feature, _)| *feature == engine) {
+            Some((_, Some(connector))) => Ok(connector.facts_of_old_column(field)),
+            Some((_, None)) => Err(self.naming_left_out(fault!(
+                Unsupported,
+                "column `{}` is from an older rowferry, and only the connector `{engine}` knows its type",
+                field.name()
+            ))),
+            None => Ok(None),
+        }
     }
 }

@@ -4,8 +4,8 @@
 //! back, which holds the columns and a stream of batches. To write a source:
 //!
 //! 1. Implement [`Source::read`]. The request's `transfer.origin` names one table, one query, some files, or a
-//!    program's output. Ask [`Connection::check_table`](crate::Connection::check_table) or `check_file` about each
-//!    name before you read it.
+//!    program's output. Ask [`check_table`](crate::ConnectionSettings::check_table) or `check_file` about each name
+//!    before you read it.
 //! 2. Pass all column names to [`columns_to_read`], which chooses those to read, and reports an unknown one.
 //! 3. Return [`Reading::unfiltered`]. The caller then applies the transfer's `types`, `where`, `columns` and cursor.
 //!    Run a blocking driver inside [`rowferry_core::produce`], which also stops it when the stream is dropped.

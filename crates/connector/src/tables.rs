@@ -7,7 +7,7 @@
 use rowferry_core::{Result, fault, suggest};
 use rowferry_job::{TableName, TablePattern};
 
-use crate::Connection;
+use crate::ConnectionSettings;
 
 /// A table or view as a connector lists it.
 #[derive(Clone, Debug)]
@@ -27,7 +27,7 @@ pub struct Listed {
 pub fn choose_tables(
     patterns: &[String],
     mut listed: Vec<Listed>,
-    connection: &Connection,
+    connection: &ConnectionSettings,
 ) -> Result<Vec<TableName>> {
     listed.retain(|table| !table.name.is_reserved());
     listed.sort_by(|a, b| (&a.name.schema, &a.name.name).cmp(&(&b.name.schema, &b.name.name)));
@@ -62,7 +62,7 @@ pub fn choose_tables(
 
 /// Returns the indexes of the tables that one pattern includes. It fails if there are none, since the pattern
 /// probably has a typing mistake.
-fn find_matches(text: &str, listed: &[Listed], connection: &Connection) -> Result<Vec<usize>> {
+fn find_matches(text: &str, listed: &[Listed], connection: &ConnectionSettings) -> Result<Vec<usize>> {
     let pattern = TablePattern::new(text)?;
     let is_exact_name = !text.contains(['*', '?', '[']);
     let mut indexes = Vec::new();
@@ -86,7 +86,10 @@ fn find_matches(text: &str, listed: &[Listed], connection: &Connection) -> Resul
     Ok(indexes)
 }
 
-fn permitted_names<'a>(listed: &'a [Listed], connection: &Connection) -> impl Iterator<Item = &'a TableName> {
+fn permitted_names<'a>(
+    listed: &'a [Listed],
+    connection: &ConnectionSettings,
+) -> impl Iterator<Item = &'a TableName> {
     listed
         .iter()
         .filter(|table| connection.check_table(&table.name, table.in_default_schema).is_ok())

@@ -20,7 +20,7 @@ use futures::FutureExt;
 use rowferry_connector::sink::{
     Begun, LoadInput, LoadPlan, PendingLedgerEntry, Receipt, Sink, same_target_fault,
 };
-use rowferry_connector::{CommitPermit, Connection};
+use rowferry_connector::{CommitPermit, ConnectionSettings};
 use rowferry_core::{Result, compute};
 use rowferry_formats::storage::FileStore;
 use rowferry_formats::{CheckCancelled, FileTarget, FileTargets};
@@ -33,7 +33,7 @@ use crate::transaction::{FileLoad, FileTransaction};
 pub struct FileSink(Arc<FileTargets>);
 
 impl FileSink {
-    pub fn boxed(connection: Arc<Connection>, store: Arc<dyn FileStore>) -> Box<dyn Sink> {
+    pub fn boxed(connection: Arc<ConnectionSettings>, store: Arc<dyn FileStore>) -> Box<dyn Sink> {
         Box::new(Self(Arc::new(FileTargets { connection, store })))
     }
 }

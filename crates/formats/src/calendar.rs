@@ -36,10 +36,6 @@ const FIRST_GREGORIAN_DAY: i64 = -141_427;
 /// From 1900-01-01 on, Java's old and new rules for time zones agree too.
 const FIRST_DAY_OF_1900: i64 = -25_567;
 
-const AMBIGUOUS_VALUE: &str =
-    "the value is so early that it depends on a calendar or time zone which the file leaves open";
-const NO_SUCH_DAY: &str = "the value is a day that only the Julian calendar has";
-
 /// The calendar in which a file counts its early days.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Calendar {
@@ -126,10 +122,9 @@ impl Calendar {
         if self == Self::Gregorian {
             return Ok(Arc::clone(values));
         }
-        let cause = if self == Self::Julian { NO_SUCH_DAY } else { AMBIGUOUS_VALUE };
         let DataType::Timestamp(unit, _) = values.data_type() else {
             let correct = |day: i32| self.correct_day(day.into(), FIRST_GREGORIAN_DAY)?.try_into().ok();
-            let days: Vec<Option<i32>> = convert_each(values.as_primitive::<Date32Type>(), cause, correct)?;
+            let days: Vec<Option<i32>> = self.correct_each(values.as_primitive::<Date32Type>(), correct)?;
             return Ok(Arc::new(Date32Array::from(days)));
         };
         let a_day = units_per_day(*unit);
@@ -138,8 +133,23 @@ impl Calendar {
             count.checked_add((self.correct_day(day, FIRST_DAY_OF_1900)? - day) * a_day)
         };
         let counts = cast(values, &DataType::Int64)?;
-        let counts = convert_each(counts.as_primitive::<Int64Type>(), cause, correct)?;
+        let counts = self.correct_each(counts.as_primitive::<Int64Type>(), correct)?;
         cast(&(Arc::new(Int64Array::from(counts)) as ArrayRef), values.data_type())
+    }
+
+    /// Corrects each value that is not NULL. If one has no Gregorian counterpart, the error says why.
+    fn correct_each<T>(
+        self,
+        values: impl IntoIterator<Item = Option<T>>,
+        correct: impl Fn(T) -> Option<T>,
+    ) -> Result<Vec<Option<T>>, ConversionError> {
+        if self == Self::Julian {
+            return convert_each(values, "the value is a day that only the Julian calendar has", correct);
+        }
+        let cause =
+            "the value is so early that it depends on a calendar or time zone which the file leaves open";
+        let hint = Some("write the file again with Spark 3.1 or later, in the rebase mode CORRECTED");
+        convert_each(values, cause, correct).map_err(|error| ConversionError { hint, ..error })
     }
 
     /// Returns the Gregorian number for a day, or `None` if there is no certain one. From `first_certain` on, a day
@@ -188,13 +198,8 @@ pub(super) fn declare_gregorian(metadata: &mut Notes) {
 
 /// The fault for a stored value that cannot be read exactly. `rows_before` counts the rows before its batch.
 pub(super) fn unreadable_value(error: &ConversionError, column: &Field, rows_before: u64) -> Fault {
-    // A conversion error has no code, so its cause is compared with the constant.
-    let hint = match error.cause.as_str() {
-        AMBIGUOUS_VALUE => "write the file again with Spark 3.1 or later, in the rebase mode CORRECTED",
-        _ => "correct the value",
-    };
     let row = rows_before + error.row as u64 + 1;
     fault!(Unsupported, "column `{}`, row {row}: {}", column.name(), error.cause)
-        .with_hint(hint)
+        .with_hint(error.hint.unwrap_or("correct the value"))
         .with_other_fix("leave the column out with `columns`")
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, make_array, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_connector::sink::SegmentCursor;
 use rowferry_core::terms::FORMAT;
 use rowferry_core::{Meter, Result, fault, produce, random_hex};
@@ -31,7 +31,7 @@ const PART_BYTES: usize = 256 << 20;
 
 /// A writable connection with files, in which targets are opened.
 pub struct FileTargets {
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ConnectionSettings>,
     pub store: Arc<dyn FileStore>,
 }
 

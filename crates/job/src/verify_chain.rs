@@ -3,6 +3,7 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log, and adds columns that describe each change.
 
+use rowferry_core::{Result, fault};
 use rowferry_data::changes;
 
 use crate::{Action, Job, Load, LoadType, Map, Step, sql};
@@ -23,8 +24,8 @@ pub struct VerifyChain {
 }
 
 impl Job {
-    /// Returns the chain that ends in the load with this index. The error says why its target cannot be verified.
-    pub fn verify_chain(&self, load_index: usize) -> Result<VerifyChain, String> {
+    /// Returns the chain that ends in the load with this index. The fault says why its target cannot be verified.
+    pub fn verify_chain(&self, load_index: usize) -> Result<VerifyChain> {
         let mut steps = vec![&self.steps[load_index]];
         let mut verify_chain = VerifyChain::default();
         while let Some(input) = steps.last().and_then(|step| step.inputs.first()) {
@@ -40,7 +41,8 @@ impl Job {
                         verify_chain.ignored.extend(changes::COLUMNS.map(String::from));
                     }
                     if transfer.filter.as_deref().is_some_and(sql::is_volatile_at_source) {
-                        return Err(format!(
+                        return Err(fault!(
+                            Unsupported,
                             "the `where` of `{}` depends on the time or on chance",
                             step.name
                         ));
@@ -48,7 +50,7 @@ impl Job {
                     verify_chain.check_filter(step, transfer.filter.as_deref())?;
                 }
                 Action::Map(Map::Sql { .. }) => {
-                    return Err(format!("its rows come from the `sql` of map `{}`", step.name));
+                    return Err(fault!(Unsupported, "its rows come from the `sql` of map `{}`", step.name));
                 }
                 Action::Map(Map::Shape { mut set, filter }) => {
                     verify_chain.check_filter(step, filter.as_deref())?;
@@ -70,7 +72,7 @@ impl Job {
     }
 
     /// Refuses a target that is not meant to be a copy of this load's input alone.
-    fn check_target(&self, step: &Step, load: &Load) -> Result<(), String> {
+    fn check_target(&self, step: &Step, load: &Load) -> Result<()> {
         let target = |step: &Step| {
             (step.agent.clone(), step.action.connection().map(String::from), step.action.table())
         };
@@ -81,22 +83,20 @@ impl Job {
                 && target(other) == target(step)
         };
         match load.load_type {
-            _ if load.transient => Err("its target is transient".into()),
-            LoadType::Delete => Err("it only deletes".into()),
+            _ if load.transient => Err(fault!(Unsupported, "its target is transient")),
+            LoadType::Delete => Err(fault!(Unsupported, "it only deletes")),
             LoadType::Insert if load.of_changes => {
-                Err("its target is a trail of changes, and no copy".into())
+                Err(fault!(Unsupported, "its target is a trail of changes, and no copy"))
             }
-            _ => self
-                .steps
-                .iter()
-                .find(is_rival)
-                .map_or(Ok(()), |other| Err(format!("load `{}` writes the same target", other.name))),
+            _ => self.steps.iter().find(is_rival).map_or(Ok(()), |other| {
+                Err(fault!(Unsupported, "load `{}` writes the same target", other.name))
+            }),
         }
     }
 }
 
 /// Refuses a script that might not give the same records again.
-fn check_script(step: &Step, verify_chain: &VerifyChain) -> Result<(), String> {
+fn check_script(step: &Step, verify_chain: &VerifyChain) -> Result<()> {
     let Some(script) = step.action.script() else { return Ok(()) };
     let computed = verify_chain
         .unsteady
@@ -105,12 +105,13 @@ fn check_script(step: &Step, verify_chain: &VerifyChain) -> Result<(), String> {
         .find(|column| script.program.text.contains(*column));
     let unsteady = script.facts.as_ref().and_then(|facts| facts.unsteady_name.as_ref());
     match unsteady.or(computed) {
-        Some(name) => Err(format!(
+        Some(name) => Err(fault!(
+            Unsupported,
             "the script of `{}` uses `{name}`, so its results depend on more than the source",
             step.name
         )),
         None if matches!(step.action, Action::Load(_)) && !script.lookups.is_empty() => {
-            Err(format!("the script of `{}` looks rows up on the target's host", step.name))
+            Err(fault!(Unsupported, "the script of `{}` looks rows up on the target's host", step.name))
         }
         None => Ok(()),
     }
@@ -128,9 +129,13 @@ impl VerifyChain {
     }
 
     /// Refuses a `where` that might not choose the same rows again.
-    fn check_filter(&self, step: &Step, filter: Option<&str>) -> Result<(), String> {
+    fn check_filter(&self, step: &Step, filter: Option<&str>) -> Result<()> {
         if filter.is_some_and(|filter| self.is_unsteady(filter) || names_any(filter, &self.ignored)) {
-            return Err(format!("the `where` of `{}` depends on more than the source's rows", step.name));
+            return Err(fault!(
+                Unsupported,
+                "the `where` of `{}` depends on more than the source's rows",
+                step.name
+            ));
         }
         Ok(())
     }

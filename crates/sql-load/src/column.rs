@@ -8,6 +8,8 @@ use rowferry_data::literal::Layout;
 #[derive(Clone, Debug, Default)]
 pub struct TargetColumn {
     pub name: String,
+    /// For a column that rowferry adds to a temporary table, the user's column whose values it holds.
+    pub copy_of: Option<String>,
     pub nullable: bool,
     /// The database fills it in when a statement leaves it out.
     pub has_default: bool,
@@ -37,6 +39,11 @@ pub struct TargetColumn {
 }
 
 impl TargetColumn {
+    /// Returns the name by which the user knows the column, for a fault about one of its values.
+    pub fn shown_name(&self) -> &str {
+        self.copy_of.as_deref().unwrap_or(&self.name)
+    }
+
     /// Returns false for a type that users define, such as an enum or a domain, whose name says little about its
     /// values.
     pub fn is_built_in(&self) -> bool {

@@ -57,7 +57,7 @@ use mysql_async::Row;
 use mysql_async::prelude::Queryable;
 use name::{QualifiedName, quoted};
 use position::BinlogPosition;
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_connector::change_log::LogUsage;
 use rowferry_connector::snapshot::Snapshot;
 use rowferry_connector::source::Source;
@@ -91,7 +91,7 @@ pub(crate) struct Binlog {
 
 impl Binlog {
     pub(crate) async fn open(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         url: SecretString,
         on_connect: Option<SecretString>,
     ) -> Result<Self> {

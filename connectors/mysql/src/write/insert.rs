@@ -26,7 +26,7 @@ pub(super) struct Insert {
     /// The statement for one row, and what each further row adds to it.
     first_row: String,
     further_row: String,
-    names: Vec<String>,
+    columns: Vec<TargetColumn>,
     /// The indexes of the TIMESTAMP columns.
     instants: Vec<usize>,
     /// The indexes of the ENUM columns in which the empty text is no member, and so stands for an invalid value.
@@ -46,7 +46,7 @@ impl Insert {
         Self {
             first_row,
             further_row: format!(", {}", markers(columns)),
-            names: columns.iter().map(|column| column.name.clone()).collect(),
+            columns: columns.to_vec(),
             instants: indexes_where(|declared| declared.base == "timestamp"),
             enums: indexes_where(|declared| declared.base == "enum" && !declared.has_member("")),
             is_temporary: table.schema.is_none(),
@@ -60,7 +60,7 @@ impl Insert {
     pub(super) async fn send(&mut self, session: &mut Session, values: Vec<Value>) -> Result<u64> {
         let mut inserted = 0;
         let mut has_repeated_hour = false;
-        for rows in session.convert_to_local_time(values, self.names.len(), &self.instants).await? {
+        for rows in session.convert_to_local_time(values, self.columns.len(), &self.instants).await? {
             let Some(offset) = rows.offset else {
                 inserted += self.send_allowing_empty_enums(session, rows.values).await?;
                 continue;
@@ -83,7 +83,7 @@ impl Insert {
     async fn send_allowing_empty_enums(&mut self, session: &mut Session, values: Vec<Value>) -> Result<u64> {
         let is_empty = |value: &Value| matches!(value, Value::Bytes(text) if text.is_empty());
         let enums =
-            values.chunks(self.names.len()).flat_map(|row| self.enums.iter().map(|index| &row[*index]));
+            values.chunks(self.columns.len()).flat_map(|row| self.enums.iter().map(|index| &row[*index]));
         let empty_values = enums.filter(|value| is_empty(value)).count();
         if empty_values == 0 {
             return self.execute(session, values, 0).await;
@@ -102,22 +102,23 @@ impl Insert {
         values: Vec<Value>,
         empty_values: usize,
     ) -> Result<u64> {
-        let count = values.len() / self.names.len();
+        let count = values.len() / self.columns.len();
         let statement = format!("{}{}", self.first_row, self.further_row.repeat(count - 1));
         session.guard.is_busy = true;
         let done = session.server.exec_drop(statement, values).await;
         session.guard.is_busy = false;
-        done.map_err(|error| inserting(error, &self.names, self.rows_sent))?;
+        done.map_err(|error| inserting(error, &self.columns, self.rows_sent))?;
         let inserted = session.server.affected_rows();
         let warned = usize::from(session.server.get_warnings());
         if warned > empty_values {
             let is_excused = |warning: &ServerError| {
-                let is_named = |index: &usize| warning.message.contains(&format!("'{}'", self.names[*index]));
+                let is_named =
+                    |index: &usize| warning.message.contains(&format!("'{}'", self.columns[*index].name));
                 empty_values > 0 && warning.code == TRUNCATED && self.enums.iter().any(is_named)
             };
             let listed = warnings(session).await?;
             if let Some(warning) = listed.iter().find(|warning| !is_excused(warning)) {
-                return Err(from_server(warning, &self.names, self.rows_sent));
+                return Err(from_server(warning, &self.columns, self.rows_sent));
             }
             // The server lists only its first warnings, and the one that matters is not among them.
             if listed.len() < empty_values {

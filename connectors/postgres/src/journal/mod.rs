@@ -49,7 +49,7 @@ use replication::ReplicationConnection;
 use rewrites::RewriteDetector;
 use rowferry_connector::change_log::LogUsage;
 use rowferry_connector::source::Source;
-use rowferry_connector::{CommitPermit, Connection};
+use rowferry_connector::{CommitPermit, ConnectionSettings};
 use rowferry_core::{Result, fault, random_hex};
 use rowferry_job::{Origin, TableName};
 use rowferry_journal::decode::DecodeColumn;
@@ -92,7 +92,7 @@ struct TemporarySlot {
 impl Wal {
     /// Connects to the server. It creates neither the slot nor the publication yet.
     pub(crate) async fn open(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         url: SecretString,
         on_connect: Option<SecretString>,
         name: &str,

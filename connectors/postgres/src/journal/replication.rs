@@ -9,7 +9,7 @@ use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::backend::{self, DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_connector::tls::Mode;
 use rowferry_core::{Fault, Result, blocking, fault};
 use rowferry_journal::history_lost;
@@ -43,7 +43,7 @@ pub(super) struct ReplicationConnection {
 impl ReplicationConnection {
     /// Logs in at the first host of the URL that works, and runs the connection's `on_connect` there.
     pub(super) async fn connect(
-        connection: &Connection,
+        connection: &ConnectionSettings,
         url: &SecretString,
         on_connect: Option<&SecretString>,
     ) -> Result<Self> {

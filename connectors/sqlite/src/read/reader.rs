@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rowferry_connector::{Connection, Listed};
+use rowferry_connector::{ConnectionSettings, Listed};
 use rowferry_core::{Result, fault, suggest};
 use rowferry_job::TableName;
 use rusqlite::OpenFlags;
@@ -15,14 +15,14 @@ use crate::error::failed;
 /// A file that is open for reading, in one transaction, so that all its tables are seen at the same moment.
 pub(super) struct Reader {
     /// The declared connection, which says what may be read.
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ConnectionSettings>,
     pub path: PathBuf,
     pub database: rusqlite::Connection,
 }
 
 impl Reader {
     pub(super) fn open(
-        connection: Arc<Connection>,
+        connection: Arc<ConnectionSettings>,
         path: PathBuf,
         on_connect: Option<SecretString>,
     ) -> Result<Self> {

@@ -18,17 +18,19 @@ pub struct ConversionError {
     pub cause: String,
     /// The rule of the target that the value breaks, if a load has advice for that.
     pub violation: Option<Violation>,
+    /// A fix that suits this cause better than the caller's general advice.
+    pub hint: Option<&'static str>,
 }
 
 impl ConversionError {
     pub fn new(row: usize, cause: impl Into<String>) -> Self {
-        Self { row, cause: cause.into(), violation: None }
+        Self { row, cause: cause.into(), violation: None, hint: None }
     }
 
     /// The error for a NULL in a column that cannot hold one.
     pub fn null(row: usize) -> Self {
         let cause = "the value is NULL, which a key or a NOT NULL column cannot be".into();
-        Self { row, cause, violation: Some(Violation::NotNull) }
+        Self { row, cause, violation: Some(Violation::NotNull), hint: None }
     }
 
     /// The error for two types between which no value can be converted.
@@ -41,7 +43,7 @@ impl ConversionError {
     pub fn at(self, column: &str, type_name: &str, rows_before: u64, hint: &str) -> Fault {
         let row = rows_before + self.row as u64 + 1;
         let fault = fault!(BadValue, "column `{column}` ({type_name}), row {row}: {}", self.cause)
-            .with_hint(hint)
+            .with_hint(self.hint.unwrap_or(hint))
             .blaming_row(Some(column), self.cause);
         Fault { violation: self.violation, ..fault }
     }

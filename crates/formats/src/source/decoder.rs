@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use indexmap::IndexMap;
-use rowferry_connector::Registry;
+use rowferry_connector::OldColumns;
 use rowferry_connector::source::{Request, columns_to_read};
 use rowferry_core::Result;
 use rowferry_data::{RejectHandler, Rejects, build_batch, check_distinct};
@@ -34,7 +34,7 @@ enum PathColumn {
 pub(super) struct FileDecoder {
     codec: Arc<dyn Codec>,
     /// All columns, as the files have them.
-    file_schema: Schema,
+    file_schema: SchemaRef,
     /// The indexes of the files' columns that the transfer needs.
     projection: Vec<usize>,
     /// Those columns, with the names and types in which they are sent.
@@ -49,7 +49,7 @@ impl FileDecoder {
     pub(super) fn survey(
         plan: &ReadPlan,
         request: &Request,
-        registry: Registry,
+        old_columns: &dyn OldColumns,
         reject_handler: RejectHandler,
         check_cancelled: CheckCancelled<'_>,
     ) -> Result<Option<Self>> {
@@ -77,11 +77,16 @@ impl FileDecoder {
             )?,
         };
         check_schema(&file_schema)?;
-        Self::new(codec, registry.with_column_facts(&file_schema)?, plan, request).map(Some)
+        Self::new(codec, old_columns.with_column_facts(Arc::new(file_schema))?, plan, request).map(Some)
     }
 
     /// Chooses the file columns and the path columns that the transfer needs, and the types in which they are sent.
-    fn new(codec: Arc<dyn Codec>, file_schema: Schema, plan: &ReadPlan, request: &Request) -> Result<Self> {
+    fn new(
+        codec: Arc<dyn Codec>,
+        file_schema: SchemaRef,
+        plan: &ReadPlan,
+        request: &Request,
+    ) -> Result<Self> {
         let transfer = &request.transfer;
         let names = column_names(&file_schema, plan, transfer);
         let available = available_path_columns(&names, plan);

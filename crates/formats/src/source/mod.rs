@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use async_trait::async_trait;
-use rowferry_connector::Connection;
+use rowferry_connector::ConnectionSettings;
 use rowferry_connector::source::{Reading, Request, Source};
 use rowferry_core::{Result, compute, produce};
 use rowferry_data::{RejectHandler, Rows};
@@ -22,13 +22,13 @@ use crate::{Emit, Reader};
 
 /// The source of every connector that has files.
 pub struct FileSource {
-    connection: Arc<Connection>,
+    connection: Arc<ConnectionSettings>,
     origin: FileOrigin,
 }
 
 impl FileSource {
     /// Makes the source in the form that an endpoint returns.
-    pub fn shared(connection: Arc<Connection>, origin: FileOrigin) -> Arc<dyn Source> {
+    pub fn shared(connection: Arc<ConnectionSettings>, origin: FileOrigin) -> Arc<dyn Source> {
         Arc::new(Self { connection, origin })
     }
 }
@@ -79,8 +79,13 @@ impl FileSource {
         compute(move |producer| {
             let check_cancelled = || producer.check();
             let plan = input::plan_read(origin, &connection.options, &request, &check_cancelled)?;
-            let decoder =
-                FileDecoder::survey(&plan, &request, connection.registry, parse_rejects, &check_cancelled)?;
+            let decoder = FileDecoder::survey(
+                &plan,
+                &request,
+                connection.old_columns.as_ref(),
+                parse_rejects,
+                &check_cancelled,
+            )?;
             Ok((plan, decoder))
         })
         .await

@@ -12,7 +12,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connector::sink::{Basis, InputContext, check_count};
 use rowferry_core::{Result, fault, quote};
 use rowferry_data::{RejectHandler, Rows, Tags, changes, convert_column, describe};
-use rowferry_job::{Load, LoadType, TableName};
+use rowferry_job::{LoadType, TableName};
 
 use super::append;
 use super::key::Key;
@@ -87,12 +87,7 @@ impl Stage {
         let adoption = stage.adoption_statement(target, &input.schema);
 
         let mut links = target.table.links.clone();
-        links.extend(
-            extras
-                .iter()
-                .map(|extra| as_named_in_job(&extra.column, load))
-                .zip(input.schema.fields().len()..),
-        );
+        links.extend(extras.iter().map(|extra| extra.column.clone()).zip(input.schema.fields().len()..));
         let rows = target.fit(&links, with_extra_columns(input, extras, target.context.rejects.handler()))?;
         stage.insert_rows(target, columns, rows, may_withhold).await?;
         if let Some(statement) = adoption {
@@ -379,7 +374,8 @@ async fn extra_columns(
     if let Some(latest_by) = &load.latest_by {
         let (index, data_type) = ordering_column(input, "`latest_by`", latest_by)?;
         let field = Field::new(LATEST, data_type, true);
-        let column = target.session.database.column_for(&field, 0).await?;
+        let mut column = target.session.database.column_for(&field, 0).await?;
+        column.copy_of = Some(latest_by.clone());
         extras.push(ExtraColumn { column, field, source: Some(index) });
     }
     if load.of_changes {
@@ -403,7 +399,12 @@ async fn extra_columns(
     }
     if let Some((index, data_type)) = effective {
         let valid_from = target.column(&load.scd.valid_from).map_err(|fault| fault.within("`scd`"))?;
-        let column = TargetColumn { name: EFFECTIVE.into(), nullable: false, ..valid_from.clone() };
+        let column = TargetColumn {
+            name: EFFECTIVE.into(),
+            copy_of: dated_by(load).map(Into::into),
+            nullable: false,
+            ..valid_from.clone()
+        };
         extras.push(ExtraColumn {
             column,
             field: Field::new(EFFECTIVE, data_type, false),
@@ -411,16 +412,6 @@ async fn extra_columns(
         });
     }
     Ok(extras)
-}
-
-/// Gives the stage's copy of `effective` or `latest_by` the name that the user knows, for faults about its values.
-fn as_named_in_job(column: &TargetColumn, load: &Load) -> TargetColumn {
-    let name = match column.name.as_str() {
-        EFFECTIVE => load.scd.effective.as_ref(),
-        LATEST => load.latest_by.as_ref(),
-        _ => None,
-    };
-    TargetColumn { name: name.unwrap_or(&column.name).clone(), ..column.clone() }
 }
 
 /// Appends the extra columns to each batch of the input.

@@ -166,7 +166,9 @@ impl<'a, 'b> Target<'a, 'b> {
         let mut target_types = Vec::new();
         let mut sources = Vec::new();
         for (column, source) in links {
-            target_types.push(self.session.dialect.target_type(column, input.schema.field(*source))?);
+            // Faults about a value take the column's name from its target type.
+            let shown = TargetColumn { name: column.shown_name().into(), ..column.clone() };
+            target_types.push(self.session.dialect.target_type(&shown, input.schema.field(*source))?);
             sources.push(Some(*source));
         }
         fit(input, target_types, sources, self.context.rejects.handler())
