@@ -190,6 +190,7 @@ impl HeldLease {
             announced: self.is_announced,
             digest,
             comparisons,
+            batch_kind: v1::BatchKind::Unspecified.into(),
         }
     }
 }

@@ -91,6 +91,7 @@ fn hello(host: &Host) -> session_request::Message {
         features: FEATURES.iter().map(|feature| (*feature).into()).collect(),
         leases: host.attempts.report().into_iter().map(|report| report.lease).collect(),
         connections: host.connections().names(),
+        process: String::new(),
     })
 }
 

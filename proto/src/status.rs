@@ -5,7 +5,7 @@
 use std::error::Error;
 
 use prost::Message;
-use rowferry_core::{Code, Fault, ResetAdvice, fault, root_cause};
+use rowferry_core::{Code, Fault, ResetAdvice, SiteBlame, fault, root_cause};
 use tonic::Status;
 use tonic::metadata::MetadataValue;
 
@@ -51,7 +51,13 @@ pub fn from_status(status: Status) -> Fault {
     if let Some(code) = status.metadata().get(CODE_KEY).and_then(|code| code.to_str().ok()) {
         let advice = status.metadata().get_bin(RESET_KEY).and_then(|value| value.to_bytes().ok());
         let reset = advice.and_then(|bytes| v1::ResetAdvice::decode(bytes).ok());
-        return v1::Error { code: code.into(), message: status.message().into(), reset, parts: None }.into();
+        return v1::Error {
+            code: code.into(),
+            message: status.message().into(),
+            reset,
+            ..Default::default()
+        }
+        .into();
     }
     match status.code() {
         tonic::Code::Unimplemented => {
@@ -81,7 +87,14 @@ impl From<Fault> for v1::Error {
             let ResetAdvice { table, lost_history, command } = *advice;
             v1::ResetAdvice { table, lost_history, command }
         });
-        Self { code: fault.code.name().into(), message, reset, parts: Some(parts) }
+        let mut error =
+            Self { code: fault.code.name().into(), message, reset, parts: Some(parts), ..Self::default() };
+        match fault.sites.map(|blame| *blame) {
+            Some(SiteBlame::Agents(agents)) => error.blamed_agents = agents,
+            Some(SiteBlame::NeedsAll) => error.needs_all_sites = true,
+            None => {}
+        }
+        error
     }
 }
 
@@ -97,6 +110,11 @@ impl From<v1::Error> for Fault {
         fault.reset = error.reset.map(|v1::ResetAdvice { table, lost_history, command }| {
             Box::new(ResetAdvice { table, lost_history, command })
         });
+        if error.needs_all_sites {
+            fault = fault.blaming_sites(SiteBlame::NeedsAll);
+        } else if !error.blamed_agents.is_empty() {
+            fault = fault.blaming_sites(SiteBlame::Agents(error.blamed_agents));
+        }
         fault
     }
 }

@@ -28,6 +28,7 @@ pub(crate) fn enrol(
     let now = dispatcher.now();
     let name = dispatcher.store.enrol(invite, key, now)?;
     dispatcher.sessions.evict(&name, certificate_replaced(&name));
+    dispatcher.note_fleet_changed();
     tracing::info!(agent = %name, "agent `{name}` joined");
     Ok(name)
 }
@@ -52,6 +53,7 @@ pub(crate) fn revoke(dispatcher: &mut Dispatcher, name: &AgentName) -> Result<()
         );
     }
     dispatcher.sessions.evict(name, certificate_replaced(name));
+    dispatcher.note_fleet_changed();
     tracing::info!(agent = %name, "agent `{name}` is revoked");
     Ok(())
 }

@@ -14,6 +14,7 @@ use rowferry_proto::v1::{self, Purpose};
 
 use super::active::{ActiveRun, RunKind};
 use super::journals::journal_name;
+use super::placement;
 use super::position_checks::check_not_stopped;
 use super::view::StateView;
 use crate::run::{Duty, Phase, Run, SealedPart, Task, no_longer_parses};
@@ -34,7 +35,7 @@ pub(super) fn build(
 ) -> Result<v1::Assignment> {
     let run = &active.run;
     let task = &run.tasks[lease.task];
-    let step = step_of_task(active, task)?;
+    let step = placement::step_on(view, step_of_task(active, task)?, &task.agent)?;
     let position = start_position(view.store, run, task)?;
     let reads_source = matches!(task.duty, Duty::Step | Duty::Plan | Duty::Sample | Duty::Trace);
     if reads_source && let Some(position) = &position {
@@ -61,6 +62,7 @@ pub(super) fn build(
         only: task.only.clone(),
         trial: ad_hoc.is_some(),
         trace: is_trace,
+        awaits_sites: false,
         try_write: task.duty == Duty::Probe,
         withhold: is_trace && task.kind == StepKind::Transfer && ad_hoc.is_some_and(|state| state.withholds),
         journal,
@@ -120,6 +122,7 @@ fn step_inputs(run: &Run, task: &Task, step: &Step) -> Vec<v1::StepInput> {
         inputs.push(v1::StepInput {
             name: step.inputs.get(index).map(|input| input.name.clone()).unwrap_or_default(),
             parts: parts.into_iter().map(input_part).collect(),
+            absent_agents: Vec::new(),
         });
     }
     inputs

@@ -73,6 +73,11 @@ impl Dispatcher {
         self.settings.clock.now()
     }
 
+    /// Must be called when an agent has joined or been removed, or its labels have changed.
+    pub(crate) fn note_fleet_changed(&mut self) {
+        self.changes.send_replace(());
+    }
+
     /// Makes a stored run active again, and gives it `event`.
     pub(super) fn reactivate(&mut self, run: Run, event: Event) -> Result<()> {
         let id = run.id.clone();

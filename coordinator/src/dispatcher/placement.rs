@@ -23,6 +23,12 @@ pub(super) fn place(placement: Placement, mut job: Job) -> Job {
     job
 }
 
+/// Gives a step as one of its agents runs it.
+pub(super) fn step_on(view: StateView<'_>, step: Step, agent: &AgentName) -> Result<Step> {
+    view.store.labels(agent)?;
+    Ok(step)
+}
+
 /// Lists each step with each of its agents, whether they are online or not.
 pub(super) fn placements<'a>(view: StateView<'_>, job: &'a Job) -> Result<Vec<PlacedStep<'a>>> {
     let has_pattern = job.steps.iter().any(|step| step.agent.is_pattern());

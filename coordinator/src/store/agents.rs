@@ -1,6 +1,6 @@
 //! Stores invites, and the agents that have joined with them. Invites and keys are known by their hashes.
 
-use rowferry_core::{AgentName, Result, fault};
+use rowferry_core::{AgentName, Labels, Result, fault};
 use rowferry_identity::Fingerprint;
 use serde::Deserialize;
 
@@ -20,6 +20,8 @@ pub(crate) struct EnrolledAgent {
     /// An alert has said that it is offline, and none has said yet that it is back.
     pub is_silent: bool,
     pub joined: Timestamp,
+    #[allow(dead_code)]
+    pub labels: Labels,
 }
 
 /// An agent as the database has it. The fields are in the order of the query's columns.
@@ -32,6 +34,7 @@ struct AgentRow {
     certified_until: Option<Timestamp>,
     is_silent: u8,
     joined: Timestamp,
+    labels_json: String,
 }
 
 impl Store {
@@ -114,10 +117,15 @@ impl Store {
         })
     }
 
+    /// Gives an agent's labels. An agent that has not joined has none.
+    pub(crate) fn labels(&self, name: &AgentName) -> Result<Labels> {
+        Ok(self.records("SELECT labels FROM agents WHERE name = ?1", [name])?.pop().unwrap_or_default())
+    }
+
     /// Gives the agents in the order of their names. `local` is not among them.
     pub(crate) fn agents(&self) -> Result<Vec<EnrolledAgent>> {
         const ALL: &str =
-            "SELECT name, version, last_contact, connections, certified_until, is_silent, joined_at
+            "SELECT name, version, last_contact, connections, certified_until, is_silent, joined_at, labels
             FROM agents ORDER BY name";
         let mut agents = Vec::new();
         for row in self.all::<AgentRow>(ALL, ())? {
@@ -129,6 +137,7 @@ impl Store {
                 certified_until: row.certified_until,
                 is_silent: row.is_silent == 1,
                 joined: row.joined,
+                labels: from_json(&row.labels_json)?,
             });
         }
         Ok(agents)

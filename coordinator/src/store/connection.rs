@@ -12,7 +12,7 @@ use super::sqlite::Sqlite;
 use crate::leadership::Leadership;
 
 /// A state's version is the number of these migrations that it has had. Only ever add to the end.
-const MIGRATIONS: &[&str] = &[include_str!("001-first.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("001-first.sql"), include_str!("002-agents.sql")];
 
 /// Where the state is kept.
 #[derive(Clone)]

@@ -131,6 +131,9 @@ pub struct Fault {
     /// This is set if a reset fixes the fault.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset: Option<Box<ResetAdvice>>,
+    /// This is set if a step that reads the rows of many agents knows which of them the fault concerns.
+    #[serde(skip)]
+    pub sites: Option<Box<SiteBlame>>,
 }
 
 impl Display for Fault {
@@ -157,6 +160,15 @@ pub struct ResetAdvice {
     pub lost_history: Option<String>,
     /// The command for a shell. The coordinator adds it, since only it knows the whole job.
     pub command: Option<String>,
+}
+
+/// What a fault knows about the agents whose rows the step was reading.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SiteBlame {
+    /// The rows of these agents cannot be taken. Those of the others may be fine.
+    Agents(Vec<String>),
+    /// The load cannot check the rows of some agents without those of the others, so it must get them all at once.
+    NeedsAll,
 }
 
 /// What a fault knows about the one row that is to blame. It is stored with the row if that is rejected.
@@ -190,6 +202,7 @@ impl Fault {
             bad_row: None,
             violation: None,
             reset: None,
+            sites: None,
         }
     }
 
@@ -245,6 +258,12 @@ impl Fault {
     pub fn needing_reset(mut self, table: Option<&str>) -> Self {
         self.reset.get_or_insert_default().table = table.map(Into::into);
         self
+    }
+
+    /// Says which agents' rows the fault concerns, so that a load with `missing: skip` can go on with the others.
+    #[must_use]
+    pub fn blaming_sites(self, blame: SiteBlame) -> Self {
+        Self { sites: Some(Box::new(blame)), ..self }
     }
 
     /// Marks the fault as one row's own, so that `on_error` can keep that row aside.

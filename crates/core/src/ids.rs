@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Fault, Result, fault};
 
+/// The labels that the coordinator keeps for an agent, such as `region=north`.
+pub type Labels = std::collections::BTreeMap<String, String>;
+
 const MAX_NAME_LENGTH: usize = 63;
 /// The format of the time with which a run's id starts.
 const RUN_TIME_FORMAT: &str = "%Y%m%d-%H%M%S";

@@ -17,9 +17,9 @@ pub mod terms;
 
 pub use counts::{Counts, Meter, counted};
 pub use failpoint::failpoint;
-pub use fault::{BadRow, Class, Code, Fault, OrFault, ResetAdvice, Result, Violation, root_cause};
+pub use fault::{BadRow, Class, Code, Fault, OrFault, ResetAdvice, Result, SiteBlame, Violation, root_cause};
 pub use fingerprint::fingerprint;
-pub use ids::{AgentName, Lease, RunId, check_name, random_hex};
+pub use ids::{AgentName, Labels, Lease, RunId, check_name, random_hex};
 pub use names::{find_column, quote, quote_list, suggest};
 pub use position::{JournalState, Position, TableShape};
 pub use redact::{hide_passwords, hide_values};

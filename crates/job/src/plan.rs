@@ -48,6 +48,8 @@ pub struct Job {
     pub owner: String,
     pub administrator: String,
     pub schedule: Option<crate::Schedule>,
+    /// A site is late if its loaded rows are older than this.
+    pub fresh_within: Option<Duration>,
     /// These are the names of the job's parameters.
     pub params: Vec<String>,
     pub steps: Vec<Step>,

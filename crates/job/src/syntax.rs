@@ -27,6 +27,7 @@ pub(crate) struct JobFile {
     pub owner: Option<String>,
     pub administrator: Option<String>,
     pub schedule: Option<Spanned<Shorthand<ScheduleKeys>>>,
+    pub fresh_within: Option<Text>,
     pub steps: Vec<Spanned<StepEntry>>,
 }
 

@@ -25,7 +25,7 @@ use self::keys::{connection, filter, only_if, policy, value};
 use crate::context::CheckContext;
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text};
-use crate::yaml::{Checked, JobError, at};
+use crate::yaml::{Checked, JobError, at, parse_duration};
 use crate::{Action, Agents, Destination, Drift, Input, Job, LAST, Load, LoadType, Map, Step, StepKind, sql};
 
 /// Checks a job that has been parsed, and fills in its `${param.NAME}` placeholders from `binder`.
@@ -52,6 +52,8 @@ pub(crate) fn plan(mut file: JobFile, context: &CheckContext<'_>, binder: &mut B
         "nobody gives a scheduled run its parameters",
         "remove them, or the schedule",
     )?;
+    let fresh_within =
+        file.fresh_within.as_ref().map(|key| at(key, parse_duration(&key.value))).transpose()?;
     let project = match file.project {
         None => crate::DEFAULT_PROJECT.into(),
         Some(name) if name.value == crate::GLOBAL => {
@@ -70,6 +72,7 @@ pub(crate) fn plan(mut file: JobFile, context: &CheckContext<'_>, binder: &mut B
         owner: file.owner.unwrap_or_default(),
         administrator: file.administrator.unwrap_or_default(),
         schedule,
+        fresh_within,
         params: binder.names(),
         steps: planner.steps,
     })
