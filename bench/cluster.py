@@ -14,7 +14,7 @@ import drivers
 import parts
 import servers
 import tables
-from report import Target, spread, table, target
+from report import Figure, spread, table
 from workloads import WORKLOADS
 
 KEY = "benchmark"
@@ -45,7 +45,7 @@ def new_state(database: servers.Postgres) -> list[str]:
     return ["--state", database.url("state")]
 
 
-def per_byte(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def per_byte(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     tables.fresh_source(database, "noise", scale)
     count, rows = int(database.sql("source", "SELECT count(*) FROM noise")), []
     for way, shared, direct in [("its folder", 0, 0), ("S3, through it", 1, 0), ("S3, directly", 1, 1)]:
@@ -67,7 +67,7 @@ def per_byte(binary: Path, database: servers.Postgres, scale: float, rounds: int
     return []
 
 
-def per_run(binary: Path, database: servers.Postgres, _scale: float, rounds: int) -> list[Target]:
+def per_run(binary: Path, database: servers.Postgres, _scale: float, rounds: int) -> list[Figure]:
     tables.fresh_source(database, "noise", 0.0001)
     rows = []
     for name, flags in [("SQLite", []), ("PostgreSQL", new_state(database))]:
@@ -118,14 +118,14 @@ def timed_run(binary: Path, database: servers.Postgres, expected: str, kill_afte
     return seconds
 
 
-def failover(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def failover(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     expected = tables.fresh_source(database, "lineitem", scale)
     clean = [timed_run(binary, database, expected, None) for _ in range(rounds)]
     moments = [min(clean) * (number + 1) / (rounds + 2) for number in range(rounds)]
     killed = [timed_run(binary, database, expected, moment) for moment in moments]
     rows = [["no fault", spread(clean)], ["`kill -9` of the leader", spread(killed)]]
     table("lineitem through a pair of coordinators, with PostgreSQL and S3:", ["run", "seconds"], rows)
-    return [target("extra time after `kill -9`, at worst", max(killed) - min(clean), "at most", 30, " s", 1)]
+    return [Figure("extra time after `kill -9`, at worst", max(killed) - min(clean), " s", 1)]
 
 
 PARTS: dict[str, parts.Part] = {"bytes": per_byte, "runs": per_run, "failover": failover}

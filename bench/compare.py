@@ -17,7 +17,7 @@ import options
 import proxy
 import servers
 import tables
-from report import Target, spread, verdicts
+from report import Figure, spread, summary
 from workloads import TOOLS, WORKLOADS, Workload
 
 
@@ -101,7 +101,7 @@ class Contest:
 
 def contests(
     binary: Path, database: servers.Postgres, scale: float, rounds: int, names: list[str], tools: list[str]
-) -> list[Target]:
+) -> list[Figure]:
     chosen = {name: WORKLOADS[name] for name in names if set(WORKLOADS[name].tools) & set(tools)}
     if not chosen:
         sys.exit("none of these tools does these workloads")
@@ -140,7 +140,7 @@ def contests(
     if "duckdb" in tools:
         idle = (meter.measure(drivers.DUCKDB, database, {}).seconds for _ in range(rounds))
         print(f"\nOf each of DuckDB's times, {spread(idle)} s go to starting Python and loading DuckDB.")
-    return compare_report.targets(results)
+    return compare_report.main_figures(results)
 
 
 def tool_list(text: str) -> list[str]:
@@ -162,7 +162,7 @@ def main() -> None:
     isolation.only_loopback()
     names = arguments.only or list(WORKLOADS)
     with servers.postgres() as database:
-        verdicts(
+        summary(
             contests(arguments.rowferry, database, arguments.scale, arguments.rounds, names, arguments.tools)
         )
 

@@ -1,4 +1,4 @@
-"""The tables that compare.py prints, and its targets."""
+"""The tables that compare.py prints."""
 
 import json
 from collections.abc import Callable
@@ -6,20 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from meter import Cost
-from report import Bound, Target, spread, table, target
-
-# A workload, the tool beside rowferry, and the limit on the ratio of their times.
-TIME_LIMITS: list[tuple[str, str, Bound, float]] = [
-    ("insert", "psql", "at most", 1.5),
-    ("insert", "psql", "at most", 1.15),
-    ("insert", "pgcopydb", "under", 1),
-    ("insert", "duckdb", "under", 1),
-    ("insert", "dlt", "under", 1),
-    ("parquet", "duckdb", "at most", 1),
-    ("csv", "duckdb", "at most", 1),
-    ("upsert", "psql", "at most", 1.1),
-    ("scd", "psql", "at most", 1.1),
-]
+from report import Figure, spread, table
 
 
 @dataclass
@@ -33,17 +20,19 @@ class Result:
         return median(cost.seconds for cost in self.costs[tool])
 
 
-def targets(results: dict[str, Result]) -> list[Target]:
-    """Those whose workload and tools have run."""
+def main_figures(results: dict[str, Result]) -> list[Figure]:
+    """Compares rowferry with each other tool that has run."""
     ours = {name: result for name, result in results.items() if "rowferry" in result.costs}
     found = []
-    for name, tool, bound, limit in TIME_LIMITS:
-        if name in ours and tool in ours[name].costs:
-            ratio = ours[name].seconds("rowferry") / ours[name].seconds(tool)
-            found.append(target(f"`{name}`: time beside {tool}", ratio, bound, limit, " times"))
+    for name, result in ours.items():
+        for tool in result.costs:
+            # psql only reads where rowferry writes Parquet, so their times say nothing side by side.
+            if tool != "rowferry" and not (tool == "psql" and result.file_bytes):
+                ratio = result.seconds("rowferry") / result.seconds(tool)
+                found.append(Figure(f"`{name}`: time beside {tool}", ratio, " times"))
     if insert := ours.get("insert"):
         share = 100 * insert.wire_bytes["rowferry"] / insert.binary_copy_bytes
-        found.append(target("`insert`: wire bytes beside binary COPY", share, "at most", 100 / 6, "%"))
+        found.append(Figure("`insert`: wire bytes beside binary COPY", share, "%"))
     return found
 
 

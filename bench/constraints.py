@@ -17,7 +17,7 @@ import meter
 import options
 import servers
 from engines import Engine
-from report import Target, spread, table, target, verdicts
+from report import Figure, spread, summary, table
 
 ENGINES = ["postgres", "mysql", "sqlite"]
 ROWS = 100_000
@@ -98,7 +98,7 @@ def csv(values_of_some: str) -> str:
     return "".join(lines)
 
 
-def rejects(at: Desk, rounds: int) -> list[Target]:
+def rejects(at: Desk, rounds: int) -> list[Figure]:
     at.engine.sql("CREATE TABLE parents (id int PRIMARY KEY); INSERT INTO parents VALUES (1)")
     rows, worst = [], 0.0
     for name, (clause, bad_values) in CONSTRAINTS.items():
@@ -120,10 +120,10 @@ def rejects(at: Desk, rounds: int) -> list[Target]:
             rows.append([name, load_type, spread(clean), spread(dirty), f"{ratio:.1f}"])
     header = ["constraint", "load", "no bad rows", f"{ROWS // EVERY:,} bad rows", "times"]
     table(f"{ROWS:,} rows into {at.engine.name}, in CPU seconds:", header, rows)
-    return [target(f"{at.engine.name}: the worst cost of bad rows", worst, "at most", 10, " times", 1)]
+    return [Figure(f"{at.engine.name}: the worst cost of bad rows", worst, " times", 1)]
 
 
-def busy_key(at: Desk, rounds: int) -> list[Target]:
+def busy_key(at: Desk, rounds: int) -> list[Figure]:
     """The same number of commits, all for one row or each for another."""
     source = at.database
     source.sql("source", "DROP TABLE IF EXISTS t", "CREATE TABLE t (id int PRIMARY KEY, n int)")
@@ -151,10 +151,10 @@ def busy_key(at: Desk, rounds: int) -> list[Target]:
         [[spread(many), spread(one)]],
     )
     ratio = median(one) / median(many)
-    return [target(f"{at.engine.name}: the cost of one busy key", ratio, "at most", 3, " times", 1)]
+    return [Figure(f"{at.engine.name}: the cost of one busy key", ratio, " times", 1)]
 
 
-def large_dimension(at: Desk, rounds: int) -> list[Target]:
+def large_dimension(at: Desk, rounds: int) -> list[Figure]:
     """One changed row and one new row, into a dimension with few versions and into one with many."""
     keys = {"type": "scd", "key": ["id"], "scd": {"surrogate_key": "sk"}}
     rows, medians = [], []
@@ -171,7 +171,7 @@ def large_dimension(at: Desk, rounds: int) -> list[Target]:
     header = ["versions", "a changed row", "a new row"]
     table(f"One row into a dimension with a surrogate key in {at.engine.name}, in CPU seconds:", header, rows)
     ratio = medians[1] / medians[0]
-    return [target(f"{at.engine.name}: one row into a large dimension", ratio, "at most", 3, " times", 1)]
+    return [Figure(f"{at.engine.name}: one row into a large dimension", ratio, " times", 1)]
 
 
 PARTS = {"rejects": rejects, "busy-key": busy_key, "large-dimension": large_dimension}
@@ -182,7 +182,7 @@ def main() -> None:
     flags.add_argument("--engine", choices=ENGINES, action="append", help="repeatable (default: all)")
     arguments = flags.parse_args()
     isolation.only_loopback()
-    targets = []
+    figures = []
     # A vacuum in the background would count as the cost of whichever run it met.
     with servers.postgres("wal_level=logical", "autovacuum=off") as database:
         database.sql("postgres", "CREATE DATABASE source")
@@ -194,8 +194,8 @@ def main() -> None:
                     engine = stack.enter_context(engines.mysql() if name == "mysql" else engines.sqlite())
                 for part in arguments.only or PARTS:
                     with desk(arguments.rowferry, database, engine) as at:
-                        targets += PARTS[part](at, arguments.rounds)
-    verdicts(targets)
+                        figures += PARTS[part](at, arguments.rounds)
+    summary(figures)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import parts
 import servers
 import tables
 from links import BYTES_PER_SECOND, ROUND_TRIP
-from report import Target, spread, table, target
+from report import Figure, spread, table
 from workloads import KEYS, WORKLOADS
 
 CUT_AT = 0.9
@@ -51,8 +51,8 @@ def cut_transfer(
     return before + sent - marks[0]
 
 
-def cuts(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
-    rows, targets = [], []
+def cuts(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
+    rows, figures = [], []
     for workload in [WORKLOADS["insert"], WORKLOADS["noise-insert"]]:
         name = workload.table
         expected = tables.fresh_source(database, name, scale)
@@ -65,10 +65,10 @@ def cuts(binary: Path, database: servers.Postgres, scale: float, rounds: int) ->
             [name, f"{whole / 1e6:.1f}", spread((size / 1e6 for size in after), 1), spread(shares, 1)]
         )
         what = f"bytes after a cut at {CUT_AT:.0%} of {name}, at worst"
-        targets.append(target(what, max(shares), "at most", 15, "%", 1))
+        figures.append(Figure(what, max(shares), "%", 1))
     title = f"A transfer over the slow link, cut at {CUT_AT:.0%} of its bytes:"
     table(title, ["table", "MB without a cut", "MB after the cut", "% of the transfer"], rows)
-    return targets
+    return figures
 
 
 def silent_transfer(database: servers.Postgres, fleet: servers.LinkedFleet, at: float) -> tuple[float, float]:
@@ -94,7 +94,7 @@ def silent_transfer(database: servers.Postgres, fleet: servers.LinkedFleet, at: 
     return agent, coordinator
 
 
-def silences(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def silences(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     expected, seconds = tables.fresh_source(database, "lineitem", scale), []
     with servers.linked_fleet(binary, database, BYTES_PER_SECOND, ROUND_TRIP) as fleet:
         fleet.client.apply("bench", *drivers.rowferry_steps(WORKLOADS["insert"]))
@@ -105,9 +105,7 @@ def silences(binary: Path, database: servers.Postgres, scale: float, rounds: int
     agent, coordinator = zip(*seconds, strict=True)
     rows = [["the agent dials again", spread(agent, 1)], ["it is shown as offline", spread(coordinator, 1)]]
     table("The slow link goes silent halfway through a transfer:", ["until", "seconds"], rows)
-    return [
-        target("both ends notice a silent link, at worst", max(*agent, *coordinator), "at most", 30, " s", 1)
-    ]
+    return [Figure("both ends notice a silent link, at worst", max(*agent, *coordinator), " s", 1)]
 
 
 def verified(fleet: servers.LinkedFleet, status: int) -> tuple[str, int, float]:
@@ -123,7 +121,7 @@ def verified(fleet: servers.LinkedFleet, status: int) -> tuple[str, int, float]:
     return ended.stdout, fleet.link.carried() - before, seconds
 
 
-def one_cent(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def one_cent(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     tables.fresh_source(database, "lineitem", scale)
     keyed = f"ALTER TABLE lineitem ADD PRIMARY KEY ({KEYS})"
     surplus = f"SELECT {KEYS} FROM lineitem ORDER BY {KEYS} OFFSET {round(VERIFIED_ROWS * scale)}"
@@ -160,7 +158,7 @@ def one_cent(binary: Path, database: servers.Postgres, scale: float, rounds: int
     title = f"`rowferry verify` of {count:,} rows, whose transfer took {whole / 1e6:.1f} MB:"
     table(title, ["tables", "seconds", "kB", "% of the transfer"], rows)
     most = 100 * max(size for _, size, _ in changed) / whole
-    return [target(f"bytes to find a cent in {count:,} rows, at worst", most, "under", 1, "%", 3)]
+    return [Figure(f"bytes to find a cent in {count:,} rows, at worst", most, "%", 3)]
 
 
 PARTS: dict[str, parts.Part] = {"cut": cuts, "silence": silences, "verify": one_cent}

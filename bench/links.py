@@ -16,7 +16,7 @@ import options
 import proxy
 import servers
 import tables
-from report import Target, spread, table, target, verdicts
+from report import Figure, spread, summary, table
 from workloads import WORKLOADS
 
 PARTS = ["link", "small"]
@@ -65,7 +65,7 @@ def try_proxy() -> None:
         print("The proxy falls short of the link, so the shares below are too low. Is the machine busy?")
 
 
-def slow_link(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def slow_link(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     try_proxy()
     expected = tables.fresh_source(database, "noise", scale)
     wholes, transfers, sizes = [], [], []
@@ -89,7 +89,7 @@ def slow_link(binary: Path, database: servers.Postgres, scale: float, rounds: in
     rows = [[what, spread(times), spread(shares(times), 1)] for what, times in parts]
     title = f"{median(sizes) / 1e6:.1f} MB of segments over 100 Mbit/s with a round trip of 100 ms:"
     table(title, ["part", "seconds", "% of the link"], rows)
-    return [target("a transfer's share of the slow link", median(shares(transfers)), "at least", 85, "%", 1)]
+    return [Figure("a transfer's share of the slow link", median(shares(transfers)), "%", 1)]
 
 
 def small_jobs(binary: Path, database: servers.Postgres, times: int) -> tuple[list[float], list[float]]:
@@ -134,7 +134,7 @@ def small_copies(binary: Path, database: servers.Postgres, times: int) -> list[f
     return walls
 
 
-def small_work(binary: Path, database: servers.Postgres, times: int) -> list[Target]:
+def small_work(binary: Path, database: servers.Postgres, times: int) -> list[Figure]:
     tables.fresh_source(database, "noise", SMALL_SCALE)
     scheduled, by_hand = small_jobs(binary, database, times)
     copies = small_copies(binary, database, times)
@@ -146,8 +146,8 @@ def small_work(binary: Path, database: servers.Postgres, times: int) -> list[Tar
     rows = [[what, str(len(each)), spread(each, 0)] for what, each in works.items()]
     table("1,000 rows:", ["work", "runs", "milliseconds"], rows)
     return [
-        target("a small scheduled job", median(scheduled), "under", 200, " ms", 0),
-        target("`rowferry copy` of a small file", median(copies), "under", 100, " ms", 0),
+        Figure("a small scheduled job", median(scheduled), " ms", 0),
+        Figure("`rowferry copy` of a small file", median(copies), " ms", 0),
     ]
 
 
@@ -161,13 +161,13 @@ def main() -> None:
     add_options(flags)
     arguments = flags.parse_args()
     isolation.only_loopback()
-    parts, targets = arguments.only or PARTS, []
+    parts, figures = arguments.only or PARTS, []
     with servers.postgres() as database:
         if "link" in parts:
-            targets += slow_link(arguments.rowferry, database, arguments.scale, arguments.rounds)
+            figures += slow_link(arguments.rowferry, database, arguments.scale, arguments.rounds)
         if "small" in parts:
-            targets += small_work(arguments.rowferry, database, arguments.times)
-    verdicts(targets)
+            figures += small_work(arguments.rowferry, database, arguments.times)
+    summary(figures)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ from pathlib import Path
 import isolation
 import options
 import servers
-from report import Target, verdicts
+from report import Figure, summary
 
 # Takes the binary, the server, the scale and the number of rounds.
-Part = Callable[[Path, servers.Postgres, float, int], list[Target]]
+Part = Callable[[Path, servers.Postgres, float, int], list[Figure]]
 
 
 def run(description: str | None, parts: dict[str, Part]) -> None:
@@ -17,9 +17,9 @@ def run(description: str | None, parts: dict[str, Part]) -> None:
     options.add_scale(flags)
     arguments = flags.parse_args()
     isolation.only_loopback()
-    targets = []
+    figures = []
     with servers.postgres() as database:
         for name, measure in parts.items():
             if name in (arguments.only or parts):
-                targets += measure(arguments.rowferry, database, arguments.scale, arguments.rounds)
-    verdicts(targets)
+                figures += measure(arguments.rowferry, database, arguments.scale, arguments.rounds)
+    summary(figures)

@@ -1,6 +1,6 @@
-"""Measures all that has a target, in one run, and says which targets are met.
+"""Measures the main figures in one run.
 
-The exit status is 1 if a part failed or gave a wrong result. A missed target does not change it.
+The exit status is 1 if a part failed or gave a wrong result.
 """
 
 import subprocess
@@ -14,7 +14,7 @@ import links
 import options
 import scale
 import servers
-from report import Target, verdicts
+from report import Figure, summary
 from workloads import WORKLOADS
 
 PARTS = [*WORKLOADS, *links.PARTS, "rows", "join", *faults.PARTS]
@@ -31,7 +31,7 @@ def main() -> None:
     isolation.only_loopback()
     binary, size, chosen = arguments.rowferry, arguments.scale, arguments.only or PARTS
     workloads, few = [name for name in WORKLOADS if name in chosen], min(arguments.rounds, MOST_LONG_ROUNDS)
-    parts: dict[str, Callable[[servers.Postgres], list[Target]]] = {
+    parts: dict[str, Callable[[servers.Postgres], list[Figure]]] = {
         "compare": lambda at: compare.contests(
             binary, at, size, arguments.rounds, workloads, arguments.tools
         ),
@@ -43,18 +43,17 @@ def main() -> None:
         "silence": lambda at: faults.silences(binary, at, size, few),
         "verify": lambda at: faults.one_cent(binary, at, size, few),
     }
-    targets, failed = [], []
+    figures, failed = [], []
     for name, measure in parts.items():
         if name in chosen or (name == "compare" and workloads):
             # A server of its own, so that a part does not pay for what the one before has written.
             with servers.postgres() as database:
                 try:
-                    targets += measure(database)
+                    figures += measure(database)
                 except (SystemExit, subprocess.CalledProcessError, TimeoutError) as failure:
                     print(failure, file=sys.stderr)
-                    targets.append(Target(f"`{name}`", "a right result", "failed", met=False))
                     failed.append(name)
-    verdicts(targets)
+    summary(figures)
     if failed:
         sys.exit(f"these parts failed: {', '.join(failed)}")
 

@@ -1,11 +1,8 @@
-"""Figures, and the targets that they meet or miss, as Markdown."""
+"""Prints figures as Markdown."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Literal
-
-Bound = Literal["at most", "under", "at least"]
 
 
 def spread(figures: Iterable[float], digits: int = 2) -> str:
@@ -21,20 +18,16 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
 
 
 @dataclass
-class Target:
+class Figure:
+    """One of the main figures, which the summary repeats."""
+
     what: str
-    goal: str
-    measured: str
-    met: bool
+    value: float
+    unit: str
+    digits: int = 2
 
 
-def target(what: str, figure: float, bound: Bound, limit: float, unit: str = "", digits: int = 2) -> Target:
-    met = {"at most": figure <= limit, "under": figure < limit, "at least": figure >= limit}[bound]
-    return Target(what, f"{bound} {limit:.4g}{unit}", f"{figure:.{digits}f}{unit}", met)
-
-
-def verdicts(targets: Sequence[Target]) -> None:
-    rows = [[each.what, each.goal, each.measured, "met" if each.met else "**missed**"] for each in targets]
+def summary(figures: Sequence[Figure]) -> None:
+    rows = [[each.what, f"{each.value:.{each.digits}f}{each.unit}"] for each in figures]
     if rows:
-        title = f"Targets, {sum(each.met for each in targets)} of {len(targets)} met:"
-        table(title, ["what", "target", "measured", "verdict"], rows)
+        table("Summary:", ["what", "measured"], rows)

@@ -17,7 +17,7 @@ import meter
 import options
 import servers
 import tables
-from report import Target, spread, table, target, verdicts
+from report import Figure, spread, summary, table
 from workloads import WORKLOADS
 
 BLOCK = 100_000
@@ -79,7 +79,7 @@ def peaks(costs: list[meter.Cost]) -> list[float]:
     return [max(cost.service_peak_mib[name] for cost in costs) for name in ["agent", "coordinator"]]
 
 
-def many_rows(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Target]:
+def many_rows(binary: Path, database: servers.Postgres, scale: float, rounds: int) -> list[Figure]:
     rows, medians = [], []
     for size in [scale, 10 * scale]:
         expected, costs = tables.fresh_source(database, "lineitem", size), []
@@ -100,9 +100,9 @@ def many_rows(binary: Path, database: servers.Postgres, scale: float, rounds: in
     header = ["scale", "rows", "seconds", "ratio", "agent's peak, MiB", "coordinator's peak, MiB"]
     table("lineitem through the agent into PostgreSQL:", header, rows)
     return [
-        target("ten times the rows: time", ratio, "at most", 11, " times"),
-        target("ten times the rows: the agent's peak", agent, "under", 128, " MiB", 0),
-        target("ten times the rows: the coordinator's peak", coordinator, "under", 256, " MiB", 0),
+        Figure("ten times the rows: time", ratio, " times"),
+        Figure("ten times the rows: the agent's peak", agent, " MiB", 0),
+        Figure("ten times the rows: the coordinator's peak", coordinator, " MiB", 0),
     ]
 
 
@@ -115,7 +115,7 @@ def folder_bytes(folder: Path) -> int:
     return total
 
 
-def large_join(binary: Path, database: servers.Postgres, scale: float, memory: str) -> list[Target]:
+def large_join(binary: Path, database: servers.Postgres, scale: float, memory: str) -> list[Figure]:
     tables.fresh_source(database, "lineitem", scale)
     tables.empty_target(database)
     spilled, ended = [0], threading.Event()
@@ -141,8 +141,9 @@ def large_join(binary: Path, database: servers.Postgres, scale: float, memory: s
     header = ["--map-memory", "seconds", "most on disk, MiB", "agent's peak, MiB", "coordinator's peak, MiB"]
     row = [memory, f"{cost.seconds:.1f}", most, *(f"{peak:.0f}" for peak in peaks([cost]))]
     table(f"A job that joins lineitem at scale {scale:g} with itself:", header, [row])
-    outcome = f"finished, {most} MiB spilled" if any(spilled) else "no spill; raise --scale"
-    return [Target(f"a join in {memory}", "finishes by spilling", outcome, met=any(spilled))]
+    if not any(spilled):
+        print("\nThe join did not spill. Raise --scale.")
+    return [Figure(f"a join in {memory}: most on disk", max(spilled) / 2**20, " MiB", 0)]
 
 
 def add_options(flags: argparse.ArgumentParser) -> None:
@@ -157,7 +158,7 @@ def main() -> None:
     flags.add_argument("--tables", type=options.count, default=500, help="the larger schema (default 500)")
     arguments = flags.parse_args()
     isolation.only_loopback()
-    binary, parts, targets = arguments.rowferry, arguments.only or PARTS, []
+    binary, parts, figures = arguments.rowferry, arguments.only or PARTS, []
     with tempfile.TemporaryDirectory() as folder, servers.postgres() as database:
         if "file" in parts:
             for gigabytes in [arguments.gigabytes / 10, arguments.gigabytes]:
@@ -166,10 +167,10 @@ def main() -> None:
             for count in filter(None, [arguments.tables // 10, arguments.tables]):
                 many_tables(binary, database, count)
         if "rows" in parts:
-            targets += many_rows(binary, database, arguments.scale, arguments.rounds)
+            figures += many_rows(binary, database, arguments.scale, arguments.rounds)
         if "join" in parts:
-            targets += large_join(binary, database, arguments.scale, arguments.map_memory)
-    verdicts(targets)
+            figures += large_join(binary, database, arguments.scale, arguments.map_memory)
+    summary(figures)
 
 
 if __name__ == "__main__":

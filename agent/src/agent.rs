@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rowferry_connector::Connections;
 use rowferry_core::{Fault, Result};
@@ -63,6 +63,7 @@ impl Agent {
             step_slots: Semaphore::new(limits.steps),
             attempts: Attempts::default(),
             parked_logs: ParkedLogs::default(),
+            clock: Instant::now,
         });
         for (lease, outcome) in spooled_attempts {
             runner::resume_from_spool(&host, lease, outcome);
@@ -102,3 +103,6 @@ fn create_empty_folder(folder: &Path) -> std::io::Result<()> {
     }
     std::fs::create_dir(folder)
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use rowferry_connector::Connections;
 use rowferry_mapping::Mapper;
@@ -27,6 +28,8 @@ pub(crate) struct Host {
     pub attempts: Attempts,
     /// The change logs that continuous jobs keep open between two attempts.
     pub parked_logs: ParkedLogs,
+    /// The clock by which a step is judged fast enough for a pipelined load. A test can stop it.
+    pub clock: fn() -> Instant,
 }
 
 impl Host {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Code, Lease, Meter, Result, fault};
 use rowferry_proto::v1::{self, LeasePhase};
 use tokio::sync::oneshot;
@@ -84,7 +85,8 @@ async fn run_attempt(
         Ok(Err(_)) => {
             Err(fault!(Internal, "the step crashed").with_hint("please report this, with the agent's log"))
         }
-        Err(_) => Err(fault!(Timeout, "the step's time is up").with_hint("raise its `timeout`")),
+        Err(_) => Err(fault!(Timeout, "the step's time is up")
+            .with_hint(in_job_or_copy("raise its `timeout`", "run it as a job with a longer `timeout`"))),
     };
     match &result {
         Ok(_) if is_quiet => {}

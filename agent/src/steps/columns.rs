@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{Field, FieldRef, Schema};
 use futures::StreamExt;
 use rowferry_connector::source::Request;
-use rowferry_core::terms::TYPES;
+use rowferry_core::terms::{IN_A_MAP, TYPES};
 use rowferry_core::{Code, OrFault, Result, fault, find_column};
 use rowferry_data::{
     ConversionError, Limit, RejectHandler, Rows, SqlType, Tags, always_converts, convert, convertible,
@@ -77,7 +77,7 @@ fn convert_field(field: &Field, to: SqlType) -> Result<Field> {
     if !convertible(field.data_type(), &to.data_type()) {
         let from = describe(field.data_type());
         return Err(fault!(SchemaMismatch, "column `{}` is {from}, which cannot become {to}", field.name())
-            .with_hint("convert it in a map")
+            .with_hint(format!("convert it {IN_A_MAP}"))
             .within(TYPES));
     }
     let converted = Field::new(field.name(), to.data_type(), field.is_nullable());

@@ -5,7 +5,6 @@
 //! *part* for each table. Storing the manifest *seals* the work table.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
@@ -138,7 +137,8 @@ async fn store_segments(
     contents: Contents,
 ) -> Result<Vec<(usize, SegmentInfo)>> {
     let id = TableKind::Rows.of(&attempt.lease);
-    let start_time = Instant::now();
+    let now = attempt.host.clock;
+    let start_time = now();
     // A load must know of rejects before it begins, and it can follow only one table of one agent.
     let mut may_announce = attempt.purpose() == Purpose::Run
         && attempt.assignment.reject == 0
@@ -151,7 +151,7 @@ async fn store_segments(
         works[index].meter.update(|counts| counts.written += info.rows);
         stored.push((index, info));
         bytes += info.decoded_bytes;
-        if may_announce && is_worth_following(bytes, start_time.elapsed()) {
+        if may_announce && is_worth_following(bytes, now() - start_time) {
             may_announce = false;
             let (parts, _) = started.parts_and_plans();
             if attempt.work_tables.announce(&id, &Manifest { contents, parts }).await? {

@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use futures::TryStreamExt;
 use object_store::path::Path as Key;
 use object_store::{Error, GetOptions, ObjectStoreExt};
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Code, Result, fault};
 use rowferry_formats::CheckCancelled;
 use rowferry_formats::storage::glob::{Pattern, relative};
@@ -105,7 +106,10 @@ impl FileStore for BucketStore {
                 Unsupported,
                 "the object {key:?} has a control character or an empty part in its name"
             )
-            .with_hint("rename it, or narrow `files`"));
+            .with_hint(in_job_or_copy(
+                "rename it, or narrow `files`",
+                "rename it, or narrow the source's pattern",
+            )));
         }
         let start = self.root().join(pattern.start());
         self.subfolders.lock().unwrap_or_else(PoisonError::into_inner).insert(start, folders);

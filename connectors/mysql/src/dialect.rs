@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use arrow::datatypes::{DataType, Field, Schema};
+use rowferry_core::terms::{COLUMNS, IN_A_MAP};
 use rowferry_core::{Result, fault, quote, quote_list};
 use rowferry_data::{Folding, Limit, Number, ParsedTimestamp, SqlType, Tags, TargetType};
 use rowferry_job::TableName;
@@ -113,7 +114,7 @@ impl Dialect for Mysql {
                 SchemaMismatch,
                 "MySQL ignores case, and cannot tell column `{name}` from another"
             )
-            .with_hint("rename one in a map"));
+            .with_hint(format!("rename one {IN_A_MAP}")));
         }
         Ok(())
     }
@@ -128,7 +129,7 @@ impl Dialect for Mysql {
                 column.name,
                 column.type_name
             )
-            .with_hint("unlink it in `columns`"));
+            .with_hint(format!("unlink it in {COLUMNS}")));
         };
         let (data_type, mut limits) = declared.target_type();
         if input.facts().padded_to.is_some() {

@@ -5,10 +5,9 @@
 //! number is known to hold none.
 
 use mysql_async::{DriverError, Error, ServerError};
+use rowferry_core::terms::CORRECT_THE_DATA;
 use rowferry_core::{Code, Fault, Result, Violation, fault, hide_values, root_cause};
 use rowferry_sql_load::TargetColumn;
-
-const CORRECT_THE_DATA: &str = "correct the data in a map or at the source";
 
 /// Converts an error from logging in.
 pub(crate) fn connecting(error: Error) -> Fault {
@@ -151,4 +150,25 @@ fn locate_bad_value(cause: &str, message: &str, columns: &[TargetColumn], rows_b
             .blaming_row(Some(column), cause);
     }
     fault!(BadValue, "{cause}").with_hint(CORRECT_THE_DATA)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_value_in_a_copy_of_a_column_is_blamed_on_the_users_column() {
+        let copy = TargetColumn {
+            name: "_rowferry_effective".into(),
+            copy_of: Some("changed_at".into()),
+            ..TargetColumn::default()
+        };
+        let message = "Incorrect datetime value: 'x' for column '_rowferry_effective' at row 2".into();
+        let fault = from_server(&ServerError { code: 1292, message, state: "22007".into() }, &[copy], 10);
+        assert_eq!(
+            fault.problem(),
+            "column `changed_at`, row 12: the value does not fit its column (error 1292)"
+        );
+        assert_eq!(fault.bad_value().unwrap().0, "changed_at");
+    }
 }

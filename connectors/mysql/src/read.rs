@@ -25,6 +25,7 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Column, Conn, Row, Value};
 use rowferry_connector::snapshot::SnapshotSession;
 use rowferry_connector::source::{History, HistoryRequest, Reading, Request, resume_clause};
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Code, Producer, Result, fault, produce};
 use rowferry_data::{BATCH_BYTES, Rows, SqlType, Tags, check_distinct};
 use rowferry_job::Origin;
@@ -93,8 +94,12 @@ async fn check_all_columns_are_readable(server: &mut Conn, table: &str) -> Resul
     match server.prep(format!("SELECT * FROM {table}")).await.map_err(failed) {
         Ok(_) => Ok(()),
         Err(fault) if fault.code == Code::Denied => {
-            Err(fault!(Refused, "the connection's user may not read all the columns of {table}")
-                .with_hint("grant it SELECT on the table, or name the columns that are meant in `columns`"))
+            Err(fault!(Refused, "the connection's user may not read all the columns of {table}").with_hint(
+                in_job_or_copy(
+                    "grant it SELECT on the table, or name the columns that are meant in `columns`",
+                    "grant it SELECT on the table, or name the columns that are meant in --query",
+                ),
+            ))
         }
         Err(fault) => Err(fault),
     }

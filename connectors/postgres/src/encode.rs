@@ -13,6 +13,7 @@ use arrow::datatypes::{
 };
 use chrono::{Datelike, NaiveDate};
 use rowferry_core::Result;
+use rowferry_core::terms::Term;
 use rowferry_data::{ConversionError, special, to_text, uuid};
 use rowferry_sql_load::TargetColumn;
 
@@ -20,7 +21,10 @@ use super::{EPOCH_DAYS, EPOCH_MICROS, MICROS_PER_DAY, numeric};
 
 /// How many rows to encode at a time, so that the output stays in the processor's cache while each column is written.
 pub(crate) const ROWS: usize = 1024;
-const HINT: &str = "correct the value in a map or at the source";
+const HINT: Term = Term {
+    in_job: "correct the value in a map or at the source",
+    in_copy: "correct the value at the source",
+};
 /// The binary form of `jsonb` is this byte, followed by the text.
 const JSONB_VERSION: &[u8] = &[1];
 
@@ -84,7 +88,7 @@ pub(crate) fn binary(batch: &RecordBatch, columns: &[TargetColumn], rows_before:
     let mut arrays = Vec::with_capacity(columns.len());
     for (array, column) in batch.columns().iter().zip(columns) {
         let array = text_to_bytes(array, column)
-            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT))?;
+            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT.text()))?;
         arrays.push(array);
     }
     let encoders: Vec<_> =
@@ -198,7 +202,7 @@ pub(crate) fn text(batch: &RecordBatch, columns: &[TargetColumn], rows_before: u
     let mut texts = Vec::with_capacity(columns.len());
     for (array, column) in batch.columns().iter().zip(columns) {
         let text = format_column(array)
-            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT))?;
+            .map_err(|error| error.at(column.shown_name(), &column.type_name, rows_before, HINT.text()))?;
         texts.push(text);
     }
     let mut out = Vec::new();

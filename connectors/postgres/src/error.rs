@@ -5,6 +5,7 @@
 
 use std::error::Error as _;
 
+use rowferry_core::terms::{CORRECT_THE_DATA, in_job_or_copy};
 use rowferry_core::{Class, Code, Fault, Violation, fault, hide_values};
 use rowferry_sql_load::TargetColumn;
 use tokio_postgres::Error;
@@ -47,10 +48,12 @@ pub(crate) fn failed(error: Error) -> Fault {
 pub(crate) fn reading(error: Error) -> Fault {
     match error.as_db_error() {
         Some(server) if server.routine() == Some("check_enable_rls") => {
-            fault!(Refused, "{}, which may hide rows", server.message()).with_hint(
+            fault!(Refused, "{}, which may hide rows", server.message()).with_hint(in_job_or_copy(
                 "give the connection's user BYPASSRLS, or set `row_security: true` on the \
                  connection to read only the rows that the policy shows",
-            )
+                "give the user BYPASSRLS, or run a job whose connection has `row_security: true` \
+                 to read only the rows that the policy shows",
+            ))
         }
         _ => failed(error),
     }
@@ -137,12 +140,10 @@ pub(crate) fn classified(state: &str, message: &str, location: &str) -> Fault {
         }
         // unique_violation
         (_, "23505") => fault!(BadValue, "{location}{message}")
-            .with_hint("correct the data in a map or at the source")
+            .with_hint(CORRECT_THE_DATA)
             .violating(Violation::UniqueKey),
         // integrity_constraint_violation
-        ("23", _) => {
-            fault!(BadValue, "{location}{message}").with_hint("correct the data in a map or at the source")
-        }
+        ("23", _) => fault!(BadValue, "{location}{message}").with_hint(CORRECT_THE_DATA),
         // data_exception
         ("22", _) => fault!(BadValue, "{location}{}", hide_values(message))
             .with_hint("correct the value, or the column's type"),

@@ -10,6 +10,7 @@ mod formats;
 use std::collections::HashSet;
 
 use arrow::datatypes::{DataType, Field};
+use rowferry_core::terms::IN_A_MAP;
 use rowferry_core::{Result, fault, quote, quote_list};
 use rowferry_data::{Folding, Limit, SqlType, Tags, TargetType, mixed};
 use rowferry_job::TableName;
@@ -40,7 +41,7 @@ impl Dialect for Sqlite {
                 SchemaMismatch,
                 "SQLite ignores case, and cannot tell column `{name}` from another"
             )
-            .with_hint("rename one in a map")),
+            .with_hint(format!("rename one {IN_A_MAP}"))),
             None => Ok(()),
         }
     }

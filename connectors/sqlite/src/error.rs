@@ -1,5 +1,6 @@
 //! Turns SQLite's errors into faults.
 
+use rowferry_core::terms::CORRECT_THE_DATA;
 use rowferry_core::{Fault, Violation, fault};
 use rusqlite::ErrorCode;
 
@@ -30,7 +31,7 @@ pub fn failed(error: rusqlite::Error) -> Fault {
             fault!(BadFile, "{message}").with_hint("check the path in the connection's URL")
         }
         Some(ErrorCode::ConstraintViolation | ErrorCode::TypeMismatch | ErrorCode::TooBig) => {
-            let fault = fault!(BadValue, "{message}").with_hint("correct the data in a map or at the source");
+            let fault = fault!(BadValue, "{message}").with_hint(CORRECT_THE_DATA);
             if breaks_unique_key(&error) { fault.violating(Violation::UniqueKey) } else { fault }
         }
         Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {

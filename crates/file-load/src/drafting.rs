@@ -7,6 +7,7 @@
 use std::cell::Cell;
 
 use rowferry_connector::sink::{InputContext, LoadInput, Receipt, SegmentCursor, Written, transient_exists};
+use rowferry_core::terms::REPLACE;
 use rowferry_core::{Producer, Result, ScriptState, fault};
 use rowferry_data::Rows;
 use rowferry_formats::{Draft, FileTarget, Keep};
@@ -74,7 +75,7 @@ fn check_may_rewrite(target: &FileTarget, context: &InputContext) -> Result<()> 
     context.check_target_may_have_rows()?;
     if target.schema().is_none() {
         return Err(fault!(Refused, "`insert` cannot add to a text file that has rows")
-            .with_hint("use `replace`, a folder, or Avro or Parquet"));
+            .with_hint(format!("use {REPLACE}, a folder, or Avro or Parquet")));
     }
     Ok(())
 }

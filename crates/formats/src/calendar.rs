@@ -10,6 +10,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Date32Array, Int64Array};
 use arrow::datatypes::{DataType, Date32Type, Field, Int64Type};
 use chrono::NaiveDate;
+use rowferry_core::terms::COLUMNS;
 use rowferry_core::{Fault, fault};
 use rowferry_data::ConversionError;
 
@@ -201,5 +202,5 @@ pub(super) fn unreadable_value(error: &ConversionError, column: &Field, rows_bef
     let row = rows_before + error.row as u64 + 1;
     fault!(Unsupported, "column `{}`, row {row}: {}", column.name(), error.cause)
         .with_hint(error.hint.unwrap_or("correct the value"))
-        .with_other_fix("leave the column out with `columns`")
+        .with_other_fix(format!("leave the column out with {COLUMNS}"))
 }

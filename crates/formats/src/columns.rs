@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeBinaryArray, RecordBatch, StringArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, SchemaRef};
-use rowferry_core::terms::TYPES;
+use rowferry_core::terms::{COLUMNS, TYPES};
 use rowferry_core::{Code, Fault, OrFault, Result, fault};
 use rowferry_data::{
     ConversionError, SqlType, Tags, build_batch, convert, describe, format_uuid, plain_type, to_plain, uuid,
@@ -51,7 +51,7 @@ pub(super) fn plain_field(field: &Field) -> Result<Field> {
     if let Some(kind) = leaves(field).iter().find_map(|leaf| leaf.metadata().get(UNREADABLE)) {
         let name = field.name();
         return Err(fault!(Unsupported, "column `{name}` holds {kind}, which rowferry cannot read")
-            .with_hint("write it as text, or leave it out with `columns`"));
+            .with_hint(format!("write it as text, or leave it out with {COLUMNS}")));
     }
     Ok(map_leaves(field, &mut |leaf| {
         if is_uuid(leaf) {

@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
+use rowferry_core::terms::REPLACE;
 use rowferry_core::{Code, Fault, OrFault, Result, fault};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -122,7 +123,7 @@ impl Parts {
                 _ if self.has_newer_manifest(store)? => return Err(changed_while_read()),
                 _ => {
                     return Err(fault!(Corrupt, "the part {} is missing or has changed", part.file)
-                        .with_hint("restore it, or load the folder anew with `replace`"));
+                        .with_hint(format!("restore it, or load the folder anew with {REPLACE}")));
                 }
             }
         }

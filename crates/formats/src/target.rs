@@ -16,7 +16,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, StringArray, make_array, new_nu
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use rowferry_connector::ConnectionSettings;
 use rowferry_connector::sink::SegmentCursor;
-use rowferry_core::terms::FORMAT;
+use rowferry_core::terms::{COLUMNS, REPLACE, in_job_or_copy};
 use rowferry_core::{Meter, Result, fault, produce, random_hex};
 use rowferry_data::{Limit, Rows, SqlType, Tags, TargetType, batch_bytes, convert, describe};
 use rowferry_job::{Format, Load, LoadType, Options, TargetSchema, split_compression};
@@ -194,13 +194,17 @@ impl FileTarget {
         };
         let is_same_format = manifest.format == self.format.name();
         if !is_same_format && load.load_type != LoadType::Replace {
-            return Err(fault!(Refused, "the folder's parts are {} files", manifest.format)
-                .with_hint(format!("set {FORMAT} to that, or use `replace`")));
+            return Err(fault!(Refused, "the folder's parts are {} files", manifest.format).with_hint(
+                in_job_or_copy(
+                    "set `format` to that, or use `replace`".to_owned(),
+                    format!("set --to-option format={}, or use --type replace", manifest.format),
+                ),
+            ));
         }
         if manifest.options != self.text_options && load.load_type != LoadType::Replace {
             let options = &manifest.options;
             return Err(fault!(Refused, "the folder's parts were written with the options {options:?}")
-                .with_hint("use just those, or `replace`"));
+                .with_hint(format!("use just those, or {REPLACE}")));
         }
         let mut schema = None;
         if is_same_format && !self.format.is_text() {
@@ -332,7 +336,7 @@ impl FileTarget {
         };
         value.ok_or_else(|| {
             fault!(SchemaMismatch, "cannot give column `{}` a value of its own", column.name())
-                .with_hint("link it with `columns`")
+                .with_hint(format!("link it with {COLUMNS}"))
         })
     }
 

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::memchr2;
-use rowferry_core::terms::{FORMAT, OPTION};
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Fault, Result, fault};
 use rowferry_data::ConversionError;
 use rowferry_job::Options;
@@ -109,7 +109,12 @@ impl TextEncoding {
             return Ok(());
         };
         let error = ConversionError::new(row, "the text has a character that the encoding lacks");
-        Err(error.at(column, self.encoding.name(), rows_before, &format!("set {OPTION} `encoding` to utf-8")))
+        Err(error.at(
+            column,
+            self.encoding.name(),
+            rows_before,
+            in_job_or_copy("set the option `encoding` to utf-8", "set --to-option encoding=utf-8"),
+        ))
     }
 }
 
@@ -128,8 +133,12 @@ fn decompress(file: File) -> Result<Box<dyn Read>> {
             Box::new(zstd::Decoder::with_buffer(stored).map_err(unreadable)?)
         }
         [b'P', b'K', 3, 4, ..] => {
-            return Err(fault!(BadFile, "the file is a workbook or a zip archive")
-                .with_hint(format!("set {FORMAT} to xlsx, or unpack it")));
+            return Err(fault!(BadFile, "the file is a workbook or a zip archive").with_hint(
+                in_job_or_copy(
+                    "set `format` to xlsx, or unpack it",
+                    "set --option format=xlsx, or unpack it",
+                ),
+            ));
         }
         _ => Box::new(stored),
     })
@@ -234,7 +243,9 @@ impl Lines<'_> {
 
     /// The fault for a line that is not UTF-8.
     pub(crate) fn wrong_encoding(&self, line: u64) -> Fault {
-        fault!(BadFile, "line {line}: the text is not {}", self.encoding.name())
-            .with_hint(format!("set {OPTION} `encoding` to the file's, such as windows-1252"))
+        fault!(BadFile, "line {line}: the text is not {}", self.encoding.name()).with_hint(in_job_or_copy(
+            "set the option `encoding` to the file's, such as windows-1252",
+            "give the file's encoding, such as --option encoding=windows-1252",
+        ))
     }
 }

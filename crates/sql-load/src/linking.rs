@@ -4,6 +4,7 @@
 pub(crate) mod fit;
 
 use arrow::datatypes::{Field, Schema};
+use rowferry_core::terms::{IN_A_MAP, in_job_or_copy};
 use rowferry_core::{Fault, Result, fault, find_column, suggest};
 use rowferry_data::{Rows, Tags, changes};
 use rowferry_formats::avro_columns;
@@ -147,8 +148,12 @@ pub fn link(load: &Load, input: &Schema, targets: &[&str]) -> Result<Links> {
             _ => {
                 let fix = suggest(name, targets);
                 let drift = if role == Role::Stated { "add" } else { "add or ignore" };
-                return Err(fault!(SchemaMismatch, "the target has no column for `{name}`")
-                    .with_hint(format!("link it with `columns` ({fix}), or set `drift` to {drift}")));
+                return Err(fault!(SchemaMismatch, "the target has no column for `{name}`").with_hint(
+                    in_job_or_copy(
+                        format!("link it with `columns` ({fix}), or set `drift` to {drift}"),
+                        format!("add it to the target, or rename it or leave it out {IN_A_MAP} ({fix})"),
+                    ),
+                ));
             }
         }
     }
@@ -196,13 +201,20 @@ pub fn unfed(column: &str) -> Fault {
         SchemaMismatch,
         "the target's column `{column}` needs a value, and no input column is linked to it"
     )
-    .with_hint("give it one with `columns`")
+    .with_hint(in_job_or_copy(
+        "give it one with `columns`",
+        "give it a default in the target, or a value with --query or in a job file's `columns`",
+    ))
 }
 
 /// The fault for an input column that is linked to one which the load fills in by itself, such as `valid_from`.
 pub(crate) fn managed_is_fed(column: &str) -> Fault {
-    fault!(SchemaMismatch, "the load fills in `{column}` by itself, and the input has it too")
-        .with_hint("unlink it in `columns`, or give it another name in `scd`")
+    fault!(SchemaMismatch, "the load fills in `{column}` by itself, and the input has it too").with_hint(
+        in_job_or_copy(
+            "unlink it in `columns`, or give it another name in `scd`",
+            "leave it out with --query, or give it another name in a job file's `scd`",
+        ),
+    )
 }
 
 /// Links the input to a table's columns, and returns the index of the input column that feeds each.

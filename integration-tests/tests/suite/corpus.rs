@@ -9,6 +9,7 @@ fn files(folder: &str, ending: &str) -> Vec<std::path::PathBuf> {
     paths.filter(|path| path.extension().unwrap() == ending).collect()
 }
 
+/// Among the files is Dremio's `dict-page-offset-zero.parquet`, which can be read only once its footer is corrected.
 #[test]
 #[ignore = "needs ROWFERRY_CORPUS"]
 fn parquet_and_avro_files_are_read_and_written_as_other_libraries_do() {

@@ -102,7 +102,7 @@ fn a_damaged_or_ambiguous_file_is_refused_with_its_cause() {
     for (name, content, words) in [
         ("a.csv", b"a,b\n1,\"cut".to_vec(), &["line 2", "never closes"][..]),
         ("a.csv", b"a,b\n1,2\n3\n".to_vec(), &["line 3", "has 1 field and"]),
-        ("a.csv", b"a;b,c\n1;2,3\n".to_vec(), &["`;`", "--option `delimiter`"]),
+        ("a.csv", b"a;b,c\n1;2,3\n".to_vec(), &["`;`", "--option delimiter="]),
         ("a.csv", b"a,b\n1,gr\xf6\xdfe\n".to_vec(), &["line 2", "UTF-8"]),
         ("a.csv", b"Report,,\na,b,c\nx,y,z\n".to_vec(), &["column 2 has no name", "--option skip_rows"]),
         ("a.csv", Vec::new(), &["empty"]),
@@ -168,6 +168,23 @@ fn a_glob_follows_links_inside_the_folder_and_loses_no_file() {
     }
     std::os::unix::fs::symlink("gone.csv", lab.path("files/in/a/dangling.csv")).unwrap();
     lab.run(&steps("in/*/*.csv")).failed(1, &["in/a/dangling.csv", "broken link"]);
+}
+
+#[test]
+fn a_copy_advises_its_own_flags_and_says_when_a_fix_takes_a_job() {
+    let lab = Lab::new();
+    lab.sqlite("shop.db").execute_batch("CREATE TABLE t (id integer, v text NOT NULL)").unwrap();
+    let copy = |text: &str, flags: &[&str]| {
+        lab.write("t.csv", text);
+        lab.cli(&[&["copy", "t.csv", "shop.db"], flags].concat())
+    };
+    copy("id,v\n1,a\n", &["--type", "upsert"]).failed(1, &["match rows with --key"]);
+    let keyed = ["--type", "upsert", "--key", "id"];
+    copy("id,v\n1,a\n1,b\n", &keyed).failed(1, &["check --key", "`latest_by` in a job file"]);
+    copy("id\n1\n", &keyed).failed(1, &["column `v` needs a value", "give it a default in the target"]);
+    copy("id,v,w\n1,a,x\n", &keyed).failed(1, &["no column for `w`; add it to the target"]);
+    lab.sqlite("shop.db").execute_batch("ALTER TABLE t ADD w text").unwrap();
+    copy("id,v,w\n1,a,x\n", &keyed).succeeded();
 }
 
 #[test]

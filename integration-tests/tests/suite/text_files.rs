@@ -151,7 +151,7 @@ fn joined_jsonl_files_with_byte_order_marks_give_all_rows() {
 fn a_block_of_labels_above_the_header_is_not_taken_for_it() {
     let lab = Lab::new();
     lab.write("in.csv", "Report,Sales\nPeriod,January\n\nid,amount\n1,5\n2,9\n");
-    copy(&lab, "in.csv", &[]).failed(1, &["line 4", "--option skip_rows to 3", "or to 0"]);
+    copy(&lab, "in.csv", &[]).failed(1, &["line 4", "--option skip_rows=3", "or to 0"]);
     assert_eq!(table(&lab, "in.csv", &["skip_rows=3"]).text, "id|amount / 1|5 / 2|9");
     assert!(table(&lab, "in.csv", &["skip_rows=0"]).text.starts_with("Report|Sales / 'Period'"));
     assert_eq!(csv(&lab, "name,n\na,1\n\nb,n/a\nc,5\n", &[]).text.split(" / ").count(), 4);

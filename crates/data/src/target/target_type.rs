@@ -7,7 +7,7 @@
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field};
-use rowferry_core::terms::TYPES;
+use rowferry_core::terms::{CORRECT_THE_VALUE, TYPES};
 use rowferry_core::{Fault, Result};
 
 use super::adapter::Adapter;
@@ -121,7 +121,7 @@ impl TargetType {
         let hint = if is_special_value {
             format!("correct the value, or have the transfer send the column as text with {TYPES}")
         } else {
-            "correct the value in a map or at the source, or change the target's column".to_owned()
+            CORRECT_THE_VALUE.to_string()
         };
         error.at(&self.name, &self.type_name, rows_before, &hint)
     }

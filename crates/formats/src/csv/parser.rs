@@ -1,11 +1,18 @@
 //! Splits the lines of delimited text into records. A record is one line, unless a quoted field holds line breaks.
 
 use memchr::memchr2;
+use rowferry_core::terms::Term;
 use rowferry_core::{Result, fault};
 
 use crate::grid::{GridCell, Record, ValueOrigin};
 use crate::limits::{MOST_COLUMNS, too_wide};
 use crate::text::Lines;
+
+/// The options that may explain a quote in the wrong place.
+const OPTIONS: Term = Term {
+    in_job: "`delimiter` and `escape`",
+    in_copy: "--option delimiter=CHARACTER and --option escape=CHARACTER",
+};
 
 /// The characters that give a file its structure.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,7 +91,7 @@ impl<'a> Parser<'a> {
             }
             if bytes[at] != delimiter {
                 return Err(fault!(BadFile, "line {line}: text follows a closing quote")
-                    .with_hint("double the quotes inside a field, or check `delimiter` and `escape`"));
+                    .with_hint(format!("double the quotes inside a field, or check {OPTIONS}")));
             }
             if record.cells.len() >= MOST_COLUMNS {
                 return Err(too_wide().within(format_args!("line {line}")));

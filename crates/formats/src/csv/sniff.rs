@@ -3,7 +3,7 @@
 //! The start of the file is parsed once with each usual delimiter. The right one gives a header of several columns,
 //! and rows that are as wide as the header.
 
-use rowferry_core::terms::OPTION;
+use rowferry_core::terms::{set_option, set_option_to};
 use rowferry_core::{Result, fault};
 
 use super::options::CsvOptions;
@@ -52,7 +52,7 @@ pub(super) fn detect_dialect(options: &CsvOptions, lines: &mut Lines<'_>) -> Res
     // In UTF-16 without a byte order mark, every other byte of ASCII text is zero.
     if matches!(start[..], [1..=255, 0, 1..=255, 0, ..] | [0, 1..=255, 0, 1..=255, ..]) {
         return Err(fault!(BadFile, "the file looks like UTF-16")
-            .with_hint(format!("set {OPTION} `encoding` to utf-16le or utf-16be")));
+            .with_hint(format!("{} or utf-16be", set_option_to("encoding", "utf-16le"))));
     }
 
     let mut guesses = vec![try_delimiter(options, stated.delimiter, &start, is_whole_file)];
@@ -72,8 +72,9 @@ pub(super) fn detect_dialect(options: &CsvOptions, lines: &mut Lines<'_>) -> Res
     };
     let has_only_numbers = || start.iter().all(|byte| b"0123456789,.-\r\n".contains(byte));
     if best.may_be_decimal_mark && best.header_width == 2 && has_only_numbers() {
-        return Err(fault!(BadFile, "the commas could be decimal ones or separate two columns")
-            .with_hint(format!("set {OPTION} `delimiter` to \";\" for one column, or to \",\" for two")));
+        return Err(fault!(BadFile, "the commas could be decimal ones or separate two columns").with_hint(
+            format!("{} for one column, or to \",\" for two", set_option_to("delimiter", "\";\"")),
+        ));
     }
     Ok(Dialect {
         delimiter: best.delimiter,
@@ -121,7 +122,7 @@ fn choose(guesses: &[Guess], has_header: bool) -> Result<Option<&Guess>> {
             best.delimiter.escape_ascii(),
             rival.delimiter.escape_ascii()
         )
-        .with_hint(format!("set {OPTION} `delimiter`")));
+        .with_hint(set_option("delimiter")));
     }
     Ok(Some(best))
 }

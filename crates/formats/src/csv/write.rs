@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use arrow::array::{Array, AsArray, StringArray};
 use arrow::datatypes::{Field, Schema};
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Meter, Result};
 use rowferry_data::spreadsheet::{guarded, has_formula};
 use rowferry_data::{ConversionError, Notation, SqlType, Tags};
@@ -39,7 +40,15 @@ pub(super) fn write_table(
         for (column, field) in batch.columns().iter().zip(schema.fields()) {
             let mut texts =
                 apply_notation(column.as_string(), field, &options.grid.notation).map_err(|error| {
-                    error.at(field.name(), "date", rows_before, "change the option `date_format`")
+                    error.at(
+                        field.name(),
+                        "date",
+                        rows_before,
+                        in_job_or_copy(
+                            "change the option `date_format`",
+                            "change --to-option date_format=FORMAT",
+                        ),
+                    )
                 })?;
             if may_hold_formulas(field) {
                 texts = formulas.apply(texts, format_args!("column `{}`", field.name()));

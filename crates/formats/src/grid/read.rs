@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayBuilder, StringBuilder};
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_core::Result;
-use rowferry_core::terms::OPTION;
+use rowferry_core::terms::set_option_to;
 use rowferry_data::{BATCH_BYTES, BATCH_ROWS, RejectHandler, Tags, build_batch, strip_number_format};
 
 use super::format::GridFormat;
@@ -76,7 +76,8 @@ pub(crate) fn read(
             reader.meter.update(|counts| counts.skipped += rows.skipped_empty_rows);
             reader.meter.note(format!(
                 "rows with only empty fields count as skipped; \
-                 set {OPTION} `empty_rows` to keep to read them as NULLs"
+                 {} to read them as NULLs",
+                set_option_to("empty_rows", "keep")
             ));
         }
         Ok(())

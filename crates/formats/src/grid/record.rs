@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use rowferry_core::terms::OPTION;
+use rowferry_core::terms::set_option_to;
 
 #[derive(Clone, Default)]
 pub(crate) struct Record {
@@ -69,7 +69,7 @@ impl FlawKind {
     pub(super) fn hint(self) -> String {
         match self {
             Self::LineBreak | Self::StrayQuote => {
-                format!("remove the quotes, or set {OPTION} `multiline` to true if it is one cell")
+                format!("remove the quotes, or {} if it is one cell", set_option_to("multiline", true))
             }
             Self::UncalculatedFormula => {
                 "open the workbook in a spreadsheet, recalculate it, and save it".into()

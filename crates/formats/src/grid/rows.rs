@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use indexmap::IndexMap;
-use rowferry_core::terms::{OPTION, OPTION_SKIP_ROWS, SKIP_ROWS};
+use rowferry_core::terms::{SKIP_LAST_ROWS, SKIP_ROWS, in_job_or_copy, set_option_to};
 use rowferry_core::{Fault, Result, counted, fault};
 use rowferry_data::{SqlType, record_of};
 
@@ -135,7 +135,8 @@ impl<'a> GridRows<'a> {
         }
         if let Some(cause) = self.sign_of_joined_file() {
             return Err(self.bad_row(None, cause).with_hint(format!(
-                "remove it or read the files one by one, or set {OPTION} `header_rows` to 1 if it is a row"
+                "remove it or read the files one by one, or {} if it is a row",
+                set_option_to("header_rows", 1)
             )));
         }
         if self.options.is_sheet && self.is_caption() {
@@ -143,7 +144,7 @@ impl<'a> GridRows<'a> {
                 "the row has only one value, merged over several columns, as a heading or a footnote has";
             return Err(self
                 .bad_row(None, cause)
-                .with_hint("unmerge or remove it, or leave out a footnote with `skip_last_rows`"));
+                .with_hint(format!("unmerge or remove it, or leave out a footnote with {SKIP_LAST_ROWS}")));
         }
         if self.fits_header() {
             return Ok(());
@@ -157,7 +158,8 @@ impl<'a> GridRows<'a> {
         let fields = counted(self.row.cells.len(), "field");
         let cause = format!("the record has {fields} and the first has {}", self.names.len());
         Err(self.bad_row(None, &cause).with_hint(format!(
-            "correct it, or check `delimiter`, {SKIP_ROWS} for a title, and `skip_last_rows` for a footer"
+            "correct it, or check {}, {SKIP_ROWS} for a title, and {SKIP_LAST_ROWS} for a footer",
+            in_job_or_copy("`delimiter`", "--option delimiter=CHARACTER")
         )))
     }
 
@@ -310,8 +312,8 @@ fn locate_header(options: &GridOptions, sample: &[Record]) -> Result<usize> {
         if let Some(rival) = header::find_rival_header(sample, index) {
             let cause = "the row looks like the header, and so does an earlier one";
             return Err(options.fault_at(rival.line, cause).with_hint(format!(
-                "set {OPTION_SKIP_ROWS} to {} to start here, or to {} to start at the earlier one",
-                rival.line - 1,
+                "{} to start here, or to {} to start at the earlier one",
+                set_option_to("skip_rows", rival.line - 1),
                 sample[index].line - 1
             )));
         }

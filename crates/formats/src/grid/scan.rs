@@ -1,7 +1,7 @@
 //! Reads all rows of one file to infer its columns' types, and refuses rows that may not be data: a total at the end, a
 //! second row of the header, or a header that is really the first row.
 
-use rowferry_core::terms::{OPTION, SKIP_ROWS};
+use rowferry_core::terms::{SKIP_ROWS, set_option_to};
 use rowferry_core::{Fault, Meter, Result};
 use rowferry_data::{Inference, InferredType, SqlType, strip_number_format};
 
@@ -87,7 +87,10 @@ pub(super) fn infer_columns(
         && header::looks_like_data(&rows.header, &first_row, &columns, has_value_as_name)
     {
         return Err(options.fault_at(rows.header.line, "the header looks like a row of values").with_hint(
-            format!("set {OPTION} `header` to false if the file has none, or to true if these are the names"),
+            format!(
+                "{} if the file has none, or to true if these are the names",
+                set_option_to("header", false)
+            ),
         ));
     }
     Ok(columns.iter().map(Inference::finding).collect())
@@ -116,22 +119,21 @@ fn report_total(options: &GridOptions, total: &TotalRow, meter: &Meter) -> Resul
     if let Some(skipped) = options.skip_last_rows {
         let with_others = if total.rows_below > 0 { ", and all rows below it too" } else { "" };
         meter.note(format!(
-            "{} looks like a total, and was read; set {OPTION} `skip_last_rows` to {} to leave it out{with_others}",
+            "{} looks like a total, and was read; {} to leave it out{with_others}",
             options.describe_line(total.line),
-            skipped + total.rows_below + 1
+            set_option_to("skip_last_rows", skipped + total.rows_below + 1)
         ));
         return Ok(());
     }
     let choices = match total.rows_below {
-        0 => "1 to leave it out, or to 0 to keep it".to_owned(),
+        0 => "to leave it out, or to 0 to keep it".to_owned(),
         below => format!(
-            "{} to leave out it and what follows, to {below} to leave out only what follows, or to 0 to keep all",
-            below + 1
+            "to leave out it and what follows, to {below} to leave out only what follows, or to 0 to keep all"
         ),
     };
     Err(options
         .fault_at(total.line, "the row looks like a total")
-        .with_hint(format!("set {OPTION} `skip_last_rows` to {choices}")))
+        .with_hint(format!("{} {choices}", set_option_to("skip_last_rows", total.rows_below + 1))))
 }
 
 /// Refuses a first row that is more likely a second row of the header, such as one of units. `columns` have seen all
@@ -166,6 +168,7 @@ fn check_first_row(
         return Ok(());
     };
     Err(rows.options.fault_at(first_row.line, cause).with_hint(format!(
-        "set {OPTION} `header_rows` to 2 to leave it out or to 1 to keep it, or {SKIP_ROWS} if it is the header"
+        "{} to leave it out or to 1 to keep it, or {SKIP_ROWS} if it is the header",
+        set_option_to("header_rows", 2)
     )))
 }

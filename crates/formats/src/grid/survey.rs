@@ -3,7 +3,7 @@
 //! these. A column stays text wherever its values could be read in two ways.
 
 use arrow::datatypes::Schema;
-use rowferry_core::terms::{OPTION, SKIP_ROWS, TYPES};
+use rowferry_core::terms::{SKIP_ROWS, TYPES, in_job_or_copy, set_option, set_option_to};
 use rowferry_core::{Meter, Result, fault};
 use rowferry_data::{InferredType, Notation, SqlType, TextReason};
 
@@ -118,18 +118,23 @@ fn note_on_inference(column: &SurveyedColumn, stated: &Notation) -> Option<Strin
             format!("its numbers are not plain ones; make it numeric with {TYPES} to read them")
         }
         TextReason::Percent => {
-            "its numbers end in %; remove that sign in a map, and cast the rest to numeric".into()
+            format!(
+                "its numbers end in %; remove that sign in {}, and cast the rest to numeric",
+                in_job_or_copy("a map", "a job file's map")
+            )
         }
         TextReason::List => format!(
-            "nothing in the file shows that its commas are decimal ones; set {OPTION} `decimal` to \",\" if they are"
+            "nothing in the file shows that its commas are decimal ones; {} if they are",
+            set_option_to("decimal", "\",\"")
         ),
         TextReason::DecimalMark => {
             format!(
-                "its marks could be decimal ones or stand between thousands; set {OPTION} `decimal` to read it"
+                "its marks could be decimal ones or stand between thousands; {} to read it",
+                set_option("decimal")
             )
         }
         TextReason::DateOrder => {
-            format!("day and month could be in either order; set {OPTION} `date_format` to read it")
+            format!("day and month could be in either order; {} to read it", set_option("date_format"))
         }
     };
     Some(format!("column `{name}` stays text, since {reason}"))
@@ -182,7 +187,7 @@ fn refuse_ambiguous_points(columns: &[SurveyedColumn], has_semicolons: bool) -> 
                 "column `{}` has three digits after each point, which in this file could stand between thousands",
                 column.name
             )
-            .with_hint(format!("set {OPTION} `decimal` to \",\" or \".\"")));
+            .with_hint(format!("{} or \".\"", set_option_to("decimal", "\",\""))));
         }
     }
     Ok(())

@@ -9,6 +9,7 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use parquet::basic::{Compression, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use rowferry_core::terms::COLUMNS;
 use rowferry_core::{Fault, Result, fault};
 use rowferry_data::{BATCH_BYTES, BATCH_ROWS};
 
@@ -75,7 +76,7 @@ impl MemoryNeeds {
         }
         if needs.bytes_at_once > LARGEST_PAGES_AT_ONCE {
             return Err(fault!(LimitExceeded, "one page of each column makes more than 2 GiB")
-                .with_hint("choose fewer with `columns`, or write smaller pages"));
+                .with_hint(format!("choose fewer with {COLUMNS}, or write smaller pages")));
         }
         Ok(needs)
     }

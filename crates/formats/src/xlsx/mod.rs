@@ -16,7 +16,7 @@ mod xml;
 use std::fs::File;
 
 use arrow::datatypes::Schema;
-use rowferry_core::terms::OPTION;
+use rowferry_core::terms::{in_job_or_copy, set_option};
 use rowferry_core::{Meter, Result, fault, suggest};
 use rowferry_job::Options;
 
@@ -114,15 +114,19 @@ fn choose_sheet<'w>(package: &mut Package<'_>, workbook: &'w Workbook, meter: &M
         {
             meter.note(format!(
                 "took the sheet `{}`, since the others have only a few lines of text; \
-                 set {OPTION} `sheet` to read another",
-                first.name
+                 {} to read another",
+                first.name,
+                set_option("sheet")
             ));
             Ok(first)
         }
         _ => {
             let names: Vec<_> = used.iter().map(|(sheet, _)| sheet.name.as_str()).collect();
-            Err(fault!(BadFile, "the workbook has several sheets")
-                .with_hint(format!("set {OPTION} `sheet` to one of `{}`", names.join("`, `"))))
+            Err(fault!(BadFile, "the workbook has several sheets").with_hint(format!(
+                "{} one of `{}`",
+                in_job_or_copy("set the option `sheet` to", "set --option sheet=NAME with"),
+                names.join("`, `")
+            )))
         }
     }
 }

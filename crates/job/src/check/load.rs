@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
-use rowferry_core::terms::OPTION;
+use rowferry_core::terms::in_job_or_copy;
 
 use super::keys::{column_list, connection, file_options, only_if, table_name, value};
 use super::script::check_script;
@@ -139,7 +139,10 @@ fn check_destination(
         Format::Xlsx => refuse("rowferry only reads xlsx", "write a .csv file, which spreadsheets open"),
         _ if !format.is_text() && crate::split_compression(&file.value).1.is_some() => refuse(
             "Avro and Parquet files are compressed inside",
-            &format!("drop the last ending, and set {OPTION} `compression`"),
+            in_job_or_copy(
+                "drop the last ending, and set the option `compression`",
+                "drop the last ending, and set --to-option compression=CODEC",
+            ),
         ),
         _ if load_type.value.is_keyed() && file.value.ends_with('/') => not_keyed("a folder"),
         _ if load_type.value.is_keyed() && format.is_text() => not_keyed("a text file"),

@@ -7,14 +7,12 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema};
-use rowferry_core::terms::TYPES;
+use rowferry_core::terms::{CORRECT_THE_VALUE, IN_A_MAP, TYPES};
 use rowferry_core::{Result, fault};
 use rowferry_data::{
     ConversionError, Limit, RejectHandler, Rows, SqlType, Tags, TargetType, build_batch, changes,
     convertible, describe, fit_batch, to_canonical_text,
 };
-
-const CORRECT_IT: &str = "correct the value in a map or at the source, or change the target's column";
 
 /// Converts the input to one column for each of `target_types`. `links` has the index of the input column for each, and
 /// a column without one gets NULL. Rows that do not fit go to `reject_handler`.
@@ -48,7 +46,7 @@ pub fn fit(
                 continue;
             };
             let locate = |error: ConversionError| {
-                error.at(&target_type.name, &target_type.type_name, before, CORRECT_IT)
+                error.at(&target_type.name, &target_type.type_name, before, CORRECT_THE_VALUE.text())
             };
             if target_type.limits.contains(&Limit::NoNull)
                 && let Some(row) = first_stated_null(batch, index)?
@@ -85,9 +83,9 @@ fn check_convertible(from: &DataType, target_type: &TargetType) -> Result<()> {
     }
     let fix = match (from, &target_type.data_type) {
         (DataType::Timestamp(..) | DataType::Date32, DataType::Timestamp(..) | DataType::Date32) => {
-            "no time zone is assumed, so state one in a map with `at time zone` or a cast"
+            format!("no time zone is assumed, so state one {IN_A_MAP} with `at time zone` or a cast")
         }
-        _ => "convert it in a map",
+        _ => format!("convert it {IN_A_MAP}"),
     };
     Err(fault!(
         SchemaMismatch,

@@ -7,6 +7,7 @@
 
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connector::sink::InputContext;
+use rowferry_core::terms::KEY;
 use rowferry_core::{Code, Fault, Result, Violation, fault, find_column, quote_list};
 use rowferry_data::{SqlType, Tags};
 use rowferry_job::{Drift, Load, LoadType, TableName};
@@ -39,7 +40,7 @@ pub(crate) async fn create_target(
     }
     for column in &key {
         let index = find_column(column, fields.iter().map(|field| field.name().as_str()))
-            .map_err(|fault| fault.within("`key`"))?;
+            .map_err(|fault| fault.within(KEY))?;
         fields[index].set_nullable(false);
     }
     // A dimension has many rows for one key.

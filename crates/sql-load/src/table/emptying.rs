@@ -7,6 +7,7 @@
 //! [`Span`] says whether one agent's rows in the batch are a snapshot or include a truncate. A fleet is all agents that
 //! match a pattern. A dimension keeps a row for each version of a key.
 
+use rowferry_core::terms::Term;
 use rowferry_core::{Fault, Result, fault, quote};
 use rowferry_data::changes::Span;
 use rowferry_job::{LoadType, TableName};
@@ -14,6 +15,8 @@ use rowferry_job::{LoadType, TableName};
 use super::sql::comma_list;
 use super::target::Target;
 use crate::constraints::ForeignKey;
+
+const USE_UPSERT: Term = Term { in_job: "use `upsert`", in_copy: "pass --type upsert" };
 
 /// What a load has found in a table, and removed from it, before it writes.
 #[derive(Clone, Default)]
@@ -60,7 +63,7 @@ pub(crate) async fn clear_target(target: &mut Target<'_, '_>, load_tables: &[Tab
     reached.retain(|table| !load_tables.contains(table));
     reached.dedup();
     if !reached.is_empty() {
-        let fix = if is_apply { "follow them in the same transfer" } else { "use `upsert`" };
+        let fix = if is_apply { "follow them in the same transfer" } else { USE_UPSERT.text() };
         return Err(fault!(
             Refused,
             "emptying the target would also change rows of {}, through a foreign key's ON DELETE or by \
@@ -73,7 +76,7 @@ pub(crate) async fn clear_target(target: &mut Target<'_, '_>, load_tables: &[Tab
     if is_apply && cleared.had_rows && (may_have_children || would_lose_own_values(target)) {
         cleared.is_reconciled = true;
     } else if may_have_hidden_children {
-        return Err(hidden_children_fault("emptying the target", "use `upsert`"));
+        return Err(hidden_children_fault("emptying the target", USE_UPSERT.text()));
     } else {
         cleared.deleted = delete_rows(target, &condition, &references).await?;
     }

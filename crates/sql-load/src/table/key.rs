@@ -5,6 +5,7 @@
 //! A journal is a transfer that reads changes from a database's log (CDC).
 
 use arrow::datatypes::Schema;
+use rowferry_core::terms::{KEY, in_job_or_copy};
 use rowferry_core::{Fault, Result, fault, quote, quote_list};
 use rowferry_data::{Folding, Tags};
 use rowferry_job::Load;
@@ -149,12 +150,14 @@ impl Key {
                 "{cause}, since the source's primary key is ({})",
                 self.source_key.join(", ")
             )
-            .with_hint(
+            .with_hint(in_job_or_copy(
                 "give the target that primary key, or drop the target table and run `rowferry reset`",
-            );
+                "give the target that primary key, or drop the target table",
+            ));
         }
-        fault!(BadValue, "{cause}")
-            .with_hint("choose a `key` that is unique at the source, and give the target that primary key")
+        fault!(BadValue, "{cause}").with_hint(format!(
+            "choose a {KEY} that is unique at the source, and give the target that primary key"
+        ))
     }
 
     /// The fault for an input row that may or may not be the target's row with this key.
@@ -167,8 +170,12 @@ impl Key {
             self.source_key.join(", ")
         )
         .with_hint(
-            "give the target that primary key, or drop the target table and run `rowferry reset`, or name the \
-             columns that match rows in `key`",
+            in_job_or_copy(
+                "give the target that primary key, or drop the target table and run `rowferry reset`, or name \
+                 the columns that match rows in `key`",
+                "give the target that primary key, or drop the target table, or name the columns that match \
+                 rows in --key",
+            ),
         )
     }
 }
@@ -195,10 +202,16 @@ fn choose_columns(target: &Target<'_, '_>, input: &Schema, input_key: &[String])
     let key = key.ok_or_else(|| {
         // One `key` seldom suits all of several tables.
         let fix = if target.table.is_one_of_many {
-            "give either of them one, or leave the table out with \"!NAME\" in `tables`, and run `rowferry \
-             reset`"
+            in_job_or_copy(
+                "give either of them one, or leave the table out with \"!NAME\" in `tables`, and run \
+                 `rowferry reset`",
+                "give either of them one, or leave the table out with '!NAME' in --tables",
+            )
         } else {
-            "say which columns match rows with `key`"
+            in_job_or_copy(
+                "say which columns match rows with `key`",
+                "say which columns match rows with --key",
+            )
         };
         fault!(BadJob, "neither the target nor the source has a primary key").with_hint(fix)
     })?;
@@ -211,7 +224,7 @@ fn choose_columns(target: &Target<'_, '_>, input: &Schema, input_key: &[String])
         fed.map(|(column, _)| column.name.clone()).ok_or_else(|| {
             let fix = rowferry_core::suggest(part, links.iter().map(|(column, _)| column.name.as_str()));
             fault!(SchemaMismatch, "the key's column `{part}` gets no value from the input")
-                .with_hint(format!("link it, or set `key` ({fix})"))
+                .with_hint(format!("link it, or set {KEY} ({fix})"))
         })
     };
     key.iter().map(resolve).collect()

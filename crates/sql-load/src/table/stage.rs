@@ -10,6 +10,7 @@ use std::sync::Arc;
 use arrow::array::Int64Array;
 use arrow::datatypes::{DataType, Field, Schema};
 use rowferry_connector::sink::{Basis, InputContext, check_count};
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Result, fault, quote};
 use rowferry_data::{RejectHandler, Rows, Tags, changes, convert_column, describe};
 use rowferry_job::{LoadType, TableName};
@@ -275,8 +276,12 @@ impl Stage {
             Some(column) => fault!(BadValue, "{rows}, and the same `{column}`")
                 .with_hint("choose a `latest_by` that tells them apart"),
             None if target.load.of_changes || self.key.is_too_narrow => self.key.not_unique_fault(&rows),
-            None => fault!(BadValue, "{rows}, so the load cannot tell which to take")
-                .with_hint("say which wins with `latest_by`, or check `key`"),
+            None => {
+                fault!(BadValue, "{rows}, so the load cannot tell which to take").with_hint(in_job_or_copy(
+                    "say which wins with `latest_by`, or check `key`",
+                    "check --key, or say which wins with `latest_by` in a job file",
+                ))
+            }
         })
     }
 

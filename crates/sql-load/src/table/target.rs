@@ -2,6 +2,7 @@
 
 use arrow::datatypes::Schema;
 use rowferry_connector::sink::{InputContext, check_count};
+use rowferry_core::terms::{COLUMNS, in_job_or_copy};
 use rowferry_core::{Result, Violation, fault, find_column, quote};
 use rowferry_data::{Rows, Tags};
 use rowferry_job::{Load, LoadType, TableName};
@@ -86,7 +87,7 @@ impl<'a, 'b> Target<'a, 'b> {
         }
         if target.table.links.is_empty() {
             return Err(fault!(SchemaMismatch, "no input column is linked to the target")
-                .with_hint("link some with `columns`"));
+                .with_hint(format!("link some with {COLUMNS}")));
         }
         if !matches!(load.load_type, LoadType::Update | LoadType::Delete) {
             target.check_required().await?;
@@ -184,7 +185,10 @@ async fn check_row_security(session: &mut Session<'_>, name: &TableName, load: &
     let other_fix = match load.load_type {
         // These copy rows straight into the table, which PostgreSQL refuses under any policy.
         LoadType::Replace | LoadType::Apply => "",
-        _ => ", or set `row_security: true` on the connection to match only the rows that the policy shows",
+        _ => in_job_or_copy(
+            ", or set `row_security: true` on the connection to match only the rows that the policy shows",
+            ", or run a job whose connection has `row_security: true` to match only the rows that it shows",
+        ),
     };
     Err(fault!(Refused, "a row-level security policy applies to the target, and may hide rows from the load")
         .with_hint(format!("give the connection's user BYPASSRLS{other_fix}")))
@@ -199,9 +203,10 @@ fn report_generated(context: &InputContext, column: &TargetColumn) -> Result<()>
             .with_hint("remove it from `columns`"));
     }
     if context.load.load_type != LoadType::Delete {
+        let advice =
+            in_job_or_copy(format!("; `columns: {{ {name}: null }}` says that this is meant"), String::new());
         context.meter.note(format!(
-            "the target generates column `{name}`, so the input's values for it are not loaded; `columns: {{ \
-             {name}: null }}` says that this is meant"
+            "the target generates column `{name}`, so the input's values for it are not loaded{advice}"
         ));
     }
     Ok(())

@@ -15,7 +15,11 @@ fn a_comma_is_a_decimal_one_only_if_the_file_shows_it() {
     let sizes = "id,sizes\n1,2\n2,\"2,4\"\n3,\"2,10\"\n";
     let read = csv(&lab, sizes, &[]);
     assert_eq!(read.text, "id|sizes / 1|'2' / 2|'2,4' / 3|'2,10'");
-    assert!(read.notes.contains("`sizes` stays text") && read.notes.contains("`decimal`"), "{}", read.notes);
+    assert!(
+        read.notes.contains("`sizes` stays text") && read.notes.contains("--option decimal="),
+        "{}",
+        read.notes
+    );
     for way in ["decimal=,", "--types=sizes=numeric"] {
         assert_eq!(csv(&lab, sizes, &[way]).text, "id|sizes / 1|2 / 2|2.4 / 3|2.10");
     }
@@ -38,7 +42,7 @@ fn a_stated_decimal_comma_is_no_delimiter() {
     let bare = ["decimal=,", "header=false"];
     assert_eq!(csv(&lab, "1,5;2,5\n", &bare).text, "column_1|column_2 / 1.5|2.5");
     lab.write("in.csv", "1,5\n2,5\n");
-    copy(&lab, "in.csv", &bare).failed(1, &["could be decimal ones", "`delimiter`"]);
+    copy(&lab, "in.csv", &bare).failed(1, &["could be decimal ones", "--option delimiter=\";\""]);
     assert_eq!(csv(&lab, "1,5\n2,5\n", &[bare[0], bare[1], "delimiter=;"]).text, "column_1 / 1.5 / 2.5");
 }
 
@@ -75,7 +79,7 @@ fn a_first_line_of_values_is_not_taken_for_names() {
         "Ann,Rome\nBob,Oslo\nCy,Rome\nDi,Rome\n",
         "ann@example.org\nbob@example.org\n",
     ] {
-        refused(&lab, text, &["line 1", "`header` to false", "to true"]);
+        refused(&lab, text, &["line 1", "--option header=false", "to true"]);
     }
     assert_eq!(
         csv(&lab, text, &["header=false"]).text,
@@ -106,7 +110,7 @@ fn a_last_row_that_sums_the_others_is_not_loaded_unasked() {
         "k,share\na,40%\nb,60%\nAll,100%\n",
         "k;share\na;33,3 %\nb;66,6 %\n;100,0 %\n",
     ] {
-        refused(&lab, text, &["line 4", "`skip_last_rows` to 1", "0 to keep"]);
+        refused(&lab, text, &["line 4", "--option skip_last_rows=1", "0 to keep"]);
         assert_eq!(csv(&lab, text, &["skip_last_rows=1", "decimal=."]).text.matches(" / ").count(), 2);
         assert_eq!(csv(&lab, text, &["skip_last_rows=0", "decimal=."]).text.matches(" / ").count(), 3);
     }
@@ -114,10 +118,10 @@ fn a_last_row_that_sums_the_others_is_not_loaded_unasked() {
     refused(&lab, &format!("k,n\n{long}everything,5050\n"), &["line 102", "total"]);
     refused(&lab, "k,n,mean\na,51,4\nb,77,6\nc,9,5\nAll,137,5\n", &["line 5", "total"]);
     refused(&lab, "k,n\na,5\nb,n/a\nc,7\n,12\n", &["line 5", "total"]);
-    refused(&lab, "k,n\na,5\nb,7\nTotal,12\nAverage,6\n", &["line 4", "`skip_last_rows` to 2"]);
+    refused(&lab, "k,n\na,5\nb,7\nTotal,12\nAverage,6\n", &["line 4", "--option skip_last_rows=2"]);
 
     let footnote = "k,n\na,5\nb,7\nAll,12\n\nSource: the shop\n";
-    refused(&lab, footnote, &["line 4", "`skip_last_rows` to 2", "to 1 to leave out only"]);
+    refused(&lab, footnote, &["line 4", "--option skip_last_rows=2", "to 1 to leave out only"]);
     assert_eq!(csv(&lab, footnote, &["skip_last_rows=2"]).text, "k|n / 'a'|5 / 'b'|7");
     let kept = csv(&lab, footnote, &["skip_last_rows=1"]);
     assert_eq!(kept.text, "k|n / 'a'|5 / 'b'|7 / 'All'|12");
@@ -151,7 +155,7 @@ fn files_that_were_joined_are_noticed() {
         refused(
             &lab,
             &format!("\u{feff}id,v\n1,a\n{second}2,b\n"),
-            &["line 3", "header", "`header_rows` to 1"],
+            &["line 3", "header", "--option header_rows=1"],
         );
     }
     assert_eq!(csv(&lab, "v\na\n\u{feff}b\n", &["header_rows=1"]).text, "v / 'a' / '\u{feff}b'");
@@ -172,7 +176,7 @@ fn a_stray_quote_does_not_swallow_rows_and_a_cell_may_have_lines() {
         "id,v\r\n1,\"a\r\n2,b\"\r\n",
         "name,city\nAnn,\"Rome\nBob,Oslo\nCy,Bern\"\n",
     ] {
-        refused(&lab, text, &["line 2", "a quote opens here", "`multiline` to true"]);
+        refused(&lab, text, &["line 2", "a quote opens here", "--option multiline=true"]);
     }
     assert_eq!(csv(&lab, stray, &["multiline=true"]).text, r"id|item|n / 1|'pipe,5\n2,nail,6\n3,rod 7'|8");
     for (text, expected) in [

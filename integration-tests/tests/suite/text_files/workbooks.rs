@@ -72,10 +72,10 @@ book('unnamed.xlsx', [['id', 'n'], [1, 2], [2, 3], [3, 4, 5]])",
     ] {
         assert_eq!(table(&lab, name, &[]).text, expected, "{name}");
     }
-    copy(&lab, "groups.xlsx", &[]).failed(1, &["row 2", "`header_rows` to 2", "skip_rows"]);
+    copy(&lab, "groups.xlsx", &[]).failed(1, &["row 2", "--option header_rows=2", "skip_rows"]);
     assert_eq!(table(&lab, "groups.xlsx", &["skip_rows=1"]).text, "k|first|last / 'a'|'Ann'|'Lee'");
     assert_eq!(table(&lab, "groups.xlsx", &["header_rows=2"]).text, "k|name|name_2 / 'a'|'Ann'|'Lee'");
-    copy(&lab, "footnote.xlsx", &[]).failed(1, &["row 3", "footnote", "`skip_last_rows`"]);
+    copy(&lab, "footnote.xlsx", &[]).failed(1, &["row 3", "footnote", "--option skip_last_rows=N"]);
     assert_eq!(table(&lab, "footnote.xlsx", &["skip_last_rows=1"]).text, "k|n / 'a'|1");
     copy(&lab, "unnamed.xlsx", &[]).failed(1, &["row 4", "column 3 has a value and no name"]);
 }
@@ -163,7 +163,7 @@ fn numbers_in_text_follow_the_option_decimal_and_stored_ones_do_not() {
     let lab = lab_with(
         "book('in.xlsx', [['price', 'n', 'weight'], ['99,95', '1.200', 2.125], ['5,50', 2.125, 1.5]])",
     );
-    copy(&lab, "in.xlsx", &[]).failed(1, &["column `n`", "`decimal`"]);
+    copy(&lab, "in.xlsx", &[]).failed(1, &["column `n`", "--option decimal="]);
     assert_eq!(
         table(&lab, "in.xlsx", &["decimal=,"]).text,
         "price|n|weight / 99.95|1200|2.125 / 5.50|2.125|1.5"
@@ -183,8 +183,8 @@ fn a_declared_row_of_totals_is_not_loaded_unasked() {
 book('mean.xlsx', [], totals('average', 3))
 book('note.xlsx', [[]] * 5 + [['As of May']], totals('sum', 0))",
     );
-    copy(&lab, "mean.xlsx", &[]).failed(1, &["row 4", "`skip_last_rows` to 1"]);
-    copy(&lab, "note.xlsx", &[]).failed(1, &["row 4", "`skip_last_rows` to 2"]);
+    copy(&lab, "mean.xlsx", &[]).failed(1, &["row 4", "--option skip_last_rows=1"]);
+    copy(&lab, "note.xlsx", &[]).failed(1, &["row 4", "--option skip_last_rows=2"]);
     assert_eq!(table(&lab, "note.xlsx", &["skip_last_rows=2"]).text, "k|n / 'a'|1 / 'b'|5");
     assert_eq!(table(&lab, "mean.xlsx", &["skip_last_rows=0"]).text, "k|n / 'a'|1 / 'b'|5 / 'Mean'|3");
 }

@@ -10,6 +10,7 @@
 use arrow::datatypes::{DataType, Field};
 use chrono::{DateTime, SubsecRound, Utc};
 use rowferry_connector::sink::Receipt;
+use rowferry_core::terms::{KEY, in_job_or_copy};
 use rowferry_core::{Fault, Result, fault, find_column, quote, quote_list};
 use rowferry_data::{ConversionError, Limit, SqlType};
 use rowferry_job::Scd;
@@ -83,8 +84,12 @@ impl<'a> Dimension<'a> {
         let scd = &target.load.scd;
         for column in target.load.managed_columns() {
             target.column(column).map_err(|_| {
-                fault!(SchemaMismatch, "the target has no column `{column}` for its history")
-                    .with_hint("add it, or give its name in `scd`")
+                fault!(SchemaMismatch, "the target has no column `{column}` for its history").with_hint(
+                    in_job_or_copy(
+                        "add it, or give its name in `scd`",
+                        "add it, or give its name in a job file's `scd`",
+                    ),
+                )
             })?;
         }
         for column in scd.overwrite.iter().chain(scd.previous.keys()) {
@@ -325,7 +330,7 @@ impl<'a> Dimension<'a> {
         let [versions, keys, has_new_keys] = target.session.select_numbers(&counts).await?;
         if versions > keys {
             return Err(fault!(Refused, "the target has several current versions of one key")
-                .with_hint("close all but one, or check `key`"));
+                .with_hint(format!("close all but one, or check {KEY}")));
         }
         // A current version is later than all closed ones, so only a key without one needs the closed versions, which
         // may be long and without an index.

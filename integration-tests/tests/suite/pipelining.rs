@@ -1,7 +1,8 @@
 //! A pipelined load starts while its input is still being written.
 //!
 //! A real agent announces its work table only if its first segments come fast, which a busy machine does not always
-//! allow. So where a test needs the load to have started, it plays the transfer's agent itself.
+//! allow. So where a test needs the load to have started, it plays the transfer's agent itself. The agent's own tests
+//! show its announcement, under a clock that stands still.
 
 use std::sync::Arc;
 
