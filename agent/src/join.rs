@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use rowferry_core::{Class, Fault, Result, fault};
+use rowferry_core::{AgentName, Class, Fault, Result, fault};
 use rowferry_identity::{AgentKey, Invite, Profile};
 use rowferry_proto::v1::agent_service_client::AgentServiceClient;
 use rowferry_proto::{dial_to_join, from_status, v1};
@@ -13,25 +13,31 @@ use tokio::time::Instant;
 use crate::back_off::BackOff;
 
 pub(crate) const IDENTITY_FILE: &str = "identity.yaml";
-/// A join is retried only for this long, since someone is usually watching, and can simply repeat it.
+/// A join with an invite for one agent is retried only for this long, since someone is usually watching, and can simply
+/// repeat it. An invite for many is used by unattended hosts, perhaps all at once, so they keep trying.
 const RETRY_PERIOD: Duration = Duration::from_secs(4);
 /// One request to join may take this long.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Reads the agent's identity, or joins with the invite `token` if that has not been used here yet.
-/// `address` overrides the coordinator's address in the invite or the identity.
-pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -> Result<Profile> {
+/// Reads the agent's identity, or joins with the invite `token` if that has not been used here yet. `name` is the name
+/// that the user expects it to have. `address` overrides the coordinator's address in the invite or the identity.
+pub async fn identity(
+    data: &Path,
+    token: Option<&str>,
+    name: Option<&AgentName>,
+    address: Option<&str>,
+) -> Result<Profile> {
     let file = data.join(IDENTITY_FILE);
     let stored = if file.exists() { Some(Profile::read(&file)?) } else { None };
     let invite = token.map(Invite::from_token).transpose()?;
     let mut profile = match (stored, invite) {
         (Some(stored), None) => stored,
-        (Some(stored), Some(invite)) if stored.invite == Some(invite.fingerprint()) => stored,
+        (Some(stored), Some(invite)) if has_no_need_of(&stored, &invite)? => stored,
         (_, Some(invite)) => {
             // The key is on disk before the invite is spent, so that a join which is cut off can be repeated.
             let key_file = data.join("joining.key");
-            let profile =
-                join(&invite, address.unwrap_or(&invite.coordinator), &AgentKey::open(&key_file)?).await?;
+            let key = AgentKey::open(&key_file)?;
+            let profile = join(&invite, name, address.unwrap_or(&invite.coordinator), &key).await?;
             // Tests can crash the process at these failpoints, before and after the identity is stored.
             rowferry_core::failpoint("identity.writing");
             profile.write(&file)?;
@@ -45,15 +51,38 @@ pub async fn identity(data: &Path, token: Option<&str>, address: Option<&str>) -
                 .with_hint("pass --join with an invite from `rowferry agents invite NAME`"));
         }
     };
+    // A data folder that was copied with an image would otherwise make all its hosts the same agent.
+    if let (Some(name), Some(certified)) = (name, profile.credentials.agent_name())
+        && *name != certified
+    {
+        return Err(fault!(
+            BadUsage,
+            "this data folder is that of agent `{certified}`, and --name says `{name}`"
+        )
+        .with_hint(format!("correct --name, or delete {} to join as a new agent", file.display())));
+    }
     if let Some(address) = address {
         address.clone_into(&mut profile.coordinator);
     }
     Ok(profile)
 }
 
+/// Whether an agent with this identity ignores the invite. An invite for many never replaces an agent, so a fleet can be
+/// given a new one without harm to the hosts that have joined.
+fn has_no_need_of(stored: &Profile, invite: &Invite) -> Result<bool> {
+    if invite.is_for_many {
+        return Ok(stored.credentials.authority_fingerprint()? == invite.authority);
+    }
+    Ok(stored.invite == Some(invite.fingerprint()))
+}
+
 /// Asks the coordinator to certify `key` in exchange for the invite.
-async fn join(invite: &Invite, address: &str, key: &AgentKey) -> Result<Profile> {
-    let request = v1::JoinRequest { secret: invite.secret.clone(), certificate_request: key.request()? };
+async fn join(invite: &Invite, name: Option<&AgentName>, address: &str, key: &AgentKey) -> Result<Profile> {
+    let request = v1::JoinRequest {
+        secret: invite.secret.clone(),
+        certificate_request: key.request()?,
+        name: name.map(AgentName::to_string).unwrap_or_default(),
+    };
     let started = Instant::now();
     let mut back_off = BackOff::new();
     let answer = loop {
@@ -65,11 +94,13 @@ async fn join(invite: &Invite, address: &str, key: &AgentKey) -> Result<Profile>
             Err(fault!(Unreachable, "the coordinator at {address} did not answer").with_hint("check its log"))
         };
         match tokio::time::timeout(REQUEST_TIMEOUT, call).await.unwrap_or_else(late) {
-            Err(fault) if fault.class() == Class::Transient && started.elapsed() < RETRY_PERIOD => {
-                back_off.pause().await
+            Err(fault) if fault.class() == Class::Transient && invite.is_for_many => {
+                tracing::warn!("{fault} (trying again)");
             }
+            Err(fault) if fault.class() == Class::Transient && started.elapsed() < RETRY_PERIOD => {}
             answer => break answer?.into_inner(),
         }
+        back_off.pause().await;
     };
     tracing::info!("joined as `{}`", answer.name);
     let credentials = key.certified(answer.authority, answer.certificate);

@@ -17,6 +17,9 @@ pub trait Link: Send + Sync {
         requests: BoxStream<'static, v1::SessionRequest>,
     ) -> Result<ResultStream<v1::SessionResponse>>;
 
+    /// Sends pieces of the agent's log, until they end or the coordinator wants no more.
+    async fn send_log(&self, pieces: BoxStream<'static, v1::SendLogRequest>) -> Result<()>;
+
     /// The work tables as the holder of `lease` may use them, at up to `rate` bytes a second.
     fn work_tables(&self, lease: &Lease, meter: &Meter, rate: Option<u64>) -> Arc<dyn WorkTables>;
 

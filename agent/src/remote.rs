@@ -18,6 +18,7 @@ use rowferry_proto::v1::segment_service_client::SegmentServiceClient;
 use rowferry_proto::{LARGEST_MESSAGE, Line, dial, from_status, v1};
 use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, TableId, WorkStore, WorkTables};
 use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
 
 use crate::back_off::retry_transient;
 use crate::direct::{DirectTables, check_owner};
@@ -91,6 +92,17 @@ impl Link for RemoteLink {
             }
         };
         Ok(call.await.map_err(refused)?.into_inner().map_err(from_status).boxed())
+    }
+
+    /// Sends the log over a connection of its own, which ends with the call.
+    async fn send_log(&self, pieces: BoxStream<'static, v1::SendLogRequest>) -> Result<()> {
+        let mut client = AgentServiceClient::new(self.dialler().dial().await?);
+        // The transport may hold on to the pieces for as long as it waits for the next one.
+        let call_over = CancellationToken::new();
+        let _ends_the_pieces = call_over.drop_guard_ref();
+        let pieces = pieces.take_until(call_over.clone().cancelled_owned()).boxed();
+        let call: futures::future::BoxFuture<'_, _> = Box::pin(client.send_log(Requests(pieces)));
+        call.await.map(drop).map_err(from_status)
     }
 
     /// Returns the work tables (the steps' stored outputs) as the holder of `lease` may use them.

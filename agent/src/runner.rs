@@ -18,7 +18,7 @@ use tracing::Instrument;
 use crate::host::Host;
 use crate::output::StepOutput;
 use crate::spool::{Outbox, Outcome};
-use crate::steps;
+use crate::{recent_log, steps};
 
 /// This is added to a step's timeout. The coordinator's own deadline should come first, since its message is better.
 const GRACE: Duration = Duration::from_secs(5);
@@ -77,6 +77,7 @@ async fn run_attempt(
         let _slot = host.step_slots.acquire().await;
         if !is_quiet {
             tracing::info!("{subject} started");
+            recent_log::note_attempt(&lease, &subject, "started");
         }
         steps::run(&host, assignment, meter.clone(), permit).await
     };
@@ -93,6 +94,11 @@ async fn run_attempt(
         Ok(_) => tracing::info!(rows = meter.counts().written, "{subject} succeeded"),
         Err(fault) if fault.code == Code::Cancelled => tracing::info!("{subject} stopped: {fault}"),
         Err(fault) => tracing::warn!(code = %fault.code, "{subject} failed: {fault}"),
+    }
+    match &result {
+        Ok(_) if is_quiet => {}
+        Ok(_) => recent_log::note_attempt(&lease, &subject, "succeeded"),
+        Err(fault) => recent_log::note_failure(&lease, &subject, fault),
     }
     host.attempts.end(&lease, result);
 }

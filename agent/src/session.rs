@@ -77,6 +77,7 @@ async fn run_session(host: &Arc<Host>, is_accepted: &mut bool) -> Result<Infalli
                     tracing::error!("cannot keep the new certificate: {fault}");
                 }
             }
+            Some(session_response::Message::SendLog(order)) => crate::recent_log::send(host, order),
             None => {}
         }
         order = orders.try_next().await?;

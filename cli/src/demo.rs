@@ -147,8 +147,8 @@ async fn new_admin_token(client: &mut Client) -> Result<String> {
 
 /// Invites an agent, starts its process, and waits until it is online.
 async fn start_agent(client: &mut Client, data: &Path, name: &str) -> Result<Child> {
-    // The invite has the default lifetime (`None`), and may not replace an agent that is online (`false`).
-    let invite = client.invite(name, None, false).await?.token;
+    let request = v1::InviteAgentRequest { name: name.into(), ..Default::default() };
+    let invite = client.invite_agent(request).await?.token;
     let log = data.join("agent.log");
     let mut agent = spawn_agent(data, &invite, &log).map_err(|error| Fault::io("start an agent", &error))?;
     while !client.agents(usize::MAX).await?.iter().any(|agent| agent.name == name && agent.online) {

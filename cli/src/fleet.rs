@@ -5,14 +5,14 @@ use std::path::Path;
 use rowferry_core::{AgentName, Result, suggest};
 use rowferry_job::Step;
 use rowferry_proto::{Client, v1};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::arguments::admin::Admin;
-use crate::arguments::{Agents, Fleet, Runs};
-use crate::output::{self, Exit, Output, format_time, note};
+use crate::arguments::{Fleet, Runs};
+use crate::output::{self, Exit, Output, note};
 use crate::passive_host::PassiveHost;
 use crate::remote::Remote;
-use crate::{admin, job_file, jobs, progress, receipt, rejects};
+use crate::{admin, agents, job_file, jobs, progress, receipt, rejects, status};
 
 /// Connects to the coordinator, and runs one of these commands. A run's *receipt* says what each step has done.
 pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Result<Exit> {
@@ -47,7 +47,12 @@ pub(crate) async fn run(command: Fleet, remote: Remote, output: Output) -> Resul
             Ok(Exit::Success)
         }
         Fleet::Runs(command) => run_runs(&mut connect().await?, command, output).await,
-        Fleet::Agents(command) => run_agents(&mut connect().await?, command, output).await,
+        Fleet::Agents(command) => agents::run(&mut connect().await?, command, output).await,
+        Fleet::Status { job, agent } => {
+            let sites = connect().await?.sites(&job.unwrap_or_default(), &agent.unwrap_or_default()).await?;
+            status::show(sites, output);
+            Ok(Exit::Success)
+        }
         Fleet::Jobs(command) => jobs::run(&mut connect().await?, command, output).await,
         Fleet::Admin(command) => admin::run(&mut connect().await?, command, output).await,
     }
@@ -131,61 +136,4 @@ fn list_runs(runs: &[v1::Run], output: Output) {
     // The columns from index 4 on are numbers, and are aligned right.
     let table = output::table_with_numbers(&["RUN", "JOB", "STATE", "STARTED", "SECONDS"], 4, rows);
     output.result(&summaries, table);
-}
-
-/// Runs a subcommand of `rowferry agents`.
-async fn run_agents(client: &mut Client, command: Agents, output: Output) -> Result<Exit> {
-    match command {
-        Agents::Invite { name, expires, replace } => {
-            show_invite(&name, &client.invite(&name, expires, replace).await?, output);
-        }
-        Agents::List => {
-            let agents = client.agents(usize::MAX).await?;
-            let header = ["NAME", "STATE", "VERSION", "LAST CONTACT", "CONNECTIONS"];
-            let table = output::table(&header, agents.iter().map(agent_row));
-            output.result(&agents.iter().map(agent_json).collect::<Vec<_>>(), table);
-        }
-        Agents::Revoke { name } => {
-            client.revoke_agent(v1::RevokeAgentRequest { name: name.clone() }).await?;
-            output.result(&json!({ "name": name }), format_args!("agent `{name}` is revoked"));
-        }
-    }
-    Ok(Exit::Success)
-}
-
-/// Prints the invite, with a warning if its user would replace an agent that has joined before.
-fn show_invite(name: &str, invite: &v1::InviteAgentResponse, output: Output) {
-    if invite.replaces {
-        note(format_args!(
-            "warning: agent `{name}` has joined before; whoever uses this invite takes its place and its positions"
-        ));
-    }
-    let json = json!({
-        "token": invite.token,
-        "expires_at": format_time(invite.expires_at),
-        "replaces": invite.replaces,
-    });
-    output.result(&json, &invite.token);
-}
-
-fn agent_json(agent: &v1::Agent) -> Value {
-    json!({
-        "name": agent.name,
-        "online": agent.online,
-        "version": agent.version,
-        "last_contact": format_time(agent.last_contact),
-        "connections": agent.connections,
-        "certificate_expires_at": format_time(agent.certificate_expires_at),
-    })
-}
-
-fn agent_row(agent: &v1::Agent) -> Vec<String> {
-    let state = if agent.online { "online" } else { "offline" };
-    vec![
-        agent.name.clone(),
-        state.into(),
-        agent.version.clone(),
-        format_time(agent.last_contact).unwrap_or_else(|| "never".into()),
-        agent.connections.join(", "),
-    ]
 }

@@ -79,6 +79,11 @@ impl Link for Wiring {
         self.coordinator.attach_local(requests.map(Ok).boxed()).await
     }
 
+    /// Hands the agent's log to the coordinator.
+    async fn send_log(&self, pieces: BoxStream<'static, v1::SendLogRequest>) -> Result<()> {
+        self.coordinator.relay_local_log(pieces.map(Ok).boxed()).await
+    }
+
     /// Gives direct access to the work tables (the steps' stored outputs), with no lease check or rate limit.
     fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
         Arc::new(self.work.clone())

@@ -11,6 +11,8 @@ use rowferry_platform::systemd;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
 
+use crate::shared_log::SharedLog;
+
 #[derive(Clone, Copy, Default, clap::ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum LogFormat {
@@ -44,7 +46,7 @@ pub(crate) fn start_for_service(name: &str, format: LogFormat) -> Result<()> {
             journald.boxed()
         }
     };
-    install(layer, "warn,rowferry=info");
+    install(layer.and_then(SharedLog).boxed(), "warn,rowferry=info");
     IS_FOR_MACHINES.store(!matches!(format, LogFormat::Text), Ordering::Relaxed);
     Ok(())
 }

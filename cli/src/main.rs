@@ -4,6 +4,7 @@
 
 mod addresses;
 mod admin;
+mod agents;
 mod arguments;
 mod backup;
 mod copy;
@@ -29,6 +30,9 @@ mod remote;
 mod server;
 mod services;
 mod settings;
+mod shared_log;
+mod status;
+mod step_summary;
 mod stores;
 mod supervision;
 mod verify;

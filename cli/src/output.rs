@@ -19,7 +19,7 @@ pub(crate) enum Exit {
     Success = 0,
     Failure = 1,
     BadUsage = 2,
-    /// A run skipped some offline agents, or `verify` could not judge everything.
+    /// A run went on without some agents that were offline or failed, or `verify` could not judge everything.
     Partial = 3,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Each update is the run's *receipt*, which has the state and the counts of each step.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use futures::TryStreamExt;
@@ -11,6 +11,7 @@ use rowferry_core::{Class, Result, ResultStream, fault};
 use rowferry_proto::{Client, v1};
 
 use crate::output::{counted, note, printable};
+use crate::step_summary::by_step;
 
 /// How long a watch waits for a coordinator that has gone away. The run continues when the coordinator is back.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -42,24 +43,24 @@ pub(crate) async fn follow_remote(client: &mut Client, run: &str) -> Result<v1::
     }
 }
 
-/// What is on the screen for one run. The keys of both maps are the steps' indexes in the receipt.
+/// Identifies what is shown of a step: its name, and the number of one of its entries.
+type Key = (String, usize);
+
+/// What is on the screen for one run.
 #[derive(Default)]
 pub(crate) struct Progress {
     /// This draws to stderr, and not at all if that is no terminal.
     screen: MultiProgress,
-    bars: HashMap<usize, ProgressBar>,
+    bars: HashMap<Key, ProgressBar>,
     /// The last wait that was announced for each step.
-    announced: HashMap<usize, String>,
+    announced: HashMap<Key, String>,
 }
 
 impl Progress {
     /// Shows each update of a run, and returns the one in which it has ended.
     pub(crate) async fn follow(&mut self, mut updates: ResultStream<v1::Run>) -> Result<v1::Run> {
         while let Some(run) = updates.try_next().await? {
-            for (index, step) in run.steps.iter().enumerate() {
-                self.announce_wait(index, step);
-                self.update_bar(index, step);
-            }
+            self.show(&run);
             if run.state() != v1::RunState::Running {
                 return Ok(run);
             }
@@ -67,8 +68,28 @@ impl Progress {
         Err(fault!(Unreachable, "the coordinator stopped reporting").with_hint("check that it is running"))
     }
 
+    /// Brings the screen up to date. A step on many agents has one bar, and says only once that some of them wait.
+    fn show(&mut self, run: &v1::Run) {
+        let mut running = HashSet::new();
+        for step in by_step(run) {
+            for (index, entry) in step.shown().iter().enumerate() {
+                let key = (step.name.to_owned(), if step.is_large { 0 } else { index });
+                if !(step.is_large && self.announced.contains_key(&key)) {
+                    self.announce_wait(&key, entry);
+                }
+                if entry.state() == v1::StepState::Running {
+                    self.update_bar(key.clone(), entry);
+                    running.insert(key);
+                }
+            }
+        }
+        for (_, bar) in self.bars.extract_if(|key, _| !running.contains(key)) {
+            bar.finish_and_clear();
+        }
+    }
+
     /// Says once what a step waits for. A pending step only waits for earlier ones, which is not worth a line.
-    fn announce_wait(&mut self, index: usize, step: &v1::StepReceipt) {
+    fn announce_wait(&mut self, key: &Key, step: &v1::StepReceipt) {
         if step.state() == v1::StepState::Pending || step.waiting_for.is_empty() {
             return;
         }
@@ -76,21 +97,15 @@ impl Progress {
         if let Some(error) = &step.error {
             line += &format!(", after: {}", error.message);
         }
-        if self.announced.get(&index) != Some(&line) {
+        if self.announced.get(key) != Some(&line) {
             self.screen.suspend(|| note(&line));
-            self.announced.insert(index, line);
+            self.announced.insert(key.clone(), line);
         }
     }
 
-    /// Shows a running step's bar with its latest counts, and removes the bar of a step that no longer runs.
-    fn update_bar(&mut self, index: usize, step: &v1::StepReceipt) {
-        if step.state() != v1::StepState::Running {
-            if let Some(bar) = self.bars.remove(&index) {
-                bar.finish_and_clear();
-            }
-            return;
-        }
-        let bar = self.bars.entry(index).or_insert_with(|| {
+    /// Shows a running step's bar with its latest counts.
+    fn update_bar(&mut self, key: Key, step: &v1::StepReceipt) {
+        let bar = self.bars.entry(key).or_insert_with(|| {
             let bar = self.screen.add(ProgressBar::no_length().with_prefix(printable(&step.name)));
             bar.enable_steady_tick(Duration::from_millis(120));
             bar

@@ -9,6 +9,7 @@ use rowferry_proto::{v1, word};
 use serde::Serialize;
 
 use crate::output::{self, Exit, Output, error_json, format_time, non_empty, note};
+use crate::step_summary::{StepEntries, by_step, describe_missing_agents};
 
 /// A run without its steps, as lists show it.
 #[derive(Serialize)]
@@ -162,10 +163,12 @@ impl<'a> StepEntry<'a> {
 /// Prints the receipt as it stands. Errors and waits are part of the result, below the table.
 pub(crate) fn show(run: &v1::Run, output: Output) {
     let mut footer = Vec::new();
-    for step in &run.steps {
-        footer.extend(describe_error(step));
-        if !step.waiting_for.is_empty() {
-            footer.push(format!("step `{}` waits for {}", step.name, step.waiting_for));
+    for step in by_step(run) {
+        footer.extend(step.errors().into_iter().map(|(_, error)| error));
+        for entry in step.shown() {
+            if !entry.waiting_for.is_empty() {
+                footer.push(format!("step `{}` waits for {}", step.name, entry.waiting_for));
+            }
         }
     }
     print(run, footer, output);
@@ -187,17 +190,14 @@ pub(crate) fn conclude_with_flags(run: &v1::Run, flags: &str, output: Output) ->
             run.run
         ));
     }
-    for step in &run.steps {
-        for text in &step.notes {
-            note(format_args!("note: step `{}`: {text}", step.name));
-        }
+    let steps = by_step(run);
+    for text in steps.iter().flat_map(StepEntries::notes) {
+        note(format_args!("note: {text}"));
     }
-    for step in &run.steps {
-        if let Some(error) = describe_error(step) {
-            let is_left_out = step.state() == v1::StepState::Skipped && run.state() == v1::RunState::Partial;
-            let severity = if is_left_out { "warning" } else { "error" };
-            note(format_args!("{severity}: {error}"));
-        }
+    for (state, error) in steps.iter().flat_map(StepEntries::errors) {
+        let is_left_out = state == v1::StepState::Skipped && run.state() == v1::RunState::Partial;
+        let severity = if is_left_out { "warning" } else { "error" };
+        note(format_args!("{severity}: {error}"));
     }
     match run.state() {
         v1::RunState::Succeeded => Exit::Success,
@@ -212,28 +212,22 @@ pub(crate) fn show_started(run: &v1::Run, output: Output) {
     note(format_args!("follow it with `rowferry runs watch {}`", run.run));
 }
 
-/// Returns a step's error with the step's name. For a cancelled step, the state says all that there is to say.
-fn describe_error(step: &v1::StepReceipt) -> Option<String> {
-    if step.state() == v1::StepState::Cancelled {
-        return None;
-    }
-    let error = step.error.as_ref()?;
-    Some(format!("step `{}` on `{}`: {}", step.name, step.agent, error.message))
-}
-
 const HEADER: [&str; 11] =
     ["STEP", "KIND", "AGENT", "TABLE", "STATE", "READ", "WRITTEN", "SKIPPED", "REJECTED", "WIRE", "SECONDS"];
 
 /// Prints the receipt as the command's result. The lines of `footer` end the text, and are left out of the JSON.
 fn print(run: &v1::Run, footer: Vec<String>, output: Output) {
     let receipt = Receipt::new(run);
-    let RunSummary { run, job, state, seconds, .. } = &receipt.summary;
-    let mut lines = vec![
-        format!("run {run} of job `{job}`: {state} after {seconds:.2}s"),
-        // The columns from index 5 on are numbers, and are aligned right.
-        output::table_with_numbers(&HEADER, 5, receipt.steps.iter().map(StepEntry::table_row)),
-    ];
-    for step in &receipt.steps {
+    let RunSummary { job, state, seconds, .. } = &receipt.summary;
+    let mut lines = vec![format!("run {} of job `{job}`: {state} after {seconds:.2}s", run.run)];
+    if run.state() == v1::RunState::Partial {
+        lines.extend(describe_missing_agents(run));
+    }
+    let shown: Vec<v1::StepReceipt> = by_step(run).iter().flat_map(StepEntries::shown).collect();
+    let entries: Vec<StepEntry<'_>> = shown.iter().map(StepEntry::new).collect();
+    // The columns from index 5 on are numbers, and are aligned right.
+    lines.push(output::table_with_numbers(&HEADER, 5, entries.iter().map(StepEntry::table_row)));
+    for step in &entries {
         if step.resent_bytes > 0 {
             let bytes = ByteSize(step.resent_bytes);
             lines.push(format!("step `{}` on `{}` sent {bytes} again", step.name, step.agent));

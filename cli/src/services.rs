@@ -54,6 +54,7 @@ pub(crate) async fn run_agent(settings: AgentSettings) -> Result<Exit> {
     let drain_timeout = settings.drain_timeout()?;
     let limits = settings.limits()?;
     let connections_file = settings.connections_file()?;
+    let name = settings.name()?;
     let invite = settings.join.clone().or_else(|| systemd::credential("join"));
 
     // An invite works only once, so all that can fail comes before the agent joins.
@@ -63,7 +64,8 @@ pub(crate) async fn run_agent(settings: AgentSettings) -> Result<Exit> {
         Some(url) => Some(stores::open_shared_work_store(url)?),
         None => None,
     };
-    let joining = rowferry_agent::identity(data, invite.as_deref(), settings.coordinator.as_deref());
+    let joining =
+        rowferry_agent::identity(data, invite.as_deref(), name.as_ref(), settings.coordinator.as_deref());
     let identity = tokio::select! {
         identity = joining => identity?,
         () = signals.wait_for_stop() => return Ok(Exit::Success),

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
-use rowferry_agent::Limits;
+use rowferry_agent::{Limits, share_log_line};
 use rowferry_connector::Connections;
 use rowferry_connectors::REGISTRY;
 use rowferry_coordinator::{Placement, Webhook};
-use rowferry_core::{Result, fault};
+use rowferry_core::{AgentName, Result, fault};
 use rowferry_identity::Authority;
 use rowferry_job::{parse_duration, read_settings};
+use rowferry_proto::v1::LogLevel;
 use serde::Deserialize;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
@@ -96,6 +97,9 @@ pub(crate) struct AgentSettings {
     /// An invite from `rowferry agents invite`; only the first start needs it
     #[arg(long, value_name = "INVITE", env = "ROWFERRY_JOIN", hide_env_values = true)]
     pub join: Option<String>,
+    /// The agent's name, which an invite for many agents needs; any other invite or identity must have this name
+    #[arg(long, value_name = "NAME", env = "ROWFERRY_NAME")]
+    pub name: Option<String>,
     /// This host's connections [default: connections.yaml in --data]
     #[arg(long, value_name = "FILE", env = "ROWFERRY_CONNECTIONS")]
     pub connections: Option<PathBuf>,
@@ -185,7 +189,7 @@ service_methods!(
 service_methods!(
     AgentSettings,
     paths: [data, connections],
-    values: [join, coordinator, work, max_steps, map_memory, spool_limit, drain, log_format]
+    values: [join, name, coordinator, work, max_steps, map_memory, spool_limit, drain, log_format]
 );
 
 impl CoordinatorSettings {
@@ -225,6 +229,10 @@ impl CoordinatorSettings {
 }
 
 impl AgentSettings {
+    pub(crate) fn name(&self) -> Result<Option<AgentName>> {
+        self.name.as_deref().map(str::parse::<AgentName>).transpose().map_err(|fault| fault.within("--name"))
+    }
+
     pub(crate) fn limits(&self) -> Result<Limits> {
         parse_limits(self.max_steps, self.map_memory.as_deref(), self.spool_limit.as_deref())
     }
@@ -253,6 +261,7 @@ impl ConnectionsFile {
         };
         for fault in connections.faults() {
             tracing::warn!("{fault}");
+            share_log_line(LogLevel::Warn, "a connection is declared wrongly; the log on this host says how");
         }
         Ok(connections)
     }

@@ -5,11 +5,12 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use rowferry_agent::Agent;
+use rowferry_agent::{Agent, share_log_line};
 use rowferry_coordinator::Coordinator;
 use rowferry_core::Result;
 use rowferry_platform::signals::{Request, Signals};
 use rowferry_platform::systemd;
+use rowferry_proto::v1::LogLevel;
 
 use crate::settings::ConnectionsFile;
 
@@ -50,7 +51,13 @@ impl Service<'_> {
                 self.agent.reload(connections);
                 tracing::info!("reloaded the connections");
             }
-            Err(fault) => tracing::error!("kept the connections as they were: {fault}"),
+            Err(fault) => {
+                tracing::error!("kept the connections as they were: {fault}");
+                share_log_line(
+                    LogLevel::Error,
+                    "kept the connections as they were; the log on this host says why",
+                );
+            }
         }
     }
 

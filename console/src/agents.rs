@@ -1,17 +1,17 @@
 //! The pages about agents: their list, one agent, a look into its connections, and the forms that invite and revoke. An
-//! invite is the one-time token with which an agent joins.
+//! invite is the token with which an agent joins.
 
 use axum::Extension;
 use axum::extract::Path;
 use axum::response::Redirect;
 use maud::{Markup, html};
-use rowferry_core::fault;
+use rowferry_core::{Labels, fault};
 use rowferry_job::{DEFAULT_PROJECT, Format};
 use rowferry_proto::v1;
 use rowferry_proto::v1::browse_connection_request::Described;
 
 use crate::page::{Answer, Page, Section};
-use crate::paging::{matches_search, paginate};
+use crate::paging::{PAGE_SIZE, matches_search, paginate};
 use crate::visitor::{Visitor, with_query};
 use crate::widgets::{
     agent_link, badge, columns_table, exact_time, facts, heading, placeholder, problem, relative_time, table,
@@ -19,7 +19,32 @@ use crate::widgets::{
 };
 
 fn agent_state(agent: &v1::Agent) -> &'static str {
-    if agent.online { "online" } else { "offline" }
+    if agent.retiring {
+        "retiring"
+    } else if agent.online {
+        "online"
+    } else {
+        "offline"
+    }
+}
+
+fn describe_labels(labels: &Labels) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+/// Lists the first page of the invites that can still be used.
+fn invite_list(invites: &[v1::PendingInvite]) -> Markup {
+    let rows = html! { @for invite in invites.iter().take(PAGE_SIZE) { tr {
+        td { (invite.name) }
+        td.figure { (invite.uses_left) }
+        td { (relative_time(invite.expires_at)) }
+        td.list { (describe_labels(&invite.labels)) }
+    } } };
+    html! { @if !invites.is_empty() {
+        h2 { "Invites" }
+        (table("Invites", &["Invited", "#Uses left", "Expires", "Labels"], rows))
+        @if invites.len() > PAGE_SIZE { p.quiet { "Further invites, which a search finds: " (invites.len() - PAGE_SIZE) } }
+    } }
 }
 
 /// Lists an agent's connections. They are links if the visitor could look into them now.
@@ -35,18 +60,27 @@ fn connection_list(visitor: &Visitor, agent: &v1::Agent) -> Markup {
     }
 }
 
-/// Shows the agents that match the search in the field `q`.
+/// Shows the agents and the invites that match the search in the field `q`.
 pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
     let search = visitor.field("q");
     let mut agents = visitor.client().agents(usize::MAX).await?;
     agents.retain(|agent| {
         matches_search(
             search,
-            &[&agent.name, agent_state(agent), &agent.version, &agent.connections.join(" ")],
+            &[
+                &agent.name,
+                agent_state(agent),
+                &agent.version,
+                &agent.connections.join(" "),
+                &describe_labels(&agent.labels),
+            ],
         )
     });
+    let mut invites = visitor.client().invites(usize::MAX).await?;
+    invites.retain(|invite| matches_search(search, &[&invite.name, &describe_labels(&invite.labels)]));
     let (shown, pager) = paginate(&visitor, &agents);
-    let headings = ["Agent", "State", "Version", "Last contact", "Certificate expires", "Connections"];
+    let headings =
+        ["Agent", "State", "Version", "Last contact", "Certificate expires", "Connections", "Labels"];
     let rows = html! { @for agent in shown { tr {
         td { (agent_link(&agent.name)) }
         td { (badge(agent_state(agent))) }
@@ -54,6 +88,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
         td { (relative_time(agent.last_contact)) }
         td { @if agent.certificate_expires_at.is_some() { (relative_time(agent.certificate_expires_at)) } }
         td.list { (connection_list(&visitor, agent)) }
+        td.list { (describe_labels(&agent.labels)) }
     } } };
     let invite_form = html! {
         @if visitor.may_manage_agents() {
@@ -66,7 +101,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
     let body = html! {
         (heading(html! {}, text("Agents"), invite_form))
         form.row role="search" {
-            label { "Name, state, version or connection" input type="search" name="q" value=(search); }
+            label { "Name, state, version, connection or label" input type="search" name="q" value=(search); }
             button { "Search" }
         }
         #agents.live {
@@ -74,6 +109,7 @@ pub(crate) async fn list(Extension(visitor): Extension<Visitor>) -> Answer {
                 (table("Agents", &headings, rows))
                 (pager)
             }
+            (invite_list(&invites))
         }
     };
     Ok(Page::new("Agents", Section::Agents, body).refreshed_every(10))
@@ -93,6 +129,7 @@ pub(crate) async fn show(Extension(visitor): Extension<Visitor>, Path(name): Pat
             ("Last contact", relative_time(agent.last_contact)),
             ("Certificate expires", text(exact_time(agent.certificate_expires_at))),
             ("Connections", connection_list(&visitor, agent)),
+            ("Labels", text(describe_labels(&agent.labels))),
         ]))
         @if visitor.may_manage_agents() && name != "local" { details {
             summary { "Revoke this agent" }
@@ -158,8 +195,8 @@ fn table_list(visitor: &Visitor, names: &[String]) -> Markup {
 /// Makes an invite for a new agent, and shows the command with which it joins.
 pub(crate) async fn invite(Extension(visitor): Extension<Visitor>) -> Answer {
     let name = visitor.field("name").trim();
-    // The invite has the default lifetime, and `false` refuses to replace an agent that is online.
-    let invite = visitor.client().invite(name, None, false).await?;
+    let request = v1::InviteAgentRequest { name: name.into(), ..Default::default() };
+    let invite = visitor.client().invite_agent(request).await?;
     let body = html! {
         (heading(html! { a href="/agents" { "Agents" } }, html! { "Invite for " (name) }, html! {}))
         @if invite.replaces {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rowferry_core::{Lease, Result, ResultStream, RunId, blocking, fault};
+use rowferry_core::{AgentName, Lease, Result, ResultStream, RunId, blocking, fault};
 use rowferry_identity::Peer;
 use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
@@ -14,6 +14,7 @@ use rowferry_worktable::WorkStore;
 
 use crate::dispatcher::grants::{self, Grant};
 use crate::dispatcher::{DispatcherHandle, agents, jobs, metrics, runs, tick};
+use crate::service::agent_logs::LogReaders;
 use crate::service::{alerts, ownership, retention, session};
 use crate::settings::Settings;
 use crate::store::{StateStore, Store};
@@ -27,6 +28,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_mins(10);
 pub struct Coordinator {
     pub(crate) dispatcher: DispatcherHandle,
     pub(crate) work: WorkStore,
+    pub(crate) log_readers: LogReaders,
     state: StateStore,
     settings: Arc<Settings>,
 }
@@ -40,7 +42,7 @@ impl Coordinator {
             let settings = Arc::clone(&settings);
             blocking(move || DispatcherHandle::open(Store::open(&state)?, settings)).await?
         };
-        Ok(Self { dispatcher, work, state, settings })
+        Ok(Self { dispatcher, work, log_readers: LogReaders::default(), state, settings })
     }
 
     /// Does the background work for as long as it is polled: it keeps time, removes old work tables and posts alerts.
@@ -146,6 +148,11 @@ impl Coordinator {
         requests: ResultStream<v1::SessionRequest>,
     ) -> Result<ResultStream<v1::SessionResponse>> {
         session::attach(&self.dispatcher, &self.work, None, requests).await
+    }
+
+    /// Takes the log that the agent `local` was ordered to send.
+    pub async fn relay_local_log(&self, pieces: ResultStream<v1::SendLogRequest>) -> Result<()> {
+        self.log_readers.relay(&AgentName::local(), pieces).await
     }
 
     /// Waits for the session of the agent `local`, which opens as the process starts.

@@ -1,5 +1,5 @@
 //! The gRPC service that agents call. An agent joins once with an invite and gets a certificate. With that it opens
-//! its sessions, in which the certificate is renewed.
+//! its sessions, in which the certificate is renewed, and sends its log when it is asked to.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,12 +8,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use rowferry_core::{Result, ResultStream, fault};
+use rowferry_core::{AgentName, Result, ResultStream, fault};
 use rowferry_identity::{Authority, Fingerprint, Peer};
 use rowferry_proto::v1::agent_service_server::{AgentService, AgentServiceServer};
 use rowferry_proto::v1::session_response::Message;
 use rowferry_proto::{caller, from_status, to_status, v1};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -21,13 +21,17 @@ use crate::coordinator::Coordinator;
 use crate::dispatcher::{DispatcherHandle, agents};
 use crate::service::session;
 
-/// An address from which this many joins have failed within a minute is turned away for the rest of that minute.
+/// An address from which this many joins have failed within a minute is turned away for the rest of that minute, unless
+/// it has a real invite. Many sites may share one address, and one of them must not lock the others out.
 const FAILURES_A_MINUTE: u32 = 10;
+/// This many joins are worked on at once. The others wait, so that a fleet that joins together holds up no run.
+const JOINS_AT_ONCE: usize = 4;
 
 pub struct AgentApi {
     coordinator: Coordinator,
     authority: Arc<Authority>,
     failed_joins: Mutex<HashMap<Option<IpAddr>, FailedJoins>>,
+    join_slots: Semaphore,
 }
 
 /// The recent failed joins from one address.
@@ -38,7 +42,12 @@ struct FailedJoins {
 
 impl AgentApi {
     pub fn service(coordinator: Coordinator, authority: Arc<Authority>) -> AgentServiceServer<Self> {
-        AgentServiceServer::new(Self { coordinator, authority, failed_joins: Mutex::default() })
+        AgentServiceServer::new(Self {
+            coordinator,
+            authority,
+            failed_joins: Mutex::default(),
+            join_slots: Semaphore::new(JOINS_AT_ONCE),
+        })
     }
 
     /// Adds `more` to an address's recent failures, and returns their number.
@@ -50,16 +59,22 @@ impl AgentApi {
         failed.count
     }
 
+    async fn has_invite(&self, secret: &str) -> Result<bool> {
+        let invite = Fingerprint::of(secret);
+        self.coordinator.dispatcher.with(move |dispatcher| dispatcher.store.has_invite(&invite)).await
+    }
+
     /// Uses up the request's invite, and signs the agent's certificate.
     async fn enrol(&self, request: v1::JoinRequest) -> Result<v1::JoinResponse> {
-        let v1::JoinRequest { secret, certificate_request } = request;
+        let v1::JoinRequest { secret, certificate_request, name } = request;
+        let wanted: Option<AgentName> = if name.is_empty() { None } else { Some(name.parse()?) };
         // The key is read first, so that no invite is spent on a request that cannot be signed.
         let key = Authority::requested_key(&certificate_request)?;
         let invite = Fingerprint::of(secret);
         let name = self
             .coordinator
             .dispatcher
-            .with(move |dispatcher| agents::enrol(dispatcher, &invite, &key))
+            .with(move |dispatcher| agents::enrol(dispatcher, &invite, wanted.as_ref(), &key))
             .await?;
         let certificate = self.authority.certify_agent(&name, &certificate_request)?;
         Ok(v1::JoinResponse {
@@ -115,15 +130,18 @@ async fn relay_with_renewals(
 
 #[tonic::async_trait]
 impl AgentService for AgentApi {
-    /// Exchanges an agent's invite for a certificate. An address with too many recent failures is refused.
+    /// Exchanges an agent's invite for a certificate.
     async fn join(&self, request: Request<v1::JoinRequest>) -> Result<Response<v1::JoinResponse>, Status> {
         let address = request.remote_addr().map(|address| address.ip());
+        let request = request.into_inner();
+        let _slot = self.join_slots.acquire().await;
         // Adding no failure only reads the count.
-        if self.count_failures(address, 0) >= FAILURES_A_MINUTE {
+        let is_suspect = self.count_failures(address, 0) >= FAILURES_A_MINUTE;
+        if is_suspect && !self.has_invite(&request.secret).await.map_err(to_status)? {
             let fault = fault!(LimitExceeded, "too many joins from this address have failed");
             return Err(to_status(fault.with_hint("wait a minute")));
         }
-        match self.enrol(request.into_inner()).await {
+        match self.enrol(request).await {
             Ok(joined) => Ok(Response::new(joined)),
             Err(fault) => {
                 let failures = self.count_failures(address, 1);
@@ -132,6 +150,20 @@ impl AgentService for AgentApi {
                 Err(to_status(fault))
             }
         }
+    }
+
+    /// Takes the log that the agent was ordered to send.
+    async fn send_log(
+        &self,
+        request: Request<Streaming<v1::SendLogRequest>>,
+    ) -> Result<Response<v1::SendLogResponse>, Status> {
+        let caller = caller(&request).map_err(to_status)?;
+        let Coordinator { dispatcher, log_readers, .. } = &self.coordinator;
+        let agent = dispatcher.with(move |dispatcher| agents::authenticate(&dispatcher.store, &caller));
+        let agent = agent.await.map_err(to_status)?;
+        let pieces = request.into_inner().map_err(from_status).boxed();
+        log_readers.relay(&agent, pieces).await.map_err(to_status)?;
+        Ok(Response::new(v1::SendLogResponse {}))
     }
 
     type SessionStream = BoxStream<'static, Result<v1::SessionResponse, Status>>;

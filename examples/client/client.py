@@ -21,6 +21,8 @@ SERVER_NAME = "coordinator.rowferry.internal"
 DEADLINE_SECONDS = 30
 PROBE_SECONDS = 5
 ATTEMPTS = 30
+# The receipt of a run on many agents can be larger than gRPC's default of 4 MiB.
+LARGEST_MESSAGE = 64 << 20
 
 T = TypeVar("T")
 
@@ -33,7 +35,10 @@ def connect(profile: Path) -> grpc.Channel:
         private_key=keys["key"].encode(),
         certificate_chain=keys["certificate"].encode(),
     )
-    options = [("grpc.ssl_target_name_override", SERVER_NAME)]
+    options = [
+        ("grpc.ssl_target_name_override", SERVER_NAME),
+        ("grpc.max_receive_message_length", LARGEST_MESSAGE),
+    ]
     *others, last = (address.strip().removeprefix("https://") for address in keys["coordinator"].split(","))
     for address in others:
         channel = grpc.secure_channel(address, credentials, options)

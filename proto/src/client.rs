@@ -181,16 +181,35 @@ impl Client {
         require_run(within_deadline(self.0.retry_run(v1::RetryRunRequest { run: run.into() })).await?.run)
     }
 
-    /// Makes an invite, with which the agent of this name can enrol.
-    pub async fn invite(
-        &mut self,
-        name: &str,
-        lifetime: Option<Duration>,
-        replace: bool,
-    ) -> Result<v1::InviteAgentResponse> {
-        let lifetime = lifetime.and_then(|lifetime| lifetime.try_into().ok());
-        within_deadline(self.0.invite_agent(v1::InviteAgentRequest { name: name.into(), lifetime, replace }))
-            .await
+    /// Streams an agent's recent log, and with `follow` also the lines that it writes from now on.
+    pub async fn agent_log(&mut self, name: &str, follow: bool) -> Result<ResultStream<Vec<v1::LogLine>>> {
+        let request = v1::GetAgentLogRequest { name: name.into(), follow };
+        let pieces = within_deadline(self.0.get_agent_log(request)).await?;
+        Ok(pieces.map_err(from_status).map_ok(|piece| piece.lines).boxed())
+    }
+
+    /// Closes a site in all jobs. Like [`Self::plan`], this has no deadline.
+    pub async fn retire(&mut self, request: v1::RetireAgentRequest) -> Result<v1::RetireAgentResponse> {
+        self.0.retire_agent(request).await.map(Response::into_inner).map_err(from_status)
+    }
+
+    /// Returns how each job is doing on each of its agents. A `job` or an `agent` that is not empty narrows the list.
+    pub async fn sites(&mut self, job: &str, agent: &str) -> Result<Vec<v1::SiteStatus>> {
+        let mut request = v1::ListSitesRequest {
+            page_size: u32::MAX,
+            page_token: String::new(),
+            job: job.into(),
+            agent: agent.into(),
+        };
+        let mut sites = Vec::new();
+        loop {
+            let page = within_deadline(self.0.list_sites(request.clone())).await?;
+            sites.extend(page.sites);
+            if page.next_page_token.is_empty() {
+                return Ok(sites);
+            }
+            request.page_token = page.next_page_token;
+        }
     }
 
     /// Starts a run and returns it. If a call with the same idempotency `key` has already started one, that run is
@@ -217,6 +236,8 @@ plain_calls! {
     get_caller(GetCallerRequest) -> GetCallerResponse;
     get_job(GetJobRequest) -> GetJobResponse;
     list_runs(ListRunsRequest) -> ListRunsResponse;
+    invite_agent(InviteAgentRequest) -> InviteAgentResponse;
+    label_agent(LabelAgentRequest) -> LabelAgentResponse;
     revoke_agent(RevokeAgentRequest) -> RevokeAgentResponse;
     browse_connection(BrowseConnectionRequest) -> BrowseConnectionResponse;
     put_schema(PutSchemaRequest) -> PutSchemaResponse;
@@ -250,6 +271,7 @@ macro_rules! lists {
 
 lists! {
     agents: Agent = list_agents(ListAgentsRequest);
+    invites: PendingInvite = list_invites(ListInvitesRequest);
     jobs: Job = list_jobs(ListJobsRequest);
     schemas: Schema = list_schemas(ListSchemasRequest);
     tokens: Token = list_tokens(ListTokensRequest);

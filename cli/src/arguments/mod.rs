@@ -3,12 +3,11 @@
 //! The flags of the two services are in [`crate::settings`], because a config file can set them too.
 
 pub(crate) mod admin;
+pub(crate) mod agents;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use rowferry_job::parse_duration;
 
 use crate::settings::{AgentSettings, CoordinatorSettings, LimitSettings};
 
@@ -288,9 +287,18 @@ pub(crate) struct JobChoice {
 /// The commands that talk to a coordinator.
 #[derive(Subcommand)]
 pub(crate) enum Fleet {
-    /// Invite, list and revoke agents
+    /// Invite, list, label, revoke and retire agents, and read their logs
     #[command(subcommand)]
-    Agents(Agents),
+    Agents(agents::Agents),
+    /// Show how each job is doing on each of its agents, worst first
+    Status {
+        /// Only this job
+        #[arg(long, value_name = "NAME")]
+        job: Option<String>,
+        /// Only this agent
+        #[arg(long, value_name = "NAME")]
+        agent: Option<String>,
+    },
     /// Store a job file on the coordinator, as a new version if it has changed
     Apply {
         #[arg(value_name = "JOB.yaml")]
@@ -334,28 +342,6 @@ pub(crate) enum Fleet {
     },
     #[command(flatten)]
     Admin(admin::Admin),
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Agents {
-    /// Print an invite with which one agent can join, once
-    Invite {
-        /// What jobs will call the agent
-        name: String,
-        /// How long the invite works [default: 24h]
-        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-        expires: Option<Duration>,
-        /// Needed if an agent of this name is online; it is cut off when the invite is used
-        #[arg(long)]
-        replace: bool,
-    },
-    /// List the agents, and whether they are online
-    List,
-    /// Cut an agent off at once; a new invite lets it join again with its positions
-    Revoke {
-        /// The agent's name
-        name: String,
-    },
 }
 
 #[derive(Subcommand)]

@@ -11,11 +11,11 @@ use rowferry_proto::{to_status, v1};
 use tonic::{Request, Status};
 
 use super::gate::{Answer, ClientApi, Rule};
-use super::{invites, paging};
+use super::{fleet, invites, labels, paging};
 use crate::dispatcher::access::{Caller, Scope};
-use crate::dispatcher::{agents, jobs, runs};
+use crate::dispatcher::{jobs, runs};
 use crate::receipt;
-use crate::service::{inspect, positions, rejects, verify};
+use crate::service::{inspect, positions, rejects, retirement, verify};
 
 type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -295,7 +295,7 @@ impl CoordinatorService for ClientApi {
         .await
     }
 
-    /// Creates a token with which one agent can join, once.
+    /// Creates a token with which one agent can join, once, or with which several can join.
     async fn invite_agent(
         &self,
         request: Request<v1::InviteAgentRequest>,
@@ -304,7 +304,7 @@ impl CoordinatorService for ClientApi {
         let secret = self.new_secret();
         self.call_dispatcher(request, rule, |dispatcher, request, _| {
             let now = dispatcher.now();
-            invites::invite_agent(&mut dispatcher.store, &dispatcher.sessions, &request, &secret?, now)
+            invites::invite_agent(&mut dispatcher.store, &dispatcher.sessions, request, secret?, now)
         })
         .await
     }
@@ -312,22 +312,74 @@ impl CoordinatorService for ClientApi {
     /// Lists `local` and every agent that has joined, by name.
     async fn list_agents(&self, request: Request<v1::ListAgentsRequest>) -> Answer<v1::ListAgentsResponse> {
         self.call_dispatcher(request, listing_rule(), |dispatcher, request, _| {
-            let all = dispatcher.sessions.list_agents(&dispatcher.store)?;
-            let (agents, next_page_token) =
-                paging::by_name(all, request.page_size, &request.page_token, |agent| agent.name.clone())?;
-            Ok(v1::ListAgentsResponse { agents, next_page_token })
+            fleet::list_agents(dispatcher, &request)
         })
         .await
     }
 
-    /// Disconnects an agent, and invalidates its key and its invites.
+    /// Lists the invites that can still be used, by name.
+    async fn list_invites(
+        &self,
+        request: Request<v1::ListInvitesRequest>,
+    ) -> Answer<v1::ListInvitesResponse> {
+        self.call_dispatcher(request, listing_rule(), |dispatcher, request, _| {
+            fleet::list_invites(dispatcher, &request)
+        })
+        .await
+    }
+
+    /// Says how each job that the caller may see is doing on each of its agents.
+    async fn list_sites(&self, request: Request<v1::ListSitesRequest>) -> Answer<v1::ListSitesResponse> {
+        self.call_dispatcher(request, listing_rule(), |dispatcher, request, caller| {
+            fleet::list_sites(dispatcher, &request, &caller.projects)
+        })
+        .await
+    }
+
+    /// Sets or removes some of an agent's labels.
+    async fn label_agent(&self, request: Request<v1::LabelAgentRequest>) -> Answer<v1::LabelAgentResponse> {
+        let rule = coordinator_rule(&request.get_ref().name).audited("label_agent");
+        self.call_dispatcher(request, rule, |dispatcher, request, _| {
+            Ok(v1::LabelAgentResponse { labels: labels::change(dispatcher, request)? })
+        })
+        .await
+    }
+
+    type GetAgentLogStream = ResponseStream<v1::GetAgentLogResponse>;
+
+    /// Streams an agent's recent log, which names the jobs of all projects.
+    async fn get_agent_log(
+        &self,
+        request: Request<v1::GetAgentLogRequest>,
+    ) -> Answer<Self::GetAgentLogStream> {
+        let rule = coordinator_rule(&request.get_ref().name);
+        self.call(request, rule, |coordinator, request, _| async move {
+            let pieces = coordinator.log_readers.fetch(&coordinator.dispatcher, request).await?;
+            Ok(pieces.map_err(to_status).boxed())
+        })
+        .await
+    }
+
+    /// Removes an agent's positions, slots and backlogs from all jobs, and then revokes it.
+    async fn retire_agent(
+        &self,
+        request: Request<v1::RetireAgentRequest>,
+    ) -> Answer<v1::RetireAgentResponse> {
+        let rule = coordinator_rule(&request.get_ref().name).audited("retire_agent");
+        self.call(request, rule, |coordinator, request, _| async move {
+            retirement::retire(&coordinator.dispatcher, request).await
+        })
+        .await
+    }
+
+    /// Disconnects an agent, and invalidates its key and its invites. For a pattern, it invalidates only invites.
     async fn revoke_agent(
         &self,
         request: Request<v1::RevokeAgentRequest>,
     ) -> Answer<v1::RevokeAgentResponse> {
         let rule = coordinator_rule(&request.get_ref().name).audited("revoke_agent");
         self.call_dispatcher(request, rule, |dispatcher, request, _| {
-            agents::revoke(dispatcher, &request.name.parse()?)?;
+            fleet::revoke(dispatcher, &request.name)?;
             Ok(v1::RevokeAgentResponse {})
         })
         .await

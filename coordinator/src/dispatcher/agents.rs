@@ -23,10 +23,11 @@ const MOST_CONNECTIONS: usize = 1000;
 pub(crate) fn enrol(
     dispatcher: &mut Dispatcher,
     invite: &Fingerprint,
+    wanted: Option<&AgentName>,
     key: &Fingerprint,
 ) -> Result<AgentName> {
     let now = dispatcher.now();
-    let name = dispatcher.store.enrol(invite, key, now)?;
+    let name = dispatcher.store.enrol(invite, wanted, key, now)?;
     dispatcher.sessions.evict(&name, certificate_replaced(&name));
     dispatcher.note_fleet_changed();
     tracing::info!(agent = %name, "agent `{name}` joined");

@@ -35,6 +35,7 @@ pub(super) fn build(
 ) -> Result<v1::Assignment> {
     let run = &active.run;
     let task = &run.tasks[lease.task];
+    super::retirement::check_may_work(view, active, &task.agent)?;
     let step = placement::step_on(view, step_of_task(active, task)?, &task.agent)?;
     let position = start_position(view.store, run, task)?;
     let reads_source = matches!(task.duty, Duty::Step | Duty::Plan | Duty::Sample | Duty::Trace);

@@ -50,7 +50,11 @@ pub(super) fn lacking_earlier_rows<'a>(
 
 /// The first release did not list a position's loads, so every load that the job has run counts. It stored
 /// their targets with the values of the parameters, which makes them useless for a job that has any.
-fn loads_of_first_release(job: &Job, current: &LoadTargets, streams: &[LoadStream]) -> LoadTargets {
+pub(super) fn loads_of_first_release(
+    job: &Job,
+    current: &LoadTargets,
+    streams: &[LoadStream],
+) -> LoadTargets {
     let mut loads = LoadTargets::new();
     for stream in streams {
         let stored_target = if job.params.is_empty() { stream.target.as_ref() } else { None };

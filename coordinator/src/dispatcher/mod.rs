@@ -21,15 +21,18 @@ pub(crate) mod holds;
 pub(crate) mod jobs;
 pub(crate) mod journals;
 mod loads;
+pub(crate) mod log_orders;
 pub(crate) mod metrics;
 mod placement;
 mod position_checks;
 pub(crate) mod position_commands;
 pub(crate) mod position_list;
 mod reset;
+pub(crate) mod retirement;
 pub(crate) mod runs;
 mod scheduler;
 pub(crate) mod sessions;
+pub(crate) mod status;
 pub(crate) mod tick;
 mod view;
 

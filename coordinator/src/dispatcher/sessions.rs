@@ -112,6 +112,8 @@ impl Sessions {
                 last_contact: enrolled.last_contact.map(Into::into),
                 connections: enrolled.connections,
                 certificate_expires_at: enrolled.certified_until.map(Into::into),
+                labels: enrolled.labels,
+                retiring: false,
             });
         }
         agents.sort_by(|a, b| a.name.cmp(&b.name));

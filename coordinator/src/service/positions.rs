@@ -135,7 +135,11 @@ async fn check_delete(handle: &DispatcherHandle, job: Job, force: bool) -> Resul
 }
 
 /// Refuses unless every journal's source can be reached, since a dropped slot cannot be put back.
-async fn check_sources_reachable(handle: &DispatcherHandle, job: &Job, journals: Vec<Step>) -> Result<()> {
+pub(super) async fn check_sources_reachable(
+    handle: &DispatcherHandle,
+    job: &Job,
+    journals: Vec<Step>,
+) -> Result<()> {
     for JournalAnswer { step, agent, result, .. } in ask_journals(handle, job, Duty::Reach, journals).await? {
         if let Err(fault) = result {
             let cause = format!("step `{step}` on `{agent}` cannot clean up its source: {}", fault.problem());
@@ -147,7 +151,11 @@ async fn check_sources_reachable(handle: &DispatcherHandle, job: &Job, journals:
 
 /// Removes the journals from their sources, and returns a note for each that has failed. Even a failed removal may have
 /// dropped its slot, so the command must not stop from here on, or that journal would keep a position without its slot.
-async fn remove_journals(handle: &DispatcherHandle, job: &Job, journals: Vec<Step>) -> Result<Vec<String>> {
+pub(super) async fn remove_journals(
+    handle: &DispatcherHandle,
+    job: &Job,
+    journals: Vec<Step>,
+) -> Result<Vec<String>> {
     let mut leftovers = Vec::new();
     for JournalAnswer { step, agent, journal, result } in
         ask_journals(handle, job, Duty::Forget, journals).await?

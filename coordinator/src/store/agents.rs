@@ -1,6 +1,7 @@
-//! Stores invites, and the agents that have joined with them. Invites and keys are known by their hashes.
+//! Stores the agents that have joined, with their labels, and the names of those that are revoked or being retired.
+//! A key is known by its hash.
 
-use rowferry_core::{AgentName, Labels, Result, fault};
+use rowferry_core::{AgentName, Labels, Result};
 use rowferry_identity::Fingerprint;
 use serde::Deserialize;
 
@@ -20,7 +21,6 @@ pub(crate) struct EnrolledAgent {
     /// An alert has said that it is offline, and none has said yet that it is back.
     pub is_silent: bool,
     pub joined: Timestamp,
-    #[allow(dead_code)]
     pub labels: Labels,
 }
 
@@ -38,48 +38,34 @@ struct AgentRow {
 }
 
 impl Store {
-    pub(crate) fn add_invite(
-        &mut self,
-        invite: &Fingerprint,
-        agent: &AgentName,
-        expires: Timestamp,
+    /// Makes `key` the only one that may use this name, within the caller's transaction. With no `labels`, the agent
+    /// keeps those that the name has had.
+    pub(super) fn add_agent(
+        &self,
+        name: &AgentName,
+        key: &Fingerprint,
+        labels: &Labels,
+        now: Timestamp,
     ) -> Result<()> {
-        self.write("INSERT INTO invites VALUES (?1, ?2, ?3, NULL)", (invite, agent, expires))
+        const ADD: &str = "INSERT INTO agents (name, key, joined_at, labels) VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT (name) DO UPDATE SET key = ?2, joined_at = ?3, labels = ?4";
+        const UNREVOKE: &str = "DELETE FROM revoked_agents WHERE name = ?1 RETURNING labels";
+        let earlier_labels = match self.records::<Labels>(UNREVOKE, [name])?.pop() {
+            Some(of_revoked) => of_revoked,
+            None => self.labels(name)?,
+        };
+        let labels = if labels.is_empty() { &earlier_labels } else { labels };
+        self.write(ADD, (name, key, now, to_json(labels)?))
     }
 
-    /// Spends an invite, and makes `key` the only one that may use its name.
-    pub(crate) fn enrol(
-        &mut self,
-        invite: &Fingerprint,
-        key: &Fingerprint,
-        now: Timestamp,
-    ) -> Result<AgentName> {
-        const INVITE: &str = "SELECT agent, expires_at, used_by FROM invites WHERE fingerprint = ?1";
-        const ENROL: &str = "INSERT INTO agents (name, key, joined_at) VALUES (?1, ?2, ?3)
-            ON CONFLICT (name) DO UPDATE SET key = ?2, joined_at = ?3";
-        let row: Option<(AgentName, Timestamp, Option<Fingerprint>)> = self.one(INVITE, [invite])?;
-        let Some((name, expires, used_by)) = row else {
-            return Err(fault!(AuthFailed, "the coordinator does not know this invite")
-                .with_hint("make one with `rowferry agents invite NAME`"));
-        };
+    /// Whether an agent of this name has joined, and has not been revoked.
+    pub(crate) fn has_joined(&self, name: &AgentName) -> Result<bool> {
+        self.exists("SELECT 1 FROM agents WHERE name = ?1", [name])
+    }
 
-        let refused = |why| {
-            Err(fault!(AuthFailed, "the invite {why}")
-                .with_hint(format!("make a new one with `rowferry agents invite {name}`")))
-        };
-        match used_by {
-            // The agent repeats its join, because the answer was lost on the way.
-            Some(used_by) if used_by == *key && self.is_enrolled(&name, key)? => return Ok(name),
-            Some(_) => return refused("was already used"),
-            None if now >= expires => return refused("has expired"),
-            None => {}
-        }
-        // The two names are failpoints, at which tests can crash the process before and after the commit.
-        self.commit(["invite.spending", "invite.spent"], || {
-            self.write("UPDATE invites SET used_by = ?2 WHERE fingerprint = ?1", [invite, key])?;
-            self.write(ENROL, (&name, key, now))
-        })?;
-        Ok(name)
+    /// Whether the name is that of an agent which has joined, even if it has been revoked. A retired one is forgotten.
+    pub(crate) fn knows_agent(&self, name: &AgentName) -> Result<bool> {
+        Ok(self.has_joined(name)? || self.exists("SELECT 1 FROM revoked_agents WHERE name = ?1", [name])?)
     }
 
     /// Whether `key` is the one that may use this name.
@@ -109,12 +95,39 @@ impl Store {
         self.write("UPDATE agents SET is_silent = ?2 WHERE name = ?1", (name, is_silent))
     }
 
-    /// Removes an agent and its invites. Returns false if it has neither joined nor been invited.
+    /// Voids an agent's key and its invites. Returns false if it has neither joined nor been invited.
     pub(crate) fn revoke_agent(&mut self, name: &AgentName) -> Result<bool> {
         self.transaction(|| {
             let invites = self.change("DELETE FROM invites WHERE agent = ?1", [name])?;
+            self.write("INSERT INTO revoked_agents SELECT name, labels FROM agents WHERE name = ?1", [name])?;
             Ok(invites + self.change("DELETE FROM agents WHERE name = ?1", [name])? > 0)
         })
+    }
+
+    /// Takes an agent out of [`Self::agents`], so that no pattern and no label chooses it any more. Its key still works.
+    pub(crate) fn begin_retiring(&mut self, name: &AgentName) -> Result<()> {
+        self.write("INSERT INTO retiring_agents VALUES (?1) ON CONFLICT DO NOTHING", [name])
+    }
+
+    pub(crate) fn is_retiring(&self, name: &AgentName) -> Result<bool> {
+        self.exists("SELECT 1 FROM retiring_agents WHERE name = ?1", [name])
+    }
+
+    pub(crate) fn retiring_agents(&self) -> Result<Vec<AgentName>> {
+        self.all("SELECT name FROM retiring_agents ORDER BY name", ())
+    }
+
+    /// Forgets a retiring agent that has been revoked, so that its name is free.
+    pub(crate) fn finish_retiring(&mut self, name: &AgentName) -> Result<()> {
+        self.transaction(|| {
+            self.write("DELETE FROM invites WHERE agent = ?1", [name])?;
+            self.write("DELETE FROM revoked_agents WHERE name = ?1", [name])?;
+            self.write("DELETE FROM retiring_agents WHERE name = ?1", [name])
+        })
+    }
+
+    pub(crate) fn set_labels(&mut self, name: &AgentName, labels: &Labels) -> Result<()> {
+        self.write("UPDATE agents SET labels = ?2 WHERE name = ?1", (name, to_json(labels)?))
     }
 
     /// Gives an agent's labels. An agent that has not joined has none.
@@ -122,11 +135,11 @@ impl Store {
         Ok(self.records("SELECT labels FROM agents WHERE name = ?1", [name])?.pop().unwrap_or_default())
     }
 
-    /// Gives the agents in the order of their names. `local` is not among them.
+    /// Gives the agents in the order of their names. `local` is not among them, nor is one that is being retired.
     pub(crate) fn agents(&self) -> Result<Vec<EnrolledAgent>> {
         const ALL: &str =
             "SELECT name, version, last_contact, connections, certified_until, is_silent, joined_at, labels
-            FROM agents ORDER BY name";
+            FROM agents WHERE name NOT IN (SELECT name FROM retiring_agents) ORDER BY name";
         let mut agents = Vec::new();
         for row in self.all::<AgentRow>(ALL, ())? {
             agents.push(EnrolledAgent {

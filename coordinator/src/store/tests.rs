@@ -169,9 +169,14 @@ fn fill(store: &mut Store) {
     added(store, "third", None).unwrap();
 
     let [invite, key, secret] = ["invite", "key", "secret"].map(Fingerprint::of);
-    store.add_invite(&invite, &agent("ship"), Timestamp(10)).unwrap();
-    assert!(store.enrol(&invite, &key, Timestamp(10)).unwrap_err().to_string().contains("expired"));
-    assert_eq!(store.enrol(&invite, &key, Timestamp(9)), Ok(agent("ship")));
+    let labels = rowferry_core::Labels::from([("sea".into(), "north".into())]);
+    let for_ship =
+        super::NewInvite { invitee: super::Invitee::One(agent("ship")), labels, expires: Timestamp(10) };
+    store.add_invite(&invite, &for_ship).unwrap();
+    let invitee = super::Invitee::Many { pattern: "s*".parse().unwrap(), uses: 1 };
+    store.add_invite(&Fingerprint::of("many"), &super::NewInvite { invitee, ..for_ship }).unwrap();
+    assert!(store.enrol(&invite, None, &key, Timestamp(10)).unwrap_err().to_string().contains("expired"));
+    assert_eq!(store.enrol(&invite, None, &key, Timestamp(9)), Ok(agent("ship")));
     store.note_contact(&agent("ship"), "1.0", &["shop".into()], Timestamp(11)).unwrap();
     store.note_certificate(&agent("ship"), Timestamp(12)).unwrap();
     store.note_silence(&agent("ship"), true).unwrap();
@@ -255,12 +260,31 @@ fn check_runs(store: &mut Store) {
 
 fn check_access(store: &mut Store) {
     let [invite, key, secret] = ["invite", "key", "secret"].map(Fingerprint::of);
-    assert_eq!(store.enrol(&invite, &key, Timestamp(99)), Ok(agent("ship")));
-    assert!(store.enrol(&invite, &secret, Timestamp(9)).unwrap_err().to_string().contains("already used"));
+    assert_eq!(store.enrol(&invite, None, &key, Timestamp(99)), Ok(agent("ship")));
+    assert!(
+        store.enrol(&invite, None, &secret, Timestamp(9)).unwrap_err().to_string().contains("already used")
+    );
     let EnrolledAgent { connections, certified_until, is_silent, .. } = store.agents().unwrap().remove(0);
     assert_eq!((connections, certified_until, is_silent), (vec!["shop".into()], Some(Timestamp(12)), true));
     assert_eq!([(); 2].map(|()| store.revoke_agent(&agent("ship")).unwrap()), [true, false]);
     assert_eq!(store.is_enrolled(&agent("ship"), &key), Ok(false));
+
+    // A revoked agent's name is free only once it is retired.
+    let many = Fingerprint::of("many");
+    let join = |store: &mut Store, name| {
+        store.enrol(&many, Some(&agent(name)), &key, Timestamp(9)).map(drop).map_err(|fault| fault.code)
+    };
+    assert_eq!(store.pending_invites(Timestamp(9)).unwrap()[0].1.name, "s*");
+    assert_eq!(join(store, "ship"), Err(Code::Refused));
+    store.begin_retiring(&agent("ship")).unwrap();
+    assert_eq!(store.retiring_agents(), Ok(vec![agent("ship")]));
+    store.finish_retiring(&agent("ship")).unwrap();
+    assert_eq!(
+        ["ship", "ship", "sloop"].map(|name| join(store, name)),
+        [Ok(()), Ok(()), Err(Code::AuthFailed)]
+    );
+    assert_eq!(store.labels(&agent("ship")).unwrap()["sea"], "north");
+    assert!(store.pending_invites(Timestamp(9)).unwrap().is_empty());
     assert_eq!(
         [None, Some(&secret), Some(&key)].map(|secret| store.tokens(secret, Timestamp(4)).unwrap().len()),
         [2, 1, 0]

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use rcgen::{CertificateParams, KeyPair};
-use rowferry_core::{Code, Fault, OrFault, Result, fault};
+use rowferry_core::{AgentName, Code, Fault, OrFault, Result, fault};
 use rowferry_job::{read_settings, read_text};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,7 @@ use x509_parser::pem::parse_x509_pem;
 use x509_parser::time::ASN1Time;
 
 use crate::fingerprint::Fingerprint;
+use crate::peer::Peer;
 
 const PROFILE_VERSION: u32 = 1;
 
@@ -43,6 +44,15 @@ impl Credentials {
         let (_, pem) = parse_x509_pem(self.authority.as_bytes())
             .or_fault(Code::BadConfig, "read the authority's certificate")?;
         Ok(Fingerprint::of(pem.contents))
+    }
+
+    /// Returns the name in the holder's certificate, if that is an agent's.
+    pub fn agent_name(&self) -> Option<AgentName> {
+        let (_, pem) = parse_x509_pem(self.certificate.as_bytes()).ok()?;
+        match Peer::from_certificate(&pem.contents).ok()? {
+            Peer::Agent { name, .. } => Some(name),
+            Peer::Admin => None,
+        }
     }
 
     /// Exposes the private key.

@@ -22,12 +22,20 @@ pub struct Invite {
     pub authority: Fingerprint,
     /// The random text by which the coordinator recognises the holder.
     pub secret: String,
+    /// Whether many agents can join with this invite, each under a name that it chooses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_many: bool,
 }
 
 impl Invite {
     /// Makes the contents of a token, with a new secret.
     pub fn new(coordinator: &str, authority: &Fingerprint) -> Self {
-        Self { coordinator: coordinator.to_owned(), authority: authority.clone(), secret: random_hex::<24>() }
+        Self {
+            coordinator: coordinator.to_owned(),
+            authority: authority.clone(),
+            secret: random_hex::<24>(),
+            is_for_many: false,
+        }
     }
 
     /// Returns the hash of the secret, which the coordinator stores in place of the secret itself.

@@ -38,6 +38,7 @@ pub const FEATURES: &[&str] = &[
     "input.without_tables",
     "trace.withhold",
     "verify.table",
+    "logs",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -83,7 +83,7 @@ async fn every_client_method_needs_its_role_and_its_project() {
         (token("hr", "admin", &["--project", "hr"]).await, token("gone", "admin", &[]).await);
     lab.cli(&["tokens", "revoke", "gone"]).succeeded();
 
-    let lists = "ListJobs ListRuns ListAgents ListSchemas GetCaller";
+    let lists = "ListJobs ListRuns ListAgents ListInvites ListSites ListSchemas GetCaller";
     let browse = Fields { third: "sales".into(), ..Fields::default() };
     // Each with the least rank that may.
     let rules = [
@@ -99,7 +99,8 @@ async fn every_client_method_needs_its_role_and_its_project() {
         (2, "PutSchema", nested("sales")),
         (2, "DeleteSchema", first("sales")),
         (2, "DeleteJob", first("job")),
-        (3, "InviteAgent RevokeAgent CreateToken ListTokens RevokeToken ListAuditEntries", Fields::default()),
+        (3, "InviteAgent LabelAgent GetAgentLog RevokeAgent RetireAgent", Fields::default()),
+        (3, "CreateToken ListTokens RevokeToken ListAuditEntries", Fields::default()),
     ];
     let mut untried = methods(CLIENTS);
     for (least, names, request) in rules {
