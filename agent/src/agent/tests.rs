@@ -68,6 +68,10 @@ impl Link for StoreLink {
         Ok(stream::pending().boxed())
     }
 
+    async fn send_log(&self, _: BoxStream<'static, v1::SendLogRequest>) -> Result<()> {
+        Ok(())
+    }
+
     fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
         Arc::new(self.0.clone())
     }
