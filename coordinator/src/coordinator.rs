@@ -11,6 +11,7 @@ use rowferry_identity::Peer;
 use rowferry_job::{Definition, Params};
 use rowferry_proto::v1;
 use rowferry_worktable::WorkStore;
+use tokio::time::Instant;
 
 use crate::dispatcher::grants::{self, Grant};
 use crate::dispatcher::{DispatcherHandle, agents, jobs, metrics, runs, tick};
@@ -19,9 +20,9 @@ use crate::service::{alerts, ownership, retention, session};
 use crate::settings::Settings;
 use crate::store::{StateStore, Store};
 
-/// How often deadlines, back-offs and schedules are looked at.
-const TICK: Duration = Duration::from_millis(100);
-/// Work tables are swept when a run ends, and otherwise this often.
+/// The wait for an alarm is measured anew this often, in case the system's clock has been set.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// The work tables of a run are swept when it ends, and all of them this often.
 const SWEEP_INTERVAL: Duration = Duration::from_mins(10);
 
 #[derive(Clone)]
@@ -55,27 +56,39 @@ impl Coordinator {
     }
 
     async fn keep_ticking(&self) {
+        let mut next_alarm = self.dispatcher.next_alarm();
         loop {
-            tokio::time::sleep(TICK).await;
-            if let Err(fault) = self.dispatcher.with(tick::tick).await {
+            let next = *next_alarm.borrow_and_update();
+            let pause =
+                next.map_or(LONGEST_SLEEP, |time| time.since(self.settings.clock.now()).min(LONGEST_SLEEP));
+            if !pause.is_zero() {
+                let _ = tokio::time::timeout(pause, next_alarm.changed()).await;
+            } else if let Err(fault) = self.dispatcher.with(tick::tick).await {
                 tracing::error!("{fault}");
-                tokio::time::sleep(Duration::from_secs(5)).await;
             }
         }
     }
 
     async fn keep_sweeping(&self) {
+        let mut next_full_sweep = Instant::now();
         loop {
-            if let Err(fault) = self.sweep().await {
+            let is_full = Instant::now() >= next_full_sweep;
+            if is_full {
+                next_full_sweep = Instant::now() + SWEEP_INTERVAL;
+            }
+            if let Err(fault) =
+                retention::sweep(&self.dispatcher, &self.work, &self.state, &self.settings, is_full).await
+            {
                 tracing::warn!("cannot remove old work tables: {fault}");
             }
-            let _ = tokio::time::timeout(SWEEP_INTERVAL, self.dispatcher.sweep_requested()).await;
+            let _ = tokio::time::timeout_at(next_full_sweep, self.dispatcher.sweep_requested()).await;
         }
     }
 
     /// Removes the work tables and old runs that nothing can need any more.
     pub async fn sweep(&self) -> Result<()> {
-        retention::sweep(&self.dispatcher, &self.work, &self.state, &self.settings).await
+        let is_full = true;
+        retention::sweep(&self.dispatcher, &self.work, &self.state, &self.settings, is_full).await
     }
 
     /// Stores a job file that runs in this process. The job moves to whatever project the file names now.
@@ -105,15 +118,13 @@ impl Coordinator {
 
     /// Gives the metrics in the OpenMetrics text format.
     pub async fn metrics(&self) -> Result<String> {
-        self.dispatcher
-            .with(|dispatcher| metrics::render(dispatcher.view(), &dispatcher.sessions, &dispatcher.counters))
-            .await
+        self.dispatcher.with(|dispatcher| metrics::render(dispatcher)).await
     }
 
     /// Starts a run of a stored job, and returns its first receipt.
     pub async fn start(&self, job: String, params: Params) -> Result<v1::Run> {
-        // The run has no idempotency key, and is not started by a continuous schedule.
-        self.dispatcher.with(move |dispatcher| runs::start(dispatcher, &job, &params, None, false)).await
+        // The run has no idempotency key.
+        self.dispatcher.with(move |dispatcher| runs::start(dispatcher, &job, &params, None)).await
     }
 
     /// Resumes the job's last run if it was cut off, or has a load that may have committed, since starting anew could
@@ -135,7 +146,7 @@ impl Coordinator {
     /// Says what `caller` may touch in the work store under `lease`.
     pub async fn grant(&self, caller: Peer, lease: Lease) -> Result<Grant> {
         self.dispatcher
-            .with(move |dispatcher| {
+            .for_agent(move |dispatcher| {
                 let agent = agents::authenticate(&dispatcher.store, &caller)?;
                 grants::for_lease(dispatcher.view(), &agent, &lease)
             })

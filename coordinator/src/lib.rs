@@ -24,6 +24,7 @@ mod table_names;
 #[cfg(test)]
 mod tests;
 mod time;
+mod timers;
 mod webhook;
 
 pub use api::ClientApi;

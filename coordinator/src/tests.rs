@@ -11,6 +11,7 @@ use rowferry_worktable::WorkStore;
 use crate::dispatcher::{Dispatcher, jobs, runs, tick};
 use crate::run::RunState;
 use crate::service::positions;
+use crate::store::RunUpdate;
 use crate::time::Timestamp;
 use crate::{Clock, Coordinator, Settings, StateStore};
 
@@ -55,9 +56,11 @@ async fn in_doubt(coordinator: &Coordinator, name: &str) -> RunId {
     coordinator.cancel(id.clone()).await.unwrap();
     let doubted = coordinator.dispatcher.with(move |dispatcher| {
         let mut run = dispatcher.view().run(&id)?;
-        run.state = RunState::Failed;
+        run.outline.state = RunState::Failed;
         run.tasks[1].in_doubt = true;
-        dispatcher.store.save_run(&run, &[], None).map(|()| id)
+        run.outline.totals = run.totals();
+        let update = RunUpdate { has_new_outline: true, tasks: vec![1], ..RunUpdate::default() };
+        dispatcher.store.save_run(&run, &update).map(|_| id)
     });
     doubted.await.unwrap()
 }

@@ -25,6 +25,14 @@ tests:
       - { series: 'rowferry_rows_total{job_name="first-rejects",fate="rejected"}', values: _x21 2+0x3 }
       - { series: 'rowferry_rows_total{job_name="old-rejects",fate="rejected"}', values: 5+0x24 }
       - { series: 'rowferry_rows_total{job_name="clean",fate="written"}', values: 0+100x24 }
+      - { series: 'rowferry_site_late{job_name="sales",agent="late"}', values: 1+0x24 }
+      - { series: 'rowferry_site_late{job_name="sales",agent="caught-up"}', values: 1+0x22 0 0 }
+      - { series: 'rowferry_site_lag_seconds{job_name="sales",agent="stale"}', values: 100000+0x24 }
+      - { series: 'rowferry_site_lag_seconds{job_name="sales",agent="daily"}', values: 86000+0x24 }
+      - { series: 'rowferry_site_failing{job_name="sales",agent="failing"}', values: 1+0x24 }
+      - { series: 'rowferry_site_failing{job_name="broken",agent="held-up"}', values: 1+0x24 }
+      - { series: 'rowferry_site_stopped{job_name="sales",agent="restored"}', values: 0+0x23 1 }
+      - { series: 'rowferry_site_stopped{job_name="sales",agent="reset"}', values: 1+0x23 0 }
       - { series: 'rowferry_agent_online{agent="gone"}', values: 0+0x24 }
       - { series: 'rowferry_agent_online{agent="restarting"}', values: 1+0x22 0 0 }
       - { series: 'rowferry_agent_certificate_expiry_timestamp_seconds{agent="expiring"}', values: 500000+0x24 }
@@ -39,5 +47,9 @@ tests:
           - { labels: '{alertname="RowferryBacklog",job_name="stuck"}', value: 1 }
           - { labels: '{alertname="RowferryRowsRejected",job_name="more-rejects"}', value: 1 }
           - { labels: '{alertname="RowferryRowsRejected",job_name="first-rejects"}', value: 1 }
+          - { labels: '{alertname="RowferrySiteLate",job_name="sales",agent="late"}', value: 1 }
+          - { labels: '{alertname="RowferrySiteStale",job_name="sales",agent="stale"}', value: 1 }
+          - { labels: '{alertname="RowferrySiteFailing",job_name="sales",agent="failing"}', value: 1 }
+          - { labels: '{alertname="RowferrySiteStopped",job_name="sales",agent="restored"}', value: 1 }
           - { labels: '{alertname="RowferryAgentOffline",agent="gone"}', value: 1 }
           - { labels: '{alertname="RowferryCertificateExpiring",agent="expiring"}', value: 1 }

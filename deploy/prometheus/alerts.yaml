@@ -45,6 +45,35 @@ groups:
         annotations:
           summary: "Step {{ $labels.step }} of {{ $labels.job_name }} has kept bad rows aside. See `rowferry runs rejects`."
 
+      # Only a job with `fresh_within` has late sites.
+      - alert: RowferrySiteLate
+        expr: rowferry_site_late == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }} is late in {{ $labels.job_name }}. See `rowferry status --agent {{ $labels.agent }}`."
+
+      # This suits jobs that run at least daily, and finds a site that is left out of every run.
+      - alert: RowferrySiteStale
+        expr: rowferry_site_lag_seconds > 26 * 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }} has not been up to date in {{ $labels.job_name }} for 26 hours."
+
+      # If the whole job fails, its own alert is enough.
+      - alert: RowferrySiteFailing
+        expr: rowferry_site_failing == 1 unless on (job_name) rowferry_job_failed == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }} fails in {{ $labels.job_name }}. See `rowferry status --agent {{ $labels.agent }}`."
+
+      - alert: RowferrySiteStopped
+        expr: rowferry_site_stopped == 1 unless on (job_name) rowferry_job_failed == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.agent }} needs a reset in {{ $labels.job_name }}. See `rowferry status --agent {{ $labels.agent }}`."
+
       - alert: RowferryAgentOffline
         expr: rowferry_agent_online == 0
         for: 15m

@@ -89,6 +89,7 @@ impl From<Fault> for v1::Error {
         });
         let mut error =
             Self { code: fault.code.name().into(), message, reset, parts: Some(parts), ..Self::default() };
+        error.batch_is_absent = fault.is_batch_absent;
         match fault.sites.map(|blame| *blame) {
             Some(SiteBlame::Agents(agents)) => error.blamed_agents = agents,
             Some(SiteBlame::NeedsAll) => error.needs_all_sites = true,
@@ -110,6 +111,7 @@ impl From<v1::Error> for Fault {
         fault.reset = error.reset.map(|v1::ResetAdvice { table, lost_history, command }| {
             Box::new(ResetAdvice { table, lost_history, command })
         });
+        fault.is_batch_absent = error.batch_is_absent;
         if error.needs_all_sites {
             fault = fault.blaming_sites(SiteBlame::NeedsAll);
         } else if !error.blamed_agents.is_empty() {

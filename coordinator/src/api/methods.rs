@@ -14,7 +14,6 @@ use super::gate::{Answer, ClientApi, Rule};
 use super::{fleet, invites, labels, paging};
 use crate::dispatcher::access::{Caller, Scope};
 use crate::dispatcher::{jobs, runs};
-use crate::receipt;
 use crate::service::{inspect, positions, rejects, retirement, verify};
 
 type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
@@ -213,9 +212,8 @@ impl CoordinatorService for ClientApi {
                     .with_hint("shorten it"));
             }
             let key = (!key.is_empty()).then_some(key);
-            // `false` says that the run is not started by a continuous schedule.
             Ok(v1::StartRunResponse {
-                run: Some(runs::start(dispatcher, &request.job, &request.params, key, false)?),
+                run: Some(runs::start(dispatcher, &request.job, &request.params, key)?),
             })
         })
         .await
@@ -245,7 +243,7 @@ impl CoordinatorService for ClientApi {
             let fetch = |before, limit| store.runs(job, &caller.projects, before, limit);
             let (runs, next_page_token) =
                 paging::newest_first(request.page_size, &request.page_token, fetch)?;
-            let runs = runs.iter().map(|run| receipt::outline(run, dispatcher.now())).collect();
+            let runs = runs.iter().map(|run| dispatcher.view().listed(run)).collect();
             Ok(v1::ListRunsResponse { runs, next_page_token })
         })
         .await

@@ -107,7 +107,7 @@ pub(crate) fn check_permitted(view: StateView<'_>, caller: &Caller, role: Role, 
                 || fault!(NotFound, "there is no job `{job}`").with_hint("see `rowferry jobs list`");
             vec![view.store.project(job)?.ok_or_else(missing)?]
         }
-        Scope::Run(run) => vec![view.run(&run.parse()?)?.project],
+        Scope::Run(run) => vec![view.outline(&run.parse()?)?.project],
         Scope::File(file) => {
             // The file concerns both the project that it names and that of a stored job with its name.
             let sent = view.catalog.sent(file.clone().into());

@@ -15,7 +15,7 @@ use super::sessions::Sessions;
 use super::view::StateView;
 use super::{comparisons, jobs, placement, position_checks};
 use crate::run::{
-    Duty, Event, Members, Preview, Run, Task, comparison_tasks, preview_tasks, task_for_each_step,
+    Duty, Event, Machine, Members, Preview, Run, Task, comparison_tasks, preview_tasks, task_for_each_step,
 };
 
 pub(crate) enum AdHocRequest {
@@ -89,8 +89,8 @@ pub(crate) fn start(dispatcher: &mut Dispatcher, request: AdHocRequest) -> Resul
             (lay_out_preview(&dispatcher.sessions, &job, members, &request, &id)?, job)
         }
     };
-    let run = Run::with_tasks(id.clone(), &job, tasks, now);
-    dispatcher.active.insert(ActiveRun { run, job, kind: RunKind::AdHoc(state) });
+    let machine = Machine::new(Run::new(id.clone(), &job, tasks, now));
+    dispatcher.active.insert(ActiveRun { machine, job: Arc::new(job), kind: RunKind::AdHoc(state) });
     dispatcher.advance(&id, Event::Tick)?;
     Ok(id)
 }
@@ -126,10 +126,9 @@ fn lay_out_preview(
 /// Stops whatever of an ad-hoc run is still going on, and hands over what its agents have reported.
 pub(crate) fn end(dispatcher: &mut Dispatcher, id: &RunId) -> Result<AdHocResult> {
     dispatcher.advance(id, Event::Cancel)?;
-    let Some(ActiveRun { run, job, kind: RunKind::AdHoc(state) }) = dispatcher.active.remove(id) else {
+    let Some(ActiveRun { machine, job, kind: RunKind::AdHoc(state) }) = dispatcher.active.remove(id) else {
         return Err(fault!(Internal, "the trial was lost"));
     };
-    dispatcher.active.ended_ad_hoc.insert(id.clone());
-    dispatcher.sweep_requests.notify_one();
-    Ok(AdHocResult { run, job, reports: state.reports })
+    dispatcher.sweep_queue.request_ad_hoc(id.clone());
+    Ok(AdHocResult { run: machine.into_run(), job: Arc::unwrap_or_clone(job), reports: state.reports })
 }

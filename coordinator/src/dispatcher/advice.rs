@@ -4,13 +4,13 @@
 //! A reset forgets *positions*, which say how far transfers have read. A *site* is one transfer on one agent. The
 //! *backlog* is the rows that were read and still wait for a load, and a *drain* is a task that loads them.
 
-use rowferry_core::{Code, Fault, Lease, Result};
+use rowferry_core::{AgentName, Code, Fault, Lease, Result, SiteBlame};
 use rowferry_job::{Job, StepKind};
 use rowferry_proto::v1;
 
 use super::reset;
 use super::view::StateView;
-use crate::run::{Duty, Task};
+use crate::run::{Duty, Run, StoredPosition, Task, may_be_one_sites_fault};
 use crate::settings::JobFileArguments;
 use crate::store::Store;
 
@@ -28,16 +28,21 @@ pub(super) enum BacklogAdvice {
 /// Gives the fault of the attempt under `lease`, with the reset that mends it if there is one.
 pub(super) fn for_attempt(view: StateView<'_>, lease: &Lease, mut fault: Fault) -> Fault {
     let Some(active) = view.active.get(&lease.run) else { return fault };
-    let Some(task) = active.run.tasks.get(lease.task) else { return fault };
+    let Some(task) = active.run().tasks.get(lease.task) else { return fault };
     let Some(step) = active.job.steps.get(task.step) else { return fault };
     let has_position = !step.cursors.is_empty() || task.duty == Duty::Gauge;
     let is_bad_value = fault.code == Code::BadValue;
     let is_bad_row_of_load = is_bad_value && task.kind == StepKind::Load;
     // Rows in a backlog never change, so a bad value or a damaged table there fails every later run too.
-    let is_backlog_stuck = task.is_drain() && matches!(fault.code, Code::BadValue | Code::Corrupt);
+    let is_backlog_stuck =
+        (task.is_drain() || task.is_round()) && matches!(fault.code, Code::BadValue | Code::Corrupt);
     // An ad-hoc run has stored no rows, so its bad rows need no reset.
     let asks_for_reset = fault.reset.is_some() && !(is_bad_row_of_load && active.is_ad_hoc());
-    let needs_reset = has_position && (is_backlog_stuck || asks_for_reset);
+    let site = site_of_round(active.run(), task, &fault);
+    // Such a round is tried again in halves, until the fault is one site's.
+    let is_tried_again = task.is_round() && site.is_none() && may_be_one_sites_fault(&fault);
+    let needs_reset =
+        has_position && (is_backlog_stuck || asks_for_reset) && !is_tried_again && !active.is_watch();
     if !needs_reset {
         fault.reset = None;
         return fault;
@@ -51,7 +56,12 @@ pub(super) fn for_attempt(view: StateView<'_>, lease: &Lease, mut fault: Fault) 
     let backlog = if task.kind == StepKind::Transfer { BacklogAdvice::Keep } else { BacklogAdvice::Drop };
     let table = fault.reset.as_ref().and_then(|advice| advice.table.clone()).unwrap_or_default();
     match narrowest_scope(view.store, &active.job, task, table) {
-        Ok(scope) => add_reset(view, &active.job, fault, lead, scope, backlog),
+        Ok(mut scope) => {
+            if let Some(site) = site {
+                scope.agent = site.to_string();
+            }
+            add_reset(view, &active.job, fault, lead, scope, backlog)
+        }
         Err(error) => {
             tracing::warn!("cannot work out which reset to advise: {error}");
             fault
@@ -59,13 +69,22 @@ pub(super) fn for_attempt(view: StateView<'_>, lease: &Lease, mut fault: Fault) 
     }
 }
 
+/// The one site that the fault of a round concerns, which is one commit of the batches of some sites.
+fn site_of_round(run: &Run, task: &Task, fault: &Fault) -> Option<AgentName> {
+    let shares = &run.round_of(task)?.shares;
+    match (fault.sites.as_deref(), &shares[..]) {
+        (Some(SiteBlame::Agents(agents)), _) if agents.len() == 1 => agents[0].parse().ok(),
+        (None, [only]) if may_be_one_sites_fault(fault) => Some(run.tasks[*only].agent.clone()),
+        _ => None,
+    }
+}
+
 /// Makes the narrowest reset request for a task's fault. A transfer's fault concerns its own site. The fault of a later
 /// step concerns every site of the transfers that feed it.
 fn narrowest_scope(store: &Store, job: &Job, task: &Task, table: String) -> Result<v1::ResetJobRequest> {
     if task.kind == StepKind::Transfer {
-        let positions = store.positions(&job.name)?;
-        let has_other_sites = task.is_member
-            || positions.iter().any(|stored| stored.step == task.name && stored.agent != task.agent);
+        let is_other_site = |stored: &StoredPosition| stored.step == task.name && stored.agent != task.agent;
+        let has_other_sites = task.is_member || store.positions(&job.name)?.iter().any(is_other_site);
         let agent = if has_other_sites { task.agent.to_string() } else { String::new() };
         return Ok(v1::ResetJobRequest { step: task.name.clone(), agent, table, ..Default::default() });
     }
@@ -91,7 +110,7 @@ pub(super) fn add_reset(
     let all_agents = v1::ResetJobRequest { agent: String::new(), ..all_tables.clone() };
     let accepted = [scope, all_tables, all_steps, all_agents, v1::ResetJobRequest::default()]
         .into_iter()
-        .find_map(|request| Some((reset::plan(view, job, &request).ok()?, request)));
+        .find_map(|request| Some((reset::plan_for_advice(view, job, &request).ok()?, request)));
     let Some((plan, mut request)) = accepted else { return fault };
 
     let would_double_rows = !plan.warnings.is_empty();

@@ -2,6 +2,8 @@
 //!
 //! A *lease* is an agent's right to work on one attempt at a task. The *hello* is the first message of its session.
 
+use std::time::Duration;
+
 use rowferry_core::{AgentName, Counts, Fault, Lease, Result, check_name, fault};
 use rowferry_identity::{Fingerprint, Peer};
 use rowferry_job::StepKind;
@@ -9,15 +11,18 @@ use rowferry_proto::v1::session_response::Message;
 use rowferry_proto::v1::{self, LeasePhase};
 
 use super::active::RunKind;
+use super::advice;
+use super::alarms::Alarm;
 use super::engine::Dispatcher;
 use super::sessions::{AgentStatus, Orders, SessionId};
-use super::{advice, tick};
-use crate::run::{Event, Progress};
+use crate::run::{BatchKind, Event, Progress};
 use crate::store::Store;
 
 /// What an agent says about itself is stored and shown, so its size is limited.
 const LONGEST_VERSION: usize = 40;
 const MOST_CONNECTIONS: usize = 1000;
+/// The look for silent agents follows a connection by this long, so that one look serves a whole fleet that dials in.
+const SILENCE_DELAY: Duration = Duration::from_secs(1);
 
 /// Spends an invite for the agent with this key, and cuts off whoever had the name before.
 pub(crate) fn enrol(
@@ -76,33 +81,51 @@ pub(crate) fn connect(
     let reason = fault!(Refused, "another process has connected as agent `{agent}`")
         .with_hint("give each host its own invite and name");
     dispatcher.sessions.evict(&agent, reason);
-    // Lost leases end before the agent counts as online, so that nothing is assigned to a session that fails here.
-    dispatcher.advance_all(&Event::Connected { agent: agent.clone(), held })?;
 
     let status = AgentStatus {
         version: hello.version.chars().take(LONGEST_VERSION).collect(),
         features: hello.features,
         connections: valid_connection_names(hello.connections),
-        is_draining: false,
         last_contact: dispatcher.now(),
     };
     dispatcher.store.note_contact(&agent, &status.version, &status.connections, status.last_contact)?;
+    let process: String = hello.process.chars().take(LONGEST_VERSION).collect();
+    let is_same_process = !process.is_empty() && dispatcher.store.is_last_process(&agent, &process)?;
     tracing::info!(%agent, "agent `{agent}` is online");
 
-    let id = dispatcher.sessions.open(agent, orders, status);
-    if let Err(fault) = tick::tick(dispatcher) {
-        dispatcher.sessions.close(&id);
+    let now = dispatcher.now();
+    let id = dispatcher.sessions.open(agent.clone(), orders, status);
+    if !is_same_process {
+        dispatcher.back_offs.end(None, Some(&agent), now);
+    }
+    // The process is recorded only once the attempts of the one before have ended.
+    let connected = dispatcher
+        .advance_for_agent(&agent, &Event::Connected { agent: agent.clone(), held, is_same_process })
+        .and_then(|()| dispatcher.store.note_process(&agent, &process));
+    if let Err(fault) = connected {
+        dispatcher.sessions.close(&id, now);
         return Err(fault);
     }
+    dispatcher.alarms.set_at_latest(Alarm::Silence, now + SILENCE_DELAY);
     dispatcher.changes.send_replace(());
     Ok(id)
 }
 
 /// Ends a session, unless another has replaced it. The agent keeps its leases.
 pub(crate) fn disconnect(dispatcher: &mut Dispatcher, id: &SessionId) -> Result<()> {
-    let Some(status) = dispatcher.sessions.close(id) else { return Ok(()) };
+    let now = dispatcher.now();
+    let status = dispatcher.sessions.close(id, now);
+    // A session that was evicted is closed already, but the runs have not been told.
+    let told = dispatcher.advance_for_agent(&id.agent, &Event::Presence(id.agent.clone()));
+    dispatcher.alarms.set_at_latest(Alarm::Silence, now + SILENCE_DELAY);
+    let Some(status) = status else { return told };
     tracing::info!(agent = %id.agent, "agent `{}` is offline", id.agent);
-    dispatcher.store.note_contact(&id.agent, &status.version, &status.connections, status.last_contact)
+    told.and(dispatcher.store.note_contact(
+        &id.agent,
+        &status.version,
+        &status.connections,
+        status.last_contact,
+    ))
 }
 
 /// Takes in an agent's report. `leases` are those of the report, after the caller has parsed and checked them.
@@ -116,8 +139,10 @@ pub(crate) fn report(
     let status =
         dispatcher.sessions.status_mut(id).ok_or_else(|| fault!(Unreachable, "the session is over"))?;
     status.last_contact = now;
-    status.is_draining = report.draining;
     status.connections = valid_connection_names(report.connections);
+    if report.draining && dispatcher.sessions.roster.draining.insert(id.agent.clone()) {
+        dispatcher.advance_for_agent(&id.agent, &Event::Presence(id.agent.clone()))?;
+    }
     for (lease, report) in leases {
         if dispatcher.active.with_lease(&id.agent, &lease).is_some() {
             report_lease(dispatcher, lease, report)?;
@@ -139,14 +164,23 @@ fn report_lease(dispatcher: &mut Dispatcher, lease: Lease, report: v1::LeaseRepo
         tables: report.tables.iter().map(|(name, counts)| (name.clone(), (*counts).into())).collect(),
         notes: report.notes.clone(),
         digest: report.digest.clone(),
+        batch_kind: match report.batch_kind() {
+            v1::BatchKind::Unspecified => BatchKind::Any,
+            // A batch with rows is never passed over, whatever an agent says.
+            v1::BatchKind::Empty if counts.written > 0 => BatchKind::Any,
+            v1::BatchKind::Empty => BatchKind::Empty,
+            v1::BatchKind::Plain => BatchKind::Plain,
+        },
     };
-    active.run.note_progress(&lease, progress);
+    active.machine.note_progress(&lease, progress);
 
-    let task = &active.run.tasks[lease.task];
+    let task = &active.run().tasks[lease.task];
     let event = match report.phase() {
         LeasePhase::Running if report.announced && task.announced != lease.attempt => Event::Announced(lease),
         LeasePhase::Running | LeasePhase::Unspecified => {
-            dispatcher.changes.send_replace(());
+            if !active.is_watch() {
+                dispatcher.changes.send_replace(());
+            }
             return Ok(());
         }
         // A load of an ad-hoc run (a plan or a preview, say) never gets permission to commit.

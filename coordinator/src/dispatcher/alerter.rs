@@ -4,16 +4,16 @@
 use std::time::Duration;
 
 use chrono::{DateTime, SecondsFormat, Utc};
-use rowferry_core::{Fault, Result, random_hex};
+use rowferry_core::{AgentName, Fault, Result, random_hex};
+use rowferry_job::Job;
 use serde_json::{Value, json};
 
 use super::sessions::Sessions;
-use crate::run::{Duty, Phase, Run, RunState, Task};
+use crate::run::{Duty, Phase, Run, RunOutline, RunState, Task};
 use crate::settings::Settings;
 use crate::store::{HealthUpdate, JobOutcome, Store};
 use crate::time::Timestamp;
 
-const AGENT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const MOST_ERRORS_LISTED: usize = 20;
 
 pub(crate) struct Alerter {
@@ -23,42 +23,46 @@ pub(crate) struct Alerter {
     silence: Duration,
     /// When the coordinator started. No agent could be heard before that.
     opened: Timestamp,
-    next_agent_check: Timestamp,
 }
 
 impl Alerter {
     pub(super) fn new(settings: &Settings) -> Self {
         let now = settings.clock.now();
-        Self {
-            has_webhook: settings.webhook.is_some(),
-            silence: settings.silence,
-            opened: now,
-            next_agent_check: now,
-        }
+        Self { has_webhook: settings.webhook.is_some(), silence: settings.silence, opened: now }
     }
 
     /// Makes the job's outcome, and any alert, to store with a run that has ended. An active or cancelled run says
-    /// nothing about its job's health.
+    /// nothing about its job's health. `has_troubled_sites` says that the job is continuous, and that sites which this
+    /// run did not have are offline or failing.
     pub(super) fn health_after(
         &self,
         store: &Store,
-        run: &Run,
+        whole_run: &Run,
+        has_troubled_sites: bool,
         now: Timestamp,
     ) -> Result<Option<HealthUpdate>> {
+        let run = &whole_run.outline;
         if matches!(run.state, RunState::Running | RunState::Cancelled) {
             return Ok(None);
         }
-        let state = run.state.name();
         let before = store.outcomes(Some(&run.job))?.pop();
         // A job without an earlier outcome counts as healthy, so that its first success is not reported as a recovery.
-        let has_changed = before.as_ref().map_or(RunState::Succeeded.name(), |before| &before.state) != state;
-        // A continuous job that keeps failing is reported only once.
+        let state_before = before.as_ref().map_or(RunState::Succeeded.name(), |before| &before.state);
+        if run.state == RunState::Succeeded && has_troubled_sites && state_before == RunState::Partial.name()
+        {
+            return Ok(None);
+        }
+        let state = run.state.name();
+        let has_changed = state_before != state;
+        // A large fleet is partial on most days, and its sites have alerts of their own. A continuous job that keeps
+        // failing is reported only once too.
         let event = match run.state {
             RunState::Succeeded => has_changed.then_some("recovered"),
+            RunState::Partial => has_changed.then_some(state),
             _ => (has_changed || !run.continuous).then_some(state),
         };
         let alert = match event {
-            Some(event) if self.has_webhook => Some(run_alert(run, event, now)),
+            Some(event) if self.has_webhook => Some(run_alert(whole_run, event, now)),
             _ => None,
         };
         let ended = run.ended.unwrap_or(run.started);
@@ -90,17 +94,63 @@ impl Alerter {
         store.save_health(&HealthUpdate { outcome, alert, at: now })
     }
 
-    /// Stores an alert for each agent that has been offline for too long, or has come back after such an alert.
+    /// Writes the alert about a site that has begun to fail with `fault`, or without one has recovered.
+    pub(super) fn site_alert(
+        &self,
+        run: &RunOutline,
+        agent: &AgentName,
+        fault: Option<&Fault>,
+        now: Timestamp,
+    ) -> Option<String> {
+        let RunOutline { id, job, project, .. } = run;
+        let errors = Vec::from_iter(
+            fault.map(|fault| json!({ "agent": agent, "code": fault.code, "message": fault.to_string() })),
+        );
+        let facts = json!({ "job": job, "project": project, "agent": agent, "run": id, "errors": errors });
+        let (event, text) = match fault {
+            Some(fault) => ("site_failed", format!("agent `{agent}` fails in job `{job}`: {fault}")),
+            None => ("site_recovered", format!("agent `{agent}` has recovered in job `{job}`")),
+        };
+        self.has_webhook.then(|| alert_json(event, &text, facts, now))
+    }
+
+    /// Writes the alert about a site that has become late, or fresh again.
+    pub(super) fn freshness_alert(
+        &self,
+        job: &Job,
+        agent: &AgentName,
+        is_late: bool,
+        now: Timestamp,
+    ) -> String {
+        let name = &job.name;
+        let facts = json!({ "job": name, "project": job.project, "agent": agent, "errors": [] });
+        if !is_late {
+            return alert_json(
+                "site_fresh",
+                &format!("agent `{agent}` is up to date again in job `{name}`"),
+                facts,
+                now,
+            );
+        }
+        let limit = job.fresh_within.unwrap_or_default().as_secs();
+        let text =
+            format!("agent `{agent}` is late in job `{name}`: it has not been up to date for {limit}s");
+        alert_json("site_late", &text, facts, now)
+    }
+
+    /// Stores an alert for each agent that has been offline for too long, or has come back after such an alert. Returns
+    /// when the next agent will have been offline for too long.
     pub(super) fn check_agents(
-        &mut self,
+        &self,
         store: &mut Store,
         sessions: &Sessions,
         now: Timestamp,
-    ) -> Result<()> {
-        if !self.has_webhook || now < self.next_agent_check {
-            return Ok(());
+    ) -> Result<Option<Timestamp>> {
+        if !self.has_webhook {
+            return Ok(None);
         }
-        self.next_agent_check = now + AGENT_CHECK_INTERVAL;
+        // An agent that has joined and never connects is found by then.
+        let mut next = now + self.silence;
         for agent in store.agents()? {
             let name = &agent.name;
             let is_online = sessions.is_online(name);
@@ -113,23 +163,27 @@ impl Alerter {
                     format!("agent `{name}` has been offline for {}s", now.since(last_heard).as_secs());
                 alert_json("agent_silent", &text, facts, now)
             } else {
+                if !is_online && !agent.is_silent {
+                    next = next.min(last_heard + self.silence);
+                }
                 continue;
             };
             store.add_alert(&alert, now)?;
             store.note_silence(name, !agent.is_silent)?;
         }
-        Ok(())
+        Ok(Some(next.max(now + Duration::from_secs(1))))
     }
 }
 
 /// Writes the alert about a run that has ended. Its text quotes the first error, and its facts list the first few.
 fn run_alert(run: &Run, event: &str, now: Timestamp) -> String {
-    let unsuccessful =
-        run.tasks.iter().filter(|task| task.duty != Duty::Release && task.phase != Phase::Succeeded);
+    let is_shown = |task: &&Task| task.duty != Duty::Release && !task.is_round();
+    let unsuccessful = run.tasks.iter().filter(is_shown).filter(|task| task.phase != Phase::Succeeded);
     let mut errors: Vec<(&Task, &Fault)> =
         unsuccessful.filter_map(|task| Some((task, task.error.as_ref()?))).collect();
-    // A real failure says more than an agent that was left out.
-    errors.sort_by_key(|(task, _)| task.phase == Phase::Missing);
+    // What has failed the run says more than a site's own failure, and that more than a site that was left out.
+    errors.sort_by_key(|(task, _)| (task.is_left_out(), task.phase == Phase::Missing));
+    let run = &run.outline;
 
     let verb = if run.state == RunState::Partial { "was partial" } else { event };
     let mut text = format!("job `{}` {verb} in run {}", run.job, run.id);

@@ -8,8 +8,8 @@
 
 use std::time::Duration;
 
-use rowferry_core::{Lease, Position, Result, fault};
-use rowferry_job::{Params, Step, StepKind};
+use rowferry_core::{Lease, Position, Result, SiteBlame, fault};
+use rowferry_job::{Action, Params, Step, StepKind};
 use rowferry_proto::v1::{self, Purpose};
 
 use super::active::{ActiveRun, RunKind};
@@ -20,7 +20,8 @@ use super::view::StateView;
 use crate::run::{Duty, Phase, Run, SealedPart, Task, no_longer_parses};
 use crate::store::Store;
 
-/// How long a continuous journal waits for a change before it reports only how far the log has come.
+/// How long the continuous journal of an agent that cannot watch waits for a change, before it reports only how far
+/// the log has come.
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 /// The same for a run with several transfers, which all wait for the slowest.
 const SHARED_JOURNAL_WAIT: Duration = Duration::from_millis(500);
@@ -33,25 +34,26 @@ pub(super) fn build(
     lease: &Lease,
     agent_features: &[String],
 ) -> Result<v1::Assignment> {
-    let run = &active.run;
+    let run = active.run();
     let task = &run.tasks[lease.task];
     super::retirement::check_may_work(view, active, &task.agent)?;
     let step = placement::step_on(view, step_of_task(active, task)?, &task.agent)?;
     let position = start_position(view.store, run, task)?;
-    let reads_source = matches!(task.duty, Duty::Step | Duty::Plan | Duty::Sample | Duty::Trace);
+    let reads_source =
+        matches!(task.duty, Duty::Step | Duty::Watch | Duty::Plan | Duty::Sample | Duty::Trace);
     if reads_source && let Some(position) = &position {
         check_not_stopped(&step, position)?;
     }
     let ad_hoc = active.ad_hoc();
     let is_trace = task.duty == Duty::Trace;
     let journal = if step.action.is_journal() {
-        journal_name(view.store, &run.job, &step.name, &task.agent)?
+        journal_name(view.store, &run.outline.job, &step.name, &task.agent)?
     } else {
         String::new()
     };
     let assignment = v1::Assignment {
         lease: lease.to_string(),
-        job: run.job.clone(),
+        job: run.outline.job.clone(),
         step: step.name.clone(),
         agent: task.agent.to_string(),
         action: Some(step.action.clone().into()),
@@ -63,20 +65,27 @@ pub(super) fn build(
         only: task.only.clone(),
         trial: ad_hoc.is_some(),
         trace: is_trace,
-        awaits_sites: false,
+        awaits_sites: task.kind == StepKind::Load
+            && run.round_of(task).is_some_and(|round| round.awaits_sites),
         try_write: task.duty == Duty::Probe,
         withhold: is_trace && task.kind == StepKind::Transfer && ad_hoc.is_some_and(|state| state.withholds),
         journal,
-        project: run.project.clone(),
+        project: run.outline.project.clone(),
         rate: task.policy.rate,
         is_member: task.is_member,
         head_start: task.is_following_input(),
         verification: ad_hoc.and_then(|state| state.verifications.get(lease.task)).cloned(),
-        patience: journal_wait(run).and_then(|wait| wait.try_into().ok()),
+        patience: patience(active, task, agent_features).and_then(|wait| wait.try_into().ok()),
         reject: task.policy.reject,
         position: position.map(Into::into),
         was_loaded: task.discarded_load(&run.tasks).is_some_and(|load| load.phase == Phase::Succeeded),
     };
+    // An older agent would let the rows of one round overwrite those of another site, where their keys collide.
+    let is_keyed = matches!(&step.action, Action::Load(load) if load.load_type.is_keyed());
+    if assignment.awaits_sites && is_keyed && !agent_features.iter().any(|feature| feature == "load.rounds") {
+        return Err(fault!(Unsupported, "agent `{}` loads all sites at once", task.agent)
+            .blaming_sites(SiteBlame::NeedsAll));
+    }
     let needed = needed_features(&step, &assignment);
     if let Some(feature) = needed.iter().find(|feature| !agent_features.contains(feature)) {
         return Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`", task.agent)
@@ -88,15 +97,16 @@ pub(super) fn build(
 /// The task's step, with the parameters of the run that has read its rows. So rows from the backlog go where their
 /// own run would have put them.
 fn step_of_task(active: &ActiveRun, task: &Task) -> Result<Step> {
-    if let (Duty::Drain { params: earlier }, RunKind::Stored(source)) = (&task.duty, &active.kind)
-        && *earlier != active.run.params
+    let own_params = &active.run().outline.params;
+    if let (Some(earlier), Some(state)) = (task.earlier_params(), active.stored())
+        && earlier != own_params
     {
         // The job may have gained or lost parameters since then.
         let mut params = Params::new();
-        for (name, value) in &active.run.params {
+        for (name, value) in own_params {
             params.insert(name.clone(), earlier.get(name).unwrap_or(value).clone());
         }
-        return Ok(source.bind(&params)?.steps.swap_remove(task.step));
+        return Ok(state.source.bind(&params)?.steps.swap_remove(task.step));
     }
     active.job.steps.get(task.step).cloned().ok_or_else(no_longer_parses)
 }
@@ -106,7 +116,7 @@ pub(super) fn start_position(store: &Store, run: &Run, task: &Task) -> Result<Op
     if task.fingerprint.is_none() || task.duty == Duty::Reach {
         return Ok(None);
     }
-    Ok(store.position(&run.job, &task.name, &task.position_agent())?.map(|stored| stored.position))
+    Ok(store.position(&run.outline.job, &task.name, &task.position_agent())?.map(|stored| stored.position))
 }
 
 /// Names the work tables that the task reads. An input from a pattern of agents has one for each agent.
@@ -123,7 +133,7 @@ fn step_inputs(run: &Run, task: &Task, step: &Step) -> Vec<v1::StepInput> {
         inputs.push(v1::StepInput {
             name: step.inputs.get(index).map(|input| input.name.clone()).unwrap_or_default(),
             parts: parts.into_iter().map(input_part).collect(),
-            absent_agents: Vec::new(),
+            absent_agents: run.absent_agents(task, index).iter().map(ToString::to_string).collect(),
         });
     }
     inputs
@@ -135,20 +145,23 @@ fn ledger_entry(store: &Store, run: &Run, task: &Task) -> Result<Option<v1::Ledg
     let load = task.discarded_load(&run.tasks).unwrap_or(task);
     let Some(batch) = &load.batch else { return Ok(None) };
     Ok(Some(v1::LedgerEntry {
-        stream: format!("{}/{}", run.job, task.stream()),
+        stream: format!("{}/{}", run.outline.job, task.stream()),
         generation: batch.generation.clone(),
         batch: batch.number,
         run: batch.run.to_string(),
         // This is set if an earlier attempt may have committed the batch.
         in_doubt: task.in_doubt,
-        follows: store.committed(&run.job, &task.stream(), &task.placed_target())?,
+        follows: store.committed(&run.outline.job, &task.stream(), &task.placed_target())?,
     }))
 }
 
 /// Translates a duty into the purpose that the agent is told. Several duties share one.
 fn purpose(duty: &Duty) -> Purpose {
     match duty {
-        Duty::Step | Duty::Drain { .. } => Purpose::Run,
+        Duty::Step | Duty::Drain { .. } | Duty::Round { .. } => Purpose::Run,
+        // No agent is given these.
+        Duty::Gather | Duty::Share => Purpose::Unspecified,
+        Duty::Watch => Purpose::Watch,
         Duty::Discard => Purpose::Discard,
         Duty::Plan => Purpose::Plan,
         Duty::Sample | Duty::Trace => Purpose::Sample,
@@ -161,23 +174,32 @@ fn purpose(duty: &Duty) -> Purpose {
     }
 }
 
-/// Only the journals of a continuous run wait for changes.
-fn journal_wait(run: &Run) -> Option<Duration> {
-    if !run.continuous {
+/// How long a watch lasts, or a journal of a continuous run waits for changes. It need not wait if its agent can watch.
+fn patience(active: &ActiveRun, task: &Task, agent_features: &[String]) -> Option<Duration> {
+    if let RunKind::Watch(length) = active.kind {
+        return Some(length);
+    }
+    if !active.run().outline.continuous {
         return None;
     }
-    let transfers = run.tasks.iter().filter(|task| task.kind == StepKind::Transfer).count();
-    Some(if transfers == 1 { JOURNAL_WAIT } else { SHARED_JOURNAL_WAIT })
+    if agent_features.iter().any(|feature| feature == "watch") {
+        return Some(Duration::ZERO);
+    }
+    let transfers = active.job.steps.iter().filter(|step| step.action.kind() == StepKind::Transfer).count();
+    let holds_up_nobody = transfers == 1 && (task.is_independent || !task.is_member);
+    Some(if holds_up_nobody { JOURNAL_WAIT } else { SHARED_JOURNAL_WAIT })
 }
 
 /// What an agent must be able to do, since an older one would pass over a field that it does not know.
 fn needed_features(step: &Step, assignment: &v1::Assignment) -> Vec<String> {
     let mut parts = assignment.inputs.iter().flat_map(|input| &input.parts);
     let verification = assignment.verification.as_ref();
+    let is_appended = |input: &v1::StepInput| input.parts.len() > 1 && input.parts[0].agent.is_none();
     let optional = [
         ("verify", verification.is_some()),
         ("verify.table", verification.is_some_and(|verification| !verification.table.is_empty())),
         ("trace.withhold", assignment.withhold),
+        ("input.appended", assignment.inputs.iter().any(is_appended)),
         ("input.without_tables", parts.any(|part| !part.without_tables.is_empty())),
     ];
     let mut features = step.action.features();

@@ -124,6 +124,7 @@ pub(super) fn instructions(
     }
     let backlog = store.backlog(&job.name)?;
     let last_run = store.latest_run(&job.name)?.filter(|run| run.params == request.params);
+    let last_run = last_run.map(|outline| store.with_tasks(outline)).transpose()?;
     let mut instructions = Vec::new();
     for ComparisonPair { load, trail, source, target } in pairs {
         let transfer = &job.steps[trail.transfer];

@@ -24,7 +24,7 @@ pub(crate) fn for_lease(view: StateView<'_>, agent: &AgentName, lease: &Lease) -
     let Some(active) = view.active.with_lease(agent, lease) else {
         return Err(fault!(Denied, "agent `{agent}` does not hold lease {lease}"));
     };
-    let run = &active.run;
+    let run = active.run();
     let task = &run.tasks[lease.task];
 
     let mut reads: Vec<TableId> =
@@ -40,7 +40,7 @@ pub(crate) fn for_lease(view: StateView<'_>, agent: &AgentName, lease: &Lease) -
         writes.push(TableKind::Rejects);
     }
     // Only a step that keeps a position between runs has a fingerprint.
-    if task.fingerprint.is_some() {
+    if task.fingerprint.is_some() && task.duty != Duty::Watch {
         writes.push(TableKind::Marks);
     }
     Ok(Grant { writes, reads })
@@ -50,7 +50,7 @@ pub(crate) fn for_lease(view: StateView<'_>, agent: &AgentName, lease: &Lease) -
 fn writes_rows(task: &Task) -> bool {
     match task.duty {
         Duty::Verify => true,
-        Duty::Step | Duty::Drain { .. } | Duty::Plan => task.kind != StepKind::Load,
+        Duty::Step | Duty::Drain { .. } | Duty::Round { .. } | Duty::Plan => task.kind != StepKind::Load,
         _ => false,
     }
 }

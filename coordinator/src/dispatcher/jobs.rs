@@ -7,18 +7,19 @@
 //! is a transfer that reads a database's change log, and may keep a replication slot there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rowferry_core::{Code, Fault, OrFault, Result, check_name, counted, fault, suggest};
 use rowferry_job::{Definition, GLOBAL, Job, Params, Step, TargetSchema};
 use rowferry_proto::v1;
 
 use super::access::Caller;
+use super::alarms::Alarm;
 use super::catalog::{LoadedJob, job_without_steps};
 use super::engine::Dispatcher;
 use super::scheduler::Scheduler;
 use super::view::StateView;
-use super::{holds, journals, placement};
-use crate::receipt;
+use super::{continuous, holds, journals, placement};
 use crate::run::BacklogBatch;
 use crate::settings::Placement;
 use crate::store::Store;
@@ -120,6 +121,10 @@ fn reschedule(dispatcher: &mut Dispatcher, job: &Job) -> Result<()> {
         return Ok(());
     }
     let now = dispatcher.now();
+    continuous::stop(dispatcher, &job.name)?;
+    dispatcher.back_offs.end(Some(&job.name), None, now);
+    dispatcher.look_at_job(&job.name);
+    dispatcher.alarms.set(Alarm::Freshness(job.name.clone()), Some(now));
     // `true` says that the job has changed, so a different schedule gets a new due time.
     dispatcher.scheduler.reschedule(&mut dispatcher.store, job, true, now)
 }
@@ -134,6 +139,12 @@ pub(super) fn schedule_all(dispatcher: &mut Dispatcher) -> Result<()> {
         let was_scheduled = scheduled.contains(&name);
         let now = dispatcher.now();
         let newest = dispatcher.view().newest_job(&name)?.job;
+        dispatcher.look_at_job(&name);
+        // No site could be kept fresh while the coordinator was down, so each gets the time to catch up.
+        if let Ok(Job { fresh_within: Some(limit), .. }) = newest.checked() {
+            let first_look = now + (*limit).min(Duration::from_mins(1));
+            dispatcher.alarms.set(Alarm::Freshness(name.clone()), Some(first_look));
+        }
         match newest.checked() {
             Ok(job) if job.schedule.is_some() => {
                 // `false` says that the job has not changed, so it keeps its stored due time.
@@ -188,7 +199,7 @@ pub(crate) fn describe(view: StateView<'_>, scheduler: &Scheduler, name: &str) -
         version: newest.number,
         paused: view.store.schedule(name)?.is_paused,
         backlog_batches: view.store.count_backlog_batches(name)?,
-        last_run: view.store.latest_run(name)?.map(|run| receipt::outline(&run, view.now())),
+        last_run: view.store.latest_run(name)?.map(|run| view.listed(&run)),
         ..Default::default()
     };
     Ok(match newest.job.checked() {
@@ -287,8 +298,9 @@ pub(crate) fn delete(dispatcher: &mut Dispatcher, name: &str) -> Result<()> {
     let superseded = holds::check_settled(&dispatcher.store, name)?;
     dispatcher.store.delete_job(name, superseded.as_ref())?;
     dispatcher.scheduler.remove(name);
+    dispatcher.back_offs.forget_job(name);
     dispatcher.catalog.forget(name);
     tracing::info!(job = name, "job `{name}` is deleted");
-    dispatcher.sweep_requests.notify_one();
+    dispatcher.sweep_queue.request_all();
     Ok(())
 }

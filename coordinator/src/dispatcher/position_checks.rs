@@ -3,14 +3,21 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
-use rowferry_core::{Fault, Position, Result, fault};
+use std::collections::{BTreeMap, BTreeSet};
+
+use rowferry_core::{AgentName, Fault, Position, Result, fault};
 use rowferry_job::{Action, Fingerprint, Job, OnGap, Origin, Step, patterns_match};
 use rowferry_proto::v1;
 
 use super::advice::{self, BacklogAdvice, READ_AGAIN};
 use super::view::StateView;
 use super::{loads, placement};
+use crate::run::StoredPosition;
 use crate::steps;
+
+/// The sites that cannot run a step with `missing: skip` until someone resets them, by the step's index, each with the
+/// fault. The job goes on without them.
+pub(super) type StoppedSites = BTreeMap<(usize, AgentName), Fault>;
 
 /// Refuses a transfer that has stopped because its source's history is lost, as after a restore from a backup. The
 /// coordinator checks this itself, so that the stop needs neither the source nor an agent that knows of stops.
@@ -34,27 +41,48 @@ pub(super) fn check_not_stopped(step: &Step, position: &Position) -> Result<()> 
     Ok(())
 }
 
-/// Refuses a job in which a transfer with a position is gone, or has changed a key on which that position depends.
-pub(super) fn check_fingerprints(view: StateView<'_>, job: &Job) -> Result<()> {
-    for stored in view.store.positions(&job.name)? {
-        if !stored.position.has_read() {
-            continue;
-        }
-        let step = job.steps.iter().find(|step| step.name == stored.step);
-        let problem = match step.and_then(steps::fingerprint).filter(|keys| !keys.is_empty()) {
-            None => Some("the job has no such step with a `cursor` or a journal any more".into()),
-            // A position from `reset --to` fits any keys.
-            Some(_) if stored.fingerprint.is_empty() => None,
-            Some(current) => describe_first_change(&stored.fingerprint, &current),
-        };
-        if let Some(problem) = problem {
-            let fault = fault!(Refused, "transfer `{}` has a position, and {problem}", stored.step)
+/// Refuses a job in which a transfer with a position is gone, or has changed a key on which that position depends. If
+/// that concerns only some sites that may be skipped, as after a change of their `overrides`, it returns those.
+pub(super) fn check_fingerprints(view: StateView<'_>, job: &Job) -> Result<StoppedSites> {
+    let mut positions = view.store.positions(&job.name)?;
+    positions.retain(|stored| stored.position.has_read());
+    let mut stopped = StoppedSites::new();
+    for of_step in positions.chunk_by(|one, other| one.step == other.step) {
+        let name = &of_step[0].step;
+        let index = job.steps.iter().position(|step| step.name == *name);
+        let step = index.map(|index| &job.steps[index]);
+        let changed = Vec::from_iter(
+            of_step.iter().filter_map(|stored| Some((stored, describe_change(view, step, stored)?))),
+        );
+        let may_skip = step.is_some_and(|step| step.policy.skips_missing) && changed.len() < of_step.len();
+        for (stored, problem) in changed {
+            let fault = fault!(Refused, "transfer `{name}` has a position, and {problem}")
                 .with_hint("undo that, or use `rowferry reset`, with --to to go on from a value");
-            let scope = v1::ResetJobRequest { step: stored.step, ..Default::default() };
-            return Err(advice::add_reset(view, job, fault, READ_AGAIN, scope, BacklogAdvice::Drop));
+            let agent = if may_skip { stored.agent.to_string() } else { String::new() };
+            let scope = v1::ResetJobRequest { step: name.clone(), agent, ..Default::default() };
+            let fault = advice::add_reset(view, job, fault, READ_AGAIN, scope, BacklogAdvice::Drop);
+            match index {
+                Some(index) if may_skip => stopped.insert((index, stored.agent.clone()), fault),
+                _ => return Err(fault),
+            };
         }
     }
-    Ok(())
+    Ok(stopped)
+}
+
+/// Says how a step has changed since its position was taken, if that matters.
+fn describe_change(view: StateView<'_>, step: Option<&Step>, stored: &StoredPosition) -> Option<String> {
+    let current = match step {
+        // An agent that lacks a label fails with that fault when its turn comes.
+        Some(step) => steps::fingerprint(&placement::step_on(view, step.clone(), &stored.agent).ok()?),
+        None => None,
+    };
+    match current.filter(|keys| !keys.is_empty()) {
+        None => Some("the job has no such step with a `cursor` or a journal any more".into()),
+        // A position from `reset --to` fits any keys.
+        Some(_) if stored.fingerprint.is_empty() => None,
+        Some(current) => describe_first_change(&stored.fingerprint, &current),
+    }
 }
 
 /// Names a key that differs between the two fingerprints, with both its values if they are short.
@@ -69,24 +97,37 @@ fn describe_first_change(before: &Fingerprint, after: &Fingerprint) -> Option<St
     })
 }
 
-/// Refuses a job with a load that would miss the rows before a position. `job` has stand-ins for its parameters.
-pub(super) fn check_no_new_loads(view: StateView<'_>, job: &Job) -> Result<()> {
+/// Refuses a job with a load that would miss the rows before a position. If that concerns only some agents of a load
+/// with `missing: skip`, such as a site that has just joined, it returns those. `job` has stand-ins for its parameters.
+pub(super) fn check_no_new_loads(view: StateView<'_>, job: &Job) -> Result<StoppedSites> {
+    let mut stopped = StoppedSites::new();
     let positions = view.store.positions(&job.name)?;
     if positions.is_empty() {
-        return Ok(());
+        return Ok(stopped);
     }
     let placements = placement::placements(view, job)?;
     let streams = view.store.streams(&job.name)?;
     for of_transfer in positions.chunk_by(|one, other| one.step == other.step) {
         let transfer = &of_transfer[0].step;
         let current = loads::fed_by(job, &placements, transfer);
-        for stored in of_transfer {
-            if let Some(load) = loads::lacking_earlier_rows(job, stored, &current, &streams).first() {
-                return Err(new_load_fault(view, job, transfer, load));
+        let lacking: BTreeSet<&String> = of_transfer
+            .iter()
+            .flat_map(|stored| loads::lacking_earlier_rows(job, stored, &current, &streams))
+            .collect();
+        for (index, step) in job.steps.iter().enumerate() {
+            let is_of_step = |stream: &&String| stream.split('/').next() == Some(&step.name);
+            let of_step = Vec::from_iter(lacking.iter().copied().filter(is_of_step));
+            let Some(first) = of_step.first() else { continue };
+            if !step.policy.skips_missing || of_step.len() == current.keys().filter(is_of_step).count() {
+                return Err(new_load_fault(view, job, transfer, first));
+            }
+            let fault = new_load_fault(view, job, transfer, &step.name);
+            for (_, agent) in of_step.iter().filter_map(|stream| stream.split_once('/')) {
+                stopped.insert((index, agent.parse()?), fault.clone());
             }
         }
     }
-    Ok(())
+    Ok(stopped)
 }
 
 /// The fault for a load that would lack earlier rows, with the two `reset` commands that resolve it.

@@ -9,7 +9,7 @@ use rowferry_proto::v1;
 
 use super::engine::Dispatcher;
 use super::view::StateView;
-use super::{holds, journals, placement, position_list, reset};
+use super::{holds, journals, placement, position_list, reset, sites};
 use crate::run::StoredPosition;
 use crate::store::ResetChanges;
 
@@ -19,7 +19,7 @@ pub(crate) fn check_reset(
     job: &Job,
     request: &v1::ResetJobRequest,
 ) -> Result<Vec<Step>> {
-    holds::check_can_hold(view, &job.name)?;
+    holds::check_can_hold_site(view, job, request.agent.parse().ok().as_ref())?;
     let plan = reset::plan(view, job, request)?;
     let mut journals = journals::journal_steps(view, job)?;
     journals
@@ -33,14 +33,14 @@ pub(crate) fn reset(
     job: &Job,
     request: &v1::ResetJobRequest,
 ) -> Result<v1::ResetJobResponse> {
-    let superseded = holds::check_settled(&dispatcher.store, &job.name)?;
+    let site = request.agent.parse().ok();
+    let superseded = holds::settle_site(dispatcher, &job.name, site.as_ref())?;
     let plan = reset::plan(dispatcher.view(), job, request)?;
     dispatcher.store.reset(&job.name, &plan.changes, superseded.as_ref())?;
     let v1::ResetJobRequest { step, agent, table, .. } = request;
     tracing::info!(job = job.name, step, agent, table, "positions of job `{}` were reset", job.name);
-    let now = dispatcher.now();
-    dispatcher.scheduler.clear_back_off(&job.name, now);
-    dispatcher.sweep_requests.notify_one();
+    sites::note_reset(dispatcher, &job.name, site.as_ref())?;
+    dispatcher.sweep_queue.request_all();
     Ok(v1::ResetJobResponse {
         positions: position_list::list(dispatcher.view(), job)?,
         dropped_batches: plan.changes.drop.len() as u64,

@@ -5,6 +5,8 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
+use std::collections::BTreeMap;
+
 use rowferry_core::{AgentName, Fault, Result};
 use rowferry_job::{Fingerprint, Job};
 use rowferry_proto::v1;
@@ -19,6 +21,7 @@ use crate::steps;
 pub(crate) fn list(view: StateView<'_>, job: &Job) -> Result<Vec<v1::CursorPosition>> {
     let positions = view.store.positions(&job.name)?;
     let backlog = view.store.backlog(&job.name)?;
+    let backlog = sum_backlog(&backlog);
     let mut entries = Vec::new();
     for stored in &positions {
         let step = job.steps.iter().find(|step| step.name == stored.step);
@@ -28,9 +31,14 @@ pub(crate) fn list(view: StateView<'_>, job: &Job) -> Result<Vec<v1::CursorPosit
         entries.extend(with_values(entry, stored));
     }
     for PlacedStep { step, agent } in placement::placements(view, job)? {
-        let has_position = positions
-            .iter()
-            .any(|stored| stored.step == step.name && (stored.agent == agent || !step.agent.is_pattern()));
+        // The positions are ordered by step and agent.
+        let has_position = if step.agent.is_pattern() {
+            positions
+                .binary_search_by(|stored| (&stored.step, &stored.agent).cmp(&(&step.name, &agent)))
+                .is_ok()
+        } else {
+            positions.iter().any(|stored| stored.step == step.name)
+        };
         if !has_position && let Some(keys) = steps::fingerprint(step) {
             entries.push(entry_without_value(&step.name, &agent, cursor_name(&keys), &backlog));
         }
@@ -50,32 +58,33 @@ fn entry_without_value(
     step: &str,
     agent: &AgentName,
     cursor: Option<String>,
-    backlog: &[BacklogBatch],
+    backlog: &BacklogSums,
 ) -> v1::CursorPosition {
+    let of_site = backlog.get(&(step.into(), Some(agent.clone())));
+    let sums = of_site.into_iter().chain(backlog.get(&(step.into(), None))).flat_map(BTreeMap::values);
     v1::CursorPosition {
         step: step.into(),
         agent: agent.to_string(),
         cursor: cursor.unwrap_or_default(),
-        backlog: backlog_by_load(step, agent, backlog),
+        backlog: sums.cloned().collect(),
         ..Default::default()
     }
 }
 
-/// Adds up, for each load, the waiting batches and rows that come from this step on this agent.
-fn backlog_by_load(step: &str, agent: &AgentName, backlog: &[BacklogBatch]) -> Vec<v1::Backlog> {
-    let mut sums: Vec<v1::Backlog> = Vec::new();
+/// For a transfer, and for its agent if it has a pattern, the waiting batches and rows by the name of their load.
+type BacklogSums = BTreeMap<(String, Option<AgentName>), BTreeMap<String, v1::Backlog>>;
+
+fn sum_backlog(backlog: &[BacklogBatch]) -> BacklogSums {
+    let mut sums = BacklogSums::new();
     for waiting in backlog {
-        let Some(part) = waiting.parts.get(step).into_iter().flatten().find(|part| part.is_from(agent))
-        else {
-            continue;
-        };
-        let load = waiting.stream();
-        match sums.iter_mut().find(|sum| sum.load == load) {
-            Some(sum) => {
+        for (transfer, parts) in &waiting.parts {
+            for part in parts {
+                let of_site = sums.entry((transfer.clone(), part.agent.clone())).or_default();
+                let sum = of_site.entry(waiting.stream()).or_default();
+                sum.load = waiting.stream();
                 sum.batches += 1;
                 sum.rows += part.rows;
             }
-            None => sums.push(v1::Backlog { load, batches: 1, rows: part.rows }),
         }
     }
     sums

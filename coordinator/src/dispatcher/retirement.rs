@@ -11,7 +11,7 @@ use super::active::ActiveRun;
 use super::engine::Dispatcher;
 use super::placement::{self, PlacedStep};
 use super::view::StateView;
-use super::{agents, holds, jobs, journals, loads, reset};
+use super::{agents, holds, jobs, journals, loads, reset, sites};
 use crate::run::{BacklogBatch, StoredPosition};
 use crate::store::ResetChanges;
 
@@ -72,7 +72,7 @@ pub(crate) fn check(view: StateView<'_>, agent: &AgentName, force: bool) -> Resu
 
 /// Refuses while a run of the job is not settled, and without `force` if rows would be lost.
 pub(crate) fn check_site(view: StateView<'_>, job: &Job, agent: &AgentName, force: bool) -> Result<()> {
-    holds::check_can_hold(view, &job.name)?;
+    holds::check_can_hold_site(view, job, Some(agent))?;
     // The rows of a continuous run that is under way may well be loaded before it has stopped.
     let is_loading =
         view.store.backlog(&job.name)?.iter().all(|batch| view.active.contains(&batch.batch.run));
@@ -102,13 +102,12 @@ pub(crate) fn close_site(
     job: &Job,
     agent: &AgentName,
 ) -> Result<(v1::RetiredSite, Vec<String>)> {
-    let superseded = holds::check_settled(&dispatcher.store, &job.name)?;
+    let superseded = holds::settle_site(dispatcher, &job.name, Some(agent))?;
     let Closing { changes, lost_rows, unsent_rows, mut notes } = plan(dispatcher.view(), job, agent)?;
     dispatcher.store.reset(&job.name, &changes, superseded.as_ref())?;
     tracing::info!(job = job.name, %agent, "agent `{agent}` is retired from job `{}`", job.name);
-    let now = dispatcher.now();
-    dispatcher.scheduler.clear_back_off(&job.name, now);
-    dispatcher.sweep_requests.notify_one();
+    sites::note_reset(dispatcher, &job.name, Some(agent))?;
+    dispatcher.sweep_queue.request_all();
 
     // No pattern and no label chooses a retiring agent, so a step that still runs on it has its name.
     let names_agent = runs_on(dispatcher.view(), job, agent)?;
@@ -129,6 +128,8 @@ pub(crate) fn finish(dispatcher: &mut Dispatcher, agent: &AgentName) -> Result<(
     if dispatcher.store.has_joined(agent)? {
         agents::revoke(dispatcher, agent)?;
     }
+    dispatcher.store.forget_site(agent)?;
+    dispatcher.back_offs.forget_agent(agent);
     dispatcher.store.finish_retiring(agent)?;
     dispatcher.note_fleet_changed();
     Ok(())

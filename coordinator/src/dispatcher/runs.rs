@@ -4,27 +4,35 @@
 //! A run is in doubt if one of its loads may have committed. No new run of its job starts until a retry has read the
 //! target's *ledger* of committed loads, or a user has given the doubt up by cancelling the run.
 
+use std::sync::Arc;
+
 use rowferry_core::{Result, RunId, fault};
-use rowferry_job::{Job, Params};
+use rowferry_job::Params;
 use rowferry_proto::v1;
 
-use super::active::{ActiveRun, RunKind};
-use super::advice::{self, BacklogAdvice};
-use super::catalog::JobVersion;
+use super::active::ActiveRun;
 use super::engine::Dispatcher;
+use super::setup::Setup;
 use super::view::StateView;
-use super::{loads, placement, position_checks};
-use crate::run::{Event, Run, RunState};
-use crate::steps;
+use super::{continuous, overlap, participants, regroup};
+use crate::run::{Duty, Event, Run, RunOutline, RunState, job_tasks};
 
-/// Starts a run of a job's newest version. If a run has been started with this idempotency `key`, it is returned
-/// instead. `continuous` says that a continuous schedule is the caller.
+/// What starts a run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Trigger {
+    User,
+    /// A schedule with `cron` or `every`.
+    Schedule,
+    Continuous,
+}
+
+/// Starts a run of a job's newest version for a user. If a run has been started with this idempotency `key`, it is
+/// returned instead.
 pub(crate) fn start(
     dispatcher: &mut Dispatcher,
     name: &str,
     params: &Params,
     key: Option<&str>,
-    continuous: bool,
 ) -> Result<v1::Run> {
     if let Some(key) = key
         && let Some(run) = dispatcher.store.run_with_key(name, key)?
@@ -36,21 +44,77 @@ pub(crate) fn start(
         return dispatcher.view().receipt(&run.id);
     }
     check_may_run(dispatcher, name)?;
-    check_no_open_run(dispatcher.view(), name)?;
-
-    let version = dispatcher.view().newest_job(name)?;
-    let job = placement::place(dispatcher.settings.placement, version.job.bind(params)?);
-    let mut run = lay_out(dispatcher.view(), &version, &job, continuous)?;
-    run.params = params.clone();
-    dispatcher.store.add_run(&mut run, key)?;
-
-    let id = run.id.clone();
-    if !continuous {
-        tracing::info!(job = name, run = %id, version = version.number, "run {id} of job `{name}` started");
+    check_no_doubt(dispatcher.view(), name)?;
+    let setup = Setup::new(dispatcher.view(), name, params)?;
+    if let Some(active) = overlap::run_in_the_way(dispatcher, &setup)? {
+        return Err(fault!(Refused, "job `{name}` is running already")
+            .with_hint(format!("wait for it, or stop it with `rowferry cancel {}`", active.id())));
     }
-    dispatcher.active.insert(ActiveRun { run, job, kind: RunKind::Stored(version.job) });
-    dispatcher.advance(&id, Event::Tick)?;
+    let id = start_with(dispatcher, &setup, key, Trigger::User)?;
     dispatcher.view().receipt(&id)
+}
+
+/// Starts a run of a job whose schedule is due, and that has no run in doubt. Returns false if it has to wait for an
+/// active run, or is continuous and has nothing to do.
+pub(super) fn start_by_schedule(dispatcher: &mut Dispatcher, name: &str, trigger: Trigger) -> Result<bool> {
+    let setup = match trigger {
+        Trigger::Continuous => continuous::setup_if_due(dispatcher, name)?,
+        _ => Some(Arc::new(Setup::new(dispatcher.view(), name, &Params::new())?)),
+    };
+    let Some(setup) = setup else {
+        dispatcher.scheduler.clear_refusal(name);
+        return Ok(false);
+    };
+    if overlap::run_in_the_way(dispatcher, &setup)?.is_some() {
+        return Ok(false);
+    }
+    start_with(dispatcher, &setup, None, trigger)?;
+    Ok(true)
+}
+
+/// Lays out a run, stores it, and gives out its first steps. The run also loads the backlog, which is the rows that
+/// earlier runs have read and not loaded.
+fn start_with(
+    dispatcher: &mut Dispatcher,
+    setup: &Setup,
+    key: Option<&str>,
+    trigger: Trigger,
+) -> Result<RunId> {
+    let name = &setup.job.name;
+    let now = dispatcher.now();
+    let continuous = trigger == Trigger::Continuous;
+    match dispatcher.store.active_run(name)? {
+        None => regroup::regroup(&mut dispatcher.store, setup)?,
+        Some(run) if dispatcher.active.contains(&run.id) => {}
+        Some(run) => return Err(fault!(Refused, "run {} of the job is not settled", run.id)),
+    }
+    let choice = participants::choose(dispatcher, setup, trigger)?;
+    let mut tasks = job_tasks(&setup.job, &setup.roles, &choice.participants, continuous)?;
+    for task in tasks.iter_mut().filter(|task| task.duty == Duty::Step) {
+        task.loads = setup.loads.get(&task.step).cloned();
+    }
+    let id = RunId::new(now.into());
+    let mut run = Run::new(id.clone(), &setup.job, tasks, now);
+    run.outline.job_version = setup.version.number;
+    run.outline.params = setup.params.clone();
+    run.outline.continuous = continuous;
+    run.outline.has_some_sites = choice.has_some_sites;
+
+    // Only a job's last run can be retried, so the one before no longer needs its work tables.
+    dispatcher.sweep_queue.add(dispatcher.store.latest_run(name)?.map(|run| run.id));
+    dispatcher.store.add_run(&mut run, key)?;
+    if !continuous {
+        tracing::info!(job = name, run = %id, version = setup.version.number, "run {id} of job `{name}` started");
+    }
+    continuous::note_start(dispatcher, &run)?;
+    dispatcher.active.insert(ActiveRun::of_job(
+        run,
+        Arc::clone(&setup.job),
+        Arc::clone(&setup.version.job),
+        now,
+    ));
+    dispatcher.advance(&id, Event::Tick)?;
+    Ok(id)
 }
 
 /// Refuses while the coordinator is stopping, or the job is being reset, repaired or deleted.
@@ -61,66 +125,29 @@ fn check_may_run(dispatcher: &Dispatcher, job: &str) -> Result<()> {
     dispatcher.holds.check_not_held(job)
 }
 
-/// Refuses a job that has a run which is active or in doubt.
-fn check_no_open_run(view: StateView<'_>, job: &str) -> Result<()> {
-    if let Some(run) = view.active.run_of_job(job) {
-        return Err(fault!(Refused, "job `{job}` is running already")
-            .with_hint(format!("wait for it, or stop it with `rowferry cancel {}`", run.id)));
-    }
-    if let Some(run) = view.store.latest_run(job)?.filter(Run::is_in_doubt) {
-        let id = &run.id;
-        check_retry_can_settle(view, &run, &how_to_give_up(id))?;
-        return Err(fault!(Refused, "a load of run {id} may have committed").with_hint(format!(
-            "settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
-        )));
-    }
-    Ok(())
-}
-
-/// Checks that the job still fits its positions (how far its transfers have read), and makes the new run. That run also
-/// loads the backlog, which is the rows that earlier runs have read and not loaded. `job` is `version` with its
-/// parameters.
-fn lay_out(view: StateView<'_>, version: &JobVersion, job: &Job, continuous: bool) -> Result<Run> {
-    let members = placement::members(view, job)?;
-    let mut backlog = view.store.backlog(&job.name)?;
-    position_checks::check_fingerprints(view, job)?;
-    // The backlog of a revoked agent waits for it to join again.
-    backlog.retain(|batch| {
-        batch.agent.as_ref().is_none_or(|agent| members.values().any(|agents| agents.contains(agent)))
-    });
-    let now = view.now();
-    let mut run =
-        Run::new(RunId::new(now.into()), job, &members, &backlog, continuous, now).map_err(|fault| {
-            advice::add_reset(view, job, fault, "to do that, run", Default::default(), BacklogAdvice::Drop)
-        })?;
-    run.job_version = version.number;
-
-    // Targets are compared without the values of parameters, which may be meant to change with each run.
-    let unbound = placement::place(view.settings.placement, version.job.checked()?.clone());
-    position_checks::check_no_new_loads(view, &unbound)?;
-    let placements = placement::placements(view, &unbound)?;
-    for task in &mut run.tasks {
-        if steps::cursor(&job.steps[task.step]).is_some() {
-            task.loads = Some(loads::fed_by(&unbound, &placements, &task.name));
-        }
-    }
-    Ok(run)
+/// Refuses a job that has a run in doubt.
+fn check_no_doubt(view: StateView<'_>, job: &str) -> Result<()> {
+    let Some(run) = view.store.run_in_doubt(job)? else { return Ok(()) };
+    let id = &run.id;
+    check_retry_can_settle(view, &run, &how_to_give_up(id))?;
+    Err(fault!(Refused, "a load of run {id} may have committed").with_hint(format!(
+        "settle that with `rowferry retry {id}`, or give it up with `rowferry cancel {id}`"
+    )))
 }
 
 /// Resumes the job's last run if it was cut off or is in doubt. Returns `None` if a new run may start.
 pub(crate) fn resume(dispatcher: &mut Dispatcher, name: &str, params: &Params) -> Result<Option<v1::Run>> {
     let Some(last) = dispatcher.store.latest_run(name)? else { return Ok(None) };
+    let is_in_doubt = dispatcher.view().run(&last.id)?.totals().is_in_doubt;
     let newest_version = dispatcher.store.job(name, None)?.map(|(version, _)| version);
     let is_current = newest_version == Some(last.job_version) && last.params == *params;
     match last.state {
-        RunState::Running if is_current || last.is_in_doubt() => {
-            Ok(Some(dispatcher.view().receipt(&last.id)?))
-        }
+        RunState::Running if is_current || is_in_doubt => Ok(Some(dispatcher.view().receipt(&last.id)?)),
         RunState::Running => {
             cancel(dispatcher, &last.id)?;
             Ok(None)
         }
-        _ if last.is_in_doubt() => {
+        _ if is_in_doubt => {
             // Without a coordinator service there is no `rowferry cancel` to advise.
             let hint = "finish the run with the release of rowferry that started it";
             check_retry_can_settle(dispatcher.view(), &last, hint)?;
@@ -132,11 +159,13 @@ pub(crate) fn resume(dispatcher: &mut Dispatcher, name: &str, params: &Params) -
 
 /// Cancels an active run, or gives up the doubts of one that has ended.
 pub(crate) fn cancel(dispatcher: &mut Dispatcher, id: &RunId) -> Result<v1::Run> {
-    let run = dispatcher.view().run(id)?;
+    let run = dispatcher.view().outline(id)?;
     if run.state == RunState::Running {
         dispatcher.advance(id, Event::Cancel)?;
-    } else if run.is_in_doubt() {
-        dispatcher.reactivate(run, Event::Cancel)?;
+    } else if run.totals.is_in_doubt {
+        let job = run.job.clone();
+        dispatcher.reactivate(dispatcher.store.with_tasks(run)?, Event::Cancel)?;
+        dispatcher.look_at_job(&job);
     } else {
         return Err(
             fault!(Refused, "run {id} has ended already").with_hint(format!("see `rowferry runs show {id}`"))
@@ -145,17 +174,18 @@ pub(crate) fn cancel(dispatcher: &mut Dispatcher, id: &RunId) -> Result<v1::Run>
     dispatcher.view().receipt(id)
 }
 
-/// Runs again what has not succeeded in a job's last run.
+/// Runs again what has not succeeded in a job's last run. Of an earlier run, it only settles a doubt.
 pub(crate) fn retry(dispatcher: &mut Dispatcher, id: &RunId) -> Result<v1::Run> {
-    let run = dispatcher.view().run(id)?;
+    let mut run = dispatcher.view().outline(id)?;
     check_may_run(dispatcher, &run.job)?;
-    if let Some(latest) = dispatcher.store.latest_run(&run.job)?
-        && latest.id != *id
-    {
-        return Err(fault!(Refused, "run {} has superseded run {id}", latest.id)
+    dispatcher.holds.check_nothing_held(&run.job)?;
+    let later = dispatcher.store.latest_run(&run.job)?.filter(|latest| latest.id != *id);
+    if run.totals.is_in_doubt {
+        run.superseded |= later.is_some();
+    } else if let Some(later) = later {
+        return Err(fault!(Refused, "run {} has superseded run {id}", later.id)
             .with_hint("retry that one, or start a new run"));
-    }
-    if run.superseded {
+    } else if run.superseded {
         return Err(
             fault!(Refused, "the job was reset or deleted after run {id}").with_hint("start a new run")
         );
@@ -169,27 +199,17 @@ pub(crate) fn retry(dispatcher: &mut Dispatcher, id: &RunId) -> Result<v1::Run> 
             .with_hint(format!("start a new run with `rowferry start {}`", run.job))),
         RunState::Failed | RunState::Cancelled => {
             check_retry_can_settle(dispatcher.view(), &run, &how_to_give_up(id))?;
-            dispatcher.reactivate(run, Event::Retry)?;
+            continuous::stop(dispatcher, &run.job)?;
+            dispatcher.reactivate(dispatcher.store.with_tasks(run)?, Event::Retry)?;
             dispatcher.view().receipt(id)
         }
     }
 }
 
-/// Keeps runs of the job from starting. If it has a continuous run, this cancels that and returns its id.
-pub(super) fn hold_job(dispatcher: &mut Dispatcher, job: &str) -> Result<Option<RunId>> {
-    dispatcher.holds.add(job);
-    let id = match dispatcher.active.run_of_job(job) {
-        Some(run) if run.continuous => run.id.clone(),
-        _ => return Ok(None),
-    };
-    dispatcher.advance(&id, Event::Cancel)?;
-    Ok(Some(id))
-}
-
 /// Refuses with `hint` if the run is in doubt and its version of the job no longer parses. Only a retry reads the
 /// ledger, and it needs that version.
-fn check_retry_can_settle(view: StateView<'_>, run: &Run, hint: &str) -> Result<()> {
-    if run.is_in_doubt() && view.job_of_run(run)?.job.bind(&run.params).is_err() {
+fn check_retry_can_settle(view: StateView<'_>, run: &RunOutline, hint: &str) -> Result<()> {
+    if run.totals.is_in_doubt && view.job_of_run(run)?.job.bind(&run.params).is_err() {
         let id = &run.id;
         return Err(fault!(
             Refused,

@@ -7,13 +7,13 @@ use std::time::Duration;
 use rowferry_core::{Fault, Result};
 use rowferry_job::{Job, Schedule};
 
-use crate::run::{Run, RunState};
+use crate::run::{RunOutline, RunState};
 use crate::store::Store;
 use crate::time::{Timestamp, back_off};
 
 /// The pause between the runs of a continuous job without a journal. A journal, which reads a database's change log,
 /// waits for changes by itself.
-const MINIMUM_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const MINIMUM_INTERVAL: Duration = Duration::from_secs(1);
 const NEXT_RUNS_SHOWN: usize = 5;
 
 /// Where one job's schedule stands.
@@ -49,9 +49,9 @@ impl Timer {
     }
 }
 
-/// A job whose time has come.
-pub(super) struct DueJob {
-    pub name: String,
+/// When a job that is not paused is next to start.
+pub(super) struct NextStart {
+    pub due: Timestamp,
     pub is_continuous: bool,
 }
 
@@ -112,9 +112,16 @@ impl Scheduler {
         self.timers.get(job)?.refusal.as_ref()
     }
 
-    pub(super) fn due_jobs(&self, now: Timestamp) -> Vec<DueJob> {
-        let due = self.timers.iter().filter(|(_, timer)| timer.due.is_some_and(|due| due <= now));
-        due.map(|(name, timer)| DueJob { name: name.clone(), is_continuous: timer.is_continuous() }).collect()
+    pub(super) fn next_start(&self, job: &str) -> Option<NextStart> {
+        let timer = self.timers.get(job)?;
+        Some(NextStart { due: timer.due?, is_continuous: timer.is_continuous() })
+    }
+
+    /// Records that a continuous job could start again, although it has nothing to do.
+    pub(super) fn clear_refusal(&mut self, job: &str) {
+        if let Some(timer) = self.timers.get_mut(job) {
+            timer.refusal = None;
+        }
     }
 
     /// Sets the next time of a job that was due, and that has now been started or has met `refusal`.
@@ -140,12 +147,14 @@ impl Scheduler {
             store.save_schedule(job, false, timer.due)?;
         } else if timer.refusal.is_some() {
             timer.back_off(now);
+        } else if !timer.has_journal {
+            timer.set_due_unless_paused(now + MINIMUM_INTERVAL);
         }
         Ok(())
     }
 
     /// Sets the next time of a continuous job whose run has ended.
-    pub(super) fn note_end(&mut self, run: &Run, now: Timestamp) {
+    pub(super) fn note_end(&mut self, run: &RunOutline, now: Timestamp) {
         let Some(timer) = self.continuous_timer(&run.job) else { return };
         if run.state == RunState::Failed {
             timer.back_off(now);

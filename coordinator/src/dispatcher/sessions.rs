@@ -1,12 +1,13 @@
 //! The agents that are online, and the queues through which they get their orders.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use rowferry_core::{AgentName, Fault, Result};
 use rowferry_proto::v1;
 use rowferry_proto::v1::session_response::Message;
 use tokio::sync::mpsc;
 
+use crate::run::Roster;
 use crate::store::Store;
 use crate::time::Timestamp;
 
@@ -27,8 +28,6 @@ pub(super) struct AgentStatus {
     pub features: Vec<String>,
     /// The names of the connections that it has.
     pub connections: Vec<String>,
-    /// The agent is stopping, and takes no more steps.
-    pub is_draining: bool,
     pub last_contact: Timestamp,
 }
 
@@ -39,31 +38,49 @@ struct Session {
 }
 
 /// Has at most one session for each agent.
-#[derive(Default)]
 pub(crate) struct Sessions {
     by_agent: BTreeMap<AgentName, Session>,
     /// How many sessions have been opened, which numbers them.
     opened: u64,
+    pub(super) roster: Roster,
 }
 
 impl Sessions {
+    pub(super) fn new(store: &Store, now: Timestamp) -> Result<Self> {
+        let mut roster = Roster::new(now);
+        for agent in store.agents()? {
+            roster.last_seen.insert(agent.name, agent.last_contact.unwrap_or(agent.joined));
+        }
+        Ok(Self { by_agent: BTreeMap::new(), opened: 0, roster })
+    }
+
+    fn remove(&mut self, agent: &AgentName, now: Timestamp) -> Option<Session> {
+        let session = self.by_agent.remove(agent)?;
+        self.roster.online.remove(agent);
+        self.roster.draining.remove(agent);
+        self.roster.last_seen.insert(agent.clone(), now);
+        Some(session)
+    }
+
     /// Registers a session in place of any that the agent had.
     pub(super) fn open(&mut self, agent: AgentName, orders: Orders, status: AgentStatus) -> SessionId {
         self.opened += 1;
         let id = SessionId { agent: agent.clone(), number: self.opened };
+        self.roster.online.insert(agent.clone());
+        self.roster.draining.remove(&agent);
         self.by_agent.insert(agent, Session { id: id.clone(), orders, status });
         id
     }
 
     /// Ends a session and returns its agent's last status, unless the session is over already.
-    pub(super) fn close(&mut self, id: &SessionId) -> Option<AgentStatus> {
+    pub(super) fn close(&mut self, id: &SessionId, now: Timestamp) -> Option<AgentStatus> {
         self.status_mut(id)?;
-        self.by_agent.remove(&id.agent).map(|session| session.status)
+        self.remove(&id.agent, now).map(|session| session.status)
     }
 
     /// Ends an agent's session if it has one, and tells it why.
     pub(super) fn evict(&mut self, agent: &AgentName, reason: Fault) {
-        if let Some(session) = self.by_agent.remove(agent) {
+        if let Some(session) = self.drop_session(agent) {
             // A full or closed queue ends the session just as well.
             let _ = session.orders.try_send(Err(reason));
         }
@@ -74,8 +91,13 @@ impl Sessions {
     pub(super) fn send(&mut self, agent: &AgentName, order: Message) {
         let Some(session) = self.by_agent.get(agent) else { return };
         if session.orders.try_send(Ok(v1::SessionResponse { message: Some(order) })).is_err() {
-            self.by_agent.remove(agent);
+            self.drop_session(agent);
         }
+    }
+
+    fn drop_session(&mut self, agent: &AgentName) -> Option<Session> {
+        let last_contact = self.status(agent)?.last_contact;
+        self.remove(agent, last_contact)
     }
 
     pub(super) fn status(&self, agent: &AgentName) -> Option<&AgentStatus> {
@@ -92,13 +114,9 @@ impl Sessions {
         self.by_agent.contains_key(agent)
     }
 
-    pub(super) fn online(&self) -> BTreeSet<AgentName> {
-        self.by_agent.keys().cloned().collect()
-    }
-
-    pub(super) fn draining(&self) -> BTreeSet<AgentName> {
-        let draining = self.by_agent.values().filter(|session| session.status.is_draining);
-        draining.map(|session| session.id.agent.clone()).collect()
+    /// Whether the agent is online, and its release has this feature.
+    pub(super) fn has_feature(&self, agent: &AgentName, feature: &str) -> bool {
+        self.status(agent).is_some_and(|status| status.features.iter().any(|known| known == feature))
     }
 
     /// Lists `local` and every enrolled agent by name. What a session says is newer than what is stored.

@@ -1,46 +1,82 @@
-//! What the dispatcher does as time passes.
+//! What the dispatcher does when its alarms are due.
 
 use rowferry_core::Result;
-use rowferry_job::Params;
 
-use super::engine::Dispatcher;
-use super::runs;
-use crate::run::{Event, Run};
+use super::alarms::Alarm;
+use super::engine::{Dispatcher, PAUSE_AFTER_FAULT};
+use super::runs::{self, Trigger};
+use super::{continuous, overlap, rounds, status};
+use crate::run::Event;
 
-/// Lets the active runs see the time, looks for silent agents, and starts the jobs that are due.
+/// Handles the alarms that are due. One that fails is set again, and holds up no other.
 pub(crate) fn tick(dispatcher: &mut Dispatcher) -> Result<()> {
-    dispatcher.advance_all(&Event::Tick)?;
     let now = dispatcher.now();
-    dispatcher.alerter.check_agents(&mut dispatcher.store, &dispatcher.sessions, now)?;
-    start_due_jobs(dispatcher)
+    let mut result = Ok(());
+    for alarm in dispatcher.alarms.take_due(now) {
+        if let Err(fault) = ring(dispatcher, &alarm) {
+            dispatcher.alarms.set(alarm, Some(now + PAUSE_AFTER_FAULT));
+            result = Err(fault);
+        }
+    }
+    result
 }
 
-/// Starts each job that is due, unless it is running or is held for a reset, a repair or a deletion.
-fn start_due_jobs(dispatcher: &mut Dispatcher) -> Result<()> {
-    if dispatcher.is_draining {
+fn ring(dispatcher: &mut Dispatcher, alarm: &Alarm) -> Result<()> {
+    match alarm {
+        Alarm::Run(id) => dispatcher.advance(id, Event::Tick)?,
+        Alarm::Job(job) => {
+            // A run can start only between two rounds, so it goes first.
+            start_if_due(dispatcher, job)?;
+            rounds::start_rounds(dispatcher, job)?;
+        }
+        Alarm::EndOfBackOff(job, agent) => {
+            continuous::note_released(dispatcher, job, std::slice::from_ref(agent))
+        }
+        Alarm::Poll(job, agent) => continuous::make_due(dispatcher, job, agent),
+        Alarm::Freshness(job) => status::check_freshness(dispatcher, job)?,
+        Alarm::Silence => {
+            let now = dispatcher.now();
+            let next = dispatcher.alerter.check_agents(&mut dispatcher.store, &dispatcher.sessions, now)?;
+            dispatcher.alarms.set(Alarm::Silence, next);
+        }
+    }
+    Ok(())
+}
+
+/// Starts a job whose schedule is due, unless it is running or is held for a reset, a repair or a deletion. Whatever
+/// ends such a wait has the dispatcher look at the job again.
+fn start_if_due(dispatcher: &mut Dispatcher, name: &str) -> Result<()> {
+    let now = dispatcher.now();
+    let Some(schedule) = dispatcher.scheduler.next_start(name) else { return Ok(()) };
+    if dispatcher.is_draining || dispatcher.holds.is_held(name) {
         return Ok(());
     }
-    let now = dispatcher.now();
-    let mut due = dispatcher.scheduler.due_jobs(now);
-    due.retain(|job| {
-        dispatcher.active.run_of_job(&job.name).is_none() && !dispatcher.holds.is_held(&job.name)
-    });
-    for job in due {
-        let name = &job.name;
-        // If a load of the last run may have committed, that run is retried instead, to learn from the target whether
-        // it did.
-        let started = match dispatcher.store.latest_run(name)?.filter(Run::is_in_doubt) {
-            Some(run) => runs::retry(dispatcher, &run.id),
-            None => runs::start(dispatcher, name, &Params::new(), None, job.is_continuous),
-        };
-        let refusal = started.err();
-        // Only the first of consecutive refusals is reported.
-        if let Some(fault) = &refusal
-            && dispatcher.scheduler.refusal(name).is_none()
-        {
-            dispatcher.alerter.report_refusal(&mut dispatcher.store, name, fault, now)?;
-        }
-        dispatcher.scheduler.note_start(&mut dispatcher.store, name, refusal, now)?;
+    let Some(earliest) = overlap::earliest_start(dispatcher, name, schedule.is_continuous) else {
+        return Ok(());
+    };
+    let start = schedule.due.max(earliest);
+    if start > now {
+        dispatcher.alarms.set_at_latest(Alarm::Job(name.into()), start);
+        return Ok(());
     }
+    let trigger = if schedule.is_continuous { Trigger::Continuous } else { Trigger::Schedule };
+    // If a load of an earlier run may have committed, that run is retried instead, to learn from the target whether it
+    // did.
+    let started = match dispatcher.store.run_in_doubt(name)? {
+        Some(run) => runs::retry(dispatcher, &run.id).map(|_| true),
+        None => runs::start_by_schedule(dispatcher, name, trigger),
+    };
+    if started == Ok(false) {
+        return Ok(());
+    }
+    let refusal = started.err();
+    // Only the first of consecutive refusals is reported.
+    if let Some(fault) = &refusal
+        && dispatcher.scheduler.refusal(name).is_none()
+    {
+        dispatcher.alerter.report_refusal(&mut dispatcher.store, name, fault, now)?;
+    }
+    dispatcher.scheduler.note_start(&mut dispatcher.store, name, refusal, now)?;
+    dispatcher.look_at_job(name);
     Ok(())
 }

@@ -5,13 +5,14 @@
 //! agents.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rowferry_core::{AgentName, RunId};
 use rowferry_job::{Action, Job, Map, StepKind, VerifyChain};
 
 use super::duty::Duty;
-use super::layout::{Members, spread_over_agents};
 use super::records::Batch;
+use super::spread::{Members, spread_over_agents};
 use super::task::{Task, TaskInput};
 use crate::time::Timestamp;
 
@@ -42,8 +43,21 @@ pub(crate) struct Preview<'a> {
 /// Tasks that do the same for every step of the job, without rows.
 pub(crate) fn task_for_each_step(job: &Job, members: &Members, duty: &Duty, run: &RunId) -> Vec<Task> {
     let tasks = (0..job.steps.len()).map(|step| ad_hoc_task(job, step, run, duty.clone(), Some(0)));
-    // The empty list is the backlog of earlier runs' rows, which an ad-hoc run does not load.
-    spread_over_agents(tasks.collect(), members, &[])
+    spread_over_agents(&Vec::from_iter(tasks), members)
+}
+
+/// The task with which an agent watches the source of one transfer, for up to `length`.
+pub(crate) fn watch_task(job: &Job, step: usize, agent: &AgentName, length: Duration) -> Task {
+    let mut task = Task::new_best_effort(step, &job.steps[step]);
+    task.agent = agent.clone();
+    task.duty = Duty::Watch;
+    task.stage = 0;
+    task.needs.clear();
+    task.cursors.clear();
+    task.policy.wait = Duration::ZERO;
+    task.policy.timeout = length + Duration::from_mins(1);
+    task.policy.reject = 0;
+    task
 }
 
 /// Tasks that give the first rows of one step. That step's task is the last.
@@ -56,14 +70,13 @@ pub(crate) fn preview_tasks(job: &Job, members: &Members, preview: &Preview<'_>,
             job.steps[step].inputs.iter().filter_map(|input| task_of_step(input.step)).collect();
         let duty = if step == preview.step { preview.duty.clone() } else { Duty::Step };
         tasks.push(Task {
-            inputs: needs.iter().map(|need| TaskInput::Tasks(vec![*need])).collect(),
+            inputs: needs.iter().map(|need| TaskInput::Stage(*need)).collect(),
             needs,
             only: job.steps[preview.step].has_tables.then(|| preview.table.into()),
             ..ad_hoc_task(job, step, run, duty, limit)
         });
     }
-    // The empty list is the backlog, as above.
-    spread_over_agents(tasks, members, &[])
+    spread_over_agents(&tasks, members)
 }
 
 /// The steps that a preview must run, each with the number of rows that it must give, or `None` for all.
@@ -104,8 +117,9 @@ pub(crate) fn comparison_tasks(
             let duty = if stage == COMPARISON_TASKS - 1 { Duty::Judge } else { Duty::Verify };
             let mut task = ad_hoc_task(job, step, run, duty, None);
             task.agent = if is_at_source { pair.source.clone() } else { pair.target.clone() };
+            task.stage = tasks.len();
             task.needs = Vec::from_iter(first + stage.saturating_sub(2)..first + stage);
-            task.inputs = task.needs.iter().map(|need| TaskInput::Tasks(vec![*need])).collect();
+            task.inputs = task.needs.iter().map(|need| TaskInput::Stage(*need)).collect();
             task.policy.reject = if pair.trail.rejects { u64::MAX } else { 0 };
             if let Some(batch) = &mut task.batch {
                 // Repairs have their own entry in the target's ledger of committed loads. Its batch numbers only need
@@ -125,5 +139,5 @@ fn ad_hoc_task(job: &Job, step: usize, run: &RunId, duty: Duty, limit: Option<u6
         task.batch = Some(Batch { run: run.clone(), generation: String::new(), number: 1 });
     }
     let needs = job.steps[step].inputs.iter().map(|input| input.step).collect();
-    Task { duty, limit, needs, ..task }
+    Task { duty, limit, needs, cursors: Vec::new(), ..task }
 }

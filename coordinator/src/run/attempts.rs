@@ -6,10 +6,8 @@
 //! A *pipelined* load starts early, and *follows* its input while that is still being written. The input is *sealed*
 //! once it is complete.
 
-use std::time::Duration;
-
 use rowferry_core::terms::Term;
-use rowferry_core::{Class, Code, Counts, Fault, fault};
+use rowferry_core::{AgentName, Class, Code, Counts, Fault, fault};
 
 use super::duty::Duty;
 use super::event::World;
@@ -31,6 +29,11 @@ pub(crate) fn no_longer_parses() -> Fault {
         .with_hint("apply a corrected file, and start a new run")
 }
 
+/// The fault for a site that a run goes on without, because it is offline.
+pub(crate) fn offline_site(agent: &AgentName) -> Fault {
+    fault!(AgentOffline, "agent `{agent}` is offline, so it was left out")
+}
+
 impl Task {
     /// Starts an attempt that is due, and ends a task whose agent or whose work has taken too long.
     pub(super) fn keep_time(&mut self, world: &World<'_>, is_online: bool, is_continuous: bool) {
@@ -39,26 +42,61 @@ impl Task {
             return;
         }
         self.offline_since = if is_online { None } else { self.offline_since.or(Some(now)) };
-        // A continuous run need not wait for an agent that it may skip, since the next run is about to come.
-        let skips_at_once = is_continuous && self.policy.skips_missing && self.attempt == 0;
-        let wait = if skips_at_once { Duration::ZERO } else { self.policy.wait };
-        let has_waited_enough = self.offline_since.is_some_and(|since| now >= since + wait);
+        let has_waited_enough = self.end_of_wait(world, is_continuous).is_some_and(|end| now >= end);
         let is_late = self.deadline.is_some_and(|deadline| now >= deadline);
-        let may_be_skipped =
-            self.policy.skips_missing && self.phase != Phase::Committing && self.duty != Duty::Discard;
+        let may_be_skipped = self.is_optional() && self.phase != Phase::Committing;
         let is_due = matches!(self.phase, Phase::Waiting { until } if until <= now);
 
         if may_be_skipped && (has_waited_enough || is_late && !is_online) {
-            let fault = fault!(AgentOffline, "agent `{}` is offline, so it was left out", self.agent);
-            self.give_up(Phase::Missing, fault, now);
+            self.give_up(Phase::Missing, offline_site(&self.agent), now);
         } else if has_waited_enough {
             self.fail(self.offline_fault(), now);
         } else if is_late {
             let fault = fault!(Timeout, "the step took longer than {}s", self.policy.timeout.as_secs());
             self.fail(fault.with_hint("raise its `timeout`"), now);
-        } else if is_due && is_online && !world.draining.contains(&self.agent) {
+        } else if is_due && is_online && !world.roster.draining.contains(&self.agent) {
             self.start_attempt(now);
         }
+    }
+
+    /// When the task stops waiting for its agent, if that is offline.
+    fn end_of_wait(&self, world: &World<'_>, is_continuous: bool) -> Option<Timestamp> {
+        let since = self.offline_since?;
+        if !self.is_optional() || self.attempt > 0 {
+            return Some(since + self.policy.wait);
+        }
+        // A continuous job takes the site up as soon as it is back. Any other run counts the time for which the site
+        // has been dark already.
+        if is_continuous {
+            return Some(since);
+        }
+        Some(world.roster.is_dark_from(&self.agent, self.policy.wait).min(since + self.policy.wait))
+    }
+
+    /// The next time at which the task may change without any other event.
+    pub(super) fn next_alarm(&self, world: &World<'_>, is_continuous: bool) -> Option<Timestamp> {
+        if self.has_ended() || self.phase == Phase::Pending {
+            return None;
+        }
+        let next_attempt = if let Phase::Waiting { until } = self.phase { Some(until) } else { None };
+        let times = [next_attempt, self.deadline, self.end_of_wait(world, is_continuous)];
+        times.into_iter().flatten().filter(|time| *time > world.now).min()
+    }
+
+    /// Takes back an attempt whose assignment was lost on a dead link. The next one starts at once, and this one
+    /// costs no retry.
+    pub(super) fn assign_again(&mut self, now: Timestamp) {
+        if self.is_following_input() {
+            return self.withdraw();
+        }
+        self.lost_assignments += 1;
+        self.phase = Phase::Waiting { until: now };
+    }
+
+    /// Ends a task that has made no attempt, or that no agent works on.
+    pub(super) fn end_as(&mut self, phase: Phase, error: Option<Fault>) {
+        self.phase = phase;
+        self.error = error;
     }
 
     /// The fault for an agent that has stayed offline. It allows a retry if another agent of a pool could make the next
@@ -115,6 +153,7 @@ impl Task {
                 | Code::Cancelled
                 | Code::Internal
         );
+        self.in_doubt &= !fault.is_batch_absent;
         self.in_doubt |= self.phase == Phase::Committing && is_outcome_lost;
         self.failures += 1;
         let allowed = self.policy.retries.saturating_add(if self.in_doubt { LEDGER_ATTEMPTS } else { 0 });
@@ -153,7 +192,7 @@ impl Task {
     }
 
     /// Ends the task in `phase`. A load in doubt ends as unknown instead, since it may have committed.
-    fn give_up(&mut self, phase: Phase, fault: Fault, now: Timestamp) {
+    pub(super) fn give_up(&mut self, phase: Phase, fault: Fault, now: Timestamp) {
         self.ended = Some(now);
         if !self.in_doubt {
             self.phase = phase;
@@ -161,7 +200,10 @@ impl Task {
             return;
         }
         self.phase = Phase::Unknown;
-        self.error = Some(if fault == no_longer_parses() {
+        self.error = Some(if self.is_optional() && (self.is_drain() || !self.cursors.is_empty()) {
+            fault!(CommitUnknown, "the load may have committed ({fault})")
+                .with_hint("the site's next load reads its ledger, and never loads twice")
+        } else if fault == no_longer_parses() {
             fault!(CommitUnknown, "the load may have committed, and {}", fault.problem())
                 .with_hint("look at the target, and cancel this run")
         } else {

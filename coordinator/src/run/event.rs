@@ -3,31 +3,42 @@
 //! A *lease* is an agent's right to work on one attempt. A *commit permit* is the coordinator's consent that a load may
 //! commit.
 
-use std::collections::BTreeSet;
+use rowferry_core::{AgentName, Counts, Fault, Lease, Position, Result};
 
-use rowferry_core::{AgentName, Counts, Lease, Position, Result};
-
+use super::records::Batch;
+use super::roster::Roster;
 use crate::time::Timestamp;
 
 /// Everything outside a run on which its decisions depend.
 pub(crate) struct World<'a> {
     pub now: Timestamp,
-    pub online: &'a BTreeSet<AgentName>,
-    /// The agents that are online but take no more steps, because they are stopping.
-    pub draining: &'a BTreeSet<AgentName>,
-    /// The agent of each lease that other runs have given out. An agent with two leases is listed twice.
-    pub busy: &'a [AgentName],
+    pub roster: &'a Roster,
+    /// Counts the leases that other runs have given to an agent.
+    pub other_leases: &'a dyn Fn(&AgentName) -> usize,
 }
 
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "events are few, and are not kept")]
 pub(crate) enum Event {
-    /// Time has passed, or an agent has gone.
+    /// Time has passed.
     Tick,
+    /// An agent has gone, or has begun to stop.
+    Presence(AgentName),
     /// The coordinator was down. The time that has passed counts against no agent or step.
     Restarted,
     /// An agent has a new session, and holds only these leases.
-    Connected { agent: AgentName, held: Vec<Lease> },
+    Connected {
+        agent: AgentName,
+        held: Vec<Lease>,
+        /// The agent has not restarted, so a lease that it lacks has never reached it.
+        is_same_process: bool,
+    },
+    /// The load whose gathering task has this index may take a round of sites' rows, as this batch.
+    StartRound { load: usize, batch: Batch },
+    /// That load may take no more rounds.
+    RefuseRounds { load: usize, fault: Fault },
+    /// A site is about to be reset or retired, so the run is to go on without it.
+    LeaveOut(AgentName),
     /// A load can start reading this attempt's rows while they are still being written.
     Announced(Lease),
     /// A load asks for its commit permit.
@@ -53,5 +64,5 @@ pub(crate) enum Effect {
     /// The agent gets its commit permit.
     Commit(Lease),
     /// The lease is over. The agent stops the attempt, and stops reporting it.
-    Release(Lease),
+    Release { lease: Lease, agent: AgentName },
 }

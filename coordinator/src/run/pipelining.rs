@@ -2,19 +2,22 @@
 //! before that input is *sealed*, which means complete, and if anything goes wrong until then, it is as if it had never
 //! started.
 
+use super::board::Board;
 use super::duty::Duty;
 use super::event::World;
 use super::phase::{Phase, Pipelining};
 use super::task::{Task, TaskInput};
 
-/// Starts the task at `index` as a pipelined load if it can be one, or keeps such a load in step with its input.
-pub(super) fn update(tasks: &mut [Task], index: usize, world: &World<'_>) {
-    let [TaskInput::Tasks(writers)] = &tasks[index].inputs[..] else { return };
-    let &[writer] = &writers[..] else { return };
-    let can_start = can_start(tasks, index, writer, world);
-    let Task { phase: input_phase, attempt: input_attempt, deadline: input_deadline, .. } = tasks[writer];
-
-    let load = &mut tasks[index];
+/// Starts a copy of one of the board's tasks as a pipelined load if it can be one, or keeps such a load in step with
+/// its input.
+pub(super) fn update(load: &mut Task, board: &Board, world: &World<'_>) {
+    let [TaskInput::Stage(writer)] = load.inputs[..] else { return };
+    if board.counts(writer).size != 1 {
+        return;
+    }
+    let can_start = can_start(load, board, writer, world);
+    let Task { phase: input_phase, attempt: input_attempt, deadline: input_deadline, .. } =
+        *board.task(writer);
     if can_start {
         load.phase = Phase::Running;
         load.attempt = 1;
@@ -37,16 +40,15 @@ pub(super) fn update(tasks: &mut [Task], index: usize, world: &World<'_>) {
 
 /// Whether the load waits for nothing but `writer`, whose running attempt has announced that its rows can be read as
 /// they are written.
-fn can_start(tasks: &[Task], index: usize, writer: usize, world: &World<'_>) -> bool {
-    let load = &tasks[index];
-    let input = &tasks[writer];
+fn can_start(load: &Task, board: &Board, writer: usize, world: &World<'_>) -> bool {
+    let input = board.task(writer);
     load.pipelining == Pipelining::Possible
         && load.phase == Phase::Pending
         && load.attempt == 0
         && load.duty == Duty::Step
         && input.phase == Phase::Running
         && input.announced == input.attempt
-        && load.needs.iter().all(|need| *need == writer || tasks[*need].phase == Phase::Succeeded)
-        && world.online.contains(&load.agent)
-        && !world.draining.contains(&load.agent)
+        && load.needs.iter().all(|need| *need == writer || board.have_succeeded(&[*need]))
+        && load.follows.iter().all(|followed| board.task(*followed).phase == Phase::Succeeded)
+        && world.roster.takes_steps(&load.agent)
 }

@@ -1,8 +1,8 @@
 //! What runs leave behind for later runs: *positions*, which say how far steps have read, and the *backlog* of batches
 //! that wait for a load. All are stored as JSON.
 //!
-//! A stream is one load step on one agent. Each run takes the stream's next batch number, which the load writes into
-//! the target's *ledger*, its record of what has been committed.
+//! A stream is one load step on one agent. Each of its commits has the stream's next batch number, which the load
+//! writes into the target's *ledger*, its record of what has been committed.
 //!
 //! A work table holds a step's output rows, and is *sealed* once it is complete and the list of its files is stored.
 
@@ -28,11 +28,31 @@ pub(crate) type LoadTargets = BTreeMap<String, String>;
 /// Identifies what one load commits.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Batch {
-    /// The run that read the rows.
+    /// The run that read the rows, or that gathered them from several sites.
     pub run: RunId,
     /// A random id of the stream, which tells it from a stream of the same name on another coordinator.
     pub generation: String,
     pub number: u64,
+}
+
+impl Batch {
+    /// Stands for the rows of one site, which get a number only together with others, in a round.
+    pub(crate) fn unnumbered(run: RunId) -> Self {
+        Self { run, generation: String::new(), number: 0 }
+    }
+}
+
+/// What the rows that a cursor or a journal has read mean for a load.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum BatchKind {
+    /// They may be anything, such as a first snapshot.
+    #[default]
+    Any,
+    /// There is nothing to load.
+    Empty,
+    /// They are only new rows or logged changes, which can be appended to the batch before.
+    Plain,
 }
 
 /// The part of a work table that one attempt has written.
@@ -64,11 +84,22 @@ pub(crate) struct BacklogBatch {
     pub load: String,
     /// The load's agent, if it runs on a pattern of agents.
     pub agent: Option<AgentName>,
+    /// The one agent whose rows these are, if the load takes each site's rows independently.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site: Option<AgentName>,
     pub batch: Batch,
     /// The parameters of the run that read the rows.
     pub params: Params,
     /// The load may have committed this batch already.
     pub in_doubt: bool,
+    /// If it is in doubt, it was sent as this batch, perhaps together with others. The first release did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sent_as: Option<Batch>,
+    #[serde(default)]
+    pub kind: BatchKind,
+    /// The later runs whose rows have been appended to this batch for one load. They are stored by themselves.
+    #[serde(skip)]
+    pub appended: Vec<RunId>,
     /// The rows from each transfer that feeds the load, by the transfer's name.
     #[serde(rename = "tables")]
     pub parts: BTreeMap<String, Vec<SealedPart>>,
@@ -79,9 +110,21 @@ impl BacklogBatch {
         stream_name(&self.load, self.agent.as_ref())
     }
 
+    pub(crate) fn key(&self) -> BacklogKey {
+        BacklogKey { site: self.site.clone(), run: self.batch.run.clone() }
+    }
+
     pub(crate) fn rows(&self) -> u64 {
         self.parts.values().flatten().map(|part| part.rows).sum()
     }
+}
+
+/// Finds a batch in the backlog of one stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct BacklogKey {
+    pub site: Option<AgentName>,
+    /// The run that read its rows.
+    pub run: RunId,
 }
 
 /// How far one step has come on one agent.

@@ -57,7 +57,7 @@ struct Target {
 struct Simulation {
     random: StdRng,
     now: Timestamp,
-    online: BTreeSet<AgentName>,
+    roster: Roster,
     /// Nothing goes wrong any more.
     is_calm: bool,
     wire: Vec<Message>,
@@ -84,11 +84,13 @@ impl Simulation {
     fn advance(&mut self, event: Event) {
         let Some(before) = self.run.take() else { return };
         // Whatever decides must survive a restart.
-        let mut run: Run = serde_json::from_str(&serde_json::to_string(&before).unwrap()).unwrap();
-        for effect in run.advance(
-            event,
-            &World { now: self.now, online: &self.online, draining: &BTreeSet::new(), busy: &[] },
-        ) {
+        let outline = serde_json::from_str(&serde_json::to_string(&before.outline).unwrap()).unwrap();
+        let tasks = serde_json::from_str(&serde_json::to_string(&before.tasks).unwrap()).unwrap();
+        let mut machine = Machine::new(Run { outline, tasks });
+        let transition =
+            machine.advance(event, &World { now: self.now, roster: &self.roster, other_leases: &|_| 0 });
+        let run = machine.into_run();
+        for effect in transition.effects {
             let Effect::Assign(lease) = effect else {
                 self.wire.push(Message::Order(effect));
                 continue;
@@ -105,7 +107,7 @@ impl Simulation {
             };
             self.wire.push(Message::Assign(lease, Box::new(attempt)));
         }
-        for change in state_changes(&before, &run, self.now) {
+        for change in transition.changes {
             let is_batch = |queued: &BacklogBatch, load: &str, batch| {
                 queued.load == load && queued.batch.number == batch
             };
@@ -113,10 +115,16 @@ impl Simulation {
                 StateChange::Move(stored) => self.position = stored.position.value.unwrap().parse().unwrap(),
                 StateChange::Queue(queued) => self.backlog.push(queued),
                 StateChange::Stop { .. } => panic!("no simulated source loses its history"),
-                StateChange::Doubt { stream: load, batch } => self
-                    .backlog
-                    .iter_mut()
-                    .for_each(|queued| queued.in_doubt |= is_batch(queued, &load, batch)),
+                StateChange::Doubt { stream: load, batch, .. } => {
+                    for queued in &mut self.backlog {
+                        queued.in_doubt |= is_batch(queued, &load, batch.number);
+                    }
+                }
+                StateChange::NoDoubt { stream: load, entries } => {
+                    for queued in self.backlog.iter_mut().filter(|queued| queued.load == load) {
+                        queued.in_doubt &= !entries.contains(&queued.key());
+                    }
+                }
                 StateChange::Loaded { stream: load, batch, .. } => {
                     self.backlog.retain(|queued| !is_batch(queued, &load, batch))
                 }
@@ -137,15 +145,16 @@ impl Simulation {
     /// Starts a new run, or retries one that is in doubt, as the schedule does.
     fn start(&mut self) {
         match &self.run {
-            Some(run) if run.state == RunState::Running => return,
-            Some(run) if run.is_in_doubt() => return self.advance(Event::Retry),
+            Some(run) if run.outline.state == RunState::Running => return,
+            Some(run) if run.outline.totals.is_in_doubt => return self.advance(Event::Retry),
             _ => self.runs += 1,
         }
         let id: RunId = format!("r{}", self.runs).parse().unwrap();
         // The job has no patterns of agents, and the run is not continuous.
-        let mut run =
-            Run::new(id.clone(), &Job::parse(JOB).unwrap(), &Members::new(), &self.backlog, false, self.now)
-                .unwrap();
+        let job = Job::parse(JOB).unwrap();
+        let participants = Participants { backlog: self.backlog.clone(), ..Participants::default() };
+        let tasks = job_tasks(&job, &Roles::new(&job), &participants, false).unwrap();
+        let mut run = Run::new(id.clone(), &job, tasks, self.now);
         for task in run.tasks.iter_mut().filter(|task| task.kind == StepKind::Load && task.duty == Duty::Step)
         {
             task.batch = Some(Batch { run: id.clone(), generation: String::new(), number: self.runs });
@@ -166,13 +175,16 @@ impl Simulation {
             Message::Order(Effect::Commit(lease)) => {
                 drop(self.attempts.entry(lease.to_string()).and_modify(|attempt| attempt.has_permit = true))
             }
-            Message::Order(Effect::Release(lease)) => drop(self.attempts.remove(&lease.to_string())),
+            Message::Order(Effect::Release { lease, .. }) => drop(self.attempts.remove(&lease.to_string())),
             Message::Report(event) => {
                 if let Event::Announced(lease) | Event::Prepared(lease) | Event::Finished { lease, .. } =
                     &*event
                     && self.run.as_ref().is_some_and(|run| run.leased(lease).is_none())
                 {
-                    self.wire.push(Message::Order(Effect::Release(lease.clone())));
+                    self.wire.push(Message::Order(Effect::Release {
+                        lease: lease.clone(),
+                        agent: AgentName::local(),
+                    }));
                 }
                 self.advance(*event);
             }
@@ -243,8 +255,12 @@ impl Simulation {
             self.attempts.retain(|_, attempt| attempt.task.agent != *agent);
         }
         let held = self.attempts.keys().map(|lease| lease.parse().unwrap()).collect();
-        self.online.insert(agent.clone());
-        self.wire.push(Message::Report(Box::new(Event::Connected { agent: agent.clone(), held })));
+        self.roster.online.insert(agent.clone());
+        self.wire.push(Message::Report(Box::new(Event::Connected {
+            agent: agent.clone(),
+            held,
+            is_same_process: false,
+        })));
     }
 
     /// Lets one random thing happen: a delivery, some work, the passing of time, a user's command or a new row.
@@ -260,7 +276,7 @@ impl Simulation {
             88..92 => self.start(),
             92..95 if self.wire.len() < 3 || !self.is_calm => self.reconnect(agent),
             _ if self.is_calm => {}
-            95 => drop(self.online.remove(agent)),
+            95 => drop(self.roster.online.remove(agent)),
             96 => {
                 let event =
                     [Event::Cancel, Event::Retry, Event::Restarted].choose(&mut self.random).unwrap().clone();
@@ -279,7 +295,7 @@ fn every_row_arrives_once_whatever_is_lost_repeated_or_reordered() {
         let mut world = Simulation {
             random: StdRng::seed_from_u64(seed),
             now: Timestamp(0),
-            online: agents.clone().into(),
+            roster: Roster { online: agents.clone().into(), ..Roster::new(Timestamp(0)) },
             is_calm: false,
             wire: Vec::new(),
             run: None,

@@ -7,15 +7,17 @@
 //!
 //! A work table holds a step's output rows, and is *sealed* once it is complete and the list of its files is stored.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use rowferry_core::AgentName;
 use rowferry_job::StepKind;
 
-use super::machine::Run;
+use super::board::Board;
+use super::dependencies::has_nothing_to_load;
+use super::duty::Duty;
 use super::phase::Phase;
-use super::records::{BacklogBatch, Batch, SealedPart, StoredPosition};
-use super::task::Task;
+use super::records::{BacklogBatch, BacklogKey, Batch, BatchKind, StoredPosition};
+use super::task::{Round, ShareRows, Task};
 use crate::time::Timestamp;
 
 #[derive(Debug, PartialEq)]
@@ -27,77 +29,153 @@ pub(crate) enum StateChange {
     Stop { step: String, agent: AgentName, table: Option<String>, cause: String },
     /// New rows join a load's backlog.
     Queue(BacklogBatch),
-    /// A batch may be in the target already.
-    Doubt { stream: String, batch: u64 },
-    /// A batch is in this target, and is taken out of the backlog.
-    Loaded { stream: String, batch: u64, target: String },
+    /// These entries of the backlog may be in the target already, as this batch.
+    Doubt { stream: String, batch: Batch, entries: Vec<BacklogKey> },
+    /// The ledger has shown that they are not.
+    NoDoubt { stream: String, entries: Vec<BacklogKey> },
+    /// A batch is in this target, and its entries are taken out of the backlog.
+    Loaded { stream: String, batch: u64, target: String, entries: Vec<BacklogKey> },
 }
 
-/// The changes that follow from a run's going from `before` to `after`. Positions that move together do so at once,
-/// and in the same moment their rows join the backlog of every load that they feed.
-pub(crate) fn state_changes(before: &Run, after: &Run, now: Timestamp) -> Vec<StateChange> {
+/// The groups of cursors that have moved their positions in this run, each known by its first stage.
+pub(super) fn moved_groups(board: &Board) -> BTreeSet<usize> {
+    let groups = board.run.tasks.iter().map(|task| &task.moves_with);
+    groups.filter(|group| board.have_succeeded(group)).filter_map(|group| group.first().copied()).collect()
+}
+
+/// The changes that follow from the tasks that one event has changed. Positions that move together do so at once, and
+/// in the same moment their rows join the backlog of every load that they feed.
+pub(super) fn state_changes(
+    board: &Board,
+    settled_rounds: &[Round],
+    moved: &mut BTreeSet<usize>,
+    now: Timestamp,
+) -> Vec<StateChange> {
     let mut changes = Vec::new();
-    for (task, earlier) in after.tasks.iter().zip(&before.tasks) {
-        let cursors_move = have_cursors_read(after, task) && !have_cursors_read(before, task);
+    for (&index, earlier) in &board.before {
+        let task = board.task(index);
         let has_just_succeeded = task.phase == Phase::Succeeded && earlier.phase != Phase::Succeeded;
-        if let (Some(fingerprint), Some(position)) = (&task.fingerprint, &task.position) {
-            // A step with an empty fingerprint only keeps its script's buffer X, which waits for no other step.
-            let moves = if fingerprint.is_empty() { has_just_succeeded } else { cursors_move };
-            if moves {
-                changes.push(StateChange::Move(StoredPosition {
-                    step: task.name.clone(),
-                    agent: task.position_agent(),
-                    fingerprint: fingerprint.clone(),
-                    position: position.clone(),
-                    updated: now,
-                    loads: task.loads.clone(),
-                }));
-            }
+        // A step with an empty fingerprint only keeps its script's buffer X, which waits for no other step.
+        if has_just_succeeded && task.fingerprint.as_ref().is_some_and(|keys| keys.is_empty()) {
+            changes.extend(new_position(task, now));
+        }
+        if has_just_succeeded && !task.site_cursors.is_empty() {
+            changes.extend(move_site(board, task, now));
+        }
+        if let Some(group) = task.moves_with.first()
+            && board.have_succeeded(&task.moves_with)
+            && moved.insert(*group)
+        {
+            changes.extend(move_group(board, &task.moves_with, now));
         }
         if task.error != earlier.error {
             changes.extend(stop_for_lost_history(task));
         }
-        if task.kind == StepKind::Load
-            && let Some(batch) = &task.batch
-        {
-            let stream = task.stream();
-            if cursors_move {
-                changes.push(StateChange::Queue(backlog_batch(after, task, batch)));
-            } else if has_just_succeeded {
-                changes.push(StateChange::Loaded {
-                    stream,
-                    batch: batch.number,
-                    target: task.placed_target(),
-                });
-            } else if task.in_doubt && !earlier.in_doubt {
-                changes.push(StateChange::Doubt { stream, batch: batch.number });
-            }
+        let is_load = task.kind == StepKind::Load && task.attempt > 0;
+        if is_load && (has_just_succeeded || task.in_doubt != earlier.in_doubt) {
+            let settled = settled_rounds.iter().find(|round| round.tasks.contains(&index));
+            changes.extend(change_of_load(board, task, settled.or(board.run.round_of(task))));
         }
     }
     changes
 }
 
-/// Whether all the cursors that move together for `task` have succeeded in `run`. An offline agent may have been left
-/// out, if another agent of the same step was not.
-fn have_cursors_read(run: &Run, task: &Task) -> bool {
-    let cursors = || task.moves_with.iter().map(|cursor| &run.tasks[*cursor]);
-    cursors().all(Task::has_ended) && !cursors().any(|cursor| cursor.blocks_later_steps(cursors()))
+fn new_position(task: &Task, now: Timestamp) -> Option<StateChange> {
+    if task.phase != Phase::Succeeded {
+        return None;
+    }
+    Some(StateChange::Move(StoredPosition {
+        step: task.name.clone(),
+        agent: task.position_agent(),
+        fingerprint: task.fingerprint.clone()?,
+        position: task.position.clone()?,
+        updated: now,
+        loads: task.loads.clone(),
+    }))
 }
 
-/// Describes the rows that the run's cursors have read for `load`, as an entry of its backlog.
-fn backlog_batch(run: &Run, load: &Task, batch: &Batch) -> BacklogBatch {
-    let mut parts = BTreeMap::<String, Vec<SealedPart>>::new();
-    for &cursor in &load.cursors {
-        parts.entry(run.tasks[cursor].name.clone()).or_default().extend(run.output(cursor));
+/// Moves the positions of an independent site once all its cursors have succeeded, of which `cursor` is one.
+fn move_site(board: &Board, cursor: &Task, now: Timestamp) -> Vec<StateChange> {
+    let cursors = &cursor.site_cursors;
+    if !cursors.iter().all(|index| board.task(*index).phase == Phase::Succeeded) {
+        return Vec::new();
     }
+    let mut changes =
+        Vec::from_iter(cursors.iter().filter_map(|index| new_position(board.task(*index), now)));
+    // A share follows all the cursors that move together, so those of any one will do.
+    for share in board.followers(cursors[0]).iter().map(|index| board.task(*index)) {
+        if let Some(ShareRows::Read(transfers)) = share.share.as_ref().map(|share| &share.rows)
+            && transfers.iter().all(|transfer| cursors.contains(transfer))
+            && !has_nothing_to_load(share, board)
+        {
+            let batch = Batch::unnumbered(board.run.outline.id.clone());
+            let waiting = backlog_batch(board, share, batch, transfers.clone());
+            changes.push(StateChange::Queue(BacklogBatch {
+                agent: None,
+                site: waiting.agent.clone(),
+                ..waiting
+            }));
+        }
+    }
+    changes
+}
+
+/// Moves the positions of all tasks in these stages, and gives each of their loads a batch.
+fn move_group(board: &Board, group: &[usize], now: Timestamp) -> Vec<StateChange> {
+    let mut changes = Vec::new();
+    for task in board.run.tasks.iter().filter(|task| task.moves_with == group) {
+        if task.kind == StepKind::Transfer {
+            changes.extend(new_position(task, now));
+        }
+        // The backlog of a dark site does not grow while there is nothing new.
+        let is_passed_over =
+            (task.has_ended() || board.run.outline.continuous) && has_nothing_to_load(task, board);
+        if let Some(batch) = &task.batch
+            && task.duty == Duty::Step
+            && !is_passed_over
+        {
+            let writers = task.cursors.iter().flat_map(|stage| board.run.stage(*stage)).collect();
+            changes.push(StateChange::Queue(backlog_batch(board, task, batch.clone(), writers)));
+        }
+    }
+    changes
+}
+
+/// Describes the rows that some cursors have read for `load`, as an entry of its backlog.
+fn backlog_batch(board: &Board, load: &Task, batch: Batch, writers: Vec<usize>) -> BacklogBatch {
+    let kind = if let [only] = writers[..] { board.task(only).batch_kind } else { BatchKind::Any };
     BacklogBatch {
         load: load.name.clone(),
         agent: load.member().cloned(),
-        batch: batch.clone(),
-        params: run.params.clone(),
+        site: None,
+        batch,
+        params: board.run.outline.params.clone(),
         in_doubt: false,
-        parts,
+        sent_as: None,
+        kind,
+        appended: Vec::new(),
+        parts: board.run.outputs(writers),
     }
+}
+
+/// What to store for a load that has just succeeded, or whose doubt has just begun or ended.
+fn change_of_load(board: &Board, task: &Task, round: Option<&Round>) -> Option<StateChange> {
+    let batch = task.batch.clone()?;
+    let stream = task.stream();
+    let entries = match round {
+        Some(round) => round.shares.iter().map(|share| board.run.backlog_key(board.task(*share))).collect(),
+        None => {
+            let runs = std::iter::once(&batch.run).chain(&task.appended);
+            runs.map(|run| BacklogKey { site: None, run: run.clone() }).collect()
+        }
+    };
+    Some(if task.phase == Phase::Succeeded {
+        StateChange::Loaded { stream, batch: batch.number, target: task.placed_target(), entries }
+    } else if task.in_doubt {
+        StateChange::Doubt { stream, batch, entries }
+    } else {
+        StateChange::NoDoubt { stream, entries }
+    })
 }
 
 /// The stop to store for a transfer whose error says that its source's history is lost.

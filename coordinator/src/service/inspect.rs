@@ -30,7 +30,7 @@ pub(crate) async fn plan(
         };
         steps.extend(plans.into_iter().map(|plan| complete_plan(plan, &job, task)));
     }
-    Ok(v1::PlanJobResponse { job: run.job, steps })
+    Ok(v1::PlanJobResponse { job: run.outline.job, steps })
 }
 
 /// Adds what only the coordinator knows to the plan that an agent has reported.

@@ -72,6 +72,7 @@ pub(crate) async fn reset(
         check_sources_reachable(handle, &job, journals).await?;
     }
     let name = job.name.clone();
+    let agent = request.agent.parse().ok();
     let work = move |handle: DispatcherHandle| async move {
         let journals = check_reset(&handle, job.clone(), request.clone()).await?;
         let leftovers = remove_journals(&handle, &job, journals).await?;
@@ -80,7 +81,7 @@ pub(crate) async fn reset(
         response.notes.extend(leftovers);
         Ok(response)
     };
-    handle.while_holding(name, work).await
+    handle.while_holding_site(name, agent, work).await
 }
 
 /// Returns the journals that the reset would remove from their sources.
@@ -188,7 +189,7 @@ async fn ask_journals(
             let mut answers = Vec::new();
             for (index, task) in run.tasks.into_iter().enumerate() {
                 answers.push(JournalAnswer {
-                    journal: journal_name(&dispatcher.store, &run.job, &task.name, &task.agent)?,
+                    journal: journal_name(&dispatcher.store, &run.outline.job, &task.name, &task.agent)?,
                     step: task.name,
                     agent: task.agent.to_string(),
                     result: match task.error {

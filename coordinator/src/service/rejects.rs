@@ -23,7 +23,8 @@ pub(crate) async fn download(
             .with_hint(suggest(&step, run.tasks.iter().map(|task| &task.name))));
     }
     let mut segments = Vec::new();
-    for index in run.in_order() {
+    let counted = run.counted_tasks();
+    for index in run.in_order().filter(|index| counted[*index]) {
         let task = &run.tasks[index];
         if (step.is_empty() || task.name == step) && task.counts.rejected > 0 {
             segments.extend(segments_of_task(work, &run, index).await?);
@@ -59,7 +60,7 @@ async fn segments_of_task(work: &WorkStore, run: &Run, index: usize) -> Result<V
         }
     }
     Err(match &run.tasks[index].batch {
-        Some(batch) if batch.run != run.id => {
+        Some(batch) if batch.run != run.outline.id => {
             fault!(NotFound, "a batch of run {} had been loaded already", batch.run)
                 .with_hint("its rejects are with the run that did so")
         }

@@ -9,19 +9,23 @@ use rowferry_core::{Result, RunId, blocking};
 use rowferry_worktable::{TableKind, WorkStore};
 
 use crate::backup;
-use crate::dispatcher::DispatcherHandle;
-use crate::run::{Run, RunState};
+use crate::dispatcher::{Dispatcher, DispatcherHandle};
+use crate::run::{RunOutline, RunState};
 use crate::settings::Settings;
 use crate::store::{StateStore, Store};
 use crate::time::Timestamp;
 
-/// Deletes the runs that are too old for the history, and then the work tables that nothing needs. It does nothing
-/// while a backup is being made.
+/// The dispatcher judges this many runs in one turn.
+const RUNS_AT_ONCE: usize = 200;
+
+/// Deletes the work tables that the runs since the last sweep have left unused. A sweep that `is_full` looks at all work
+/// tables, and first deletes the runs that are too old for the history. It does nothing while a backup is being made.
 pub(crate) async fn sweep(
     handle: &DispatcherHandle,
     work: &WorkStore,
     state: &StateStore,
     settings: &Settings,
+    is_full: bool,
 ) -> Result<()> {
     let _backup_lock = match state {
         StateStore::File(file) => {
@@ -36,10 +40,12 @@ pub(crate) async fn sweep(
     let retention = settings.retention;
     let now = settings.clock.now();
     let start_of_history = now.minus(settings.history);
-    let ended_ad_hoc = handle
+    let request = handle
         .with(move |dispatcher| {
-            dispatcher.store.forget_before(start_of_history)?;
-            Ok(std::mem::take(&mut dispatcher.active.ended_ad_hoc))
+            if is_full {
+                dispatcher.store.forget_before(start_of_history)?;
+            }
+            Ok(dispatcher.sweep_queue.take())
         })
         .await?;
     // A state from a backup does not know the runs since then, and in a shared work store another coordinator may
@@ -47,14 +53,25 @@ pub(crate) async fn sweep(
     let first_recent = RunId::new(now.minus(retention).into());
 
     for kind in [TableKind::Rows, TableKind::Marks, TableKind::Rejects] {
-        for id in work.runs(kind).await? {
-            let may_be_anothers = work.is_shared() && id >= first_recent && !ended_ad_hoc.contains(&id);
-            let run = id.clone();
-            let is_needed = handle.with(move |dispatcher| match dispatcher.store.run(&run)? {
-                Some(run) => are_tables_needed(&dispatcher.store, kind, &run, retention, dispatcher.now()),
-                None => Ok(may_be_anothers || dispatcher.active.contains(&run)),
+        let runs = if is_full || request.wants_all {
+            work.runs(kind).await?
+        } else {
+            request.runs.iter().cloned().collect()
+        };
+        for some in runs.chunks(RUNS_AT_ONCE) {
+            let may_be_anothers =
+                |id: &RunId| work.is_shared() && *id >= first_recent && !request.ended_ad_hoc.contains(id);
+            let some = Vec::from_iter(some.iter().map(|id| (id.clone(), may_be_anothers(id))));
+            let unneeded = handle.with(move |dispatcher| {
+                let mut unneeded = Vec::new();
+                for (id, may_be_anothers) in some {
+                    if !are_tables_needed(dispatcher, kind, &id, retention)?.unwrap_or(may_be_anothers) {
+                        unneeded.push(id);
+                    }
+                }
+                Ok(unneeded)
             });
-            if !is_needed.await? {
+            for id in unneeded.await? {
                 work.remove(kind, &id).await?;
             }
         }
@@ -62,29 +79,35 @@ pub(crate) async fn sweep(
     Ok(())
 }
 
-/// Whether a stored run's tables of this kind must stay.
+/// Whether a run's tables of this kind must stay, or `None` if the run is unknown.
 fn are_tables_needed(
-    store: &Store,
+    dispatcher: &Dispatcher,
     kind: TableKind,
-    run: &Run,
+    id: &RunId,
     retention: Duration,
-    now: Timestamp,
-) -> Result<bool> {
+) -> Result<Option<bool>> {
+    let store = &dispatcher.store;
     let is_in_use = match kind {
         // Rejects may be the only copy of their rows.
-        TableKind::Rejects => true,
+        TableKind::Rejects => store.has_run(id)?,
         // A load has yet to take these rows.
-        TableKind::Rows => store.has_backlog_from(&run.id)?,
-        TableKind::Marks => store.has_boundary_hashes_from(&run.id)?,
+        TableKind::Rows => store.has_backlog_from(id)?,
+        TableKind::Marks => store.has_boundary_hashes_from(id)?,
     };
-    if is_in_use {
-        return Ok(true);
+    if is_in_use || dispatcher.active.contains(id) {
+        return Ok(Some(true));
     }
+    let Some(run) = store.outline(id)? else { return Ok(None) };
+    may_run_again(store, &run, retention, dispatcher.now()).map(Some)
+}
+
+/// Whether a run may still need its own tables.
+fn may_run_again(store: &Store, run: &RunOutline, retention: Duration, now: Timestamp) -> Result<bool> {
     Ok(match run.state {
         RunState::Running => true,
         RunState::Succeeded | RunState::Partial => false,
         // A load may have committed, and the retry that finds out needs the tables.
-        RunState::Failed | RunState::Cancelled if run.is_in_doubt() => true,
+        RunState::Failed | RunState::Cancelled if run.totals.is_in_doubt => true,
         // A retry needs the tables, but only a job's latest run can be retried.
         RunState::Failed | RunState::Cancelled => {
             run.ended.is_some_and(|ended| now < ended + retention)

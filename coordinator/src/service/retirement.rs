@@ -58,6 +58,7 @@ async fn close_site(
 ) -> Result<(v1::RetiredSite, Vec<String>)> {
     let Site { job, journals } = site;
     let name = job.name.clone();
+    let held_agent = Some(agent.clone());
     let work = move |handle: DispatcherHandle| async move {
         let checked_job = job.clone();
         let checked_agent = agent.clone();
@@ -71,7 +72,7 @@ async fn close_site(
             handle.with(move |dispatcher| retirement::close_site(dispatcher, &job, &agent)).await?;
         Ok((retired, [leftovers, notes].concat()))
     };
-    handle.while_holding(name, work).await
+    handle.while_holding_site(name, held_agent, work).await
 }
 
 /// Adds to a fault what has been done before it, which a second call could no longer tell.

@@ -66,7 +66,7 @@ async fn serve(
 ) -> Result<()> {
     let sender = orders.clone();
     let id = handle
-        .with(move |dispatcher| {
+        .for_agent(move |dispatcher| {
             let agent = match &caller {
                 Some(caller) => agents::authenticate(&dispatcher.store, caller)?,
                 None => AgentName::local(),
@@ -80,7 +80,7 @@ async fn serve(
         ended = take_reports(handle, work, &id, requests) => ended,
         () = orders.closed() => Ok(()),
     };
-    let closed = handle.with(move |dispatcher| agents::disconnect(dispatcher, &id)).await;
+    let closed = handle.for_agent(move |dispatcher| agents::disconnect(dispatcher, &id)).await;
     ended.and(closed)
 }
 
@@ -105,7 +105,7 @@ async fn take_reports(
             leases.push((lease, lease_report));
         }
         let id = id.clone();
-        handle.with(move |dispatcher| agents::report(dispatcher, &id, report, leases)).await?;
+        handle.for_agent(move |dispatcher| agents::report(dispatcher, &id, report, leases)).await?;
     }
     Ok(())
 }
@@ -114,7 +114,7 @@ async fn take_reports(
 async fn must_write_rows(handle: &DispatcherHandle, agent: &AgentName, lease: &Lease) -> Result<bool> {
     let agent = agent.clone();
     let lease = lease.clone();
-    match handle.with(move |dispatcher| grants::for_lease(dispatcher.view(), &agent, &lease)).await {
+    match handle.for_agent(move |dispatcher| grants::for_lease(dispatcher.view(), &agent, &lease)).await {
         Ok(grant) => Ok(grant.writes.contains(&TableKind::Rows)),
         // The lease is over, and the report will only be answered with its release.
         Err(fault) if fault.code == Code::Denied => Ok(false),

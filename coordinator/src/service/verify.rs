@@ -46,7 +46,7 @@ pub(crate) async fn verify(
     limit_differences(&mut comparisons);
     Ok(v1::VerifyJobResponse {
         wire_bytes: run.tasks.iter().map(|task| task.counts.wire_bytes).sum(),
-        job: run.job,
+        job: run.outline.job,
         comparisons,
     })
 }

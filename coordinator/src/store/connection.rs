@@ -9,10 +9,12 @@ use serde::de::DeserializeOwned;
 use super::database::{Database, from_json, from_row, storage_fault, to_parameters};
 use super::postgres::Postgres;
 use super::sqlite::Sqlite;
+use super::task_rows;
 use crate::leadership::Leadership;
 
 /// A state's version is the number of these migrations that it has had. Only ever add to the end.
-const MIGRATIONS: &[&str] = &[include_str!("001-first.sql"), include_str!("002-agents.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("001-first.sql"), include_str!("002-agents.sql"), include_str!("003-tasks.sql")];
 
 /// Where the state is kept.
 #[derive(Clone)]
@@ -58,6 +60,9 @@ impl Store {
         };
         for (migration, version) in missing.iter().zip(version + 1..) {
             self.database.migrate(migration, version)?;
+            if version == 3 {
+                task_rows::split_runs(self)?;
+            }
         }
         Ok(())
     }
@@ -89,14 +94,18 @@ impl Store {
     }
 
     /// Runs a transaction with a failpoint before its commit and one after it, so that tests can crash at both.
-    pub(super) fn commit(&self, [before, after]: [&str; 2], work: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.transaction(|| {
-            work()?;
+    pub(super) fn commit<T>(
+        &self,
+        [before, after]: [&str; 2],
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let value = self.transaction(|| {
+            let value = work()?;
             failpoint(before);
-            Ok(())
+            Ok(value)
         })?;
         failpoint(after);
-        Ok(())
+        Ok(value)
     }
 
     /// Runs a statement, and returns the number of rows that it changed.

@@ -8,7 +8,7 @@ use rowferry_proto::v1;
 
 use super::connection::Store;
 use super::database::{from_json, to_json};
-use crate::run::Run;
+use crate::run::RunOutline;
 use crate::time::Timestamp;
 
 /// Where a job's schedule stands.
@@ -62,6 +62,11 @@ impl Store {
             .collect())
     }
 
+    /// When the job's first version was stored.
+    pub(crate) fn first_applied(&self, job: &str) -> Result<Option<Timestamp>> {
+        self.one("SELECT applied_at FROM jobs WHERE name = ?1 AND version = 1", [job])
+    }
+
     pub(crate) fn job_names(&self) -> Result<Vec<String>> {
         self.all("SELECT DISTINCT name FROM jobs ORDER BY name", ())
     }
@@ -112,15 +117,15 @@ impl Store {
     }
 
     /// Deletes all of a job but its runs. `superseded` is its last run, marked as one that cannot be retried.
-    pub(crate) fn delete_job(&mut self, job: &str, superseded: Option<&Run>) -> Result<()> {
+    pub(crate) fn delete_job(&mut self, job: &str, superseded: Option<&RunOutline>) -> Result<()> {
         // The two names are failpoints, at which tests can crash the process before and after the commit.
         self.commit(["job.deleting", "job.deleted"], || {
             self.write("DELETE FROM jobs WHERE name = ?1", [job])?;
-            for table in ["schedules", "outcomes", "streams", "positions", "backlog"] {
+            for table in ["schedules", "outcomes", "streams", "positions", "backlog", "sites"] {
                 self.write(&format!("DELETE FROM {table} WHERE job = ?1"), [job])?;
             }
             if let Some(run) = superseded {
-                self.update_run(run)?;
+                self.update_outline(run)?;
             }
             Ok(())
         })

@@ -3,6 +3,7 @@
 
 mod access;
 mod agents;
+mod backlog;
 mod connection;
 mod database;
 mod health;
@@ -12,7 +13,9 @@ mod moving;
 mod positions;
 mod postgres;
 mod runs;
+mod sites;
 mod sqlite;
+mod task_rows;
 #[cfg(test)]
 mod tests;
 
@@ -22,3 +25,5 @@ pub(crate) use health::{HealthUpdate, JobOutcome};
 pub(crate) use invites::{Invitee, NewInvite};
 pub use moving::move_state;
 pub(crate) use positions::{LoadStream, ResetChanges};
+pub(crate) use runs::RunUpdate;
+pub(crate) use sites::{SiteHealth, SiteUpdate};

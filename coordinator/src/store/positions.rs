@@ -1,15 +1,15 @@
-//! Stores positions, backlogs and the streams of loads. They change in the same transaction as the run that moves
-//! them. A stream is one load on one agent, whose batches are numbered.
+//! Stores positions and the streams of loads. They change, with the backlog, in the same transaction as the run that
+//! moves them. A stream is one load on one agent, whose batches are numbered.
 //!
 //! A *position* is how far a step has read. The *backlog* is the batches that were read and still wait for a load. In
-//! the tables `streams` and `backlog`, the column `step` holds a stream's name.
+//! the table `streams`, the column `step` holds a stream's name.
 
 use rowferry_core::{AgentName, Result, RunId, random_hex};
 use serde::Deserialize;
 
 use super::connection::Store;
-use super::database::to_json;
-use crate::run::{BacklogBatch, Run, StateChange, StoredPosition};
+use super::database::{storage_fault, to_json};
+use crate::run::{BacklogBatch, BacklogKey, Batch, RunOutline, StateChange, StoredPosition};
 
 /// How far one load on one agent has come. The fields are in the order of the columns.
 #[derive(Deserialize)]
@@ -48,45 +48,88 @@ pub(crate) struct ResetChanges {
 }
 
 impl Store {
-    fn save_position(&self, job: &str, stored: &StoredPosition) -> Result<()> {
+    pub(crate) fn save_position(&self, job: &str, stored: &StoredPosition) -> Result<()> {
         const SAVE: &str = "INSERT INTO positions VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT (job, step, agent) DO UPDATE SET marks_run = ?4, record = ?5";
         let run_with_hashes = stored.position.marks.as_ref().map(|lease| &lease.run);
         self.write(SAVE, (job, &stored.step, &stored.agent, run_with_hashes, to_json(stored)?))
     }
 
-    fn add_to_backlog(&self, job: &str, waiting: &BacklogBatch) -> Result<()> {
-        let row = (job, waiting.stream(), waiting.batch.number, &waiting.batch.run, to_json(waiting)?);
-        self.write("INSERT INTO backlog (job, step, batch, run, record) VALUES (?1, ?2, ?3, ?4, ?5)", row)
-    }
-
-    /// Removes a batch, and returns it if it was there.
-    fn take_from_backlog(&self, job: &str, stream: &str, batch: u64) -> Result<Option<BacklogBatch>> {
-        const TAKE: &str = "DELETE FROM backlog WHERE job = ?1 AND step = ?2 AND batch = ?3 RETURNING record";
-        Ok(self.records(TAKE, (job, stream, batch))?.pop())
-    }
-
-    /// Makes one change within the caller's transaction.
-    pub(super) fn apply_change(&self, job: &str, change: &StateChange) -> Result<()> {
+    /// Makes one change within the caller's transaction. Returns the runs whose work tables may no longer be needed.
+    pub(super) fn apply_change(&self, job: &str, change: &StateChange) -> Result<Vec<RunId>> {
+        const MARKS: &str = "SELECT marks_run FROM positions WHERE job = ?1 AND step = ?2 AND agent = ?3 AND marks_run IS NOT NULL";
         const LOADED: &str = "UPDATE streams SET committed = ?3, target = ?4 WHERE job = ?1 AND step = ?2";
+        let mut unused = Vec::new();
         match change {
-            StateChange::Move(stored) => self.save_position(job, stored),
+            StateChange::Move(stored) => {
+                unused = self.all(MARKS, (job, &stored.step, &stored.agent))?;
+                self.save_position(job, stored)?;
+            }
             StateChange::Stop { step, agent, table, cause } => {
                 // Without a position there is nothing that a later run could wrongly continue from.
-                let Some(mut stored) = self.position(job, step, agent)? else { return Ok(()) };
-                stored.position.for_table_mut(table.as_deref()).stopped.get_or_insert_with(|| cause.clone());
-                self.save_position(job, &stored)
+                if let Some(mut stored) = self.position(job, step, agent)? {
+                    stored
+                        .position
+                        .for_table_mut(table.as_deref())
+                        .stopped
+                        .get_or_insert_with(|| cause.clone());
+                    self.save_position(job, &stored)?;
+                }
             }
-            StateChange::Queue(waiting) => self.add_to_backlog(job, waiting),
-            StateChange::Doubt { stream, batch } => match self.take_from_backlog(job, stream, *batch)? {
-                Some(waiting) => self.add_to_backlog(job, &BacklogBatch { in_doubt: true, ..waiting }),
-                None => Ok(()),
-            },
-            StateChange::Loaded { stream, batch, target } => {
-                self.take_from_backlog(job, stream, *batch)?;
-                self.write(LOADED, (job, stream, batch, target))
+            StateChange::Queue(waiting) => {
+                self.add_to_backlog(job, waiting)?;
+                self.use_batch_number(job, &waiting.stream(), waiting.batch.number)?;
+            }
+            StateChange::Doubt { stream, batch, entries } => {
+                self.set_doubt(job, stream, entries, Some(batch))?;
+                self.use_batch_number(job, stream, batch.number)?;
+            }
+            StateChange::NoDoubt { stream, entries } => self.set_doubt(job, stream, entries, None)?,
+            StateChange::Loaded { stream, batch, target, entries } => {
+                for entry in entries {
+                    unused
+                        .extend(self.take_from_backlog(job, stream, entry)?.map(|waiting| waiting.batch.run));
+                }
+                self.write(LOADED, (job, stream, batch, target))?;
+                self.use_batch_number(job, stream, *batch)?;
             }
         }
+        Ok(unused)
+    }
+
+    /// Records that some entries of the backlog may have been committed as `sent_as`, or with `None` that they were not.
+    fn set_doubt(
+        &self,
+        job: &str,
+        stream: &str,
+        entries: &[BacklogKey],
+        sent_as: Option<&Batch>,
+    ) -> Result<()> {
+        for entry in entries {
+            if let Some(waiting) = self.take_from_backlog(job, stream, entry)? {
+                let in_doubt = sent_as.is_some();
+                self.add_to_backlog(job, &BacklogBatch { in_doubt, sent_as: sent_as.cloned(), ..waiting })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the batch with a stream's next number. That number stays free until the batch is queued, is committed or
+    /// is in doubt. So failures cannot carry a coordinator that was restored from a backup past the number in the
+    /// target's ledger, which would hide that it brings the same rows again.
+    pub(crate) fn next_batch(&self, job: &str, stream: &str, run: &RunId) -> Result<Batch> {
+        const ADD: &str =
+            "INSERT INTO streams VALUES (?1, ?2, ?3, 0, 0, NULL) ON CONFLICT (job, step) DO NOTHING";
+        const NEXT: &str = "SELECT generation, batch + 1 FROM streams WHERE job = ?1 AND step = ?2";
+        self.write(ADD, (job, stream, random_hex::<16>()))?;
+        let (generation, number) =
+            self.one(NEXT, (job, stream))?.ok_or_else(|| storage_fault("it gave no batch number"))?;
+        Ok(Batch { run: run.clone(), generation, number })
+    }
+
+    pub(super) fn use_batch_number(&self, job: &str, stream: &str, number: u64) -> Result<()> {
+        const USE: &str = "UPDATE streams SET batch = ?3 WHERE job = ?1 AND step = ?2 AND batch < ?3";
+        self.write(USE, (job, stream, number))
     }
 
     /// Gives a job's positions, by step and agent.
@@ -104,17 +147,6 @@ impl Store {
         Ok(self.records(ONE, (job, step, agent))?.pop())
     }
 
-    /// Gives a job's backlog, in the order of the runs that read its rows.
-    pub(crate) fn backlog(&self, job: &str) -> Result<Vec<BacklogBatch>> {
-        const BACKLOG: &str = "SELECT b.record FROM backlog b JOIN runs r ON r.id = b.run
-            WHERE b.job = ?1 ORDER BY r.sequence, b.step";
-        self.records(BACKLOG, [job])
-    }
-
-    pub(crate) fn count_backlog_batches(&self, job: &str) -> Result<u64> {
-        Ok(self.one("SELECT count(*) FROM backlog WHERE job = ?1", [job])?.unwrap_or_default())
-    }
-
     pub(crate) fn streams(&self, job: &str) -> Result<Vec<LoadStream>> {
         self.all("SELECT step, committed, target FROM streams WHERE job = ?1", [job])
     }
@@ -124,11 +156,6 @@ impl Store {
         const LAST: &str =
             "SELECT committed FROM streams WHERE job = ?1 AND step = ?2 AND coalesce(target, ?3) = ?3";
         Ok(self.one(LAST, (job, stream, target))?.flatten())
-    }
-
-    /// Whether rows that this run has read still wait for a load.
-    pub(crate) fn has_backlog_from(&self, run: &RunId) -> Result<bool> {
-        self.exists("SELECT 1 FROM backlog WHERE run = ?1 LIMIT 1", [run])
     }
 
     /// Whether a position still needs the boundary hashes that this run has written, by which a cursor recognises the
@@ -142,7 +169,7 @@ impl Store {
         &mut self,
         job: &str,
         changes: &ResetChanges,
-        superseded: Option<&Run>,
+        superseded: Option<&RunOutline>,
     ) -> Result<()> {
         const FORGET: &str = "DELETE FROM positions WHERE job = ?1 AND step = ?2 AND agent = ?3";
         const RESTART: &str = "INSERT INTO streams (job, step, generation, batch) VALUES (?1, ?2, ?3, 0)
@@ -156,17 +183,17 @@ impl Store {
                 self.save_position(job, stored)?;
             }
             for waiting in &changes.drop {
-                self.take_from_backlog(job, &waiting.stream(), waiting.batch.number)?;
+                self.take_from_backlog(job, &waiting.stream(), &waiting.key())?;
             }
             for waiting in &changes.trim {
-                self.take_from_backlog(job, &waiting.stream(), waiting.batch.number)?;
+                self.take_from_backlog(job, &waiting.stream(), &waiting.key())?;
                 self.add_to_backlog(job, waiting)?;
             }
             for stream in &changes.restart {
                 self.write(RESTART, (job, stream, random_hex::<16>()))?;
             }
             if let Some(run) = superseded {
-                self.update_run(run)?;
+                self.update_outline(run)?;
             }
             Ok(())
         })

@@ -12,7 +12,9 @@ use super::agents::EnrolledAgent;
 use super::jobs::StoredSchedule;
 use super::*;
 use crate::leadership::{Candidate, Leadership};
-use crate::run::{BacklogBatch, Members, Run, RunState, StateChange, StoredPosition};
+use crate::run::{
+    BacklogBatch, BatchKind, Participants, Roles, Run, RunState, StateChange, StoredPosition, job_tasks,
+};
 use crate::time::Timestamp;
 
 const JOB: &str =
@@ -72,34 +74,40 @@ fn agent(name: &str) -> AgentName {
 /// Stores a new run of `JOB`, without a backlog and not continuous. `key` is its idempotency key.
 fn added(store: &mut Store, id: &str, key: Option<&str>) -> Result<Run> {
     let job = Job::parse(JOB).unwrap();
-    let mut run = Run::new(id.parse().unwrap(), &job, &Members::new(), &[], false, Timestamp(1))?;
+    let mut run = Run::new(
+        id.parse().unwrap(),
+        &job,
+        job_tasks(&job, &Roles::new(&job), &Participants::default(), false)?,
+        Timestamp(1),
+    );
     store.add_run(&mut run, key).map(|()| run)
 }
 
 /// Stores the run as succeeded, together with `changes`.
 fn end(store: &mut Store, mut run: Run, changes: &[StateChange]) {
-    run.state = RunState::Succeeded;
-    run.ended = Some(Timestamp(2));
-    store.save_run(&run, changes, None).unwrap();
+    run.outline.state = RunState::Succeeded;
+    run.outline.ended = Some(Timestamp(2));
+    store.save_run(&run, &RunUpdate { has_new_outline: true, changes, ..RunUpdate::default() }).unwrap();
 }
 
 /// Ends a run, whose end, outcome and alert are stored all or not at all.
 fn check_end(store: &mut Store, mut run: Run) {
-    run.state = RunState::Succeeded;
-    run.ended = Some(Timestamp(2));
+    run.outline.state = RunState::Succeeded;
+    run.outline.ended = Some(Timestamp(2));
     let outcome =
-        JobOutcome { job: "j".into(), state: "succeeded".into(), seconds: 1.0, succeeded: run.ended };
+        JobOutcome { job: "j".into(), state: "succeeded".into(), seconds: 1.0, succeeded: run.outline.ended };
     let health = HealthUpdate { outcome, at: Timestamp(2), alert: Some("ended".into()) };
+    let update = RunUpdate { has_new_outline: true, health: Some(health), ..RunUpdate::default() };
     let stored = |store: &Store| {
         let is_told = store.exists("SELECT 1 FROM notices WHERE body = ?1", ["ended"]).unwrap();
         let has_outcome = store.outcomes(Some("j")).unwrap()[0].state == "succeeded";
         [store.active_runs().unwrap().is_empty(), has_outcome, is_told]
     };
     store.database.run("ALTER TABLE outcomes RENAME TO away").unwrap();
-    assert!(store.save_run(&run, &[], Some(&health)).is_err());
+    assert!(store.save_run(&run, &update).is_err());
     store.database.run("ALTER TABLE away RENAME TO outcomes").unwrap();
     assert_eq!(stored(store), [false; 3]);
-    store.save_run(&run, &[], Some(&health)).unwrap();
+    store.save_run(&run, &update).unwrap();
     assert_eq!(stored(store), [true; 3]);
 }
 
@@ -138,23 +146,28 @@ fn fill(store: &mut Store) {
     }
 
     let first = added(store, "first", Some("key")).unwrap();
-    assert!(added(store, "rival", None).is_err(), "a job has one active run");
+    assert!(added(store, "rival", Some("key")).is_err(), "a key starts one run");
     let batch = first.tasks[1].batch.clone().unwrap();
     let queued = BacklogBatch {
         load: "l".into(),
         agent: None,
-        batch,
+        site: None,
+        batch: batch.clone(),
         params: BTreeMap::new(),
         in_doubt: false,
+        sent_as: None,
+        kind: BatchKind::Any,
+        appended: Vec::new(),
         parts: BTreeMap::new(),
     };
+    let entries = vec![queued.key()];
     end(
         store,
         first,
         &[
             StateChange::Move(position("1")),
             StateChange::Queue(queued),
-            StateChange::Doubt { stream: "l".into(), batch: 1 },
+            StateChange::Doubt { stream: "l".into(), batch, entries },
         ],
     );
     let second = added(store, "second", None).unwrap();
@@ -163,7 +176,7 @@ fn fill(store: &mut Store) {
         second,
         &[
             StateChange::Move(position("2")),
-            StateChange::Loaded { stream: "l".into(), batch: 2, target: "w".into() },
+            StateChange::Loaded { stream: "l".into(), batch: 2, target: "w".into(), entries: Vec::new() },
         ],
     );
     added(store, "third", None).unwrap();
@@ -224,10 +237,10 @@ fn check_runs(store: &mut Store) {
             store.runs(job, projects, before, 9).unwrap().iter().map(|(_, run)| run.id.to_string()),
         )
     };
-    let third = store.active_runs().unwrap().remove(0);
+    let third = store.with_tasks(store.active_runs().unwrap().remove(0)).unwrap();
     let first = "first".parse().unwrap();
     assert_eq!(third.tasks[1].batch.as_ref().unwrap().number, 3, "the refused run took no number");
-    assert_eq!(store.run_with_key("j", "key").unwrap(), store.run(&first).unwrap());
+    assert_eq!(store.run_with_key("j", "key").unwrap(), store.outline(&first).unwrap());
     assert_eq!(ids(store, None, &["p".into(), "default".into()], i64::MAX), ["third", "second", "first"]);
     assert_eq!(ids(store, Some("j"), &[], 2), ["first"]);
     assert!(ids(store, None, &["p".into()], i64::MAX).is_empty());

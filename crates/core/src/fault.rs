@@ -134,6 +134,9 @@ pub struct Fault {
     /// This is set if a step that reads the rows of many agents knows which of them the fault concerns.
     #[serde(skip)]
     pub sites: Option<Box<SiteBlame>>,
+    /// A load had locked its target's ledger and not found its batch there, so no earlier attempt has committed it.
+    #[serde(skip)]
+    pub is_batch_absent: bool,
 }
 
 impl Display for Fault {
@@ -203,6 +206,7 @@ impl Fault {
             violation: None,
             reset: None,
             sites: None,
+            is_batch_absent: false,
         }
     }
 

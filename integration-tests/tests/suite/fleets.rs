@@ -11,7 +11,7 @@ impl Lab {
         self.await_agent(name, true);
     }
 
-    fn wake(&mut self, name: &str) {
+    pub(crate) fn wake(&mut self, name: &str) {
         self.spawn(name, &["agent", "--data", name]);
         self.await_agent(name, true);
     }

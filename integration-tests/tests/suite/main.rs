@@ -28,6 +28,7 @@ mod file_storage;
 mod files;
 mod fleets;
 mod folders;
+mod independent_sites;
 mod journal_model;
 mod journal_mysql;
 mod journal_postgres;

@@ -23,7 +23,7 @@ pub(crate) fn receive(hook: &TcpListener, status: u16) -> Value {
     serde_json::from_slice(&body).unwrap()
 }
 
-fn get(address: &str, path: &str) -> String {
+pub(crate) fn get(address: &str, path: &str) -> String {
     let mut socket = TcpStream::connect(address).unwrap();
     write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
     std::io::read_to_string(socket).unwrap()

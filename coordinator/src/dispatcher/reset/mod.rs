@@ -4,13 +4,13 @@
 mod backlog;
 mod planner;
 
-use rowferry_core::Result;
+use rowferry_core::{AgentName, Result};
 use rowferry_job::{Job, StepKind};
 use rowferry_proto::v1;
 
 use self::backlog::TableRows;
 use self::planner::{Planner, ResetPlan};
-use super::placement;
+use super::placement::{self, PlacedStep};
 use super::view::StateView;
 use crate::run::BacklogBatch;
 
@@ -22,6 +22,38 @@ pub(super) fn plan(view: StateView<'_>, job: &Job, request: &v1::ResetJobRequest
         registry: view.settings.registry,
         placements: placement::placements(view, job)?,
         positions: view.store.positions(&job.name)?,
+        streams: view.store.streams(&job.name)?,
+        table_rows: if request.table.is_empty() { TableRows::new() } else { table_rows(view, &backlog)? },
+        backlog,
+        now: view.now(),
+    };
+    planner.plan(request)
+}
+
+/// Like [`plan`], but only good for telling whether the reset would be accepted, and what it would drop or double. For
+/// one agent of a pattern it reads only what concerns that agent, since a whole fleet may be failing at once.
+pub(super) fn plan_for_advice(
+    view: StateView<'_>,
+    job: &Job,
+    request: &v1::ResetJobRequest,
+) -> Result<ResetPlan> {
+    let step = job.steps.iter().find(|step| step.name == request.step && step.policy.skips_missing);
+    let (Some(step), Ok(agent)) = (step, request.agent.parse::<AgentName>()) else {
+        return plan(view, job, request);
+    };
+    let mut backlog = view.store.backlog_of_site(&job.name, &agent)?;
+    for load in job.steps.iter().filter(|load| load.action.kind() == StepKind::Load) {
+        if load.agent.is_pattern() {
+            return plan(view, job, request);
+        }
+        let numbered = view.store.backlog_of_stream(&job.name, &load.name, u32::MAX)?;
+        backlog.extend(numbered.into_iter().map(|(_, batch)| batch));
+    }
+    let planner = Planner {
+        job,
+        registry: view.settings.registry,
+        positions: Vec::from_iter(view.store.position(&job.name, &step.name, &agent)?),
+        placements: vec![PlacedStep { step, agent }],
         streams: view.store.streams(&job.name)?,
         table_rows: if request.table.is_empty() { TableRows::new() } else { table_rows(view, &backlog)? },
         backlog,

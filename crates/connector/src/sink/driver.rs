@@ -3,7 +3,7 @@
 //! A *receipt* counts what a load did with one input. The *permit* is the coordinator's consent to commit. If an
 //! earlier attempt has committed the same rows, nothing is committed again.
 
-use rowferry_core::{Result, fault};
+use rowferry_core::{Fault, Result, fault};
 
 use super::input::LoadInput;
 use super::receipt::{Receipt, check_count};
@@ -27,7 +27,8 @@ pub async fn run_load(
         Begun::Open(transaction) => transaction,
     };
 
-    let written = transaction.write().await?;
+    let is_batch_absent = transaction.has_locked_ledger();
+    let written = transaction.write().await.map_err(|fault| Fault { is_batch_absent, ..fault })?;
     if let Err(fault) = check_counts(&inputs, &written) {
         return Err(transaction.abort(fault).await);
     }

@@ -60,6 +60,12 @@ pub enum Begun<'a> {
 /// and that can happen at any `await`, when the step is cancelled.
 #[async_trait]
 pub trait Transaction: Send {
+    /// Whether [`Sink::begin`] has locked a ledger that lacks the batch. An earlier attempt can then neither have
+    /// committed it nor still do so, and a load that was in doubt is settled even if its rows are refused now.
+    fn has_locked_ledger(&self) -> bool {
+        false
+    }
+
     /// Writes the rows of all inputs, which [`LoadInput::take_rows`] gives, and returns a result for each input.
     ///
     /// It takes all inputs in one call because only the target knows their order, such as parents before children.

@@ -133,6 +133,10 @@ impl<'a> SqlTransaction<'a> {
 
 #[async_trait]
 impl Transaction for SqlTransaction<'_> {
+    fn has_locked_ledger(&self) -> bool {
+        self.ledger.is_some()
+    }
+
     /// Writes the rows of the inputs without committing them, and returns a result for each input.
     async fn write(&mut self) -> Result<Vec<Written>> {
         let session = &mut self.session;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use super::{fenced, root, shop};
-use crate::lab::{Bucket, Database, Lab, PASSWORD, binary, free_port, server};
+use crate::lab::{Bucket, Database, Lab, PASSWORD, binary, eventually, free_port, server};
 
 /// The pages' `sleep` stands for a wait until the coordinator has written its profile.
 const PRELUDE: &str = r"set -euo pipefail
@@ -113,6 +113,106 @@ fn a_fleet_is_set_up_runs_a_job_repairs_its_target_and_is_backed_up() {
 
     shell.run(&backup, &[DATA, ("/var/backups/", "")]);
     assert_eq!(lab.read("rowferry-monday/authority.pem"), lab.read("hub/authority.pem"));
+}
+
+/// The stores of the walk-through, each with a database of its own.
+struct Stores {
+    shell: Shell,
+    lab: Lab,
+    shops: [Database; 2],
+    start_agent: String,
+}
+
+impl Stores {
+    /// Starts the agent of `store-001` or `store-002` in this folder, and returns its process id.
+    fn start(&mut self, store: usize, folder: &str, invite: &str) -> String {
+        let name = format!("store-00{store}");
+        let shop = format!("shop: {{ url: '{}', journal: true }}", self.shops[store - 1].url());
+        self.lab.write(&format!("{folder}/connections.yaml"), shop);
+        let changes = [("/var/lib/rowferry-agent", folder), ("INVITE", invite), ("store-001", &name)];
+        self.shell.start(&self.start_agent, &changes);
+        self.lab.await_agent(&name, true);
+        self.shell.run("echo $!", &[])
+    }
+
+    fn kill(&mut self, process: &str) {
+        self.shell.run(&format!("kill -KILL {process}; wait {process} || true"), &[]);
+        self.lab.await_agent("store-001", false);
+    }
+
+    /// Waits until the warehouse has these sales, each as its store's number and its id.
+    #[track_caller]
+    fn await_sales(&self, expected: &str) {
+        let sales = "SELECT string_agg(right(_agent, 1) || '.' || id, ' ' ORDER BY _agent, id) FROM sale";
+        let has_table = || self.lab.target.sql("SELECT to_regclass('sale') IS NOT NULL") == "t";
+        eventually(expected, || (has_table() && self.lab.target.sql(sales) == expected).then_some(()));
+    }
+}
+
+#[test]
+fn a_chain_of_stores_is_set_up_and_goes_through_the_runbook() {
+    let [coordinator, start_agent, apply] = blocks("docs/many-sites.md", "sh");
+    let [_, _, job] = blocks("docs/many-sites.md", "yaml");
+    let [look, restored, upgraded, replaced, dark, closed, dropped] = blocks("docs/runbook.md", "sh");
+    let [status] = blocks("docs/sites.md", "sh");
+    let lab = shop();
+    lab.write("hub/connections.yaml", lab.read("connections.yaml"));
+    lab.write("sales.yaml", &job);
+    let shops = [Database::new(), Database::new()];
+    for shop in &shops {
+        shop.sql(super::SHOP);
+    }
+    let mut shell = Shell::open(&lab);
+    let address = format!("127.0.0.1:{}", free_port());
+    let invite =
+        shell.run(&coordinator, &[DATA, ("0.0.0.0:7420", &address), ("hub.example.com:7420", &address)]);
+    let mut stores = Stores { shell, lab, shops, start_agent };
+    let first = stores.start(1, "first", &invite);
+    stores.shell.run(&apply, &[]);
+    stores.await_sales("1.1");
+    stores.start(2, "second", &invite);
+    stores.await_sales("1.1 2.1");
+    assert!(stores.shell.run(&status, &[]).contains("store-002"));
+    stores.shell.run(&look, &[]);
+
+    // The first store goes dark, and gets a new computer. Its database has gone on meanwhile.
+    stores.kill(&first);
+    stores.shops[0].sql("INSERT INTO sale VALUES (2, 1)");
+    let invite = stores.shell.run(&replaced, &[]);
+    let replacement = stores.start(1, "replacement", &invite);
+    stores.await_sales("1.1 1.2 2.1");
+    stores.shell.run(&dark, &[]);
+
+    // It is restored from a dump, which has neither the last sale nor the replication slot.
+    stores.kill(&replacement);
+    let own_slots = "FROM pg_replication_slots WHERE database = current_database()";
+    eventually("the slot to be free", || {
+        (stores.shops[0].sql(&format!("SELECT count(*) {own_slots} AND active")) == "0").then_some(())
+    });
+    stores.shops[0].sql(&format!("SELECT pg_drop_replication_slot(slot_name) {own_slots}"));
+    stores.shops[0].sql("DELETE FROM sale WHERE id = 2");
+    stores.start(1, "replacement", &invite);
+    let error = stores.lab.await_site("store-001", "stopped")["error"].clone();
+    assert_eq!(error["command"], restored.trim());
+    stores.shops[1].sql("INSERT INTO sale VALUES (2, 1)");
+    stores.await_sales("1.1 1.2 2.1 2.2");
+    stores.shell.run(&restored, &[]);
+    stores.await_sales("1.1 2.1 2.2");
+
+    stores.shops[0].sql("ALTER TABLE sale ADD tip int; INSERT INTO sale VALUES (3, 1, 1)");
+    stores.shell.run(&upgraded, &[]);
+    stores.await_sales("1.1 1.3 2.1 2.2");
+
+    stores.lab.target.sql("DROP TABLE sale");
+    stores.shops[1].sql("INSERT INTO sale VALUES (3, 1)");
+    stores.lab.await_site("store-002", "stopped");
+    stores.shell.run(&dropped, &[]);
+    stores.await_sales("1.1 1.3 2.1 2.2 2.3");
+
+    stores.shell.run(&closed, &[]);
+    assert_eq!(stores.shops[1].sql(&format!("SELECT count(*) {own_slots}")), "0");
+    stores.shops[0].sql("INSERT INTO sale VALUES (4, 1)");
+    stores.await_sales("1.1 1.3 1.4 2.1 2.2 2.3");
 }
 
 #[test]
