@@ -27,12 +27,12 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def wait_until(what: str, done: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 60
+def wait_until(what: str, done: Callable[[], bool], seconds: float = 60, pause: float = 0.05) -> None:
+    deadline = time.monotonic() + seconds
     while not done():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 @dataclass
@@ -46,6 +46,11 @@ class Process:
     def peak_mib(self) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    def io(self) -> dict[str, int]:
+        """Gives the kernel's counters of what all its threads have read and written."""
+        lines = Path(f"/proc/{self.pid}/io").read_text().splitlines()
+        return {name: int(count) for name, count in (line.split(": ") for line in lines)}
 
     def forget_peak(self) -> None:
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
@@ -63,7 +68,12 @@ def running(command: list[str | Path], log: Path, user: int | None = None) -> It
         raise
     finally:
         process.send_signal(signal.SIGINT)
-        process.wait()
+        try:
+            process.wait(timeout=60)
+        except subprocess.TimeoutExpired:
+            print(f"{command[0]} did not stop within a minute, and is killed", file=sys.stderr)
+            process.kill()
+            process.wait()
 
 
 @dataclass
