@@ -218,18 +218,19 @@ impl OutputColumn {
             (computed, DataType::Float64) if computed.is_decimal() => decimals_to_doubles(values),
             (computed, _) if computed.is_decimal() && to.is_integer() => convert(values, to)
                 .map_err(|error| ConversionError::new(error.row, "the result needs a wider type")),
-            // The scale is the same, so the fast cast changes no value. If it fails, `convert` finds the row.
-            (DataType::Decimal256(..), DataType::Decimal128(..)) => {
-                cast_in_range(values, to).or_else(|_| convert(values, to))
-            }
+            // The scale is the same, so the fast cast changes no value.
+            (DataType::Decimal256(..), DataType::Decimal128(..)) => cast_in_range(values, to),
             _ => convert(&to_plain(values)?, to),
         }
     }
 }
 
-/// Applies Arrow's cast. Its error does not say which row is out of range, so the error here always names row 0.
+/// Applies Arrow's cast. Its error does not say which row is out of range, so the rows are then tried one by one.
 fn cast_in_range(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, ConversionError> {
-    arrow_cast(values, to).map_err(|_| ConversionError::new(0, "the value is out of range"))
+    arrow_cast(values, to).map_err(|_| {
+        let row = (0..values.len()).find(|row| arrow_cast(&values.slice(*row, 1), to).is_err());
+        ConversionError::new(row.unwrap_or(0), "the value is out of range")
+    })
 }
 
 fn map_texts(texts: &StringArray, change: impl Fn(&str) -> String) -> ArrayRef {

@@ -5,32 +5,32 @@
 //! computes it. In the signatures passed to `coerce_arguments`, `t` is a parameter of type text and `i` an integer.
 
 use arrow::datatypes::DataType;
-use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::logical_expr::{Cast, Expr, WindowFrameBound, WindowFrameUnits, lit};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, lit};
 use rowferry_core::{Result, fault};
 
 use super::aggregate_call::{AggregateCall, aggregate_name_and_arguments};
 use super::casts::convert;
 use super::coercion::{Purpose, coerce_argument, coerce_arguments, coerce_condition, unify_pair};
 use super::comparison::{check_grouping, from_orderable, to_orderable};
+use super::range_frames::bind_range_frame;
 use super::statistics::{bind_exact_variance, bind_float_statistic, bind_percentile};
 use super::sums::{bind_average, bind_sum};
 use super::typed::{Typed, prefer_input_column, type_mismatch};
 use super::types::Kind;
 
-/// The type to which [`widen_range_key`] casts. It holds any `bigint` plus or minus any offset.
-pub(super) const WIDE_RANGE_KEY: DataType = DataType::Decimal128(21, 0);
-
 /// Checks a call as DataFusion has planned it, and returns the expression that takes its place.
 pub(super) fn bind_aggregate(call: Expr, schema: &DFSchema) -> Result<Typed> {
-    let call = AggregateCall::new(widen_range_key(call.unalias(), schema)?);
+    let mut call = AggregateCall::new(call);
+    if let Expr::WindowFunction(window) = &mut call.expr {
+        bind_range_frame(&mut window.params, schema)?;
+    }
     let (name, written) = aggregate_name_and_arguments(&call.expr)
         .ok_or_else(|| fault!(BadSql, "only an aggregate takes `over`").with_hint("remove it"))?;
     let values: Vec<Typed> = written
         .iter()
         .map(|value| Typed::from_operand(prefer_input_column(value.clone(), schema), schema))
         .collect::<Result<_>>()?;
-    check_range_offsets(&call.expr, schema)?;
     if call.is_distinct() {
         values.iter().try_for_each(|value| check_grouping(&value.data_type))?;
     }
@@ -101,56 +101,6 @@ fn constant_count(name: &str, value: &Typed, minimum: i64) -> Result<Typed> {
     let number =
         number.ok_or_else(|| fault!(BadSql, "the count in `{name}` must be a constant, such as 2"))?;
     Ok(Typed { expr: lit(number), data_type: DataType::Int64 })
-}
-
-/// Gives the integer key of a RANGE frame with an offset a type in which no bound can overflow. At an overflow,
-/// DataFusion extends the frame to the end of the partition, and so takes in the rows whose key is NULL.
-fn widen_range_key(mut call: Expr, schema: &DFSchema) -> Result<Expr> {
-    let Expr::WindowFunction(window) = &mut call else { return Ok(call) };
-    let frame = &window.params.window_frame;
-    let has_offset = frame.units == WindowFrameUnits::Range && !frame.free_range();
-    if has_offset && let Some(key) = window.params.order_by.first_mut() {
-        let value = Typed::from_expr(key.expr.clone(), schema)?;
-        if value.kind() == Kind::Integer {
-            key.expr = Expr::Cast(Cast::new(Box::new(value.expr), WIDE_RANGE_KEY));
-        }
-    }
-    Ok(call)
-}
-
-/// Refuses a RANGE frame whose offset does not fit the type of the window's key. DataFusion would cast the offset to
-/// that type, even if the cast drops a fraction.
-fn check_range_offsets(call: &Expr, schema: &DFSchema) -> Result<()> {
-    let Expr::WindowFunction(call) = call else { return Ok(()) };
-    let frame = &call.params.window_frame;
-    if frame.units != WindowFrameUnits::Range {
-        return Ok(());
-    }
-    let Some(key) = call.params.order_by.first() else { return Ok(()) };
-    for bound in [&frame.start_bound, &frame.end_bound] {
-        let (WindowFrameBound::Preceding(ScalarValue::Utf8(Some(offset)))
-        | WindowFrameBound::Following(ScalarValue::Utf8(Some(offset)))) = bound
-        else {
-            continue;
-        };
-        let (count, unit) = offset.split_once(' ').unwrap_or((offset, ""));
-        let unit = unit.to_lowercase();
-        let is_exact = matches!(
-            (Typed::from_expr(key.expr.clone(), schema)?.kind(), unit.trim_end_matches('s')),
-            (Kind::Integer | Kind::Numeric, "")
-                | (Kind::Date | Kind::Timestamp | Kind::TimestampTz, "year" | "month" | "week" | "day")
-                | (Kind::Timestamp | Kind::TimestampTz, "hour" | "minute" | "second")
-        );
-        if !is_exact || count.parse::<u32>().is_err() {
-            return Err(fault!(
-                BadSql,
-                "`range` takes a whole number for an exact number, \
-                 or an interval such as '7 days' for a date or a timestamp"
-            )
-            .with_hint("cast the key, or use `rows`"));
-        }
-    }
-    Ok(())
 }
 
 /// Binds `lag` or `lead`. `rest` holds the offset and the default, if they are given.

@@ -146,7 +146,14 @@ pub(crate) fn is_finite_sql(sql: &str) -> String {
 /// Writes portable SQL that tests whether a date or a timestamp lies in the years where DataFusion and PostgreSQL
 /// agree.
 pub(crate) fn is_ordinary_year_sql(sql: &str) -> String {
-    format!("date_part('year', {sql}) BETWEEN 1 AND 9999")
+    format!("{} BETWEEN 1 AND 9999", year_sql(sql))
+}
+
+/// Writes portable SQL for the year of a date or a timestamp, so that it can be compared with any constant.
+pub(crate) fn year_sql(sql: &str) -> String {
+    // Ballista's optimiser would compare the timestamp itself with the start of that year, which is NULL if nanoseconds
+    // do not reach it. It does not see through a cast to a double.
+    format!("arrow_cast(date_part('year', {sql}), 'Float64')")
 }
 
 impl ScalarUDFImpl for Kernel {

@@ -21,7 +21,7 @@ use rowferry_core::Result;
 use crate::error::{arrow_fault, bad_value, out_of_range};
 
 /// PostgreSQL's calendar starts late in this year, which is 4714 BC.
-const FIRST_YEAR: i32 = -4713;
+pub(super) const FIRST_YEAR: i32 = -4713;
 
 /// Applies Arrow's cast. It rounds decimals half away from zero, drops the fraction for an integer, and fails on
 /// overflow.

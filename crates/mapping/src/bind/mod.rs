@@ -32,6 +32,7 @@ mod parse;
 mod patterns;
 mod plan_checks;
 mod print;
+mod range_frames;
 mod regex;
 mod relations;
 mod statistics;

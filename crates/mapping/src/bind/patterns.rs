@@ -201,7 +201,9 @@ pub(super) fn bind_function(name: &str, mut values: Vec<Typed>) -> Result<Typed>
                 // A cluster needs the pattern in Rust's syntax, which it gets as a third argument.
                 Some(regex) => {
                     values.push(Typed::constant(regex.source.as_str().into()));
-                    kernel.with_portable_sql("regexp_like($1, $3)")
+                    // The flag `s` is in the pattern already. Without flags, the cluster's optimiser would turn a
+                    // simple pattern into LIKE, and take a backslash in it for an escape.
+                    kernel.with_portable_sql("regexp_like($1, $3, 's')")
                 }
                 None => kernel,
             }

@@ -8,12 +8,11 @@
 
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::Transformed;
-use datafusion::logical_expr::expr::WindowFunctionDefinition;
+use datafusion::logical_expr::expr::{NullTreatment, WindowFunctionDefinition};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Distinct, Expr, Join, JoinConstraint, JoinType, LogicalPlan, Union};
 use rowferry_core::{Result, fault};
 
-use super::aggregates::WIDE_RANGE_KEY;
 use super::comparison::{check_grouping, order_key, sort_key};
 use super::typed::{Typed, type_mismatch};
 use super::types::{Kind, types_agree};
@@ -23,6 +22,9 @@ use crate::error::{not_portable, planning_fault, to_datafusion_error};
 pub(super) fn finish_plan(plan: LogicalPlan, for_cluster: bool) -> Result<LogicalPlan> {
     let finished = plan.transform_up_with_subqueries(|mut node| {
         check_node(&node).map_err(to_datafusion_error)?;
+        if for_cluster {
+            check_node_for_cluster(&node).map_err(to_datafusion_error)?;
+        }
         set_sort_keys(&mut node, for_cluster).map_err(to_datafusion_error)?;
         Ok(Transformed::yes(node))
     });
@@ -47,6 +49,28 @@ fn check_node(node: &LogicalPlan) -> Result<()> {
         LogicalPlan::RecursiveQuery(query) => check_recursion(&query.recursive_term),
         _ => Ok(()),
     }
+}
+
+/// Refuses one node of a plan if Ballista's scheduler cannot pass all of it on to the executors.
+fn check_node_for_cluster(node: &LogicalPlan) -> Result<()> {
+    match node {
+        LogicalPlan::Window(window) => window.window_expr.iter().try_for_each(check_window_for_cluster),
+        LogicalPlan::RecursiveQuery(_) => Err(not_portable("with recursive")),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses the clauses of a window function that Ballista's scheduler would silently drop.
+fn check_window_for_cluster(call: &Expr) -> Result<()> {
+    let Expr::WindowFunction(call) = call.clone().unalias_nested().data else { return Ok(()) };
+    if call.params.filter.is_some() {
+        return Err(not_portable("filter (where ...) over (...)")
+            .with_other_fix("write it like `sum(case when ... then x end) over (...)`"));
+    }
+    if call.params.null_treatment == Some(NullTreatment::IgnoreNulls) {
+        return Err(not_portable("ignore nulls over (...)"));
+    }
+    Ok(())
 }
 
 /// Checks that rows can be grouped by the first `key_count` columns.
@@ -168,19 +192,7 @@ fn set_sort_keys(node: &mut LogicalPlan, for_cluster: bool) -> Result<()> {
                 set_key(key, false)?;
             }
         }
-        LogicalPlan::Window(window) if for_cluster && window.window_expr.iter().any(has_widened_key) => {
-            return Err(
-                not_portable("range over an integer key").with_other_fix("cast the key to `numeric(21,0)`")
-            );
-        }
         _ => {}
     }
     Ok(())
-}
-
-/// Whether binding has widened the key of this window's RANGE frame. A cluster would get the key as it was written.
-fn has_widened_key(call: &Expr) -> bool {
-    let Expr::WindowFunction(call) = call.clone().unalias_nested().data else { return false };
-    let key = call.params.order_by.first().map(|key| &key.expr);
-    matches!(key, Some(Expr::Cast(cast)) if *cast.field.data_type() == WIDE_RANGE_KEY)
 }

@@ -18,6 +18,10 @@ use crate::error::{bad_value_from_message, words_before_any_value};
 /// How long the scheduler may take to accept a session or to answer a ping. An idle link is pinged this often.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
+/// Ballista's adaptive planner never finishes a window with `partition by` if no row reaches it, and such a query
+/// cannot be cancelled.
+const USE_STATIC_PLANNER: &str = "SET ballista.planner.adaptive.enabled = false";
+
 /// A session with a Ballista scheduler.
 pub struct Cluster(FlightSqlServiceClient<Channel>);
 
@@ -30,7 +34,10 @@ impl Cluster {
         };
         let endpoint = endpoint.http2_keep_alive_interval(TIMEOUT).keep_alive_timeout(TIMEOUT);
         let cause = match tokio::time::timeout(TIMEOUT, Self::open(endpoint)).await {
-            Ok(Ok(cluster)) => return Ok(cluster),
+            Ok(Ok(mut cluster)) => {
+                cluster.run(USE_STATIC_PLANNER.into()).await?;
+                return Ok(cluster);
+            }
             Ok(Err(cause)) => cause,
             Err(_) => format!("no answer within {}s", TIMEOUT.as_secs()),
         };
@@ -116,16 +123,14 @@ fn cluster_fault(error: FlightError) -> Fault {
 /// Returns the fault for a message which says that a working cluster has failed on this query. Ballista does not
 /// try such a query again, and neither should the step.
 fn failed_query_fault(message: &str) -> Option<Fault> {
-    let (process, report) = match message.split_once("Task failed due to runtime execution error: ") {
-        Some((_, report)) => ("executor", report),
+    let (process, summary) = match message.split_once("Task failed due to runtime execution error: ") {
+        Some((_, report)) => ("executor", summarise_report(report)),
         None => {
-            let (_, job_and_report) = message.split_once("Error planning job ")?;
-            let (_, report) = job_and_report.split_once(": ")?;
-            ("scheduler", report)
+            let (_, report) = message.split_once(" failed: DataFusion error: ")?;
+            ("scheduler", words_before_any_value(report).to_owned())
         }
     };
-    let fault =
-        fault!(Unsupported, "the cluster's {process} failed on the query: {}", summarise_report(report));
+    let fault = fault!(Unsupported, "the cluster's {process} failed on the query: {summary}");
     Some(fault.with_hint(format!("see the {process}'s log, and rewrite the SQL or remove `engine`")))
 }
 

@@ -141,6 +141,8 @@ struct BindingWriter<'a> {
     written: Vec<(&'a Expr, String)>,
     /// The call of an aggregate or a window function as the user wrote it, if that is what was bound.
     aggregate_call: Option<&'a ast::Function>,
+    /// The first sort key of that call's window, as it was planned before the call was bound.
+    window_key: Option<&'a Expr>,
 }
 
 impl<'a> BindingWriter<'a> {
@@ -155,13 +157,21 @@ impl<'a> BindingWriter<'a> {
         let mut written: Vec<_> =
             binding.operands.iter().zip(operands.iter().copied().map(operand_sql)).collect();
         let mut aggregate_call = None;
+        let mut window_key = None;
         if let ([planned], [ast::Expr::Function(call)]) = (&binding.operands[..], operands)
             && let Some((_, arguments)) = aggregate_name_and_arguments(planned)
         {
             written.extend(arguments.iter().zip(positional_arguments(call).into_iter().map(operand_sql)));
             aggregate_call = Some(call);
+            window_key = first_window_key(planned);
+            if let Some(key) = window_key
+                && let Some(ast::WindowType::WindowSpec(window)) = &call.over
+                && let [only] = &window.order_by[..]
+            {
+                written.push((key, operand_sql(&only.expr)));
+            }
         }
-        Self { written, aggregate_call }
+        Self { written, aggregate_call, window_key }
     }
 
     /// Writes the binding's result or a part of it.
@@ -236,7 +246,7 @@ impl<'a> BindingWriter<'a> {
     }
 
     /// Writes an aggregate or a window function, and refuses any other expression. The user's call keeps its DISTINCT,
-    /// FILTER and window, and gets the function and the arguments that the binder has chosen.
+    /// FILTER and window. It gets the function, the arguments and the RANGE key that the binder has chosen.
     fn write_aggregate(&self, expr: &Expr) -> Result<String> {
         let (Some((name, arguments)), Some(original)) =
             (aggregate_name_and_arguments(expr), self.aggregate_call)
@@ -252,8 +262,37 @@ impl<'a> BindingWriter<'a> {
         {
             list.args = vec![positional_argument(verbatim(self.write_list(arguments)?))];
         }
+        if let Some(key) = first_window_key(expr)
+            && Some(key) != self.window_key
+        {
+            *own_window_key(&mut call)? = verbatim(self.write(key)?);
+        }
         Ok(call.to_string())
     }
+}
+
+/// Returns the first sort key of a planned window function, or `None` for any other expression.
+fn first_window_key(call: &Expr) -> Option<&Expr> {
+    match call {
+        Expr::Alias(alias) => first_window_key(&alias.expr),
+        Expr::WindowFunction(call) => call.params.order_by.first().map(|key| &key.expr),
+        _ => None,
+    }
+}
+
+/// Returns the place of the key in a call with a RANGE frame. A named window is refused, since its key stands outside
+/// the call.
+fn own_window_key(call: &mut ast::Function) -> Result<&mut ast::Expr> {
+    if let Some(ast::WindowType::WindowSpec(window)) = &mut call.over
+        && let [only] = &mut window.order_by[..]
+    {
+        return Ok(&mut only.expr);
+    }
+    Err(fault!(
+        Unsupported,
+        "on a cluster, a window with `range` and an offset must have one key and no name"
+    )
+    .with_hint("write the whole window out"))
 }
 
 /// Writes a constant so that the cluster reads exactly this value in exactly this type.

@@ -127,10 +127,9 @@ async fn a_cluster_computes_exactly_or_the_query_is_refused() {
         ("select f / 0 from t", "wider type"),
         ("select rank() over (w order by i) from t window w as (partition by id)", "whole window"),
         ("select f::numeric from t", "without `engine`"),
-        (
-            "select count(*) over (order by big range between 1 preceding and 2 following) from t",
-            "integer key",
-        ),
+        ("select sum(i) filter (where id > 1) over () from t", "case when"),
+        ("select lag(i) ignore nulls over (order by id) from t", "without `engine`"),
+        ("select count(*) over w from t window w as (order by big range 1 preceding)", "whole window"),
         ("select sum(f) over (order by i rows 1 preceding) from t", "without `engine`"),
     ] {
         let message = fixture.run(Engine::Cluster, sql, 0).await.expect_err(sql).to_string();
@@ -138,23 +137,71 @@ async fn a_cluster_computes_exactly_or_the_query_is_refused() {
     }
 }
 
+/// Checks that a map gives PostgreSQL's answer to this query, both in this process and on a cluster.
+async fn check_equal(fixture: &Fixture, sql: &str) {
+    let query = Query { for_postgres: sql.into(), ..Query::default() };
+    for engine in [Engine::Map, Engine::Cluster] {
+        let answer = fixture.run(engine, sql, 0).await;
+        assert_eq!(judge(&fixture.postgres, &query, answer).await, Verdict::Equal, "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn a_backslash_in_a_pattern_escapes_only_what_it_does_in_postgresql() {
+    let fixture = Fixture::new(
+        r"CREATE TABLE t AS SELECT * FROM unnest(ARRAY['%', 'a\b', 'ab', '\', '\%', 'a%', NULL])
+            WITH ORDINALITY AS u (v, id)",
+    )
+    .await;
+    let tests =
+        [r"~* '\\'", r"!~ 'a\\b'", r"~ '^a\\'", r"~ '\\b$'", r"~ 'x|\\'", r"~ '^(a\\b|x)$'", r"like '%\\%'"];
+    for test in tests {
+        check_equal(&fixture, &format!(r"select id, v {test}, starts_with(v, '\') from t")).await;
+    }
+}
+
 #[tokio::test]
 async fn a_range_at_the_end_of_its_type_takes_in_no_nulls() {
     let fixture = Fixture::new(
-        "CREATE TABLE t AS SELECT * FROM (VALUES (1, 9223372036854775807, 32767::smallint), (2, NULL, NULL))
-            AS v (id, big, small)",
+        "CREATE TABLE t (id int, big bigint, small smallint, fine numeric(38,37), d date, ts timestamp);
+         INSERT INTO t VALUES (1, 9223372036854775807, 32767, 9.9, '9999-12-31', '2262-04-11'), (2, 0, 0, 0, '0001-01-01', '1970-01-01');
+         INSERT INTO t VALUES (3)",
     )
     .await;
-    for (engine, key) in
-        [(Engine::Map, "big"), (Engine::Map, "small"), (Engine::Cluster, "big::numeric(21,0)")]
-    {
-        let sql = format!(
-            "select count(*) over (order by {key} range between 1 preceding and 2 following) from t order by id limit 1"
-        );
-        let query = Query { for_postgres: "select 1".into(), ..Query::default() };
-        let answer = fixture.run(engine, &sql, 0).await;
-        assert_eq!(judge(&fixture.postgres, &query, answer).await, Verdict::Equal, "{sql}");
+    let count_over = |key: &str, offset: &str| {
+        format!(
+            "select id, count(*) over (order by {key} range between current row and {offset} following) from t"
+        )
+    };
+    for key in ["big", "small", "fine"] {
+        check_equal(&fixture, &count_over(key, "9")).await;
     }
+    for key in ["d", "ts", "ts::timestamptz"] {
+        check_equal(&fixture, &count_over(key, "interval '200000 years'")).await;
+    }
+    // The bounds pass the last year of a map, the first of PostgreSQL, and the last that nanoseconds reach.
+    for (key, offset) in [
+        ("d", "interval '270000 years'"),
+        ("ts", "interval '270000 years'"),
+        ("d desc", "interval '5000 years'"),
+        ("arrow_cast(ts, 'Timestamp(ns)')", "interval '1 day'"),
+    ] {
+        for engine in [Engine::Map, Engine::Cluster] {
+            let refusal = fixture.run(engine, &count_over(key, offset), 0).await.expect_err(key);
+            assert!(refusal.to_string().contains("wider type"), "{key}: {refusal}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_result_that_is_out_of_range_is_blamed_on_its_own_row() {
+    let fixture = Fixture::new(
+        "CREATE TABLE t AS SELECT id, (CASE id WHEN 25 THEN 9e37 ELSE 1 END)::numeric(38,0) AS n
+            FROM generate_series(1, 30) id",
+    )
+    .await;
+    let refusal = fixture.run(Engine::Map, "select n / 0.1 as x from t", 0).await.unwrap_err();
+    assert!(refusal.to_string().contains("row 25"), "{refusal}");
 }
 
 #[tokio::test]
