@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rowferry_connector::Connections;
-use rowferry_core::{Fault, Result};
+use rowferry_core::{Fault, Result, random_hex};
 use rowferry_mapping::Mapper;
 use tokio::sync::Semaphore;
 
@@ -19,6 +19,7 @@ use crate::host::Host;
 use crate::link::Link;
 use crate::parked_logs::ParkedLogs;
 use crate::spool::Spool;
+use crate::steps::LastRepeats;
 use crate::{runner, session};
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +57,7 @@ impl Agent {
             .map_err(|error| Fault::io(format_args!("prepare {}", spill_folder.display()), &error))?;
         let host = Arc::new(Host {
             link,
+            process: random_hex::<16>(),
             latest_connections: Mutex::new(Arc::new(connections)),
             is_draining: AtomicBool::new(false),
             mapper: Mapper { memory: limits.map_memory, spill_folder },
@@ -63,6 +65,7 @@ impl Agent {
             step_slots: Semaphore::new(limits.steps),
             attempts: Attempts::default(),
             parked_logs: ParkedLogs::default(),
+            last_repeats: LastRepeats::default(),
             clock: Instant::now,
         });
         for (lease, outcome) in spooled_attempts {
@@ -83,14 +86,16 @@ impl Agent {
         self.host.attempts.request_report();
     }
 
-    /// Calls `rest` when the agent has held no step for `quiet`, and now and then while it stays so.
+    /// Calls `rest` when the agent has held no step for `quiet`, and now and then while it stays so. A watch is no step.
     pub async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
         self.host.attempts.when_idle(quiet, rest).await
     }
 
-    /// Asks for no more steps, and ends when the coordinator has the results of all that the agent holds.
+    /// Asks for no more steps, and ends when the coordinator has the results of all that the agent holds. Watches
+    /// end at once and without a result, since either result would give the agent more to do.
     pub async fn drain(&self) {
         self.host.is_draining.store(true, Ordering::Relaxed);
+        self.host.attempts.forget_watches();
         self.host.attempts.request_report();
         self.host.attempts.until_empty().await;
     }

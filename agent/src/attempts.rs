@@ -1,8 +1,8 @@
 //! The leases that this agent holds, and how far the attempt under each has come. A *lease* is the coordinator's grant
 //! for one attempt at a step. A *commit permit* is its consent that the attempt may do what cannot be undone.
 //!
-//! An attempt stays listed after it has ended, and is in every report until the coordinator releases its lease. So a
-//! lost report costs nothing.
+//! An attempt stays listed after it has ended, and is reported again until the coordinator releases its lease. So a
+//! lost report costs nothing. A *watch* is an attempt that only waits for something new, and does not count as work.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,12 +12,15 @@ use std::time::Duration;
 use rowferry_core::{Lease, Meter, Result};
 use rowferry_proto::v1::{self, LeasePhase};
 use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::output::StepOutput;
 use crate::spool::Outbox;
 
 struct HeldLease {
+    is_watch: bool,
+    started: Instant,
     phase: LeasePhase,
     /// This is an empty output until the attempt has ended.
     result: Result<StepOutput>,
@@ -32,12 +35,21 @@ struct HeldLease {
     _task: AbortOnDropHandle<()>,
 }
 
+/// A lease's report, with what decides how soon it is sent.
+pub(crate) struct LeaseStatus {
+    pub report: v1::LeaseReport,
+    pub is_watch: bool,
+    pub started: Instant,
+    pub awaits_permit: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Attempts {
     by_lease: Mutex<BTreeMap<String, HeldLease>>,
     /// Signals that a report should be sent now.
     changes: watch::Sender<()>,
-    /// The number of leases. It has a channel of its own, because a release changes it and calls for no report.
+    /// The number of leases that are not watches. It has a channel of its own, because a release changes it and calls
+    /// for no report.
     count: watch::Sender<usize>,
 }
 
@@ -55,13 +67,17 @@ impl Attempts {
         self.changes.send_replace(());
     }
 
+    /// Whether the agent holds no lease other than watches.
     pub(crate) fn is_empty(&self) -> bool {
-        self.lock().is_empty()
+        *self.count.borrow() == 0
     }
 
     /// The leases are counted under the channel's lock, so that an older count cannot overwrite a newer one.
     fn update_count(&self) {
-        self.count.send_modify(|count| *count = self.lock().len());
+        self.count.send_if_modified(|count| {
+            let present = self.lock().values().filter(|held| !held.is_watch).count();
+            std::mem::replace(count, present) != present
+        });
     }
 
     pub(crate) async fn until_empty(&self) {
@@ -71,20 +87,30 @@ impl Attempts {
 
     /// Calls `rest` when there has been no lease for `quiet`, and now and then while that lasts.
     pub(crate) async fn when_idle(&self, quiet: Duration, rest: impl Fn()) -> Infallible {
-        let mut changes = self.changes();
+        let mut count = self.count.subscribe();
         loop {
-            self.until_empty().await;
-            if tokio::time::timeout(quiet, changes.changed()).await.is_err() {
+            drop(count.wait_for(|count| *count == 0).await);
+            if tokio::time::timeout(quiet, count.changed()).await.is_err() {
                 rest();
-                // Dialling again and renewing a certificate are work too, but signal no change.
-                let _ = tokio::time::timeout(quiet * 20, changes.changed()).await;
+                // Watching, dialling again and renewing a certificate are work too, but do not change the count.
+                let _ = tokio::time::timeout(quiet * 20, count.changed()).await;
             }
         }
     }
 
+    pub(crate) fn leases(&self) -> Vec<String> {
+        self.lock().keys().cloned().collect()
+    }
+
     /// Describes every held lease for the next report to the coordinator.
-    pub(crate) fn report(&self) -> Vec<v1::LeaseReport> {
-        self.lock().iter().map(|(lease, held)| held.report(lease)).collect()
+    pub(crate) fn statuses(&self) -> Vec<LeaseStatus> {
+        let status = |(lease, held): (&String, &HeldLease)| LeaseStatus {
+            report: held.report(lease),
+            is_watch: held.is_watch,
+            started: held.started,
+            awaits_permit: held.awaits_permit(),
+        };
+        self.lock().iter().map(status).collect()
     }
 
     pub(crate) fn note_announced(&self, lease: &Lease) {
@@ -103,7 +129,7 @@ impl Attempts {
 
     /// Whether some attempt has asked for its commit permit, and has not been given it yet.
     pub(crate) fn any_awaits_permit(&self) -> bool {
-        self.lock().values().any(|held| held.permit.is_some() && held.phase == LeasePhase::Prepared)
+        self.lock().values().any(HeldLease::awaits_permit)
     }
 
     pub(crate) fn grant_permit(&self, lease: &str) {
@@ -131,17 +157,19 @@ impl Attempts {
         work: impl Future<Output = ()> + Send + 'static,
     ) {
         // The lock is held across the spawn, so that the attempt cannot end before it is listed.
-        self.lock().entry(lease).or_insert_with(|| HeldLease {
-            phase: LeasePhase::Running,
-            result: Ok(StepOutput::default()),
-            meter,
-            is_announced: false,
-            outbox: None,
-            permit,
-            _task: AbortOnDropHandle::new(tokio::spawn(work)),
-        });
+        self.lock().entry(lease).or_insert_with(|| HeldLease { meter, permit, ..HeldLease::spawn(work) });
         self.update_count();
         self.request_report();
+    }
+
+    /// Does what [`Self::spawn`] does for a watch, whose start calls for no report.
+    pub(crate) fn spawn_watch(&self, lease: String, work: impl Future<Output = ()> + Send + 'static) {
+        self.lock().entry(lease).or_insert_with(|| HeldLease { is_watch: true, ..HeldLease::spawn(work) });
+    }
+
+    /// Stops all watches, and forgets their leases.
+    pub(crate) fn forget_watches(&self) {
+        self.lock().retain(|_, held| !held.is_watch);
     }
 
     /// Reports that an attempt which is still under way has come to another phase.
@@ -164,10 +192,38 @@ impl Attempts {
 }
 
 impl HeldLease {
+    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self {
+            is_watch: false,
+            started: Instant::now(),
+            phase: LeasePhase::Running,
+            result: Ok(StepOutput::default()),
+            meter: Meter::default(),
+            is_announced: false,
+            outbox: None,
+            permit: None,
+            _task: AbortOnDropHandle::new(tokio::spawn(work)),
+        }
+    }
+
+    fn awaits_permit(&self) -> bool {
+        self.permit.is_some() && self.phase == LeasePhase::Prepared
+    }
+
     /// Describes this attempt. The counts of single tables are included only once it has succeeded.
     fn report(&self, lease: &str) -> v1::LeaseReport {
-        let StepOutput { position, plans, sample, gauge, names, digest, table_bytes, comparisons } =
-            self.result.clone().unwrap_or_default();
+        let StepOutput {
+            position,
+            plans,
+            sample,
+            gauge,
+            names,
+            digest,
+            table_bytes,
+            comparisons,
+            batch_kind,
+            ..
+        } = self.result.clone().unwrap_or_default();
         let mut tables = if self.phase == LeasePhase::Succeeded { self.meter.tables() } else { Vec::new() };
         // The link counts its bytes for the whole step, so each table takes its share from that count.
         let mut bytes_left = self.meter.counts().wire_bytes;
@@ -190,7 +246,7 @@ impl HeldLease {
             announced: self.is_announced,
             digest,
             comparisons,
-            batch_kind: v1::BatchKind::Unspecified.into(),
+            batch_kind: batch_kind.into(),
         }
     }
 }
@@ -199,7 +255,7 @@ impl HeldLease {
 mod tests {
     use futures::FutureExt;
     use futures::future::pending;
-    use tokio::time::{Instant, sleep};
+    use tokio::time::sleep;
 
     use super::*;
 

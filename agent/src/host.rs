@@ -12,9 +12,12 @@ use crate::attempts::Attempts;
 use crate::link::Link;
 use crate::parked_logs::ParkedLogs;
 use crate::spool::Spool;
+use crate::steps::LastRepeats;
 
 pub(crate) struct Host {
     pub link: Box<dyn Link>,
+    /// This is random, so that the coordinator can tell a restart from a broken link.
+    pub process: String,
     /// A reload puts new connections here, while running attempts keep the old ones.
     pub latest_connections: Mutex<Arc<Connections>>,
     /// The agent is about to stop, and wants no more steps.
@@ -28,6 +31,8 @@ pub(crate) struct Host {
     pub attempts: Attempts,
     /// The change logs that continuous jobs keep open between two attempts.
     pub parked_logs: ParkedLogs,
+    /// The rows that continuous cursors read again in every run.
+    pub last_repeats: LastRepeats,
     /// The clock by which a step is judged fast enough for a pipelined load. A test can stop it.
     pub clock: fn() -> Instant,
 }

@@ -25,4 +25,8 @@ pub(crate) struct StepOutput {
     pub table_bytes: BTreeMap<String, u64>,
     /// The verdicts of `verify`.
     pub comparisons: Vec<v1::Comparison>,
+    /// What a cursor or a journal has found.
+    pub batch_kind: v1::BatchKind,
+    /// A hash of the work table's columns. It reaches the coordinator only as part of a position.
+    pub sent_columns: String,
 }

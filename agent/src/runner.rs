@@ -2,16 +2,18 @@
 //! the timeout, the log lines, and the record of how the attempt has ended.
 //!
 //! A *lease* is the coordinator's grant for one attempt. A *commit permit* is its consent that the attempt may do what
-//! cannot be undone.
+//! cannot be undone. A *watch* is an attempt that only waits until a cursor or a journal has something new. Waiting
+//! takes none of the agent's *step slots*, which limit how many steps run at once.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
 use rowferry_core::terms::in_job_or_copy;
 use rowferry_core::{Code, Lease, Meter, Result, fault};
-use rowferry_proto::v1::{self, LeasePhase};
+use rowferry_proto::v1::{self, LeasePhase, Purpose};
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
@@ -26,6 +28,12 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Starts the attempt that the coordinator has assigned, unless the agent holds its lease already.
 pub(crate) fn start(host: &Arc<Host>, assignment: v1::Assignment) {
     let lease = assignment.lease.clone();
+    if assignment.purpose() == Purpose::Watch {
+        if !host.is_draining.load(Ordering::Relaxed) {
+            host.attempts.spawn_watch(lease, run_watch(Arc::clone(host), assignment));
+        }
+        return;
+    }
     let meter = Meter::default();
     let (permit_sender, permit_receiver) = oneshot::channel();
     let run = lease.parse::<Lease>().map(|lease| lease.run.to_string()).unwrap_or_default();
@@ -57,7 +65,30 @@ pub(crate) fn resume_from_spool(host: &Arc<Host>, lease: Lease, outcome: Outcome
     });
 }
 
-/// Waits for a free slot, runs the step, and records its result. A timeout or a panic becomes the attempt's fault.
+/// Runs a watch, and records its result. It logs nothing, since a failed watch leads to a run, which fails likewise.
+async fn run_watch(host: Arc<Host>, assignment: v1::Assignment) {
+    let lease = assignment.lease.clone();
+    let result = supervise(time_limit(&assignment), steps::watch(&host, assignment)).await;
+    host.attempts.end(&lease, result);
+}
+
+fn time_limit(assignment: &v1::Assignment) -> Duration {
+    assignment.timeout.and_then(|timeout| Duration::try_from(timeout).ok()).unwrap_or_default() + GRACE
+}
+
+/// Runs an attempt's work. A timeout or a panic becomes its fault.
+async fn supervise(timeout: Duration, work: impl Future<Output = Result<StepOutput>>) -> Result<StepOutput> {
+    match tokio::time::timeout(timeout, AssertUnwindSafe(work).catch_unwind()).await {
+        Ok(Ok(result)) => result,
+        Ok(Err(_)) => {
+            Err(fault!(Internal, "the step crashed").with_hint("please report this, with the agent's log"))
+        }
+        Err(_) => Err(fault!(Timeout, "the step's time is up")
+            .with_hint(in_job_or_copy("raise its `timeout`", "run it as a job with a longer `timeout`"))),
+    }
+}
+
+/// Waits for a free slot, runs the step, and records its result.
 async fn run_attempt(
     host: Arc<Host>,
     assignment: v1::Assignment,
@@ -68,12 +99,12 @@ async fn run_attempt(
     // Only a continuous job sets `patience`. It has several attempts a second, which would flood the log.
     let is_quiet = assignment.patience.is_some();
     let subject = format!("attempt at step `{}` of job `{}`", assignment.step, assignment.job);
-    let timeout =
-        assignment.timeout.and_then(|timeout| Duration::try_from(timeout).ok()).unwrap_or_default() + GRACE;
+    let timeout = time_limit(&assignment);
     let kind = assignment.action.as_ref().and_then(|action| action.kind.as_ref());
     let is_load = matches!(kind, Some(v1::action::Kind::Load(_)));
     let permit = ask_for_permit(Arc::clone(&host), lease.clone(), is_load, permit).boxed();
     let work = async {
+        steps::await_changes(&host, &assignment).await?;
         let _slot = host.step_slots.acquire().await;
         if !is_quiet {
             tracing::info!("{subject} started");
@@ -81,14 +112,7 @@ async fn run_attempt(
         }
         steps::run(&host, assignment, meter.clone(), permit).await
     };
-    let result = match tokio::time::timeout(timeout, AssertUnwindSafe(work).catch_unwind()).await {
-        Ok(Ok(result)) => result,
-        Ok(Err(_)) => {
-            Err(fault!(Internal, "the step crashed").with_hint("please report this, with the agent's log"))
-        }
-        Err(_) => Err(fault!(Timeout, "the step's time is up")
-            .with_hint(in_job_or_copy("raise its `timeout`", "run it as a job with a longer `timeout`"))),
-    };
+    let result = supervise(timeout, work).await;
     match &result {
         Ok(_) if is_quiet => {}
         Ok(_) => tracing::info!(rows = meter.counts().written, "{subject} succeeded"),

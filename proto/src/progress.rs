@@ -10,7 +10,7 @@ use crate::v1;
 
 impl From<Position> for v1::Position {
     fn from(
-        Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence }: Position,
+        Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence, last_batch }: Position,
     ) -> Self {
         Self {
             value,
@@ -19,6 +19,7 @@ impl From<Position> for v1::Position {
             overrides,
             stopped,
             evidence,
+            last_batch,
             marks: marks.map(Into::into),
             columns,
             tables: tables.into_iter().map(|(name, position)| (name, position.into())).collect(),
@@ -30,7 +31,7 @@ impl TryFrom<v1::Position> for Position {
     type Error = Fault;
 
     fn try_from(
-        v1::Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence }: v1::Position,
+        v1::Position { value, marks, columns, tables, journal, x, overrides, stopped, evidence, last_batch }: v1::Position,
     ) -> Result<Self, Fault> {
         let journal = journal
             .map(|json| serde_json::from_str(&json))
@@ -50,6 +51,7 @@ impl TryFrom<v1::Position> for Position {
             overrides,
             stopped,
             evidence,
+            last_batch,
         })
     }
 }

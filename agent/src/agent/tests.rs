@@ -117,7 +117,7 @@ async fn a_fast_transfer_announces_its_work_table_while_the_source_is_still_open
     runner::start(&agent.host, assignment);
     loop {
         reports_due.changed().await.unwrap();
-        let report = agent.host.attempts.report().remove(0);
+        let report = agent.host.attempts.statuses().remove(0).report;
         assert_eq!(report.phase(), v1::LeasePhase::Running, "{:?}", report.error);
         if report.announced {
             break;

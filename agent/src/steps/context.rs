@@ -42,6 +42,16 @@ impl Attempt {
         self.assignment.purpose()
     }
 
+    /// Whether the attempt belongs to a continuous job.
+    pub(super) fn is_continuous(&self) -> bool {
+        self.assignment.patience.is_some()
+    }
+
+    /// Whether the host's connections have been reloaded since the attempt began.
+    pub(super) fn has_old_connections(&self) -> bool {
+        !Arc::ptr_eq(&self.connections, &self.host.connections())
+    }
+
     /// How far the step's last run has read, or an empty position if there was none.
     pub(super) fn position(&self) -> Result<Position> {
         match self.assignment.position.clone() {

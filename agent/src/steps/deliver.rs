@@ -18,7 +18,7 @@ use rowferry_worktable::{
 
 use super::context::{Attempt, TableWork};
 use super::plan::{self, ConversionRisk};
-use super::{gather, preview, rejects, work_tables};
+use super::{gather, last_batch, preview, rejects, work_tables};
 use crate::output::StepOutput;
 
 /// The rows that a transfer or a map produces for one table, and what the manifest and a plan say about them.
@@ -113,7 +113,13 @@ pub(super) async fn deliver(
     }
     let hashes = manifest.parts.iter().flat_map(|part| &part.segments).map(|segment| &segment.hash[..]);
     let digest = if is_one_snapshot { format!("{:032x}", fingerprint(hashes)) } else { String::new() };
-    Ok(StepOutput { plans: plans.into_iter().flatten().collect(), digest, ..StepOutput::default() })
+    Ok(StepOutput {
+        plans: plans.into_iter().flatten().collect(),
+        digest,
+        batch_kind: last_batch::kind_of(attempt, &manifest),
+        sent_columns: last_batch::hash_columns(&manifest.parts),
+        ..StepOutput::default()
+    })
 }
 
 /// Returns a table's first rows for a preview. If the step runs on a pattern of agents, they get the column `_agent`.

@@ -15,6 +15,7 @@ mod deliver;
 mod gather;
 mod input_table;
 mod journal;
+mod last_batch;
 mod load;
 mod load_target;
 mod map;
@@ -24,12 +25,15 @@ mod rejects;
 mod script;
 mod transfer;
 mod verify;
+mod watch;
 mod withheld;
 mod work_tables;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use context::{Attempt, TableWork};
+pub(crate) use cursor::LastRepeats;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rowferry_connector::Connections;
@@ -90,6 +94,30 @@ pub(crate) async fn run(
     result.and_then(plan::check_size).map_err(|fault| name_connection(fault, &attempt.action))
 }
 
+/// Carries out an assignment with the purpose `Watch`: it waits until a run would have something to do.
+pub(crate) async fn watch(host: &Arc<Host>, assignment: v1::Assignment) -> Result<StepOutput> {
+    let no_permit = std::future::ready(Err(fault!(Internal, "a watch commits nothing")));
+    run(host, assignment, Meter::default(), no_permit.boxed()).boxed().await
+}
+
+/// If the assignment is a journal's run with `patience`, this waits up to that long for a change.
+pub(crate) async fn await_changes(host: &Arc<Host>, assignment: &v1::Assignment) -> Result<()> {
+    let is_journal_run = assignment.purpose() == Purpose::Run && !assignment.journal.is_empty();
+    if !is_journal_run || assignment.trial || patience(assignment).is_zero() {
+        return Ok(());
+    }
+    match watch(host, v1::Assignment { purpose: Purpose::Watch.into(), ..assignment.clone() }).await {
+        // The run finds a lost history too, and knows what `on_gap` makes of it.
+        Err(fault) if !fault.is_history_lost() => Err(fault),
+        _ => Ok(()),
+    }
+}
+
+/// How long the attempt may wait for something new.
+fn patience(assignment: &v1::Assignment) -> Duration {
+    assignment.patience.and_then(|wait| Duration::try_from(wait).ok()).unwrap_or_default()
+}
+
 /// Tests a connection, and lists its tables or files.
 async fn browse(
     host: &Host,
@@ -108,10 +136,13 @@ async fn browse(
     Ok(StepOutput { names, ..StepOutput::default() })
 }
 
-/// Hands the attempt to the code for its kind of step, or for `verify`.
+/// Hands the attempt to the code for its kind of step, for `verify`, or for a watch.
 async fn run_action(attempt: &Attempt) -> Result<StepOutput> {
     if attempt.purpose() == Purpose::Verify {
         return verify::run(attempt).await;
+    }
+    if attempt.purpose() == Purpose::Watch {
+        return watch::run(attempt).await;
     }
     match &*attempt.action {
         Action::Transfer(transfer) if transfer.is_journal() => journal::run(attempt, transfer).await,

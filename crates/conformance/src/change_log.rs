@@ -53,7 +53,7 @@ impl<'a, F: ChangeLogFixture> Follower<'a, F> {
         if self.position.value.is_none() {
             log.start_anew(granted()).await.unwrap();
         }
-        let batch = log.next(&self.position, None, &Meter::default()).await.unwrap();
+        let batch = log.next(&self.position, false, &Meter::default()).await.unwrap();
         meanwhile();
         let move_position = batch.position_mover();
         let changes = read_changes(batch, &self.transfer).await;
@@ -134,7 +134,7 @@ pub async fn a_dry_run_leaves_nothing<F: ChangeLogFixture>(harness: Harness<F>) 
     let follower = Follower::new(&harness);
 
     let mut log = follower.open(true).await;
-    let batch = log.next(&Position::default(), None, &Meter::default()).await.unwrap();
+    let batch = log.next(&Position::default(), false, &Meter::default()).await.unwrap();
     assert_eq!(read_changes(batch, &follower.transfer).await, [Insert(row(1, "old"))]);
     drop(log);
 

@@ -3,8 +3,6 @@
 //! A connector rarely implements these traits itself. It implements the smaller `LogReader` of `rowferry_journal`,
 //! which makes a change log of that.
 
-use std::time::Duration;
-
 use async_trait::async_trait;
 use rowferry_core::{Meter, Position, Result};
 use rowferry_job::Transfer;
@@ -30,23 +28,43 @@ pub struct LogUsage {
     pub lag: Option<u64>,
 }
 
+/// What a look at a source has shown.
+pub enum Outlook {
+    /// A run would have something to do, or only a run can tell.
+    News,
+    /// A run would find nothing. If only other tables have changed, `passed` is the position after those changes.
+    Nothing { passed: Option<Box<Position>> },
+}
+
+/// This is called when a look comes upon its first change.
+pub type OnFirstChange = Box<dyn FnOnce() + Send + Sync>;
+
 /// The log of one transfer. A *position* is a point between two of its transactions.
 ///
 /// A first run calls `start_anew` and `next`, reads the batch, and calls `keep`. Later runs start at `next`. A run that
 /// fails is repeated from the same position, so the changes after a position must stay readable until `release`.
 #[async_trait]
 pub trait ChangeLog: Send {
-    /// Whether it was opened for this very transfer. A continuous job uses one open log for many batches.
-    fn is_for(&self, transfer: &Transfer) -> bool;
-
-    /// Reads the changes after `position`, or a first snapshot if that has no value. With `max_wait`, it waits up to
-    /// that long for a change, and keeps the batch small.
+    /// Reads the changes after `position`, or a first snapshot if that has no value. With `is_continuous`, it keeps the
+    /// batch small, and may return the one that [`Self::look`] has found.
     async fn next(
         &mut self,
         position: &Position,
-        max_wait: Option<Duration>,
+        is_continuous: bool,
         meter: &Meter,
     ) -> Result<Box<dyn ChangeBatch>>;
+
+    /// Finds out whether [`Self::next`] would have anything to do. A continuous job calls this while it waits. It takes
+    /// no snapshot, and changes nothing on the source except that it may release the log up to `position`.
+    ///
+    /// Unless it `is_thorough`, it may assume that nothing has happened while the log has not grown. A transaction can
+    /// take long to read, so `on_first_change` tells the caller early that the answer will be news.
+    async fn look(
+        &mut self,
+        position: &Position,
+        is_thorough: bool,
+        on_first_change: OnFirstChange,
+    ) -> Result<Outlook>;
 
     /// Tells the source to retain its log from the first snapshot on. It is called once the batch is stored, so that a
     /// snapshot which fails holds no log.
@@ -71,6 +89,9 @@ pub trait ChangeBatch: Source {
     /// Returns the function that moves a position past this batch, to be called once all its rows have been read.
     /// The function does not keep the batch's snapshot open.
     fn position_mover(&self) -> Box<dyn FnOnce(&mut Position) + Send>;
+
+    /// Whether some of its rows come from a snapshot, and not from the log.
+    fn has_snapshot(&self) -> bool;
 
     /// Whether a load may have to copy an omitted value from one target row to a row with another key. A log omits a
     /// large value that an update leaves unchanged, so a load takes it from the target, which gives a wrong value if

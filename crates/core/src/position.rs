@@ -42,6 +42,9 @@ pub struct Position {
     /// What proves that a cursor's source is the one that was read, in its connector's own terms.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub evidence: BTreeMap<String, String>,
+    /// What the agent has noted about the batch that ended here, such as a hash of its columns. Only agents read it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub last_batch: BTreeMap<String, String>,
 }
 
 /// The part of a position that only a journal has.

@@ -30,6 +30,7 @@ pub const FEATURES: &[&str] = &[
     "load.scd",
     "load.apply",
     "journal",
+    "watch",
     "script",
     "resume",
     "verify",

@@ -221,6 +221,10 @@ impl Source for JournalBatch {
 }
 
 impl ChangeBatch for JournalBatch {
+    fn has_snapshot(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
     /// Whether an update may have changed a row's key while omitting a value, which a load must then copy from the old
     /// row. If not all changes have been seen, this is assumed for every log that can omit values.
     fn may_move_omitted_values(&self, has_unseen_changes: bool) -> bool {

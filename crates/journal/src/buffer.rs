@@ -11,6 +11,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use rowferry_connector::change_log::OnFirstChange;
 use rowferry_core::{Result, TableShape};
 use rowferry_data::{BATCH_BYTES, BATCH_ROWS, changes};
 
@@ -42,6 +43,7 @@ pub struct ChangeBuffer {
     last_sequence: i64,
     change_count: u64,
     moves_omitted_values: bool,
+    on_first_change: Option<OnFirstChange>,
 }
 
 struct BufferedTable {
@@ -82,7 +84,13 @@ impl ChangeBuffer {
             last_sequence,
             change_count: 0,
             moves_omitted_values: false,
+            on_first_change: None,
         }
+    }
+
+    /// Has `call` called as soon as a change is pushed.
+    pub(crate) fn call_on_first_change(&mut self, call: OnFirstChange) {
+        self.on_first_change = Some(call);
     }
 
     /// Makes a buffer that follows no table, for a reader that only wants to pass over a part of the log.
@@ -146,6 +154,9 @@ impl ChangeBuffer {
     ) -> Result<()> {
         if self.is_reloaded(table) {
             return Ok(());
+        }
+        if let Some(call) = self.on_first_change.take() {
+            call();
         }
         self.last_sequence += 1;
         self.change_count += 1;

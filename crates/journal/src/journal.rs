@@ -1,4 +1,4 @@
-//! The driver that makes a change log of a [`LogReader`]. It waits for changes, decides when a snapshot is needed,
+//! The driver that makes a change log of a [`LogReader`]. It looks for changes, decides when a snapshot is needed,
 //! and puts changes and snapshot together as one batch.
 //!
 //! A table's *shape* is its definition as a journal stores it with its position. A [`SnapshotNeed`] says which of a
@@ -7,12 +7,13 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use rowferry_connector::CommitPermit;
-use rowferry_connector::change_log::{ChangeBatch, ChangeLog, LogRequest, LogUsage};
+use rowferry_connector::change_log::{ChangeBatch, ChangeLog, LogRequest, LogUsage, OnFirstChange, Outlook};
+use rowferry_connector::source::Source;
 use rowferry_core::{JournalState, Meter, Position, Result, TableShape, fault};
 use rowferry_job::{Origin, TableName, Transfer, patterns_match};
 
@@ -23,8 +24,6 @@ use crate::reader::{LogRange, LogReader, LogSnapshot};
 use crate::snapshot_need::SnapshotNeed;
 use crate::table::LoggedTable;
 
-/// How often a continuous job asks whether an idle log has grown.
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A continuous job ends a batch at the first commit after this many changes, so that a backlog arrives in parts.
 const CONTINUOUS_BATCH_CHANGES: u64 = 200_000;
 
@@ -37,6 +36,19 @@ pub struct Journal {
     /// A continuous job keeps its journal open, and tells the user only once which tables its wildcards skip.
     has_noted_skipped_tables: bool,
     schemas: SchemaCache,
+    /// A first read proves the position, so it is needed even if the log has not grown.
+    has_read: bool,
+    ahead: Option<ReadAhead>,
+}
+
+/// What a continuous job has read beyond its position while it looked for changes.
+struct ReadAhead {
+    /// The position that the coordinator has stored. The rest is of no use with another one.
+    durable: Position,
+    /// Between `durable` and this position, only other tables have changed. That part of the log is not read again.
+    passed: Position,
+    /// The changes that follow `passed`, if some have been found.
+    batch: Option<JournalBatch>,
 }
 
 /// The part of the log that a batch is to cover.
@@ -65,7 +77,48 @@ impl Journal {
             is_dry_run: request.is_dry_run,
             has_noted_skipped_tables: false,
             schemas: SchemaCache::default(),
+            has_read: false,
+            ahead: None,
         })
+    }
+
+    /// Takes what has been read beyond `position`, which may be nothing.
+    fn take_ahead(&mut self, position: &Position) -> ReadAhead {
+        match self.ahead.take() {
+            Some(ahead) if ahead.durable == *position => ahead,
+            _ => ReadAhead { durable: position.clone(), passed: position.clone(), batch: None },
+        }
+    }
+
+    /// Reads one batch from the log alone. It returns `None` if a table has changed, so that a snapshot or a change on
+    /// the server may be needed.
+    async fn read_plain_batch(
+        &mut self,
+        bounds: BatchBounds<'_>,
+        on_first_change: OnFirstChange,
+    ) -> Result<Option<JournalBatch>> {
+        let (Some(from), Some(durable), Some(stored)) =
+            (&bounds.start.value, bounds.durable, &bounds.start.journal)
+        else {
+            return Ok(None);
+        };
+        let Some(tables) = self.reader.inspect_tables(&self.transfer.origin).await? else { return Ok(None) };
+        if self.followed_shapes(&tables) != stored.tables {
+            return Ok(None);
+        }
+        let followed = self.schemas.follow(&tables, &self.transfer, self.reader.as_mut(), None).await?;
+        let needs = self.find_needs(stored, &tables);
+        let mut changes = ChangeBuffer::new(followed, needs, stored.sequence, &self.scratch);
+        changes.call_on_first_change(on_first_change);
+        let mut state = JournalState::clone(stored);
+        let range = LogRange { durable, from, to: &bounds.log_end, enough_changes: bounds.enough_changes };
+        let reached = self.reader.read_changes(range, &mut state.log, &mut changes).await?;
+        self.has_read = true;
+        self.reader.complete_changes(&mut changes, self.transfer.filter.as_deref()).await?;
+        if changes.needs().any(SnapshotNeed::needs_snapshot) {
+            return Ok(None);
+        }
+        Ok(Some(JournalBatch::new(changes, self.reader.column_decoder(), None, reached, state)))
     }
 
     /// Reads one batch. The log itself may show that a table needs a snapshot. A snapshot cannot be taken in the
@@ -119,15 +172,20 @@ impl Journal {
                 needs = changes.needs().cloned().collect();
                 continue;
             }
-            self.write_notes(&changes, &names, meter).await?;
-            state.tables =
-                tables.iter().map(|table| (table.name.written(), Some(self.followed_shape(table)))).collect();
+            self.has_read = true;
+            note_snapshots(&changes, meter);
+            state.tables = self.followed_shapes(&tables);
             return Ok(JournalBatch::new(changes, self.reader.column_decoder(), snapshot, reached, state));
         }
     }
 
     fn followed_shape(&self, table: &LoggedTable) -> TableShape {
         followed_shape(table, &self.transfer, self.reader.as_ref())
+    }
+
+    /// Returns the tables' shapes as a position stores them.
+    fn followed_shapes(&self, tables: &[LoggedTable]) -> BTreeMap<String, Option<TableShape>> {
+        tables.iter().map(|table| (table.name.written(), Some(self.followed_shape(table)))).collect()
     }
 
     /// Finds what each table needs from a snapshot, as far as its shape shows that.
@@ -138,29 +196,28 @@ impl Journal {
             .collect()
     }
 
-    /// Tells the user which tables are read again, and passes on the reader's own notes.
-    async fn write_notes(
-        &mut self,
-        changes: &ChangeBuffer,
-        names: &[TableName],
-        meter: &Meter,
-    ) -> Result<()> {
-        for (table, need) in changes.tables().zip(changes.needs()) {
-            if let Some(reason) = &need.reason {
-                meter.note(format!("table `{}` is read again, since {reason}", table.logged.name));
-            } else if need.reloads {
-                for note in &table.logged.notes {
-                    meter.note(note.clone());
-                }
-            }
-        }
+    /// Tells the user, once, which tables the wildcards skip.
+    async fn note_skipped_tables(&mut self, followed: &[TableName], meter: &Meter) -> Result<()> {
         if !self.has_noted_skipped_tables {
             self.has_noted_skipped_tables = true;
-            for note in self.reader.skipped_table_notes(&self.transfer.origin, names).await? {
+            for note in self.reader.skipped_table_notes(&self.transfer.origin, followed).await? {
                 meter.note(note);
             }
         }
         Ok(())
+    }
+}
+
+/// Tells the user which tables are read again, and passes on the reader's notes about new ones.
+fn note_snapshots(changes: &ChangeBuffer, meter: &Meter) {
+    for (table, need) in changes.tables().zip(changes.needs()) {
+        if let Some(reason) = &need.reason {
+            meter.note(format!("table `{}` is read again, since {reason}", table.logged.name));
+        } else if need.reloads {
+            for note in &table.logged.notes {
+                meter.note(note.clone());
+            }
+        }
     }
 }
 
@@ -210,45 +267,75 @@ fn check_no_table_has_gone(origin: &Origin, stored: &JournalState, present: &[Ta
 
 #[async_trait]
 impl ChangeLog for Journal {
-    /// Whether this log was opened for this very transfer, so that a continuous job can use it for another batch.
-    fn is_for(&self, transfer: &Transfer) -> bool {
-        self.transfer == *transfer
-    }
-
-    /// Returns the batch that follows `position`. With `max_wait`, as in a continuous job, it polls until a batch has
-    /// something or that time has passed.
+    /// Returns the batch that follows `position`.
     async fn next(
         &mut self,
         position: &Position,
-        max_wait: Option<Duration>,
+        is_continuous: bool,
         meter: &Meter,
     ) -> Result<Box<dyn ChangeBatch>> {
-        let started = Instant::now();
         let enough_changes = if self.is_dry_run {
             DRY_RUN_CHANGES
-        } else if max_wait.is_some() {
+        } else if is_continuous {
             CONTINUOUS_BATCH_CHANGES
         } else {
             u64::MAX
         };
-        let mut start = position.clone();
-        self.reader.set_resuming(position.value.is_some());
-        loop {
-            let has_waited_enough = max_wait.is_none_or(|max_wait| started.elapsed() >= max_wait);
-            let log_end = self.reader.end_position().await?;
-            if has_waited_enough || start.value.as_ref() != Some(&log_end) {
+        let ahead = self.take_ahead(position);
+        let batch = match ahead.batch {
+            // Any other run promises to read up to where the log ends now.
+            Some(batch) if is_continuous => batch,
+            _ => {
+                self.reader.set_resuming(position.value.is_some());
+                let log_end = self.reader.end_position().await?;
                 let durable = position.value.as_deref();
-                let bounds = BatchBounds { start: &start, durable, log_end, enough_changes };
-                let batch = self.read_batch(bounds, meter).await?;
-                if has_waited_enough || !batch.is_empty() {
-                    return Ok(Box::new(batch));
-                }
-                // Only other tables have changed. The wait continues, and that part of the log is not read again.
-                let move_past_batch = batch.position_mover();
-                move_past_batch(&mut start);
+                let bounds = BatchBounds { start: &ahead.passed, durable, log_end, enough_changes };
+                self.read_batch(bounds, meter).await?
             }
-            tokio::time::sleep(POLL_INTERVAL).await;
+        };
+        self.note_skipped_tables(batch.tables(), meter).await?;
+        Ok(Box::new(batch))
+    }
+
+    /// Reads the log that has come since the last look, and keeps any changes for [`Self::next`].
+    async fn look(
+        &mut self,
+        position: &Position,
+        is_thorough: bool,
+        on_first_change: OnFirstChange,
+    ) -> Result<Outlook> {
+        let mut ahead = self.take_ahead(position);
+        let mut has_news = ahead.batch.is_some();
+        if !has_news {
+            self.reader.set_resuming(position.value.is_some());
+            let log_end = self.reader.end_position().await?;
+            if is_thorough || !self.has_read || ahead.passed.value.as_ref() != Some(&log_end) {
+                let bounds = BatchBounds {
+                    start: &ahead.passed,
+                    durable: position.value.as_deref(),
+                    log_end,
+                    enough_changes: CONTINUOUS_BATCH_CHANGES,
+                };
+                match self.read_plain_batch(bounds, on_first_change).await? {
+                    Some(batch) if batch.is_empty() => {
+                        let move_past_batch = batch.position_mover();
+                        move_past_batch(&mut ahead.passed);
+                    }
+                    found => {
+                        has_news = true;
+                        ahead.batch = found;
+                    }
+                }
+            }
         }
+        let outlook = if has_news {
+            Outlook::News
+        } else {
+            let has_moved = ahead.passed.value != position.value;
+            Outlook::Nothing { passed: has_moved.then(|| Box::new(ahead.passed.clone())) }
+        };
+        self.ahead = Some(ahead);
+        Ok(outlook)
     }
 
     /// Tells the source to retain its log from the first snapshot on, once that batch is stored.

@@ -43,7 +43,9 @@ use crate::table::LoggedTable;
 /// 3 and 4. A failed run is repeated from the stored position too. So a reader must be able to read a range again
 /// until it is told that the range is durable.
 ///
-/// A continuous job uses one reader for many batches, and the reader may keep its connection open between them.
+/// A continuous job uses one reader for many batches, and the reader may keep its connection open between them. While
+/// it waits for changes, it calls [`inspect_tables`](Self::inspect_tables) in place of step 2, and then only step 4.
+///
 /// A server that keeps its log by age, as MySQL does, needs none of the methods that have a default.
 ///
 /// # Dry runs
@@ -60,13 +62,19 @@ pub trait LogReader: Send {
     /// that keeps changes out of the log is lost history. If not, that setting only needs to be corrected.
     fn set_resuming(&mut self, _is_resuming: bool) {}
 
-    /// Returns the position after the log's last transaction. An idle continuous job calls this ten times a second.
+    /// Returns the position after the log's last transaction. An idle continuous job calls this up to ten times a second.
     /// It comes first, so it also refuses a server whose settings do not allow a journal.
     async fn end_position(&mut self) -> Result<String>;
 
     /// Describes the tables that `origin` chooses, and does whatever the server needs in order to log their changes.
     /// It refuses a table that cannot be followed.
     async fn prepare_tables(&mut self, origin: &Origin) -> Result<Vec<LoggedTable>>;
+
+    /// Does what [`prepare_tables`](Self::prepare_tables) does, but changes nothing on the server. It returns `None` if
+    /// something there needs to be changed.
+    async fn inspect_tables(&mut self, origin: &Origin) -> Result<Option<Vec<LoggedTable>>> {
+        Ok(Some(self.prepare_tables(origin).await?))
+    }
 
     /// Opens an ordinary source for `tables`, which is not tied to a position. A dry run reads rows from it. Other
     /// runs only ask it for columns, and do so for any followed table, also for one that is not among `tables`.

@@ -67,4 +67,5 @@ mod text_files;
 mod tls;
 mod values;
 mod verify;
+mod watches;
 mod whole_reads;

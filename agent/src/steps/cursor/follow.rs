@@ -31,7 +31,7 @@ use super::reshaping::{cannot_insert_again, reshaped_column};
 use super::review::{HistoryReader, Review};
 use super::state::{CursorState, Evidence};
 use super::tracker::TrackerTask;
-use super::witnesses::{Witness, WitnessPicker};
+use super::witnesses::{Fate, Witness, WitnessPicker};
 use super::{order, ordinal};
 
 /// A run whose position is proven, and which has not read its new rows yet.
@@ -49,6 +49,8 @@ pub(in crate::steps) struct ProvenPosition {
     review: Option<Review>,
     /// The table has changed its shape, so this run reads it from its start.
     pub rereads: bool,
+    /// See [`GatedRead::is_stale`].
+    is_stale: bool,
 }
 
 /// A run whose rows are passing, or have passed.
@@ -63,6 +65,8 @@ pub(in crate::steps) struct GatedRead {
     oldest: Vec<Witness>,
     /// The stream of rows puts its gate here when it ends.
     gate: Arc<Mutex<Option<Gate>>>,
+    /// What the last run has stored is out of date, so that a run is worth making even if there are no new rows.
+    pub is_stale: bool,
 }
 
 /// What a run leaves for the next one. The evidence is the few facts about the server by which that run recognises it,
@@ -125,6 +129,11 @@ pub(in crate::steps) async fn prove(
         check_forgotten(&reader, review, &holds, table).await?;
     }
     let has_lasting_transaction = earlier_holds.has_lasting_transaction(&history.writers);
+    // A hold that has ended keeps the overlap long, and every read slow, until a run lets it go.
+    let is_stale = review.as_ref().is_some_and(|review| {
+        earlier_holds.behind(review.position) != holds.behind(review.position)
+            || has_stale_evidence(review, &history, earlier_facts.as_deref())
+    });
     Ok(Some(ProvenPosition {
         history,
         earlier_facts,
@@ -133,7 +142,26 @@ pub(in crate::steps) async fn prove(
         has_lasting_transaction,
         review,
         rereads,
+        is_stale,
     }))
+}
+
+/// Whether a run would renew the witnesses, or put to rest a sign that the rows have not confirmed. Either would
+/// otherwise weigh on a later proof. Facts that differ without a grave sign do not count, since some are counters that
+/// grow with any work of the server.
+fn has_stale_evidence(review: &Review, history: &History, earlier_facts: Option<&str>) -> bool {
+    let is_as_stored = |(witness, fate): (&Witness, &Fate)| {
+        *fate == if witness.was_missing { Fate::Missing } else { Fate::Same }
+    };
+    if !review.had_state || !review.newest.iter().zip(&review.report.newest).all(is_as_stored) {
+        return true;
+    }
+    // While the newest row is missing, a run keeps the earlier facts, and with them their signs.
+    let keeps_facts = review.newest.first().is_some_and(|witness| witness.was_missing);
+    let has_signs = history.signs.iter().any(|sign| sign.doubt > Doubt::Slight)
+        || !history.altered_columns.is_empty()
+        || !history.replaced_columns.is_empty();
+    has_signs && !keeps_facts && earlier_facts != Some(history.facts.as_str())
 }
 
 /// Reviews the rows up to the position `value`, and fails if the history is lost. Returns `None` if the table's
@@ -289,6 +317,7 @@ impl ProvenPosition {
             newest: Vec::new(),
             oldest: Vec::new(),
             gate: Arc::default(),
+            is_stale: self.is_stale,
         };
         if let Some(review) = self.review {
             gate.position = Some(review.position);

@@ -118,6 +118,11 @@ impl Holds {
         Self(self.0.iter().filter(|hold| hold.reason != Reason::Ended).cloned().collect())
     }
 
+    /// The holds that make a cursor at `position` look behind it.
+    pub(super) fn behind(&self, position: Ordinal) -> Self {
+        Self(self.0.iter().filter(|hold| hold.floor < Some(position)).cloned().collect())
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

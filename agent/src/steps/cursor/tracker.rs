@@ -253,7 +253,7 @@ fn match_known_tie(known_ties: &mut [KnownTie], hash: u128) -> bool {
 }
 
 /// Hashes each row from the text of these columns. The hashes are stored, so they must never change.
-fn boundary_hashes(batch: &RecordBatch, columns: &[String]) -> Result<Vec<u128>> {
+pub(super) fn boundary_hashes(batch: &RecordBatch, columns: &[String]) -> Result<Vec<u128>> {
     /// No text holds this byte.
     const NULL: &[u8] = &[0xff];
     let mut texts = Vec::new();

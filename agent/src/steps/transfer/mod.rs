@@ -4,6 +4,7 @@
 //! A cursor's *position* is how far it has read. Its *records* are what else it remembers between runs, such as hashes
 //! of rows. A *journal* is a transfer that reads a database's change log.
 
+mod poll;
 mod position;
 mod table;
 
@@ -11,19 +12,21 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::FutureExt;
+pub(super) use poll::{CursorPoller, Finding};
 use position::{ReadState, TableStart};
 use rowferry_connector::source::{Request, Source};
 use rowferry_core::terms::TYPES;
 use rowferry_core::{Result, find_column};
 use rowferry_job::{Cursor, Origin, TableName, Transfer};
+use rowferry_proto::v1::BatchKind;
 use rowferry_worktable::Contents;
 pub(super) use table::read_without_position;
 
 use super::context::Attempt;
-use super::cursor::CursorRecords;
+use super::cursor::{CursorRecords, Repeats, RowSums};
 use super::deliver::{PendingTable, deliver};
-use super::preview;
 use super::script::StepScript;
+use super::{last_batch, preview};
 use crate::output::StepOutput;
 
 pub(super) async fn run(attempt: &Attempt, transfer: &Transfer) -> Result<StepOutput> {
@@ -59,6 +62,8 @@ pub(super) async fn read_tables(
     let records = CursorRecords::read(attempt, &position).await?;
     let names = preview::choose_tables(attempt, table_names(source.as_ref(), transfer), Option::as_deref)?;
     let read_states = Arc::new(Mutex::new(Vec::new()));
+    let has_lookback = matches!(transfer.cursor, Some(Cursor::Column { lookback: Some(_), .. }));
+    let row_sums = RowSums::default();
     let mut tables = Vec::new();
     for name in names {
         let request = Request {
@@ -68,6 +73,9 @@ pub(super) async fn read_tables(
         };
         let start = TableStart::new(&name, &position, &records);
         let work = attempt.whole.for_table(name.as_deref());
+        // A watch compares the rows of a `lookback` with these sums. A first run has far more rows than those.
+        let is_summed = has_lookback && attempt.is_continuous() && start.position.value.is_some();
+        let row_sums = is_summed.then(|| row_sums.clone());
         let rows = {
             let attempt = attempt.clone();
             let work = work.clone();
@@ -77,6 +85,9 @@ pub(super) async fn read_tables(
             async move {
                 let (mut table, read_state) =
                     table::read(&attempt, &work, source.as_ref(), request, start).await?;
+                if let Some(row_sums) = row_sums {
+                    table.rows = row_sums.observe(work.name.clone(), table.rows);
+                }
                 table.rows = script.apply(&work, work.name.as_deref(), &table.provenance, table.rows)?;
                 read_states.lock().unwrap_or_else(PoisonError::into_inner).push(read_state);
                 Ok(table)
@@ -92,7 +103,7 @@ pub(super) async fn read_tables(
         Some(Cursor::Journal) => Contents::Changes,
         Some(_) => Contents::Delta,
     };
-    let output = deliver(attempt, tables, at_once, contents).await?;
+    let mut output = deliver(attempt, tables, at_once, contents).await?;
 
     let read_states = std::mem::take(&mut *read_states.lock().unwrap_or_else(PoisonError::into_inner));
     if matches!(transfer.origin, Origin::Tables(_)) && attempt.assignment.only.is_none() {
@@ -102,11 +113,26 @@ pub(super) async fn read_tables(
     if !has_read_all || contents == Contents::Full && !script.keeps_state {
         return Ok(output);
     }
+    // Rows that were sent before do not make a plain batch.
+    if read_states.iter().any(|state| state.is_reloaded)
+        || has_lookback && output.batch_kind == BatchKind::Plain
+    {
+        output.batch_kind = BatchKind::Unspecified;
+    }
+    let source_columns: Vec<_> =
+        read_states.iter().map(|state| (state.table.clone(), Arc::clone(&state.columns))).collect();
     // A journal's position is moved by the caller, which has the log.
-    let position = match contents {
+    let mut position = match contents {
         Contents::Delta => position::advance(attempt, position, records, read_states).await?,
         Contents::Full | Contents::Changes => position,
     };
+    if contents != Contents::Full {
+        let may_repeat = attempt.is_continuous() && matches!(transfer.cursor, Some(Cursor::Column { .. }));
+        let is_remembered = may_repeat
+            && attempt.host.last_repeats.remember(attempt, Repeats::new(&row_sums, &attempt.whole));
+        position.last_batch =
+            last_batch::describe(attempt, &source_columns, &output.sent_columns, is_remembered)?;
+    }
     Ok(StepOutput { position: Some(script.save_states(position)), ..output })
 }
 

@@ -266,6 +266,23 @@ impl LogReader for Wal {
         catalog::describe(session, &names, &families).await
     }
 
+    /// Describes the chosen tables, unless the publication would have to be changed for them.
+    async fn inspect_tables(&mut self, origin: &Origin) -> Result<Option<Vec<LoggedTable>>> {
+        let session = &self.session;
+        // An idle stream does not show that the server has ended it. A new one checks that the slot is still there.
+        if self.stream.is_some()
+            && slot::fetch(session, &self.name).await?.is_none_or(|slot| !slot.is_being_read)
+        {
+            self.stream = None;
+        }
+        let names = session.choose_tables(origin, true).await?;
+        let families = family::fetch(session, &names, &self.name).await?;
+        if !Publication::fetch(session, &self.name).await?.is_right_for(&names, &families) {
+            return Ok(None);
+        }
+        Ok(Some(catalog::describe(session, &names, &families).await?))
+    }
+
     /// Returns a note for the user about each table that a wildcard has skipped because it has no log.
     async fn skipped_table_notes(&mut self, origin: &Origin, followed: &[TableName]) -> Result<Vec<String>> {
         if !matches!(origin, Origin::Tables(_)) {

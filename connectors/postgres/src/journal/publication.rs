@@ -58,6 +58,18 @@ impl<'a> Publication<'a> {
         Ok(Self { session, name, state })
     }
 
+    /// Whether neither [`Self::keep_tables_writable`] nor [`Self::publish`] would change anything.
+    pub(super) fn is_right_for(&self, tables: &[TableName], families: &[Family]) -> bool {
+        let Some(state) = &self.state else { return false };
+        let wanted: BTreeSet<String> = tables.iter().map(TableName::quoted).collect();
+        let is_harmed = |member: &Member| {
+            member.is_harmed_by_publishing() || state.lacks_generated_columns && member.has_stored_columns
+        };
+        state.publishes_everything
+            && state.whole_tables == wanted
+            && !families.iter().flat_map(Family::members).any(is_harmed)
+    }
+
     /// Repairs whatever in the publication makes the source refuse updates of these tables. Each family is a table with
     /// its partitions. Returns whether it has changed anything.
     pub(super) async fn keep_tables_writable(&self, families: &[Family]) -> Result<bool> {
