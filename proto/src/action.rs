@@ -95,7 +95,7 @@ macro_rules! same_variants {
 }
 
 same_variants!(LoadType: Insert, Replace, Update, Upsert, Delete, Scd, Apply);
-same_variants!(Drift: Fail, Add, Ignore);
+same_variants!(Drift: Fail, Add, Ignore, Evolve);
 
 /// Converts the keys of `scd`, the settings of a slowly changing dimension, both ways. The fields that are listed have
 /// the same type on both sides.

@@ -24,6 +24,10 @@ pub(super) struct InputTable {
     pub gaps: Gaps,
     pub contents: Contents,
     pub provenance: Provenance,
+    /// The agents whose columns these are, if the rows come from a pattern of agents.
+    pub sites: Vec<String>,
+    /// Whether a scan gives other columns or types than the table's files have.
+    pub is_converted: bool,
     pub row_count: Arc<AtomicU64>,
     /// A hash of the table's segments (its Parquet files), by which a target's ledger of committed loads recognises the
     /// same rows again.

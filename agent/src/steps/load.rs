@@ -4,6 +4,7 @@
 //! The target's *ledger* records the last batch that each load has committed there, where a batch is the rows of one
 //! run. A commit needs the coordinator's consent, the *commit permit*. A *transient* target exists only during a run.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::{FutureExt, StreamExt, TryFutureExt};
@@ -19,8 +20,9 @@ use rowferry_worktable::Contents;
 use super::columns::read_side_table;
 use super::context::{Attempt, TableWork};
 use super::input_table::{InputTable, combined_digest, scan_all};
-use super::load_target::{ledger_entry, load_for_table, transfer_from_target};
+use super::load_target::{check_may_load_in_rounds, ledger_entry, load_for_table, open_shares, transfer_from_target};
 use super::script::StepScript;
+use super::shapes::{self, Share, blame_shape};
 use super::work_tables::open_only_input;
 use super::{changes, plan, preview, rejects};
 use crate::output::StepOutput;
@@ -35,6 +37,7 @@ pub(super) async fn run(attempt: &Attempt, load: &Load) -> Result<StepOutput> {
     if purpose == Purpose::Sample {
         return preview_target(attempt, load).await;
     }
+    check_may_load_in_rounds(attempt, load)?;
     let intent = if purpose == Purpose::Plan { Intent::Plan } else { Intent::Write };
     let sink = connection.sink(load, intent, attempt.scratch_folder()).await?;
     if purpose == Purpose::Discard {
@@ -68,6 +71,7 @@ pub(super) async fn run(attempt: &Attempt, load: &Load) -> Result<StepOutput> {
 /// Replaces the running counts of one table by the final ones, which the sink's receipt has.
 fn count_receipt(meter: &Meter, read: u64, receipt: Receipt) {
     let Receipt { skipped, rejected, inserted, updated, deleted, unchanged, unmatched } = receipt;
+    meter.join_shares();
     let written = read.saturating_sub(skipped + rejected);
     meter.update(|counts| {
         *counts = Counts {
@@ -87,20 +91,28 @@ fn count_receipt(meter: &Meter, read: u64, receipt: Receipt) {
 
 /// Makes what the sink takes for each table of the load's input.
 async fn prepare_inputs(attempt: &Attempt, load: &Load, script: &StepScript) -> Result<Vec<LoadInput>> {
-    let tables = open_only_input(attempt).await?;
+    let shares = open_shares(attempt, load).await?;
+    let tables = shares.iter().map(|shares| shapes::unite(shares)).collect::<Result<Vec<_>>>()?;
     let mut entry = ledger_entry(attempt)?;
     if builds_on_no_batch(load, &entry, &tables) {
         entry.follows = None;
     }
     entry.digest = combined_digest(&tables);
     let mut inputs = Vec::new();
-    for table in tables {
+    for (table, shares) in tables.into_iter().zip(shares) {
+        let has_namesakes = table.provenance.of_fleet && !load.destination.has_source_schema();
+        let state_name = match &table.name {
+            Some(name) if has_namesakes => Some(script.namesake(name)),
+            name => name.clone(),
+        };
         let load = load_for_table(load, table.name.as_deref())?;
         // The counts of several tables are reported under their targets' names.
         let work = attempt.whole.for_table(table.name.is_some().then(|| load.destination.name()));
-        let entry = entry.for_input(&load, &table.provenance, table.contents == Contents::Full);
-        let input = prepare_input(attempt, &work, load, entry, table, script).await;
-        inputs.push(input.map_err(|fault| work.blame(fault))?);
+        let table_load =
+            TableLoad { attempt, load, entry: &entry, script, state_name, has_several_shares: shares.len() > 1 };
+        let mut input = table_load.prepare(&work, table, shares).await.map_err(|fault| work.blame(fault))?;
+        input.has_namesakes = has_namesakes;
+        inputs.push(input);
     }
     Ok(inputs)
 }
@@ -121,56 +133,91 @@ fn builds_on_no_batch(load: &Load, entry: &PendingLedgerEntry, tables: &[InputTa
     tables.iter().all(|table| table.contents == Contents::Full || has_all_rows(table))
 }
 
-/// Makes what the sink takes for one table: its rows after the load's `columns` and script, and the facts about them.
-/// It refuses to erase a target's rows if the input has only new ones.
-async fn prepare_input(
-    attempt: &Attempt,
-    work: &TableWork,
+/// The load of one table. Its rows come in a *share* for each shape that they have at their sites.
+struct TableLoad<'a> {
+    attempt: &'a Attempt,
+    /// The job's step, with the name of this table's target filled in.
     load: Load,
-    entry: PendingLedgerEntry,
-    input: InputTable,
-    script: &StepScript,
-) -> Result<LoadInput> {
-    let InputTable { name, table, gaps, contents, provenance, row_count, segments, .. } = input;
-    let erases = load.load_type == LoadType::Replace || load.scd.close_missing;
-    if erases && contents != Contents::Full {
-        return Err(fault!(Refused, "the input has only new rows, and the load would erase the others")
-            .with_hint("use `upsert`"));
+    entry: &'a PendingLedgerEntry,
+    script: &'a StepScript,
+    /// The table's name in the script's stored state.
+    state_name: Option<String>,
+    has_several_shares: bool,
+}
+
+impl TableLoad<'_> {
+    /// Makes what the sink takes for the `whole` table. It refuses to erase a target's rows if the input has only new
+    /// ones.
+    async fn prepare(&self, work: &TableWork, whole: InputTable, mut shares: Vec<Share>) -> Result<LoadInput> {
+        let erases = self.load.load_type == LoadType::Replace || self.load.scd.close_missing;
+        if erases && whole.contents != Contents::Full {
+            return Err(fault!(Refused, "the input has only new rows, and the load would erase the others")
+                .with_hint("use `upsert`"));
+        }
+        // A pipelined load (`head_start`) begins while its input is still being written, and does not know yet how many
+        // rows will come.
+        let expected = if self.attempt.assignment.head_start { 0 } else { whole.table.rows };
+        work.meter.update(|counts| counts.expected = expected);
+        if !self.has_several_shares
+            && let Some(only) = shares.pop()
+        {
+            return self.prepare_share(work, only).await;
+        }
+        let mut inputs = Vec::new();
+        let mut rows_before = 0;
+        for share in shares {
+            let work = work.for_share(rows_before);
+            rows_before += share.input.table.rows;
+            inputs.push(self.prepare_share(&work, share).await?);
+        }
+        let context = InputContext { has_other_shares: false, ..self.context(work, &whole)? };
+        Ok(LoadInput::of_shares(whole.name, context, inputs))
     }
-    // A pipelined load (`head_start`) begins while its input is still being written, and does not know yet how many
-    // rows will come.
-    work.meter.update(|counts| counts.expected = if attempt.assignment.head_start { 0 } else { table.rows });
-    let rows =
-        compute_columns(attempt, work, table, &load).await.map_err(|fault| fault.within("`columns`"))?;
-    let rows = script.apply(work, name.as_deref(), &provenance, rows.metered(&work.meter))?;
-    let are_rows_untouched = load.script.is_none() && load.expressions().is_empty();
-    let context = InputContext {
-        load,
-        entry,
-        row_count,
-        rejected_upstream: gaps.rejected,
-        files_withheld: gaps.withheld,
-        rejects: work.rejects.clone(),
-        provenance,
-        meter: work.meter.clone(),
-        script_state: script.keeps_state.then(|| script.state(name.as_deref())),
-        overrides_script_state: attempt
-            .position()?
-            .of(name.as_deref())
-            .is_some_and(|position| position.overrides),
-        scratch: attempt.scratch_folder().into(),
-    };
-    let mut input = LoadInput::new(name, context, rows);
-    // The sink may copy one of the input's Parquet files (a segment) in place of its rows, so it is offered none if a
-    // script or a map comes between.
-    if are_rows_untouched {
-        input.segments = segments;
+
+    /// Makes what the sink takes for one share: its rows after the load's `columns` and script, and the facts about them.
+    async fn prepare_share(&self, work: &TableWork, Share { turn, input }: Share) -> Result<LoadInput> {
+        let context = self.context(work, &input)?;
+        let InputTable { name, table, provenance, sites, segments, .. } = input;
+        let blame = |fault| blame_shape(fault, &sites, self.has_several_shares);
+        let is_one_of_many = work.name.is_some() || self.has_several_shares;
+        let rows = compute_columns(self.attempt, work, table, &self.load, is_one_of_many).await;
+        let rows = rows.map_err(|fault| blame(fault.within("`columns`")))?.metered(&work.meter);
+        let rows = self.script.apply(work, self.state_name.as_deref(), &provenance, rows).map_err(blame)?;
+        let mut input = LoadInput::new(name, context, rows);
+        input.sites = sites;
+        input.turn = turn;
+        // The sink may copy one of the input's Parquet files (a segment) in place of its rows, so it is offered none if
+        // a script or a map comes between.
+        if self.load.script.is_none() && self.load.expressions().is_empty() {
+            input.segments = segments;
+        }
+        Ok(input)
     }
-    Ok(input)
+
+    /// Describes the rows of `input` for the sink.
+    fn context(&self, work: &TableWork, input: &InputTable) -> Result<InputContext> {
+        let state_name = self.state_name.as_deref();
+        Ok(InputContext {
+            load: self.load.clone(),
+            entry: self.entry.for_input(&self.load, &input.provenance, input.contents == Contents::Full),
+            row_count: Arc::clone(&input.row_count),
+            rejected_upstream: input.gaps.rejected,
+            files_withheld: input.gaps.withheld,
+            rejects: work.rejects.clone(),
+            provenance: input.provenance.clone(),
+            meter: work.meter.clone(),
+            script_state: self.script.keeps_state.then(|| self.script.state(state_name)),
+            overrides_script_state: self.attempt.position()?.of(state_name).is_some_and(|position| position.overrides),
+            awaits_sites: self.attempt.assignment.awaits_sites,
+            has_other_shares: self.has_several_shares,
+            scratch: self.attempt.scratch_folder().into(),
+        })
+    }
 }
 
 /// Reads a load's input, and adds a column for each expression in its `columns`, named after its target column.
-async fn compute_columns(attempt: &Attempt, work: &TableWork, table: Table, load: &Load) -> Result<Rows> {
+/// `is_one_of_many` says that the load has other tables or shares.
+async fn compute_columns(attempt: &Attempt, work: &TableWork, table: Table, load: &Load, is_one_of_many: bool) -> Result<Rows> {
     let set = load.expressions();
     if set.is_empty() {
         return Ok(scan_all(table));
@@ -185,7 +232,7 @@ async fn compute_columns(attempt: &Attempt, work: &TableWork, table: Table, load
             mapper.run(&Map::Shape { set: set.clone(), filter: None }, vec![table], &rejects).await
         }
     };
-    if work.name.is_none() {
+    if !is_one_of_many {
         return Ok(Rows { key, ..start_map(table, work.rejects.clone()).await? });
     }
     // The maps of many tables must not all run at once. So this one is started only to learn its columns, and
@@ -203,7 +250,7 @@ async fn trace_script(attempt: &Attempt, load: &Load) -> Result<StepOutput> {
     let InputTable { name, table, provenance, .. } =
         tables.into_iter().next().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
     let script = StepScript::prepare(attempt).await?;
-    let rows = compute_columns(attempt, &attempt.whole, table, load).await?;
+    let rows = compute_columns(attempt, &attempt.whole, table, load, false).await?;
     let rows = script.apply(&attempt.whole, name.as_deref(), &provenance, rows)?;
     preview::show_rows(preview::limit_rows(rows, attempt.assignment.limit)?).await
 }

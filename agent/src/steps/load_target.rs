@@ -2,10 +2,42 @@
 //! the target's own record of the last batch that each load has committed there.
 
 use rowferry_connector::sink::PendingLedgerEntry;
-use rowferry_core::{Result, fault};
-use rowferry_job::{Destination, Load, Origin, Transfer};
+use rowferry_core::{Result, SiteBlame, fault};
+use rowferry_job::{Destination, Format, Load, LoadType, Origin, Transfer};
+use rowferry_proto::v1::Purpose;
 
 use super::context::Attempt;
+use super::shapes::{self, Share, Sorting};
+use super::work_tables::open_sites;
+
+/// Opens a load's input, and returns the shares of the rows for each target. Sites may call a table by different names,
+/// such as `public.sales` and `shop.sales`, so the name of its target says which are the same.
+pub(super) async fn open_shares(attempt: &Attempt, load: &Load) -> Result<Vec<Vec<Share>>> {
+    let input = attempt.assignment.inputs.last().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
+    let identify = |name: Option<&str>| Ok(Some(load_for_table(load, name)?.destination.name().to_owned()));
+    let sorting = Sorting { identify: &identify, keeps_names: load.script.is_some() };
+    let mut tables = shapes::sort_by_shape(open_sites(attempt, input).await?, &sorting).await?;
+    // A plan describes each target once. A keyed load that makes its target anew does not keep the sites' rows apart,
+    // so it must see them all together.
+    let of_fleet = tables.iter().flatten().any(|share| share.input.provenance.of_fleet);
+    if attempt.purpose() == Purpose::Plan || of_fleet && !load.of_fleet && load.load_type.is_keyed() {
+        for shares in &mut tables {
+            *shares = vec![Share { turn: 0, input: shapes::unite(shares)? }];
+        }
+    }
+    Ok(tables)
+}
+
+/// Fails if the load takes some sites now and others later, and a later round would undo or refuse this one.
+pub(super) fn check_may_load_in_rounds(attempt: &Attempt, load: &Load) -> Result<()> {
+    let is_text_file = load.format().is_ok_and(Format::is_text) && !load.destination.name().ends_with('/');
+    let replaces_all = load.load_type == LoadType::Replace && !load.of_fleet;
+    if attempt.assignment.awaits_sites && (is_text_file || replaces_all || load.transient || load.require_empty) {
+        return Err(fault!(Refused, "the target takes the rows of all sites at once")
+            .blaming_sites(SiteBlame::NeedsAll));
+    }
+    Ok(())
+}
 
 /// Narrows a load to one of its input's tables, by putting that table's name into the destination's pattern.
 pub(super) fn load_for_table(load: &Load, table: Option<&str>) -> Result<Load> {

@@ -3,18 +3,21 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
-use futures::FutureExt;
-use rowferry_core::{Result, fault};
+use futures::{FutureExt, TryFutureExt};
+use futures::future::try_join_all;
+use rowferry_core::{Code, Result, fault};
 use rowferry_data::changes::{Provenance, Span};
 use rowferry_data::{Rejects, Rows};
 use rowferry_job::{Map, sql};
 use rowferry_mapping::{Cluster, Table};
+use rowferry_proto::v1::Purpose;
 use rowferry_worktable::{Contents, Gaps, WorkStore};
 
 use super::context::{Attempt, TableWork};
 use super::deliver::{PendingTable, TableRows, deliver};
 use super::input_table::{InputTable, find_table};
-use super::work_tables::open_inputs;
+use super::shapes::{self, Share, Site, Sorting, blame_shape};
+use super::work_tables::open_sites;
 use super::{changes, preview};
 use crate::output::StepOutput;
 
@@ -24,29 +27,26 @@ const TABLES_AT_ONCE: usize = 2;
 struct MappedTable {
     work: TableWork,
     inputs: Vec<InputTable>,
+    /// Whether sites with other columns have their rows of this table in another part of the output.
+    has_other_shares: bool,
 }
 
 /// Computes the map's tables from its inputs, and stores them as a work table.
 pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
-    let mut inputs = open_inputs(attempt).await?;
-    let is_partial = |tables: &&Vec<InputTable>| tables.iter().any(|table| table.contents != Contents::Full);
+    let mut inputs = try_join_all(attempt.assignment.inputs.iter().map(|input| open_sites(attempt, input))).await?;
+    let is_partial = |sites: &&Vec<Site>| sites.iter().flatten().any(|table| table.contents != Contents::Full);
     let partial_inputs = inputs.iter().filter(is_partial).count();
     let mut outputs = Vec::new();
     match map {
         Map::Sql { query, .. } => {
             outputs.push(MappedTable {
                 work: attempt.whole.clone(),
-                inputs: tables_in_query(attempt, query, &inputs)?,
+                inputs: tables_in_query(attempt, query, &inputs).await?,
+                has_other_shares: false,
             });
         }
         Map::Shape { .. } => {
-            let tables = inputs.pop().unwrap_or_default();
-            for input in preview::choose_tables(attempt, tables, |input| input.name.as_deref())? {
-                outputs.push(MappedTable {
-                    work: attempt.whole.for_table(input.name.as_deref()),
-                    inputs: vec![input],
-                });
-            }
+            outputs = shares_to_map(attempt, inputs.pop().unwrap_or_default()).await?;
         }
     }
     if partial_inputs > 1 {
@@ -68,7 +68,7 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     let output = deliver(attempt, pending, TABLES_AT_ONCE, contents).await?;
 
     // A query may scan an input twice or stop early, so the rows that it was given count as read.
-    for MappedTable { work, inputs } in outputs {
+    for MappedTable { work, inputs, .. } in outputs {
         let read: u64 = inputs.iter().map(|input| input.table.rows).sum();
         work.meter.update(|counts| {
             counts.read = read;
@@ -79,6 +79,31 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     Ok(output)
 }
 
+/// Lists what `set` and `where` are applied to. Sites whose columns differ are mapped apart, and stay apart in the
+/// output, so that a load can still tell a column that a site lacks from one that is NULL.
+async fn shares_to_map(attempt: &Attempt, sites: Vec<Site>) -> Result<Vec<MappedTable>> {
+    let tables = shapes::sort_by_shape(sites, &Sorting::BY_NAME).await?;
+    let mut outputs = Vec::new();
+    for mut shares in preview::choose_tables(attempt, tables, |shares| shares.first()?.input.name.as_deref())? {
+        // A plan or a preview shows each table once.
+        if attempt.purpose() != Purpose::Run {
+            shares = vec![Share { turn: 0, input: shapes::unite(&shares)? }];
+        }
+        let has_other_shares = shares.len() > 1;
+        let mut rows_before = 0;
+        for Share { turn, input } in shares {
+            let mut work = attempt.whole.for_table(input.name.as_deref());
+            if has_other_shares {
+                work = work.for_share(rows_before);
+            }
+            rows_before += input.table.rows;
+            outputs.push((turn, MappedTable { work, inputs: vec![input], has_other_shares }));
+        }
+    }
+    outputs.sort_by_key(|(turn, _)| *turn);
+    Ok(outputs.into_iter().map(|(_, output)| output).collect())
+}
+
 /// Sets up the computation of one table. `of_changes` says that its input is the inserts, updates and deletes that a
 /// journal has read from a database's log.
 fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes: bool) -> PendingTable {
@@ -87,6 +112,12 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
         (Map::Shape { .. }, [input]) => input.provenance.clone(),
         _ => query_provenance(attempt, &output.inputs),
     };
+    let sites = match (map, &output.inputs[..]) {
+        (Map::Shape { .. }, [input]) => input.sites.clone(),
+        _ => Vec::new(),
+    };
+    let has_other_shares = output.has_other_shares;
+    let is_converted = output.inputs.iter().any(|input| input.is_converted);
     let attempt = attempt.clone();
     let map = map.clone();
     let rejects = output.work.rejects.clone();
@@ -97,6 +128,10 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
             Map::Shape { set, filter } if of_changes && let Some(table) = tables.pop() => {
                 changes::map_changes(mapper, table, set, filter.as_deref(), &rejects).await?
             }
+            Map::Sql { engine: Some(_), .. } if is_converted => {
+                return Err(fault!(SchemaMismatch, "the sites' columns differ, and a cluster reads their files as they are")
+                    .with_hint("make them alike with `columns` and `types`, or remove `engine`"));
+            }
             Map::Sql { query, engine: Some(engine) } => {
                 run_on_cluster(&attempt, &engine, &query, tables, &rejects).await?
             }
@@ -104,6 +139,7 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
         };
         Ok(TableRows { rows, gaps, provenance, risks: Vec::new(), resumption: None })
     };
+    let rows = rows.map_err(move |fault| blame_shape(fault, &sites, has_other_shares));
     PendingTable { work: output.work.clone(), rows: rows.boxed() }
 }
 
@@ -134,27 +170,61 @@ fn query_provenance(attempt: &Attempt, inputs: &[InputTable]) -> Provenance {
     provenance.of_fleet = true;
     provenance.agents.clear();
     if fleets.all(|other| other.eq(first.clone())) {
-        provenance.agents.extend(first.map(|agent| (agent.clone(), Span::default())));
+        provenance.agents.extend(first.map(|agent| (agent.clone(), query_span(agent, inputs))));
     }
     provenance
 }
 
+/// Says what a query's rows from one agent of a fleet build on. They build on nothing if those of no input do.
+fn query_span(agent: &str, inputs: &[InputTable]) -> Span {
+    let mut spans = Vec::new();
+    for input in inputs.iter().filter(|input| input.contents != Contents::Full) {
+        let Provenance { agents, of_fleet, .. } = &input.provenance;
+        spans.extend(agents.iter().filter(|(name, _)| !of_fleet || *name == agent).map(|(_, span)| span));
+    }
+    let from_start = !spans.is_empty() && spans.iter().all(|span| span.from_start && !span.is_reread);
+    Span { from_start, ..Span::default() }
+}
+
 /// Finds the tables that a query reads among the inputs, and gives each the name that the query uses for it.
-fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<InputTable>]) -> Result<Vec<InputTable>> {
-    let find = |read: sql::TableRead| {
+async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -> Result<Vec<InputTable>> {
+    let mut tables = Vec::new();
+    for read in sql::tables_read(query)? {
         let Some(index) = attempt.assignment.inputs.iter().position(|input| input.name == read.step) else {
             return Err(fault!(Internal, "the map lacks its input `{}`", read.step));
         };
-        let tables = &inputs[index];
-        let Some(name) = read.table else {
-            return tables.first().cloned().ok_or_else(|| fault!(Corrupt, "the work table is empty"));
-        };
-        let index = find_table(&name, tables.iter().filter_map(|input| input.name.as_deref()))
+        let pieces = find_pieces(&inputs[index], read.table.as_deref())
             .map_err(|fault| fault.within(format_args!("`{}`", read.step)))?;
-        let mut input = tables[index].clone();
-        input.table.within = Some(read.step);
-        input.table.name = name;
-        Ok(input)
-    };
-    sql::tables_read(query)?.into_iter().map(find).collect()
+        // The pieces are one table, whatever their sites call it.
+        let sorting = Sorting { identify: &|_| Ok(None), keeps_names: false };
+        let [shares] = &shapes::sort_by_shape(pieces, &sorting).await?[..] else {
+            let name = read.table.unwrap_or_default();
+            return Err(fault!(BadSql, "several schemas have a table `{name}`").with_hint("name its schema too"));
+        };
+        let mut input = shapes::unite(shares)?;
+        if let Some(name) = read.table {
+            input.table.within = Some(read.step);
+            input.table.name = name;
+        }
+        tables.push(input);
+    }
+    Ok(tables)
+}
+
+/// Returns what each site has of the table that a query calls `wanted`, or else of the input's only table.
+fn find_pieces(sites: &[Site], wanted: Option<&str>) -> Result<Vec<Site>> {
+    let mut pieces = Vec::new();
+    let mut not_found = fault!(Corrupt, "the work table is empty");
+    for site in sites {
+        let index = match wanted {
+            Some(name) => find_table(name, site.iter().filter_map(|input| input.name.as_deref())),
+            None => Ok(0),
+        };
+        match index {
+            Ok(index) => pieces.extend(site.get(index).map(|piece| vec![piece.clone()])),
+            Err(fault) if fault.code == Code::NotFound => not_found = fault,
+            Err(fault) => return Err(fault),
+        }
+    }
+    if pieces.is_empty() { Err(not_found) } else { Ok(pieces) }
 }

@@ -23,6 +23,7 @@ mod plan;
 mod preview;
 mod rejects;
 mod script;
+mod shapes;
 mod transfer;
 mod verify;
 mod watch;

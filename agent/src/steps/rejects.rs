@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_core::{Code, OrFault, Result};
 use rowferry_data::{Reject, Rows, record};
 use rowferry_job::{Action, Load};
@@ -15,7 +15,8 @@ use rowferry_worktable::TableKind;
 
 use super::context::{Attempt, TableWork};
 use super::input_table::scan_all;
-use super::load_target::load_for_table;
+use super::load_target::{load_for_table, open_shares};
+use super::shapes::Share;
 use super::{withheld, work_tables};
 
 /// Stores and seals the rejects of all the attempt's tables, if it is a real run and has any.
@@ -74,13 +75,15 @@ async fn restore_records(
     target: Option<&str>,
     rejects: &mut [Reject],
 ) -> Result<()> {
-    let feeds_target = |name| {
+    let feeds_target = |name: Option<&str>| {
         load_for_table(load, name)
             .is_ok_and(|load| target.is_none_or(|target| target == load.destination.name()))
     };
-    let tables = work_tables::open_only_input(attempt).await?;
-    let Some(input) = tables.iter().find(|input| feeds_target(input.name.as_deref())) else { return Ok(()) };
-    let mut batches = scan_all(input.table.clone()).batches;
+    let tables = open_shares(attempt, load).await?;
+    let is_wanted = |shares: &Vec<Share>| shares.iter().any(|share| feeds_target(share.input.name.as_deref()));
+    let Some(shares) = tables.into_iter().find(is_wanted) else { return Ok(()) };
+    let scans: Vec<_> = shares.into_iter().map(|share| scan_all(share.input.table).batches).collect();
+    let mut batches = stream::iter(scans).flatten().boxed();
     let mut remaining = rejects.iter_mut().peekable();
     let mut rows_before = 0;
     while remaining.peek().is_some()

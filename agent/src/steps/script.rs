@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use rowferry_core::{Position, Result, ScriptState};
 use rowferry_data::Rows;
 use rowferry_data::changes::Provenance;
-use rowferry_job::{Action, Lookup, Side};
+use rowferry_job::{Action, Lookup, Side, TableName};
 use rowferry_script::ScriptContext;
 
 use super::columns::read_side_table;
@@ -56,6 +56,16 @@ impl StepScript {
             states: Arc::default(),
             keeps_state,
         })
+    }
+
+    /// Returns the name under which the last run kept the state of `table`, which another site may have called by
+    /// another schema.
+    pub(super) fn namesake(&self, table: &str) -> String {
+        let mut known = self.start.tables.keys();
+        match known.find(|other| TableName::are_namesakes(other, table)) {
+            Some(other) if !self.start.tables.contains_key(table) => other.clone(),
+            _ => table.into(),
+        }
     }
 
     /// A handle on the state of one table's instance, which changes as the script runs.

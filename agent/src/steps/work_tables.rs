@@ -9,8 +9,8 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use rowferry_connector::OldColumns;
-use rowferry_connector::sink::SegmentOffer;
-use rowferry_core::{Fault, Meter, Result, ResultStream};
+use rowferry_connector::sink::{SegmentOffer, list_agents};
+use rowferry_core::{Fault, Meter, Result, ResultStream, counted, fault};
 use rowferry_data::Rows;
 use rowferry_mapping::{Files, Table};
 use rowferry_proto::v1;
@@ -21,6 +21,7 @@ use rowferry_worktable::{
 use super::context::Attempt;
 use super::gather;
 use super::input_table::InputTable;
+use super::shapes::{self, Site, Sorting};
 
 /// An input from a fleet, which is all agents that match a pattern, has a work table for each agent. This many of their
 /// manifests are fetched at once.
@@ -29,7 +30,7 @@ const MANIFESTS_AT_ONCE: usize = 16;
 /// Rows to store, with their table's name if it is one of several.
 pub(super) type NamedRows = (Option<String>, Rows);
 
-/// Opens the tables of each of the step's inputs, in the assignment's order.
+/// Opens the tables of each of the step's inputs, in the assignment's order. The pieces of a table are united.
 pub(super) async fn open_inputs(attempt: &Attempt) -> Result<Vec<Vec<InputTable>>> {
     try_join_all(attempt.assignment.inputs.iter().map(|input| open_input(attempt, input))).await
 }
@@ -39,22 +40,90 @@ pub(super) async fn open_only_input(attempt: &Attempt) -> Result<Vec<InputTable>
     Ok(open_inputs(attempt).await?.pop().unwrap_or_default())
 }
 
-/// Opens the tables of one input, without those that a reset has given up. A fleet's tables are united by name.
+/// Opens one input, and unites its tables by name.
 async fn open_input(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<InputTable>> {
+    // The tables of `verify` are messages, which keep their order and may share a name.
+    if attempt.purpose() == v1::Purpose::Verify {
+        return Ok(open_parts(attempt, input).await?.into_iter().flat_map(|(_, tables)| tables).collect());
+    }
+    let tables = shapes::sort_by_shape(open_sites(attempt, input).await?, &Sorting::BY_NAME).await?;
+    tables.iter().map(|shares| shapes::unite(shares)).collect()
+}
+
+/// Opens the tables that each site has in one input, or each of several consecutive batches.
+pub(super) async fn open_sites(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<Site>> {
+    note_absent_agents(attempt, input);
+    let mut sites = Vec::new();
+    for (agent, tables) in open_parts(attempt, input).await? {
+        // Only the parts of a fleet name their agents.
+        if let Some(agent) = agent {
+            sites.push(tables.into_iter().map(|table| gather::as_piece(table, &agent)).collect::<Result<_>>()?);
+            continue;
+        }
+        let mut spans = tables.iter().flat_map(|table| table.provenance.agents.values());
+        if !sites.is_empty() && spans.any(|span| span.reloads) {
+            return Err(fault!(Internal, "a snapshot cannot be appended to the batch before it"));
+        }
+        sites.extend(split_by_site(tables));
+    }
+    Ok(sites)
+}
+
+/// Splits the output of a map, which has a part for each shape of a table, into the tables that belong together.
+fn split_by_site(tables: Vec<InputTable>) -> Vec<Site> {
+    let mut sites: Vec<Site> = Vec::new();
+    for table in tables {
+        let belongs = |site: &&mut Site| {
+            site.first().is_some_and(|first| first.sites == table.sites)
+                && site.iter().all(|other| other.name != table.name)
+        };
+        match sites.iter_mut().find(belongs) {
+            Some(site) => site.push(table),
+            None => sites.push(vec![table]),
+        }
+    }
+    sites
+}
+
+/// Tells the user which agents' rows a step that waits for all of them has to do without.
+fn note_absent_agents(attempt: &Attempt, input: &v1::StepInput) {
+    if input.absent_agents.is_empty() {
+        return;
+    }
+    let present = input.parts.iter().filter(|part| part.agent.is_some()).count();
+    let all = counted(present + input.absent_agents.len(), "agent");
+    let absent = list_agents(&input.absent_agents);
+    let mut note = format!("made from {present} of {all}, without {absent}");
+    if present == 0 {
+        // A map has united the agents' rows already.
+        note = format!("made without {absent}");
+    }
+    if attempt.assignment.inputs.len() > 1 {
+        note = format!("input `{}`: {note}", input.name);
+    }
+    attempt.whole.meter.note(note);
+}
+
+/// Opens each part of one input with its agent's name, without the tables that a reset has given up.
+async fn open_parts(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<(Option<String>, Vec<InputTable>)>> {
     let mut parts = Vec::new();
     for chunk in input.parts.chunks(MANIFESTS_AT_ONCE) {
         let open_part = async |part: &v1::InputPart| {
-            let mut tables = open(attempt, &input.name, part.work_table.parse()?).await?;
+            let mut tables = open_part_of_agent(attempt, &input.name, part).await?;
             tables.retain(|table| table.name.as_ref().is_none_or(|name| !part.without_tables.contains(name)));
             Ok::<_, Fault>((part.agent.clone(), tables))
         };
         parts.extend(try_join_all(chunk.iter().map(open_part)).await?);
     }
-    // Only the parts of a fleet name their agents.
-    if let Some((_, tables)) = parts.pop_if(|(agent, _)| agent.is_none()) {
-        return Ok(tables);
-    }
-    gather::unite(parts.into_iter().map(|(agent, tables)| (agent.unwrap_or_default(), tables)).collect())
+    Ok(parts)
+}
+
+/// Opens one part's work table. If that is lost, the fault blames the part's agent.
+async fn open_part_of_agent(attempt: &Attempt, sql_name: &str, part: &v1::InputPart) -> Result<Vec<InputTable>> {
+    open(attempt, sql_name, part.work_table.parse()?).await.map_err(|fault| match &part.agent {
+        Some(agent) => gather::blame_if_lost(fault, agent),
+        None => fault,
+    })
 }
 
 /// Opens the tables of one work table, which a map's SQL knows as `sql_name`. Only a pipelined load (`head_start`) may
@@ -103,12 +172,15 @@ pub(super) async fn open(attempt: &Attempt, sql_name: &str, id: TableId) -> Resu
             })
         };
         let table = Table { within: None, name: sql_name.into(), schema, key, rows, bytes, scan, files };
+        let sites = if provenance.of_fleet { provenance.agents.keys().cloned().collect() } else { Vec::new() };
         inputs.push(InputTable {
             name,
             table,
             gaps,
             contents,
             provenance,
+            sites,
+            is_converted: false,
             row_count,
             digest,
             segments: Some(offer),

@@ -282,6 +282,17 @@ impl Dialect for Mysql {
         )]
     }
 
+    /// Returns `column` with a type that also holds the values of `wanted`, if it needs and has one.
+    fn widened(&self, column: &TargetColumn, wanted: &TargetColumn) -> Option<TargetColumn> {
+        let wider = declared(column).widened(&declared(wanted))?;
+        Some(TargetColumn { type_name: wider.to_string(), ..column.clone() })
+    }
+
+    /// `kept` is all that follows the type in the column's definition, since MODIFY drops what it does not repeat.
+    fn change_type(&self, table: &TableName, column: &TargetColumn, kept: &str) -> Vec<String> {
+        vec![format!("ALTER TABLE {} MODIFY {} {}{kept}", table.quoted(), quote(&column.name), declared(column))]
+    }
+
     /// Indexes the key and the flag of the current version, in a table that also keeps old versions. MySQL has no
     /// partial index, so the index is not unique.
     fn index_current_versions(&self, table: &TableName, key: &[&TargetColumn], is_current: &str) -> String {

@@ -4,6 +4,8 @@ CREATE TABLE "shop"."orders" ("id" bigint NOT NULL DEFAULT (7), "name" varchar(3
 CREATE TABLE "shop"."_rowferry_loads" (stream VARCHAR(190) COLLATE utf8mb4_bin NOT NULL, generation VARCHAR(190) COLLATE utf8mb4_bin NOT NULL, version INTEGER NOT NULL, batch BIGINT NOT NULL, run TEXT NOT NULL, receipt LONGTEXT NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation)) ENGINE InnoDB CHARACTER SET utf8mb4
 -- add_column
 ALTER TABLE "shop"."orders" ADD COLUMN "changed_at" timestamp(3) NULL
+-- change_type
+ALTER TABLE "shop"."orders" MODIFY "id" bigint /* kept */
 -- drop_table
 DROP TABLE "shop"."orders"
 -- index_current_versions

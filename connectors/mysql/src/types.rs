@@ -3,6 +3,8 @@
 //! The text of a declared type may come from another host, and ends up in a CREATE TABLE. So it is never pasted. It is
 //! parsed into [`Declared`], and rebuilt from that.
 
+mod widening;
+
 use std::fmt::{self, Display};
 
 use arrow::datatypes::DataType;
@@ -125,9 +127,9 @@ impl Declared {
     }
 }
 
-/// Reads a member of an ENUM or a SET from just after its opening quote. It returns the member, and what follows its
-/// closing quote.
-fn unquote(text: &str) -> Option<(String, &str)> {
+/// Reads a string as the catalog shows it, such as a member of an ENUM, from just after its opening quote. It returns
+/// the string, and what follows its closing quote.
+pub(crate) fn unquote(text: &str) -> Option<(String, &str)> {
     let mut member = String::new();
     let mut rest = text.chars();
     loop {
@@ -138,6 +140,7 @@ fn unquote(text: &str) -> Option<(String, &str)> {
                 'n' => '\n',
                 'r' => '\r',
                 '0' => '\0',
+                'Z' => '\u{1a}',
                 other => other,
             },
             other => other,

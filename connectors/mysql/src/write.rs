@@ -3,6 +3,7 @@
 //!
 //! An *incarnation* identifies the table behind a name: a table that is dropped and created again is another one.
 
+mod definition;
 mod insert;
 mod sequences;
 
@@ -243,6 +244,16 @@ impl Database for Session {
         self.modify_column_statement(table, &column.name, &format!("{} {null}", Mysql.type_of(new)))
             .await
             .map(Some)
+    }
+
+    /// Returns all that follows the type in the column's definition.
+    async fn kept_definition(
+        &mut self,
+        table: &TableName,
+        column: &TargetColumn,
+        _: &TargetColumn,
+    ) -> Result<Option<String>> {
+        definition::after_type(self, table, column).await
     }
 
     /// Reads the table's comment, in which a load may have marked a table that it created.

@@ -13,7 +13,7 @@ use rowferry_sql_load::dialect::{ExactForm, literal, names, partial_unique_index
 use rowferry_sql_load::{Dialect, TargetColumn, Temporary};
 
 use super::encode::is_binary;
-use super::types::{MODIFIER_OFFSET, digits, sql_type};
+use super::types::{MODIFIER_OFFSET, digits, sql_type, widened};
 use crate::facts::ENGINE;
 
 /// The server cuts longer names without an error.
@@ -145,6 +145,11 @@ impl Dialect for Postgres {
             statements.push(format!("COMMENT ON TABLE {} IS {}", table.quoted(), literal(comment)));
         }
         statements
+    }
+
+    /// Returns `column` with a type that also holds the values of `wanted`, if it needs and has one.
+    fn widened(&self, column: &TargetColumn, wanted: &TargetColumn) -> Option<TargetColumn> {
+        widened(column, wanted)
     }
 
     /// Creates the unique index that allows one current version of each key, in a table that also keeps old versions.

@@ -5,6 +5,8 @@ COMMENT ON TABLE "shop"."orders" IS 'a comment'
 CREATE TABLE "shop"."_rowferry_loads" (stream TEXT NOT NULL, generation TEXT NOT NULL, version INTEGER NOT NULL, batch BIGINT NOT NULL, run TEXT NOT NULL, receipt TEXT NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation))
 -- add_column
 ALTER TABLE "shop"."orders" ADD COLUMN "changed_at" timestamp(3) without time zone NULL
+-- change_type
+ALTER TABLE "shop"."orders" ALTER COLUMN "id" TYPE bigint /* kept */
 -- drop_table
 DROP TABLE "shop"."orders"
 -- index_current_versions

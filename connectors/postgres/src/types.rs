@@ -2,10 +2,12 @@
 
 mod layout;
 mod modifier;
+mod widening;
 
 pub(crate) use layout::{Layouts, may_have_layout};
 pub(crate) use modifier::{MODIFIER_OFFSET, digits};
 use rowferry_data::SqlType;
+pub(crate) use widening::widened;
 
 /// Returns rowferry's type for a built-in type, given its internal name and its type modifier. `None` means that
 /// rowferry has no such type, so its values are read as the server's own text.

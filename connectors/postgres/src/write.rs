@@ -217,6 +217,18 @@ impl Database for Session {
         )))
     }
 
+    /// Returns the column's COLLATE clause, which is all that a change of its type would lose.
+    async fn kept_definition(
+        &mut self,
+        table: &TableName,
+        column: &TargetColumn,
+        _: &TargetColumn,
+    ) -> Result<Option<String>> {
+        const COLLATE: &str = "SELECT ' COLLATE ' || attcollation::regcollation::text FROM pg_catalog.pg_attribute
+            WHERE attrelid = $1::text::regclass AND attname = $2::text AND attcollation <> 0";
+        Ok(Some(self.texts(COLLATE, &[&table.quoted(), &column.name]).await?.concat()))
+    }
+
     /// Rolls back after a failed statement, and begins a new transaction. That keeps a pooler from taking the server
     /// connection away.
     async fn recover(&mut self) -> Result<()> {

@@ -147,6 +147,29 @@ impl Dialect for Sqlite {
         vec![format!("CREATE TABLE {} ({definitions}{comment})", table.quoted())]
     }
 
+    /// Returns `column` with a type that also holds the values of `wanted`, if it needs and has one.
+    fn widened(&self, column: &TargetColumn, wanted: &TargetColumn) -> Option<TargetColumn> {
+        // A key of one INTEGER column is the row's own number, and is not stored as other columns are.
+        if column.replaces_null {
+            return None;
+        }
+        let type_name = Declared::parse(&column.type_name).widened(&Declared::parse(&wanted.type_name))?;
+        Some(TargetColumn { type_name, ..column.clone() })
+    }
+
+    /// `kept` is the table's whole new CREATE statement, which takes the place of the stored one. Creating and dropping
+    /// a table makes other connections read the schema again.
+    fn change_type(&self, table: &TableName, _: &TargetColumn, kept: &str) -> Vec<String> {
+        let name = literal(&table.name);
+        vec![
+            "CREATE TABLE _rowferry_changing (one)".into(),
+            "PRAGMA writable_schema = ON".into(),
+            format!("UPDATE sqlite_schema SET sql = {} WHERE type = 'table' AND name = {name}", literal(kept)),
+            "PRAGMA writable_schema = RESET".into(),
+            "DROP TABLE _rowferry_changing".into(),
+        ]
+    }
+
     /// Creates the unique index that allows one current version of each key, in a table that also keeps old versions.
     fn index_current_versions(&self, table: &TableName, key: &[&TargetColumn], is_current: &str) -> String {
         partial_unique_index(

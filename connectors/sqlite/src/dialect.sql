@@ -4,6 +4,12 @@ CREATE TABLE "shop"."orders" ("id" INTEGER NOT NULL DEFAULT (7), "name" TEXT NOT
 CREATE TABLE "shop"."_rowferry_loads" (stream TEXT NOT NULL, generation TEXT NOT NULL, version INTEGER NOT NULL, batch BIGINT NOT NULL, run TEXT NOT NULL, receipt TEXT NOT NULL, loaded_at TEXT NOT NULL, PRIMARY KEY (stream, generation))
 -- add_column
 ALTER TABLE "shop"."orders" ADD COLUMN "changed_at" TIMESTAMP NULL
+-- change_type
+CREATE TABLE _rowferry_changing (one);
+PRAGMA writable_schema = ON;
+UPDATE sqlite_schema SET sql = ' /* kept */' WHERE type = 'table' AND name = 'orders';
+PRAGMA writable_schema = RESET;
+DROP TABLE _rowferry_changing
 -- drop_table
 DROP TABLE "shop"."orders"
 -- index_current_versions

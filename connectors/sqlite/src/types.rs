@@ -60,6 +60,28 @@ impl Declared {
         Self { affinity, meaning }
     }
 
+    /// Returns the declaration of a number type that also holds the values of `wanted`, if this one needs and has one.
+    /// Its affinity stores values just as this one's does.
+    pub(crate) fn widened(&self, wanted: &Self) -> Option<String> {
+        let own = self.number_type()?;
+        let name = if self.affinity == Affinity::Text { DECIMAL_TEXT } else { "NUMERIC" };
+        match own.widened_for(wanted.number_type()?).filter(|wider| *wider != own)? {
+            SqlType::Decimal(precision, scale) => Some(format!("{name}({precision},{scale})")),
+            SqlType::Numeric => Some(name.into()),
+            _ => None,
+        }
+    }
+
+    /// Returns the type of the column's values, if they are numbers.
+    fn number_type(&self) -> Option<SqlType> {
+        match (self.meaning, self.affinity) {
+            (Some(SqlType::Decimal(..) | SqlType::Numeric), _) => self.meaning,
+            (None, Affinity::Integer) => Some(SqlType::BigInt),
+            (None, Affinity::Real) => Some(SqlType::Double),
+            _ => None,
+        }
+    }
+
     /// Whether text that is loaded into the column is stored as a number.
     pub(crate) fn holds_numbers(&self) -> bool {
         self.affinity == Affinity::Numeric

@@ -3,6 +3,7 @@
 //!
 //! An *incarnation* identifies the table behind a name: a table that is dropped and created again is another one.
 
+mod definition;
 mod values;
 
 use std::collections::HashMap;
@@ -156,6 +157,22 @@ impl Database for Writer {
             .first_row("SELECT sql FROM sqlite_schema WHERE type = 'table' AND name = ?1", &[&table.name])
             .await?;
         Ok(definition.and_then(|row| Some(row.first()?.strip_suffix(" */)")?.rsplit_once("/* ")?.1.into())))
+    }
+
+    /// Returns the table's CREATE statement, in which `column` has the type of `wider`.
+    async fn kept_definition(
+        &mut self,
+        table: &TableName,
+        column: &TargetColumn,
+        wider: &TargetColumn,
+    ) -> Result<Option<String>> {
+        let table = table.name.clone();
+        let column = column.clone();
+        let new = wider.type_name.clone();
+        self.with(move |database| {
+            definition::with_type(database, &table, &column.name, (&column.type_name, &new)).map_err(failed)
+        })
+        .await
     }
 
     /// Describes a new column that can hold `field`.

@@ -77,6 +77,8 @@ impl Attempt {
             meter: Default::default(),
             script_state: None,
             overrides_script_state: false,
+            awaits_sites: false,
+            has_other_shares: false,
             scratch: harness.scratch().into(),
         };
         let batches = rows.chunks(ROWS_IN_A_BATCH).map(to_batch).collect();

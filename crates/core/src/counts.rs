@@ -82,6 +82,8 @@ struct Readings {
     notes: Vec<String>,
     /// For a step with several tables, the meter of each by its name.
     tables: BTreeMap<String, Meter>,
+    /// For a table that is read in several shares, the meter of each. They count as this meter's own.
+    shares: Vec<Meter>,
 }
 
 impl Meter {
@@ -95,19 +97,37 @@ impl Meter {
 
     /// Returns this meter's counts, without those of its tables.
     pub fn own_counts(&self) -> Counts {
-        self.lock().counts
+        let readings = self.lock();
+        readings.shares.iter().map(Self::own_counts).fold(readings.counts, Counts::plus)
     }
 
     /// Returns the sum of this meter's counts and those of its tables.
     pub fn counts(&self) -> Counts {
-        let readings = self.lock();
-        readings.tables.values().map(Self::counts).fold(readings.counts, Counts::plus)
+        let own = self.own_counts();
+        self.lock().tables.values().map(Self::counts).fold(own, Counts::plus)
     }
 
     /// Returns the meter for one of a step's several tables, and makes it on first use.
     #[must_use]
     pub fn of_table(&self, name: &str) -> Self {
         self.lock().tables.entry(name.into()).or_default().clone()
+    }
+
+    /// Returns a meter for a share of this one's rows.
+    #[must_use]
+    pub fn new_share(&self) -> Self {
+        let share = Self::default();
+        self.lock().shares.push(share.clone());
+        share
+    }
+
+    /// Takes over the counts and notes of the shares, so that [`Self::update`] can correct their sum.
+    pub fn join_shares(&self) {
+        let shares = std::mem::take(&mut self.lock().shares);
+        for share in shares {
+            self.update(|counts| *counts = counts.plus(share.own_counts()));
+            share.all_notes().into_iter().for_each(|note| self.note(note));
+        }
     }
 
     /// Returns the name and the counts of each table.
@@ -138,6 +158,7 @@ impl Meter {
     fn all_notes(&self) -> Vec<String> {
         let readings = self.lock();
         let mut notes = readings.notes.clone();
+        notes.extend(readings.shares.iter().flat_map(Self::all_notes));
         for (table, meter) in &readings.tables {
             notes.extend(meter.all_notes().into_iter().map(|note| format!("table `{table}`: {note}")));
         }

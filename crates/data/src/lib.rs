@@ -13,6 +13,7 @@
 //! - `target` converts a column for a target, and checks the limits of the target's type.
 //! - `rejects` keeps bad rows aside.
 //! - `rows` is a table as a stream of batches.
+//! - [`union`] makes one table of several whose columns differ.
 //! - [`changes`] is the form of the rows that are read from a database's log (CDC).
 
 pub mod changes;
@@ -24,6 +25,7 @@ mod rejects;
 mod rows;
 mod target;
 mod text;
+pub mod union;
 
 pub use column::{ColumnFacts, Folding, SqlType, Tags, TextKind, describe, utc_timestamp};
 pub use conversion::{

@@ -50,6 +50,8 @@ struct RejectStore {
     totals: Arc<StepTotals>,
     /// For a step with several tables, the rejects of each by its name.
     tables: BTreeMap<String, Rejects>,
+    /// For a table that is read in several shares, the rejects of each, after the number of rows before that share.
+    shares: Vec<(u64, Rejects)>,
     /// The stages, in the order in which rows pass them.
     stages: Vec<DroppedRows>,
 }
@@ -107,6 +109,16 @@ impl Rejects {
         store.tables.entry(name.into()).or_insert(empty).clone()
     }
 
+    /// Returns the rejects of the share of this table that follows its first `rows_before` rows. A share has stages of
+    /// its own, and its rejects count as the table's too.
+    #[must_use]
+    pub fn of_share(&self, rows_before: u64) -> Self {
+        let Some(mut store) = self.lock_store() else { return Self::default() };
+        let share = Self::with_store(store.limit, Arc::clone(&store.totals));
+        store.shares.push((rows_before, share.clone()));
+        share
+    }
+
     /// Returns the rejects of each table for which [`Self::of_table`] was called.
     pub fn tables(&self) -> BTreeMap<String, Self> {
         self.lock_store().map(|store| store.tables.clone()).unwrap_or_default()
@@ -119,7 +131,8 @@ impl Rejects {
 
     /// Counts the rejects so far, without those of its tables.
     pub fn count(&self) -> u64 {
-        self.lock_store().map_or(0, |store| store.rejects.len() as u64)
+        let Some(store) = self.lock_store() else { return 0 };
+        store.rejects.len() as u64 + store.shares.iter().map(|(_, share)| share.count()).sum::<u64>()
     }
 
     /// Says how many more bad rows the step may keep.
@@ -130,7 +143,11 @@ impl Rejects {
 
     /// Returns the rejects in the order of their rows.
     pub fn sorted(&self) -> Vec<Reject> {
-        let mut rejects = self.lock_store().map(|store| store.rejects.clone()).unwrap_or_default();
+        let Some(store) = self.lock_store() else { return Vec::new() };
+        let mut rejects = store.rejects.clone();
+        for (rows_before, share) in &store.shares {
+            rejects.extend(share.sorted().into_iter().map(|reject| Reject { row: rows_before + reject.row, ..reject }));
+        }
         rejects.sort_by_key(|reject| reject.row);
         rejects
     }

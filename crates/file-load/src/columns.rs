@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use rowferry_core::{Code, OrFault, Result};
-use rowferry_data::{RejectHandler, Rows, Tags, mixed};
+use futures::{StreamExt, TryStreamExt, stream};
+use rowferry_connector::sink::LoadInput;
+use rowferry_core::{Code, Fault, OrFault, Result, fault};
+use rowferry_data::{RejectHandler, Rows, SqlType, Tags, mixed};
 use rowferry_formats::FileTarget;
-use rowferry_job::{Load, LoadType};
+use rowferry_job::{Drift, Load, LoadType};
 use rowferry_sql_load::for_files::{Links, fit, keeps_values, link, new_columns, unfed};
 
 /// The file's present columns, if the load keeps any of its rows. A `replace` whose input comes from many agents
@@ -19,6 +21,37 @@ pub(crate) fn kept_schema<'a>(target: &'a FileTarget, load: &Load) -> Option<&'a
 
 pub(crate) fn column_names(schema: &Schema) -> Vec<&str> {
     schema.fields().iter().map(|field| field.name().as_str()).collect()
+}
+
+/// Returns the `kept` columns, with the wider number types that `drift: evolve` gives them for this input. The parts of
+/// a folder share their columns, so those stay as they are.
+pub(crate) fn widened_schema(target: &FileTarget, kept: &SchemaRef, input: &LoadInput) -> Result<SchemaRef> {
+    let load = &input.context.load;
+    if load.drift != Drift::Evolve || load.load_type == LoadType::Delete || target.is_folder() {
+        return Ok(Arc::clone(kept));
+    }
+    let mut fields = kept.fields().to_vec();
+    for share in input.shares().iter().filter(|share| share.context.rows() > 0) {
+        for (field, source) in fields.iter_mut().zip(link(load, &share.schema, &column_names(kept))?.sources) {
+            let wanted = source.and_then(|index| mixed::plain_field(share.schema.field(index)).sql_type());
+            if let Some(wider) = wanted.and_then(|wanted| wider_field(field, wanted)) {
+                *field = Arc::new(target.stored_field(&wider)?);
+            }
+        }
+    }
+    Ok(Arc::new(Schema::new_with_metadata(fields, kept.metadata().clone())))
+}
+
+/// Returns a number column that also holds values of the type `wanted`, if it needs and has such a type.
+fn wider_field(field: &Field, wanted: SqlType) -> Option<Field> {
+    let own = field.sql_type()?;
+    let wider = own.widened_for(wanted).filter(|wider| *wider != own)?;
+    // A file would store a number without a scale as text, and Avro writes the default of a decimal as bytes.
+    let changes_default = matches!(wider, SqlType::Decimal(..)) && field.default_text().is_some();
+    if wider == SqlType::Numeric || changes_default || !field.data_type().is_numeric() {
+        return None;
+    }
+    Some(Field::new(field.name(), wider.data_type(), field.is_nullable()).with_default(field.default_text()))
 }
 
 /// The columns of the file's next version, linked to those of the input.
@@ -43,12 +76,37 @@ impl FileColumns {
             fields.push(stored(input.field(index))?);
             sources.push(Some(index));
         }
-        for (field, source) in fields.iter().zip(&sources) {
+        Self::new(Arc::new(Schema::new(fields)), sources)
+    }
+
+    /// Fails if a required column has neither a source nor a default.
+    fn new(schema: SchemaRef, sources: Vec<Option<usize>>) -> Result<Self> {
+        for (field, source) in schema.fields().iter().zip(&sources) {
             if source.is_none() && !field.is_nullable() && field.default_text().is_none() {
                 return Err(unfed(field.name()));
             }
         }
-        Ok(Self { schema: Arc::new(Schema::new(fields)), sources })
+        Ok(Self { schema, sources })
+    }
+
+    /// Converts the shares of an input for these columns, each as if it were loaded alone.
+    pub(crate) fn fit_shares(self, shares: &[LoadInput]) -> Rows {
+        let schema = Arc::clone(&self.schema);
+        let batches = stream::iter(shares.to_vec()).map(move |share| {
+            let rows = self.fit_share(&share).map_err(|fault| share.blame_sites(fault))?;
+            Ok::<_, Fault>(rows.batches.map_err(move |fault| share.blame_sites(fault)))
+        });
+        Rows { schema, key: Vec::new(), batches: batches.try_flatten().boxed() }
+    }
+
+    fn fit_share(&self, share: &LoadInput) -> Result<Rows> {
+        let Links { sources, to_add } = link(&share.context.load, &share.schema, &column_names(&self.schema))?;
+        if let Some(index) = to_add.first() {
+            let name = share.schema.field(*index).name();
+            return Err(fault!(SchemaMismatch, "other sites write `{name}` in several cases")
+                .with_hint("give it one name with `rename`"));
+        }
+        Self::new(Arc::clone(&self.schema), sources)?.fit(share.take_rows(), share.context.rejects.handler())
     }
 
     /// The index of each column's input column, if every column has one and [`Self::fit`] changes none of its values.

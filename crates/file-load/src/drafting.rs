@@ -11,7 +11,7 @@ use rowferry_core::terms::REPLACE;
 use rowferry_core::{Producer, Result, ScriptState, fault};
 use rowferry_data::Rows;
 use rowferry_formats::{Draft, FileTarget, Keep};
-use rowferry_sql_load::for_files::FileLedger;
+use rowferry_sql_load::for_files::{FileLedger, check_round_may_create};
 
 use crate::columns::{FileColumns, kept_schema};
 use crate::merge::{merge_rows, needs_merge};
@@ -33,9 +33,11 @@ struct NextRows {
 }
 
 /// Reads all rows of `input`, and writes them into a draft. It blocks, and stops when nobody waits for `producer`.
+/// The ledger records `files` as those of the batch.
 pub(crate) fn write_draft<'a, T>(
     target: &'a FileTarget,
     input: &LoadInput,
+    files: &[String],
     producer: &Producer<T>,
 ) -> Result<Drafted<'a>> {
     let context = &input.context;
@@ -50,7 +52,7 @@ pub(crate) fn write_draft<'a, T>(
     }
 
     let next = next_rows(target, input, producer)?;
-    let (draft, written) = write_rows(target, context, next, producer)?;
+    let (draft, written) = write_rows(target, context, files, next, producer)?;
     if let Some(refusal) = refusal {
         if !draft.is_in_place(&|| producer.check())? {
             return Err(refusal);
@@ -68,6 +70,10 @@ fn check_may_rewrite(target: &FileTarget, context: &InputContext) -> Result<()> 
         let is_free = !target.exists() || FileLedger::read(target.ledger(), &context.entry)?.is_transient();
         return if is_free { Ok(()) } else { Err(transient_exists()) };
     }
+    // A merge erases only the rows of the input's own agents, and makes these checks for them.
+    if context.load.of_fleet && context.erases() && target.schema().is_some() {
+        return Ok(());
+    }
     // `replace` need not understand the old file, unless it must know that the file is empty.
     if context.replaces() && context.check_target_may_have_rows().is_ok() || target.rows()? == 0 {
         return Ok(());
@@ -84,8 +90,11 @@ fn check_may_rewrite(target: &FileTarget, context: &InputContext) -> Result<()> 
 fn next_rows<T>(target: &FileTarget, input: &LoadInput, producer: &Producer<T>) -> Result<NextRows> {
     let context = &input.context;
     let keeps_columns = kept_schema(target, &context.load).is_some();
-    if needs_merge(target, &context.load, &input.schema)? {
-        let (rows, receipt) = producer.wait(merge_rows(target, context, input.take_rows()))?;
+    if !keeps_columns {
+        check_round_may_create(input)?;
+    }
+    if needs_merge(target, input)? {
+        let (rows, receipt) = producer.wait(merge_rows(target, input))?;
         let keep = if keeps_columns { Keep::Columns } else { Keep::Nothing };
         return Ok(NextRows { rows, keep, merge_receipt: Some(receipt), segments: None });
     }
@@ -98,7 +107,10 @@ fn next_rows<T>(target: &FileTarget, input: &LoadInput, producer: &Producer<T>) 
     {
         segments = Some(offer.accept(unchanged, context.rejects.clone()));
     }
-    let rows = columns.fit(input.take_rows(), context.rejects.handler())?;
+    let rows = match input.shares() {
+        [only] => columns.fit(only.take_rows(), context.rejects.handler())?,
+        shares => columns.fit_shares(shares),
+    };
     let keep = if keeps_columns { Keep::Rows } else { Keep::Nothing };
     Ok(NextRows { rows, keep, merge_receipt: None, segments })
 }
@@ -107,6 +119,7 @@ fn next_rows<T>(target: &FileTarget, input: &LoadInput, producer: &Producer<T>) 
 fn write_rows<'a, T>(
     target: &'a FileTarget,
     context: &InputContext,
+    files: &[String],
     next: NextRows,
     producer: &Producer<T>,
 ) -> Result<(Draft<'a>, Written)> {
@@ -146,7 +159,7 @@ fn write_rows<'a, T>(
     let next_ledger = || {
         let may_grow = context.script_state.is_some() && !has_ended.get();
         let padding = " ".repeat(if may_grow { 2 * ScriptState::LARGEST } else { 0 });
-        Ok(ledger.advanced(receipt(), context)? + &padding)
+        Ok(ledger.advanced(receipt(), context, files)? + &padding)
     };
     let draft = target.draft(keep, &rows.schema, batches, segments, &next_ledger, &|| producer.check())?;
 

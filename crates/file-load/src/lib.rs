@@ -27,7 +27,7 @@ use rowferry_formats::{CheckCancelled, FileTarget, FileTargets};
 use rowferry_job::Load;
 use rowferry_sql_load::for_files::FileLedger;
 
-use crate::transaction::{FileLoad, FileTransaction};
+use crate::transaction::{FileLoad, FileTransaction, may_skip_batches};
 
 /// Loads rows into files. That work is blocking, so each method runs it on a separate thread.
 pub struct FileSink(Arc<FileTargets>);
@@ -46,8 +46,12 @@ impl Sink for FileSink {
         let inputs = inputs.to_vec();
         let loads = compute(move |producer| {
             let targets = open_targets(&files, &inputs, &|| producer.check())?;
+            let excused = find_excused(&targets, &inputs);
             let mut loads = Vec::new();
-            for (target, input) in targets.into_iter().zip(inputs) {
+            for ((target, mut input), is_excused) in targets.into_iter().zip(inputs).zip(excused) {
+                if is_excused {
+                    input.context.entry.follows = None;
+                }
                 let stored_receipt = read_ledger(&target, &input).map_err(|fault| input.blame(fault))?;
                 loads.push(FileLoad { target, input, stored_receipt });
             }
@@ -122,6 +126,16 @@ fn open_targets(
         targets.push(target.map_err(|fault| input.blame(fault))?.with_meter(&input.context.meter));
     }
     Ok(targets)
+}
+
+/// Says for each input whether its file need not have the batch before this one, as the other files' ledgers show.
+fn find_excused(targets: &[FileTarget], inputs: &[LoadInput]) -> Vec<bool> {
+    let mut ledgers = Vec::new();
+    for (target, input) in targets.iter().zip(inputs).filter(|(_, input)| may_skip_batches(input)) {
+        // A ledger that cannot be read is reported when its own file's turn comes.
+        ledgers.extend(FileLedger::read(target.ledger(), &input.context.entry));
+    }
+    inputs.iter().map(|input| ledgers.iter().any(|ledger| ledger.excuses(input.target_name()))).collect()
 }
 
 /// Returns the stored receipt if the file has this batch already, and gives the load's script its stored state.

@@ -10,8 +10,8 @@ use crate::merge::{needs_merge, plan_merge};
 /// Describes the file's columns after the load, and where each gets its values. A load that must merge the input with
 /// the file's old rows, as by key, is planned in a temporary database.
 pub(crate) async fn plan_file(target: &FileTarget, input: &LoadInput) -> Result<PlannedTable> {
-    let columns = if needs_merge(target, &input.context.load, &input.schema)? {
-        plan_merge(target, &input.context, input.take_rows()).await?
+    let columns = if needs_merge(target, input)? {
+        plan_merge(target, input).await?
     } else {
         plan_columns(target, input)?
     };

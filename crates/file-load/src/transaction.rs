@@ -94,6 +94,11 @@ impl Transaction for FileTransaction {
     }
 }
 
+/// Whether the input is one of several tables from many sites. A batch then lacks it if that batch's sites do.
+pub(crate) fn may_skip_batches(input: &LoadInput) -> bool {
+    input.source_table.is_some() && input.context.provenance.of_fleet
+}
+
 fn out_of_order() -> Fault {
     fault!(Internal, "the steps of a load came out of order")
 }
@@ -107,13 +112,15 @@ fn write_and_commit(
     await_go_ahead()?;
     let mut drafts = Vec::new();
     let mut results = Vec::new();
+    let varying = loads.iter().filter(|load| may_skip_batches(&load.input));
+    let files: Vec<String> = varying.map(|load| load.input.target_name().into()).collect();
     for FileLoad { target, input, stored_receipt } in loads {
         if let Some(receipt) = *stored_receipt {
             results.push(Written { receipt, rows_taken: None });
             continue;
         }
         let Drafted { draft, written } =
-            write_draft(target, input, producer).map_err(|fault| input.blame(fault))?;
+            write_draft(target, input, &files, producer).map_err(|fault| input.blame(fault))?;
         results.push(written);
         if let Some(draft) = draft {
             drafts.push((draft, input));

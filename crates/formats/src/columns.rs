@@ -151,3 +151,9 @@ fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef, Conversion
     let row = (0..values.len()).find(|row| *back.slice(*row, 1) != *values.slice(*row, 1));
     Err(ConversionError::new(row.unwrap_or(0), "the file's own type cannot hold the value exactly"))
 }
+
+/// Whether a load has given a file's number column, which the file has as `earlier`, another type.
+pub(crate) fn is_widened(earlier: &Field, next: &Field) -> bool {
+    let holding = |field: &Field| SqlType::holding(&plain_type(field.data_type()));
+    earlier.data_type().is_numeric() && next.data_type().is_numeric() && holding(earlier) != holding(next)
+}

@@ -146,6 +146,15 @@ pub enum Drift {
     Fail,
     Add,
     Ignore,
+    /// As `Add`, and a column's type is widened where that changes no value.
+    Evolve,
+}
+
+impl Drift {
+    /// Returns whether a column that the target lacks is added to it.
+    pub fn adds_columns(self) -> bool {
+        matches!(self, Self::Add | Self::Evolve)
+    }
 }
 
 /// How a slowly changing dimension keeps its history. Columns that it does not name are of type 2: a new value adds a

@@ -40,6 +40,10 @@ pub const FEATURES: &[&str] = &[
     "trace.withhold",
     "verify.table",
     "logs",
+    "drift.evolve",
+    "load.rounds",
+    "input.appended",
+    "input.shapes",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -243,6 +247,7 @@ impl Action {
         let more = [
             ("journal", self.is_journal()),
             ("script", self.script().is_some()),
+            ("drift.evolve", matches!(self, Self::Load(load) if load.drift == crate::Drift::Evolve)),
             ("engine", matches!(self, Self::Map(Map::Sql { engine: Some(_), .. }))),
             ("resume", matches!(self, Self::Transfer(transfer) if transfer.resumes)),
             ("on_gap", matches!(self, Self::Transfer(transfer) if transfer.on_gap == OnGap::Reload)),

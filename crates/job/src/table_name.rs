@@ -21,6 +21,11 @@ impl TableName {
         Self { schema: self.schema.clone(), name: name.to_owned() }
     }
 
+    /// Returns whether two names, as a job would write them, differ in no more than their schemas.
+    pub fn are_namesakes(one: &str, other: &str) -> bool {
+        matches!((one.parse::<Self>(), other.parse::<Self>()), (Ok(one), Ok(other)) if one.name == other.name)
+    }
+
     /// Returns whether this is one of the tables that rowferry keeps for itself.
     pub fn is_reserved(&self) -> bool {
         self.name.to_ascii_lowercase().starts_with("_rowferry_")

@@ -64,6 +64,11 @@ impl Destination {
         name
     }
 
+    /// Returns whether source tables of one name in different schemas get different targets.
+    pub fn has_source_schema(&self) -> bool {
+        self.name().contains(SCHEMA)
+    }
+
     /// Returns the target for one source table, with `{table}` and `{schema}` filled in. A source without a schema
     /// gives `main`. Whatever the source's name holds, it stays one name, and cannot lead to another schema or folder.
     pub fn of(&self, source: &TableName) -> Result<Self> {

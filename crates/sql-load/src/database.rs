@@ -100,6 +100,17 @@ pub trait Database: Constraints {
         Ok(None)
     }
 
+    /// Returns the SQL that [`Dialect::change_type`] must repeat, so that `column` keeps all but its type when it gets
+    /// that of `wider`. It returns `None` if the column cannot be changed in that way.
+    async fn kept_definition(
+        &mut self,
+        _table: &TableName,
+        _column: &TargetColumn,
+        _wider: &TargetColumn,
+    ) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Lets the session read the catalog again after a statement has failed. Its transaction may be undone.
     async fn recover(&mut self) -> Result<()> {
         Ok(())

@@ -265,6 +265,18 @@ pub trait Dialect: Send + Sync {
         )
     }
 
+    /// Returns `column` with the narrowest type that also holds the values of `wanted`, and in which its own stay the
+    /// same. It returns `None` if the column is wide enough, or if there is no such type.
+    fn widened(&self, _column: &TargetColumn, _wanted: &TargetColumn) -> Option<TargetColumn> {
+        None
+    }
+
+    /// Returns the statements that give a column its [`Self::widened`] type. `kept` is its
+    /// [`crate::Database::kept_definition`].
+    fn change_type(&self, table: &TableName, column: &TargetColumn, kept: &str) -> Vec<String> {
+        vec![format!("ALTER TABLE {} ALTER COLUMN {} TYPE {}{kept}", table.quoted(), quote(&column.name), column.type_name)]
+    }
+
     /// Renders the statement that drops a table.
     fn drop_table(&self, table: &TableName) -> String {
         format!("DROP TABLE {}", table.quoted())

@@ -4,7 +4,7 @@
 //! The ledger is the file's own record of committed batches. Linking decides which input column feeds which target
 //! column. A keyed load, such as `upsert`, matches rows by a key; for a file that is called a merge.
 
-use rowferry_connector::sink::{InputContext, PlannedColumn, Receipt};
+use rowferry_connector::sink::{LoadInput, PlannedColumn, Receipt};
 use rowferry_core::Result;
 use rowferry_data::{Rows, Tags};
 use rowferry_job::TableName;
@@ -15,6 +15,8 @@ pub use crate::linking::{Links, link, new_columns, unfed};
 use crate::session::Session;
 use crate::table::create;
 use crate::table::emptying::clear_target;
+pub use crate::table::sites::check_round_may_create;
+use crate::table::sites::turns_cleared_together;
 use crate::table::target::Target;
 use crate::table::write::write_input;
 use crate::{ConstraintTiming, Database, TargetColumn};
@@ -25,8 +27,7 @@ pub struct FileMerge<'a> {
     pub table: &'a TableName,
     /// What the file holds now, unless the load starts it anew.
     pub existing: Option<ExistingRows>,
-    pub context: &'a InputContext,
-    pub input: Rows,
+    pub input: &'a LoadInput,
 }
 
 /// The columns and rows that a file has before the load.
@@ -57,8 +58,8 @@ impl FileMerge<'_> {
 
     /// Creates the table, fills it with the file's existing rows, and then loads the input into it.
     async fn run_in(self, session: &mut Session<'_>) -> Result<Merged> {
-        let Self { table, existing, context, input } = self;
-        let load = &context.load;
+        let Self { table, existing, input } = self;
+        let load = &input.context.load;
         let schema = input.schema.clone();
         session.begin(ConstraintTiming::AtOnce).await?;
         let columns = match existing {
@@ -76,10 +77,35 @@ impl FileMerge<'_> {
         for column in &mut columns {
             column.in_primary_key = false;
         }
-        let mut target = Target::new(session, table, context, columns, &schema).await?;
-        // The list is empty because the load has no other tables that a delete may cascade to.
-        let cleared = clear_target(&mut target, &[]).await?;
-        let receipt = write_input(&mut target, input, cleared).await?;
-        Ok(Merged { receipt, columns: target.table.columns })
+        let mut receipt = Receipt::default();
+        for shares in input.shares().chunks(turns_cleared_together(load, input.shares().len())) {
+            receipt += write_shares(session, table, &columns, shares).await?;
+        }
+        Ok(Merged { receipt, columns })
     }
+}
+
+/// Removes the earlier rows that any of the shares replaces, and then writes each share.
+async fn write_shares(
+    session: &mut Session<'_>,
+    table: &TableName,
+    columns: &[TargetColumn],
+    shares: &[LoadInput],
+) -> Result<Receipt> {
+    let mut cleared = Vec::new();
+    for share in shares {
+        let target = Target::new(session, table, &share.context, columns.to_vec(), &share.schema).await;
+        let mut target = target.map_err(|fault| share.blame_sites(fault))?;
+        // The list is empty because the load has no other tables that a delete may cascade to.
+        let removed = clear_target(&mut target, &[]).await.map_err(|fault| share.blame_sites(fault))?;
+        cleared.push((removed, target.table));
+    }
+    let mut receipt = Receipt::default();
+    for (share, (removed, linked)) in shares.iter().zip(cleared) {
+        let mut target = Target::with_table(session, table, &share.context, linked);
+        let written = write_input(&mut target, share.take_rows(), removed).await;
+        receipt += written.map_err(|fault| share.blame_sites(fault))?;
+        session.drop_temporaries().await?;
+    }
+    Ok(receipt)
 }

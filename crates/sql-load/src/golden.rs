@@ -130,6 +130,7 @@ fn render_definitions(dialect: &dyn Dialect, sample: &Sample, listing: &mut List
     listing
         .add("the ledger's types", dialect.create_table(&ledger, &ledger_columns(dialect), None).join(";\n"));
     listing.add("add_column", dialect.add_column(table, &columns[2]));
+    listing.add("change_type", dialect.change_type(table, &columns[0], " /* kept */").join(";\n"));
     listing.add("drop_table", dialect.drop_table(table));
     listing.add("index_current_versions", dialect.index_current_versions(table, &sample.key(), "is_current"));
     listing.add_optional("index_rows_where", dialect.index_rows_where(table, &sample.key_names(), "a = 0"));

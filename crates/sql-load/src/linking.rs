@@ -102,7 +102,14 @@ pub fn new_columns(load: &Load, input: &Schema) -> Result<Vec<Field>> {
         find_column(column, names.clone()).map_err(|fault| fault.within("`columns`"))?;
     }
     let fields = input.fields().iter().filter(|field| role(load, field.name()) <= Role::Used);
-    Ok(fields.map(|field| without_default(field)).collect())
+    // A site that comes later may lack a column, or have NULL in it. A folder gathers sites without being `of_fleet`.
+    let is_folder = load.destination.name().ends_with('/');
+    let gathers_sites = load.of_fleet || is_folder && input.fields().iter().any(|field| field.holds_agent_names());
+    let for_target = |field: &Field| {
+        let is_nullable = field.is_nullable() || gathers_sites && !field.holds_agent_names();
+        without_default(field).with_nullable(is_nullable)
+    };
+    Ok(fields.map(|field| for_target(field)).collect())
 }
 
 /// Removes the default that a column has brought from a file, since it does not apply to the target.
@@ -144,7 +151,7 @@ pub fn link(load: &Load, input: &Schema, targets: &[&str]) -> Result<Links> {
                 is_stated[target] = role == Role::Stated;
             }
             _ if role > Role::Automatic || role == Role::Automatic && ignores_drift(load) => {}
-            _ if load.drift == Drift::Add => links.to_add.push(index),
+            _ if load.drift.adds_columns() => links.to_add.push(index),
             _ => {
                 let fix = suggest(name, targets);
                 let drift = if role == Role::Stated { "add" } else { "add or ignore" };

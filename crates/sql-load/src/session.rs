@@ -10,6 +10,7 @@ use rowferry_core::{Code, Fault, Result, fault};
 use rowferry_data::Rows;
 use rowferry_job::TableName;
 
+use crate::table::evolve::Rewrite;
 use crate::{ConstraintTiming, Database, Dialect, TargetColumn, Temporary};
 
 /// Every statement of a load goes through this, so that a plan can record it.
@@ -21,6 +22,12 @@ pub(crate) struct Session<'a> {
     pub plan: Option<LoadPlan>,
     /// The tables that the load has created, or in a plan would have.
     pub created: Vec<TableName>,
+    /// Those of `created` that are slowly changing dimensions, and have got the index of their closed versions.
+    pub with_history_index: Vec<TableName>,
+    /// The tables for which a temporary table keeps the keys of the input's earlier shares.
+    pub with_shared_keys: Vec<TableName>,
+    /// The tables that the load may have rewritten by widening a column.
+    pub rewrites: Vec<Rewrite>,
     /// The names of the temporary tables that exist.
     temporaries: BTreeSet<String>,
     /// For each open savepoint, the temporary tables that existed when it was set.
@@ -34,6 +41,9 @@ impl<'a> Session<'a> {
             database,
             plan: None,
             created: Vec::new(),
+            with_history_index: Vec::new(),
+            with_shared_keys: Vec::new(),
+            rewrites: Vec::new(),
             temporaries: BTreeSet::new(),
             savepoints: Vec::new(),
         }

@@ -151,6 +151,8 @@ pub(super) async fn apply(attempt: &Attempt, repairs: Vec<TableRepair>, source_a
             meter: Default::default(),
             script_state: None,
             overrides_script_state: false,
+            awaits_sites: false,
+            has_other_shares: false,
             scratch: scratch.into(),
         };
         LoadInput::new(source_table, context, scan_all(changes))

@@ -42,6 +42,13 @@ pub struct LoadInput {
     /// The Parquet files (segments) in which the input is stored, if the rows are exactly theirs. Only a sink that
     /// writes Parquet has a use for them.
     pub segments: Option<SegmentOffer>,
+    /// The agents whose columns these are, if the rows come from a pattern of agents.
+    pub sites: Vec<String>,
+    /// Whether sites may call the source table by other names, which differ only in their schemas.
+    pub has_namesakes: bool,
+    /// Where the tables of a load come in several [shares](Self::shares), those of one turn belong together.
+    pub turn: usize,
+    pub(super) shares: Vec<LoadInput>,
     batches: Arc<Mutex<ResultStream<RecordBatch>>>,
 }
 
@@ -69,6 +76,10 @@ pub struct InputContext {
     pub script_state: Option<ScriptState>,
     /// Whether the user has set `X` by hand, so that the ledger's older value must not replace it.
     pub overrides_script_state: bool,
+    /// Whether the rows of other agents follow in another batch of this run.
+    pub awaits_sites: bool,
+    /// Whether these rows are one of several [shares](LoadInput::shares) of their table.
+    pub has_other_shares: bool,
     /// A folder for temporary files.
     pub scratch: PathBuf,
 }
@@ -77,7 +88,7 @@ impl LoadInput {
     /// In `rows`, each expression of the load's `columns` is already a column with its target's name.
     pub fn new(source_table: Option<String>, context: InputContext, rows: Rows) -> Self {
         let Rows { schema, key, batches } = rows;
-        Self { source_table, context, schema, key, segments: None, batches: Arc::new(Mutex::new(batches)) }
+        Self { source_table, context, schema, key, segments: None, sites: Vec::new(), has_namesakes: false, turn: 0, shares: Vec::new(), batches: Arc::new(Mutex::new(batches)) }
     }
 
     /// The table or file to write, as the job names it.
@@ -86,7 +97,8 @@ impl LoadInput {
     }
 
     /// Marks a fault as this input's, so that the message and any advice to reset name the right table.
-    pub fn blame(&self, mut fault: Fault) -> Fault {
+    pub fn blame(&self, fault: Fault) -> Fault {
+        let mut fault = self.blame_sites(fault);
         // A bad row blocks all later batches until it is corrected, and then only its own table needs to be read again.
         // The same goes for any other refusal that a reset mends.
         if fault.code == Code::BadValue || fault.code == Code::Refused && fault.reset.is_some() {

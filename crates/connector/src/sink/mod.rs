@@ -13,6 +13,7 @@ mod ledger_entry;
 mod plan;
 mod receipt;
 mod segments;
+mod shares;
 mod transaction;
 
 pub use driver::run_load;
@@ -21,4 +22,5 @@ pub use ledger_entry::{Basis, PendingLedgerEntry, starts_anew};
 pub use plan::{ColumnSource, LoadPlan, PlannedColumn, PlannedTable};
 pub use receipt::{Receipt, check_count};
 pub use segments::{SegmentCursor, SegmentOffer, SegmentSlice};
+pub use shares::{list_agents, name_agents};
 pub use transaction::{Begun, GrantedPermit, Prepared, Sink, Transaction, Written};

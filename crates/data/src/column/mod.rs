@@ -6,6 +6,7 @@ mod facts;
 mod layout;
 mod sql_type;
 mod tags;
+mod widening;
 
 pub use facts::{ColumnFacts, Folding, TextKind};
 pub use layout::{Currency, Layout, Scalar};

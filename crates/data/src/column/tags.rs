@@ -38,6 +38,9 @@ pub trait Tags: Sized {
     /// Returns the declared type, if `engine` declared it. The text comes from another host: never paste it into SQL.
     fn declared(&self, engine: &str) -> Option<&str>;
 
+    /// Whether any engine has declared the type. The type of a CSV file's column, or of a computed one, is not declared.
+    fn is_declared(&self) -> bool;
+
     /// Keeps the engine, and drops its name for the type and all facts that followed from that name.
     #[must_use]
     fn without_declared_type(self) -> Self;
@@ -150,6 +153,10 @@ impl Tags for Field {
 
     fn declared(&self, engine: &str) -> Option<&str> {
         if tag(self, ENGINE)? == engine { tag(self, DECLARED) } else { None }
+    }
+
+    fn is_declared(&self) -> bool {
+        tag(self, ENGINE).is_some()
     }
 
     fn without_declared_type(self) -> Self {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::names::NamedTypes;
 use super::unions;
+use crate::columns::is_widened;
 
 /// A column's metadata records its original type, and the system ("engine") that declared it. For a column from an Avro
 /// file, this is that system's name, and the type is stored as JSON.
@@ -69,6 +70,26 @@ pub(super) fn add_missing_columns(json: &str, columns: &Schema) -> Result<String
         }
     }
     Ok(record.to_string())
+}
+
+/// Returns the schema `json`, whose own columns are `earlier`, with the wider number types that `columns` has for them.
+/// A field keeps all else, such as its default and its description.
+pub(super) fn widen_columns(json: &str, earlier: &Schema, columns: &Schema) -> Result<String> {
+    let mut record: Value = serde_json::from_str(json).unwrap_or_default();
+    let mut is_changed = false;
+    for (index, (old, new)) in earlier.fields().iter().zip(columns.fields()).enumerate() {
+        let declared = record.pointer_mut(&format!("/fields/{index}/type"));
+        let Some(declared) = declared.filter(|_| is_widened(old, new)) else { continue };
+        let wider = value_type(new, &format!("Row_{index}_wider"))?;
+        match declared {
+            Value::Array(branches) => {
+                branches.iter_mut().filter(|branch| **branch != "null").for_each(|branch| *branch = wider.clone());
+            }
+            _ => *declared = wider,
+        }
+        is_changed = true;
+    }
+    Ok(if is_changed { record.to_string() } else { json.into() })
 }
 
 /// Returns the JSON for each of a record's fields. Named types inside them are named after `record_name` and the

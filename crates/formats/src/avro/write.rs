@@ -18,7 +18,7 @@ use rowferry_data::build_batch;
 use super::container::{BlocksOnly, Header};
 use super::layout::ParsedSchema;
 use super::records::WireType;
-use super::schema::add_missing_columns;
+use super::schema::{add_missing_columns, widen_columns};
 use super::{blocks, values};
 use crate::calendar::Calendars;
 use crate::columns::{to_file_type, unfit};
@@ -41,6 +41,10 @@ pub(super) fn write_version(
         Some(earlier) => Header::read(earlier)?,
         None => Header::new(declared.unwrap_or_default().into(), compression),
     };
+    if earlier.is_some() && !appends {
+        let earlier_columns = ParsedSchema::parse(&header.schema())?.columns;
+        header.set_schema(widen_columns(&header.schema(), &earlier_columns, columns)?);
+    }
     header.set_schema(add_missing_columns(&header.schema(), columns)?);
     if !appends {
         header.declare_gregorian();

@@ -121,6 +121,27 @@ pub(super) fn update(notes: &mut Notes, added: &[Field]) {
     }
 }
 
+/// Makes the metadata true of a number column that has got the wider type of `field`.
+pub(super) fn change_type(notes: &mut Notes, field: &Field) {
+    let name = field.name().as_str();
+    let mut pandas = parse_entry(notes, PANDAS);
+    if let Some(Value::Array(columns)) = pandas.get_mut("columns") {
+        // pandas then goes by the column's type in the file.
+        for column in columns.iter_mut().filter(|column| column["field_name"] == name) {
+            column["pandas_type"] = "object".into();
+            column["numpy_type"] = "object".into();
+        }
+        notes.insert(PANDAS.into(), pandas.to_string());
+    }
+    let mut spark = parse_entry(notes, SPARK_SCHEMA);
+    if let Some(Value::Array(columns)) = spark.get_mut("fields") {
+        for column in columns.iter_mut().filter(|column| column["name"] == name) {
+            column["type"] = spark_type(field.data_type());
+        }
+        notes.insert(SPARK_SCHEMA.into(), spark.to_string());
+    }
+}
+
 fn spark_field(field: &Field) -> Value {
     json!({ "name": field.name(), "type": spark_type(field.data_type()), "nullable": true, "metadata": {} })
 }

@@ -23,7 +23,7 @@ use super::row_groups::{RowGroupWriter, SegmentPages};
 use super::schema::{self, FieldForms};
 use super::{metadata, values};
 use crate::calendar::{Notes, declare_gregorian};
-use crate::columns::{to_file_type, typed, unfit};
+use crate::columns::{is_widened, to_file_type, typed, unfit};
 use crate::{LEDGER_KEY, Version};
 
 /// A column with more distinct values than fit in here gains little from a dictionary, and hashing them is slow.
@@ -132,6 +132,7 @@ fn stores_values_unchanged(schema: &Schema, columns: &[FieldForms]) -> bool {
 }
 
 /// The columns and the metadata of the next version. `schema` starts with the columns of `earlier`, and may add more.
+/// It may also have wider number types for them.
 fn next_columns_and_metadata(earlier: Option<&ParquetFile>, schema: &Schema) -> (Vec<FieldForms>, Notes) {
     let mut columns = earlier.map(ParquetFile::columns).unwrap_or_default();
     let mut notes = earlier.map(|file| file.notes.clone()).unwrap_or_default();
@@ -141,6 +142,12 @@ fn next_columns_and_metadata(earlier: Option<&ParquetFile>, schema: &Schema) -> 
     notes.remove(ARROW_SCHEMA_META_KEY);
     declare_gregorian(&mut notes);
     metadata::update(&mut notes, &added);
+    for (column, field) in columns.iter_mut().zip(schema.fields()) {
+        if is_widened(&column.logical, field) {
+            metadata::change_type(&mut notes, field);
+            *column = FieldForms::same(column.stored.clone().with_data_type(field.data_type().clone()));
+        }
+    }
     columns.extend(added.into_iter().map(FieldForms::same));
     (columns, notes)
 }

@@ -76,8 +76,22 @@ impl<'a> FileLedger<'a> {
         }
     }
 
-    /// Returns the JSON of the ledger for the file's next version, in which the entry's batch is committed.
-    pub fn advanced(&self, receipt: Receipt, context: &InputContext) -> Result<String> {
+    /// Says whether this ledger shows that another `file` of the load need not have the batch that the entry follows.
+    /// That batch did not go to the file, as when its sites lacked that table. Or else an earlier attempt at the
+    /// entry's own batch has checked it.
+    pub fn excuses(&self, file: &str) -> bool {
+        let Some(last) = self.records.iter().find(|record| self.is_ours(record)) else { return false };
+        let files = &last.receipt.files;
+        let is_this_batch = last.batch == self.entry.batch && last.run == self.entry.run.as_str();
+        let is_followed = self.entry.follows.is_some_and(|follows| last.batch >= follows);
+        !files.is_empty() && (is_this_batch || is_followed && !files.contains(file))
+    }
+
+    /// Returns the JSON of the ledger for the file's next version, in which the entry's batch is committed. `files` has
+    /// all files of the batch, if those may differ from batch to batch.
+    pub fn advanced(&self, receipt: Receipt, context: &InputContext, files: &[String]) -> Result<String> {
+        let mut receipt = self.last_batch().next(self.entry, [(None, context.script_state.as_ref(), receipt)]);
+        receipt.files = files.iter().cloned().collect();
         let PendingLedgerEntry { stream, generation, batch, run, .. } = self.entry.clone();
         let ours = LedgerRecord {
             version: LEDGER_VERSION,
@@ -85,7 +99,7 @@ impl<'a> FileLedger<'a> {
             generation,
             batch,
             run: run.to_string(),
-            receipt: self.last_batch().next(self.entry, [(None, context.script_state.as_ref(), receipt)]),
+            receipt,
             transient: context.load.transient,
         };
         let records: Vec<_> =

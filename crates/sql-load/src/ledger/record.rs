@@ -4,9 +4,9 @@
 //! step of one job. Its generation is a random id that tells it from another coordinator's stream of the same name. An
 //! entry names the batch that an attempt brings. A receipt has the counts of what a batch did.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use rowferry_connector::sink::{InputContext, PendingLedgerEntry, Receipt};
+use rowferry_connector::sink::{InputContext, LoadInput, PendingLedgerEntry, Receipt};
 use rowferry_core::{Result, ScriptState, fault};
 use rowferry_job::TableName;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,9 @@ pub(crate) struct CommittedBatch {
     /// lost. The keys are as in `script_states`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) proofs: BTreeMap<String, Proof>,
+    /// For a load of many sites' tables into files, all the files that the batch went to.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) files: BTreeSet<String>,
 }
 
 impl CommittedBatch {
@@ -60,6 +63,18 @@ impl CommittedBatch {
             }
         }
         next
+    }
+
+    /// Returns this batch with the names that `inputs` have for its tables. What one site calls `public.sales`, another
+    /// may call `shop.sales`, and a batch has the name of the first site that took part in it.
+    pub(crate) fn with_names_of(mut self, inputs: &[LoadInput]) -> Self {
+        for input in inputs.iter().filter(|input| input.has_namesakes) {
+            let Some(name) = &input.source_table else { continue };
+            rename_namesake(&mut self.tables, name);
+            rename_namesake(&mut self.script_states, name);
+            rename_namesake(&mut self.proofs, name);
+        }
+        self
     }
 
     /// Whether this batch had the table `source` of several, or else the load's only table.
@@ -95,6 +110,17 @@ impl CommittedBatch {
             Some(source) => self.tables.get(source).copied().unwrap_or_default(),
             None => self.total,
         }
+    }
+}
+
+/// Gives `name` the entry of a table that differs from it only in its schema, unless it has one of its own.
+fn rename_namesake<T>(entries: &mut BTreeMap<String, T>, name: &str) {
+    if entries.contains_key(name) {
+        return;
+    }
+    let namesake = entries.keys().find(|other| TableName::are_namesakes(other, name)).cloned();
+    if let Some(entry) = namesake.and_then(|namesake| entries.remove(&namesake)) {
+        entries.insert(name.into(), entry);
     }
 }
 

@@ -15,10 +15,10 @@ use rowferry_connector::sink::{
     same_target_fault,
 };
 use rowferry_core::{Result, fault};
-use rowferry_job::{Drift, LoadType, TableName};
+use rowferry_job::{LoadType, TableName};
 
 use self::guard::ProofGuard;
-use super::{create, table_set};
+use super::{create, evolve, sites, table_set};
 use crate::ledger::locate::locate_ledger;
 use crate::ledger::record::CommittedBatch;
 use crate::ledger::table::{LockedRow, TableLedger};
@@ -65,7 +65,7 @@ impl<'a> SqlTransaction<'a> {
             }
             rowferry_core::failpoint("ledger.created");
             ledger = Some(located);
-            earlier = last;
+            earlier = last.map(|last| last.with_names_of(inputs));
         }
         let mut defined_columns = None;
         if !session.dialect.has_transactional_ddl() {
@@ -82,6 +82,7 @@ impl<'a> SqlTransaction<'a> {
             Some(ledger) => ledger.lock(&mut session).await?,
             None => LockedRow::default(),
         };
+        let last = last.with_names_of(inputs);
         for input in inputs {
             last.restore_script_state(input.source_table.as_ref(), &input.context, is_committed);
         }
@@ -239,6 +240,7 @@ async fn define_all(
     for (name, input) in names.iter().zip(inputs) {
         all.push(define(session, name, input, earlier).await.map_err(|fault| input.blame(fault))?);
     }
+    evolve::widen_tables(session, names, inputs, &mut all).await?;
     Ok(all)
 }
 
@@ -253,7 +255,7 @@ async fn define(
     // Plain inserts may run concurrently. Any load that looks at the table first must lock its name.
     let is_plain = load.load_type == LoadType::Insert
         && !(load.require_empty || load.transient)
-        && load.drift != Drift::Add;
+        && !load.drift.adds_columns();
     let mut columns = if is_plain { session.database.columns(name).await? } else { None };
     if columns.is_none() {
         session.lock_name(name).await?;
@@ -264,8 +266,12 @@ async fn define(
     }
     let was_loaded = earlier.is_some_and(|earlier| earlier.includes(input.source_table.as_ref()));
     let columns = match columns {
-        Some(columns) if was_loaded => {
-            create::relax_dropped_columns(session, name, &input.context, &input.schema, columns).await?
+        Some(mut columns) if was_loaded => {
+            for share in input.shares() {
+                let relaxed = create::relax_dropped_columns(session, name, &share.context, &share.schema, columns);
+                columns = relaxed.await.map_err(|fault| share.blame_sites(fault))?;
+            }
+            columns
         }
         Some(columns) => columns,
         None => {
@@ -274,11 +280,13 @@ async fn define(
             if was_loaded || input.source_table.is_none() {
                 entry
                     .check_may_be_new()
-                    .map_err(|fault| fault.needing_reset(input.source_table.as_deref()))?;
+                    .map_err(|fault| sites::blame_continuing(fault, &input.context).needing_reset(input.source_table.as_deref()))?;
             }
+            sites::check_round_may_create(input)?;
             let comment = if load.transient { Some(transient::owner_comment(entry)) } else { None };
             create::create_target(session, name, load, &input.schema, &input.key, comment.as_deref()).await?
         }
     };
+    create::check_shares_link(input, &columns)?;
     create::add_missing_columns(session, name, load, &input.schema, columns).await
 }

@@ -6,7 +6,7 @@
 //! from the target's.
 
 use arrow::datatypes::{DataType, Field, Schema};
-use rowferry_connector::sink::InputContext;
+use rowferry_connector::sink::{InputContext, LoadInput};
 use rowferry_core::terms::KEY;
 use rowferry_core::{Code, Fault, Result, Violation, fault, find_column, quote_list};
 use rowferry_data::{SqlType, Tags};
@@ -51,10 +51,8 @@ pub(crate) async fn create_target(
     }
     let mut columns = Vec::new();
     for field in &fields {
-        let mut column = session
-            .database
-            .column_for(field, if key.contains(field.name()) { key.len() } else { 0 })
-            .await?;
+        let key_parts = if key.contains(field.name()) { key.len() } else { 0 };
+        let mut column = new_column(session, load, field, key_parts).await?;
         column.in_primary_key = primary_key.contains(field.name());
         columns.push(column);
     }
@@ -69,6 +67,29 @@ pub(crate) async fn create_target(
     }
     session.created.push(table.clone());
     Ok(columns)
+}
+
+/// Describes a new column for `field`. If many sites feed it, it gets no length and no coarse time, since other sites
+/// need not have the same. `key_parts` is the number of columns in the key that it is part of, or else 0.
+async fn new_column(session: &mut Session<'_>, load: &Load, field: &Field, key_parts: usize) -> Result<TargetColumn> {
+    use SqlType::{Binary, Text, Time, Timestamp, TimestampTz};
+    let column = session.database.column_for(field, key_parts).await?;
+    match field.sql_type() {
+        Some(plain @ (Text | Binary | Time | Timestamp | TimestampTz)) if load.of_fleet && field.is_declared() => {
+            let unlimited = Field::new(field.name(), plain.data_type(), true);
+            let unlimited = session.database.column_for(&unlimited, key_parts).await?;
+            Ok(session.dialect.widened(&column, &unlimited).unwrap_or(column))
+        }
+        _ => Ok(column),
+    }
+}
+
+/// Fails unless the table has or may get each column of each of the input's shares. The fault names the sites.
+pub(super) fn check_shares_link(input: &LoadInput, columns: &[TargetColumn]) -> Result<()> {
+    for share in input.shares() {
+        linking::sources_of(&share.context.load, &share.schema, columns).map_err(|fault| share.blame_sites(fault))?;
+    }
+    Ok(())
 }
 
 /// Creates a table with just these columns. `defaults` has the text of each column's default.
@@ -109,10 +130,8 @@ pub(crate) async fn add_missing_columns(
 ) -> Result<Vec<TargetColumn>> {
     let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
     for index in linking::link(load, input, &names)?.to_add {
-        let column = session
-            .database
-            .column_for(&linking::without_default(input.field(index)).with_nullable(true), 0)
-            .await?;
+        let field = linking::without_default(input.field(index)).with_nullable(true);
+        let column = new_column(session, load, &field, 0).await?;
         session.dialect.check_names(table, &[&column.name])?;
         session.run(&session.dialect.add_column(table, &column)).await?;
         columns.push(column);

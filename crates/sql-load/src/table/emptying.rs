@@ -8,7 +8,7 @@
 //! match a pattern. A dimension keeps a row for each version of a key.
 
 use rowferry_core::terms::Term;
-use rowferry_core::{Fault, Result, fault, quote};
+use rowferry_core::{Fault, Result, SiteBlame, fault, quote};
 use rowferry_data::changes::Span;
 use rowferry_job::{LoadType, TableName};
 
@@ -44,9 +44,13 @@ pub(crate) async fn clear_target(target: &mut Target<'_, '_>, load_tables: &[Tab
     let checked = if target.load.require_empty { all } else { &condition };
     cleared.had_rows = target.session.has_any(&format!("{} WHERE {checked}", target.table.sql_name)).await?;
     if cleared.had_rows {
-        target.context.check_target_may_have_rows()?;
         let guarded = guarded_agents(target);
         cleared.agents = agents_with_rows(target, &guarded).await?;
+        let has_gaps = target.context.rejected_upstream > 0 || target.context.files_withheld;
+        if target.context.rows() == 0 && !has_gaps {
+            refuse_emptying(cleared.agents.clone())?;
+        }
+        target.context.check_target_may_have_rows()?;
     }
     if !target.context.empties() || target.session.created.contains(target.name) {
         return Ok(cleared);
@@ -115,7 +119,11 @@ pub(super) async fn check_emptied(target: &mut Target<'_, '_>, cleared: &Cleared
         target.context.check_target_may_have_rows()?;
     }
     let remaining = agents_with_rows(target, &cleared.agents).await?;
-    let emptied: Vec<&String> = cleared.agents.iter().filter(|agent| !remaining.contains(agent)).collect();
+    refuse_emptying(cleared.agents.iter().filter(|agent| !remaining.contains(agent)).cloned().collect())
+}
+
+/// Fails if the load would leave any agents without the rows that they had.
+fn refuse_emptying(emptied: Vec<String>) -> Result<()> {
     let Some(first) = emptied.first() else { return Ok(()) };
     let others = if emptied.len() > 1 { format!(" and {} more", emptied.len() - 1) } else { String::new() };
     Err(fault!(
@@ -123,7 +131,7 @@ pub(super) async fn check_emptied(target: &mut Target<'_, '_>, cleared: &Cleared
         "the input has no rows from agent `{first}`{others}, so the load would erase that site's rows in the \
          target"
     )
-    .with_hint("set `allow_empty` if that is meant"))
+    .with_hint("set `allow_empty` if that is meant").blaming_sites(SiteBlame::Agents(emptied)))
 }
 
 /// Lists the agents whose rows the load may replace, but not erase altogether.

@@ -10,6 +10,7 @@ use rowferry_core::{Fault, Result, fault, quote, quote_list};
 use rowferry_data::{Folding, Tags};
 use rowferry_job::Load;
 
+use super::sites::check_round_may_match;
 use super::sql::columns_equal;
 use super::target::{Link, Target};
 use crate::dialect::ExactForm;
@@ -28,6 +29,8 @@ pub(super) struct Key {
     pub folded_columns: Vec<String>,
     /// The key includes the source's whole primary key, so no two committed rows of the source share it.
     pub holds_source_key: bool,
+    /// No two sites can have the same key, since it has their agents' names, or since there is only one site.
+    pub keeps_sites_apart: bool,
     /// Two rows of a journal's source can have the same key, at least within a transaction.
     pub may_be_shared: bool,
     /// The key is the target's primary key and lacks a part of the source's, and nothing in the job shows that this is
@@ -49,6 +52,9 @@ impl Key {
         let columns = choose_columns(target, input, input_key)?;
         let links: Vec<&Link> =
             target.table.links.iter().filter(|(column, _)| columns.contains(&column.name)).collect();
+
+        let keeps_sites_apart = !load.of_fleet || links.iter().any(|(_, source)| input.field(*source).holds_agent_names());
+        check_round_may_match(target.context, keeps_sites_apart)?;
 
         let mut exact_forms = Vec::new();
         let mut folded_columns = Vec::new();
@@ -88,6 +94,7 @@ impl Key {
             exact_forms,
             folded_columns,
             holds_source_key,
+            keeps_sites_apart,
             may_be_shared: load.of_changes && (!holds_source_key || may_be_deferred),
             is_too_narrow: !overlooked.is_empty(),
             lacks_rest: is_part_of_source_key && rest.len() < overlooked.len(),

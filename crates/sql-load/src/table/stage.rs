@@ -15,7 +15,8 @@ use rowferry_core::{Result, fault, quote};
 use rowferry_data::{RejectHandler, Rows, Tags, changes, convert_column, describe};
 use rowferry_job::{LoadType, TableName};
 
-use super::append;
+use super::emptying::rows_of_agents;
+use super::{append, sites};
 use super::key::Key;
 use super::ordering::{dated_by, effective_column, follows_commits, ordering_column};
 use super::repeats::Repeats;
@@ -297,9 +298,7 @@ impl Stage {
     ) -> Result<()> {
         let Some(latest_by) = &target.load.latest_by else { return Ok(()) };
         // Where the source has one row for each key, the row that was read last is its present state.
-        let keeps_sites_apart = !target.load.of_fleet
-            || target.table.agent.as_ref().is_some_and(|agent| self.key.columns.contains(&agent.name));
-        let is_one_row = self.key.holds_source_key && keeps_sites_apart;
+        let is_one_row = self.key.holds_source_key && self.key.keeps_sites_apart;
         let basis = target.context.entry.basis;
         if !matches!(basis, Basis::FromStart | Basis::Continued) || is_one_row {
             return Ok(());
@@ -313,8 +312,18 @@ impl Stage {
             )
             .with_hint("add that column to the target, and link it"));
         };
-        if basis == Basis::FromStart {
+        // Where sites share keys, the target's row may be another site's, which only a reset of all has given up.
+        let is_first_batch = target.context.entry.follows.is_none_or(|batch| batch == 0);
+        if basis == Basis::FromStart && (self.key.keeps_sites_apart || is_first_batch) {
             return Ok(());
+        }
+        let mut present = present.to_owned();
+        let continuing = sites::continuing_agents(target.context);
+        if self.key.keeps_sites_apart
+            && continuing.len() < target.context.provenance.agents.len()
+            && let Some(their_rows) = rows_of_agents(target, "s.", continuing.iter().map(String::as_str))?
+        {
+            present += &format!(" AND {their_rows}");
         }
         let dialect = target.session.dialect;
         let name = quote(&column.name);
@@ -333,7 +342,13 @@ impl Stage {
              AND t.{name} IS NOT NULL)",
             self.name, target.table.sql_name
         );
-        target.session.fill_temporary(LOSERS, &outdated, &[]).await?;
+        self.remove_losers(target, &outdated).await
+    }
+
+    /// Removes the rows whose numbers `query` selects, and counts them as skipped.
+    pub(super) async fn remove_losers(&mut self, target: &mut Target<'_, '_>, query: &str) -> Result<()> {
+        let dialect = target.session.dialect;
+        target.session.fill_temporary(LOSERS, query, &[]).await?;
         let removed = target.session.run(&dialect.delete(&self.table_name(), LOSERS, &[ROW.into()])).await?;
         self.skipped += removed;
         self.rows -= removed;

@@ -3,7 +3,11 @@
 //!
 //! A journal is a transfer that reads changes from a database's log (CDC). The load `apply` writes its changes, and
 //! treats tables that foreign keys connect as one group.
+//!
+//! Where the columns of sites differ, a table's input has a *share* for each shape. The shares are written in *turns*,
+//! each of which has all tables of its sites.
 
+use std::collections::BTreeMap;
 use rowferry_connector::sink::{LoadInput, Receipt};
 use rowferry_core::{Code, Fault, Result};
 use rowferry_job::{LoadType, TableName};
@@ -12,16 +16,18 @@ use super::apply::group::Member;
 use super::emptying::{Cleared, clear_target};
 use super::target::{LinkedTable, Target};
 use super::write::{finish_table, write_input};
-use super::{apply, create, widening};
+use super::{apply, create, sites, widening};
 use crate::TargetColumn;
 use crate::constraints::ForeignKey;
 use crate::session::Session;
 
-/// The tables of one load, each with its input, and the foreign keys between them.
+/// The tables of one turn, each with its input, and the foreign keys between them.
 struct TableSet<'a> {
-    names: &'a [TableName],
-    inputs: &'a [LoadInput],
-    columns: &'a [Vec<TargetColumn>],
+    /// The index of each table among those of the whole load.
+    indexes: Vec<usize>,
+    names: Vec<TableName>,
+    inputs: Vec<&'a LoadInput>,
+    columns: Vec<&'a [TargetColumn]>,
     /// Whether each table has nothing to do, as most tables in a journal's batch have.
     is_idle: Vec<bool>,
     foreign_keys: Vec<ForeignKey>,
@@ -29,6 +35,8 @@ struct TableSet<'a> {
     parents: Vec<Vec<usize>>,
     /// The tables whose foreign keys form a cycle.
     circle: Vec<usize>,
+    /// This has parents before their children.
+    order: Vec<usize>,
 }
 
 /// Writes each input to its table, and returns a receipt for each.
@@ -38,43 +46,89 @@ pub(super) async fn write_tables(
     inputs: &[LoadInput],
     columns: &[Vec<TargetColumn>],
 ) -> Result<Vec<Receipt>> {
-    let is_idle = |LoadInput { context, .. }: &LoadInput| {
-        context.load.of_changes
-            && context.rows() == 0
-            && !context.concerns_existing_rows()
-            && !session.is_planning()
-    };
-    let is_idle: Vec<bool> = inputs.iter().map(is_idle).collect();
-    if !is_idle.contains(&false) {
-        return Ok(vec![Receipt::default(); names.len()]);
+    let mut turns = BTreeMap::<usize, Vec<(usize, &LoadInput)>>::new();
+    for (index, input) in inputs.iter().enumerate() {
+        for share in input.shares() {
+            turns.entry(share.turn).or_default().push((index, share));
+        }
     }
-    let load_type = inputs[0].context.load.load_type;
-    let mut foreign_keys = Vec::new();
-    if names.len() > 1 || load_type == LoadType::Apply {
-        foreign_keys = session.database.foreign_keys(names).await?;
+    let mut sets = Vec::new();
+    for shares in turns.into_values() {
+        sets.extend(TableSet::new(session, names, columns, shares).await?);
     }
-    let parents = find_parents(names, &foreign_keys);
-    let (order, circle) = parents_first(&parents);
-    let tables = TableSet { names, inputs, columns, is_idle, foreign_keys, parents, circle };
 
-    match tables.write_all(session, order).await {
-        Ok(receipts) => Ok(receipts),
-        Err(fault) => Err(tables.with_advice(session, fault).await),
+    let mut receipts = vec![Receipt::default(); names.len()];
+    for together in sets.chunks(sites::turns_cleared_together(&inputs[0].context.load, sets.len())) {
+        let mut cleared = Vec::new();
+        for tables in together {
+            cleared.push(tables.clear_all(session).await?);
+        }
+        for (tables, cleared) in together.iter().zip(cleared) {
+            let written = match tables.write_all(session, cleared).await {
+                Ok(written) => written,
+                Err(fault) => return Err(tables.with_advice(session, fault).await),
+            };
+            for (index, receipt) in tables.indexes.iter().zip(written) {
+                receipts[*index] += receipt;
+            }
+            if sets.len() > 1 {
+                session.drop_temporaries().await?;
+            }
+        }
     }
+    Ok(receipts)
 }
 
-impl TableSet<'_> {
-    /// Clears and then writes the tables. `order` has parents before their children.
-    async fn write_all(&self, session: &mut Session<'_>, mut order: Vec<usize>) -> Result<Vec<Receipt>> {
+impl<'a> TableSet<'a> {
+    /// Describes one turn, or returns `None` if it has nothing to do. Each of `shares` comes with the index of its
+    /// table in `names` and `columns`.
+    async fn new(
+        session: &mut Session<'_>,
+        names: &[TableName],
+        columns: &'a [Vec<TargetColumn>],
+        shares: Vec<(usize, &'a LoadInput)>,
+    ) -> Result<Option<Self>> {
+        let (indexes, inputs): (Vec<usize>, Vec<&LoadInput>) = shares.into_iter().unzip();
+        let is_idle = |LoadInput { context, .. }: &LoadInput| {
+            context.load.of_changes
+                && context.rows() == 0
+                && !context.concerns_existing_rows()
+                && !session.is_planning()
+        };
+        let is_idle: Vec<bool> = inputs.iter().copied().map(is_idle).collect();
+        if !is_idle.contains(&false) {
+            return Ok(None);
+        }
+        let names: Vec<TableName> = indexes.iter().map(|index| names[*index].clone()).collect();
+        let columns = indexes.iter().map(|index| columns[*index].as_slice()).collect();
+        let mut foreign_keys = Vec::new();
+        if names.len() > 1 || inputs[0].context.load.load_type == LoadType::Apply {
+            foreign_keys = session.database.foreign_keys(&names).await?;
+        }
+        let parents = find_parents(&names, &foreign_keys);
+        let (order, circle) = parents_first(&parents);
+        Ok(Some(Self { indexes, names, inputs, columns, is_idle, foreign_keys, parents, circle, order }))
+    }
+
+    /// Deletes the earlier rows that the inputs replace, children first.
+    async fn clear_all(&self, session: &mut Session<'_>) -> Result<Vec<Cleared>> {
+        let mut cleared = vec![Cleared::default(); self.names.len()];
+        for &index in self.order.iter().rev() {
+            if self.inputs[index].context.concerns_existing_rows() {
+                cleared[index] = match self.clear(session, index).await {
+                    Ok(cleared) => cleared,
+                    Err(fault) => return Err(self.with_advice(session, self.blame_table(index, fault)).await),
+                };
+            }
+        }
+        Ok(cleared)
+    }
+
+    /// Writes the tables, whose earlier rows have been `cleared`.
+    async fn write_all(&self, session: &mut Session<'_>, cleared: Vec<Cleared>) -> Result<Vec<Receipt>> {
         let load_type = self.inputs[0].context.load.load_type;
         let mut receipts = vec![Receipt::default(); self.names.len()];
-        let mut cleared = vec![Cleared::default(); self.names.len()];
-        for index in
-            order.iter().rev().copied().filter(|index| self.inputs[*index].context.concerns_existing_rows())
-        {
-            cleared[index] =
-                self.clear(session, index).await.map_err(|fault| self.blame_table(index, fault))?;
-        }
+        let mut order = self.order.clone();
         if load_type == LoadType::Delete {
             order.reverse();
         }
@@ -102,7 +156,7 @@ impl TableSet<'_> {
         let blamed = self.inputs.iter().position(|input| input.is_blamed_for(&fault));
         let Some(index) = blamed.filter(|_| !session.is_planning()) else { return fault };
         let fault =
-            widening::advise(session, &self.names[index], &self.inputs[index], &self.columns[index], fault)
+            widening::advise(session, &self.names[index], self.inputs[index], self.columns[index], fault)
                 .await;
         // A reset of this table alone would drop its rows from the batches that still wait to be loaded, and so break
         // foreign keys with their other rows. `None` advises resetting the whole step.
@@ -114,8 +168,8 @@ impl TableSet<'_> {
     /// Works out which input column feeds each column of the table at `index`.
     async fn link_table(&self, session: &mut Session<'_>, index: usize) -> Result<LinkedTable> {
         let name = &self.names[index];
-        let input = &self.inputs[index];
-        let columns = self.columns[index].clone();
+        let input = self.inputs[index];
+        let columns = self.columns[index].to_vec();
         let mut table = if self.is_idle[index] {
             Target::only_linked(session, name, &input.context, columns, &input.schema).await?.table
         } else {
@@ -136,11 +190,11 @@ impl TableSet<'_> {
     async fn clear(&self, session: &mut Session<'_>, index: usize) -> Result<Cleared> {
         let table = self.link_table(session, index).await?;
         let mut target = Target::with_table(session, &self.names[index], &self.inputs[index].context, table);
-        clear_target(&mut target, self.names).await
+        clear_target(&mut target, &self.names).await
     }
 
     async fn write_one(&self, session: &mut Session<'_>, index: usize, cleared: Cleared) -> Result<Receipt> {
-        let input = &self.inputs[index];
+        let input = self.inputs[index];
         let table = self.link_table(session, index).await?;
         let mut target = Target::with_table(session, &self.names[index], &input.context, table);
         write_input(&mut target, input.take_rows(), cleared).await
@@ -157,7 +211,7 @@ impl TableSet<'_> {
         let mut members = Vec::new();
         let mut rows = Vec::new();
         for &index in group {
-            let input = &self.inputs[index];
+            let input = self.inputs[index];
             let blame = |fault| input.blame(create::advise_dropping_target(fault, &input.context));
             let table = self.link_table(session, index).await.map_err(blame)?;
             members.push(
@@ -168,7 +222,7 @@ impl TableSet<'_> {
         let written = apply::load_connected_tables(session, &mut members, rows, &self.foreign_keys).await?;
         for ((&index, member), receipt) in group.iter().zip(&members).zip(written) {
             if !self.is_idle[index] {
-                let input = &self.inputs[index];
+                let input = self.inputs[index];
                 let finished =
                     finish_table(&mut member.target(session), receipt, &cleared[index], &input.schema).await;
                 receipts[index] = finished.map_err(|fault| input.blame(fault))?;

@@ -96,7 +96,7 @@ impl<'a, 'b> Target<'a, 'b> {
     }
 
     /// Joins a table that has been linked before with the session again.
-    pub(super) fn with_table(
+    pub(crate) fn with_table(
         session: &'a mut Session<'b>,
         name: &'a TableName,
         context: &'a InputContext,

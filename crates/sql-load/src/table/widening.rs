@@ -1,5 +1,5 @@
-//! Advice for when a source's column has grown beyond the target's. A load never changes a type by itself, but says how
-//! to.
+//! Advice for when a source's column has grown beyond the target's. Without `drift: evolve`, a load never changes a
+//! type by itself, but says how to.
 
 use rowferry_connector::sink::LoadInput;
 use rowferry_core::{Fault, Result, Violation};

@@ -12,8 +12,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rowferry_connector::sink::{Basis, InputContext, LoadInput, Receipt, starts_anew};
-use rowferry_core::{Fault, Result, fault, random_hex};
+use rowferry_connector::sink::{Basis, InputContext, LoadInput, Receipt, name_agents, starts_anew};
+use rowferry_core::{Fault, Result, SiteBlame, fault, random_hex};
 use rowferry_job::{LoadType, TableName};
 
 use crate::TargetColumn;
@@ -22,6 +22,7 @@ use crate::ledger::proof::{Deletion, EMPTIED, ObservedTable, Proof};
 use crate::ledger::record::CommittedBatch;
 use crate::ledger::table::TableLedger;
 use crate::session::Session;
+use crate::table::sites::blame_continuing;
 
 /// The proofs of one load, between their check and their renewal.
 pub(super) struct ProofGuard<'a> {
@@ -85,6 +86,13 @@ impl<'a> ProofGuard<'a> {
         let context = &input.context;
         let source = input.source_table.clone().unwrap_or_default();
         let mut proof = self.proofs.remove(&source);
+        // If nothing but this load's own ALTER TABLE has rewritten the table, the proof holds for the new storage.
+        if let Some(proof) = &mut proof
+            && let Some(rewrite) = session.rewrites.iter().find(|rewrite| rewrite.table == *name)
+            && rewrite.storage_before == proof.storage
+        {
+            proof.storage.clone_from(&rewrite.storage_after);
+        }
         // With `require_empty`, someone is meant to take the rows away after each batch.
         if context.load.require_empty {
             return Ok(());
@@ -118,7 +126,7 @@ impl<'a> ProofGuard<'a> {
             && let Some(cause) = self.find_loss(session, &table, earlier).await?
         {
             if context.entry.basis == Basis::Continued {
-                return Err(lost_rows_fault(input, cause));
+                return Err(blame_continuing(lost_rows_fault(input, cause), context));
             }
             // `of_fleet` says that many agents feed the table. Each of them must then send all its rows again.
             restarted = if context.load.of_fleet { Some(BTreeSet::new()) } else { None };
@@ -280,14 +288,18 @@ async fn check_not_rewritten(session: &mut Session<'_>, table: &ObservedTable) -
 /// offline at the time. An agent that does so in this batch is added to `restarted`.
 fn admit_agents(input: &LoadInput, restarted: &mut BTreeSet<String>) -> Result<()> {
     let InputContext { load, provenance, .. } = &input.context;
+    let mut refused = Vec::new();
     for (agent, span) in &provenance.agents {
         if starts_anew(load, span) {
             restarted.insert(agent.clone());
         } else if !restarted.contains(agent) {
-            return Err(lost_rows_fault(input, EMPTIED).within(format_args!("agent `{agent}`")));
+            refused.push(agent.clone());
         }
     }
-    Ok(())
+    if refused.is_empty() {
+        return Ok(());
+    }
+    Err(lost_rows_fault(input, EMPTIED).within(name_agents(&refused)).blaming_sites(SiteBlame::Agents(refused)))
 }
 
 /// The fault for a target that has lost earlier rows. `cause` says what has happened to it.

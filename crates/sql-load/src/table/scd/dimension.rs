@@ -127,9 +127,10 @@ impl<'a> Dimension<'a> {
 
     /// Gives a new dimension an index of its closed versions, in which later loads look up each new key.
     pub(in crate::table) async fn index_history(&self, target: &mut Target<'_, '_>) -> Result<()> {
-        if !target.session.created.contains(target.name) {
+        if !target.session.created.contains(target.name) || target.session.with_history_index.contains(target.name) {
             return Ok(());
         }
+        target.session.with_history_index.push(target.name.clone());
         let key = &self.stage.key.columns;
         let closed = format!("{} = {}", self.is_current, self.flag_clear);
         if let Some(statement) = self.dialect.index_rows_where(target.name, key, &closed) {

@@ -1,0 +1,119 @@
+//! The rules for a table that many sites feed, whose rows need not arrive together.
+//!
+//! A load may take the sites in *rounds*, each of which is a batch of its own. Within a round, the rows of the sites
+//! that have the same columns are a *share*, and the shares are written in turn. A key *keeps sites apart* if it has a
+//! column with the agents' names, so that no two sites can have the same key.
+//!
+//! The stage is the temporary table that holds a keyed load's input.
+
+use arrow::datatypes::Schema;
+use rowferry_connector::sink::{Basis, InputContext, LoadInput, starts_anew};
+use rowferry_core::{Fault, Result, SiteBlame, fault, quote};
+use rowferry_data::Tags;
+use rowferry_job::{Drift, Load, LoadType};
+
+use super::sql::staging_definitions;
+use super::stage::Stage;
+use super::stage_columns::ROW;
+use super::target::Target;
+use crate::dialect::names;
+use crate::{Temporary, linking};
+
+/// Fails if a round must not create the target, because the sites that follow have a say in it.
+pub fn check_round_may_create(input: &LoadInput) -> Result<()> {
+    let InputContext { load, awaits_sites, .. } = &input.context;
+    if !awaits_sites {
+        return Ok(());
+    }
+    // One site's file may make a column of codes look like numbers, and `ignore` would drop what only later sites have.
+    let is_inferred = |share: &LoadInput| !share.schema.fields().iter().any(|field| field.is_declared());
+    if load.schema.is_none() && (load.drift == Drift::Ignore || input.shares().iter().any(is_inferred)) {
+        return Err(fault!(Refused, "the columns of the new target depend on those of all sites")
+            .with_hint("create the target, or give the load a `schema`")
+            .blaming_sites(SiteBlame::NeedsAll));
+    }
+    let key = linking::new_key(load, &input.key);
+    let has_agent = |part: &String| input.schema.field_with_name(part).is_ok_and(Tags::holds_agent_names);
+    check_round_may_match(&input.context, !load.of_fleet || key.iter().any(has_agent))
+}
+
+/// Fails if a round has all rows of its sites, and could not notice that another site has the same key.
+pub(super) fn check_round_may_match(context: &InputContext, keeps_sites_apart: bool) -> Result<()> {
+    let InputContext { load, entry, provenance, awaits_sites, .. } = context;
+    let overwrites = load.load_type.is_keyed() && load.load_type != LoadType::Delete;
+    let has_all_rows = entry.basis == Basis::Whole
+        || entry.follows == Some(0)
+        || provenance.agents.values().any(|span| span.from_start || span.reloads);
+    if *awaits_sites && overwrites && has_all_rows && !keeps_sites_apart {
+        return Err(fault!(Refused, "the key lacks `_agent`, so the rows of all sites must be compared")
+            .with_hint("add `_agent` to the key")
+            .blaming_sites(SiteBlame::NeedsAll));
+    }
+    Ok(())
+}
+
+/// Says how many of a load's `turns` have their earlier rows removed before any of them is written. Usually all do,
+/// since a unique value may have passed from one site to another. But the turns of one journal are consecutive batches,
+/// and a truncate also removes the rows of those before it.
+pub(crate) fn turns_cleared_together(load: &Load, turns: usize) -> usize {
+    if load.load_type == LoadType::Apply && !load.of_fleet { 1 } else { turns.max(1) }
+}
+
+/// Lists the agents whose rows build on their earlier batches.
+pub(super) fn continuing_agents(context: &InputContext) -> Vec<String> {
+    let agents = context.provenance.agents.iter().filter(|(_, span)| !starts_anew(&context.load, span));
+    agents.map(|(agent, _)| agent.clone()).collect()
+}
+
+/// Blames a target's loss of earlier rows on the sites that do not send theirs again.
+pub(super) fn blame_continuing(fault: Fault, context: &InputContext) -> Fault {
+    let agents = continuing_agents(context);
+    if context.load.of_fleet && !agents.is_empty() { fault.blaming_sites(SiteBlame::Agents(agents)) } else { fault }
+}
+
+/// Treats a key that an earlier share of this load had as one that the stage has twice: the row that loses by
+/// `latest_by` is removed, and otherwise the load fails. A temporary table keeps the keys for the shares that follow.
+pub(super) async fn compare_with_earlier_shares(
+    target: &mut Target<'_, '_>,
+    stage: &mut Stage,
+    input: &Schema,
+) -> Result<()> {
+    let load = target.load;
+    if !target.context.has_other_shares || stage.key.keeps_sites_apart || load.load_type == LoadType::Delete {
+        return Ok(());
+    }
+    let dialect = target.session.dialect;
+    let is_latest_by = |source: usize| load.latest_by.as_ref() == Some(input.field(source).name());
+    let latest_by = target.table.links.iter().find(|(_, source)| is_latest_by(*source)).cloned();
+    let mut columns: Vec<_> = stage.key_columns().into_iter().cloned().collect();
+    columns.extend(latest_by.iter().map(|(column, _)| column.clone()).filter(|column| !stage.key.contains(&column.name)));
+
+    let known = target.session.with_shared_keys.iter().position(|table| table == target.name);
+    let seen = format!("_rowferry_keys_{}", known.unwrap_or(target.session.with_shared_keys.len()));
+    if known.is_none() {
+        // The session does not list this among its temporary tables, since it drops those after each share.
+        let definitions = staging_definitions(dialect, &columns);
+        let create = dialect.create_temporary(&seen, Temporary::Columns(&definitions), &stage.key_columns());
+        target.session.run(&create).await?;
+        target.session.with_shared_keys.push(target.name.clone());
+    }
+
+    let mut clashes = format!("{} AS s, {seen} AS t WHERE {}", stage.name, stage.same_key());
+    if let Some((column, source)) = &latest_by {
+        let name = quote(&column.name);
+        let sortable = |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(*source));
+        if let Some((staged, earlier)) = sortable("s")?.zip(sortable("t")?) {
+            let loses = format!("({staged} < {earlier} OR s.{name} IS NULL AND t.{name} IS NOT NULL)");
+            stage.remove_losers(target, &format!("SELECT s.{ROW} FROM {clashes} AND {loses}")).await?;
+            clashes += &format!(" AND ({staged} = {earlier} OR s.{name} IS NULL AND t.{name} IS NULL)");
+        }
+    }
+    if target.session.has_any(&clashes).await? {
+        let key = stage.key.columns.join(", ");
+        return Err(fault!(BadValue, "two sites have the same key ({key}), so the load cannot tell which to take")
+            .with_hint("add `_agent` to the key, or say which wins with a `latest_by` that the target keeps"));
+    }
+    let list = names("", &columns.iter().collect::<Vec<_>>());
+    target.session.run(&format!("INSERT INTO {seen} ({list}) SELECT {list} FROM {}", stage.name)).await?;
+    Ok(())
+}
