@@ -115,7 +115,11 @@ impl TableWork {
 
     /// The work on the share of this table that follows its first `rows_before` rows. It counts as this work too.
     pub(super) fn for_share(&self, rows_before: u64) -> Self {
-        Self { name: self.name.clone(), meter: self.meter.new_share(), rejects: self.rejects.of_share(rows_before) }
+        Self {
+            name: self.name.clone(),
+            meter: self.meter.new_share(),
+            rejects: self.rejects.of_share(rows_before),
+        }
     }
 
     /// Lists this work, followed by that on each of its tables that may have rejects.

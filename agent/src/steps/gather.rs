@@ -82,7 +82,8 @@ pub(super) fn unite(mut pieces: Vec<InputTable>) -> Result<InputTable> {
     let scan = scan_in_turn(with_rows().map(|piece| scan_as(piece, &schema)).collect());
     Ok(InputTable {
         name: common_name(&pieces)?,
-        is_converted: with_rows().any(|piece| piece.is_converted || !has_columns_of(&piece.table.schema, &schema)),
+        is_converted: with_rows()
+            .any(|piece| piece.is_converted || !has_columns_of(&piece.table.schema, &schema)),
         gaps: pieces.iter().map(|piece| piece.gaps).fold(Gaps::default(), Gaps::and),
         contents: first.contents,
         provenance: common_provenance(first.provenance, &pieces),
@@ -107,10 +108,15 @@ pub(super) fn scan_as(piece: &InputTable, schema: &SchemaRef) -> Scan {
         let mut scanned: Vec<usize> = columns.iter().filter_map(|column| sources[*column]).collect();
         scanned.sort_unstable();
         let positions = columns.iter().map(|column| scanned.binary_search(&sources[*column]?).ok()).collect();
-        let rows = Rows { schema: project(&own, &scanned)?, key: Vec::new(), batches: scan(scanned, batch_rows)? };
+        let rows =
+            Rows { schema: project(&own, &scanned)?, key: Vec::new(), batches: scan(scanned, batch_rows)? };
         let sites = sites.clone();
         let name_sites = move |fault: Fault| {
-            if fault.code == Code::BadValue && !sites.is_empty() { fault.within(name_agents(&sites)) } else { fault }
+            if fault.code == Code::BadValue && !sites.is_empty() {
+                fault.within(name_agents(&sites))
+            } else {
+                fault
+            }
         };
         Ok(union::conform(rows, project(&schema, &columns)?, positions).batches.map_err(name_sites).boxed())
     })

@@ -20,7 +20,9 @@ use rowferry_worktable::Contents;
 use super::columns::read_side_table;
 use super::context::{Attempt, TableWork};
 use super::input_table::{InputTable, combined_digest, scan_all};
-use super::load_target::{check_may_load_in_rounds, ledger_entry, load_for_table, open_shares, transfer_from_target};
+use super::load_target::{
+    check_may_load_in_rounds, ledger_entry, load_for_table, open_shares, transfer_from_target,
+};
 use super::script::StepScript;
 use super::shapes::{self, Share, blame_shape};
 use super::work_tables::open_only_input;
@@ -108,8 +110,14 @@ async fn prepare_inputs(attempt: &Attempt, load: &Load, script: &StepScript) -> 
         let load = load_for_table(load, table.name.as_deref())?;
         // The counts of several tables are reported under their targets' names.
         let work = attempt.whole.for_table(table.name.is_some().then(|| load.destination.name()));
-        let table_load =
-            TableLoad { attempt, load, entry: &entry, script, state_name, has_several_shares: shares.len() > 1 };
+        let table_load = TableLoad {
+            attempt,
+            load,
+            entry: &entry,
+            script,
+            state_name,
+            has_several_shares: shares.len() > 1,
+        };
         let mut input = table_load.prepare(&work, table, shares).await.map_err(|fault| work.blame(fault))?;
         input.has_namesakes = has_namesakes;
         inputs.push(input);
@@ -148,7 +156,12 @@ struct TableLoad<'a> {
 impl TableLoad<'_> {
     /// Makes what the sink takes for the `whole` table. It refuses to erase a target's rows if the input has only new
     /// ones.
-    async fn prepare(&self, work: &TableWork, whole: InputTable, mut shares: Vec<Share>) -> Result<LoadInput> {
+    async fn prepare(
+        &self,
+        work: &TableWork,
+        whole: InputTable,
+        mut shares: Vec<Share>,
+    ) -> Result<LoadInput> {
         let erases = self.load.load_type == LoadType::Replace || self.load.scd.close_missing;
         if erases && whole.contents != Contents::Full {
             return Err(fault!(Refused, "the input has only new rows, and the load would erase the others")
@@ -207,7 +220,11 @@ impl TableLoad<'_> {
             provenance: input.provenance.clone(),
             meter: work.meter.clone(),
             script_state: self.script.keeps_state.then(|| self.script.state(state_name)),
-            overrides_script_state: self.attempt.position()?.of(state_name).is_some_and(|position| position.overrides),
+            overrides_script_state: self
+                .attempt
+                .position()?
+                .of(state_name)
+                .is_some_and(|position| position.overrides),
             awaits_sites: self.attempt.assignment.awaits_sites,
             has_other_shares: self.has_several_shares,
             scratch: self.attempt.scratch_folder().into(),
@@ -217,7 +234,13 @@ impl TableLoad<'_> {
 
 /// Reads a load's input, and adds a column for each expression in its `columns`, named after its target column.
 /// `is_one_of_many` says that the load has other tables or shares.
-async fn compute_columns(attempt: &Attempt, work: &TableWork, table: Table, load: &Load, is_one_of_many: bool) -> Result<Rows> {
+async fn compute_columns(
+    attempt: &Attempt,
+    work: &TableWork,
+    table: Table,
+    load: &Load,
+    is_one_of_many: bool,
+) -> Result<Rows> {
     let set = load.expressions();
     if set.is_empty() {
         return Ok(scan_all(table));

@@ -32,7 +32,9 @@ pub(super) async fn open_shares(attempt: &Attempt, load: &Load) -> Result<Vec<Ve
 pub(super) fn check_may_load_in_rounds(attempt: &Attempt, load: &Load) -> Result<()> {
     let is_text_file = load.format().is_ok_and(Format::is_text) && !load.destination.name().ends_with('/');
     let replaces_all = load.load_type == LoadType::Replace && !load.of_fleet;
-    if attempt.assignment.awaits_sites && (is_text_file || replaces_all || load.transient || load.require_empty) {
+    if attempt.assignment.awaits_sites
+        && (is_text_file || replaces_all || load.transient || load.require_empty)
+    {
         return Err(fault!(Refused, "the target takes the rows of all sites at once")
             .blaming_sites(SiteBlame::NeedsAll));
     }

@@ -3,8 +3,8 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
-use futures::{FutureExt, TryFutureExt};
 use futures::future::try_join_all;
+use futures::{FutureExt, TryFutureExt};
 use rowferry_core::{Code, Result, fault};
 use rowferry_data::changes::{Provenance, Span};
 use rowferry_data::{Rejects, Rows};
@@ -33,8 +33,10 @@ struct MappedTable {
 
 /// Computes the map's tables from its inputs, and stores them as a work table.
 pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
-    let mut inputs = try_join_all(attempt.assignment.inputs.iter().map(|input| open_sites(attempt, input))).await?;
-    let is_partial = |sites: &&Vec<Site>| sites.iter().flatten().any(|table| table.contents != Contents::Full);
+    let mut inputs =
+        try_join_all(attempt.assignment.inputs.iter().map(|input| open_sites(attempt, input))).await?;
+    let is_partial =
+        |sites: &&Vec<Site>| sites.iter().flatten().any(|table| table.contents != Contents::Full);
     let partial_inputs = inputs.iter().filter(is_partial).count();
     let mut outputs = Vec::new();
     match map {
@@ -84,7 +86,8 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
 async fn shares_to_map(attempt: &Attempt, sites: Vec<Site>) -> Result<Vec<MappedTable>> {
     let tables = shapes::sort_by_shape(sites, &Sorting::BY_NAME).await?;
     let mut outputs = Vec::new();
-    for mut shares in preview::choose_tables(attempt, tables, |shares| shares.first()?.input.name.as_deref())? {
+    for mut shares in preview::choose_tables(attempt, tables, |shares| shares.first()?.input.name.as_deref())?
+    {
         // A plan or a preview shows each table once.
         if attempt.purpose() != Purpose::Run {
             shares = vec![Share { turn: 0, input: shapes::unite(&shares)? }];
@@ -129,8 +132,11 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
                 changes::map_changes(mapper, table, set, filter.as_deref(), &rejects).await?
             }
             Map::Sql { engine: Some(_), .. } if is_converted => {
-                return Err(fault!(SchemaMismatch, "the sites' columns differ, and a cluster reads their files as they are")
-                    .with_hint("make them alike with `columns` and `types`, or remove `engine`"));
+                return Err(fault!(
+                    SchemaMismatch,
+                    "the sites' columns differ, and a cluster reads their files as they are"
+                )
+                .with_hint("make them alike with `columns` and `types`, or remove `engine`"));
             }
             Map::Sql { query, engine: Some(engine) } => {
                 run_on_cluster(&attempt, &engine, &query, tables, &rejects).await?
@@ -177,7 +183,7 @@ fn query_provenance(attempt: &Attempt, inputs: &[InputTable]) -> Provenance {
 
 /// Says what a query's rows from one agent of a fleet build on. They build on nothing if those of no input do.
 fn query_span(agent: &str, inputs: &[InputTable]) -> Span {
-    let mut spans = Vec::new();
+    let mut spans: Vec<&Span> = Vec::new();
     for input in inputs.iter().filter(|input| input.contents != Contents::Full) {
         let Provenance { agents, of_fleet, .. } = &input.provenance;
         spans.extend(agents.iter().filter(|(name, _)| !of_fleet || *name == agent).map(|(_, span)| span));
@@ -199,7 +205,9 @@ async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -
         let sorting = Sorting { identify: &|_| Ok(None), keeps_names: false };
         let [shares] = &shapes::sort_by_shape(pieces, &sorting).await?[..] else {
             let name = read.table.unwrap_or_default();
-            return Err(fault!(BadSql, "several schemas have a table `{name}`").with_hint("name its schema too"));
+            return Err(
+                fault!(BadSql, "several schemas have a table `{name}`").with_hint("name its schema too")
+            );
         };
         let mut input = shapes::unite(shares)?;
         if let Some(name) = read.table {

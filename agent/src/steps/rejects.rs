@@ -80,7 +80,8 @@ async fn restore_records(
             .is_ok_and(|load| target.is_none_or(|target| target == load.destination.name()))
     };
     let tables = open_shares(attempt, load).await?;
-    let is_wanted = |shares: &Vec<Share>| shares.iter().any(|share| feeds_target(share.input.name.as_deref()));
+    let is_wanted =
+        |shares: &Vec<Share>| shares.iter().any(|share| feeds_target(share.input.name.as_deref()));
     let Some(shares) = tables.into_iter().find(is_wanted) else { return Ok(()) };
     let scans: Vec<_> = shares.into_iter().map(|share| scan_all(share.input.table).batches).collect();
     let mut batches = stream::iter(scans).flatten().boxed();

@@ -57,7 +57,9 @@ pub(super) async fn open_sites(attempt: &Attempt, input: &v1::StepInput) -> Resu
     for (agent, tables) in open_parts(attempt, input).await? {
         // Only the parts of a fleet name their agents.
         if let Some(agent) = agent {
-            sites.push(tables.into_iter().map(|table| gather::as_piece(table, &agent)).collect::<Result<_>>()?);
+            sites.push(
+                tables.into_iter().map(|table| gather::as_piece(table, &agent)).collect::<Result<_>>()?,
+            );
             continue;
         }
         let mut spans = tables.iter().flat_map(|table| table.provenance.agents.values());
@@ -70,7 +72,11 @@ pub(super) async fn open_sites(attempt: &Attempt, input: &v1::StepInput) -> Resu
 }
 
 /// Splits the output of a map, which has a part for each shape of a table, into the tables that belong together.
-fn split_by_site(tables: Vec<InputTable>) -> Vec<Site> {
+fn split_by_site(mut tables: Vec<InputTable>) -> Vec<Site> {
+    // A single table may be a query's, which has the columns of all sites together. No site is to blame for those.
+    if let [only] = &mut tables[..] {
+        only.sites.clear();
+    }
     let mut sites: Vec<Site> = Vec::new();
     for table in tables {
         let belongs = |site: &&mut Site| {
@@ -105,7 +111,10 @@ fn note_absent_agents(attempt: &Attempt, input: &v1::StepInput) {
 }
 
 /// Opens each part of one input with its agent's name, without the tables that a reset has given up.
-async fn open_parts(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<(Option<String>, Vec<InputTable>)>> {
+async fn open_parts(
+    attempt: &Attempt,
+    input: &v1::StepInput,
+) -> Result<Vec<(Option<String>, Vec<InputTable>)>> {
     let mut parts = Vec::new();
     for chunk in input.parts.chunks(MANIFESTS_AT_ONCE) {
         let open_part = async |part: &v1::InputPart| {
@@ -119,7 +128,11 @@ async fn open_parts(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<(Opt
 }
 
 /// Opens one part's work table. If that is lost, the fault blames the part's agent.
-async fn open_part_of_agent(attempt: &Attempt, sql_name: &str, part: &v1::InputPart) -> Result<Vec<InputTable>> {
+async fn open_part_of_agent(
+    attempt: &Attempt,
+    sql_name: &str,
+    part: &v1::InputPart,
+) -> Result<Vec<InputTable>> {
     open(attempt, sql_name, part.work_table.parse()?).await.map_err(|fault| match &part.agent {
         Some(agent) => gather::blame_if_lost(fault, agent),
         None => fault,
@@ -172,7 +185,8 @@ pub(super) async fn open(attempt: &Attempt, sql_name: &str, id: TableId) -> Resu
             })
         };
         let table = Table { within: None, name: sql_name.into(), schema, key, rows, bytes, scan, files };
-        let sites = if provenance.of_fleet { provenance.agents.keys().cloned().collect() } else { Vec::new() };
+        let sites =
+            if provenance.of_fleet { provenance.agents.keys().cloned().collect() } else { Vec::new() };
         inputs.push(InputTable {
             name,
             table,

@@ -290,7 +290,12 @@ impl Dialect for Mysql {
 
     /// `kept` is all that follows the type in the column's definition, since MODIFY drops what it does not repeat.
     fn change_type(&self, table: &TableName, column: &TargetColumn, kept: &str) -> Vec<String> {
-        vec![format!("ALTER TABLE {} MODIFY {} {}{kept}", table.quoted(), quote(&column.name), declared(column))]
+        vec![format!(
+            "ALTER TABLE {} MODIFY {} {}{kept}",
+            table.quoted(),
+            quote(&column.name),
+            declared(column)
+        )]
     }
 
     /// Indexes the key and the flag of the current version, in a table that also keeps old versions. MySQL has no

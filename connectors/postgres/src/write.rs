@@ -224,7 +224,8 @@ impl Database for Session {
         column: &TargetColumn,
         _: &TargetColumn,
     ) -> Result<Option<String>> {
-        const COLLATE: &str = "SELECT ' COLLATE ' || attcollation::regcollation::text FROM pg_catalog.pg_attribute
+        const COLLATE: &str =
+            "SELECT ' COLLATE ' || attcollation::regcollation::text FROM pg_catalog.pg_attribute
             WHERE attrelid = $1::text::regclass AND attname = $2::text AND attcollation <> 0";
         Ok(Some(self.texts(COLLATE, &[&table.quoted(), &column.name]).await?.concat()))
     }

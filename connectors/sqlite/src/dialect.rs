@@ -164,7 +164,10 @@ impl Dialect for Sqlite {
         vec![
             "CREATE TABLE _rowferry_changing (one)".into(),
             "PRAGMA writable_schema = ON".into(),
-            format!("UPDATE sqlite_schema SET sql = {} WHERE type = 'table' AND name = {name}", literal(kept)),
+            format!(
+                "UPDATE sqlite_schema SET sql = {} WHERE type = 'table' AND name = {name}",
+                literal(kept)
+            ),
             "PRAGMA writable_schema = RESET".into(),
             "DROP TABLE _rowferry_changing".into(),
         ]

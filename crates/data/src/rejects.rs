@@ -146,7 +146,9 @@ impl Rejects {
         let Some(store) = self.lock_store() else { return Vec::new() };
         let mut rejects = store.rejects.clone();
         for (rows_before, share) in &store.shares {
-            rejects.extend(share.sorted().into_iter().map(|reject| Reject { row: rows_before + reject.row, ..reject }));
+            rejects.extend(
+                share.sorted().into_iter().map(|reject| Reject { row: rows_before + reject.row, ..reject }),
+            );
         }
         rejects.sort_by_key(|reject| reject.row);
         rejects

@@ -73,7 +73,9 @@ pub fn conform(rows: Rows, united: SchemaRef, sources: Vec<Option<usize>>) -> Ro
             };
             let hint = "give the column one type at all sites with `types`";
             let converted = convert_values(batch.column(index), own.field(index), field);
-            columns.push(converted.map_err(|error| error.at(field.name(), &field.type_name(), rows_before, hint))?);
+            columns.push(
+                converted.map_err(|error| error.at(field.name(), &field.type_name(), rows_before, hint))?,
+            );
         }
         Ok(columns)
     };
@@ -132,7 +134,9 @@ fn find_names(schema: &Schema, names: &[&str]) -> Vec<Option<usize>> {
 fn common_field(first: &Field, versions: &[&Field]) -> Field {
     let tags = |field: &Field| field.clone().with_missing_before_image(false).metadata().clone();
     let has_first_form = |field: &&Field| {
-        !needs_conversion(field, first) && field.meaning() == first.meaning() && field.layout() == first.layout()
+        !needs_conversion(field, first)
+            && field.meaning() == first.meaning()
+            && field.layout() == first.layout()
     };
     if versions.iter().all(|field| has_first_form(field) && tags(field) == tags(first)) {
         return first.clone();
@@ -181,7 +185,8 @@ fn converted_field(first: &Field, versions: &[&Field]) -> Field {
         Some(finest) if common != SqlType::Text => finest.data_type().clone(),
         _ => common.data_type(),
     };
-    let notation = usual.notation().filter(|_| plain.iter().all(|field| field.notation() == usual.notation()));
+    let notation =
+        usual.notation().filter(|_| plain.iter().all(|field| field.notation() == usual.notation()));
     Field::new(first.name(), data_type, true).with_meaning(common).with_notation(notation.as_ref())
 }
 

@@ -32,7 +32,8 @@ pub(crate) fn widened_schema(target: &FileTarget, kept: &SchemaRef, input: &Load
     }
     let mut fields = kept.fields().to_vec();
     for share in input.shares().iter().filter(|share| share.context.rows() > 0) {
-        for (field, source) in fields.iter_mut().zip(link(load, &share.schema, &column_names(kept))?.sources) {
+        for (field, source) in fields.iter_mut().zip(link(load, &share.schema, &column_names(kept))?.sources)
+        {
             let wanted = source.and_then(|index| mixed::plain_field(share.schema.field(index)).sql_type());
             if let Some(wider) = wanted.and_then(|wanted| wider_field(field, wanted)) {
                 *field = Arc::new(target.stored_field(&wider)?);
@@ -100,7 +101,8 @@ impl FileColumns {
     }
 
     fn fit_share(&self, share: &LoadInput) -> Result<Rows> {
-        let Links { sources, to_add } = link(&share.context.load, &share.schema, &column_names(&self.schema))?;
+        let Links { sources, to_add } =
+            link(&share.context.load, &share.schema, &column_names(&self.schema))?;
         if let Some(index) = to_add.first() {
             let name = share.schema.field(*index).name();
             return Err(fault!(SchemaMismatch, "other sites write `{name}` in several cases")

@@ -149,6 +149,7 @@ fn read_ledger(target: &FileTarget, input: &LoadInput) -> Result<Option<Receipt>
     let must_exist =
         context.load.load_type.is_keyed() && input.source_table.is_none() && !context.entry.is_from_start();
     let ledger = FileLedger::read(target.ledger(), &context.entry)?;
+    ledger.admit_agents(context)?;
     let stored_receipt = ledger.committed(must_exist)?;
     ledger.restore_script_state(context, stored_receipt.is_some());
     Ok(stored_receipt)

@@ -21,10 +21,13 @@ pub(crate) fn needs_merge(target: &FileTarget, input: &LoadInput) -> Result<bool
     let mut changes_columns = false;
     if let Some(kept) = kept_schema(target, load) {
         for share in input.shares() {
-            let links = link(load, &share.schema, &column_names(kept)).map_err(|fault| share.blame_sites(fault))?;
+            let links =
+                link(load, &share.schema, &column_names(kept)).map_err(|fault| share.blame_sites(fault))?;
             if !links.to_add.is_empty() && target.is_folder() {
-                let fault =
-                    fault!(SchemaMismatch, "the parts of a folder share their columns, so `drift` cannot add one");
+                let fault = fault!(
+                    SchemaMismatch,
+                    "the parts of a folder share their columns, so `drift` cannot add one"
+                );
                 return Err(share.blame_sites(fault.with_hint("use `replace`, or a new folder")));
             }
             changes_columns |= !links.to_add.is_empty();

@@ -274,7 +274,12 @@ pub trait Dialect: Send + Sync {
     /// Returns the statements that give a column its [`Self::widened`] type. `kept` is its
     /// [`crate::Database::kept_definition`].
     fn change_type(&self, table: &TableName, column: &TargetColumn, kept: &str) -> Vec<String> {
-        vec![format!("ALTER TABLE {} ALTER COLUMN {} TYPE {}{kept}", table.quoted(), quote(&column.name), column.type_name)]
+        vec![format!(
+            "ALTER TABLE {} ALTER COLUMN {} TYPE {}{kept}",
+            table.quoted(),
+            quote(&column.name),
+            column.type_name
+        )]
     }
 
     /// Renders the statement that drops a table.

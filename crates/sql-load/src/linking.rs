@@ -104,7 +104,8 @@ pub fn new_columns(load: &Load, input: &Schema) -> Result<Vec<Field>> {
     let fields = input.fields().iter().filter(|field| role(load, field.name()) <= Role::Used);
     // A site that comes later may lack a column, or have NULL in it. A folder gathers sites without being `of_fleet`.
     let is_folder = load.destination.name().ends_with('/');
-    let gathers_sites = load.of_fleet || is_folder && input.fields().iter().any(|field| field.holds_agent_names());
+    let gathers_sites =
+        load.of_fleet || is_folder && input.fields().iter().any(|field| field.holds_agent_names());
     let for_target = |field: &Field| {
         let is_nullable = field.is_nullable() || gathers_sites && !field.holds_agent_names();
         without_default(field).with_nullable(is_nullable)

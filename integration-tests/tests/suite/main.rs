@@ -59,6 +59,7 @@ mod saved_files;
 mod schedules;
 mod scripts;
 mod services;
+mod shapes;
 mod standbys;
 mod tables;
 mod target_proofs;

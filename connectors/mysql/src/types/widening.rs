@@ -3,7 +3,8 @@
 use super::Declared;
 
 /// The integer types, each with its bits.
-const INTEGERS: [(&str, u32); 5] = [("tinyint", 8), ("smallint", 16), ("mediumint", 24), ("int", 32), ("bigint", 64)];
+const INTEGERS: [(&str, u32); 5] =
+    [("tinyint", 8), ("smallint", 16), ("mediumint", 24), ("int", 32), ("bigint", 64)];
 /// The most digits that a decimal has in all, and after its point.
 const MOST_DIGITS: u32 = 65;
 const GREATEST_SCALE: u32 = 30;

@@ -17,11 +17,15 @@ pub(crate) fn widened(column: &TargetColumn, wanted: &TargetColumn) -> Option<Ta
     let (base_type, modifier, type_name) = match (column.base_type.as_str(), wanted.base_type.as_str()) {
         ("varchar" | "bpchar", "varchar" | "bpchar" | "text") if !is_longer => return None,
         ("varchar", "varchar" | "bpchar" | "text") if wanted.modifier < 0 => ("text", -1, "text".into()),
-        ("varchar", "varchar" | "bpchar") => ("varchar", wanted.modifier, format!("character varying({length})")),
+        ("varchar", "varchar" | "bpchar") => {
+            ("varchar", wanted.modifier, format!("character varying({length})"))
+        }
         // Only this type goes on ignoring the spaces with which the stored values are padded.
         ("bpchar", "varchar" | "bpchar" | "text") if wanted.modifier < 0 => ("bpchar", -1, "bpchar".into()),
         ("bpchar", "varchar" | "bpchar") => ("bpchar", wanted.modifier, format!("character({length})")),
-        (time @ ("time" | "timestamp" | "timestamptz"), other) if time == other && is_longer && column.modifier < 6 => {
+        (time @ ("time" | "timestamp" | "timestamptz"), other)
+            if time == other && is_longer && column.modifier < 6 =>
+        {
             (time, wanted.modifier, wanted.underlying.as_ref().unwrap_or(&wanted.type_name).clone())
         }
         _ => wider_number(column, wanted)?,
@@ -32,7 +36,8 @@ pub(crate) fn widened(column: &TargetColumn, wanted: &TargetColumn) -> Option<Ta
 /// Returns the internal name, the modifier and the SQL of a wider number type.
 fn wider_number(column: &TargetColumn, wanted: &TargetColumn) -> Option<(&'static str, i32, String)> {
     let own = sql_type(&column.base_type, column.modifier)?;
-    let wider = own.widened_for(sql_type(&wanted.base_type, wanted.modifier)?).filter(|wider| *wider != own)?;
+    let wider =
+        own.widened_for(sql_type(&wanted.base_type, wanted.modifier)?).filter(|wider| *wider != own)?;
     let (base_type, modifier) = match wider {
         SqlType::Integer => ("int4", -1),
         SqlType::BigInt => ("int8", -1),

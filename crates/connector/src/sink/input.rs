@@ -88,7 +88,18 @@ impl LoadInput {
     /// In `rows`, each expression of the load's `columns` is already a column with its target's name.
     pub fn new(source_table: Option<String>, context: InputContext, rows: Rows) -> Self {
         let Rows { schema, key, batches } = rows;
-        Self { source_table, context, schema, key, segments: None, sites: Vec::new(), has_namesakes: false, turn: 0, shares: Vec::new(), batches: Arc::new(Mutex::new(batches)) }
+        Self {
+            source_table,
+            context,
+            schema,
+            key,
+            segments: None,
+            sites: Vec::new(),
+            has_namesakes: false,
+            turn: 0,
+            shares: Vec::new(),
+            batches: Arc::new(Mutex::new(batches)),
+        }
     }
 
     /// The table or file to write, as the job names it.

@@ -83,7 +83,10 @@ pub(super) fn widen_columns(json: &str, earlier: &Schema, columns: &Schema) -> R
         let wider = value_type(new, &format!("Row_{index}_wider"))?;
         match declared {
             Value::Array(branches) => {
-                branches.iter_mut().filter(|branch| **branch != "null").for_each(|branch| *branch = wider.clone());
+                branches
+                    .iter_mut()
+                    .filter(|branch| **branch != "null")
+                    .for_each(|branch| *branch = wider.clone());
             }
             _ => *declared = wider,
         }

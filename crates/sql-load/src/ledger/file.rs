@@ -4,10 +4,13 @@
 //! generation is a random id that tells it from another coordinator's stream of the same name. An entry names the batch
 //! that an attempt brings. A transient file is removed when its run ends.
 
-use rowferry_connector::sink::{InputContext, PendingLedgerEntry, Receipt};
-use rowferry_core::{Code, OrFault, Result, fault};
+use std::collections::BTreeSet;
+
+use rowferry_connector::sink::{InputContext, PendingLedgerEntry, Receipt, name_agents};
+use rowferry_core::{Code, OrFault, Result, SiteBlame, fault};
 
 use super::record::{CommittedBatch, LEDGER_VERSION, LedgerRecord, is_committed};
+use crate::table::sites;
 
 /// A file's ledger forgets its oldest streams beyond this many.
 const STREAMS_IN_A_FILE: usize = 100;
@@ -76,6 +79,36 @@ impl<'a> FileLedger<'a> {
         }
     }
 
+    /// Fails if a keyed load's file was lost and made anew, and an agent continues without having sent its earlier rows
+    /// again. It returns the agents that have, unless no file was lost.
+    pub fn admit_agents(&self, context: &InputContext) -> Result<Option<BTreeSet<String>>> {
+        let InputContext { load, provenance, .. } = context;
+        // One of several tables may be new to the load, and so have no file yet.
+        let must_exist = load.of_fleet && load.load_type.is_keyed() && provenance.table.is_none();
+        let builds_on_earlier = self.entry.follows.is_some_and(|batch| batch > 0);
+        if !must_exist || !builds_on_earlier {
+            return Ok(None);
+        }
+        let mut restarted = match self.records.iter().find(|record| self.is_ours(record)) {
+            Some(last) => last.receipt.restarted.clone(),
+            None => Some(BTreeSet::new()),
+        };
+        if let Some(restarted) = &mut restarted {
+            let refused = sites::admit_restarting(context, restarted);
+            if !refused.is_empty() {
+                return Err(fault!(
+                    LedgerMismatch,
+                    "the load brings only new rows, and the file has lost the earlier ones"
+                )
+                .with_hint("read them again with `rowferry reset`")
+                .needing_reset(None)
+                .within(name_agents(&refused))
+                .blaming_sites(SiteBlame::Agents(refused)));
+            }
+        }
+        Ok(restarted)
+    }
+
     /// Says whether this ledger shows that another `file` of the load need not have the batch that the entry follows.
     /// That batch did not go to the file, as when its sites lacked that table. Or else an earlier attempt at the
     /// entry's own batch has checked it.
@@ -90,8 +123,10 @@ impl<'a> FileLedger<'a> {
     /// Returns the JSON of the ledger for the file's next version, in which the entry's batch is committed. `files` has
     /// all files of the batch, if those may differ from batch to batch.
     pub fn advanced(&self, receipt: Receipt, context: &InputContext, files: &[String]) -> Result<String> {
-        let mut receipt = self.last_batch().next(self.entry, [(None, context.script_state.as_ref(), receipt)]);
+        let mut receipt =
+            self.last_batch().next(self.entry, [(None, context.script_state.as_ref(), receipt)]);
         receipt.files = files.iter().cloned().collect();
+        receipt.restarted = self.admit_agents(context)?;
         let PendingLedgerEntry { stream, generation, batch, run, .. } = self.entry.clone();
         let ours = LedgerRecord {
             version: LEDGER_VERSION,

@@ -38,6 +38,9 @@ pub(crate) struct CommittedBatch {
     /// For a load of many sites' tables into files, all the files that the batch went to.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) files: BTreeSet<String>,
+    /// If a file that many agents feed was lost, these agents have sent their rows again since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) restarted: Option<BTreeSet<String>>,
 }
 
 impl CommittedBatch {

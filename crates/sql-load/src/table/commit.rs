@@ -268,7 +268,8 @@ async fn define(
     let columns = match columns {
         Some(mut columns) if was_loaded => {
             for share in input.shares() {
-                let relaxed = create::relax_dropped_columns(session, name, &share.context, &share.schema, columns);
+                let relaxed =
+                    create::relax_dropped_columns(session, name, &share.context, &share.schema, columns);
                 columns = relaxed.await.map_err(|fault| share.blame_sites(fault))?;
             }
             columns
@@ -278,9 +279,10 @@ async fn define(
             // A missing table is an error if the input builds on earlier batches, unless the table is new among the
             // load's several tables.
             if was_loaded || input.source_table.is_none() {
-                entry
-                    .check_may_be_new()
-                    .map_err(|fault| sites::blame_continuing(fault, &input.context).needing_reset(input.source_table.as_deref()))?;
+                entry.check_may_be_new().map_err(|fault| {
+                    sites::blame_continuing(fault, &input.context)
+                        .needing_reset(input.source_table.as_deref())
+                })?;
             }
             sites::check_round_may_create(input)?;
             let comment = if load.transient { Some(transient::owner_comment(entry)) } else { None };

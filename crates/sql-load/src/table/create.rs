@@ -71,11 +71,18 @@ pub(crate) async fn create_target(
 
 /// Describes a new column for `field`. If many sites feed it, it gets no length and no coarse time, since other sites
 /// need not have the same. `key_parts` is the number of columns in the key that it is part of, or else 0.
-async fn new_column(session: &mut Session<'_>, load: &Load, field: &Field, key_parts: usize) -> Result<TargetColumn> {
+async fn new_column(
+    session: &mut Session<'_>,
+    load: &Load,
+    field: &Field,
+    key_parts: usize,
+) -> Result<TargetColumn> {
     use SqlType::{Binary, Text, Time, Timestamp, TimestampTz};
     let column = session.database.column_for(field, key_parts).await?;
     match field.sql_type() {
-        Some(plain @ (Text | Binary | Time | Timestamp | TimestampTz)) if load.of_fleet && field.is_declared() => {
+        Some(plain @ (Text | Binary | Time | Timestamp | TimestampTz))
+            if load.of_fleet && field.is_declared() =>
+        {
             let unlimited = Field::new(field.name(), plain.data_type(), true);
             let unlimited = session.database.column_for(&unlimited, key_parts).await?;
             Ok(session.dialect.widened(&column, &unlimited).unwrap_or(column))
@@ -87,7 +94,8 @@ async fn new_column(session: &mut Session<'_>, load: &Load, field: &Field, key_p
 /// Fails unless the table has or may get each column of each of the input's shares. The fault names the sites.
 pub(super) fn check_shares_link(input: &LoadInput, columns: &[TargetColumn]) -> Result<()> {
     for share in input.shares() {
-        linking::sources_of(&share.context.load, &share.schema, columns).map_err(|fault| share.blame_sites(fault))?;
+        linking::sources_of(&share.context.load, &share.schema, columns)
+            .map_err(|fault| share.blame_sites(fault))?;
     }
     Ok(())
 }

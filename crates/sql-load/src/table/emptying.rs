@@ -131,7 +131,8 @@ fn refuse_emptying(emptied: Vec<String>) -> Result<()> {
         "the input has no rows from agent `{first}`{others}, so the load would erase that site's rows in the \
          target"
     )
-    .with_hint("set `allow_empty` if that is meant").blaming_sites(SiteBlame::Agents(emptied)))
+    .with_hint("set `allow_empty` if that is meant")
+    .blaming_sites(SiteBlame::Agents(emptied)))
 }
 
 /// Lists the agents whose rows the load may replace, but not erase altogether.

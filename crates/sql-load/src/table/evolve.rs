@@ -31,7 +31,8 @@ pub(super) async fn widen_tables(
         let load = &input.context.load;
         let is_new = session.created.contains(&names[table]);
         if load.drift == Drift::Evolve && load.load_type != LoadType::Delete && !is_new {
-            let wider = wider_columns(session, input, &columns[table]).await.map_err(|fault| input.blame(fault))?;
+            let wider =
+                wider_columns(session, input, &columns[table]).await.map_err(|fault| input.blame(fault))?;
             changes.extend(wider.into_iter().map(|(index, wider)| (table, index, wider)));
         }
     }
@@ -58,10 +59,16 @@ pub(super) async fn widen_tables(
         }
     }
     for (name, before) in names.iter().zip(before) {
-        let (Some(before), Some(after)) = (before, session.database.incarnation(name).await?) else { continue };
+        let (Some(before), Some(after)) = (before, session.database.incarnation(name).await?) else {
+            continue;
+        };
         if !after.is_blank {
             let table = name.clone();
-            session.rewrites.push(Rewrite { table, storage_before: before.storage, storage_after: after.storage });
+            session.rewrites.push(Rewrite {
+                table,
+                storage_before: before.storage,
+                storage_after: after.storage,
+            });
         }
     }
     Ok(())
@@ -81,18 +88,23 @@ async fn wider_columns(
             // A dimension may keep the column's previous value in another.
             let previous = load.scd.previous.get(&columns[index].name);
             let previous = columns.iter().position(|column| Some(&column.name) == previous);
-            feeds.extend([index].into_iter().chain(previous).map(|index| (index, share.schema.field(source))));
+            feeds
+                .extend([index].into_iter().chain(previous).map(|index| (index, share.schema.field(source))));
         }
     }
 
-    let key_parts = columns.iter().filter(|column| column.in_primary_key).count();
+    // A dimension's key is not its primary key, but has an index too.
+    let key = linking::new_key(load, &input.key);
+    let is_in_key = |column: &TargetColumn| column.in_primary_key || key.contains(&column.name);
+    let key_parts = columns.iter().filter(|column| is_in_key(column)).count();
     let mut widened: Vec<Option<TargetColumn>> = vec![None; columns.len()];
     for (index, field) in feeds {
         let column = widened[index].as_ref().unwrap_or(&columns[index]);
         if column.computed || session.dialect.is_declared_alike(column, field) {
             continue;
         }
-        let wanted = session.database.column_for(field, if column.in_primary_key { key_parts } else { 0 }).await?;
+        let wanted =
+            session.database.column_for(field, if is_in_key(column) { key_parts } else { 0 }).await?;
         if let Some(wider) = session.dialect.widened(column, &wanted) {
             widened[index] = Some(wider);
         }

@@ -53,7 +53,8 @@ impl Key {
         let links: Vec<&Link> =
             target.table.links.iter().filter(|(column, _)| columns.contains(&column.name)).collect();
 
-        let keeps_sites_apart = !load.of_fleet || links.iter().any(|(_, source)| input.field(*source).holds_agent_names());
+        let keeps_sites_apart =
+            !load.of_fleet || links.iter().any(|(_, source)| input.field(*source).holds_agent_names());
         check_round_may_match(target.context, keeps_sites_apart)?;
 
         let mut exact_forms = Vec::new();

@@ -12,7 +12,6 @@ use rowferry_data::Rows;
 use rowferry_job::LoadType;
 
 use super::key::Key;
-use super::{refusals, sites};
 use super::refusals::Outcome;
 use super::scd::dimension::Dimension;
 use super::sql::copy_assignments;
@@ -21,6 +20,7 @@ use super::stage_columns::ROW;
 use super::subset::{RowSubset, SubsetStatement};
 use super::suspects::SuspectFinder;
 use super::target::Target;
+use super::{refusals, sites};
 
 /// Stages the input with one row for each key, and changes the target from it.
 pub(super) async fn load(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {

@@ -6,6 +6,8 @@
 //!
 //! The stage is the temporary table that holds a keyed load's input.
 
+use std::collections::BTreeSet;
+
 use arrow::datatypes::Schema;
 use rowferry_connector::sink::{Basis, InputContext, LoadInput, starts_anew};
 use rowferry_core::{Fault, Result, SiteBlame, fault, quote};
@@ -65,10 +67,28 @@ pub(super) fn continuing_agents(context: &InputContext) -> Vec<String> {
     agents.map(|(agent, _)| agent.clone()).collect()
 }
 
+/// For a target that has lost its rows, adds the agents that now send all theirs again to `restarted`. It returns the
+/// agents of the input that have not done so yet.
+pub(crate) fn admit_restarting(context: &InputContext, restarted: &mut BTreeSet<String>) -> Vec<String> {
+    let mut refused = Vec::new();
+    for (agent, span) in &context.provenance.agents {
+        if starts_anew(&context.load, span) {
+            restarted.insert(agent.clone());
+        } else if !restarted.contains(agent) {
+            refused.push(agent.clone());
+        }
+    }
+    refused
+}
+
 /// Blames a target's loss of earlier rows on the sites that do not send theirs again.
 pub(super) fn blame_continuing(fault: Fault, context: &InputContext) -> Fault {
     let agents = continuing_agents(context);
-    if context.load.of_fleet && !agents.is_empty() { fault.blaming_sites(SiteBlame::Agents(agents)) } else { fault }
+    if context.load.of_fleet && !agents.is_empty() {
+        fault.blaming_sites(SiteBlame::Agents(agents))
+    } else {
+        fault
+    }
 }
 
 /// Treats a key that an earlier share of this load had as one that the stage has twice: the row that loses by
@@ -86,7 +106,9 @@ pub(super) async fn compare_with_earlier_shares(
     let is_latest_by = |source: usize| load.latest_by.as_ref() == Some(input.field(source).name());
     let latest_by = target.table.links.iter().find(|(_, source)| is_latest_by(*source)).cloned();
     let mut columns: Vec<_> = stage.key_columns().into_iter().cloned().collect();
-    columns.extend(latest_by.iter().map(|(column, _)| column.clone()).filter(|column| !stage.key.contains(&column.name)));
+    columns.extend(
+        latest_by.iter().map(|(column, _)| column.clone()).filter(|column| !stage.key.contains(&column.name)),
+    );
 
     let known = target.session.with_shared_keys.iter().position(|table| table == target.name);
     let seen = format!("_rowferry_keys_{}", known.unwrap_or(target.session.with_shared_keys.len()));
@@ -101,7 +123,8 @@ pub(super) async fn compare_with_earlier_shares(
     let mut clashes = format!("{} AS s, {seen} AS t WHERE {}", stage.name, stage.same_key());
     if let Some((column, source)) = &latest_by {
         let name = quote(&column.name);
-        let sortable = |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(*source));
+        let sortable =
+            |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(*source));
         if let Some((staged, earlier)) = sortable("s")?.zip(sortable("t")?) {
             let loses = format!("({staged} < {earlier} OR s.{name} IS NULL AND t.{name} IS NOT NULL)");
             stage.remove_losers(target, &format!("SELECT s.{ROW} FROM {clashes} AND {loses}")).await?;
@@ -110,8 +133,11 @@ pub(super) async fn compare_with_earlier_shares(
     }
     if target.session.has_any(&clashes).await? {
         let key = stage.key.columns.join(", ");
-        return Err(fault!(BadValue, "two sites have the same key ({key}), so the load cannot tell which to take")
-            .with_hint("add `_agent` to the key, or say which wins with a `latest_by` that the target keeps"));
+        return Err(fault!(
+            BadValue,
+            "two sites have the same key ({key}), so the load cannot tell which to take"
+        )
+        .with_hint("add `_agent` to the key, or say which wins with a `latest_by` that the target keeps"));
     }
     let list = names("", &columns.iter().collect::<Vec<_>>());
     target.session.run(&format!("INSERT INTO {seen} ({list}) SELECT {list} FROM {}", stage.name)).await?;

@@ -16,7 +16,6 @@ use rowferry_data::{RejectHandler, Rows, Tags, changes, convert_column, describe
 use rowferry_job::{LoadType, TableName};
 
 use super::emptying::rows_of_agents;
-use super::{append, sites};
 use super::key::Key;
 use super::ordering::{dated_by, effective_column, follows_commits, ordering_column};
 use super::repeats::Repeats;
@@ -24,6 +23,7 @@ use super::sql::staging_definitions;
 use super::stage_columns::{AFTER, BEFORE, COMMIT, EFFECTIVE, KIND, LATEST, MASK, ROW, SEQUENCE, rows_among};
 use super::target::{Target, columns_of};
 use super::withheld::WithheldRows;
+use super::{append, sites};
 use crate::constraints::NativeUpsert;
 use crate::session::Session;
 use crate::{TargetColumn, Temporary};

@@ -8,6 +8,7 @@
 //! each of which has all tables of its sites.
 
 use std::collections::BTreeMap;
+
 use rowferry_connector::sink::{LoadInput, Receipt};
 use rowferry_core::{Code, Fault, Result};
 use rowferry_job::{LoadType, TableName};
@@ -117,7 +118,9 @@ impl<'a> TableSet<'a> {
             if self.inputs[index].context.concerns_existing_rows() {
                 cleared[index] = match self.clear(session, index).await {
                     Ok(cleared) => cleared,
-                    Err(fault) => return Err(self.with_advice(session, self.blame_table(index, fault)).await),
+                    Err(fault) => {
+                        return Err(self.with_advice(session, self.blame_table(index, fault)).await);
+                    }
                 };
             }
         }

@@ -12,7 +12,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rowferry_connector::sink::{Basis, InputContext, LoadInput, Receipt, name_agents, starts_anew};
+use rowferry_connector::sink::{Basis, LoadInput, Receipt, name_agents};
 use rowferry_core::{Fault, Result, SiteBlame, fault, random_hex};
 use rowferry_job::{LoadType, TableName};
 
@@ -22,7 +22,7 @@ use crate::ledger::proof::{Deletion, EMPTIED, ObservedTable, Proof};
 use crate::ledger::record::CommittedBatch;
 use crate::ledger::table::TableLedger;
 use crate::session::Session;
-use crate::table::sites::blame_continuing;
+use crate::table::sites::{admit_restarting, blame_continuing};
 
 /// The proofs of one load, between their check and their renewal.
 pub(super) struct ProofGuard<'a> {
@@ -287,19 +287,13 @@ async fn check_not_rewritten(session: &mut Session<'_>, table: &ObservedTable) -
 /// Fails unless each agent of the input has sent all its rows again since the table lost them, even an agent that was
 /// offline at the time. An agent that does so in this batch is added to `restarted`.
 fn admit_agents(input: &LoadInput, restarted: &mut BTreeSet<String>) -> Result<()> {
-    let InputContext { load, provenance, .. } = &input.context;
-    let mut refused = Vec::new();
-    for (agent, span) in &provenance.agents {
-        if starts_anew(load, span) {
-            restarted.insert(agent.clone());
-        } else if !restarted.contains(agent) {
-            refused.push(agent.clone());
-        }
-    }
+    let refused = admit_restarting(&input.context, restarted);
     if refused.is_empty() {
         return Ok(());
     }
-    Err(lost_rows_fault(input, EMPTIED).within(name_agents(&refused)).blaming_sites(SiteBlame::Agents(refused)))
+    Err(lost_rows_fault(input, EMPTIED)
+        .within(name_agents(&refused))
+        .blaming_sites(SiteBlame::Agents(refused)))
 }
 
 /// The fault for a target that has lost earlier rows. `cause` says what has happened to it.

@@ -127,7 +127,9 @@ impl<'a> Dimension<'a> {
 
     /// Gives a new dimension an index of its closed versions, in which later loads look up each new key.
     pub(in crate::table) async fn index_history(&self, target: &mut Target<'_, '_>) -> Result<()> {
-        if !target.session.created.contains(target.name) || target.session.with_history_index.contains(target.name) {
+        if !target.session.created.contains(target.name)
+            || target.session.with_history_index.contains(target.name)
+        {
             return Ok(());
         }
         target.session.with_history_index.push(target.name.clone());
