@@ -62,10 +62,15 @@ impl Segments {
             Some(lease) => (lease.parse()?, Access::Read(table.clone())),
             None => (table.lease.clone(), Access::Write(table.kind)),
         };
-        if !self.leases.permits(caller?, lease, access).await? {
+        let caller = caller?;
+        if !self.leases.permits(caller.clone(), lease, access).await? {
             return Err(fault!(Denied, "the lease does not give this access to work table {table}"));
         }
-        Ok(table)
+        Ok(match caller {
+            // Of a table that is divided among agents, the store then shows only the caller's share.
+            Peer::Agent { name, .. } => table.read_by(name),
+            Peer::Admin => table,
+        })
     }
 }
 

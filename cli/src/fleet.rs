@@ -90,7 +90,7 @@ fn warn_of_unknown_agents(steps: &[Step], agents: &[v1::Agent]) {
     let known: Vec<AgentName> = agents.iter().filter_map(|agent| agent.name.parse().ok()).collect();
     for step in steps {
         let wanted = step.pool.as_ref().unwrap_or(&step.agent);
-        if wanted.among(&known).iter().any(|name| known.contains(name)) {
+        if known.iter().any(|name| wanted.may_include(name)) {
             continue;
         }
         let name = &step.name;

@@ -12,8 +12,16 @@ use crate::output::{self, Exit, Output, error_json, non_empty, note};
 /// Prints the plan. The command fails if any step could not be planned.
 pub(crate) fn show(plan: &v1::PlanJobResponse, output: Output) -> Exit {
     let objects: Vec<_> = plan.steps.iter().map(step_json).collect();
-    let paragraphs: Vec<_> = plan.steps.iter().map(describe_step).collect();
-    output.result(&json!({ "job": plan.job, "steps": objects }), paragraphs.join("\n\n"));
+    let mut paragraphs: Vec<_> = plan.steps.iter().map(describe_step).collect();
+    let fresh_within = plan.fresh_within.and_then(|limit| std::time::Duration::try_from(limit).ok());
+    if let Some(limit) = fresh_within {
+        let limit = limit.as_secs_f64();
+        paragraphs
+            .push(format!("a site is late when its loaded rows are older than {limit} s (`fresh_within`)"));
+    }
+    let seconds = fresh_within.map(|limit| limit.as_secs_f64());
+    let whole = json!({ "job": plan.job, "fresh_within_seconds": seconds, "steps": objects });
+    output.result(&whole, paragraphs.join("\n\n"));
     let mut exit = Exit::Success;
     for step in &plan.steps {
         if let Some(error) = &step.error {

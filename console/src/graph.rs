@@ -125,6 +125,7 @@ fn caption(step: &Step) -> String {
     match &step.action {
         Action::Map(Map::Sql { .. }) => "SQL".into(),
         Action::Map(Map::Shape { .. }) => "set, where".into(),
+        Action::Map(Map::Route(routing)) => format!("route: {}", routing.column),
         Action::Transfer(Transfer { connection, origin: Origin::Output, .. }) => connection.clone(),
         action => {
             let connection = action.connection().unwrap_or_default();

@@ -49,7 +49,7 @@ pub(crate) fn properties_table(step: &Step, options: &[v1::PlannedOption]) -> Ma
         Action::Map(Map::Sql { engine, .. }) => {
             vec![Property::optional("engine", engine.as_deref().unwrap_or_default(), "none")]
         }
-        Action::Map(Map::Shape { .. }) => Vec::new(),
+        Action::Map(Map::Shape { .. } | Map::Route(_)) => Vec::new(),
         Action::Load(load) => load_properties(load),
     };
     properties.extend(compare_with_defaults(&step.policy, policy_values));

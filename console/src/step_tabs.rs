@@ -161,7 +161,7 @@ fn script_sections(step: &Step, generated_sql: String) -> Markup {
                 .push(("Set", set.iter().map(|(column, value)| format!("{column} = {value}\n")).collect()));
             sections.push(("Filter", filter.clone().unwrap_or_default()));
         }
-        Action::Load(_) => {}
+        Action::Map(Map::Route(_)) | Action::Load(_) => {}
     }
     if let Some(script) = step.action.script() {
         sections.push(("Lua", script.program.text.clone()));

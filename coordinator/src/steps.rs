@@ -25,9 +25,15 @@ pub(crate) fn fingerprint(step: &Step) -> Option<Fingerprint> {
     step.keeps_x().then(Fingerprint::new)
 }
 
-/// Identifies a load's target among those of one agent, as `connection/table`.
+/// Identifies a load's target among those of one agent, as `connection/table`. With `route`, a target that is to hold
+/// other rows counts as another target.
 pub(crate) fn target(step: &Step) -> String {
-    format!("{}/{}", step.action.connection().unwrap_or_default(), step.action.table().unwrap_or_default())
+    let connection = step.action.connection().unwrap_or_default();
+    let table = step.action.table().unwrap_or_default();
+    match &step.per_agent.route {
+        Some(route) => format!("{connection}/{table} where {route}"),
+        None => format!("{connection}/{table}"),
+    }
 }
 
 /// Identifies a load's target among those of all agents, as `agent/connection/table`.
@@ -53,5 +59,6 @@ pub(crate) fn ad_hoc_step(name: &str, agent: &AgentName, transfer: Transfer) -> 
         per_batch: false,
         policy: Policy { timeout: Duration::from_secs(30), ..Policy::default() },
         action: Action::Transfer(transfer),
+        per_agent: Default::default(),
     }
 }

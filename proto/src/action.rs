@@ -6,7 +6,7 @@
 
 use rowferry_core::{Code, Fault, OrFault, Result};
 use rowferry_job::{
-    Action, Definition, Destination, Drift, Job, Load, LoadType, Map, Options, Scd, TargetSchema,
+    Action, Definition, Destination, Drift, Job, Load, LoadType, Map, Options, Routing, Scd, TargetSchema,
 };
 
 use crate::decoding::{decode_format, too_new};
@@ -22,6 +22,10 @@ impl From<Action> for v1::Action {
             Action::Map(Map::Shape { set, filter }) => {
                 let set = set.into_iter().map(|(column, expression)| setting(column, expression)).collect();
                 v1::action::Kind::Map(v1::Map { sql: None, set, filter, engine: None })
+            }
+            Action::Map(Map::Route(Routing { column, values })) => {
+                let values = values.into_iter().map(|(agent, value)| (agent.to_string(), value)).collect();
+                v1::action::Kind::Routing(v1::Routing { column, values })
             }
             Action::Load(load) => v1::action::Kind::Load(load.into()),
         };
@@ -166,6 +170,10 @@ impl TryFrom<v1::Action> for Action {
                 set: set.into_iter().map(|set| (set.column, set.value)).collect(),
                 filter,
             }),
+            v1::action::Kind::Routing(v1::Routing { column, values }) => {
+                let values = values.into_iter().map(|(agent, value)| Ok((agent.parse()?, value)));
+                Self::Map(Map::Route(Routing { column, values: values.collect::<Result<_>>()? }))
+            }
             v1::action::Kind::Load(load) => Self::Load(load.try_into()?),
         })
     }
@@ -217,7 +225,7 @@ mod tests {
 steps:
   - { transfer: a, from: f, files: x.txt, format: csv, options: { header: false }, columns: [b, a], where: a > 1,
       types: { a: 'numeric(5,2)' } }
-  - { transfer: b, from: d, query: select 1, access_code: false }
+  - { transfer: b, from: d, query: select 1, access_code: false, rename: { a: b } }
   - { transfer: b0, from: d, tables: [a.*, '!a.b'] }
   - { transfer: b1, from: p }
   - { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
@@ -226,7 +234,7 @@ steps:
   - { map: c, input: b, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }
   - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
-  - { load: f, to: d, type: insert, key: [a], require_empty: true, access_code: false }
+  - { load: f, to: d, type: insert, key: [a], require_empty: true, access_code: false, agent: 's*', route: a }
   - { load: g, to: d, type: scd, columns: { a: b, c: null }, automap: false, drift: add, latest_by: b,
       scd: { overwrite: [o], previous: { p: q }, close_missing: true, effective: e,
              surrogate_key: s, version: v, valid_to: t } }",

@@ -5,7 +5,7 @@
 
 use rowferry_core::{Fault, Result};
 use rowferry_data::SqlType;
-use rowferry_job::{Cursor, Lookup, OnGap, Options, Origin, Output, Program, Script, Transfer};
+use rowferry_job::{Cursor, Lookup, OnGap, Options, Origin, Output, Program, Renames, Script, Transfer};
 
 use crate::decoding::{decode_format, too_new};
 use crate::v1;
@@ -32,6 +32,7 @@ impl From<Transfer> for v1::Transfer {
             columns: transfer.columns,
             filter: transfer.filter,
             types: encode_types(transfer.types),
+            rename: transfer.rename.0,
             format: transfer.format.map(|format| format.name().into()),
             options: transfer.options.0,
             skip_access_code: !transfer.access_code,
@@ -70,6 +71,7 @@ impl TryFrom<v1::Transfer> for Transfer {
             columns: transfer.columns,
             filter: transfer.filter,
             types: decode_types(transfer.types)?,
+            rename: Renames(transfer.rename),
             format: decode_format(transfer.format)?,
             options: Options(transfer.options),
             access_code: !transfer.skip_access_code,

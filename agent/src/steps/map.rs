@@ -47,7 +47,7 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
                 has_other_shares: false,
             });
         }
-        Map::Shape { .. } => {
+        Map::Shape { .. } | Map::Route(_) => {
             outputs = shares_to_map(attempt, inputs.pop().unwrap_or_default()).await?;
         }
     }

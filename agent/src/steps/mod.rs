@@ -22,6 +22,8 @@ mod map;
 mod plan;
 mod preview;
 mod rejects;
+mod rename;
+mod route;
 mod script;
 mod shapes;
 mod transfer;
@@ -40,7 +42,7 @@ use futures::future::BoxFuture;
 use rowferry_connector::Connections;
 use rowferry_core::{Fault, Lease, Meter, Result, fault};
 use rowferry_data::Rejects;
-use rowferry_job::Action;
+use rowferry_job::{Action, Map};
 use rowferry_proto::v1::{self, Purpose};
 
 use crate::host::Host;
@@ -148,6 +150,7 @@ async fn run_action(attempt: &Attempt) -> Result<StepOutput> {
     match &*attempt.action {
         Action::Transfer(transfer) if transfer.is_journal() => journal::run(attempt, transfer).await,
         Action::Transfer(transfer) => transfer::run(attempt, transfer).await,
+        Action::Map(Map::Route(routing)) => route::run(attempt, routing).await,
         Action::Map(map) => map::run(attempt, map).await,
         Action::Load(load) => load::run(attempt, load).await,
     }

@@ -79,13 +79,20 @@ pub(super) fn describe_rows(
             // `true` asks for the options of reading a file.
             options = describe_options(format, &transfer.options, &connection.settings.options, true);
         }
+        if !transfer.rename.is_empty() {
+            options.push(planned_option("rename", &transfer.rename.to_string(), "step"));
+        }
+        // Overrides and `${agent...}` can give each agent of a pattern another condition.
+        if let Some(filter) = transfer.filter.as_ref().filter(|_| attempt.assignment.is_member) {
+            options.push(planned_option("where", filter, "step"));
+        }
         if connection.settings.row_security {
             // The option is shown with the value `true`, as set by the connection.
             options.push(planned_option("row_security", "true", "connection"));
         }
     }
     Ok(v1::StepPlan {
-        table: table.unwrap_or_default().into(),
+        table: table.map(Into::into).or_else(|| attempt.action.table()).unwrap_or_default(),
         columns: schema.fields().iter().map(describe).collect(),
         options,
         ..Default::default()

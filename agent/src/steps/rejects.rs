@@ -45,7 +45,8 @@ async fn list_rejects(attempt: &Attempt, work: &TableWork) -> Result<RecordBatch
     match &*attempt.action {
         Action::Load(load) => restore_records(attempt, load, table, &mut rejects).await?,
         Action::Transfer(transfer) => {
-            withheld::withhold(transfer, attempt.script_inputs.get(table), &mut rejects)?
+            let source = work.name.clone().or_else(|| attempt.action.table());
+            withheld::withhold(transfer, source.as_deref(), attempt.script_inputs.get(table), &mut rejects)?
         }
         Action::Map(_) => {}
     }

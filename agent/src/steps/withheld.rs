@@ -30,10 +30,11 @@ impl ScriptInputs {
     }
 }
 
-/// Blanks what the transfer's script writes or drops, and what its `columns` leave out. `script_input`
-/// has the names of the columns that the script was given.
+/// Blanks what the transfer's script writes or drops, and what its `columns` leave out. `table` is the source's, and
+/// `script_input` has the names of the columns that the script was given.
 pub(super) fn withhold(
     transfer: &Transfer,
+    table: Option<&str>,
     script_input: Option<Vec<String>>,
     rejects: &mut [Reject],
 ) -> Result<()> {
@@ -55,10 +56,14 @@ pub(super) fn withhold(
             serde_json::from_str(&reject.record).or_fault(Code::Internal, "read a rejected row")?;
         // In a row with too few or too many fields, a hidden value may stand under any name.
         let hides_all = is_script_unknown || hides_some && reject.is_misshapen;
+        // A row that the script has rejected has the new names of `rename`, and any other has the source's.
+        let has_only_sent_columns = script_input.as_ref().is_some_and(|input| record.keys().eq(input));
         let is_shown = |name: &String| {
-            let is_sent =
-                transfer.columns.is_empty() || transfer.columns.contains(name) || is_change_column(name);
-            is_sent && !hides_all && !hidden.contains(name)
+            let is_listed = transfer.columns.is_empty() || transfer.columns.contains(name);
+            let is_sent = has_only_sent_columns || is_listed || is_change_column(name);
+            let new_name = transfer.rename.new_name(table, name);
+            let is_hidden = hidden.iter().any(|hidden| hidden == name || Some(hidden.as_str()) == new_name);
+            is_sent && !hides_all && !is_hidden
         };
         let cells = record.iter().map(|(name, value)| {
             (name.as_str(), if is_shown(name) { value.clone() } else { Some(WITHHELD.into()) })

@@ -120,6 +120,8 @@ async fn open_parts(
         let open_part = async |part: &v1::InputPart| {
             let mut tables = open_part_of_agent(attempt, &input.name, part).await?;
             tables.retain(|table| table.name.as_ref().is_none_or(|name| !part.without_tables.contains(name)));
+            let renames = rowferry_job::Renames(part.rename.clone());
+            tables.iter_mut().try_for_each(|table| super::rename::catch_up(table, &renames))?;
             Ok::<_, Fault>((part.agent.clone(), tables))
         };
         parts.extend(try_join_all(chunk.iter().map(open_part)).await?);
@@ -143,6 +145,7 @@ async fn open_part_of_agent(
 /// open a work table that is still being written.
 pub(super) async fn open(attempt: &Attempt, sql_name: &str, id: TableId) -> Result<Vec<InputTable>> {
     let store = &attempt.work_tables;
+    let id = id.read_by(attempt.assignment.agent.parse()?);
     let growing = if attempt.assignment.head_start { store.growing(&id) } else { None };
     let Manifest { contents, parts } = match &growing {
         Some(growing) => growing.outline.clone(),

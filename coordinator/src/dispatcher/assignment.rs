@@ -57,7 +57,7 @@ pub(super) fn build(
         step: step.name.clone(),
         agent: task.agent.to_string(),
         action: Some(step.action.clone().into()),
-        inputs: step_inputs(run, task, &step),
+        inputs: placement::with_renames(&active.job, &step, task, step_inputs(run, task, &step)),
         timeout: task.deadline.and_then(|deadline| deadline.since(view.now()).try_into().ok()),
         ledger: ledger_entry(view.store, run, task)?,
         purpose: purpose(&task.duty).into(),
@@ -127,6 +127,7 @@ fn step_inputs(run: &Run, task: &Task, step: &Step) -> Vec<v1::StepInput> {
         work_table: part.lease.to_string(),
         agent: if is_comparison { None } else { part.agent.map(|agent| agent.to_string()) },
         without_tables: part.without_tables,
+        rename: Default::default(),
     };
     let mut inputs = Vec::new();
     for (index, parts) in run.inputs(task).into_iter().enumerate() {

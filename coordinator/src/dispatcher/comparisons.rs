@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use rowferry_core::{AgentName, Fault, Result, fault, suggest};
-use rowferry_job::{Action, Cursor, Destination, Job, Load, LoadType, Step, StepKind};
+use rowferry_job::{Action, Cursor, Destination, Job, Load, LoadType, Map, Step, StepKind};
 use rowferry_proto::v1::{self, VerifyStage};
 
 use super::holds::check_settled;
@@ -33,7 +33,7 @@ pub(crate) fn is_asked_for(job: &Job, index: usize, request: &v1::VerifyJobReque
     let has_agent = |step: &&Step| {
         let Ok(agent) = request.agent.parse::<AgentName>() else { return false };
         let is_run_from_a_file = agent.is_local() && step.agent.is_pattern();
-        is_run_from_a_file || step.agent.among([&agent]).contains(&agent)
+        is_run_from_a_file || step.agent.may_include(&agent)
     };
     (request.step.is_empty() || ends.iter().any(|step| step.name == request.step))
         && (request.table.is_empty() || ends.iter().any(has_table))
@@ -128,6 +128,7 @@ pub(super) fn instructions(
     let mut instructions = Vec::new();
     for ComparisonPair { load, trail, source, target } in pairs {
         let transfer = &job.steps[trail.transfer];
+        let actions = finished_trail(store, job, *load, target)?.unwrap_or_else(|| trail.actions.clone());
         let step = &job.steps[*load];
         let Action::Load(load) = &step.action else { continue };
         let stream = stream_name(&step.name, step.agent.is_pattern().then_some(target));
@@ -138,7 +139,7 @@ pub(super) fn instructions(
         let verification = v1::Verification {
             // Each task gets a copy with its own stage, below.
             stage: 0,
-            trail: trail.actions.iter().cloned().map(Into::into).collect(),
+            trail: actions.into_iter().map(Into::into).collect(),
             unsteady: trail.unsteady.clone(),
             ignored: trail.ignored.clone(),
             source_agent: source.to_string(),
@@ -158,6 +159,32 @@ pub(super) fn instructions(
             .extend(STAGES.map(|stage| v1::Verification { stage: stage.into(), ..verification.clone() }));
     }
     Ok(instructions)
+}
+
+/// Gives the maps and the load of a trail as they are for one `target` agent, or `None` if they are the same for all.
+fn finished_trail(store: &Store, job: &Job, load: usize, target: &AgentName) -> Result<Option<Vec<Action>>> {
+    let trail = std::iter::successors(Some(load), |step| Some(job.steps[*step].inputs.first()?.step));
+    let is_finished_here = |step: &Step| step.varies_by_agent() && step.action.kind() != StepKind::Transfer;
+    let varying: Vec<usize> = trail.filter(|index| is_finished_here(&job.steps[*index])).collect();
+    if varying.is_empty() {
+        return Ok(None);
+    }
+    let labels = store.labels(target)?;
+    // The target's own task fails for the same reason, before anything is compared. The other agents go on.
+    let Ok(finished_load) = job.steps[load].clone().on_agent(target, &labels) else { return Ok(None) };
+    let route_value = finished_load.per_agent.route.as_ref().and_then(|route| route.value.clone());
+
+    let mut finished = job.clone();
+    finished.steps[load] = finished_load;
+    for index in varying.into_iter().filter(|index| *index != load) {
+        let map = &mut finished.steps[index];
+        if let Action::Map(Map::Route(routing)) = &mut map.action {
+            routing.values.extend(route_value.clone().map(|value| (target.clone(), value)));
+        } else if let Some(agent) = map.agent.one().cloned() {
+            *map = map.clone().on_agent(&agent, &store.labels(&agent)?)?;
+        }
+    }
+    Ok(Some(finished.verify_chain(load)?.actions))
 }
 
 /// The hash of what a transfer has read on `agent` in this run, which shows whether the source has changed since.

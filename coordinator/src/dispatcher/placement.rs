@@ -1,10 +1,13 @@
-//! Works out on which agents a job's steps run.
+//! Works out on which agents a job's steps run, and what each of those agents is to do.
 
-use rowferry_core::{AgentName, Result, fault};
-use rowferry_job::{Job, Step};
+use std::collections::BTreeMap;
+
+use rowferry_core::{AgentName, Labels, Result, fault};
+use rowferry_job::{Action, Job, Map, Route, Step};
+use rowferry_proto::v1;
 
 use super::view::StateView;
-use crate::run::Members;
+use crate::run::{Duty, Members, Task};
 use crate::settings::Placement;
 
 /// One step on one of its agents.
@@ -23,10 +26,63 @@ pub(super) fn place(placement: Placement, mut job: Job) -> Job {
     job
 }
 
-/// Gives a step as one of its agents runs it.
-pub(super) fn step_on(view: StateView<'_>, step: Step, agent: &AgentName) -> Result<Step> {
-    view.store.labels(agent)?;
-    Ok(step)
+/// Gives a step as one of its agents runs it, with its overrides and its `${agent...}` filled in. It fails if the agent
+/// lacks a label that the step needs.
+pub(super) fn step_on(view: StateView<'_>, mut step: Step, agent: &AgentName) -> Result<Step> {
+    if !step.varies_by_agent() {
+        return Ok(step);
+    }
+    if let Action::Map(Map::Route(routing)) = &mut step.action
+        && let Some(route) = &step.per_agent.route
+    {
+        routing.values = route_values(view, route)?;
+    }
+    step.on_agent(agent, &view.store.labels(agent)?)
+}
+
+/// Gives the value of each agent's rows. An agent that lacks the label is left out, and its own load says so.
+fn route_values(view: StateView<'_>, route: &Route) -> Result<BTreeMap<AgentName, String>> {
+    let enrolled: BTreeMap<AgentName, Labels> =
+        view.store.agents()?.into_iter().map(|agent| (agent.name, agent.labels)).collect();
+    let agents = match view.settings.placement {
+        Placement::AllLocal => vec![AgentName::local()],
+        Placement::AsWritten => route.agents.among_labelled(&enrolled),
+    };
+    let mut values = BTreeMap::new();
+    for agent in agents {
+        if let Ok(value) = route.value_for(&agent, enrolled.get(&agent).unwrap_or(&Labels::new())) {
+            values.insert(agent, value);
+        }
+    }
+    Ok(values)
+}
+
+/// Tells the reader of a transfer's work tables which `rename` the transfer has now. So an entry that was added after
+/// the rows were read applies to them too.
+pub(super) fn with_renames(
+    job: &Job,
+    step: &Step,
+    task: &Task,
+    mut inputs: Vec<v1::StepInput>,
+) -> Vec<v1::StepInput> {
+    // A comparison reads messages and not rows, and a cluster reads the stored files as they are.
+    let is_comparison = matches!(task.duty, Duty::Verify | Duty::Judge);
+    if is_comparison || matches!(step.action, Action::Map(Map::Sql { engine: Some(_), .. })) {
+        return inputs;
+    }
+    for (input, writer) in inputs.iter_mut().zip(&step.inputs) {
+        let writer = &job.steps[writer.step];
+        // A script comes after `rename`, and may have given an old name to a column of its own.
+        if writer.action.script().is_some() {
+            continue;
+        }
+        for part in &mut input.parts {
+            let agent = part.agent.as_deref().and_then(|agent| agent.parse().ok());
+            // Only an agent of a pattern is named, and only such an agent can have overrides.
+            part.rename = writer.renames_on(&agent.unwrap_or_else(AgentName::local)).0;
+        }
+    }
+    inputs
 }
 
 /// Lists each step with each of its agents, whether they are online or not.
@@ -37,7 +93,9 @@ pub(super) fn placements<'a>(view: StateView<'_>, job: &'a Job) -> Result<Vec<Pl
     for step in &job.steps {
         let agents = match view.settings.placement {
             Placement::AllLocal => vec![AgentName::local()],
-            Placement::AsWritten => step.agent.among(enrolled.iter().map(|agent| &agent.name)),
+            Placement::AsWritten => {
+                step.agent.among_labelled(enrolled.iter().map(|agent| (&agent.name, &agent.labels)))
+            }
         };
         placements.extend(agents.into_iter().map(|agent| PlacedStep { step, agent }));
     }

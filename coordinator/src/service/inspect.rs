@@ -30,7 +30,8 @@ pub(crate) async fn plan(
         };
         steps.extend(plans.into_iter().map(|plan| complete_plan(plan, &job, task)));
     }
-    Ok(v1::PlanJobResponse { job: run.outline.job, steps })
+    let fresh_within = job.fresh_within.and_then(|limit| limit.try_into().ok());
+    Ok(v1::PlanJobResponse { job: run.outline.job, steps, fresh_within })
 }
 
 /// Adds what only the coordinator knows to the plan that an agent has reported.
@@ -51,6 +52,7 @@ fn complete_plan(mut plan: v1::StepPlan, job: &Job, task: &Task) -> v1::StepPlan
         plan.table = task.table.clone().unwrap_or_default();
     }
     plan.options.extend(safety_option(step));
+    plan.options.extend(site_option(step, &task.agent));
     v1::StepPlan {
         name: task.name.clone(),
         kind: receipt::step_kind(task.kind).into(),
@@ -77,6 +79,17 @@ fn safety_option(step: &Step) -> Option<v1::PlannedOption> {
         Action::Map(_) if step.per_batch => option("per_batch", "true", "step"),
         _ => None,
     }
+}
+
+/// Describes a load's `route`, or names the entries of a transfer's `overrides` that apply to the agent.
+fn site_option(step: &Step, agent: &AgentName) -> Option<v1::PlannedOption> {
+    let overrides: Vec<_> = step.overrides_for(agent).map(|entry| entry.agents.to_string()).collect();
+    let (name, value) = match &step.per_agent.route {
+        Some(route) => ("route", route.to_string()),
+        None if overrides.is_empty() => return None,
+        None => ("overrides", overrides.join(", ")),
+    };
+    Some(v1::PlannedOption { name: name.into(), value, origin: "step".into() })
 }
 
 /// Gives a step's first rows. With `withholds`, a trace leaves out what a transfer's script overwrites or drops.

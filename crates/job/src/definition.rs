@@ -103,8 +103,11 @@ impl ParsedJob {
 
     /// Checks the job, with `binder` filling in its parameters. An error quotes the lines at fault.
     fn plan(&self, binder: &mut Binder<'_>) -> Result<Job> {
-        let context =
-            CheckContext { attachments: &self.definition.attachments, check_script: self.check_script };
+        let context = CheckContext {
+            text: &self.definition.text,
+            attachments: &self.definition.attachments,
+            check_script: self.check_script,
+        };
         check::plan(self.file.clone(), &context, binder).map_err(|error| self.definition.render(error))
     }
 }
@@ -117,7 +120,7 @@ impl Job {
 
     /// Checks a job that names no other file, with `check_script` for its scripts and stand-ins for its parameters.
     pub fn parse_with(text: &str, check_script: ScriptCheck) -> Checked<Self> {
-        let context = CheckContext { attachments: &BTreeMap::new(), check_script };
+        let context = CheckContext { text, attachments: &BTreeMap::new(), check_script };
         check::plan(parse(text)?, &context, &mut Binder::new(None))
     }
 }
@@ -174,7 +177,8 @@ mod tests {
 - { map: e, sql: select * from d }
 - { load: f, to: d, type: insert, transient: true, schema: { z: bigint not null, a: text } }
 - { transfer: g, from: d, tables: [a.*, '!a.b'], mode: journal }
-- { load: h, to: d, type: apply }";
+- { load: h, to: d, type: apply, agent: [a, 'b-*', { labels: { c: d } }], route: { column: s, label: id } }
+- { transfer: i, agent: 's*', from: d, table: 't_${agent.id}', rename: { a: b }, overrides: { s1: { types: { a: text } } } }";
 
     fn keeps_x(_: &Program, _: Side) -> Result<ScriptFacts> {
         Ok(ScriptFacts { keeps_x: true, unsteady_name: Some("X".into()) })

@@ -9,6 +9,7 @@
 //! Every error in a job file points at its line. Errors in other files never quote the file, because it may hold a
 //! secret.
 
+mod agent_values;
 mod agents;
 mod as_text;
 mod check;
@@ -18,9 +19,12 @@ mod definition;
 mod format;
 mod load;
 mod params;
+mod per_agent;
 mod placeholders;
 mod plan;
 mod program;
+mod rename;
+mod route;
 mod schedule;
 pub mod sql;
 mod syntax;
@@ -30,14 +34,17 @@ mod transfer;
 mod verify_chain;
 mod yaml;
 
-pub use agents::Agents;
+pub use agents::{Agents, NamePattern};
 pub use cursor::{Cursor, Fingerprint, Lookback, OnGap};
 pub use definition::{Definition, ParsedJob};
 pub use format::{Format, Options, split_compression};
 pub use load::{Destination, Drift, GLOBAL, Load, LoadType, NewColumn, Scd, TargetSchema};
 pub use params::Params;
+pub use per_agent::{Override, PerAgent};
 pub use plan::{Action, DEFAULT_PROJECT, FEATURES, Input, Job, LAST, Map, Policy, Step, StepKind, waits_for};
 pub use program::{Output, Program, ScriptCheck, ScriptFacts, Side};
+pub use rename::Renames;
+pub use route::{Route, Routing};
 pub use schedule::Schedule;
 pub use table_name::TableName;
 pub use tables::{TablePattern, patterns_match};

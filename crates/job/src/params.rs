@@ -1,12 +1,16 @@
 //! Fills in `${param.NAME}` with the values that a run is started with. In SQL a parameter always becomes a string
 //! literal, so that no value can change what the statement does.
+//!
+//! `${agent.NAME}` passes the same checks, but stays in the text until the step's agent is known.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rowferry_core::{Result, check_name, fault, suggest};
+use serde_saphyr::Spanned;
 use sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::tokenizer::{Token, Tokenizer};
 
+use crate::agent_values;
 use crate::syntax::{Columns, Shorthand, StepEntry};
 use crate::yaml::{JobError, at};
 
@@ -21,25 +25,38 @@ pub(crate) struct Binder<'a> {
     /// Without values, a job is only being checked.
     values: Option<&'a Params>,
     used: BTreeSet<String>,
+    /// The step at hand was written with this many `${agent.NAME}`.
+    agent_placeholders: usize,
 }
 
 impl<'a> Binder<'a> {
     pub(crate) fn new(values: Option<&'a Params>) -> Self {
-        Self { values, used: BTreeSet::new() }
+        Self { values, used: BTreeSet::new(), agent_placeholders: 0 }
     }
 
-    /// Replaces the parameters in all keys of a step that take them.
-    pub(crate) fn fill(&mut self, step: &mut StepEntry) -> Result<(), JobError> {
+    /// Replaces the parameters in all keys of a step that take them. Returns whether the step uses `${agent.NAME}`.
+    pub(crate) fn fill(&mut self, entry: &mut Spanned<StepEntry>) -> Result<bool, JobError> {
+        self.agent_placeholders = 0;
+        let step = &mut entry.value;
         // While a job is only checked, each parameter becomes a stand-in that is valid there. A file's needs an
         // extension.
-        for (name, stand_in) in
-            [(&mut step.table, "x"), (&mut step.files, "x.csv"), (&mut step.file, "x.csv")]
-        {
+        let mut names = vec![(&mut step.table, "x"), (&mut step.files, "x.csv"), (&mut step.file, "x.csv")];
+        let mut sql = Vec::new();
+        if let Some(Columns::Mapping(mapping)) = step.columns.as_mut().map(|columns| &mut columns.value) {
+            sql.extend(mapping.values_mut());
+        }
+        sql.extend(step.set.iter_mut().flat_map(|set| set.value.values_mut()));
+        sql.extend(step.filter.iter_mut().chain(&mut step.sql).chain(&mut step.query));
+        for keys in step.overrides.iter_mut().flat_map(|overrides| overrides.value.values_mut()) {
+            names.push((&mut keys.value.table, "x"));
+            sql.extend(&mut keys.value.filter);
+        }
+
+        let mut filled: Vec<&str> = Vec::new();
+        for (name, stand_in) in names {
             if let Some(name) = name {
-                name.value = at(
-                    name,
-                    self.split(&name.value, stand_in).map(|(pieces, values)| interleave(&pieces, values)),
-                )?;
+                name.value = at(name, self.fill_name(&name.value, stand_in))?;
+                filled.push(&name.value);
             }
         }
         if let Some(tables) = &mut step.tables {
@@ -49,21 +66,28 @@ impl<'a> Binder<'a> {
                 Shorthand::Long(patterns) => patterns,
             };
             for pattern in patterns {
-                let (pieces, values) =
-                    self.split(pattern, "x").map_err(|fault| JobError::from_fault(location, &fault))?;
-                *pattern = interleave(&pieces, values);
+                *pattern =
+                    self.fill_name(pattern, "x").map_err(|fault| JobError::from_fault(location, &fault))?;
+                filled.push(pattern);
             }
         }
-        let mapped = step.columns.iter_mut().filter_map(|columns| match &mut columns.value {
-            Columns::Mapping(mapping) => Some(mapping),
-            Columns::List(_) => None,
-        });
-        let expressions =
-            mapped.chain(step.set.iter_mut().map(|set| &mut set.value)).flat_map(|pairs| pairs.values_mut());
-        for sql in expressions.chain(&mut step.filter).chain(&mut step.sql).chain(&mut step.query) {
-            sql.value = at(sql, self.fill_sql(&sql.value))?;
+        for text in sql {
+            text.value = at(text, self.fill_sql(&text.value))?;
+            filled.push(&text.value);
         }
-        Ok(())
+
+        let openings: usize = filled.iter().map(|text| text.matches(agent_values::OPENING).count()).sum();
+        if self.agent_placeholders > 0 && openings != self.agent_placeholders {
+            let cause = "a parameter's value holds `${agent.`, which this step would fill in";
+            return Err(JobError::new(entry.referenced, cause).with_hint("pass another value"));
+        }
+        Ok(self.agent_placeholders > 0)
+    }
+
+    /// Fills in the name of a table or a file.
+    fn fill_name(&mut self, name: &str, stand_in: &str) -> Result<String> {
+        let (pieces, values) = self.split(name, stand_in)?;
+        Ok(interleave(&pieces, values))
     }
 
     /// Returns the names of the parameters that have been met so far.
@@ -82,29 +106,43 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Returns the pieces of text around the parameters, and the value for each gap. If the job is only being
-    /// checked, every value is `stand_in`.
+    /// Returns the pieces of text around the placeholders, and the value for each gap. The value of `${agent.NAME}` is
+    /// that placeholder itself.
     fn split<'t>(&mut self, text: &'t str, stand_in: &str) -> Result<(Vec<&'t str>, Vec<String>)> {
-        let mut parts = text.split(OPENING);
-        let mut pieces = Vec::from_iter(parts.next());
+        let first_opening = |text: &str| {
+            let openings = [OPENING, agent_values::OPENING].into_iter();
+            openings.filter_map(|opening| Some((text.find(opening)?, opening))).min()
+        };
+        let mut pieces = Vec::new();
         let mut values = Vec::new();
-        for part in parts {
-            let (name, rest) = part
+        let mut unread = text;
+        while let Some((start, opening)) = first_opening(unread) {
+            let (name, rest) = unread[start + opening.len()..]
                 .split_once('}')
-                .ok_or_else(|| fault!(BadJob, "a `{OPENING}` has no closing `}}`").with_hint("add it"))?;
-            check_name("parameter", name)?;
-            let value = match self.values {
-                None => stand_in,
-                Some(given) => given.get(name).ok_or_else(|| {
-                    fault!(BadUsage, "the parameter `{name}` has no value")
-                        .with_hint(format!("pass --param {name}=VALUE"))
-                })?,
-            };
-            values.push(value.to_owned());
-            self.used.insert(name.to_owned());
-            pieces.push(rest);
+                .ok_or_else(|| fault!(BadJob, "a `{opening}` has no closing `}}`").with_hint("add it"))?;
+            if opening == OPENING {
+                values.push(self.value_of(name, stand_in)?);
+            } else {
+                check_name("label", name)?;
+                self.agent_placeholders += 1;
+                values.push(format!("{opening}{name}}}"));
+            }
+            pieces.push(&unread[..start]);
+            unread = rest;
         }
+        pieces.push(unread);
         Ok((pieces, values))
+    }
+
+    /// Returns a parameter's value, or `stand_in` if the job is only being checked.
+    fn value_of(&mut self, name: &str, stand_in: &str) -> Result<String> {
+        check_name("parameter", name)?;
+        self.used.insert(name.to_owned());
+        let Some(given) = self.values else { return Ok(stand_in.into()) };
+        given.get(name).cloned().ok_or_else(|| {
+            fault!(BadUsage, "the parameter `{name}` has no value")
+                .with_hint(format!("pass --param {name}=VALUE"))
+        })
     }
 
     /// Fills in SQL. A parameter becomes a string literal, or part of the literal that encloses it. If any dialect

@@ -40,7 +40,12 @@ fn check_step(step: &Spanned<Node>) -> Checked<()> {
     for (key, value) in keys {
         let key = key.value.as_str();
         let is_mapping = key == "columns" && matches!(value.value, Node::Pairs(_));
-        if !UNCHECKED.contains(&key) {
+        if key == "overrides"
+            && let Node::Pairs(entries) = &value.value
+        {
+            // An entry has some of a step's keys.
+            entries.iter().try_for_each(|(_, keys)| check_step(keys))?;
+        } else if !UNCHECKED.contains(&key) {
             check_node(value, is_mapping || WITH_PARAMETERS.contains(&key))?;
         }
     }
@@ -60,12 +65,12 @@ fn check_node(node: &Spanned<Node>, takes_parameters: bool) -> Checked<()> {
     }
 }
 
-/// Refuses any placeholder, except for a parameter in a text that `takes_parameters`.
+/// Refuses any placeholder, except for a parameter or an agent's value in a text that `takes_parameters`.
 fn check_text(text: &str, takes_parameters: bool) -> Result<()> {
     for placeholder in placeholders(text) {
-        if !placeholder.starts_with("${param.") {
+        if !placeholder.starts_with("${param.") && !placeholder.starts_with(crate::agent_values::OPENING) {
             return Err(fault!(BadJob, "nothing fills in `{placeholder}`").with_hint(
-                "write `${param.NAME}`, and pass --param NAME=VALUE. If the text \
+                "write `${agent.name}`, `${agent.LABEL}`, or `${param.NAME}`, and pass --param NAME=VALUE. If the text \
                  itself is meant, write `'$' || '{...}'` in SQL, or `$[{]...[}]` in `files`",
             ));
         } else if !takes_parameters {

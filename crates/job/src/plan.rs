@@ -44,6 +44,7 @@ pub const FEATURES: &[&str] = &[
     "load.rounds",
     "input.appended",
     "input.shapes",
+    "rename",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -88,6 +89,7 @@ pub struct Step {
     pub per_batch: bool,
     pub policy: Policy,
     pub action: Action,
+    pub per_agent: crate::PerAgent,
 }
 
 /// A work table that a step reads. A work table holds the result of a transfer or a map.
@@ -159,6 +161,8 @@ pub enum Map {
     },
     /// Keeps the rows that pass `filter`, then adds or replaces columns. Both see the input's values.
     Shape { set: IndexMap<String, String>, filter: Option<String> },
+    /// Divides the rows among the agents of a load with `route`. The check adds this map, and no job file has it.
+    Route(crate::Routing),
 }
 
 impl Step {
@@ -209,7 +213,7 @@ impl Action {
                 Some(connection)
             }
             Self::Map(Map::Sql { engine, .. }) => engine.as_deref(),
-            Self::Map(Map::Shape { .. }) => None,
+            Self::Map(Map::Shape { .. } | Map::Route(_)) => None,
         }
     }
 
@@ -250,6 +254,7 @@ impl Action {
             ("drift.evolve", matches!(self, Self::Load(load) if load.drift == crate::Drift::Evolve)),
             ("engine", matches!(self, Self::Map(Map::Sql { engine: Some(_), .. }))),
             ("resume", matches!(self, Self::Transfer(transfer) if transfer.resumes)),
+            ("rename", matches!(self, Self::Transfer(transfer) if !transfer.rename.is_empty())),
             ("on_gap", matches!(self, Self::Transfer(transfer) if transfer.on_gap == OnGap::Reload)),
         ];
         let mut features = vec![kind];

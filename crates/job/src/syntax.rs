@@ -4,6 +4,7 @@
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
 use indexmap::IndexMap;
+use rowferry_core::Labels;
 use rowferry_data::SqlType;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
@@ -103,6 +104,89 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
 
         input.deserialize_any(Either(std::marker::PhantomData))
     }
+}
+
+/// The `agent` key, or one entry of its list.
+#[derive(Clone)]
+pub(crate) enum AgentChoice {
+    Word(String),
+    /// A name that YAML takes for a number or a boolean, such as `007`. Only the file's text has its spelling.
+    OtherScalar,
+    Labels(LabelKeys),
+    List(Vec<Spanned<AgentChoice>>),
+}
+
+/// The form of `agent` that chooses by labels.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LabelKeys {
+    pub labels: Labels,
+}
+
+impl<'de> Deserialize<'de> for AgentChoice {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct AnyForm;
+
+        impl<'de> Visitor<'de> for AnyForm {
+            type Value = AgentChoice;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a name, a pattern, `{ labels: { key: value } }`, or a list of those")
+            }
+
+            fn visit_str<E>(self, word: &str) -> Result<AgentChoice, E> {
+                Ok(AgentChoice::Word(word.into()))
+            }
+
+            fn visit_bool<E>(self, _: bool) -> Result<AgentChoice, E> {
+                Ok(AgentChoice::OtherScalar)
+            }
+
+            fn visit_i64<E>(self, _: i64) -> Result<AgentChoice, E> {
+                Ok(AgentChoice::OtherScalar)
+            }
+
+            fn visit_u64<E>(self, _: u64) -> Result<AgentChoice, E> {
+                Ok(AgentChoice::OtherScalar)
+            }
+
+            fn visit_f64<E>(self, _: f64) -> Result<AgentChoice, E> {
+                Ok(AgentChoice::OtherScalar)
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<AgentChoice, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(AgentChoice::List)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, pairs: A) -> Result<AgentChoice, A::Error> {
+                LabelKeys::deserialize(MapAccessDeserializer::new(pairs)).map(AgentChoice::Labels)
+            }
+        }
+
+        input.deserialize_any(AnyForm)
+    }
+}
+
+/// One entry of `overrides`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct OverrideKeys {
+    pub rename: Option<Spanned<IndexMap<String, Text>>>,
+    pub table: Option<Text>,
+    pub columns: Option<Spanned<Vec<Text>>>,
+    #[serde(default)]
+    pub types: IndexMap<String, SqlType>,
+    #[serde(rename = "where")]
+    pub filter: Option<Text>,
+    pub mode: Option<Spanned<Mode>>,
+}
+
+/// The long form of `route`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RouteKeys {
+    pub column: String,
+    pub label: Option<String>,
 }
 
 /// The long form of `cursor`.
@@ -205,7 +289,7 @@ step_keys! {
     description "description": String, [Transfer Map Load];
     owner "owner": String, [Transfer Map Load];
     administrator "administrator": String, [Transfer Map Load];
-    agent "agent": String, [Transfer Map Load];
+    agent "agent": AgentChoice, [Transfer Map Load];
     pool "pool": String, [Map Load];
     after "after": Vec<Text>, [Transfer Map Load];
     retries "retries": u32, [Transfer Map Load];
@@ -224,6 +308,8 @@ step_keys! {
     files "files": String, [Transfer];
     columns "columns": Columns, [Transfer Load];
     types "types": IndexMap<String, SqlType>, [Transfer];
+    rename "rename": IndexMap<String, Text>, [Transfer];
+    overrides "overrides": IndexMap<String, Spanned<OverrideKeys>>, [Transfer];
     cursor "cursor": Shorthand<CursorKeys>, [Transfer];
     mode "mode": Mode, [Transfer];
     on_gap "on_gap": OnGap, [Transfer];
@@ -244,6 +330,7 @@ step_keys! {
     file "file": String, [Load];
     load_type "type": LoadType, [Load];
     key "key": Vec<Text>, [Load];
+    route "route": Shorthand<RouteKeys>, [Load];
     automap "automap": bool, [Load];
     drift "drift": Drift, [Load];
     latest_by "latest_by": String, [Load];

@@ -28,6 +28,8 @@ pub struct Transfer {
     /// These columns are converted to the given types.
     #[serde(serialize_with = "crate::as_text::serialize_values")]
     pub types: IndexMap<String, SqlType>,
+    /// The other keys use the source's names for columns. Only the script sees the new ones.
+    pub rename: crate::Renames,
     pub cursor: Option<Cursor>,
     pub on_gap: OnGap,
     /// A load that does not match rows by key takes this cursor's rows, so a row that is sent twice would be doubled.
@@ -69,6 +71,7 @@ impl Transfer {
             columns: Vec::new(),
             filter: None,
             types: IndexMap::new(),
+            rename: crate::Renames::default(),
             cursor: None,
             on_gap: OnGap::Stop,
             feeds_insert: false,

@@ -40,14 +40,16 @@ impl Job {
                     if transfer.is_journal() {
                         verify_chain.ignored.extend(changes::COLUMNS.map(String::from));
                     }
-                    if transfer.filter.as_deref().is_some_and(sql::is_volatile_at_source) {
+                    if step.source_filters().any(sql::is_volatile_at_source) {
                         return Err(fault!(
                             Unsupported,
                             "the `where` of `{}` depends on the time or on chance",
                             step.name
                         ));
                     }
-                    verify_chain.check_filter(step, transfer.filter.as_deref())?;
+                    for filter in step.source_filters() {
+                        verify_chain.check_filter(step, Some(filter))?;
+                    }
                 }
                 Action::Map(Map::Sql { .. }) => {
                     return Err(fault!(Unsupported, "its rows come from the `sql` of map `{}`", step.name));
@@ -57,6 +59,16 @@ impl Job {
                     verify_chain.classify_columns(set.iter());
                     set.retain(|column, _| !verify_chain.ignored.contains(column));
                     verify_chain.actions.push(Action::Map(Map::Shape { set, filter }));
+                }
+                Action::Map(Map::Route(routing)) => {
+                    let column = &routing.column;
+                    if verify_chain.unsteady.contains(column) || verify_chain.ignored.contains(column) {
+                        return Err(fault!(
+                            Unsupported,
+                            "its `route` depends on more than the source's rows"
+                        ));
+                    }
+                    verify_chain.actions.push(Action::Map(Map::Route(routing)));
                 }
                 Action::Load(mut load) => {
                     self.check_target(step, &load)?;

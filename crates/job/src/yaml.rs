@@ -44,15 +44,13 @@ struct Excerpt {
 
 impl JobError {
     pub(crate) fn new(at: Location, cause: impl Into<String>) -> Self {
-        let number = |value: Option<u64>| value.and_then(|value| usize::try_from(value).ok()).unwrap_or(0);
-        let start = number(at.span().byte_offset());
         Self {
             file: String::new(),
             line: at.line().max(1),
             column: at.column().max(1),
             cause: cause.into(),
             hint: None,
-            span: start..start + number(at.span().byte_len()),
+            span: byte_range(at),
         }
     }
 
@@ -97,6 +95,13 @@ impl Display for JobError {
             None => f.write_str(&self.cause),
         }
     }
+}
+
+/// Returns the bytes of the file that a value takes up.
+pub(crate) fn byte_range(at: Location) -> Range<usize> {
+    let number = |value: Option<u64>| value.and_then(|value| usize::try_from(value).ok()).unwrap_or(0);
+    let start = number(at.span().byte_offset());
+    start..start + number(at.span().byte_len())
 }
 
 /// Gives a fault the location of the value that caused it.

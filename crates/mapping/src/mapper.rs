@@ -49,6 +49,7 @@ impl Mapper {
                 Map::Shape { set, filter } => {
                     Query::from_set_and_where(set.iter().collect(), filter.as_deref(), inputs)?
                 }
+                Map::Route(_) => return Err(rowferry_core::fault!(Internal, "routing is not a query")),
             };
             local::run(query, &resources, &rejects).await
         })

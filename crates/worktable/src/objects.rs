@@ -53,7 +53,11 @@ impl Objects {
 
     /// Reads a segment, and checks it against its hash.
     pub(crate) async fn read_segment(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
-        let bytes = self.read(&table.segment_path(info)).await?;
+        self.read_segment_at(&table.segment_path(info), info).await
+    }
+
+    pub(crate) async fn read_segment_at(&self, path: &Path, info: SegmentInfo) -> Result<Segment> {
+        let bytes = self.read(path).await?;
         blocking(move || Segment::verified(info, bytes).map_err(|fault| fault.with_hint(IF_LOST))).await
     }
 }

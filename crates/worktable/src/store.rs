@@ -21,6 +21,7 @@ use crate::objects::{Medium, Objects};
 use crate::owner::{self, Owner};
 use crate::resume;
 use crate::segment::Segment;
+use crate::shares::{self, Shares};
 use crate::table_id::{TableId, TableKind};
 use crate::tables::WorkTables;
 
@@ -138,6 +139,16 @@ impl WorkStore {
         resume::adopt(&self.objects, &self.unsealed, table, info, checkpoint).await
     }
 
+    /// Stores a segment of a table that is divided among agents, and returns once it is durable.
+    pub async fn put_shared(&self, table: &TableId, segment: &Segment) -> Result<()> {
+        shares::put(&self.objects, table, segment).await
+    }
+
+    /// Completes such a table, once all its segments are stored.
+    pub async fn seal_shares(&self, table: &TableId, divided: Shares) -> Result<()> {
+        shares::seal(&self.objects, table, divided).await
+    }
+
     /// The runs that have any table of this kind.
     pub async fn runs(&self, kind: TableKind) -> Result<Vec<RunId>> {
         let listing = self.objects.client.list_with_delimiter(Some(&kind.folder())).await;
@@ -232,12 +243,19 @@ impl WorkTables for WorkStore {
 
     /// Reads the manifest of a complete table, which lists its segments.
     async fn manifest(&self, table: &TableId) -> Result<Manifest> {
-        Manifest::from_json(&self.objects.read(&table.manifest_path()).await?)
+        match self.objects.read(&table.manifest_path()).await {
+            // A table that is divided among agents keeps its files elsewhere.
+            Err(fault) if fault.code == Code::NotFound => shares::manifest(&self.objects, table).await,
+            json => Manifest::from_json(&json?),
+        }
     }
 
     /// Reads a segment (one file of a table's rows), checked against its hash.
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
-        self.objects.read_segment(table, info).await
+        match self.objects.read_segment(table, info).await {
+            Err(fault) if fault.code == Code::NotFound => shares::get(&self.objects, table, info).await,
+            segment => segment,
+        }
     }
 }
 

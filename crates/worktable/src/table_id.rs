@@ -4,9 +4,12 @@
 //! For the other kinds of table, that folder is below `_rejects/` or `_marks/`.
 
 use object_store::path::Path;
-use rowferry_core::{Fault, Lease, Result};
+use rowferry_core::{AgentName, Fault, Lease, Result};
 
 use crate::manifest::SegmentInfo;
+
+/// A table that is divided among agents has all its files in this folder.
+const SHARES: &str = "shares";
 
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,12 +27,14 @@ pub enum TableKind {
 pub struct TableId {
     pub lease: Lease,
     pub kind: TableKind,
+    /// This is no part of the written name, so a request cannot choose it.
+    pub(crate) reader: Option<AgentName>,
 }
 
 impl TableKind {
     /// The table of this kind that the attempt with this lease writes.
     pub fn of(self, lease: &Lease) -> TableId {
-        TableId { lease: lease.clone(), kind: self }
+        TableId { lease: lease.clone(), kind: self, reader: None }
     }
 
     fn name(self) -> Option<&'static str> {
@@ -50,6 +55,12 @@ impl TableKind {
 }
 
 impl TableId {
+    /// Names the table as one agent reads it. Of a table that is divided into shares, that is only the agent's own.
+    #[must_use]
+    pub fn read_by(self, agent: AgentName) -> Self {
+        Self { reader: Some(agent), ..self }
+    }
+
     fn path(&self, file: &str) -> Path {
         let Lease { run, task, attempt } = &self.lease;
         self.kind.folder().join(run.as_str()).join(format!("{task}.{attempt}")).join(file)
@@ -61,7 +72,19 @@ impl TableId {
 
     /// The hash is part of the name, so no upload can change a segment that a manifest lists.
     pub(crate) fn segment_path(&self, info: SegmentInfo) -> Path {
-        self.path(&format!("{:06}-{}.parquet", info.index, blake3::Hash::from(info.hash)))
+        self.path(&segment_name(info))
+    }
+
+    pub(crate) fn share_index_path(&self) -> Path {
+        self.path(SHARES).join("index.json")
+    }
+
+    pub(crate) fn share_path(&self, number: usize) -> Path {
+        self.path(SHARES).join(format!("{number}.json"))
+    }
+
+    pub(crate) fn shared_segment_path(&self, info: SegmentInfo) -> Path {
+        self.path(SHARES).join(segment_name(info))
     }
 
     /// The path of the checkpoint that follows the segment with this index. A checkpoint says where a later attempt can
@@ -69,6 +92,10 @@ impl TableId {
     pub(crate) fn checkpoint_path(&self, chain: u64, index: usize) -> Path {
         self.path(&format!("{index:06}-{chain:016x}.json"))
     }
+}
+
+fn segment_name(info: SegmentInfo) -> String {
+    format!("{:06}-{}.parquet", info.index, blake3::Hash::from(info.hash))
 }
 
 impl std::fmt::Display for TableId {
@@ -87,10 +114,10 @@ impl std::str::FromStr for TableId {
         if let Some((lease, name)) = text.rsplit_once('/') {
             for kind in [TableKind::Rejects, TableKind::Marks] {
                 if kind.name() == Some(name) {
-                    return Ok(Self { lease: lease.parse()?, kind });
+                    return Ok(Self { lease: lease.parse()?, kind, reader: None });
                 }
             }
         }
-        Ok(Self { lease: text.parse()?, kind: TableKind::Rows })
+        Ok(Self { lease: text.parse()?, kind: TableKind::Rows, reader: None })
     }
 }

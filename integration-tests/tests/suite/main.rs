@@ -60,6 +60,7 @@ mod schedules;
 mod scripts;
 mod services;
 mod shapes;
+mod site_settings;
 mod standbys;
 mod tables;
 mod target_proofs;

@@ -22,14 +22,14 @@ fn code<T>(answer: Result<T, tonic::Status>) -> Code {
 }
 
 /// A session under the name of an agent whose process has been stopped.
-struct Impostor {
+pub(crate) struct Impostor {
     say: tokio::sync::mpsc::Sender<session_request::Message>,
     orders: tonic::Streaming<v1::SessionResponse>,
-    segments: SegmentServiceClient<rowferry_proto::Line>,
+    pub segments: SegmentServiceClient<rowferry_proto::Line>,
 }
 
 impl Impostor {
-    async fn new(lab: &mut Lab, agent: &str, features: &[&str]) -> Self {
+    pub(crate) async fn new(lab: &mut Lab, agent: &str, features: &[&str]) -> Self {
         lab.kill(agent);
         let (channel, (say, mut said)) =
             (dial(lab, &format!("{agent}/identity.yaml")).await, tokio::sync::mpsc::channel(8));
@@ -46,7 +46,7 @@ impl Impostor {
         Self { say, orders, segments: SegmentServiceClient::new(channel) }
     }
 
-    async fn assignment(&mut self) -> v1::Assignment {
+    pub(crate) async fn assignment(&mut self) -> v1::Assignment {
         match self.orders.message().await.unwrap().unwrap().message {
             Some(session_response::Message::Assign(assignment)) => assignment,
             other => panic!("{other:?}"),

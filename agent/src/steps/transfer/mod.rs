@@ -26,7 +26,7 @@ use super::context::Attempt;
 use super::cursor::{CursorRecords, Repeats, RowSums};
 use super::deliver::{PendingTable, deliver};
 use super::script::StepScript;
-use super::{last_batch, preview};
+use super::{last_batch, preview, rename};
 use crate::output::StepOutput;
 
 pub(super) async fn run(attempt: &Attempt, transfer: &Transfer) -> Result<StepOutput> {
@@ -108,6 +108,13 @@ pub(super) async fn read_tables(
     let read_states = std::mem::take(&mut *read_states.lock().unwrap_or_else(PoisonError::into_inner));
     if matches!(transfer.origin, Origin::Tables(_)) && attempt.assignment.only.is_none() {
         check_types_are_used(transfer, &read_states)?;
+    }
+    if !transfer.rename.is_empty() && attempt.assignment.only.is_none() {
+        let describe = |state: &ReadState| {
+            (state.table.clone().or_else(|| attempt.action.table()), Arc::clone(&state.columns))
+        };
+        let tables: Vec<_> = read_states.iter().map(describe).collect();
+        rename::note_unused(transfer, &tables, &attempt.whole.meter);
     }
     let has_read_all = attempt.assignment.limit.is_none();
     if !has_read_all || contents == Contents::Full && !script.keeps_state {

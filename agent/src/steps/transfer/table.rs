@@ -1,6 +1,6 @@
-//! Reads one table of a transfer. The source's rows pass through `types`, `where`, `cursor` and `columns`, in that
-//! order. Before that, a cursor on a database proves that its *position*, the greatest value that it has read, still
-//! holds. If the source was restored or replaced since, it does not, and the *history is lost*.
+//! Reads one table of a transfer. The source's rows pass through `types`, `where`, `cursor`, `columns` and `rename`,
+//! in that order. Before that, a cursor on a database proves that its *position*, the greatest value that it has read,
+//! still holds. If the source was restored or replaced since, it does not, and the *history is lost*.
 //!
 //! Two filters find a cursor's new rows. For a database, the *gate* drops the rows that were sent before. The *tracker*
 //! then finds the new position. Where no gate has done so, it also drops old rows, and knows those at the position by
@@ -24,6 +24,7 @@ use crate::steps::columns::{apply_types, conversion_risks, select_columns};
 use crate::steps::context::{Attempt, TableWork};
 use crate::steps::cursor::{self, ColumnCursor, CursorRecord, ProvenPosition, TrackerTask};
 use crate::steps::deliver::{Resumption, TableRows};
+use crate::steps::rename::NewNames;
 
 /// The context of a fault in a transfer's filter.
 const WHERE: &str = "`where`";
@@ -80,7 +81,7 @@ pub(super) async fn read(
     let rereads = proven.as_ref().is_some_and(|proven| proven.rereads);
     span.from_start |= has_cursor && start.position.value.is_none() && !rereads;
     work.meter.update(|counts| counts.expected = expected);
-    let risks = conversion_risks(&rows.schema, &transfer);
+    let mut risks = conversion_risks(&rows.schema, &transfer);
     let columns = Arc::clone(&rows.schema);
     // A source that has applied `where` itself says so.
     let filter = if filtered { None } else { transfer.filter.as_deref() };
@@ -118,10 +119,17 @@ pub(super) async fn read(
         CursorProgress::Files(changed_files.map(Box::new))
     };
 
+    rows = select_columns(rows, &output_columns(&transfer))?;
+    let table = work.name.clone().or_else(|| attempt.action.table());
+    let new_names = NewNames::at_source(&transfer, table.as_deref(), &rows.schema);
+    for risk in &mut risks {
+        risk.column = new_names.of(&risk.column);
+    }
+
     let table_rows = TableRows {
-        rows: select_columns(rows, &output_columns(&transfer))?,
+        rows: new_names.apply(rows)?,
         gaps: Gaps { rejected: 0, withheld },
-        provenance: attempt.provenance(work.name.clone().or_else(|| attempt.action.table()), span),
+        provenance: attempt.provenance(table, span),
         risks,
         resumption,
     };

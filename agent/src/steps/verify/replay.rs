@@ -14,6 +14,7 @@ use super::scratch::write_to_scratch;
 use crate::steps::context::{Attempt, TableWork};
 use crate::steps::gather;
 use crate::steps::load_target::load_for_table;
+use crate::steps::route::keep_routed_rows;
 use crate::steps::script::StepScript;
 use crate::steps::transfer::{read_without_position, request_for, table_names};
 
@@ -83,6 +84,7 @@ impl Replay {
             let mapper = &attempt.host.mapper;
             match &*attempt.action {
                 Action::Transfer(_) => {}
+                Action::Map(Map::Route(routing)) => rows = keep_routed_rows(rows, routing)?,
                 Action::Map(map) => rows = run_map(mapper, rows, map, rejects).await?,
                 Action::Load(load) => {
                     let set = load.expressions();

@@ -108,7 +108,7 @@ fn combining_construct(step: &Step, steps: &[Step]) -> Option<Construct> {
         return None;
     }
     match &step.action {
-        Action::Transfer(_) => None,
+        Action::Transfer(_) | Action::Map(Map::Route(_)) => None,
         Action::Map(Map::Shape { set, .. }) => set.values().find_map(|text| construct_in_expression(text)),
         Action::Load(load) => load.columns.values().flatten().find_map(|text| construct_in_expression(text)),
         Action::Map(Map::Sql { query, .. }) => {

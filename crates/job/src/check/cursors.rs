@@ -85,7 +85,7 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
     let mut step = load;
     while step.has_changes {
         let is_volatile = match &step.action {
-            Action::Transfer(Transfer { filter: Some(filter), .. }) => sql::is_volatile_at_source(filter),
+            Action::Transfer(_) => step.source_filters().any(sql::is_volatile_at_source),
             Action::Map(Map::Shape { filter: Some(filter), .. }) => sql::is_volatile(filter),
             _ => false,
         };

@@ -41,7 +41,8 @@ pub(super) fn connection(named: Option<&Text>, key: &str, step: &Text) -> Checke
 
 /// Checks the name of a table, and returns it as it was written.
 pub(super) fn table_name(table: &Text) -> Checked<String> {
-    at(table, table.value.parse::<TableName>()).map(|_| table.value.clone())
+    let name = at(table, crate::agent_values::with_stand_ins(&table.value))?;
+    at(table, name.parse::<TableName>()).map(|_| table.value.clone())
 }
 
 /// Checks the syntax of `where`.

@@ -6,10 +6,13 @@
 //! A *work table* holds the rows that a transfer or a map has produced. A transfer gets only new rows if it has a
 //! *cursor*, such as a column that only grows, or is a *journal*, which reads changes from a database's log.
 
+mod agents;
 mod aggregates;
 mod cursors;
 mod keys;
 mod load;
+mod overrides;
+mod route;
 mod schedule;
 mod script;
 mod transfer;
@@ -17,7 +20,7 @@ mod transfer;
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
-use rowferry_core::{AgentName, check_name, suggest};
+use rowferry_core::{check_name, suggest};
 use rowferry_data::changes;
 use serde_saphyr::Location;
 
@@ -26,22 +29,27 @@ use crate::context::CheckContext;
 use crate::params::Binder;
 use crate::syntax::{JobFile, StepEntry, Text};
 use crate::yaml::{Checked, JobError, at, parse_duration};
-use crate::{Action, Agents, Destination, Drift, Input, Job, LAST, Load, LoadType, Map, Step, StepKind, sql};
+use crate::{
+    Action, Destination, Drift, Input, Job, LAST, Load, LoadType, Map, PerAgent, Step, StepKind, sql,
+};
 
 /// Checks a job that has been parsed, and fills in its `${param.NAME}` placeholders from `binder`.
 pub(crate) fn plan(mut file: JobFile, context: &CheckContext<'_>, binder: &mut Binder<'_>) -> Checked<Job> {
+    let mut have_placeholders = Vec::new();
     for entry in &mut file.steps {
-        binder.fill(&mut entry.value)?;
+        have_placeholders.push(binder.fill(entry)?);
     }
     at(&file.name, check_name("job", &file.name.value))?;
     if file.steps.is_empty() {
         return Err(JobError::new(file.name.referenced, "the job has no steps").with_hint("add a `transfer`"));
     }
     let mut planner = Planner { context, steps: Vec::new(), last: None };
-    for entry in &file.steps {
-        planner.add(&entry.value, entry.referenced)?;
+    let mut locations = Vec::new();
+    for (entry, has_placeholders) in file.steps.iter().zip(have_placeholders) {
+        planner.add(&entry.value, entry.referenced, has_placeholders)?;
+        // A load with `route` becomes two steps.
+        locations.resize(planner.steps.len(), entry.referenced);
     }
-    let locations: Vec<_> = file.steps.iter().map(|entry| entry.referenced).collect();
     cursors::group_cursors(&mut planner.steps, &locations)?;
     cursors::describe_loads(&mut planner.steps);
     aggregates::check(&planner.steps, &locations)?;
@@ -54,6 +62,12 @@ pub(crate) fn plan(mut file: JobFile, context: &CheckContext<'_>, binder: &mut B
     )?;
     let fresh_within =
         file.fresh_within.as_ref().map(|key| at(key, parse_duration(&key.value))).transpose()?;
+    only_if(
+        &file.fresh_within,
+        fresh_within.is_none_or(|limit| !limit.is_zero()),
+        "with a `fresh_within` of zero, every site is always late",
+        "give it a length of time, such as `15m`",
+    )?;
     let project = match file.project {
         None => crate::DEFAULT_PROJECT.into(),
         Some(name) if name.value == crate::GLOBAL => {
@@ -87,8 +101,8 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Checks one step, and appends it to the plan.
-    fn add(&mut self, entry: &StepEntry, location: Location) -> Checked<()> {
+    /// Checks one step, and appends it to the plan. `has_placeholders` says that it uses `${agent.NAME}`.
+    fn add(&mut self, entry: &StepEntry, location: Location, has_placeholders: bool) -> Checked<()> {
         let (kind, name) = check_kind(entry, location)?;
         self.check_step_name(name)?;
         let (action, inputs) = match kind {
@@ -122,7 +136,18 @@ impl Planner<'_> {
         }
         needs.sort_unstable();
         needs.dedup();
-        let (agent, pool) = check_agents(entry, kind)?;
+        let (agent, pool) = agents::check_agents(entry, kind, self.context)?;
+        only_if(
+            &entry.pool,
+            !has_placeholders,
+            "with `${agent...}`, the step would do something else on each agent of the pool",
+            "name an `agent`, or write the value itself",
+        )?;
+        let per_agent = PerAgent {
+            overrides: overrides::check_overrides(entry, &agent)?,
+            has_placeholders,
+            route: route::check_route(entry, &agent, has_changes)?,
+        };
         if kind != StepKind::Load && value(&entry.set_last).unwrap_or(true) {
             self.last = Some(self.steps.len());
         }
@@ -140,7 +165,7 @@ impl Planner<'_> {
             "remove it",
         )?;
         let policy = policy(entry)?;
-        let step = Step {
+        let mut step = Step {
             name: name.value.clone(),
             description: value(&entry.description).unwrap_or_default(),
             owner: value(&entry.owner).unwrap_or_default(),
@@ -156,12 +181,18 @@ impl Planner<'_> {
             per_batch: value(&entry.per_batch).unwrap_or(false),
             policy,
             action,
+            per_agent,
         };
         cursors::check_incremental_load(
             &step,
             &self.steps,
             entry.load_type.as_ref().map_or(location, |key| key.referenced),
         )?;
+        if let Some(route) = step.per_agent.route.clone() {
+            let map = route::map_before(&mut step, route, self.steps.len());
+            self.check_name_is_free(&map.name, name.referenced)?;
+            self.steps.push(map);
+        }
         self.steps.push(step);
         Ok(())
     }
@@ -210,8 +241,12 @@ impl Planner<'_> {
     /// Refuses a step's name if it is malformed, or if another step has it.
     fn check_step_name(&self, name: &Text) -> Checked<()> {
         at(name, check_name("step", &name.value))?;
-        if self.steps.iter().any(|step| step.name == name.value) {
-            return Err(JobError::new(name.referenced, format!("two steps are named `{}`", name.value))
+        self.check_name_is_free(&name.value, name.referenced)
+    }
+
+    fn check_name_is_free(&self, name: &str, location: Location) -> Checked<()> {
+        if self.steps.iter().any(|step| step.name == name) {
+            return Err(JobError::new(location, format!("two steps are named `{name}`"))
                 .with_hint("rename one (a load's `table` keeps its target's name)"));
         }
         Ok(())
@@ -228,7 +263,10 @@ impl Planner<'_> {
 
     /// Returns the index of the transfer or map with this name. Only those make a table that a step can read.
     fn work_table(&self, name: &str, location: Location) -> Checked<usize> {
-        let tables = self.steps.iter().enumerate().filter(|(_, step)| step.action.kind() != StepKind::Load);
+        // The map before a load with `route` makes a table for that load alone.
+        let is_readable =
+            |step: &Step| step.action.kind() != StepKind::Load && step.per_agent.route.is_none();
+        let tables = self.steps.iter().enumerate().filter(|(_, step)| is_readable(step));
         tables.clone().find(|(_, step)| step.name == name).map(|(index, _)| index).ok_or_else(|| {
             let fix = suggest(name, tables.map(|(_, step)| &step.name));
             JobError::new(location, format!("no transfer or map above this step is named `{name}`"))
@@ -326,35 +364,6 @@ fn check_kind(entry: &StepEntry, location: Location) -> Checked<(StepKind, &Text
             .with_hint("remove it"));
     }
     Ok((kind, name))
-}
-
-/// Checks the keys that say where a step runs, and returns its agent and its pool.
-fn check_agents(entry: &StepEntry, kind: StepKind) -> Checked<(Agents, Option<Agents>)> {
-    let agent = match &entry.agent {
-        Some(agent) => at(agent, agent.value.parse())?,
-        None => Agents::One(AgentName::local()),
-    };
-    only_if(
-        &entry.agent,
-        kind != StepKind::Map || !agent.is_pattern(),
-        "a map runs on one agent",
-        "name it, or have one chosen with `pool`",
-    )?;
-    only_if(&entry.pool, entry.agent.is_none(), "a step has either `agent` or `pool`", "remove one")?;
-    only_if(
-        &entry.engine,
-        entry.sql.is_some(),
-        "`engine` runs a map's `sql`",
-        "write the map as a query, or remove this key",
-    )?;
-    let pool = entry.pool.as_ref().map(|pool| at(pool, pool.value.parse())).transpose()?;
-    only_if(
-        &entry.missing,
-        agent.is_pattern(),
-        "`missing` is for a pattern of agents, such as `branch-*`",
-        "remove it",
-    )?;
-    Ok((agent, pool))
 }
 
 #[cfg(test)]

@@ -62,6 +62,7 @@ pub(super) fn check_transfer(
         columns: column_list(columns)?,
         filter: filter(entry)?,
         types: value(&entry.types).unwrap_or_default(),
+        rename: super::overrides::check_rename(&entry.rename, entry)?,
         cursor,
         on_gap: value(&entry.on_gap).unwrap_or_default(),
         feeds_insert: false,

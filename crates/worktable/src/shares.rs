@@ -1,0 +1,121 @@
+//! A work table that is divided into *shares*, of which each agent may read one. A load with `route` reads such a table.
+//!
+//! ```text
+//! RUN/TASK.ATTEMPT/shares/index.json   the columns, and which share each agent has. Storing it seals the table
+//!                         N.json       the segments of share N, if it has rows
+//!                         *.parquet    the segments of all shares
+//! ```
+//!
+//! The table has no `manifest.json`, and its segments are not where those of other tables are. So nothing of it can be
+//! read except through this file, which finds the share of the table's [reader](TableId::read_by).
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use rowferry_core::{AgentName, Code, OrFault, Result, fault};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::manifest::{IF_LOST, Manifest, SegmentInfo};
+use crate::objects::Objects;
+use crate::segment::Segment;
+use crate::table_id::TableId;
+
+const VERSION: u32 = 1;
+/// Each write waits for a disk or a bucket, so several run at once.
+const WRITES_AT_ONCE: usize = 16;
+
+/// Describes a divided work table.
+pub struct Shares {
+    /// The table's parts without segments, each with the number of its rows that are in some share.
+    pub outline: Manifest,
+    /// The index of each agent's share. Several agents may have the same.
+    pub readers: BTreeMap<AgentName, usize>,
+    /// Each share has an entry for each part of the outline.
+    pub shares: Vec<Vec<SharePart>>,
+}
+
+/// The rows that one share has of one part.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SharePart {
+    /// The writer counts these apart from the segments, so that a lost segment is noticed.
+    pub rows: u64,
+    pub segments: Vec<SegmentInfo>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Index {
+    outline: Manifest,
+    /// An agent whose share is `None` has no rows.
+    readers: BTreeMap<AgentName, Option<usize>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    content: T,
+}
+
+pub(crate) async fn put(objects: &Objects, table: &TableId, segment: &Segment) -> Result<()> {
+    objects.write(&table.shared_segment_path(segment.info()), segment.bytes().clone()).await
+}
+
+/// Stores the list of each share that has rows, and then the index.
+pub(crate) async fn seal(objects: &Objects, table: &TableId, divided: Shares) -> Result<()> {
+    let Shares { outline, readers, shares } = divided;
+    let has_rows = |number: &usize| shares[*number].iter().any(|part| part.rows > 0);
+    let mut writes = Vec::new();
+    for number in (0..shares.len()).filter(has_rows) {
+        writes.push(write(objects, table.share_path(number), &shares[number]));
+    }
+    stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).try_collect::<()>().await?;
+
+    let readers = readers.into_iter().map(|(agent, number)| (agent, Some(number).filter(has_rows))).collect();
+    write(objects, table.share_index_path(), &Index { outline, readers }).await
+}
+
+/// Returns the manifest of the reader's share, as if the table had no other rows. Without a reader it returns the
+/// outline, from which the coordinator learns that the table is sealed.
+pub(crate) async fn manifest(objects: &Objects, table: &TableId) -> Result<Manifest> {
+    let Index { outline: mut manifest, readers } = read(objects, &table.share_index_path()).await?;
+    let Some(reader) = &table.reader else { return Ok(manifest) };
+    let share: Vec<SharePart> = match readers.get(reader) {
+        Some(Some(number)) => read(objects, &table.share_path(*number)).await?,
+        Some(None) => vec![SharePart::default(); manifest.parts.len()],
+        None => {
+            return Err(fault!(Denied, "the rows were routed when agent `{reader}` had no share in them")
+                .with_hint("start a new run"));
+        }
+    };
+    for (part, own) in manifest.parts.iter_mut().zip(share) {
+        part.rows = own.rows;
+        part.segments = own.segments;
+    }
+    manifest.check()?;
+    Ok(manifest)
+}
+
+/// Reads a segment, if it is one of the reader's share.
+pub(crate) async fn get(objects: &Objects, table: &TableId, info: SegmentInfo) -> Result<Segment> {
+    if !manifest(objects, table).await?.segments().any(|listed| listed == info) {
+        return Err(fault!(Denied, "the segment is not one of this agent's"));
+    }
+    objects.read_segment_at(&table.shared_segment_path(info), info).await
+}
+
+async fn write<T: Serialize + Sync>(objects: &Objects, path: Path, content: &T) -> Result<()> {
+    let json = serde_json::to_vec(&Versioned { version: VERSION, content });
+    objects.write(&path, json.or_fault(Code::Internal, "write a manifest")?.into()).await
+}
+
+async fn read<T: DeserializeOwned>(objects: &Objects, path: &Path) -> Result<T> {
+    let json = objects.read(path).await?;
+    let damaged = |error| fault!(Corrupt, "cannot read a manifest: {error}").with_hint(IF_LOST);
+    let header: Versioned<serde::de::IgnoredAny> = serde_json::from_slice(&json).map_err(damaged)?;
+    if header.version != VERSION {
+        return Err(fault!(Unsupported, "the work table was written by a newer rowferry")
+            .with_hint("upgrade this one"));
+    }
+    Ok(serde_json::from_slice::<Versioned<T>>(&json).map_err(damaged)?.content)
+}
