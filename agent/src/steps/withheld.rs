@@ -10,9 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::datatypes::Schema;
 use indexmap::IndexMap;
 use rowferry_core::{Code, OrFault, Result};
-use rowferry_data::{Reject, changes, record_of};
+use rowferry_data::{Reject, WITHHELD, changes, record_of};
 use rowferry_job::Transfer;
-use rowferry_script::WITHHELD;
 
 /// The columns that a step's script was given, for each of its tables.
 #[derive(Clone, Default)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use async_trait::async_trait;
+use rowferry_connector::catalog::Catalog;
 use rowferry_connector::change_log::{ChangeLog, LogRequest};
 use rowferry_connector::sink::Sink;
 use rowferry_connector::source::Source;
@@ -43,7 +44,12 @@ impl Connector for MysqlConnector {
 
     /// Says what a job may ask of this kind of system.
     fn capabilities(&self) -> Capabilities {
-        Capabilities { loads: true, change_log: true, ..Capabilities::source_of(Holds::Tables) }
+        Capabilities {
+            loads: true,
+            catalog: true,
+            change_log: true,
+            ..Capabilities::source_of(Holds::Tables)
+        }
     }
 
     /// Returns what opens sources and sinks at the address, or `None` if the address belongs to another connector.
@@ -89,6 +95,11 @@ impl Endpoint for MysqlEndpoint {
         // `false` is `for_journal`: views are listed too.
         let tables = self.connect(access).await?.choose_tables(&every_table, false).await?;
         Ok(tables.iter().map(TableName::written).collect())
+    }
+
+    /// Lists all tables and their columns, for a connection that denies or masks some.
+    async fn catalog(&self, access: Access) -> Result<Catalog> {
+        crate::catalog::read(&mut self.connect(access).await?).await
     }
 
     /// Opens what a transfer reads.

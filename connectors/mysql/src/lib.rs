@@ -4,6 +4,7 @@
 //! `connector` is the entry point. A transfer goes through `snapshot` and `read`, a load through `write` and
 //! `dialect`, and change data capture through `journal`. All of them work in a `session`.
 
+mod catalog;
 mod connector;
 mod constraints;
 mod decode;

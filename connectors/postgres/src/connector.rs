@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use async_trait::async_trait;
+use rowferry_connector::catalog::Catalog;
 use rowferry_connector::change_log::{ChangeLog, LogRequest};
 use rowferry_connector::sink::Sink;
 use rowferry_connector::source::Source;
@@ -55,6 +56,7 @@ impl Connector for PostgresConnector {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             loads: true,
+            catalog: true,
             change_log: true,
             schemas: true,
             row_security: true,
@@ -97,6 +99,11 @@ impl Endpoint for PostgresEndpoint {
         // `false` is `for_journal`: views and unlogged tables are listed too.
         let tables = session.choose_tables(&every_table, false).await?;
         Ok(tables.iter().map(TableName::written).collect())
+    }
+
+    /// Lists all tables and their columns, for a connection that denies or masks some.
+    async fn catalog(&self, access: Access) -> Result<Catalog> {
+        crate::catalog::read(&Session::connect(access.connection, &self.url, access.on_connect).await?).await
     }
 
     /// Opens what a transfer reads.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use rowferry_connector::catalog::Catalog;
 use rowferry_connector::sink::Sink;
 use rowferry_connector::source::Source;
 use rowferry_connector::{
@@ -13,9 +14,11 @@ use rowferry_connector::{
 use rowferry_core::{Result, blocking};
 use rowferry_job::{Origin, TableName, Transfer};
 use rowferry_sql_load::SqlSink;
+use rusqlite::OpenFlags;
 use secrecy::ExposeSecret;
 
-use crate::database::check_writable;
+use crate::database::{check_writable, open};
+use crate::error::failed;
 use crate::read::open_source;
 use crate::write::Writer;
 
@@ -42,7 +45,7 @@ impl Connector for SqliteConnector {
 
     /// Says what a job may ask of this kind of system.
     fn capabilities(&self) -> Capabilities {
-        Capabilities { loads: true, ..Capabilities::source_of(Holds::Tables) }
+        Capabilities { loads: true, catalog: true, ..Capabilities::source_of(Holds::Tables) }
     }
 
     /// Returns what opens sources and sinks at the address, or `None` if the address belongs to another connector.
@@ -87,6 +90,20 @@ impl Endpoint for SqliteEndpoint {
             blocking(move || check_writable(&path)).await?;
         }
         Ok(names)
+    }
+
+    /// Lists all tables and their columns, for a connection that denies or masks some.
+    async fn catalog(&self, access: Access) -> Result<Catalog> {
+        let path = self.path.clone();
+        blocking(move || {
+            // The first load makes the file.
+            if access.connection.writable && is_missing(&path) {
+                return Ok(Catalog::default());
+            }
+            let database = open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY, access.on_connect)?;
+            crate::catalog::read(&database).map_err(failed)
+        })
+        .await
     }
 
     /// Opens what a transfer reads.

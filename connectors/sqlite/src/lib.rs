@@ -3,6 +3,7 @@
 //! SQLite lets any value stand in any column, so each value that is read is checked against its column's type.
 //! `connector` is the entry point. A transfer goes through `read`, and a load through `write` and `dialect`.
 
+mod catalog;
 mod connector;
 mod constraints;
 mod database;

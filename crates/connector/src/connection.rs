@@ -8,6 +8,7 @@ use rowferry_job::{Destination, Load, Options, Origin, Transfer};
 use secrecy::SecretString;
 
 use crate::change_log::{ChangeLog, LogRequest};
+use crate::privacy::{Guard, ProtectedLog, ProtectedSink, ProtectedSource};
 use crate::sink::Sink;
 use crate::source::Source;
 use crate::{Access, Capabilities, ConnectionSettings, Connector, Endpoint, Holds, Intent, Registry};
@@ -21,7 +22,7 @@ pub struct Connection {
     pub journal: bool,
     registry: Registry,
     pub capabilities: Capabilities,
-    endpoint: Box<dyn Endpoint>,
+    endpoint: Arc<dyn Endpoint>,
     /// Without a list, the jobs of every project may use the connection.
     pub(crate) projects: Option<Vec<String>>,
     /// The SQL to run at the start of each session.
@@ -48,12 +49,13 @@ impl Connection {
                 base: base.to_owned(),
                 old_columns: Arc::new(registry),
                 allow_list: None,
+                column_rules: None,
             },
             allow_sql: false,
             journal: false,
             registry,
             capabilities: connector.capabilities(),
-            endpoint,
+            endpoint: endpoint.into(),
             projects: None,
             on_connect: None,
             on_connect_optional: false,
@@ -63,13 +65,22 @@ impl Connection {
     /// Lists the tables or files that the connection permits. `scratch` is a folder for temporary files.
     pub async fn browse(&self, tries_write: bool, scratch: &Path) -> Result<Vec<String>> {
         // `true` asks for the connection's `on_connect` to be run.
-        self.endpoint.browse(self.access(true, scratch)?, tries_write && self.settings.writable).await
+        let access = self.access(true, scratch)?;
+        // A test of the connection should show a mistake in `deny_columns` or `mask`.
+        self.guard(&access).await?;
+        self.endpoint.browse(access, tries_write && self.settings.writable).await
     }
 
     /// Opens what a transfer reads.
     pub async fn source(&self, transfer: &Transfer, scratch: &Path) -> Result<Arc<dyn Source>> {
         self.check_read(&transfer.origin)?;
-        self.endpoint.source(self.access(transfer.access_code, scratch)?, transfer).await
+        let access = self.access(transfer.access_code, scratch)?;
+        let guard = self.guard(&access).await?;
+        let source = self.endpoint.source(access, transfer).await?;
+        Ok(match guard {
+            Some(guard) => ProtectedSource::shared(source, guard),
+            None => source,
+        })
     }
 
     /// Opens the log that a journal (a transfer with `mode: journal`) follows.
@@ -80,13 +91,31 @@ impl Connection {
         if !request.name.starts_with("rowferry_") || !request.name.bytes().all(is_plain) {
             return Err(fault!(Internal, "the journal has no valid name"));
         }
-        self.endpoint.change_log(self.access(request.transfer.access_code, scratch)?, request).await
+        let transfer = request.transfer.clone();
+        let access = self.access(transfer.access_code, scratch)?;
+        let log = self.endpoint.change_log(access.clone(), request).await?;
+        Ok(match self.settings.column_rules.clone() {
+            Some(rules) => ProtectedLog::boxed(log, rules, Arc::clone(&self.endpoint), access, transfer),
+            None => log,
+        })
     }
 
     /// Opens what a load writes.
     pub async fn sink(&self, load: &Load, intent: Intent, scratch: &Path) -> Result<Box<dyn Sink>> {
         self.check_write(load)?;
-        self.endpoint.sink(self.access(load.access_code, scratch)?, intent).await
+        let access = self.access(load.access_code, scratch)?;
+        let guard = self.guard(&access).await?;
+        let sink = self.endpoint.sink(access, intent).await?;
+        Ok(match guard {
+            Some(guard) => ProtectedSink::boxed(sink, guard),
+            None => sink,
+        })
+    }
+
+    /// Returns what enforces `deny_columns` and `mask` for one step, if the connection has any.
+    async fn guard(&self, access: &Access) -> Result<Option<Guard>> {
+        let Some(rules) = &self.settings.column_rules else { return Ok(None) };
+        Guard::open(rules, self.endpoint.as_ref(), self.capabilities.holds, access).await.map(Some)
     }
 
     /// Returns what the endpoint gets for one step, unless the step skips an `on_connect` that the host insists on.

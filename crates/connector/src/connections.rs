@@ -15,9 +15,10 @@ use rowferry_job::{Action, Format, Options, read_settings};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
+use crate::privacy::{ColumnRules, Mask};
 use crate::settings::AllowList;
 use crate::variables::{environment_names, expand};
-use crate::{Address, Connection, ProgramEnvironment, Registry};
+use crate::{Address, Capabilities, Connection, Holds, ProgramEnvironment, Registry};
 
 /// One connection as the file has it.
 #[derive(Deserialize)]
@@ -48,6 +49,11 @@ struct DeclaredConnection {
     on_connect: Option<SecretString>,
     #[serde(default)]
     on_connect_optional: bool,
+    #[serde(default)]
+    deny_columns: Vec<String>,
+    #[serde(default)]
+    mask: IndexMap<String, Mask>,
+    mask_key: Option<SecretString>,
 }
 
 /// Deserializes a list whose key is present. The result is never `None`, which would permit everything.
@@ -152,7 +158,7 @@ impl DeclaredConnection {
     /// Lists the environment variables that the connection's values read.
     fn variables(&self) -> BTreeSet<String> {
         let secrets = self.url.iter().chain(self.command.iter().flatten()).chain(&self.on_connect);
-        let secrets = secrets.chain(self.storage.values()).chain(self.env.values());
+        let secrets = secrets.chain(self.storage.values()).chain(self.env.values()).chain(&self.mask_key);
         secrets.flat_map(|value| environment_names(value.expose_secret())).map(Into::into).collect()
     }
 
@@ -180,6 +186,7 @@ impl DeclaredConnection {
         }
 
         let mut connection = Connection::new(name, registry, connector, endpoint, base);
+        connection.settings.column_rules = self.column_rules(name, base, capabilities)?.map(Arc::new);
         connection.settings.writable = self.writable;
         connection.allow_sql = self.allow_sql;
         connection.journal = self.journal;
@@ -200,6 +207,37 @@ impl DeclaredConnection {
             connection.settings.options.0.insert(key.clone(), value);
         }
         Ok(connection)
+    }
+
+    /// Reads `deny_columns`, `mask` and `mask_key`, and refuses them where they could not be enforced.
+    fn column_rules(
+        &self,
+        name: &str,
+        base: &Path,
+        capabilities: Capabilities,
+    ) -> Result<Option<ColumnRules>> {
+        const KEYS: &str = "`deny_columns` and `mask`";
+        let key = self.mask_key.as_ref().map(|key| fill_secret_variables(key, base)).transpose()?;
+        let holds = capabilities.holds;
+        let Some(rules) = ColumnRules::new(name, holds, &self.deny_columns, &self.mask, key.as_ref())? else {
+            return Ok(None);
+        };
+        if holds != Holds::Files && !capabilities.catalog {
+            return Err(fault!(BadConfig, "this kind of connection cannot enforce {KEYS}")
+                .with_hint("remove them, and leave those columns out at the source itself"));
+        }
+        if self.allow_sql {
+            return Err(fault!(
+                BadConfig,
+                "{KEYS} cannot be enforced with `allow_sql`, since a query can read any column"
+            )
+            .with_hint("remove `allow_sql`"));
+        }
+        if holds == Holds::Files && self.writable {
+            return Err(fault!(BadConfig, "{KEYS} cannot be enforced on files that jobs may write")
+                .with_hint("remove `writable`, and declare another folder for loads"));
+        }
+        Ok(Some(rules))
     }
 
     /// Returns where the connection leads: to its `url`, or to its `command`.

@@ -16,6 +16,7 @@ use rowferry_data::ColumnFacts;
 use rowferry_job::{Format, LoadType, Transfer};
 use secrecy::SecretString;
 
+use crate::catalog::Catalog;
 use crate::change_log::{ChangeLog, LogRequest};
 use crate::sink::Sink;
 use crate::source::Source;
@@ -97,6 +98,8 @@ pub struct Capabilities {
     pub row_security: bool,
     /// The connection takes `storage`.
     pub storage_settings: bool,
+    /// It holds tables and can list their [`Catalog`], so the connection takes `deny_columns` and `mask`.
+    pub catalog: bool,
 }
 
 /// What a step names in a connection.
@@ -129,6 +132,7 @@ impl Capabilities {
             schemas: false,
             row_security: false,
             storage_settings: false,
+            catalog: false,
         }
     }
 }
@@ -159,6 +163,12 @@ pub trait Endpoint: Send + Sync {
     /// With `tries_write`, it also fails if it can tell that a load could not write.
     async fn browse(&self, _access: Access, _tries_write: bool) -> Result<Vec<String>> {
         Err(not_offered("a list of its contents"))
+    }
+
+    /// Lists all tables with their columns, whatever the connection permits. Only a connection that denies or masks
+    /// columns asks for this.
+    async fn catalog(&self, _access: Access) -> Result<Catalog> {
+        Err(not_offered("a catalog"))
     }
 
     /// Opens what a transfer reads. If the system has snapshots, all reads from one source see the same one.

@@ -5,15 +5,18 @@
 //! sink. The endpoint is handed the [`ConnectionSettings`], which say what is left for it to check.
 //!
 //! - A connector touches only what its connection permits.
+//! - No value of a column that a connection denies or masks gets past its [`Connection`].
 //! - A source's rows end without an error only if the system said that there are no more.
 //! - A target's rows change only at the commit, and dropping its sink undoes everything before that.
 
+pub mod catalog;
 pub mod change_log;
 mod connection;
 mod connections;
 mod endpoint;
 mod environment;
 mod old_columns;
+pub mod privacy;
 mod registry;
 mod settings;
 pub mod sink;

@@ -8,6 +8,7 @@ use rowferry_core::{Code, Fault, OrFault, Result, fault};
 use rowferry_job::{Options, TableName, TablePattern};
 
 use crate::OldColumns;
+use crate::privacy::ColumnRules;
 
 /// What a host's connections file says about one connection, as far as a connector has to obey it.
 #[derive(Clone)]
@@ -25,6 +26,8 @@ pub struct ConnectionSettings {
     pub old_columns: Arc<dyn OldColumns>,
     /// Without a list, steps may touch every table or file.
     pub(crate) allow_list: Option<AllowList>,
+    /// The entries of `deny_columns` and `mask`, if there are any.
+    pub(crate) column_rules: Option<Arc<ColumnRules>>,
 }
 
 /// The patterns of a connection's `allow`, read both as paths and as the names of tables.
@@ -32,6 +35,8 @@ pub struct ConnectionSettings {
 pub(crate) struct AllowList {
     files: GlobSet,
     tables: Vec<TablePattern>,
+    /// Those of `tables` that have no wildcard.
+    exact_tables: Vec<TablePattern>,
 }
 
 impl ConnectionSettings {
@@ -52,6 +57,18 @@ impl ConnectionSettings {
         Err(self.not_allowed(table))
     }
 
+    /// Whether `allow` has this table's own name, and not only a glob that matches it.
+    pub(crate) fn allows_by_exact_name(&self, table: &TableName, in_default_schema: bool) -> bool {
+        let mut exact = self.allow_list.iter().flat_map(|list| &list.exact_tables);
+        exact.any(|pattern| pattern.matches(table, in_default_schema))
+    }
+
+    /// Whether the connection denies or masks columns. Their rows are protected outside the connector, which only has
+    /// to keep hashes of their values out of the evidence that it stores with a position.
+    pub fn protects_columns(&self) -> bool {
+        self.column_rules.is_some()
+    }
+
     fn not_allowed(&self, name: impl std::fmt::Display) -> Fault {
         fault!(Denied, "connection `{}` does not permit `{name}`", self.name)
             .with_hint("add it to the connection's `allow` list")
@@ -63,12 +80,17 @@ impl AllowList {
         const DOING: &str = "read `allow`";
         let mut files = GlobSetBuilder::new();
         let mut tables = Vec::new();
+        let mut exact_tables = Vec::new();
         for pattern in patterns {
             files.add(
                 GlobBuilder::new(pattern).literal_separator(true).build().or_fault(Code::BadConfig, DOING)?,
             );
-            tables.push(TablePattern::new(pattern).or_fault(Code::BadConfig, DOING)?);
+            let table = TablePattern::new(pattern).or_fault(Code::BadConfig, DOING)?;
+            if !pattern.contains(['*', '?', '[']) {
+                exact_tables.push(table.clone());
+            }
+            tables.push(table);
         }
-        Ok(Self { files: files.build().or_fault(Code::BadConfig, DOING)?, tables })
+        Ok(Self { files: files.build().or_fault(Code::BadConfig, DOING)?, tables, exact_tables })
     }
 }

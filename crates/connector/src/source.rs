@@ -38,6 +38,8 @@ pub use request::{Range, Request, Resend, Since, columns_to_read};
 use rowferry_core::Result;
 use rowferry_job::TableName;
 
+use crate::privacy::Masks;
+
 /// What one transfer reads. The transfer drops the source once its last read has started, so each stream of rows
 /// must own whatever it needs, such as its session.
 #[async_trait]
@@ -63,5 +65,11 @@ pub trait Source: Send + Sync {
     /// check the answer. With `None`, the cursor relies on its position alone.
     async fn history(&self, _request: &HistoryRequest) -> Result<Option<History>> {
         Ok(None)
+    }
+
+    /// Tells a cursor how the connection masks the columns of this read. A connector keeps this default, since its
+    /// rows are masked outside it.
+    async fn masks(&self, _request: &Request) -> Result<Masks> {
+        Ok(Masks::new())
     }
 }

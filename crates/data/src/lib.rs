@@ -33,7 +33,7 @@ pub use conversion::{
     show, special, to_canonical_text, to_json, to_plain, to_text,
 };
 pub use inference::{Inference, InferredType, TextReason, TypeSurvey};
-pub use rejects::{Reject, RejectHandler, Rejects, record, record_of};
+pub use rejects::{Reject, RejectHandler, Rejects, WITHHELD, record, record_of};
 pub use rows::{BATCH_BYTES, BATCH_ROWS, Rows, batch_bytes, build_batch, check_distinct};
 pub use target::{Adapter, Limit, TargetType, fit_batch};
 pub use text::datetime::ParsedTimestamp;

@@ -17,6 +17,12 @@ use crate::conversion::show;
 /// Rejected rows wait in memory until their step ends, so their size is limited.
 const MAX_BYTES: u64 = 256 << 20;
 
+/// This stands in a reject or a trace for a value that must not leave its host.
+pub const WITHHELD: &str = "(withheld)";
+
+/// Turns the record of a bad row into the one that may be kept.
+type RewriteRecord = dyn Fn(&str) -> String + Send + Sync;
+
 /// One bad row, and why it is bad.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reject {
@@ -40,6 +46,8 @@ pub struct Rejects {
     store: Option<Arc<Mutex<RejectStore>>>,
     /// The stage that [`Self::reserve`] has set aside, which [`Self::handler`] then gives out.
     reserved_stage: Option<usize>,
+    /// [`Self::rewriting_records`] sets this, for one clone and the handlers that it gives out.
+    rewrite_record: Option<Arc<RewriteRecord>>,
 }
 
 #[derive(Default)]
@@ -92,7 +100,7 @@ impl Rejects {
 
     fn with_store(limit: u64, totals: Arc<StepTotals>) -> Self {
         let store = RejectStore { limit, totals, ..RejectStore::default() };
-        Self { store: Some(Arc::new(Mutex::new(store))), reserved_stage: None }
+        Self { store: Some(Arc::new(Mutex::new(store))), ..Self::default() }
     }
 
     /// Returns `None` if no rejects are kept.
@@ -117,6 +125,12 @@ impl Rejects {
         let share = Self::with_store(store.limit, Arc::clone(&store.totals));
         store.shares.push((rows_before, share.clone()));
         share
+    }
+
+    /// Returns the same rejects, for stages whose records must pass through `rewrite` before they are kept.
+    #[must_use]
+    pub fn rewriting_records(&self, rewrite: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        Self { rewrite_record: Some(Arc::new(rewrite)), ..self.clone() }
     }
 
     /// Returns the rejects of each table for which [`Self::of_table`] was called.
@@ -236,7 +250,10 @@ impl RejectHandler {
             )
             .with_hint("see `rowferry runs rejects`, then correct them or raise `reject`"));
         }
-        let record = record();
+        let record = match &self.rejects.rewrite_record {
+            Some(rewrite) => rewrite(&record()),
+            None => record(),
+        };
         let bytes = (record.len() + reason.len()) as u64;
         if store.totals.bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_BYTES {
             return Err(fault!(LimitExceeded, "the bad rows take more than 256 MiB")

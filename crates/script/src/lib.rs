@@ -48,7 +48,6 @@ use rowferry_core::{Result, fault, produce};
 use rowferry_data::{Rows, changes};
 use rowferry_job::{Program, ScriptFacts, Side};
 pub use setting::ScriptContext;
-pub use trace::WITHHELD;
 
 /// Finds what is wrong with a script whatever the records are. This is the [`rowferry_job::ScriptCheck`] that is used
 /// outside tests.

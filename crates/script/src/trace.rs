@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use mlua::{Table, Value};
 use rowferry_core::{Code, Result};
-use rowferry_data::{SqlType, Tags, build_batch};
+use rowferry_data::{SqlType, Tags, WITHHELD, build_batch};
 use rowferry_job::Side;
 
 use crate::error::from_lua_result;
@@ -19,9 +19,6 @@ use crate::json;
 use crate::machine::Machine;
 use crate::pass::Pass;
 use crate::setting::ScriptContext;
-
-/// Stands in for a value that must stay on the agent's host.
-pub const WITHHELD: &str = "(withheld)";
 
 /// Returns the columns of a trace. Users see their names, so those must stay.
 pub(crate) fn trace_schema() -> SchemaRef {

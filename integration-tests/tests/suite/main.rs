@@ -42,6 +42,7 @@ mod main_job;
 mod manual;
 mod map_answers;
 mod maps;
+mod masks;
 mod methods;
 mod mysql;
 mod parquet_pages;

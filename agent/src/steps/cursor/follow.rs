@@ -26,6 +26,7 @@ use super::gate::{Gate, OverlapNeed};
 use super::hashing::CursorLayout;
 use super::holds::Holds;
 use super::late::DueRows;
+use super::masks::remasked_columns;
 use super::overlap::{MOST_ENTRIES, Overlap};
 use super::reshaping::{cannot_insert_again, reshaped_column};
 use super::review::{HistoryReader, Review};
@@ -102,6 +103,8 @@ pub(in crate::steps) async fn prove(
     if cursor.lookback.is_some() && history.writers.unlisted == Unlisted::Brief && !history.writers.may_lag {
         history.writers.unlisted = Unlisted::None;
     }
+    let remasked = remasked_columns(source, request, &cursor.position, table).await?;
+    history.altered_columns.extend(remasked.iter().cloned());
 
     let reader = HistoryReader { source, request, cursor, history: &history };
     let mut review = None;
@@ -116,6 +119,13 @@ pub(in crate::steps) async fn prove(
             earlier_names.extend(state.names.iter().chain(&state.dropped).cloned());
         }
         review = check_position(&reader, value, state, table).await?;
+        if let Some(column) = remasked.first() {
+            request.meter.note(format!(
+                "the mask of column `{column}` has changed, so the table was read again; \
+                 rows that the source no longer has keep their old values in the target"
+            ));
+            review = None;
+        }
         rereads = review.is_none();
     }
     let has_state = review.as_ref().is_some_and(|review| review.had_state);

@@ -15,6 +15,7 @@ mod gate;
 mod hashing;
 mod holds;
 mod late;
+mod masks;
 mod order;
 mod ordinal;
 mod overlap;
@@ -29,6 +30,7 @@ mod witnesses;
 
 pub(super) use column::ColumnCursor;
 pub(super) use follow::{GatedRead, NextState, ProvenPosition, prove};
+pub(super) use masks::{remasked_columns, store_masks};
 pub(super) use records::{CursorRecord, CursorRecords};
 pub(crate) use repeats::LastRepeats;
 pub(super) use repeats::{Repeats, RowSums};

@@ -8,11 +8,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::datatypes::SchemaRef;
+use rowferry_connector::privacy::Masks;
 use rowferry_connector::source::FileHistory;
 use rowferry_core::{Position, Result, blocking};
 
 use crate::steps::context::Attempt;
-use crate::steps::cursor::{CursorRecord, CursorRecords, GatedRead, NextState, Tracker};
+use crate::steps::cursor::{CursorRecord, CursorRecords, GatedRead, NextState, Tracker, store_masks};
 
 /// Where one table's reading starts. The default reads all rows, and ignores the transfer's cursor.
 #[derive(Default)]
@@ -63,6 +64,8 @@ pub(super) struct ReadState {
     pub table: Option<String>,
     /// The columns as the source gave them.
     pub columns: SchemaRef,
+    /// How the connection has masked them.
+    pub masks: Masks,
     pub progress: CursorProgress,
     /// The table was read from nothing, because its history was lost or its columns have changed.
     pub is_reloaded: bool,
@@ -87,7 +90,7 @@ pub(super) async fn advance(
     let shared_value = position.value.clone();
     let mut have_records_changed = false;
     position.stopped = None;
-    for ReadState { table, columns, progress, is_reloaded } in tables {
+    for ReadState { table, columns, masks, progress, is_reloaded } in tables {
         if table.is_some() {
             position.value = None;
         }
@@ -111,6 +114,7 @@ pub(super) async fn advance(
             }
             CursorProgress::Files(None) => {}
         }
+        store_masks(of_table, &masks)?;
         have_records_changed |= after != before;
         if let Some(after) = after {
             records.by_table.insert(table, after);

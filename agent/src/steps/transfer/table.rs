@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use rowferry_connector::source::{Reading, Request, Source};
 use rowferry_core::{Fault, Result, fingerprint};
 use rowferry_data::{Rejects, Rows, changes};
-use rowferry_job::{Cursor, OnGap, Transfer};
+use rowferry_job::{Cursor, OnGap, Origin, Transfer};
 use rowferry_mapping::{Mapper, Table};
 use rowferry_worktable::{Gaps, Part, Resumed, TableKind};
 
@@ -58,6 +58,7 @@ pub(super) async fn read(
         request.transfer.columns.push(name.clone());
     }
     let has_cursor = start.follows_cursor && transfer.cursor.is_some() && !transfer.is_journal();
+    let masks = source.masks(&request).await?;
     let Proof { proven, is_reloaded } = if has_cursor {
         prove_or_reload(work, source, &request, &mut start).await?
     } else {
@@ -133,7 +134,7 @@ pub(super) async fn read(
         risks,
         resumption,
     };
-    Ok((table_rows, ReadState { table: work.name.clone(), columns, progress, is_reloaded }))
+    Ok((table_rows, ReadState { table: work.name.clone(), columns, masks, progress, is_reloaded }))
 }
 
 /// The columns that the transfer sends, or none if it sends all. A journal always sends those that describe a change.
@@ -215,6 +216,10 @@ async fn prove(
     }
     if request.columns_only {
         return Ok(None);
+    }
+    if matches!(request.transfer.origin, Origin::Files(_)) {
+        // Files are never read again by themselves, so this fails if a mask has changed.
+        cursor::remasked_columns(source, request, &start.position, table).await?;
     }
     let Some(cursor) = column_cursor(&request.transfer, start) else { return Ok(None) };
     let state = match &start.record {

@@ -81,11 +81,14 @@ impl fmt::Display for Evidence {
 pub(super) struct RunningHash {
     start: u64,
     hasher: blake3::Hasher,
+    /// This leaves out the content of statements and rows. A connection that denies or masks columns stores it, because
+    /// a protected value could be guessed from a hash of the rest.
+    outline_hasher: blake3::Hasher,
 }
 
 impl RunningHash {
     pub(super) fn starting_at(start: u64) -> Self {
-        Self { start, hasher: blake3::Hasher::new() }
+        Self { start, hasher: blake3::Hasher::new(), outline_hasher: blake3::Hasher::new() }
     }
 
     /// Adds an event to the hash. The hash restarts with each transaction, and whenever it covers too many bytes. `end`
@@ -99,15 +102,26 @@ impl RunningHash {
         {
             *self = Self::starting_at(end.saturating_sub(header.event_size().into()));
         }
-        self.hasher.update(&[event_type]);
-        self.hasher.update(&header.timestamp().to_le_bytes());
-        self.hasher.update(&header.server_id().to_le_bytes());
+        for hasher in [&mut self.hasher, &mut self.outline_hasher] {
+            hasher.update(&[event_type]);
+            hasher.update(&header.timestamp().to_le_bytes());
+            hasher.update(&header.server_id().to_le_bytes());
+        }
         self.hasher.update(event.data());
+        if event_types::begins_transaction(event_type) || event_type == event_types::XID {
+            self.outline_hasher.update(event.data());
+        }
     }
 
-    /// Returns the hash of the events so far.
-    pub(super) fn last_events(&self) -> LastEvents {
-        LastEvents { start: self.start, hash: hex::encode(&self.hasher.finalize().as_bytes()[..16]) }
+    /// Returns the hash of the events so far. With `hides_values`, it does not depend on the values in any row.
+    pub(super) fn last_events(&self, hides_values: bool) -> LastEvents {
+        let hasher = if hides_values { &self.outline_hasher } else { &self.hasher };
+        LastEvents { start: self.start, hash: hex::encode(&hasher.finalize().as_bytes()[..16]) }
+    }
+
+    /// Whether `stored` is either hash of the events so far. The connection's rules may have changed since.
+    pub(super) fn matches(&self, stored: &LastEvents) -> bool {
+        *stored == self.last_events(false) || *stored == self.last_events(true)
     }
 }
 

@@ -296,9 +296,14 @@ impl LogReader for Binlog {
         let from = BinlogPosition::parse(range.from)?;
         let to = BinlogPosition::parse(range.to)?;
         let evidence = Evidence::parse(stored_evidence);
+        let hides_values = self.session.connection.protects_columns();
         // A binlog that ends before the position may have been reset, which only a new stream is sure to notice.
         let mut transactions = match self.transactions.take() {
-            Some(open) if from <= to && *open.stream.position() == from && open.evidence() == evidence => {
+            Some(open)
+                if from <= to
+                    && *open.stream.position() == from
+                    && open.evidence(hides_values) == evidence =>
+            {
                 open
             }
             _ => self.open_stream(&from, &evidence).await?,
@@ -318,7 +323,7 @@ impl LogReader for Binlog {
             rebuilt_tables = decoder.into_rebuilt_tables();
         }
         read_redefined_tables_again(changes, &rebuilt_tables);
-        *stored_evidence = transactions.evidence().to_string();
+        *stored_evidence = transactions.evidence(hides_values).to_string();
         let reached = transactions.stream.position().to_string();
         self.transactions = Some(transactions);
         Ok(reached)

@@ -95,9 +95,7 @@ impl EventStream {
         }
         let is_at_position = self.position == *position;
         match &evidence.last_events {
-            Some(stored) if !is_at_position || *stored != self.hash.last_events() => {
-                Err(different_history(position))
-            }
+            Some(stored) if !is_at_position || !self.hash.matches(stored) => Err(different_history(position)),
             // A user has set the position. A position at a file's start lies before the header, which has been read
             // already.
             None if !is_at_position && position.offset > FILE_START => Err(history_lost(format_args!(
@@ -118,9 +116,9 @@ impl EventStream {
     }
 
     /// Returns the evidence for the stream's position. `first_prepared` is the offset of the file's first XA
-    /// transaction that has yet to end.
-    pub(super) fn evidence(&self, first_prepared: Option<u64>) -> Evidence {
-        let last_events = Some(self.hash.last_events());
+    /// transaction that has yet to end. With `hides_values`, the evidence does not depend on the values in any row.
+    pub(super) fn evidence(&self, first_prepared: Option<u64>, hides_values: bool) -> Evidence {
+        let last_events = Some(self.hash.last_events(hides_values));
         Evidence { file_identity: self.file_identity.clone(), last_events, first_prepared }
     }
 

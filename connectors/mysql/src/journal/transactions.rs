@@ -48,9 +48,9 @@ impl TransactionReader {
     }
 
     /// Returns the evidence to store with the position that has been reached. It lets the next run prove that the
-    /// binlog before there is unchanged.
-    pub(super) fn evidence(&self) -> Evidence {
-        self.stream.evidence(self.prepared.first_offset_in(&self.stream.position().file))
+    /// binlog before there is unchanged. With `hides_values`, it does not depend on the values in any row.
+    pub(super) fn evidence(&self, hides_values: bool) -> Evidence {
+        self.stream.evidence(self.prepared.first_offset_in(&self.stream.position().file), hides_values)
     }
 
     /// Reads whole transactions until it has reached `to`, or until the decoder has `enough_changes`.

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use rowferry_core::{Code, OrFault, Result, fault};
+use rowferry_core::{Code, Fault, OrFault, Result, fault};
 use serde::{Deserialize, Serialize};
 
 /// The version of the stored form.
@@ -23,6 +23,27 @@ pub struct FileHistory {
     pub fingerprints: BTreeSet<u128>,
     /// If the position began in the first release, this is when its last run there started to read.
     pub first_release_run: Option<SystemTime>,
+    /// A connection that denies or masks columns stores the whole history here, and leaves the other fields empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) encrypted: Option<EncryptedHistory>,
+}
+
+/// A history that only the connection's `mask_key` opens.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct EncryptedHistory {
+    /// How many files it knows.
+    pub count: usize,
+    pub digits: String,
+}
+
+/// The fault for an encrypted history that the connection can no longer open.
+pub(crate) fn undecryptable() -> Fault {
+    fault!(
+        Refused,
+        "the list of files in the position was encrypted with a `mask_key` that is no longer in use"
+    )
+    .with_hint("restore the connection's rules and key, or empty the target and run `rowferry reset`")
+    .needing_reset(None)
 }
 
 /// One file as it was when it was last read.
@@ -93,6 +114,7 @@ impl FileHistory {
             records: Vec::new(),
             fingerprints: fingerprints.iter().copied().collect(),
             first_release_run: last_run,
+            encrypted: None,
         }
     }
 
@@ -113,7 +135,15 @@ impl FileHistory {
 
     /// Returns how many files the history knows.
     pub fn count(&self) -> usize {
-        self.records.len() + self.fingerprints.len()
+        match &self.encrypted {
+            Some(encrypted) => encrypted.count,
+            None => self.records.len() + self.fingerprints.len(),
+        }
+    }
+
+    /// Fails if the history is still encrypted, in which case every file would seem new.
+    pub fn check_is_readable(&self) -> Result<()> {
+        if self.encrypted.is_some() { Err(undecryptable()) } else { Ok(()) }
     }
 
     /// Notes which files have vanished or been replaced. Of those that did so long ago, only the fingerprints are kept.

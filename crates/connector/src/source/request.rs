@@ -10,6 +10,7 @@ use rowferry_data::Rejects;
 use rowferry_job::{Transfer, sql};
 
 use super::file_history::FileHistory;
+use crate::privacy::TableRules;
 
 /// The request for one table, one query, one set of files, or a program's output.
 ///
@@ -38,6 +39,8 @@ pub struct Request {
     pub columns_only: bool,
     /// A source hands a bad row to a handler from here, which keeps it aside or fails, as `on_error` says.
     pub rejects: Rejects,
+    /// Which columns the connection denies or masks. The caller does that, so a source need not.
+    pub protection: Option<Arc<TableRules>>,
 }
 
 /// Rows that must be read again, because they gained data without a change that a log or a cursor would show.
@@ -78,6 +81,7 @@ impl Request {
             meter: Meter::default(),
             columns_only: false,
             rejects: Rejects::default(),
+            protection: None,
         }
     }
 
@@ -110,7 +114,8 @@ pub fn columns_to_read<'a>(
     let mut indexes = Vec::new();
     for (index, name) in names.enumerate() {
         let is_named = transfer.columns.iter().chain(&filter_words).any(|word| word == name);
-        if is_named || transfer.columns.is_empty() {
+        let is_denied = request.protection.as_ref().is_some_and(|rules| rules.denies(name));
+        if (is_named || transfer.columns.is_empty()) && !is_denied {
             indexes.push(index);
         }
     }

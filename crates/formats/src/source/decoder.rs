@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use rowferry_connector::OldColumns;
 use rowferry_connector::source::{Request, columns_to_read};
 use rowferry_core::Result;
-use rowferry_data::{RejectHandler, Rejects, build_batch, check_distinct};
+use rowferry_data::{RejectHandler, Rejects, SqlType, build_batch, check_distinct};
 use rowferry_job::{Cursor, Format, Transfer, sql};
 
 use super::input::ReadPlan;
@@ -90,6 +90,11 @@ impl FileDecoder {
         let transfer = &request.transfer;
         let names = column_names(&file_schema, plan, transfer);
         let available = available_path_columns(&names, plan);
+        if let Some(rules) = &request.protection {
+            for path in plan.paths() {
+                rules.check_file(&path.to_string_lossy(), &names)?;
+            }
+        }
 
         // The path columns are numbered after those of the files.
         let all_names = names.iter().chain(available.keys()).map(String::as_str);
@@ -106,7 +111,11 @@ impl FileDecoder {
         for index in &projection {
             let name = &names[*index];
             let field = file_schema.field(*index).clone().with_name(name);
-            fields.push(source_field(&field, transfer.types.get(name), plan.format)?);
+            // A masked column stays text, so that a value's hash does not depend on the type that is inferred today.
+            let is_masked = request.protection.as_ref().is_some_and(|rules| rules.masks(name));
+            let stays_text = is_masked && !field.data_type().is_nested();
+            let stated_type = if stays_text { Some(&SqlType::Text) } else { transfer.types.get(name) };
+            fields.push(source_field(&field, stated_type, plan.format)?);
         }
         let converted_schema = Arc::new(Schema::new(fields.clone()));
         for (name, column) in &path_columns {

@@ -1,6 +1,7 @@
 //! Decides which files a transfer reads in this run, and in which format, before any columns are known.
 
 use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 
 use rowferry_connector::source::{FileHistory, Request};
@@ -107,6 +108,7 @@ fn plan_stored_files(
     let mut history = request.known_files.as_deref().cloned();
     let files = match &mut history {
         Some(history) => {
+            history.check_is_readable()?;
             find_new_rows(storage.as_ref(), &selection, &old_enough, history, request, check_cancelled)?
         }
         None => old_enough.into_iter().map(FileToRead::whole).collect(),
@@ -136,6 +138,17 @@ fn no_such_file(cursor: Option<&Cursor>) -> Fault {
         Some(Cursor::Files) => fault!(NotFound, "{CAUSE}, and a first one must give the columns")
             .with_hint("check the name, or run again when it is there"),
         _ => fault!(NotFound, "{CAUSE}").with_hint("check the name"),
+    }
+}
+
+impl ReadPlan {
+    /// Returns the paths of the files from which the columns are learnt.
+    pub(super) fn paths(&self) -> Vec<&Path> {
+        let mut paths = Vec::from_iter(self.file_for_columns.iter().map(|(_, file)| file.path.as_path()));
+        if let InputFiles::Stored { files, .. } = &self.files {
+            paths.extend(files.iter().map(|to_read| to_read.file.path.as_path()));
+        }
+        paths
     }
 }
 

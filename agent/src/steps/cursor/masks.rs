@@ -1,0 +1,75 @@
+//! Notices that a connection's `mask` or `mask_key` has changed since a cursor's last run. The rows that were sent then
+//! hold other values than they would now, and perhaps unmasked ones.
+//!
+//! The cursor's *position*, which says how far it has read, stores the masks among its evidence.
+
+use std::collections::BTreeSet;
+
+use rowferry_connector::privacy::Masks;
+use rowferry_connector::source::{Request, Source};
+use rowferry_core::{Code, Meter, OrFault, Position, Result, fault};
+use rowferry_data::{Rejects, Rows};
+use rowferry_job::{Cursor, Origin};
+
+use super::errors::unreadable_state;
+
+const MASKS: &str = "masks";
+
+pub(in crate::steps) fn store_masks(position: &mut Position, masks: &Masks) -> Result<()> {
+    position.evidence.remove(MASKS);
+    if !masks.is_empty() {
+        let json = serde_json::to_string(masks).or_fault(Code::Internal, "keep the masks")?;
+        position.evidence.insert(MASKS.into(), json);
+    }
+    Ok(())
+}
+
+/// Returns the columns whose mask has changed since `position`, so that the table must be read again. It fails if the
+/// rows that are read again might not take the place of the earlier ones. `table` is set if the step has several.
+pub(in crate::steps) async fn remasked_columns(
+    source: &dyn Source,
+    request: &Request,
+    position: &Position,
+    table: Option<&str>,
+) -> Result<BTreeSet<String>> {
+    let transfer = &request.transfer;
+    // With `reset --to`, a user has declared the earlier rows to be right as they are.
+    let is_set_by_hand =
+        position.evidence.is_empty() && position.columns.is_empty() && transfer.cursor != Some(Cursor::Files);
+    if position.value.is_none() || is_set_by_hand {
+        return Ok(BTreeSet::new());
+    }
+    let stored: Masks = match position.evidence.get(MASKS) {
+        Some(json) => serde_json::from_str(json).map_err(|_| unreadable_state())?,
+        None => Masks::new(),
+    };
+    let present = source.masks(request).await?;
+    let mut changed: BTreeSet<String> = stored.keys().chain(present.keys()).cloned().collect();
+    changed.retain(|column| stored.get(column) != present.get(column));
+
+    // Files have no key, and may be gone by now.
+    let mut is_key_unchanged = false;
+    if !changed.is_empty() && matches!(transfer.origin, Origin::Table(_)) {
+        let for_columns = Request {
+            columns_only: true,
+            rejects: Rejects::default(),
+            meter: Meter::default(),
+            ..request.clone()
+        };
+        let Rows { schema, key, .. } = source.read(&for_columns).await?.rows;
+        let is_read = |column: &String| schema.index_of(column).is_ok();
+        changed.retain(is_read);
+        is_key_unchanged =
+            !key.is_empty() && key.iter().all(|column| is_read(column) && !changed.contains(column));
+    }
+    match changed.first() {
+        Some(column) if transfer.feeds_insert || !is_key_unchanged => Err(fault!(
+            Refused,
+            "the mask of column `{column}` has changed, and rows that are read again might not replace those that \
+             were sent"
+        )
+        .with_hint("empty the target and run `rowferry reset`, or restore the connection's `mask` and `mask_key`")
+        .needing_reset(table)),
+        _ => Ok(changed),
+    }
+}

@@ -1,0 +1,217 @@
+//! The change log that a journal gets in place of the connector's own, if the connection denies or masks columns.
+//!
+//! A journal's position has the *shape* of each table, and the table is read again if one of the shape's *facts* is no
+//! longer true. The treatment of the table's columns is stored there as one more fact. The connector's log knows no such
+//! fact, so it reads a table again exactly when it is shown one. That also happens once all rules are removed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rowferry_core::{Meter, Position, Result, TableShape};
+use rowferry_job::{TableName, Transfer};
+
+use super::guard::{Guard, altered_meanwhile};
+use super::rules::ColumnRules;
+use super::source::ProtectedSource;
+use crate::change_log::{ChangeBatch, ChangeLog, LogUsage};
+use crate::source::{Reading, Request, Source};
+use crate::{Access, CommitPermit, Endpoint, Holds};
+
+/// The name of the fact. It completes the note "the table is read again, since its ... changed".
+const MASK_FACT: &str = "mask";
+
+/// The shape of each table, by the table's name.
+type Shapes = BTreeMap<String, TableShape>;
+
+pub(crate) struct ProtectedLog {
+    inner: Box<dyn ChangeLog>,
+    rules: Arc<ColumnRules>,
+    endpoint: Arc<dyn Endpoint>,
+    access: Access,
+    transfer: Transfer,
+    /// A continuous job reads the catalog again only after a shape has changed.
+    last: Option<Arc<Followed>>,
+}
+
+/// The tables that a batch follows, and what the rules mean for them.
+struct Followed {
+    shapes: Shapes,
+    guard: Arc<Guard>,
+    /// The value of [`MASK_FACT`] for each table that has a protected column.
+    facts: BTreeMap<String, String>,
+}
+
+struct ProtectedBatch {
+    inner: Arc<dyn ChangeBatch>,
+    source: ProtectedSource,
+    followed: Arc<Followed>,
+}
+
+impl ProtectedLog {
+    pub(crate) fn boxed(
+        inner: Box<dyn ChangeLog>,
+        rules: Arc<ColumnRules>,
+        endpoint: Arc<dyn Endpoint>,
+        access: Access,
+        transfer: Transfer,
+    ) -> Box<dyn ChangeLog> {
+        Box::new(Self { inner, rules, endpoint, access, transfer, last: None })
+    }
+
+    /// Puts the rules around a batch of the connector's.
+    async fn protect(&mut self, batch: Box<dyn ChangeBatch>) -> Result<ProtectedBatch> {
+        let shapes = shapes_after(batch.as_ref());
+        let followed = match self.last.clone() {
+            Some(last) if last.shapes == shapes => last,
+            _ => Arc::new(Followed::new(shapes, self.open_guard().await?)?),
+        };
+        self.last = Some(Arc::clone(&followed));
+        let inner = Arc::<dyn ChangeBatch>::from(batch);
+        let guard = Arc::clone(&followed.guard);
+        let source =
+            ProtectedSource { inner: Arc::<dyn ChangeBatch>::clone(&inner), guard, of_changes: true };
+        Ok(ProtectedBatch { inner, source, followed })
+    }
+
+    async fn open_guard(&mut self) -> Result<Guard> {
+        Guard::open(&self.rules, self.endpoint.as_ref(), Holds::Tables, &self.access).await
+    }
+}
+
+impl Followed {
+    fn new(shapes: Shapes, guard: Guard) -> Result<Self> {
+        let mut facts = BTreeMap::new();
+        for (name, shape) in &shapes {
+            let table = guard.table_rules(&name.parse()?)?.ok_or_else(altered_meanwhile)?;
+            // A denied column that the journal starts to follow changes the fact too. Otherwise just the rows with a
+            // value in it would be sent again, which would show which those are.
+            let mut treatments = Vec::new();
+            for column in shape.columns.keys() {
+                if let Some(treatment) = table.treatment(column) {
+                    treatments.push(format!("{column}: {}", guard.rules.stamp(treatment)));
+                }
+            }
+            if !treatments.is_empty() {
+                facts.insert(name.clone(), treatments.join(", "));
+            }
+        }
+        Ok(Self { shapes, guard: Arc::new(guard), facts })
+    }
+}
+
+/// Returns the shapes at the end of a batch, without the signs, which can change while a table's columns stay.
+fn shapes_after(batch: &dyn ChangeBatch) -> Shapes {
+    let mut end = Position::default();
+    batch.position_mover()(&mut end);
+    let mut shapes = Shapes::new();
+    for (name, shape) in stored_shapes(&mut end) {
+        shapes.insert(name.clone(), TableShape { signs: BTreeMap::new(), ..shape.clone() });
+    }
+    shapes
+}
+
+fn stored_shapes(position: &mut Position) -> impl Iterator<Item = (&String, &mut TableShape)> {
+    let tables = position.journal.iter_mut().flat_map(|state| state.tables.iter_mut());
+    tables.filter_map(|(name, shape)| Some((name, shape.as_mut()?)))
+}
+
+#[async_trait]
+impl ChangeLog for ProtectedLog {
+    fn is_for(&self, transfer: &Transfer) -> bool {
+        self.inner.is_for(transfer)
+    }
+
+    /// Reads the batch as if no mask had changed. Only the batch shows which tables and columns are followed, so if a
+    /// mask turns out to have changed, the batch is read a second time.
+    async fn next(
+        &mut self,
+        position: &Position,
+        max_wait: Option<Duration>,
+        meter: &Meter,
+    ) -> Result<Box<dyn ChangeBatch>> {
+        // A log may evaluate `where` while it gathers the batch, and an error from that would depend on the values.
+        if self.last.is_none() && self.transfer.filter.is_some() {
+            self.open_guard().await?.check_filter(&self.transfer)?;
+        }
+        let mut start = position.clone();
+        let mut stored_facts = BTreeMap::new();
+        for (name, shape) in stored_shapes(&mut start) {
+            stored_facts.insert(name.clone(), shape.facts.remove(MASK_FACT));
+        }
+        loop {
+            let batch = self.inner.next(&start, max_wait, meter).await?;
+            let batch = self.protect(batch).await?;
+            let mut has_changed_mask = false;
+            for (name, shape) in stored_shapes(&mut start) {
+                let is_followed = batch.followed.shapes.contains_key(name);
+                let stored = stored_facts.get(name).and_then(Option::as_ref);
+                if is_followed
+                    && stored != batch.followed.facts.get(name)
+                    && !shape.facts.contains_key(MASK_FACT)
+                {
+                    shape.facts.insert(MASK_FACT.into(), String::new());
+                    has_changed_mask = true;
+                }
+            }
+            if !has_changed_mask {
+                return Ok(Box::new(batch));
+            }
+        }
+    }
+
+    async fn keep(&mut self) -> Result<()> {
+        self.inner.keep().await
+    }
+
+    async fn release(&mut self, durable: &Position) -> Result<()> {
+        self.inner.release(durable).await
+    }
+
+    async fn start_anew(&mut self, permit: CommitPermit) -> Result<()> {
+        self.inner.start_anew(permit).await
+    }
+
+    async fn forget(&mut self, permit: CommitPermit) -> Result<()> {
+        self.inner.forget(permit).await
+    }
+
+    async fn usage(&mut self, position: Option<&str>) -> Result<LogUsage> {
+        self.inner.usage(position).await
+    }
+}
+
+#[async_trait]
+impl Source for ProtectedBatch {
+    fn tables(&self) -> &[TableName] {
+        self.source.tables()
+    }
+
+    fn parallel_reads(&self) -> usize {
+        self.source.parallel_reads()
+    }
+
+    async fn read(&self, request: &Request) -> Result<Reading> {
+        self.source.read(request).await
+    }
+}
+
+impl ChangeBatch for ProtectedBatch {
+    fn position_mover(&self) -> Box<dyn FnOnce(&mut Position) + Send> {
+        let move_past_batch = self.inner.position_mover();
+        let facts = self.followed.facts.clone();
+        Box::new(move |position| {
+            move_past_batch(position);
+            for (name, shape) in stored_shapes(position) {
+                if let Some(fact) = facts.get(name) {
+                    shape.facts.insert(MASK_FACT.into(), fact.clone());
+                }
+            }
+        })
+    }
+
+    fn may_move_omitted_values(&self, has_unseen_changes: bool) -> bool {
+        self.inner.may_move_omitted_values(has_unseen_changes)
+    }
+}
