@@ -25,7 +25,7 @@ pub(crate) fn journal_name(store: &Store, job: &str, step: &str, agent: &AgentNa
 /// measure or remove the journal.
 pub(crate) fn journal_steps(view: StateView<'_>, job: &Job) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
-    for PlacedStep { step, agent } in placement::placements(view, job)? {
+    for PlacedStep { step, agent, .. } in placement::placements(view, job)? {
         if let Action::Transfer(transfer) = &step.action
             && transfer.is_journal()
         {

@@ -6,7 +6,6 @@ use rowferry_job::{Job, Step, StepKind};
 
 use super::placement::PlacedStep;
 use crate::run::{LoadTargets, StoredPosition, stream_name};
-use crate::steps::placed_target;
 use crate::store::LoadStream;
 
 /// The loads that the transfer of this name feeds. `job` must have stand-ins for its parameters, so that a target
@@ -14,10 +13,10 @@ use crate::store::LoadStream;
 pub(super) fn fed_by(job: &Job, placements: &[PlacedStep<'_>], transfer: &str) -> LoadTargets {
     let is_fed = |step: &Step| step.cursors.iter().any(|cursor| job.steps[*cursor].name == transfer);
     let mut loads = LoadTargets::new();
-    for PlacedStep { step, agent } in placements {
+    for PlacedStep { step, agent, target } in placements {
         if step.action.kind() == StepKind::Load && is_fed(step) {
             let stream = stream_name(&step.name, step.agent.is_pattern().then_some(agent));
-            loads.insert(stream, placed_target(step, agent));
+            loads.insert(stream, target.clone());
         }
     }
     loads

@@ -3,17 +3,29 @@
 use std::collections::BTreeMap;
 
 use rowferry_core::{AgentName, Labels, Result, fault};
-use rowferry_job::{Action, Job, Map, Route, Step};
+use rowferry_job::{Action, Job, Map, Route, Step, StepKind};
 use rowferry_proto::v1;
 
 use super::view::StateView;
 use crate::run::{Duty, Members, Task};
 use crate::settings::Placement;
+use crate::steps;
 
 /// One step on one of its agents.
 pub(super) struct PlacedStep<'a> {
     pub step: &'a Step,
     pub agent: AgentName,
+    /// A load's target for this agent, as `agent/connection/table`.
+    pub target: String,
+}
+
+impl<'a> PlacedStep<'a> {
+    pub(super) fn new(step: &'a Step, agent: AgentName, labels: &Labels) -> Self {
+        // An agent that lacks a label has no target of its own, and its load says so.
+        let varies = step.varies_by_agent() && step.action.kind() == StepKind::Load;
+        let finished = if varies { step.clone().on_agent(&agent, labels).ok() } else { None };
+        Self { target: steps::placed_target(finished.as_ref().unwrap_or(step), &agent), step, agent }
+    }
 }
 
 /// Moves the job's steps to the agent `local`, if this coordinator runs everything there.
@@ -38,6 +50,21 @@ pub(super) fn step_on(view: StateView<'_>, mut step: Step, agent: &AgentName) ->
         routing.values = route_values(view, route)?;
     }
     step.on_agent(agent, &view.store.labels(agent)?)
+}
+
+/// Gives a task of a new run the table, the target and the keys of its position that its own agent has. If the agent
+/// lacks a label, the task fails when it is assigned.
+pub(super) fn finish_task(view: StateView<'_>, job: &Job, task: &mut Task) {
+    let step = &job.steps[task.step];
+    if step.varies_by_agent()
+        && task.kind != StepKind::Map
+        && matches!(task.duty, Duty::Step | Duty::Drain { .. } | Duty::Discard)
+        && let Ok(finished) = step_on(view, step.clone(), &task.agent)
+    {
+        task.table = finished.action.table();
+        task.target = steps::target(&finished);
+        task.fingerprint = steps::fingerprint(&finished);
+    }
 }
 
 /// Gives the value of each agent's rows. An agent that lacks the label is left out, and its own load says so.
@@ -87,17 +114,21 @@ pub(super) fn with_renames(
 
 /// Lists each step with each of its agents, whether they are online or not.
 pub(super) fn placements<'a>(view: StateView<'_>, job: &'a Job) -> Result<Vec<PlacedStep<'a>>> {
-    let has_pattern = job.steps.iter().any(|step| step.agent.is_pattern());
-    let enrolled = if has_pattern { view.store.agents()? } else { Vec::new() };
+    let needs_agents = job.steps.iter().any(|step| step.agent.is_pattern() || step.varies_by_agent());
+    let enrolled = if needs_agents { view.store.agents()? } else { Vec::new() };
+    let labels: BTreeMap<AgentName, Labels> =
+        enrolled.into_iter().map(|agent| (agent.name, agent.labels)).collect();
+    let no_labels = Labels::new();
     let mut placements = Vec::new();
     for step in &job.steps {
         let agents = match view.settings.placement {
             Placement::AllLocal => vec![AgentName::local()],
-            Placement::AsWritten => {
-                step.agent.among_labelled(enrolled.iter().map(|agent| (&agent.name, &agent.labels)))
-            }
+            Placement::AsWritten => step.agent.among_labelled(&labels),
         };
-        placements.extend(agents.into_iter().map(|agent| PlacedStep { step, agent }));
+        for agent in agents {
+            let labels = labels.get(&agent).unwrap_or(&no_labels);
+            placements.push(PlacedStep::new(step, agent, labels));
+        }
     }
     Ok(placements)
 }

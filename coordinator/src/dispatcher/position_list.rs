@@ -30,7 +30,7 @@ pub(crate) fn list(view: StateView<'_>, job: &Job) -> Result<Vec<v1::CursorPosit
         let entry = entry_without_value(&stored.step, &stored.agent, cursor, &backlog);
         entries.extend(with_values(entry, stored));
     }
-    for PlacedStep { step, agent } in placement::placements(view, job)? {
+    for PlacedStep { step, agent, .. } in placement::placements(view, job)? {
         // The positions are ordered by step and agent.
         let has_position = if step.agent.is_pattern() {
             positions

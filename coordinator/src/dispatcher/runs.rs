@@ -14,7 +14,7 @@ use super::active::ActiveRun;
 use super::engine::Dispatcher;
 use super::setup::Setup;
 use super::view::StateView;
-use super::{continuous, overlap, participants, regroup};
+use super::{continuous, overlap, participants, placement, regroup};
 use crate::run::{Duty, Event, Run, RunOutline, RunState, job_tasks};
 
 /// What starts a run.
@@ -90,8 +90,11 @@ fn start_with(
     }
     let choice = participants::choose(dispatcher, setup, trigger)?;
     let mut tasks = job_tasks(&setup.job, &setup.roles, &choice.participants, continuous)?;
-    for task in tasks.iter_mut().filter(|task| task.duty == Duty::Step) {
-        task.loads = setup.loads.get(&task.step).cloned();
+    for task in &mut tasks {
+        placement::finish_task(dispatcher.view(), &setup.job, task);
+        if task.duty == Duty::Step {
+            task.loads = setup.loads.get(&task.step).cloned();
+        }
     }
     let id = RunId::new(now.into());
     let mut run = Run::new(id.clone(), &setup.job, tasks, now);

@@ -90,6 +90,7 @@ fn model_of_step(job: &Job, roles: &Roles, index: usize) -> Task {
                 shares: None,
                 round: None,
                 waits_for_all: false,
+                has_made_trials: false,
                 last_group: SUSPECT,
             };
             model = Task { duty: Duty::Gather, gather: Some(Box::new(gather)), ..without_rows(model) };

@@ -237,7 +237,7 @@ impl Machine {
             {
                 // A transfer that reads a change log asks too, before it drops a replication slot, but only to learn
                 // that its lease is still current.
-                if board.task(lease.task).kind == StepKind::Load {
+                if board.task(lease.task).kind == StepKind::Load && !rounds::pass_trial(board, lease.task) {
                     board.update(lease.task, Task::permit_commit);
                 }
                 return Some(lease);

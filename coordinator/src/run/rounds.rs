@@ -5,7 +5,8 @@
 //! round at a time.
 //!
 //! If a round fails because of its rows, the sites that the fault blames are left out. If it blames none, the shares
-//! are split into two groups, which get a round each, until the sites at fault stand alone.
+//! are split into two groups, which get a round each, until the sites at fault stand alone. A load that must
+//! get all sites at once makes those rounds as *trials*, which are rolled back, and then loads the sites that passed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -97,21 +98,26 @@ pub(super) fn start_round(board: &mut Board, load: usize, batch: Batch, now: Tim
     let (Some(gather), Some(queue)) = (board.task(load).gather.clone(), board.queues.get(&load)) else {
         return;
     };
-    let Some(&(group, _, first)) = queue.ready.first() else { return };
+    let to_try = queue.ready.last().filter(|(group, ..)| gather.waits_for_all && *group > SUSPECT);
+    let is_trial = to_try.is_some();
+    let Some(&(group, _, first)) = to_try.or(queue.ready.first()) else { return };
     let params_of = |share: usize| {
         waiting_batch(board.task(share)).map_or(&board.run.outline.params, |waiting| &waiting.params)
     };
     let params = params_of(first).clone();
-    let takes_all = gather.waits_for_all && group != IN_DOUBT;
+    let takes_all = gather.waits_for_all && !is_trial && group != IN_DOUBT;
     let most = if takes_all || group == IN_DOUBT { usize::MAX } else { MOST_SHARES };
-    let candidates = queue.ready.iter().take_while(|(other, ..)| takes_all || *other == group);
+    let from = (if takes_all { IN_DOUBT } else { group }, Timestamp(i64::MIN), 0);
+    let candidates = queue.ready.range(from..).take_while(|(other, ..)| takes_all || *other == group);
     let mut shares: Vec<usize> = candidates
         .map(|(.., share)| *share)
         .filter(|share| *params_of(*share) == params)
         .take(most)
         .collect();
     shares.sort_unstable();
-    let awaits_sites = !takes_all && (queue.awaited_sites > 0 || queue.ready.len() > shares.len());
+    let awaits_sites = !gather.waits_for_all
+        && group != IN_DOUBT
+        && (queue.awaited_sites > 0 || queue.ready.len() > shares.len());
     let doubted = waiting_batch(board.task(first)).and_then(|waiting| waiting.sent_as.clone());
     let doubted = if group == IN_DOUBT { doubted } else { None };
 
@@ -139,7 +145,7 @@ pub(super) fn start_round(board: &mut Board, load: usize, batch: Batch, now: Tim
     for &share in &shares {
         board.update(share, |share| share.phase = Phase::Gathering);
     }
-    let round = Round { tasks: start..board.run.tasks.len(), shares, awaits_sites };
+    let round = Round { tasks: start..board.run.tasks.len(), shares, awaits_sites, is_trial };
     update_gather(board, load, |gather| gather.round = Some(round));
 }
 
@@ -211,7 +217,11 @@ fn settle_round(board: &mut Board, load: usize, round: &Round, now: Timestamp) {
     let is_in_doubt = last.in_doubt;
     let failed = board.run.tasks[round.tasks.clone()].iter().find(|task| task.phase == Phase::Failed);
     let fault = failed.unwrap_or(last).error.clone();
-    let waits_for_all = board.task(load).gather.as_ref().is_some_and(|gather| gather.waits_for_all);
+    let has_passed_trial = last.is_void;
+    let Some(Gather { waits_for_all, has_made_trials, .. }) = board.task(load).gather.as_deref().cloned()
+    else {
+        return;
+    };
     // A round in doubt stays, so that a retry sends the same batch.
     if !is_in_doubt {
         update_gather(board, load, |gather| gather.round = None);
@@ -232,7 +242,12 @@ fn settle_round(board: &mut Board, load: usize, round: &Round, now: Timestamp) {
         for &share in &round.shares {
             board.update(share, |share| share.succeed(now));
         }
-        update_gather(board, load, |gather| gather.waits_for_all = false);
+        update_gather(board, load, |gather| {
+            gather.waits_for_all = false;
+            gather.has_made_trials = false;
+        });
+    } else if has_passed_trial {
+        try_again(board, round, &round.shares, HEALTHY, now);
     } else if is_about_rows && blame == Some(&SiteBlame::NeedsAll) && !waits_for_all {
         update_gather(board, load, |gather| gather.waits_for_all = true);
         try_again(board, round, &round.shares, HEALTHY, now);
@@ -242,17 +257,16 @@ fn settle_round(board: &mut Board, load: usize, round: &Round, now: Timestamp) {
         for share in blamed {
             board.update(share, |share| share.end_as(Phase::Failed, fault.clone()));
         }
-        try_again(board, round, &others, HEALTHY, now);
+        let group = if round.is_trial { new_group(board, load) } else { HEALTHY };
+        try_again(board, round, &others, group, now);
     } else if is_about_rows && may_be_one_site && round.shares.len() == 1 {
         board.update(round.shares[0], |share| share.end_as(Phase::Failed, fault));
-    } else if is_about_rows && may_be_one_site && !waits_for_all {
+    } else if is_about_rows && may_be_one_site && (round.is_trial || !has_made_trials) {
+        // If all sites fail together after each has passed its trial, the fault lies between them.
+        update_gather(board, load, |gather| gather.has_made_trials = waits_for_all);
         let (first_half, second_half) = round.shares.split_at(round.shares.len() / 2);
         for half in [first_half, second_half] {
-            let mut group = 0;
-            update_gather(board, load, |gather| {
-                gather.last_group += 1;
-                group = gather.last_group;
-            });
+            let group = new_group(board, load);
             try_again(board, round, half, group, now);
         }
     } else {
@@ -264,6 +278,27 @@ fn settle_round(board: &mut Board, load: usize, round: &Round, now: Timestamp) {
         let phase = if phase == Phase::Skipped { Phase::Failed } else { phase };
         board.update(load, |task| task.end_as(phase, fault));
     }
+}
+
+fn new_group(board: &mut Board, load: usize) -> u32 {
+    let mut group = SUSPECT;
+    update_gather(board, load, |gather| {
+        gather.last_group += 1;
+        group = gather.last_group;
+    });
+    group
+}
+
+/// Ends the attempt of a load that has asked for its commit permit, if its round is a trial. Returns whether it was.
+pub(super) fn pass_trial(board: &mut Board, index: usize) -> bool {
+    let is_trial = board.run.round_of(board.task(index)).is_some_and(|round| round.is_trial);
+    if is_trial {
+        board.update(index, |task| {
+            task.end_as(Phase::Cancelled, None);
+            task.is_void = true;
+        });
+    }
+    is_trial
 }
 
 /// Whether a round's load has ended in this phase because it or one of its maps has failed.

@@ -177,6 +177,8 @@ pub(crate) struct Gather {
     pub round: Option<Round>,
     /// The load has said that it must get all sites' rows at once.
     pub waits_for_all: bool,
+    /// Such a round of all sites has failed, and its halves have been tried without a commit.
+    pub has_made_trials: bool,
     /// The greatest [`Share::group`] so far.
     pub last_group: u32,
 }
@@ -189,6 +191,8 @@ pub(crate) struct Round {
     pub shares: Vec<usize>,
     /// Other sites' rows follow in another round.
     pub awaits_sites: bool,
+    /// The round only finds out whether the load would take these shares, and gets no commit permit.
+    pub is_trial: bool,
 }
 
 /// One batch of one site, for a load that takes rounds.

@@ -238,6 +238,12 @@ fn two_sites_with_one_key_are_refused_although_they_arrive_apart() {
     lab.wake("site-2");
     lab.watch(&run).failed(1, &["key"]);
     assert_eq!(lab.ids_by_site(), "");
+
+    // Although such a load takes all sites at once, the bad row of one holds up no other.
+    lab.target.sql("ALTER TABLE t ADD CHECK (amount > 0)");
+    lab.at_branch("site-2", "UPDATE t SET id = 2, amount = -1");
+    assert_eq!(troubles(&lab.cli(&["start", "job", "--wait", "--json"])), ["t site-2 bad_value"]);
+    assert_eq!(lab.ids_by_site(), "site-1=1");
 }
 
 /// The first release jammed a backlog for good if one site had a further column. This sample of its state has two such

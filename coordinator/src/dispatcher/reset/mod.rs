@@ -4,7 +4,7 @@
 mod backlog;
 mod planner;
 
-use rowferry_core::{AgentName, Result};
+use rowferry_core::{AgentName, Labels, Result};
 use rowferry_job::{Job, StepKind};
 use rowferry_proto::v1;
 
@@ -53,7 +53,7 @@ pub(super) fn plan_for_advice(
         job,
         registry: view.settings.registry,
         positions: Vec::from_iter(view.store.position(&job.name, &step.name, &agent)?),
-        placements: vec![PlacedStep { step, agent }],
+        placements: vec![PlacedStep::new(step, agent, &Labels::new())],
         streams: view.store.streams(&job.name)?,
         table_rows: if request.table.is_empty() { TableRows::new() } else { table_rows(view, &backlog)? },
         backlog,

@@ -287,7 +287,7 @@ impl Planner<'_> {
             cursor(placed.step).is_some() && sites.contains(&Site::new(&placed.step.name, &placed.agent))
         };
         let chosen: Vec<_> = self.placements.iter().filter(is_chosen).collect();
-        let [PlacedStep { step, agent }] = chosen[..] else {
+        let [PlacedStep { step, agent, .. }] = chosen[..] else {
             return Err(fault!(BadUsage, "--to sets one position")
                 .with_hint("name a step that has a `cursor`, and with --agent one of several agents"));
         };
