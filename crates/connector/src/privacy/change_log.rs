@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use rowferry_core::{Meter, Position, Result, TableShape};
@@ -15,7 +14,7 @@ use rowferry_job::{TableName, Transfer};
 use super::guard::{Guard, altered_meanwhile};
 use super::rules::ColumnRules;
 use super::source::ProtectedSource;
-use crate::change_log::{ChangeBatch, ChangeLog, LogUsage};
+use crate::change_log::{ChangeBatch, ChangeLog, LogUsage, OnFirstChange, Outlook};
 use crate::source::{Reading, Request, Source};
 use crate::{Access, CommitPermit, Endpoint, Holds};
 
@@ -117,18 +116,23 @@ fn stored_shapes(position: &mut Position) -> impl Iterator<Item = (&String, &mut
     tables.filter_map(|(name, shape)| Some((name, shape.as_mut()?)))
 }
 
+/// Writes the treatment of each table's columns into a position of the connector's log.
+fn add_facts(position: &mut Position, facts: &BTreeMap<String, String>) {
+    for (name, shape) in stored_shapes(position) {
+        if let Some(fact) = facts.get(name) {
+            shape.facts.insert(MASK_FACT.into(), fact.clone());
+        }
+    }
+}
+
 #[async_trait]
 impl ChangeLog for ProtectedLog {
-    fn is_for(&self, transfer: &Transfer) -> bool {
-        self.inner.is_for(transfer)
-    }
-
     /// Reads the batch as if no mask had changed. Only the batch shows which tables and columns are followed, so if a
     /// mask turns out to have changed, the batch is read a second time.
     async fn next(
         &mut self,
         position: &Position,
-        max_wait: Option<Duration>,
+        is_continuous: bool,
         meter: &Meter,
     ) -> Result<Box<dyn ChangeBatch>> {
         // A log may evaluate `where` while it gathers the batch, and an error from that would depend on the values.
@@ -141,7 +145,7 @@ impl ChangeLog for ProtectedLog {
             stored_facts.insert(name.clone(), shape.facts.remove(MASK_FACT));
         }
         loop {
-            let batch = self.inner.next(&start, max_wait, meter).await?;
+            let batch = self.inner.next(&start, is_continuous, meter).await?;
             let batch = self.protect(batch).await?;
             let mut has_changed_mask = false;
             for (name, shape) in stored_shapes(&mut start) {
@@ -159,6 +163,28 @@ impl ChangeLog for ProtectedLog {
                 return Ok(Box::new(batch));
             }
         }
+    }
+
+    /// Only a batch shows whether a mask has changed and whether `where` may be evaluated. So there is news until this
+    /// log has read one with the masks that the position has.
+    async fn look(
+        &mut self,
+        position: &Position,
+        is_thorough: bool,
+        on_first_change: OnFirstChange,
+    ) -> Result<Outlook> {
+        let Some(last) = &self.last else { return Ok(Outlook::News) };
+        let mut start = position.clone();
+        for (name, shape) in stored_shapes(&mut start) {
+            if shape.facts.remove(MASK_FACT).as_ref() != last.facts.get(name) {
+                return Ok(Outlook::News);
+            }
+        }
+        let mut outlook = self.inner.look(&start, is_thorough, on_first_change).await?;
+        if let Outlook::Nothing { passed: Some(passed) } = &mut outlook {
+            add_facts(passed, &last.facts);
+        }
+        Ok(outlook)
     }
 
     async fn keep(&mut self) -> Result<()> {
@@ -203,12 +229,12 @@ impl ChangeBatch for ProtectedBatch {
         let facts = self.followed.facts.clone();
         Box::new(move |position| {
             move_past_batch(position);
-            for (name, shape) in stored_shapes(position) {
-                if let Some(fact) = facts.get(name) {
-                    shape.facts.insert(MASK_FACT.into(), fact.clone());
-                }
-            }
+            add_facts(position, &facts);
         })
+    }
+
+    fn has_snapshot(&self) -> bool {
+        self.inner.has_snapshot()
     }
 
     fn may_move_omitted_values(&self, has_unseen_changes: bool) -> bool {
