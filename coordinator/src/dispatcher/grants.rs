@@ -33,6 +33,9 @@ pub(crate) fn for_lease(view: StateView<'_>, agent: &AgentName, lease: &Lease) -
         reads.push(TableKind::Marks.of(&writer));
     }
     let mut writes = Vec::new();
+    if task.duty == Duty::Watch {
+        return Ok(Grant { writes, reads });
+    }
     if writes_rows(task) {
         writes.push(TableKind::Rows);
     }
@@ -40,7 +43,7 @@ pub(crate) fn for_lease(view: StateView<'_>, agent: &AgentName, lease: &Lease) -
         writes.push(TableKind::Rejects);
     }
     // Only a step that keeps a position between runs has a fingerprint.
-    if task.fingerprint.is_some() && task.duty != Duty::Watch {
+    if task.fingerprint.is_some() {
         writes.push(TableKind::Marks);
     }
     Ok(Grant { writes, reads })

@@ -56,7 +56,6 @@ pub(crate) fn watch_task(job: &Job, step: usize, agent: &AgentName, length: Dura
     task.cursors.clear();
     task.policy.wait = Duration::ZERO;
     task.policy.timeout = length + Duration::from_mins(1);
-    task.policy.reject = 0;
     task
 }
 

@@ -301,7 +301,7 @@ fn a_backlog_that_the_first_release_has_jammed_is_freed() {
         lab.spawn(site, &["agent", "--data", site, "--coordinator", &address]);
     }
     let runs = lab.cli(&["runs", "list", "--json"]).json();
-    assert_eq!((&runs[3]["state"], &runs[3]["written"]), (&"succeeded".into(), &2.into()));
+    assert_eq!(lab.watch(runs[3]["run"].as_str().unwrap()).succeeded().step("t")["written"], 2);
     lab.watch(runs[0]["run"].as_str().unwrap()).failed(1, &[]);
     let ids = |lab: &Lab| -> String {
         let ids = "SELECT group_concat(substr(_agent, 6) || '.' || id, ' ' ORDER BY _agent, id) FROM t";

@@ -136,7 +136,8 @@ impl Stores {
     }
 
     fn kill(&mut self, process: &str) {
-        self.shell.run(&format!("kill -KILL {process}; wait {process} || true"), &[]);
+        // The shell would otherwise log the command line of the killed agent, with its invite.
+        self.shell.run(&format!("{{ kill -KILL {process}; wait {process} || true; }} 2>/dev/null"), &[]);
         self.lab.await_agent("store-001", false);
     }
 

@@ -1,0 +1,1 @@
+shop: { url: 'sqlite://shop.db', writable: true }
