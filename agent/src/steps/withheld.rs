@@ -54,7 +54,9 @@ pub(super) fn withhold(
         let record: IndexMap<String, Option<String>> =
             serde_json::from_str(&reject.record).or_fault(Code::Internal, "read a rejected row")?;
         // In a row with too few or too many fields, a hidden value may stand under any name.
-        let hides_all = is_script_unknown || hides_some && reject.is_misshapen;
+        // The reject of a JSONL file has all its values in the one text `line`.
+        let is_whole_line = record.keys().eq(["line"]);
+        let hides_all = is_script_unknown || hides_some && (reject.is_misshapen || is_whole_line);
         // A row that the script has rejected has the new names of `rename`, and any other has the source's.
         let has_only_sent_columns = script_input.as_ref().is_some_and(|input| record.keys().eq(input));
         let is_shown = |name: &String| {

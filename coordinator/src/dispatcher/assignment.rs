@@ -38,6 +38,9 @@ pub(super) fn build(
     let task = &run.tasks[lease.task];
     super::retirement::check_may_work(view, active, &task.agent)?;
     let step = placement::step_on(view, step_of_task(active, task)?, &task.agent)?;
+    if active.stored().is_some() {
+        placement::check_labels_unchanged(view, &active.job, task)?;
+    }
     let position = start_position(view.store, run, task)?;
     let reads_source =
         matches!(task.duty, Duty::Step | Duty::Watch | Duty::Plan | Duty::Sample | Duty::Trace);

@@ -53,7 +53,8 @@ impl Flow {
 /// run may have central work left, since positions might still move.
 pub(super) fn setup_if_due(dispatcher: &mut Dispatcher, job: &str) -> Result<Option<Arc<Setup>>> {
     renew_setup(dispatcher, job)?;
-    let Some(flow) = dispatcher.flows.get_mut(job) else { return Ok(None) };
+    // A run with a stale setup could read another table from the old position, after a label has changed.
+    let Some(flow) = dispatcher.flows.get_mut(job).filter(|flow| !flow.is_stale) else { return Ok(None) };
     let setup = Arc::clone(&flow.setup);
     let due = std::mem::take(&mut flow.due);
     let sites: Vec<AgentName> = due.union(&std::mem::take(&mut flow.to_review)).cloned().collect();

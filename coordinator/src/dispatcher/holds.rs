@@ -65,12 +65,14 @@ pub(super) fn can_hold_alone(view: StateView<'_>, job: &Job, agent: &AgentName) 
         })
     };
     let mut own_steps = placements.iter().filter(|placed| placed.agent == *agent);
+    let has_doubt = view.active.of_job(&job.name).any(|active| active.machine.has_doubt());
     let only_sends =
         |task: &Task| task.is_independent && (task.kind == StepKind::Transfer || task.duty == Duty::Share);
     let mut runs = view.active.of_job(&job.name);
     // A run that this process has not taken up cannot be told to leave the site out.
     view.settings.takes_up_runs
         && roles.are_sites_independent
+        && !has_doubt
         && own_steps.all(|placed| is_site_transfer(&placed.step.name))
         && runs.all(|active| active.run().tasks.iter().all(|task| task.agent != *agent || only_sends(task)))
 }

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use rowferry_core::Result;
+use rowferry_core::{Result, RunId};
 use rowferry_job::{Job, StepKind};
 
-use super::active::ActiveRun;
+use super::active::{ActiveRun, RunKind};
 use super::engine::Dispatcher;
 use super::setup::Setup;
 use crate::run::Role;
@@ -32,6 +32,15 @@ pub(super) fn earliest_start(dispatcher: &Dispatcher, job: &str, is_continuous: 
         }
     }
     Some(earliest)
+}
+
+/// Keeps a schedule from trying again after each event of the run that is in its way, since a try costs as much as the
+/// fleet is large.
+pub(super) fn look_again_later(dispatcher: &mut Dispatcher, run: &RunId) {
+    let now = dispatcher.now();
+    if let Some(ActiveRun { kind: RunKind::Stored(state), .. }) = dispatcher.active.get_mut(run) {
+        state.last_finish = now;
+    }
 }
 
 fn has_site_loads(job: &Job, roles: &[Role]) -> bool {

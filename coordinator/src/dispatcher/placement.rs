@@ -67,6 +67,20 @@ pub(super) fn finish_task(view: StateView<'_>, job: &Job, task: &mut Task) {
     }
 }
 
+/// Refuses a task whose agent has got other labels since [`finish_task`]. Its rows would count as those of the old ones.
+pub(super) fn check_labels_unchanged(view: StateView<'_>, job: &Job, task: &Task) -> Result<()> {
+    if !job.steps.get(task.step).is_some_and(Step::varies_by_agent) {
+        return Ok(());
+    }
+    let mut now = task.clone();
+    finish_task(view, job, &mut now);
+    if now.target != task.target || now.fingerprint != task.fingerprint {
+        return Err(fault!(Refused, "the labels of agent `{}` have changed during the run", task.agent)
+            .with_hint("start a new run"));
+    }
+    Ok(())
+}
+
 /// Gives the value of each agent's rows. An agent that lacks the label is left out, and its own load says so.
 fn route_values(view: StateView<'_>, route: &Route) -> Result<BTreeMap<AgentName, String>> {
     let enrolled: BTreeMap<AgentName, Labels> =

@@ -121,7 +121,9 @@ pub(super) fn check_no_new_loads(view: StateView<'_>, job: &Job) -> Result<Stopp
             if !step.policy.skips_missing || of_step.len() == current.keys().filter(is_of_step).count() {
                 return Err(new_load_fault(view, job, transfer, first));
             }
-            let fault = new_load_fault(view, job, transfer, &step.name);
+            // These sites get no more batches, so undoing the change will not be enough.
+            let mut fault = new_load_fault(view, job, transfer, &step.name);
+            fault.hint = Some("reset the transfer".into());
             for (_, agent) in of_step.iter().filter_map(|stream| stream.split_once('/')) {
                 stopped.insert((index, agent.parse()?), fault.clone());
             }

@@ -65,7 +65,10 @@ pub(super) fn start_by_schedule(dispatcher: &mut Dispatcher, name: &str, trigger
         dispatcher.scheduler.clear_refusal(name);
         return Ok(false);
     };
-    if overlap::run_in_the_way(dispatcher, &setup)?.is_some() {
+    if let Some(id) = overlap::run_in_the_way(dispatcher, &setup)?.map(|active| active.id().clone()) {
+        if trigger == Trigger::Schedule {
+            overlap::look_again_later(dispatcher, &id);
+        }
         return Ok(false);
     }
     start_with(dispatcher, &setup, None, trigger)?;

@@ -4,6 +4,7 @@
 //! The webhook is told once that it fails, and once that it has recovered.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rowferry_core::{AgentName, Fault, Result};
 
@@ -45,7 +46,7 @@ impl BackOffs {
                 SiteResult::Loaded { .. } => drop(of_agent.remove(job)),
                 SiteResult::LeftOut(fault) => {
                     let earlier = of_agent.get(job).map_or(0, |back_off| back_off.failures);
-                    let until = now + back_off(earlier);
+                    let until = end_of_pause(now, back_off(earlier));
                     of_agent
                         .insert(job.into(), BackOff { failures: earlier + 1, until, fault: fault.clone() });
                 }
@@ -76,6 +77,13 @@ impl BackOffs {
     pub(super) fn forget_agent(&mut self, agent: &AgentName) {
         self.0.remove(agent);
     }
+}
+
+/// Shortens a pause by up to a half, so that the pauses of many sites end together and one run tries them all.
+fn end_of_pause(now: Timestamp, pause: Duration) -> Timestamp {
+    let end = now + pause;
+    let half = (end.0 - now.0) / 2;
+    Timestamp(end.0 - end.0.checked_rem(half).unwrap_or(0))
 }
 
 /// Makes what is stored about the sites for which a run has an outcome.

@@ -200,9 +200,13 @@ impl Task {
             return;
         }
         self.phase = Phase::Unknown;
-        self.error = Some(if self.is_optional() && (self.is_drain() || !self.cursors.is_empty()) {
-            fault!(CommitUnknown, "the load may have committed ({fault})")
-                .with_hint("the site's next load reads its ledger, and never loads twice")
+        self.error = Some(if self.is_optional() {
+            let hint = if self.is_drain() || !self.cursors.is_empty() {
+                "the site's next load reads its ledger, and never loads twice"
+            } else {
+                "look at the site's target before the next run, which loads all rows again"
+            };
+            fault!(CommitUnknown, "the load may have committed ({fault})").with_hint(hint)
         } else if fault == no_longer_parses() {
             fault!(CommitUnknown, "the load may have committed, and {}", fault.problem())
                 .with_hint("look at the target, and cancel this run")

@@ -64,6 +64,8 @@ pub(super) struct Board {
     /// The open tasks for which a later run of the job has to wait.
     pub open_central: usize,
     pub open_site_transfers: usize,
+    /// The central loads that have ended without knowing whether they have committed.
+    pub doubts: usize,
     pub to_visit: BTreeSet<usize>,
     /// The tasks that the present event has changed, as they were before it.
     pub before: BTreeMap<usize, Task>,
@@ -95,6 +97,7 @@ impl Board {
             open_discards: 0,
             open_central: 0,
             open_site_transfers: 0,
+            doubts: 0,
             to_visit: BTreeSet::new(),
             before: BTreeMap::new(),
         };
@@ -188,6 +191,9 @@ impl Board {
             self.to_visit.extend(&self.discards);
         }
         let task = &self.run.tasks[index];
+        if task.phase == Phase::Unknown && !task.is_optional() {
+            self.to_visit.extend(0..self.run.tasks.len());
+        }
         if let Duty::Round { load, .. } = task.duty {
             self.to_visit.insert(load);
         }
@@ -212,6 +218,7 @@ impl Board {
 
         count(&mut self.open, is_open, is_added);
         count(&mut self.open_discards, is_open && task.duty == Duty::Discard, is_added);
+        count(&mut self.doubts, task.phase == Phase::Unknown && !task.is_optional(), is_added);
         let waits_for_sites = task.is_independent || task.phase == Phase::Gathering;
         count(&mut self.open_central, is_open && !waits_for_sites, is_added);
         let is_site_transfer = task.is_optional() && task.kind == StepKind::Transfer;

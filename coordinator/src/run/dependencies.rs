@@ -3,7 +3,7 @@
 //! The *backlog* is the rows that earlier runs have read and not loaded, and a *drain* is a task that processes them. A
 //! task is `Missing` if the run goes on without its site.
 
-use rowferry_core::fault;
+use rowferry_core::{Fault, fault};
 use rowferry_job::StepKind;
 
 use super::board::Board;
@@ -29,12 +29,15 @@ pub(super) fn resolve(task: &mut Task, board: &Board, now: Timestamp) {
     if !task.has_ended() {
         task.deadline = Some(now + task.policy.timeout);
     } else if is_held_by_backlog(task, board) {
-        let limit = task.policy.max_backlog;
-        task.error = Some(
-            fault!(LimitExceeded, "a load's backlog is at its limit of {limit}, so no more is read")
-                .with_hint("mend that load, or raise `max_backlog`"),
-        );
+        task.error = Some(backlog_is_full(task));
     }
+}
+
+/// The fault of a transfer that may read no more.
+pub(super) fn backlog_is_full(transfer: &Task) -> Fault {
+    let limit = transfer.policy.max_backlog;
+    fault!(LimitExceeded, "a load's backlog is at its limit of {limit}, so no more is read")
+        .with_hint("mend that load, or raise `max_backlog`")
 }
 
 /// The phase that follows `Pending`, or `None` while the task must still wait.

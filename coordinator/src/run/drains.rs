@@ -10,6 +10,7 @@ use rowferry_job::{Input, Job, Step, StepKind, waits_for};
 
 use super::duty::Duty;
 use super::records::BacklogBatch;
+use super::roles::{Role, Roles};
 use super::task::{Task, TaskInput};
 
 /// The batches that each stage of a load takes, one for each of its agents, by the stage's index.
@@ -18,6 +19,7 @@ pub(super) type DrainedBatches<'a> = BTreeMap<usize, Vec<&'a BacklogBatch>>;
 /// Adds the stages that drain `backlog`, which is in the order of its runs. `stages` has one for each step of the job.
 pub(super) fn add_drains<'a>(
     job: &Job,
+    roles: &Roles,
     backlog: &[&'a BacklogBatch],
     stages: &mut Vec<Task>,
 ) -> Result<DrainedBatches<'a>> {
@@ -28,7 +30,7 @@ pub(super) fn add_drains<'a>(
         for batch in same_rows {
             loads.entry(find_load(&job.steps, batch)?).or_default().push(batch);
         }
-        let new_stages = add_stages(job, same_rows, &loads.keys().copied().collect(), stages);
+        let new_stages = add_stages(job, roles, same_rows, &loads.keys().copied().collect(), stages);
         for (load, batches) in loads {
             let Some(&stage) = new_stages.get(&load) else { continue };
             drains_by_load.entry(load).or_default().push(stage);
@@ -53,6 +55,7 @@ pub(super) fn add_drains<'a>(
 /// depend on any cursor runs only once, for all. Returns the index of each new stage, by the index of its step.
 fn add_stages(
     job: &Job,
+    roles: &Roles,
     batches: &[&BacklogBatch],
     loads: &BTreeSet<usize>,
     stages: &mut Vec<Task>,
@@ -85,9 +88,13 @@ fn add_stages(
     };
     let params = batches.first().map(|batch| batch.params.clone()).unwrap_or_default();
     for step in repeated {
+        // What a site's load needs only at its own site is added when the stage has become tasks.
+        let is_of_own_site =
+            |need: &usize| roles.of_step[step] == Role::Site && roles.needs_only_own_site(steps, step, *need);
+        let needs = steps[step].needs.iter().copied().filter(|need| !is_of_own_site(need));
         stages.push(Task {
             duty: Duty::Drain { params: params.clone() },
-            needs: steps[step].needs.iter().filter_map(|need| stage_of_step(*need)).collect(),
+            needs: needs.filter_map(stage_of_step).collect(),
             inputs: steps[step].inputs.iter().map(task_input).collect(),
             cursors: Vec::new(),
             moves_with: Vec::new(),

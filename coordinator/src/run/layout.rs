@@ -7,9 +7,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rowferry_core::{AgentName, Fault, Result};
+use rowferry_core::{AgentName, Fault, Result, RunId};
 use rowferry_job::{Action, Job, StepKind};
 
+use super::dependencies::backlog_is_full;
 use super::drains::{DrainedBatches, add_drains, find_load};
 use super::duty::Duty;
 use super::phase::{Phase, Pipelining};
@@ -45,7 +46,7 @@ pub(crate) fn job_tasks(
     let (of_sites, of_streams): (Vec<_>, Vec<_>) =
         participants.backlog.iter().partition(|batch| batch.site.is_some());
     let mut models: Vec<Task> = (0..job.steps.len()).map(|step| model_of_step(job, roles, step)).collect();
-    let drained = add_drains(job, &of_streams, &mut models)?;
+    let drained = add_drains(job, roles, &of_streams, &mut models)?;
     add_clean_ups(job, roles, continuous, &mut models);
 
     let mut stages = Vec::new();
@@ -83,6 +84,10 @@ fn model_of_step(job: &Job, roles: &Roles, index: usize) -> Task {
     model.needs_own_site = model.is_member && roles.is_after_optional_step(steps, index);
     match &roles.of_step[index] {
         Role::Site if model.kind == StepKind::Transfer => model.moves_with.clear(),
+        Role::Central if model.kind == StepKind::Transfer => {
+            model.must_not_fail =
+                model.moves_with.iter().filter(|cursor| steps[**cursor].agent.is_pattern()).count() > 1;
+        }
         Role::Gather { transfers, maps } => {
             let steps = maps.iter().chain([&index]).map(|step| step_of_round(job, *step, transfers, maps));
             let gather = Gather {
@@ -258,15 +263,28 @@ fn link_sites(job: &Job, roles: &Roles, tasks: &mut [Task]) {
             }
         }
     }
+    let mut held_sites = BTreeSet::new();
     for index in 0..tasks.len() {
         let links = links_of_task(job, roles, tasks, index, &of_site);
         let task = &mut tasks[index];
         task.follows.extend(links.follows);
         task.site_cursors = links.cursors;
+        if !links.backlog.is_empty() && !task.is_excluded {
+            held_sites.insert(task.agent.clone());
+            // A step that waits for all sites may come before the load, and would then wait for itself.
+            if roles.are_sites_independent {
+                task.follows.extend(links.backlog);
+            } else {
+                task.end_as(Phase::Missing, Some(backlog_is_full(task)));
+                task.is_excluded = true;
+            }
+        }
         if let Some(share) = &mut task.share {
             task.is_independent = roles.are_sites_independent;
             if let ShareRows::Read(transfers) = &mut share.rows {
                 *transfers = links.transfers;
+                // No load may wait for the rows of a site that waits for a load.
+                share.is_first &= !held_sites.contains(&task.agent);
             }
         }
     }
@@ -276,6 +294,8 @@ fn link_sites(job: &Job, roles: &Roles, tasks: &mut [Task]) {
 #[derive(Default)]
 struct Links {
     follows: Vec<usize>,
+    /// For a cursor, the shares that must be loaded before its backlog is below `max_backlog`.
+    backlog: Vec<usize>,
     /// For a cursor, those that move together with it.
     cursors: Vec<usize>,
     /// For a share, those that read its rows.
@@ -312,7 +332,7 @@ fn links_of_task(job: &Job, roles: &Roles, tasks: &[Task], index: usize, of_site
                     let waiting =
                         Vec::from_iter(own(load).into_iter().filter(|share| is_waiting(&tasks[*share])));
                     if let Some(excess) = waiting.len().checked_sub(step.policy.max_backlog as usize) {
-                        links.follows.push(waiting[excess]);
+                        links.backlog.push(waiting[excess]);
                     }
                 }
             }
@@ -323,16 +343,32 @@ fn links_of_task(job: &Job, roles: &Roles, tasks: &[Task], index: usize, of_site
                 links.transfers = last_of(transfers);
             }
         }
-        // Rows from the backlog wait only for the backlogs of the loads that theirs is `after`. Rows in doubt have
-        // waited before, and must all be ready for the first round.
-        (Duty::Share, Some(ShareRows::Waiting(waiting))) if !waiting.in_doubt => {
-            let last_waiting =
-                |need: &usize| own(*need).into_iter().rfind(|share| is_waiting(&tasks[*share]));
-            links.follows = needs.iter().filter_map(last_waiting).collect();
+        // Rows in doubt have waited before, and must all be ready for the first round.
+        (Duty::Share, Some(ShareRows::Waiting(waiting))) if waiting.in_doubt => {}
+        // Rows from the backlog wait for the same run's rows in the loads that theirs is `after`.
+        (Duty::Share | Duty::Drain { .. }, _) if task.is_member => {
+            let runs = earlier_runs(task);
+            let has_same_rows =
+                |other: &usize| earlier_runs(&tasks[*other]).iter().any(|run| runs.contains(run));
+            for need in needs {
+                if steps[need].cursors.is_empty() && task.is_drain() {
+                    links.follows.extend(own(need).pop());
+                } else {
+                    links.follows.extend(own(need).into_iter().filter(has_same_rows));
+                }
+            }
         }
         _ => {}
     }
     links
+}
+
+/// The earlier runs whose rows a task loads from the backlog.
+fn earlier_runs(task: &Task) -> Vec<&RunId> {
+    if let Some(ShareRows::Waiting(waiting)) = task.share.as_ref().map(|share| &share.rows) {
+        return vec![&waiting.batch.run];
+    }
+    task.batch.iter().map(|batch| &batch.run).chain(&task.appended).collect()
 }
 
 /// Whether the task is a share from the backlog.

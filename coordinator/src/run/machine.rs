@@ -105,7 +105,12 @@ impl Machine {
 
     /// Whether all that the run still waits for is independent sites, so that a later run can serve the others.
     pub(crate) fn waits_only_for_sites(&self) -> bool {
-        self.board.open_central == 0 && !self.board.run.outline.cancelling
+        self.board.open_central == 0 && !self.has_doubt() && !self.board.run.outline.cancelling
+    }
+
+    /// Whether a central load has ended without knowing whether it has committed.
+    pub(crate) fn has_doubt(&self) -> bool {
+        self.board.doubts > 0
     }
 
     /// The gathering tasks of the loads that have rows for a round. [`Event::StartRound`] starts it.
@@ -314,6 +319,11 @@ impl Machine {
         if can_leave && self.leaving.contains(&task.agent) {
             let fault = fault!(Cancelled, "agent `{}` was left out, to be reset or retired", task.agent);
             task.give_up(Phase::Missing, fault, world.now);
+        } else if can_leave && board.doubts > 0 && !board.run.outline.cancelling {
+            // Only a retry settles the doubt, and no run can start before that. So this one waits for no slow site.
+            let fault =
+                fault!(Cancelled, "agent `{}` was left out, since a load may have committed", task.agent);
+            task.give_up(Phase::Missing, fault, world.now);
         } else if task.duty == Duty::Share {
             rounds::visit_share(&mut task, board, world.now);
         } else {
@@ -339,9 +349,12 @@ impl Machine {
         // A log that could not be released does not fail the run, since the next run releases it. A load's gathering
         // task speaks for its rounds.
         let tasks = || board.run.tasks.iter().filter(|task| task.duty != Duty::Release && !task.is_round());
+        let has_rows = |task: &&Task| task.duty == Duty::Step || task.is_drain();
+        let succeeded = tasks().filter(has_rows).filter(|task| task.phase == Phase::Succeeded);
+        let succeeded_steps: BTreeSet<usize> = succeeded.map(|task| task.step).collect();
         let has_failed_everywhere = |task: &Task| {
-            let has_failed = task.duty == Duty::Step && matches!(task.phase, Phase::Failed | Phase::Unknown);
-            has_failed && board.is_blocked(task.stage) && !board.run.outline.has_some_sites
+            let has_failed = has_rows(&task) && matches!(task.phase, Phase::Failed | Phase::Unknown);
+            has_failed && !succeeded_steps.contains(&task.step) && !board.run.outline.has_some_sites
         };
         let state = if tasks().all(|task| task.phase == Phase::Succeeded) {
             RunState::Succeeded

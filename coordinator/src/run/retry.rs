@@ -57,7 +57,10 @@ fn unfinished_tasks(board: &Board) -> BTreeSet<usize> {
     // A site that was left out of a transfer stays out, since later steps may have gone on without it. New rounds take
     // the place of those that have failed.
     let stays_out = |task: &Task| {
-        let others_went_on = task.kind == StepKind::Transfer && !board.is_blocked(task.stage);
+        let others_went_on = match &task.share {
+            Some(share) => board.task(share.load).phase == Phase::Succeeded,
+            None => task.kind == StepKind::Transfer && !board.is_blocked(task.stage),
+        };
         task.is_excluded || task.is_round() || (task.is_left_out() && others_went_on)
     };
     let runs_again =

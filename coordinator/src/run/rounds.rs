@@ -197,6 +197,8 @@ pub(super) fn visit_gather(board: &mut Board, load: usize, now: Timestamp) -> Op
             Some(phase) => board.update(load, |task| task.phase = phase),
             None => {}
         }
+    } else if shares.open == 0 && shares.blocking > 0 {
+        board.update(load, |task| task.end_as(Phase::Skipped, None));
     } else if shares.open == 0 && (shares.succeeded > 0 || board.run.outline.has_some_sites) {
         board.update(load, |task| task.succeed(now));
     } else if shares.open == 0 {

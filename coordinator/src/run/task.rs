@@ -68,6 +68,10 @@ pub(crate) struct Task {
     /// The stages with a cursor whose positions move together, and whose rows reach this task or its loads.
     #[serde(default, skip_serializing_if = "is_default")]
     pub moves_with: Vec<usize>,
+    /// Another cursor of the same site moves with this one and with all other sites'. If this one failed and were left
+    /// out, a join would lose that other cursor's rows.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub must_not_fail: bool,
     /// For the cursor of an independent site, these tasks of that site move together instead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub site_cursors: Vec<usize>,
@@ -237,6 +241,7 @@ impl Task {
             inputs: step.inputs.iter().map(|input| TaskInput::Stage(input.step)).collect(),
             cursors: step.cursors.clone(),
             moves_with: step.moves_with.clone(),
+            must_not_fail: false,
             site_cursors: Vec::new(),
             fingerprint: steps::fingerprint(step),
             position: None,
@@ -357,7 +362,8 @@ impl Task {
 
     /// Whether the run has gone on without this task.
     pub(crate) fn is_left_out(&self) -> bool {
-        self.is_optional() && matches!(self.phase, Phase::Missing | Phase::Failed | Phase::Unknown)
+        let has_failed = matches!(self.phase, Phase::Failed | Phase::Unknown);
+        self.is_optional() && (self.phase == Phase::Missing || (has_failed && !self.must_not_fail))
     }
 
     /// Whether the task processes rows that an earlier run has read and not loaded.

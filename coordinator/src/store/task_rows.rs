@@ -3,11 +3,12 @@
 //! tasks that do the same on all agents of a pattern.
 
 use rowferry_core::Result;
+use rowferry_job::StepKind;
 use serde_json::{Value, json};
 
 use super::connection::Store;
 use super::database::{from_json, storage_fault};
-use crate::run::{Run, RunOutline, Task};
+use crate::run::{Phase, Run, RunOutline, Task};
 
 /// Rewrites the runs one by one, since a single run of a large fleet has megabytes.
 pub(super) fn split_runs(store: &Store) -> Result<()> {
@@ -32,6 +33,12 @@ fn convert(mut record: Value) -> Result<Run> {
     }
     let outline: RunOutline = serde_json::from_value(record).map_err(storage_fault)?;
     let mut run = Run { outline, tasks };
+    // A site's failure used to keep all positions from moving. A retry would now take them for moved, and load the other
+    // sites' rows without moving them.
+    let has_held_positions =
+        |task: &Task| task.phase == Phase::Failed && task.is_optional() && !task.moves_with.is_empty();
+    run.outline.superseded |=
+        run.tasks.iter().any(|task| task.kind == StepKind::Transfer && has_held_positions(task));
     if run.outline.ended.is_some() {
         run.outline.totals = run.totals();
     }

@@ -49,6 +49,13 @@ fn rejects_withhold_what_a_transfer_masks_drops_or_leaves_out() {
     );
     assert_eq!([&narrow[0]["id"], &narrow[0]["age"]], ["3", "old"]);
 
+    // The reject of a JSONL file is its whole line.
+    lab.write(
+        "files/people.jsonl",
+        r#"{"id": 3, "email": "cy@secret.example", "card": "secret-3", "age": "old"}"#,
+    );
+    assert_eq!(records(&MASKING.replace("people.csv", "people.jsonl")).as_array().unwrap().len(), 1);
+
     // The line lacks its name, and so has just as many fields as the transfer reads.
     lab.write("files/short.csv", "id,name,email,card\n1,Ann,a@b.example,1\n2,bo@secret.example,secret-2\n");
     for keys in ["columns: [id, name]", "columns: [id, name, email], script: 'O.email = sha256(I.email)'"] {

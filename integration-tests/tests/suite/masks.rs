@@ -87,7 +87,7 @@ fn no_job_gets_a_protected_value_out_of_a_database() {
 
     for from in engines {
         let rows = |table: &str| lab.target.sql(&format!("SELECT * FROM {from}_{table} ORDER BY 1"));
-        assert_eq!(rows("customers"), format!("1|Ulm|{ann}|\n2|Bonn||"), "{from}");
+        assert_eq!(rows("customers"), format!("1|Ulm|{ann}|NULL\n2|Bonn|NULL|NULL"), "{from}");
         assert_eq!(rows("orders"), format!("7|{ann}"), "{from}");
         assert_eq!(rows("cities"), "Bonn\nUlm", "{from}");
 
@@ -247,7 +247,7 @@ fn a_job_cannot_parse_protected_files_in_its_own_way() {
     };
     follow().succeeded();
     follow().succeeded();
-    assert_eq!(lab.target.sql("SELECT * FROM people"), format!("1|{}|", hash("first", "007")));
+    assert_eq!(lab.target.sql("SELECT * FROM people"), format!("1|{}|NULL", hash("first", "007")));
     declare("second");
     follow().failed(1, &["the mask of column `email` has changed"]);
 
