@@ -76,7 +76,7 @@ fn each_site_is_loaded_as_if_it_were_alone() {
     // Sites of different shapes still cannot overwrite each other's rows unnoticed.
     lab.at_branch("branch-1", "INSERT INTO t VALUES (2, 'z'), (3, 'a')");
     let shared = |keys: &str| {
-        format!("{READ}, table: t }}{}", loads(&TARGETS, "shared", &format!("type: upsert, key: id{keys}")))
+        format!("{READ}, table: t }}{}", loads(&TARGETS, "shared", &format!("type: upsert, key: [id]{keys}")))
     };
     lab.run_on_fleet(&shared("")).failed(1, &["two sites have the same key (id)"]);
     lab.run_on_fleet(&shared(", latest_by: a")).succeeded();
@@ -107,7 +107,7 @@ fn types_that_are_inferred_at_each_site_do_not_clash() {
     .succeeded();
     for table in ["decided", "made"] {
         let rows = lab.target.sql(&format!("SELECT code, price, sold + 1 FROM {table} ORDER BY _agent"));
-        assert_eq!(rows, "42|2.50|4\n0042|1234.75|", "{table}");
+        assert_eq!(rows, "42|2.50|4\n0042|1234.75|NULL", "{table}");
     }
     assert_eq!(lab.target.sql("SELECT * FROM total"), "1237.25|3|0042");
 }
@@ -130,7 +130,7 @@ fn evolve_widens_a_column_and_keeps_all_else() {
     targets.execute(Kind::Sqlite, &columns("COLLATE NOCASE"));
     let job = format!(
         "- {{ transfer: read, from: source, table: t, cursor: id }}{}",
-        loads(&TARGETS, "t", "type: upsert, key: id, drift: evolve")
+        loads(&TARGETS, "t", "type: upsert, key: [id], drift: evolve")
     );
     lab.run(&job).succeeded();
 
