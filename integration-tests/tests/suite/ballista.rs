@@ -133,9 +133,11 @@ fn inputs_mean_on_the_cluster_what_they_mean_here() {
     check_same(&lab, 0);
     run(r#"select _agent, avg(price) as mean, sum(price) / 3 as third, sum(Id * 2) as total, upper(max(code)) as code from shops.sale group by 1"#).succeeded();
     check_same(&lab, 2);
-    run("select Id, count(*) over (partition by code) as n from shops.sale where Id * Id = 2").succeeded();
+    run("select _agent, count(*) over (partition by code) as n from shops.sale where Id * Id = 2")
+        .succeeded();
     check_same(&lab, 0);
-    run("select Id, extract(year from arrow_cast(at, 'Timestamp(ns)')) as year from shops.sale").succeeded();
+    run("select _agent, extract(year from arrow_cast(at, 'Timestamp(ns)')) as year from shops.sale")
+        .succeeded();
     check_same(&lab, 6);
     for (sql, words) in [
         ("select max(until) as last from shops.sale", "infinity"),
