@@ -48,8 +48,10 @@ impl Alerter {
         let before = store.outcomes(Some(&run.job))?.pop();
         // A job without an earlier outcome counts as healthy, so that its first success is not reported as a recovery.
         let state_before = before.as_ref().map_or(RunState::Succeeded.name(), |before| &before.state);
-        if run.state == RunState::Succeeded && has_troubled_sites && state_before == RunState::Partial.name()
-        {
+        // A run that has waited long for a slow site knows nothing of what has happened to the others since.
+        let is_outdated = store.latest_run(&run.job)?.is_some_and(|latest| latest.id != run.id);
+        let knows_all_sites = !has_troubled_sites && !is_outdated;
+        if run.state == RunState::Succeeded && !knows_all_sites && state_before == RunState::Partial.name() {
             return Ok(None);
         }
         let state = run.state.name();

@@ -73,10 +73,7 @@ pub(crate) fn check(view: StateView<'_>, agent: &AgentName, force: bool) -> Resu
 /// Refuses while a run of the job is not settled, and without `force` if rows would be lost.
 pub(crate) fn check_site(view: StateView<'_>, job: &Job, agent: &AgentName, force: bool) -> Result<()> {
     holds::check_can_hold_site(view, job, Some(agent))?;
-    // The rows of a continuous run that is under way may well be loaded before it has stopped.
-    let is_loading =
-        view.store.backlog(&job.name)?.iter().all(|batch| view.active.contains(&batch.batch.run));
-    if force || is_loading {
+    if force {
         return Ok(());
     }
     match plan(view, job, agent)?.lost_rows {
@@ -94,6 +91,13 @@ pub(crate) fn begin(dispatcher: &mut Dispatcher, agent: &AgentName, force: bool)
     dispatcher.store.begin_retiring(agent)?;
     dispatcher.note_fleet_changed();
     Ok(sites)
+}
+
+/// Lets the agent take part in runs again, because the command was refused before it had changed anything.
+pub(crate) fn abandon(dispatcher: &mut Dispatcher, agent: &AgentName) -> Result<()> {
+    dispatcher.store.abandon_retiring(agent)?;
+    dispatcher.note_fleet_changed();
+    Ok(())
 }
 
 /// Removes the agent's positions and backlog from a job that is held. Returns what was removed, and notes for the user.
@@ -206,13 +210,14 @@ fn drop_own_backlog(
     for batch in backlog {
         let is_own = match &batch.agent {
             Some(member) => member == agent,
-            None => own_steps.contains(&&batch.load),
+            // A reset with `--keep-backlog` leaves a site's batches without its position.
+            None => own_steps.contains(&&batch.load) || batch.site.as_ref() == Some(agent),
         };
         if !is_own || closing.changes.drop.contains(&batch) {
             continue;
         }
         // The rows that the agent has read itself are counted already.
-        let is_same = |other: &BacklogBatch| other.stream() == batch.stream() && other.batch == batch.batch;
+        let is_same = |other: &BacklogBatch| other.stream() == batch.stream() && other.key() == batch.key();
         let rows = match closing.changes.trim.iter().position(is_same) {
             Some(index) => closing.changes.trim.remove(index).rows(),
             None => batch.rows(),

@@ -5,7 +5,7 @@
 //! start. It stays connected meanwhile, to remove its *journals*, such as replication slots, from its sources. If the
 //! work is cut off, the mark stays, and the same command finishes it.
 
-use rowferry_core::{AgentName, Fault, Result};
+use rowferry_core::{AgentName, Code, Fault, Result};
 use rowferry_proto::v1;
 
 use super::positions::{check_sources_reachable, remove_journals};
@@ -22,7 +22,11 @@ pub(crate) async fn retire(
         check_all_sources_reachable(handle, agent.clone()).await?;
     }
     let name = agent.clone();
-    let sites = handle.with(move |dispatcher| retirement::begin(dispatcher, &name, force)).await?;
+    let (was_retiring, sites) = handle
+        .with(move |dispatcher| {
+            Ok((dispatcher.store.is_retiring(&name)?, retirement::begin(dispatcher, &name, force)?))
+        })
+        .await?;
 
     let mut response = v1::RetireAgentResponse::default();
     for site in sites {
@@ -31,6 +35,11 @@ pub(crate) async fn retire(
             Ok((retired, notes)) => {
                 response.jobs.push(retired);
                 response.notes.extend(notes.iter().map(|note| format!("{job}: {note}")));
+            }
+            // Only the check under the hold refuses, and nothing has been removed before it.
+            Err(fault) if fault.code == Code::Refused && response.jobs.is_empty() && !was_retiring => {
+                handle.with(move |dispatcher| retirement::abandon(dispatcher, &agent)).await?;
+                return Err(fault.within(job));
             }
             Err(fault) => return Err(half_done(fault.within(job), &agent, &response)),
         }

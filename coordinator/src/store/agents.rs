@@ -109,6 +109,10 @@ impl Store {
         self.write("INSERT INTO retiring_agents VALUES (?1) ON CONFLICT DO NOTHING", [name])
     }
 
+    pub(crate) fn abandon_retiring(&mut self, name: &AgentName) -> Result<()> {
+        self.write("DELETE FROM retiring_agents WHERE name = ?1", [name])
+    }
+
     pub(crate) fn is_retiring(&self, name: &AgentName) -> Result<bool> {
         self.exists("SELECT 1 FROM retiring_agents WHERE name = ?1", [name])
     }
