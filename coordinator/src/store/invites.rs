@@ -15,8 +15,6 @@ use crate::time::Timestamp;
 
 /// The condition that an invite can still be used at the time `?1`.
 const IS_PENDING: &str = "expires_at > ?1 AND used_by IS NULL AND coalesce(uses_left, 1) > 0";
-/// The two names are failpoints, at which tests can crash the process before and after a join's commit.
-const SPENDING: [&str; 2] = ["invite.spending", "invite.spent"];
 
 /// Who may join with an invite.
 pub(crate) enum Invitee {
@@ -129,7 +127,8 @@ impl Store {
                 "finish that with `rowferry agents retire {name}`, and invite it again"
             )));
         }
-        self.commit(SPENDING, || {
+        // The two names are failpoints, at which tests can crash the process before and after the commit.
+        self.commit(["invite.spending", "invite.spent"], || {
             self.write(SPEND, [&invite.fingerprint, key])?;
             self.add_agent(&name, key, &from_json(&invite.labels_json)?, now)
         })?;
@@ -172,7 +171,8 @@ impl Store {
             return Err(fault!(Refused, "agent `{name}` has an invite of its own")
                 .with_hint(format!("join with that one, or void it with `rowferry agents revoke {name}`")));
         }
-        self.commit(SPENDING, || {
+        // The two names are failpoints, at which tests can crash the process before and after the commit.
+        self.commit(["invite.spending", "invite.spent"], || {
             self.write(SPEND, [&invite.fingerprint])?;
             self.add_agent(name, key, &from_json(&invite.labels_json)?, now)
         })?;

@@ -254,7 +254,9 @@ fn a_retired_target_loses_its_backlog_and_a_later_one_lacks_the_earlier_rows() {
 
     std::fs::remove_dir_all(lab.path("branch-2")).unwrap();
     lab.open_branch("branch-2", "");
-    type_in(&lab, "start job").failed(1, &["prices/branch-2", "would lack the rows"]);
+    assert_eq!(type_in(&lab, "start job --wait").status, Some(3));
+    let error = lab.await_site("branch-2", "stopped")["error"]["message"].to_string();
+    assert!(error.contains("would lack the rows"), "{error}");
     type_in(&lab, "reset job --keep-position").succeeded();
     assert_eq!(run(&lab), Some(0));
     let ids = |name: &str| -> String {
