@@ -49,6 +49,7 @@ impl From<Transfer> for v1::Transfer {
             resume_by_key: transfer.resumes,
             feeds_insert: transfer.feeds_insert,
             ignores_new_columns: transfer.ignores_new_columns,
+            load_key_columns: transfer.load_key_columns,
             reload_on_gap: transfer.on_gap == OnGap::Reload,
             script: transfer.script.map(|script| (*script).into()),
         }
@@ -81,6 +82,7 @@ impl TryFrom<v1::Transfer> for Transfer {
             resumes: transfer.resume_by_key,
             feeds_insert: transfer.feeds_insert,
             ignores_new_columns: transfer.ignores_new_columns,
+            load_key_columns: transfer.load_key_columns,
             on_gap: if transfer.reload_on_gap { OnGap::Reload } else { OnGap::Stop },
         })
     }

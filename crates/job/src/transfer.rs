@@ -36,6 +36,9 @@ pub struct Transfer {
     pub feeds_insert: bool,
     /// All the loads that take this cursor's rows have `drift: ignore`.
     pub ignores_new_columns: bool,
+    /// The `key` of a load that takes this cursor's rows may be made from these columns, by their names after `rename`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub load_key_columns: Vec<String>,
     pub script: Option<Box<crate::Script>>,
     /// The table is read in the order of its primary key, so that a new attempt continues after the last stored row.
     pub resumes: bool,
@@ -76,6 +79,7 @@ impl Transfer {
             on_gap: OnGap::Stop,
             feeds_insert: false,
             ignores_new_columns: false,
+            load_key_columns: Vec::new(),
             script: None,
             resumes: false,
             min_age: Duration::ZERO,

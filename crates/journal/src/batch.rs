@@ -10,8 +10,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
-use arrow::datatypes::SchemaRef;
+use arrow::array::{
+    ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray, new_null_array,
+};
+use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use futures::{StreamExt, TryFutureExt};
 use rowferry_connector::change_log::ChangeBatch;
@@ -80,7 +82,7 @@ impl JournalBatch {
     }
 
     /// Decodes the table's buffered changes on a thread that may block, one record batch for each chunk.
-    fn logged_rows(&self, table: usize, schema: SchemaRef) -> ResultStream<RecordBatch> {
+    fn logged_rows(&self, table: usize, schema: SchemaRef, denied: Vec<String>) -> ResultStream<RecordBatch> {
         let changes = Arc::clone(&self.changes);
         let decoder = self.decoder;
         produce(move |producer| {
@@ -89,7 +91,7 @@ impl JournalBatch {
                 let chunk = changes.read_chunk(table, chunk_index)?;
                 // `where` may have emptied a chunk.
                 if chunk.rows > 0 {
-                    producer.send(decode_chunk(&chunk, &schema, decoder, rows_before)?)?;
+                    producer.send(decode_chunk(&chunk, &schema, &denied, decoder, rows_before)?)?;
                     rows_before += chunk.rows as u64;
                 }
             }
@@ -105,18 +107,14 @@ impl JournalBatch {
         table: usize,
         transfer: &Transfer,
         schema: SchemaRef,
+        denied: Vec<String>,
     ) -> ResultStream<RecordBatch> {
         let need = self.changes.need(table);
+        let table_schema = Arc::clone(&self.changes.table(table).schema);
+        let names = table_schema.fields().iter().map(|field| field.name().clone());
         // This transfer needs no connection's name, since it goes straight to the open snapshot.
         let table_transfer = Transfer {
-            columns: self
-                .changes
-                .table(table)
-                .schema
-                .fields()
-                .iter()
-                .map(|field| field.name().clone())
-                .collect(),
+            columns: names.filter(|name| !denied.contains(name)).collect(),
             filter: if self.changes.is_filtered(table) { transfer.filter.clone() } else { None },
             types: binary_types(transfer),
             ..Transfer::whole("", Origin::Table(self.table_names[table].written()))
@@ -134,12 +132,27 @@ impl JournalBatch {
             let rows = snapshot.read(&request).await?.rows;
             Ok(rows
                 .map_batches(schema, move |batch, _| {
-                    Ok(change_columns.append_to(batch.columns(), batch.num_rows()))
+                    let columns = with_denied_columns(batch, &table_schema, &denied);
+                    Ok(change_columns.append_to(&columns, batch.num_rows()))
                 })
                 .batches)
         };
         start_reading.try_flatten_stream().boxed()
     }
+}
+
+/// Returns the columns of a snapshot's batch, with NULLs where `table_schema` has one of the `denied` columns.
+fn with_denied_columns(batch: &RecordBatch, table_schema: &Schema, denied: &[String]) -> Vec<ArrayRef> {
+    let mut read = batch.columns().iter();
+    let mut columns = Vec::new();
+    for field in table_schema.fields() {
+        if denied.contains(field.name()) {
+            columns.push(new_null_array(field.data_type(), batch.num_rows()));
+        } else {
+            columns.extend(read.next().cloned());
+        }
+    }
+    columns
 }
 
 /// The values of the change columns for one table's rows from a snapshot.
@@ -198,14 +211,26 @@ impl Source for JournalBatch {
             None,
         )?;
         let schema = with_change_columns(&followed.schema);
+        // The caller drops the columns that the connection denies, so a bad value in one must not stop the journal.
+        let mut denied = Vec::new();
+        for field in followed.schema.fields() {
+            if request.protection.as_ref().is_some_and(|rules| rules.denies(field.name())) {
+                denied.push(field.name().clone());
+            }
+        }
 
-        let mut batches = self.logged_rows(table, Arc::clone(&schema));
+        let mut batches = self.logged_rows(table, Arc::clone(&schema), denied.clone());
         if let Some(snapshot) = &self.snapshot
             && need.needs_snapshot()
             && !request.columns_only
         {
-            let snapshot_rows =
-                self.snapshot_rows(Arc::clone(snapshot), table, &request.transfer, Arc::clone(&schema));
+            let snapshot_rows = self.snapshot_rows(
+                Arc::clone(snapshot),
+                table,
+                &request.transfer,
+                Arc::clone(&schema),
+                denied,
+            );
             batches = batches.chain(snapshot_rows).boxed();
         }
         // The span tells a load what these changes mean for the rows that were sent earlier.

@@ -40,7 +40,10 @@ pub fn decodes_to_batches(buffer: &ChangeBuffer, decoder: DecodeColumn) -> bool 
     let schema = with_change_columns(&buffer.table(0).schema);
     let mut batches = Vec::new();
     for chunk_index in 0..buffer.chunk_count(0) {
-        match buffer.read_chunk(0, chunk_index).and_then(|chunk| decode_chunk(&chunk, &schema, decoder, 0)) {
+        match buffer
+            .read_chunk(0, chunk_index)
+            .and_then(|chunk| decode_chunk(&chunk, &schema, &[], decoder, 0))
+        {
             Ok(batch) => batches.push(batch),
             Err(fault) => {
                 assert!(!matches!(fault.code, Code::Internal | Code::Corrupt), "{fault}");

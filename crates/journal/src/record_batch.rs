@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray};
+use arrow::array::{
+    ArrayRef, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray, new_null_array,
+};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use rowferry_core::Result;
 use rowferry_data::{build_batch, changes, describe, literal};
@@ -21,10 +23,11 @@ pub(crate) fn with_change_columns(table_schema: &Schema) -> SchemaRef {
 }
 
 /// Decodes a chunk. `schema` comes from [`with_change_columns`]. `rows_before` counts the rows of the table's
-/// earlier chunks, so that an error can name its row.
+/// earlier chunks, so that an error can name its row. The `denied` columns are not decoded, and are NULL.
 pub(crate) fn decode_chunk(
     chunk: &Chunk,
     schema: &SchemaRef,
+    denied: &[String],
     decoder: DecodeColumn,
     rows_before: u64,
 ) -> Result<RecordBatch> {
@@ -32,7 +35,11 @@ pub(crate) fn decode_chunk(
     let columns = ChunkColumns::split(chunk, table_fields).ok_or_else(damaged)?;
     let mut arrays = Vec::new();
     for (field, cells) in table_fields.iter().zip(&columns.table_columns) {
-        arrays.push(decode_table_column(cells, field, decoder, rows_before)?);
+        if denied.contains(field.name()) {
+            arrays.push(new_null_array(field.data_type(), chunk.rows));
+        } else {
+            arrays.push(decode_table_column(cells, field, decoder, rows_before)?);
+        }
     }
     let strings = |cells: &ColumnCells<'_>| decode_strings(cells).map_err(|_| damaged());
     arrays.extend([

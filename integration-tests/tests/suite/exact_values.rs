@@ -33,6 +33,16 @@ fn a_byte_that_is_not_utf8_is_named_by_column_and_row_or_travels_as_binary() {
     raw.sql(r"INSERT INTO t VALUES (3, E'\xe9')");
     lab.run(journal).succeeded();
     assert_eq!(lab.target.sql("SELECT encode(v, 'hex') FROM t ORDER BY id"), "c3a9\n636166e9\ne9");
+
+    // In a denied column, such a byte stops neither a snapshot nor a change.
+    lab.declare(&format!("raw: {{ url: '{url}', journal: true, deny_columns: [t.v] }}"));
+    let journal = "- { transfer: denied, from: raw, table: t, mode: journal }
+- { load: ids, to: target, table: ids, type: apply }";
+    lab.write("denied.yaml", format!("name: denied\nsteps:\n{journal}\n"));
+    lab.cli(&["run", "denied.yaml"]).succeeded();
+    raw.sql(r"INSERT INTO t VALUES (4, E'\xe9')");
+    lab.cli(&["run", "denied.yaml"]).succeeded();
+    assert_eq!(lab.target.sql("SELECT * FROM ids ORDER BY id"), "1\n2\n3\n4");
 }
 
 #[test]

@@ -122,7 +122,15 @@ fn no_job_gets_a_protected_value_out_of_a_database() {
         without_marker(lab.cli(&["preview", "job.yaml", "t", "--json"]))
     };
     lab.source.sql("INSERT INTO old_customers (id, email, card) VALUES (3, 'ann@zq7secret', '3zq7secret')");
+    lab.source.sql(
+        "CREATE SCHEMA archive;
+        CREATE TABLE archive.customers (id int, email text, card text) PARTITION BY RANGE (id);
+        CREATE TABLE archive.early PARTITION OF archive.customers DEFAULT;
+        INSERT INTO archive.customers VALUES (4, 'ann@zq7secret', '4zq7secret')",
+    );
     for keys in [
+        "from: pg, table: archive.early",
+        "from: pg, table: customers, rename: { email: contact, card: number }",
         "from: pg, table: old_customers",
         "from: pg, table: '\"public\".customers'",
         "from: lite, table: CUSTOMERS",
@@ -133,6 +141,16 @@ fn no_job_gets_a_protected_value_out_of_a_database() {
     preview("from: pg, table: customer").failed(1, &["did you mean `customers`?"]);
     preview("from: pg, table: customers, where: \"cast(customers AS text) > '(1'\"")
         .failed(1, &["no column"]);
+
+    // A script and its trace get masked values, also from a lookup.
+    preview(
+        r#"from: pg, table: orders, script: 'lookup("buyers", 1); O.buyer = F.email .. "!"',
+        lookups: { buyers: { from: my, table: customers, key: [id] } }"#,
+    )
+    .succeeded();
+    let trace =
+        without_marker(lab.cli(&["preview", "job.yaml", "t", "--trace", "--json"])).succeeded().json();
+    assert_eq!(trace["records"][0]["after"]["O"]["buyer"], format!("{ann}!"));
 
     // SQLite stores a text in a column of integers, which the source itself rejects.
     lab.sqlite("site.db").execute_batch("UPDATE customers SET born = 'zq7secret' WHERE id = 1").unwrap();
@@ -205,13 +223,23 @@ fn journals_and_cursors_send_hashed_keys_and_notice_a_changed_mask() {
         let load = format!("- {{ load: l, to: target, table: by_{load_type}, type: {load_type} }}");
         run(&lab, load_type, &format!("- {{ transfer: t, from: pg, table: visits, cursor: id }}\n{load}"))
     };
+    let by_guest = || {
+        let read = "- { transfer: t, from: pg, table: visits, cursor: id, rename: { guest: who } }";
+        run(
+            &lab,
+            "guests",
+            &format!("{read}\n- {{ load: l, to: target, table: guests, type: upsert, key: [who] }}"),
+        )
+    };
     cursor("upsert").succeeded();
     cursor("insert").succeeded();
+    by_guest().succeeded();
     declare("mask: { visits.guest: hash }, mask_key: first");
     cursor("upsert").succeeded();
     assert_eq!(lab.target.sql("SELECT guest FROM by_upsert"), hash("first", "ann"));
     assert_eq!(cursor("upsert").succeeded().step("t")["read"], 0);
     cursor("insert").failed(1, &["the mask of column `guest` has changed"]);
+    by_guest().failed(1, &["the mask of column `guest` has changed"]);
     declare("mask: { visits.guest: hash, visits.id: hash }, mask_key: first");
     cursor("upsert").failed(1, &["`cursor` cannot use column `id`"]);
     assert_marker_is_only_in(&lab, &[]);
@@ -248,6 +276,10 @@ fn a_job_cannot_parse_protected_files_in_its_own_way() {
     follow().succeeded();
     follow().succeeded();
     assert_eq!(lab.target.sql("SELECT * FROM people"), format!("1|{}|NULL", hash("first", "007")));
+    // Only the masks of the columns that were read count.
+    let more_rules = RULES.replace("'*.born'", "'*.phone*': hash, '*.born'");
+    lab.declare(&format!("site: {{ url: site, {more_rules}, mask_key: first }}"));
+    follow().succeeded();
     declare("second");
     follow().failed(1, &["the mask of column `email` has changed"]);
 

@@ -16,6 +16,10 @@ const LONG: Duration = Duration::from_mins(10);
 #[tokio::test(flavor = "multi_thread")]
 async fn a_watched_journal_holds_no_step_slot_and_keeps_its_connection() {
     let mut lab = Lab::new();
+    let url = lab.source.url();
+    lab.declare(&format!(
+        "masked: {{ url: '{url}', journal: true, mask: {{ people.email: hash }}, mask_key: k }}"
+    ));
     let mut hub = StandIn::start(&mut lab).await;
     let slot = |column: &str| {
         lab.source
@@ -83,6 +87,21 @@ async fn a_watched_journal_holds_no_step_slot_and_keeps_its_connection() {
     eventually("the reader to end", || (slot("active_pid") == "NULL").then_some(()));
     slot("pg_drop_replication_slot(slot_name)");
     assert!(hub.failed_watch(&a).await.contains("is not there"));
+
+    // A release closes the log. Opening one with masks is no news, but a foreign key that masks another column is.
+    lab.source.sql(
+        "CREATE TABLE people (email text PRIMARY KEY); INSERT INTO people VALUES ('ann');
+         CREATE TABLE visits (id int PRIMARY KEY, guest text); INSERT INTO visits VALUES (1, 'ann')",
+    );
+    let mut visits = Step::new("visits", "from: masked, table: visits, mode: journal");
+    assert_eq!(hub.run(&mut visits).await, (Unspecified, 1));
+    let release = hub.assign(&visits, Purpose::Release, Duration::ZERO).await;
+    hub.finish(&mut visits, &release).await;
+    assert!(!hub.has_news(&mut visits).await);
+    lab.source.sql("ALTER TABLE visits ADD FOREIGN KEY (guest) REFERENCES people");
+    assert!(hub.has_news(&mut visits).await);
+    assert_eq!(hub.run(&mut visits).await, (Unspecified, 1));
+    assert!(!hub.has_news(&mut visits).await);
 }
 
 #[tokio::test(flavor = "multi_thread")]

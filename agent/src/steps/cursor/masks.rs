@@ -1,19 +1,22 @@
 //! Notices that a connection's `mask` or `mask_key` has changed since a cursor's last run. The rows that were sent then
 //! hold other values than they would now, and perhaps unmasked ones.
 //!
-//! The cursor's *position*, which says how far it has read, stores the masks among its evidence.
+//! The cursor's *position*, which says how far it has read, stores the masks among its evidence. With
+//! `cursor: files`, it also stores which columns have ever been read, since the masks of other columns do not matter.
 
 use std::collections::BTreeSet;
 
-use rowferry_connector::privacy::Masks;
+use arrow::datatypes::Schema;
+use rowferry_connector::privacy::{Masks, masks_any_file_column};
 use rowferry_connector::source::{Request, Source};
 use rowferry_core::{Code, Meter, OrFault, Position, Result, fault};
 use rowferry_data::{Rejects, Rows};
-use rowferry_job::{Cursor, Origin};
+use rowferry_job::{Cursor, Origin, Transfer};
 
 use super::errors::unreadable_state;
 
 const MASKS: &str = "masks";
+const COLUMNS_READ: &str = "columns_read";
 
 pub(in crate::steps) fn store_masks(position: &mut Position, masks: &Masks) -> Result<()> {
     position.evidence.remove(MASKS);
@@ -22,6 +25,31 @@ pub(in crate::steps) fn store_masks(position: &mut Position, masks: &Masks) -> R
         position.evidence.insert(MASKS.into(), json);
     }
     Ok(())
+}
+
+/// Adds the columns of the files that a run has read to a `position` that has not yet moved past them.
+pub(in crate::steps) fn store_columns_read(position: &mut Position, schema: &Schema) -> Result<()> {
+    let mut columns = match columns_read(position)? {
+        Some(columns) => columns,
+        None if position.value.is_none() => BTreeSet::new(),
+        // Nobody knows the columns of the earlier files, so every mask goes on counting.
+        None => return Ok(()),
+    };
+    columns.extend(schema.fields().iter().map(|field| field.name().clone()));
+    let json = serde_json::to_string(&columns).or_fault(Code::Internal, "keep the names of the columns")?;
+    position.evidence.insert(COLUMNS_READ.into(), json);
+    Ok(())
+}
+
+fn columns_read(position: &Position) -> Result<Option<BTreeSet<String>>> {
+    let Some(json) = position.evidence.get(COLUMNS_READ) else { return Ok(None) };
+    serde_json::from_str(json).map(Some).map_err(|_| unreadable_state())
+}
+
+/// Whether a load's own `key` is made from this column of the source's `table`.
+fn is_in_load_key(transfer: &Transfer, table: &str, column: &str) -> bool {
+    let name = transfer.rename.new_name(Some(table), column).unwrap_or(column).to_lowercase();
+    transfer.load_key_columns.iter().any(|key| key.to_lowercase() == name)
 }
 
 /// Returns the columns whose mask has changed since `position`, so that the table must be read again. It fails if the
@@ -46,10 +74,19 @@ pub(in crate::steps) async fn remasked_columns(
     let present = source.masks(request).await?;
     let mut changed: BTreeSet<String> = stored.keys().chain(present.keys()).cloned().collect();
     changed.retain(|column| stored.get(column) != present.get(column));
+    if let Some(columns) = columns_read(position)? {
+        for glob in std::mem::take(&mut changed) {
+            if masks_any_file_column(&glob, &columns)? {
+                changed.insert(glob);
+            }
+        }
+    }
 
     // Files have no key, and may be gone by now.
     let mut is_key_unchanged = false;
-    if !changed.is_empty() && matches!(transfer.origin, Origin::Table(_)) {
+    if !changed.is_empty()
+        && let Origin::Table(name) = &transfer.origin
+    {
         let for_columns = Request {
             columns_only: true,
             rejects: Rejects::default(),
@@ -59,8 +96,9 @@ pub(in crate::steps) async fn remasked_columns(
         let Rows { schema, key, .. } = source.read(&for_columns).await?.rows;
         let is_read = |column: &String| schema.index_of(column).is_ok();
         changed.retain(is_read);
-        is_key_unchanged =
-            !key.is_empty() && key.iter().all(|column| is_read(column) && !changed.contains(column));
+        is_key_unchanged = !key.is_empty()
+            && key.iter().all(|column| is_read(column) && !changed.contains(column))
+            && !changed.iter().any(|column| is_in_load_key(transfer, name, column));
     }
     match changed.first() {
         Some(column) if transfer.feeds_insert || !is_key_unchanged => Err(fault!(

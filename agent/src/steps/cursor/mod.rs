@@ -30,7 +30,7 @@ mod witnesses;
 
 pub(super) use column::ColumnCursor;
 pub(super) use follow::{GatedRead, NextState, ProvenPosition, prove};
-pub(super) use masks::{remasked_columns, store_masks};
+pub(super) use masks::{remasked_columns, store_columns_read, store_masks};
 pub(super) use records::{CursorRecord, CursorRecords};
 pub(crate) use repeats::LastRepeats;
 pub(super) use repeats::{Repeats, RowSums};

@@ -13,7 +13,9 @@ use rowferry_connector::source::FileHistory;
 use rowferry_core::{Position, Result, blocking};
 
 use crate::steps::context::Attempt;
-use crate::steps::cursor::{CursorRecord, CursorRecords, GatedRead, NextState, Tracker, store_masks};
+use crate::steps::cursor::{
+    CursorRecord, CursorRecords, GatedRead, NextState, Tracker, store_columns_read, store_masks,
+};
 
 /// Where one table's reading starts. The default reads all rows, and ignores the transfer's cursor.
 #[derive(Default)]
@@ -108,6 +110,7 @@ pub(super) async fn advance(
                 advance_column(of_table, &mut after, &tracker, gated).await?
             }
             CursorProgress::Files(Some(history)) => {
+                store_columns_read(of_table, &columns)?;
                 of_table.value = Some(history.count().to_string());
                 records.file_columns = Some(columns);
                 after = Some(CursorRecord::State(Arc::new(blocking(move || history.encode()).await?)));

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use rowferry_core::{Meter, Position, Result, TableShape};
@@ -21,6 +22,10 @@ use crate::{Access, CommitPermit, Endpoint, Holds};
 /// The name of the fact. It completes the note "the table is read again, since its ... changed".
 const MASK_FACT: &str = "mask";
 
+/// A foreign key or a parent table can protect a column without changing its table's shape, so a batch needs a catalog
+/// that is no older than this. A busy job has several batches a second, and a catalog can be large.
+const CATALOG_LIFETIME: Duration = Duration::from_secs(2);
+
 /// The shape of each table, by the table's name.
 type Shapes = BTreeMap<String, TableShape>;
 
@@ -30,7 +35,7 @@ pub(crate) struct ProtectedLog {
     endpoint: Arc<dyn Endpoint>,
     access: Access,
     transfer: Transfer,
-    /// A continuous job reads the catalog again only after a shape has changed.
+    /// What the last reading of the catalog has shown.
     last: Option<Arc<Followed>>,
 }
 
@@ -38,6 +43,8 @@ pub(crate) struct ProtectedLog {
 struct Followed {
     shapes: Shapes,
     guard: Arc<Guard>,
+    /// When the guard got its catalog.
+    read_at: Instant,
     /// The value of [`MASK_FACT`] for each table that has a protected column.
     facts: BTreeMap<String, String>,
 }
@@ -61,9 +68,11 @@ impl ProtectedLog {
 
     /// Puts the rules around a batch of the connector's.
     async fn protect(&mut self, batch: Box<dyn ChangeBatch>) -> Result<ProtectedBatch> {
-        let shapes = shapes_after(batch.as_ref());
+        let mut end = Position::default();
+        batch.position_mover()(&mut end);
+        let shapes = shapes_at(&mut end);
         let followed = match self.last.clone() {
-            Some(last) if last.shapes == shapes => last,
+            Some(last) if last.shapes == shapes && last.is_recent() => last,
             _ => Arc::new(Followed::new(shapes, self.open_guard().await?)?),
         };
         self.last = Some(Arc::clone(&followed));
@@ -74,8 +83,11 @@ impl ProtectedLog {
         Ok(ProtectedBatch { inner, source, followed })
     }
 
+    /// Reads the catalog, and refuses a `where` on a protected column.
     async fn open_guard(&mut self) -> Result<Guard> {
-        Guard::open(&self.rules, self.endpoint.as_ref(), Holds::Tables, &self.access).await
+        let guard = Guard::open(&self.rules, self.endpoint.as_ref(), Holds::Tables, &self.access).await?;
+        guard.check_filter(&self.transfer)?;
+        Ok(guard)
     }
 }
 
@@ -96,19 +108,33 @@ impl Followed {
                 facts.insert(name.clone(), treatments.join(", "));
             }
         }
-        Ok(Self { shapes, guard: Arc::new(guard), facts })
+        Ok(Self { shapes, guard: Arc::new(guard), read_at: Instant::now(), facts })
+    }
+
+    fn is_recent(&self) -> bool {
+        self.read_at.elapsed() < CATALOG_LIFETIME
     }
 }
 
-/// Returns the shapes at the end of a batch, without the signs, which can change while a table's columns stay.
-fn shapes_after(batch: &dyn ChangeBatch) -> Shapes {
-    let mut end = Position::default();
-    batch.position_mover()(&mut end);
+/// Returns a position's shapes without their signs, which can change while a table's columns stay.
+fn shapes_at(position: &mut Position) -> Shapes {
     let mut shapes = Shapes::new();
-    for (name, shape) in stored_shapes(&mut end) {
+    for (name, shape) in stored_shapes(position) {
         shapes.insert(name.clone(), TableShape { signs: BTreeMap::new(), ..shape.clone() });
     }
     shapes
+}
+
+/// Splits a position into the one that the connector's log has given, and each table's [`MASK_FACT`].
+fn without_facts(position: &Position) -> (Position, BTreeMap<String, String>) {
+    let mut position = position.clone();
+    let mut facts = BTreeMap::new();
+    for (name, shape) in stored_shapes(&mut position) {
+        if let Some(fact) = shape.facts.remove(MASK_FACT) {
+            facts.insert(name.clone(), fact);
+        }
+    }
+    (position, facts)
 }
 
 fn stored_shapes(position: &mut Position) -> impl Iterator<Item = (&String, &mut TableShape)> {
@@ -136,21 +162,17 @@ impl ChangeLog for ProtectedLog {
         meter: &Meter,
     ) -> Result<Box<dyn ChangeBatch>> {
         // A log may evaluate `where` while it gathers the batch, and an error from that would depend on the values.
-        if self.last.is_none() && self.transfer.filter.is_some() {
-            self.open_guard().await?.check_filter(&self.transfer)?;
+        if self.transfer.filter.is_some() && !self.last.as_ref().is_some_and(|last| last.is_recent()) {
+            self.open_guard().await?;
         }
-        let mut start = position.clone();
-        let mut stored_facts = BTreeMap::new();
-        for (name, shape) in stored_shapes(&mut start) {
-            stored_facts.insert(name.clone(), shape.facts.remove(MASK_FACT));
-        }
+        let (mut start, stored_facts) = without_facts(position);
         loop {
             let batch = self.inner.next(&start, is_continuous, meter).await?;
             let batch = self.protect(batch).await?;
             let mut has_changed_mask = false;
             for (name, shape) in stored_shapes(&mut start) {
                 let is_followed = batch.followed.shapes.contains_key(name);
-                let stored = stored_facts.get(name).and_then(Option::as_ref);
+                let stored = stored_facts.get(name);
                 if is_followed
                     && stored != batch.followed.facts.get(name)
                     && !shape.facts.contains_key(MASK_FACT)
@@ -165,24 +187,26 @@ impl ChangeLog for ProtectedLog {
         }
     }
 
-    /// Only a batch shows whether a mask has changed and whether `where` may be evaluated. So there is news until this
-    /// log has read one with the masks that the position has.
+    /// A changed mask is news too, although the log has none. A thorough look reads the catalog again to find one.
     async fn look(
         &mut self,
         position: &Position,
         is_thorough: bool,
         on_first_change: OnFirstChange,
     ) -> Result<Outlook> {
-        let Some(last) = &self.last else { return Ok(Outlook::News) };
-        let mut start = position.clone();
-        for (name, shape) in stored_shapes(&mut start) {
-            if shape.facts.remove(MASK_FACT).as_ref() != last.facts.get(name) {
-                return Ok(Outlook::News);
-            }
+        let (mut start, stored_facts) = without_facts(position);
+        let shapes = shapes_at(&mut start);
+        if is_thorough || self.last.as_ref().is_none_or(|last| last.shapes != shapes) {
+            let guard = self.open_guard().await?;
+            // If one of the position's tables has gone, a run has the better message.
+            self.last = Followed::new(shapes, guard).ok().map(Arc::new);
+        }
+        if self.last.as_ref().is_none_or(|last| last.facts != stored_facts) {
+            return Ok(Outlook::News);
         }
         let mut outlook = self.inner.look(&start, is_thorough, on_first_change).await?;
         if let Outlook::Nothing { passed: Some(passed) } = &mut outlook {
-            add_facts(passed, &last.facts);
+            add_facts(passed, &stored_facts);
         }
         Ok(outlook)
     }

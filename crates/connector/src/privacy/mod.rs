@@ -23,4 +23,4 @@ pub(crate) use guard::Guard;
 pub(crate) use rules::{ColumnRules, Mask};
 pub(crate) use sink::ProtectedSink;
 pub(crate) use source::ProtectedSource;
-pub use table_rules::{Masks, TableRules};
+pub use table_rules::{Masks, TableRules, masks_any_file_column};

@@ -140,6 +140,24 @@ impl Rule {
 }
 
 impl NamePattern {
+    fn new(text: String, glob: &str, has_wildcards: bool) -> Result<Self> {
+        let built = GlobBuilder::new(glob)
+            .backslash_escape(false)
+            .build()
+            .or_fault(Code::BadConfig, "read `deny_columns` or `mask`")?;
+        Ok(Self { text, has_wildcards, glob: built.compile_matcher() })
+    }
+
+    /// Undoes [`Self::as_glob`].
+    pub(super) fn from_glob(glob: &str) -> Result<Self> {
+        Self::new(glob.into(), glob, true)
+    }
+
+    /// Returns the part as a glob, in which whatever was quoted is escaped.
+    pub(super) fn as_glob(&self) -> &str {
+        self.glob.glob().glob()
+    }
+
     /// Spaces around a name do not count, since a file's header may have them.
     pub(super) fn matches(&self, name: &str) -> bool {
         let name = name.to_lowercase();
@@ -170,15 +188,9 @@ fn split_at_dots(rule: &str) -> Result<Option<Vec<NamePattern>>> {
         } else if text.is_empty() {
             return Ok(None);
         } else {
-            let built = GlobBuilder::new(&std::mem::take(&mut glob))
-                .backslash_escape(false)
-                .build()
-                .or_fault(Code::BadConfig, "read `deny_columns` or `mask`")?;
-            parts.push(NamePattern {
-                text: std::mem::take(&mut text),
-                has_wildcards: std::mem::take(&mut has_wildcards),
-                glob: built.compile_matcher(),
-            });
+            parts.push(NamePattern::new(std::mem::take(&mut text), &glob, has_wildcards)?);
+            glob.clear();
+            has_wildcards = false;
         }
     }
     Ok(if is_quoted { None } else { Some(parts) })

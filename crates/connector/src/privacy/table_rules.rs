@@ -1,16 +1,32 @@
 //! What a connection's `deny_columns` and `mask` mean for one table, or for the files of one read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rowferry_core::terms::TYPES;
 use rowferry_core::{Result, fault};
 use rowferry_job::{Cursor, Transfer, sql};
 
-use super::rules::{ColumnRules, Treatment};
+use super::rules::{ColumnRules, NamePattern, Treatment};
 
 /// For each masked column, a text that changes whenever its masked values would. A position stores it.
+///
+/// The columns of files are not known before they are read, so their masks have a rule's glob in place of a name.
 pub type Masks = BTreeMap<String, String>;
+
+/// Whether the mask of files that [`Masks`] has under `glob` holds for one of these columns.
+pub fn masks_any_file_column(glob: &str, columns: &BTreeSet<String>) -> Result<bool> {
+    let pattern = NamePattern::from_glob(glob)?;
+    Ok(columns.iter().any(|column| pattern.matches(column) || pattern.matches(without_number(column))))
+}
+
+/// If a header repeats a name, the second column is called `name_2`. This returns `name` for it.
+fn without_number(column: &str) -> &str {
+    match column.rsplit_once('_') {
+        Some((name, number)) if number.parse::<u32>().is_ok() => name,
+        _ => column,
+    }
+}
 
 /// The treatment of each column in one read.
 pub struct TableRules {
@@ -32,9 +48,7 @@ impl TableRules {
             Columns::OfTable(columns) => columns.get(column).copied().flatten(),
             Columns::OfFiles => {
                 let of_name = |name| self.rules.treatment(name, |_| true);
-                // If a header repeats a name, the second column is called `name_2`.
-                let numbered = column.rsplit_once('_').filter(|(_, number)| number.parse::<u32>().is_ok());
-                of_name(column).max(numbered.and_then(|(name, _)| of_name(name)))
+                of_name(column).max(of_name(without_number(column)))
             }
         }
     }
@@ -67,12 +81,14 @@ impl TableRules {
     }
 
     pub(super) fn stamps(&self) -> Masks {
-        let mut treatments = BTreeMap::new();
+        let mut treatments: BTreeMap<&str, Option<Treatment>> = BTreeMap::new();
         match &self.columns {
-            Columns::OfTable(columns) => treatments.extend(columns.iter().map(|(name, of)| (name, *of))),
+            Columns::OfTable(columns) => {
+                treatments.extend(columns.iter().map(|(name, of)| (name.as_str(), *of)))
+            }
             Columns::OfFiles => {
                 for rule in &self.rules.rules {
-                    let strictest = treatments.entry(&rule.column.text).or_insert(None);
+                    let strictest = treatments.entry(rule.column.as_glob()).or_insert(None);
                     *strictest = Some(rule.treatment).max(*strictest);
                 }
             }
@@ -80,7 +96,7 @@ impl TableRules {
         let mut stamps = Masks::new();
         for (name, treatment) in treatments {
             if let Some(treatment @ (Treatment::Hash | Treatment::Redact)) = treatment {
-                stamps.insert(name.clone(), self.rules.stamp(treatment));
+                stamps.insert(name.to_owned(), self.rules.stamp(treatment));
             }
         }
         stamps

@@ -97,8 +97,8 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
     None
 }
 
-/// Sets two flags on each cursor over a column or over files: whether any of its loads is not keyed, and whether all of
-/// them ignore new columns.
+/// Tells each cursor over a column or over files whether any of its loads is not keyed, whether all of them ignore new
+/// columns, and from which columns their keys are made.
 pub(super) fn describe_loads(steps: &mut [Step]) {
     for cursor in 0..steps.len() {
         let mut feeds_insert = false;
@@ -109,13 +109,45 @@ pub(super) fn describe_loads(steps: &mut [Step]) {
                 ignores_new_columns &= load.drift == crate::Drift::Ignore;
             }
         }
+        let key_columns = load_key_columns(steps, cursor);
         if let Action::Transfer(transfer) = &mut steps[cursor].action
             && matches!(transfer.cursor, Some(Cursor::Column { .. } | Cursor::Files))
         {
             transfer.feeds_insert = feeds_insert;
             transfer.ignores_new_columns = ignores_new_columns;
+            transfer.load_key_columns = key_columns;
         }
     }
+}
+
+/// Traces the `key` of each of a cursor's loads back through the expressions before it, and returns all names on the way.
+fn load_key_columns(steps: &[Step], cursor: usize) -> Vec<String> {
+    let mut names: Vec<String> = Vec::new();
+    for step in steps.iter().rev().filter(|step| step.cursors.contains(&cursor)) {
+        match &step.action {
+            Action::Load(load) => {
+                for column in &load.key {
+                    match load.columns.get(column) {
+                        Some(Some(expression)) => names.extend(sql::words(expression)),
+                        _ => names.push(column.clone()),
+                    }
+                }
+            }
+            Action::Map(Map::Shape { set, .. }) => {
+                for (column, expression) in set {
+                    if names.iter().any(|name| name.eq_ignore_ascii_case(column)) {
+                        names.extend(sql::words(expression));
+                    }
+                }
+            }
+            // A query can make the key from any column that it names.
+            Action::Map(Map::Sql { query, .. }) if !names.is_empty() => names.extend(sql::words(query)),
+            _ => {}
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    names
 }
 
 /// Groups the cursors that share a load, and makes each load wait for its whole group. If one cursor advanced while

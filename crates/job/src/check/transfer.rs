@@ -67,6 +67,7 @@ pub(super) fn check_transfer(
         on_gap: value(&entry.on_gap).unwrap_or_default(),
         feeds_insert: false,
         ignores_new_columns: false,
+        load_key_columns: Vec::new(),
         script: check_script(entry, context, crate::Side::Source)?,
         min_age: duration_or(&entry.min_age, Duration::ZERO)?,
         format: value(&entry.format),
