@@ -66,7 +66,7 @@ class Server(ABC):
             self.close_session(name)
 
     @contextmanager
-    def _stopped(self, crashes: bool) -> Iterator[None]:
+    def stopped(self, crashes: bool) -> Iterator[None]:
         self.close_sessions()
         if crashes:
             self._process.kill()
@@ -78,16 +78,16 @@ class Server(ABC):
         self._connect_when_ready().close()
 
     def restart(self, crashes: bool) -> None:
-        with self._stopped(crashes):
+        with self.stopped(crashes):
             pass
 
     def back_up(self) -> None:
-        with self._stopped(crashes=False):
+        with self.stopped(crashes=False):
             shutil.rmtree(self._backup, ignore_errors=True)
             execute(["cp", "-a", self.folder, self._backup])
 
     def restore(self) -> None:
-        with self._stopped(crashes=True):
+        with self.stopped(crashes=True):
             shutil.rmtree(self.folder)
             execute(["cp", "-a", self._backup, self.folder])
 
