@@ -106,14 +106,17 @@ class Drill:
 
     def _await_states(self, effects: dict[Flow, Effect], is_mended: bool = False) -> None:
         """Waits until one answer of `status` shows every flow in its state."""
+        started: set[str] = set()
 
         def wrong() -> list[str]:
             before = self.statuses
             self._read_statuses()
             if is_mended and self._is_impatient and self.statuses is not before:
-                for job in {flow.job for flow in effects if self.statuses[flow]["state"] == "failing"}:
+                failing = {flow.job for flow in effects if self.statuses[flow]["state"] == "failing"}
+                for job in failing - started:
                     # This is refused while the job has a run with central work left.
-                    self._chain.client.attempt("start", job)
+                    if "error" not in self._chain.client.attempt("start", job):
+                        started.add(job)
             return wrong_states(self.statuses, effects)
 
         self._next_status = 0

@@ -22,7 +22,6 @@ SHOP_TABLES = {
 }
 # The sites' files have the same columns, but rowferry infers other types from their values.
 FILE_STYLES = [("{}", "{}"), ("{}.25", "A-{}"), ("{}.5", "20{:02}-01-31"), ("{}", "0{}")]
-ROWS_IN_A_FILE = 4
 
 
 class Shop:
@@ -90,7 +89,7 @@ class Shop:
 
 
 class Exports:
-    """A site's folder of CSV files. The newest file grows for a few ticks."""
+    """A site's folder of CSV files, which gets a new file in each tick."""
 
     def __init__(self, folder: Path, style: int, random: Random) -> None:
         self.folder = folder
@@ -101,13 +100,14 @@ class Exports:
         folder.mkdir()
 
     def write(self, tick: int) -> None:
-        path = self.folder / f"deliveries-{self._last_id // ROWS_IN_A_FILE:05}.csv"
-        self._last_id += 1
-        number = self._random.randrange(10, 100)
-        weight = BAD_WEIGHT if self.next_row_is_bad else self._weight.format(number)
-        self.next_row_is_bad = False
-        before = path.read_text() if path.exists() else "id,tick,weight,code\n"
-        self._deliver(path, f"{before}{self._last_id},{tick},{weight},{self._code.format(number)}\n")
+        lines = ["id,tick,weight,code"]
+        for _ in range(2):
+            self._last_id += 1
+            number = self._random.randrange(10, 100)
+            weight = BAD_WEIGHT if self.next_row_is_bad else self._weight.format(number)
+            self.next_row_is_bad = False
+            lines.append(f"{self._last_id},{tick},{weight},{self._code.format(number)}")
+        self._deliver(self.folder / f"deliveries-{tick:05}.csv", "\n".join(lines) + "\n")
 
     def correct(self) -> None:
         for path in self.folder.glob("*.csv"):
