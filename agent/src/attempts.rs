@@ -222,6 +222,7 @@ impl HeldLease {
             table_bytes,
             comparisons,
             batch_kind,
+            has_several_shapes,
             ..
         } = self.result.clone().unwrap_or_default();
         let mut tables = if self.phase == LeasePhase::Succeeded { self.meter.tables() } else { Vec::new() };
@@ -247,6 +248,7 @@ impl HeldLease {
             digest,
             comparisons,
             batch_kind: batch_kind.into(),
+            has_several_shapes,
         }
     }
 }

@@ -29,4 +29,6 @@ pub(crate) struct StepOutput {
     pub batch_kind: v1::BatchKind,
     /// A hash of the work table's columns. It reaches the coordinator only as part of a position.
     pub sent_columns: String,
+    /// A map has written one table in several parts, because the columns of its sites differ.
+    pub has_several_shapes: bool,
 }

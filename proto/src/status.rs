@@ -93,6 +93,7 @@ impl From<Fault> for v1::Error {
         match fault.sites.map(|blame| *blame) {
             Some(SiteBlame::Agents(agents)) => error.blamed_agents = agents,
             Some(SiteBlame::NeedsAll) => error.needs_all_sites = true,
+            Some(SiteBlame::Target) => error.blames_target = true,
             None => {}
         }
         error
@@ -114,6 +115,8 @@ impl From<v1::Error> for Fault {
         fault.is_batch_absent = error.batch_is_absent;
         if error.needs_all_sites {
             fault = fault.blaming_sites(SiteBlame::NeedsAll);
+        } else if error.blames_target {
+            fault = fault.blaming_target();
         } else if !error.blamed_agents.is_empty() {
             fault = fault.blaming_sites(SiteBlame::Agents(error.blamed_agents));
         }

@@ -106,6 +106,7 @@ impl Outbox {
         let output = StepOutput {
             position: outcome.position.clone(),
             digest: outcome.digest.clone(),
+            has_several_shapes: outcome.has_several_shapes,
             ..StepOutput::default()
         };
         *self.outcome() = outcome;
@@ -137,6 +138,7 @@ impl Outbox {
                 notes: meter.notes(),
                 position: output.position.clone(),
                 digest: output.digest.clone(),
+                has_several_shapes: output.has_several_shapes,
                 ..self.outcome().clone()
             };
             let folder = Arc::clone(&self.folder);

@@ -29,6 +29,9 @@ pub(crate) struct Outcome {
     pub position: Option<Position>,
     /// A hash of all rows, by which `verify` can tell whether the source has changed since.
     pub digest: String,
+    /// A map has written one table in several parts, because the columns of its sites differ.
+    #[serde(default)]
+    pub has_several_shapes: bool,
     /// All segments that were spooled. Until one is acknowledged, it is in the file that is named after its index here.
     pub(super) segments: Vec<SpooledSegment>,
     /// The ids of the work tables, in order, each with the manifest that is stored after the last segment to complete

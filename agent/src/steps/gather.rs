@@ -19,7 +19,7 @@ use rowferry_worktable::Gaps;
 
 use super::input_table::{InputTable, combined_digest};
 
-const AGENT: &str = "_agent";
+pub(super) const AGENT: &str = "_agent";
 
 /// Adds the column `_agent` to one agent's rows, so that they look as later steps will see them.
 pub(super) fn add_agent_column(rows: Rows, agent: String) -> Result<Rows> {
@@ -71,10 +71,8 @@ pub(super) fn unite(mut pieces: Vec<InputTable>) -> Result<InputTable> {
     let first = pieces.first().cloned().ok_or_else(|| fault!(Corrupt, "the work table is empty"))?;
     let schemas: Vec<SchemaRef> = pieces.iter().map(|piece| Arc::clone(&piece.table.schema)).collect();
     let schema = union::united_schema(&schemas);
-    let mut key = first.table.key.clone();
-    if pieces.iter().any(|piece| piece.table.key != key) {
-        key.clear();
-    }
+    let keys = pieces.iter().map(|piece| union::key_in(&schema, &piece.table.schema, &piece.table.key));
+    let key = union::common_key(keys);
     let rows: u64 = pieces.iter().map(|piece| piece.table.rows).sum();
     let bytes = pieces.iter().map(|piece| piece.table.bytes).sum();
     let with_rows = || pieces.iter().filter(|piece| piece.table.rows > 0);

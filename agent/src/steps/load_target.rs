@@ -7,7 +7,8 @@ use rowferry_job::{Destination, Format, Load, LoadType, Origin, Transfer};
 use rowferry_proto::v1::Purpose;
 
 use super::context::Attempt;
-use super::shapes::{self, Share, Sorting};
+use super::gather;
+use super::shapes::{self, Likeness, Share, Sorting};
 use super::work_tables::open_sites;
 
 /// Opens a load's input, and returns the shares of the rows for each target. Sites may call a table by different names,
@@ -15,7 +16,10 @@ use super::work_tables::open_sites;
 pub(super) async fn open_shares(attempt: &Attempt, load: &Load) -> Result<Vec<Vec<Share>>> {
     let input = attempt.assignment.inputs.last().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
     let identify = |name: Option<&str>| Ok(Some(load_for_table(load, name)?.destination.name().to_owned()));
-    let sorting = Sorting { identify: &identify, keeps_names: load.script.is_some() };
+    // `latest_by` chooses among the rows of all sites that have a key, so they should reach the target together.
+    let compares_sites = load.latest_by.is_some() && !load.key.iter().any(|part| part == gather::AGENT);
+    let likeness = if compares_sites { Likeness::Names } else { Likeness::Exact };
+    let sorting = Sorting { identify: &identify, keeps_names: load.script.is_some(), likeness };
     let mut tables = shapes::sort_by_shape(open_sites(attempt, input).await?, &sorting).await?;
     // A plan describes each target once. A keyed load that makes its target anew does not keep the sites' rows apart,
     // so it must see them all together.

@@ -10,15 +10,15 @@ use rowferry_data::changes::{Provenance, Span};
 use rowferry_data::{Rejects, Rows};
 use rowferry_job::{Map, sql};
 use rowferry_mapping::{Cluster, Table};
-use rowferry_proto::v1::Purpose;
 use rowferry_worktable::{Contents, Gaps, WorkStore};
 
+use super::by_shape::{self, ShareWork};
+use super::changes;
 use super::context::{Attempt, TableWork};
 use super::deliver::{PendingTable, TableRows, deliver};
 use super::input_table::{InputTable, find_table};
-use super::shapes::{self, Share, Site, Sorting, blame_shape};
+use super::shapes::{self, Likeness, Share, Site, Sorting, blame_shape};
 use super::work_tables::open_sites;
-use super::{changes, preview};
 use crate::output::StepOutput;
 
 const TABLES_AT_ONCE: usize = 2;
@@ -41,14 +41,14 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     let mut outputs = Vec::new();
     match map {
         Map::Sql { query, .. } => {
-            outputs.push(MappedTable {
-                work: attempt.whole.clone(),
-                inputs: tables_in_query(attempt, query, &inputs).await?,
-                has_other_shares: false,
-            });
+            let tables = tables_in_query(attempt, query, &inputs).await?;
+            outputs = divide_query(attempt, &tables)?;
         }
         Map::Shape { .. } | Map::Route(_) => {
-            outputs = shares_to_map(attempt, inputs.pop().unwrap_or_default()).await?;
+            let shares = by_shape::divide(attempt, inputs.pop().unwrap_or_default()).await?;
+            for ShareWork { work, input, has_other_shares } in shares {
+                outputs.push(MappedTable { work, inputs: vec![input], has_other_shares });
+            }
         }
     }
     if partial_inputs > 1 {
@@ -68,6 +68,7 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     };
     let pending = outputs.iter().map(|output| pending_table(attempt, map, output, of_changes)).collect();
     let output = deliver(attempt, pending, TABLES_AT_ONCE, contents).await?;
+    let has_several_shapes = outputs.iter().any(|output| output.has_other_shares);
 
     // A query may scan an input twice or stop early, so the rows that it was given count as read.
     for MappedTable { work, inputs, .. } in outputs {
@@ -78,33 +79,41 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
                 if is_row_by_row { read.saturating_sub(counts.written + counts.rejected) } else { 0 };
         });
     }
-    Ok(output)
+    Ok(StepOutput { has_several_shapes, ..output })
 }
 
-/// Lists what `set` and `where` are applied to. Sites whose columns differ are mapped apart, and stay apart in the
-/// output, so that a load can still tell a column that a site lacks from one that is NULL.
-async fn shares_to_map(attempt: &Attempt, sites: Vec<Site>) -> Result<Vec<MappedTable>> {
-    let tables = shapes::sort_by_shape(sites, &Sorting::BY_NAME).await?;
-    let mut outputs = Vec::new();
-    for mut shares in preview::choose_tables(attempt, tables, |shares| shares.first()?.input.name.as_deref())?
-    {
-        // A plan or a preview shows each table once.
-        if attempt.purpose() != Purpose::Run {
-            shares = vec![Share { turn: 0, input: shapes::unite(&shares)? }];
-        }
-        let has_other_shares = shares.len() > 1;
-        let mut rows_before = 0;
-        for Share { turn, input } in shares {
-            let mut work = attempt.whole.for_table(input.name.as_deref());
-            if has_other_shares {
-                work = work.for_share(rows_before);
-            }
-            rows_before += input.table.rows;
-            outputs.push((turn, MappedTable { work, inputs: vec![input], has_other_shares }));
-        }
+/// Lists the runs of a query, given the shares of each table that it reads. Usually there is one, on their union.
+///
+/// A *round* has only the sites that happen to be ready, and what becomes of a site's rows must not depend on those. So
+/// in a round, the query runs once for each share.
+fn divide_query(attempt: &Attempt, tables: &[Vec<Share>]) -> Result<Vec<MappedTable>> {
+    let united = tables.iter().map(|shares| shapes::unite(shares)).collect::<Result<Vec<_>>>()?;
+    let differing = tables.iter().position(|shares| shares.len() > 1);
+    let (Some(index), true) = (differing, attempt.assignment.in_round) else {
+        return Ok(vec![MappedTable {
+            work: attempt.whole.clone(),
+            inputs: united,
+            has_other_shares: false,
+        }]);
+    };
+    // This blames no site, so the coordinator halves the round until its sites are alike.
+    if united.iter().filter(|table| table.provenance.of_fleet).count() > 1 {
+        return Err(fault!(SchemaMismatch, "the query reads several tables of sites whose columns differ")
+            .with_hint("make them alike with `columns` and `types`"));
     }
-    outputs.sort_by_key(|(turn, _)| *turn);
-    Ok(outputs.into_iter().map(|(_, output)| output).collect())
+    let mut outputs = Vec::new();
+    let mut rows_before = 0;
+    for share in &tables[index] {
+        let mut inputs = united.clone();
+        inputs[index] = share.input.clone();
+        outputs.push(MappedTable {
+            work: attempt.whole.for_share(rows_before),
+            inputs,
+            has_other_shares: true,
+        });
+        rows_before += share.input.table.rows;
+    }
+    Ok(outputs)
 }
 
 /// Sets up the computation of one table. `of_changes` says that its input is the inserts, updates and deletes that a
@@ -192,8 +201,9 @@ fn query_span(agent: &str, inputs: &[InputTable]) -> Span {
     Span { from_start, ..Span::default() }
 }
 
-/// Finds the tables that a query reads among the inputs, and gives each the name that the query uses for it.
-async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -> Result<Vec<InputTable>> {
+/// Finds the shares of each table that a query reads, and gives them the name that the query uses for it.
+async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -> Result<Vec<Vec<Share>>> {
+    let likeness = if attempt.assignment.in_round { Likeness::Values } else { Likeness::Exact };
     let mut tables = Vec::new();
     for read in sql::tables_read(query)? {
         let Some(index) = attempt.assignment.inputs.iter().position(|input| input.name == read.step) else {
@@ -202,19 +212,21 @@ async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -
         let pieces = find_pieces(&inputs[index], read.table.as_deref())
             .map_err(|fault| fault.within(format_args!("`{}`", read.step)))?;
         // The pieces are one table, whatever their sites call it.
-        let sorting = Sorting { identify: &|_| Ok(None), keeps_names: false };
+        let sorting = Sorting { identify: &|_| Ok(None), keeps_names: false, likeness };
         let [shares] = &shapes::sort_by_shape(pieces, &sorting).await?[..] else {
             let name = read.table.unwrap_or_default();
             return Err(
                 fault!(BadSql, "several schemas have a table `{name}`").with_hint("name its schema too")
             );
         };
-        let mut input = shapes::unite(shares)?;
-        if let Some(name) = read.table {
-            input.table.within = Some(read.step);
-            input.table.name = name;
+        let mut shares = shares.clone();
+        if let Some(name) = &read.table {
+            for share in &mut shares {
+                share.input.table.within = Some(read.step.clone());
+                share.input.table.name.clone_from(name);
+            }
         }
-        tables.push(input);
+        tables.push(shares);
     }
     Ok(tables)
 }

@@ -7,6 +7,7 @@
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
+mod by_shape;
 mod changes;
 mod columns;
 mod context;

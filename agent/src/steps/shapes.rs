@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexMap;
 use rowferry_connector::sink::name_agents;
 use rowferry_core::{Code, Fault, Result, SiteBlame};
-use rowferry_data::{BATCH_ROWS, SqlType, Tags};
+use rowferry_data::{BATCH_ROWS, SqlType, Tags, union};
 use rowferry_mapping::Table;
 
 use super::gather;
@@ -37,17 +37,30 @@ pub(super) struct Sorting<'a> {
     pub identify: &'a (dyn Fn(Option<&str>) -> Result<Option<String>> + Sync),
     /// Whether pieces with different names stay in different shares, as for a script that can see the name.
     pub keeps_names: bool,
+    pub likeness: Likeness,
+}
+
+/// What the columns of two pieces must have in common for them to have one shape.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Likeness {
+    /// They are the same in every respect.
+    Exact,
+    /// An expression cannot tell them apart. Their order, their NOT NULL and the length of their text may differ.
+    Values,
+    /// They have the same names, so that uniting them turns no missing column into NULL.
+    Names,
 }
 
 impl Sorting<'_> {
     /// Takes only the tables of one name for one table.
     pub(super) const BY_NAME: Sorting<'static> =
-        Sorting { identify: &|name| Ok(name.map(Into::into)), keeps_names: true };
+        Sorting { identify: &|name| Ok(name.map(Into::into)), keeps_names: true, likeness: Likeness::Values };
 }
 
 /// The pieces of the sites that take one turn, by the index of their table.
 #[derive(Default)]
 struct Turn {
+    /// How many of the sites have any rows.
     sites: usize,
     tables: BTreeMap<usize, Vec<InputTable>>,
 }
@@ -70,7 +83,7 @@ pub(super) async fn sort_by_shape(sites: Vec<Site>, sorting: &Sorting<'_>) -> Re
         let suits = |turn: &Turn| {
             pieces.iter().all(|(table, piece)| {
                 let other = turn.tables.get(table).and_then(|others| others.first());
-                other.is_none_or(|other| is_alike(piece, other, sorting.keeps_names))
+                other.is_none_or(|other| is_alike(piece, other, sorting))
             })
         };
         // A batch can join only the one before it.
@@ -79,7 +92,7 @@ pub(super) async fn sort_by_shape(sites: Vec<Site>, sorting: &Sorting<'_>) -> Re
         if index == turns.len() {
             turns.push(Turn::default());
         }
-        turns[index].sites += 1;
+        turns[index].sites += usize::from(pieces.iter().any(|(_, piece)| piece.table.rows > 0));
         for (table, piece) in pieces {
             turns[index].tables.entry(table).or_default().push(piece);
         }
@@ -139,14 +152,36 @@ fn list_tables(sites: Vec<Site>, sorting: &Sorting<'_>) -> Result<Vec<(Vec<usize
     Ok(tables.into_values().collect())
 }
 
-fn is_alike(one: &InputTable, other: &InputTable, keeps_names: bool) -> bool {
-    one.table.schema.fields() == other.table.schema.fields()
+fn is_alike(one: &InputTable, other: &InputTable, sorting: &Sorting<'_>) -> bool {
+    have_like_columns(&one.table.schema, &other.table.schema, sorting.likeness)
         && one.table.key == other.table.key
-        && (!keeps_names || one.name == other.name)
+        && (!sorting.keeps_names || one.name == other.name)
 }
 
-/// A file shows nothing of a type where it has no values. So a file without rows gets the columns of another piece, and
-/// a column without values gets the type that another piece has for it.
+fn have_like_columns(one: &Schema, other: &Schema, likeness: Likeness) -> bool {
+    if one.fields() == other.fields() {
+        return true;
+    }
+    if likeness == Likeness::Exact || one.fields().len() != other.fields().len() {
+        return false;
+    }
+    one.fields().iter().all(|field| match other.field_with_name(field.name()) {
+        Ok(namesake) => likeness == Likeness::Names || have_like_values(field, namesake),
+        Err(_) => false,
+    })
+}
+
+fn have_like_values(one: &Field, other: &Field) -> bool {
+    !union::needs_conversion(one, other)
+        && one.sql_type() == other.sql_type()
+        && one.layout() == other.layout()
+        && one.facts() == other.facts()
+        && one.lacks_before_image() == other.lacks_before_image()
+}
+
+/// Gives a piece without rows the columns of one that has some, so that it neither fails a step nor changes a type. What
+/// it erases is in its provenance, and still counts. A file shows nothing of a type where it has no values, so its
+/// column without values gets the type that another piece has for it.
 async fn fill_in_types(pieces: &mut [InputTable]) -> Result<()> {
     if pieces.len() < 2 {
         return Ok(());
@@ -176,8 +211,10 @@ async fn fill_in_types(pieces: &mut [InputTable]) -> Result<()> {
     }
 
     let model = pieces.iter().find(|piece| piece.table.rows > 0).unwrap_or(&pieces[0]).table.clone();
-    for piece in pieces.iter_mut().filter(|piece| piece.table.rows == 0 && is_from_file(piece)) {
-        if piece.table.schema != model.schema {
+    // If no piece has rows, the columns that databases declare are all that a plan or a new target can go by.
+    let follows_model = |piece: &InputTable| piece.table.rows == 0 && (model.rows > 0 || is_from_file(piece));
+    for piece in pieces.iter_mut().filter(|piece| follows_model(piece)) {
+        if piece.table.schema != model.schema || piece.table.key != model.key {
             piece.table.schema = Arc::clone(&model.schema);
             piece.table.key.clone_from(&model.key);
             piece.table.scan = Arc::new(|_, _| Ok(stream::empty().boxed()));

@@ -171,10 +171,13 @@ impl Database for Session {
                     Refused,
                     "{table} has the engine {engine}, which cannot undo a failed load"
                 )
-                .with_hint("run ALTER TABLE ... ENGINE = InnoDB"));
+                .with_hint("run ALTER TABLE ... ENGINE = InnoDB")
+                .blaming_target());
             }
             Some((None, _)) => {
-                return Err(fault!(Refused, "{table} is a view").with_hint("load the table behind it"));
+                return Err(fault!(Refused, "{table} is a view")
+                    .with_hint("load the table behind it")
+                    .blaming_target());
             }
         }
         let mut columns = Vec::new();

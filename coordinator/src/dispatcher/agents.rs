@@ -164,6 +164,7 @@ fn report_lease(dispatcher: &mut Dispatcher, lease: Lease, report: v1::LeaseRepo
         tables: report.tables.iter().map(|(name, counts)| (name.clone(), (*counts).into())).collect(),
         notes: report.notes.clone(),
         digest: report.digest.clone(),
+        has_several_shapes: report.has_several_shapes,
         batch_kind: match report.batch_kind() {
             v1::BatchKind::Unspecified => BatchKind::Any,
             // A batch with rows is never passed over, whatever an agent says.

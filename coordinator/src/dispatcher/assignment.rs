@@ -70,6 +70,7 @@ pub(super) fn build(
         trace: is_trace,
         awaits_sites: task.kind == StepKind::Load
             && run.round_of(task).is_some_and(|round| round.awaits_sites),
+        in_round: task.is_round(),
         try_write: task.duty == Duty::Probe,
         withhold: is_trace && task.kind == StepKind::Transfer && ad_hoc.is_some_and(|state| state.withholds),
         journal,
@@ -89,7 +90,8 @@ pub(super) fn build(
         return Err(fault!(Unsupported, "agent `{}` loads all sites at once", task.agent)
             .blaming_sites(SiteBlame::NeedsAll));
     }
-    let needed = needed_features(&step, &assignment);
+    let mut needed = needed_features(&step, &assignment);
+    needed.extend(features_for_stored_rows(view, run, task, &assignment));
     if let Some(feature) = needed.iter().find(|feature| !agent_features.contains(feature)) {
         return Err(fault!(Unsupported, "agent `{}` lacks the feature `{feature}`", task.agent)
             .with_hint("upgrade it"));
@@ -209,4 +211,28 @@ fn needed_features(step: &Step, assignment: &v1::Assignment) -> Vec<String> {
     let mut features = step.action.features();
     features.extend(optional.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.into()));
     features
+}
+
+/// What an agent must be able to do because of the way in which its inputs were written.
+fn features_for_stored_rows(
+    view: StateView<'_>,
+    run: &Run,
+    task: &Task,
+    assignment: &v1::Assignment,
+) -> Vec<String> {
+    let mut has_several_shapes = false;
+    let mut may_have_old_names = false;
+    let sent_parts = assignment.inputs.iter().flat_map(|input| &input.parts);
+    for (part, sent) in run.inputs(task).iter().flatten().zip(sent_parts) {
+        if part.lease.run == run.outline.id {
+            has_several_shapes |=
+                run.tasks.get(part.lease.task).is_some_and(|writer| writer.has_several_shapes);
+        } else if !sent.rename.is_empty() && !may_have_old_names {
+            // Rows that this version of the job has read were renamed at their source.
+            let version = view.outline(&part.lease.run).ok().map(|earlier| earlier.job_version);
+            may_have_old_names = version != Some(run.outline.job_version);
+        }
+    }
+    let optional = [("input.shapes", has_several_shapes), ("rename", may_have_old_names)];
+    optional.into_iter().filter(|(_, is_used)| *is_used).map(|(name, _)| name.into()).collect()
 }

@@ -39,6 +39,7 @@ pub(crate) struct Progress {
     pub notes: Vec<String>,
     pub digest: String,
     pub batch_kind: BatchKind,
+    pub has_several_shapes: bool,
 }
 
 /// What one event has done. It must be stored before its effects are carried out, or else be rolled back.
@@ -152,6 +153,7 @@ impl Machine {
         task.notes = progress.notes;
         task.digest = progress.digest;
         task.batch_kind = progress.batch_kind;
+        task.has_several_shapes = progress.has_several_shapes;
     }
 
     /// Applies an event, and then does whatever has become possible or due.

@@ -35,6 +35,9 @@ const MOST_SHARES: usize = 500;
 
 /// Whether a load's fault can come from the rows of one site. The others, such as a target that is down, concern all.
 pub(crate) fn may_be_one_sites_fault(fault: &Fault) -> bool {
+    if fault.sites.as_deref() == Some(&SiteBlame::Target) {
+        return false;
+    }
     matches!(
         fault.code,
         Code::BadValue

@@ -84,6 +84,9 @@ pub(crate) struct Task {
     /// What a cursor has found.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_kind: BatchKind,
+    /// A map has written one table in several parts, because the columns of its sites differ.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_several_shapes: bool,
     /// For a step with a cursor, these are the loads that get its rows.
     #[serde(default, skip_serializing_if = "is_default")]
     pub loads: Option<LoadTargets>,
@@ -246,6 +249,7 @@ impl Task {
             fingerprint: steps::fingerprint(step),
             position: None,
             batch_kind: BatchKind::Any,
+            has_several_shapes: false,
             loads: None,
             target: steps::target(step),
             limit: None,

@@ -172,6 +172,8 @@ pub enum SiteBlame {
     Agents(Vec<String>),
     /// The load cannot check the rows of some agents without those of the others, so it must get them all at once.
     NeedsAll,
+    /// The target would refuse the rows of any agent, so leaving some out does not help.
+    Target,
 }
 
 /// What a fault knows about the one row that is to blame. It is stored with the row if that is rejected.
@@ -268,6 +270,12 @@ impl Fault {
     #[must_use]
     pub fn blaming_sites(self, blame: SiteBlame) -> Self {
         Self { sites: Some(Box::new(blame)), ..self }
+    }
+
+    /// Says that the fault is the target's own, whichever agents the rows come from.
+    #[must_use]
+    pub fn blaming_target(self) -> Self {
+        self.blaming_sites(SiteBlame::Target)
     }
 
     /// Marks the fault as one row's own, so that `on_error` can keep that row aside.

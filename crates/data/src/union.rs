@@ -48,6 +48,27 @@ pub fn sources(own: &Schema, united: &Schema) -> Vec<Option<usize>> {
     find_names(own, &united.fields().iter().map(|field| field.name().as_str()).collect::<Vec<_>>())
 }
 
+/// Returns the `key` of a table with the columns `own`, under the names that they have in `united`.
+pub fn key_in(united: &Schema, own: &Schema, key: &[String]) -> Vec<String> {
+    let sources = sources(own, united);
+    let mut names = Vec::new();
+    for part in key {
+        let index = own.index_of(part).ok();
+        match sources.iter().position(|source| source.is_some() && *source == index) {
+            Some(column) => names.push(united.field(column).name().clone()),
+            None => names.push(part.clone()),
+        }
+    }
+    names
+}
+
+/// Returns the first of `keys` if all have the same columns, in whatever order, and otherwise no key.
+pub fn common_key(mut keys: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let first = keys.next().unwrap_or_default();
+    let is_common = keys.all(|key| key.len() == first.len() && key.iter().all(|part| first.contains(part)));
+    if is_common { first } else { Vec::new() }
+}
+
 /// Whether the values of `own` differ in any way from those that they become in the column `united`.
 pub fn needs_conversion(own: &Field, united: &Field) -> bool {
     own.data_type() != united.data_type()
@@ -141,13 +162,17 @@ fn common_field(first: &Field, versions: &[&Field]) -> Field {
     if versions.iter().all(|field| has_first_form(field) && tags(field) == tags(first)) {
         return first.clone();
     }
-    let facts = ColumnFacts {
+    let mut facts = ColumnFacts {
         is_strictly_typed: versions.iter().all(|field| field.facts().is_strictly_typed),
         may_hold_special_values: versions.iter().any(|field| field.facts().may_hold_special_values),
         ..ColumnFacts::default()
     };
     if !versions.iter().all(has_first_form) {
         return converted_field(first, versions).with_facts(facts);
+    }
+    if versions.iter().all(|field| field.facts() == first.facts()) {
+        // The new column has no declared type that could vouch for its values.
+        facts = ColumnFacts { type_vouches_for_values: false, ..first.facts() };
     }
     Field::new(first.name(), first.data_type().clone(), true)
         .with_meaning(first.meaning().unwrap_or(SqlType::Text))

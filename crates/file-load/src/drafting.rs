@@ -81,7 +81,8 @@ fn check_may_rewrite(target: &FileTarget, context: &InputContext) -> Result<()> 
     context.check_target_may_have_rows()?;
     if target.schema().is_none() {
         return Err(fault!(Refused, "`insert` cannot add to a text file that has rows")
-            .with_hint(format!("use {REPLACE}, a folder, or Avro or Parquet")));
+            .with_hint(format!("use {REPLACE}, a folder, or Avro or Parquet"))
+            .blaming_target());
     }
     Ok(())
 }

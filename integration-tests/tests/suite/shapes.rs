@@ -1,6 +1,7 @@
 //! Sites whose engines, columns and types differ.
 
 use crate::lab::{DATABASES, Kind, Lab, Mysql, TARGETS, Targets};
+use crate::protocol::Impostor;
 
 const READ: &str = "- { transfer: read, agent: branch-*, from: shop";
 
@@ -86,6 +87,85 @@ fn each_site_is_loaded_as_if_it_were_alone() {
 }
 
 #[test]
+fn only_the_sites_at_fault_are_blamed_and_none_changes_anothers_rows() {
+    let mut lab = Lab::fleet(&[]);
+    let usual =
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, qty INTEGER, note TEXT); INSERT INTO t VALUES (1, 3, 'a');
+        CREATE TABLE cased (id INTEGER PRIMARY KEY); INSERT INTO cased VALUES (1);
+        CREATE TABLE keyed (id INTEGER PRIMARY KEY); INSERT INTO keyed VALUES (1);
+        CREATE TABLE few (n INTEGER); INSERT INTO few VALUES (1)";
+    lab.open_branch("branch-1", &format!("{usual}; CREATE TABLE seen (k INTEGER, v varchar(20), at INTEGER); INSERT INTO seen VALUES (1, 'old', 1)"));
+    lab.open_branch("branch-2", &format!("{usual}; CREATE TABLE seen (k INTEGER, v varchar(40), at INTEGER); INSERT INTO seen VALUES (1, 'new', 2)"));
+    lab.open_branch(
+        "branch-3",
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, qty INTEGER); INSERT INTO t VALUES (1, 5);
+         CREATE TABLE cased (ID INTEGER PRIMARY KEY); INSERT INTO cased VALUES (1);
+         CREATE TABLE keyed (id INTEGER); INSERT INTO keyed VALUES (1);
+         CREATE TABLE few (n TEXT, extra TEXT); CREATE TABLE seen (k INTEGER)",
+    );
+    lab.target.sql(
+        "CREATE TABLE t (_agent text, id int, qty int, note text, PRIMARY KEY (_agent, id));
+         INSERT INTO t VALUES ('branch-3', 1, 0, 'kept');
+         CREATE TABLE few (n int, _agent text); CREATE TABLE seen (k int PRIMARY KEY, v text, _agent text);
+         CREATE TABLE loose (id int, _agent text); CREATE TABLE dim (id int, qty int, note text, _agent text)",
+    );
+    let read =
+        |table: &str| format!("- {{ transfer: read_{table}, agent: branch-*, from: shop, table: {table} }}");
+    lab.run_on_fleet(&format!(
+        "{READ}, table: t, cursor: id, missing: skip }}
+- {{ map: all_columns, sql: 'select * from read' }}\n- {{ load: t, to: target, type: upsert }}
+{}\n- {{ load: cased, to: target, type: upsert }}
+{}\n- {{ load: few, to: target, type: insert }}
+{}\n- {{ load: seen, to: target, type: upsert, key: [k], latest_by: at }}",
+        read("cased"),
+        read("few"),
+        read("seen")
+    ))
+    .succeeded();
+    assert_eq!(lab.target.sql("SELECT qty, note FROM t ORDER BY _agent"), "3|a\n3|a\n5|kept");
+    let has_key = "SELECT count(*) FROM pg_index WHERE indrelid = 'cased'::regclass AND indisprimary";
+    assert_eq!(lab.target.sql(has_key), "1");
+    assert_eq!(lab.target.sql("SELECT sum(n) FROM few"), "2");
+    assert_eq!(lab.target.sql("SELECT v FROM seen"), "new");
+
+    let ran = lab.run_on_fleet(&format!(
+        "{}\n- {{ load: keyed, to: target, type: upsert }}\n- {{ load: loose, to: target, type: upsert }}
+{}\n- {{ load: dim, to: target, type: scd }}",
+        read("keyed"),
+        read("t")
+    ));
+    let error = |step: &str| ran.step(step)["error"].to_string();
+    assert!(error("keyed").contains("agent `branch-3`: the source's primary key is not"), "{ran:?}");
+    assert!(error("loose").contains("agent `branch-3`: neither the target nor the source"), "{ran:?}");
+    assert!(error("dim").contains("for its history") && !error("dim").contains("branch-"), "{ran:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_older_agent_is_given_a_maps_output_only_if_that_has_one_shape() {
+    let mut lab = Lab::fleet(&["north", "south"]);
+    lab.open_branch(
+        "branch-1",
+        "CREATE TABLE t (id INTEGER NOT NULL, a varchar(20)); INSERT INTO t VALUES (1, 'a')",
+    );
+    lab.open_branch(
+        "branch-2",
+        "CREATE TABLE t (a varchar(40), id INTEGER); INSERT INTO t VALUES ('b', 2); ALTER TABLE t ADD vat INTEGER",
+    );
+    let _north = Impostor::new(&mut lab, "north", &["load.insert"]).await;
+    let mut south = Impostor::new(&mut lab, "south", &["load.insert"]).await;
+    let job = |agent: &str| {
+        format!(
+            "{READ}, table: t }}\n- {{ map: loud, set: {{ a: upper(a) }} }}
+- {{ load: t, agent: {agent}, to: target, type: insert }}"
+        )
+    };
+    lab.run_on_fleet(&job("north")).failed(1, &["lacks the feature `input.shapes`"]);
+    lab.at_branch("branch-2", "ALTER TABLE t DROP vat");
+    lab.start(&job("south"));
+    assert_eq!(south.assignment().await.step, "t");
+}
+
+#[test]
 fn types_that_are_inferred_at_each_site_do_not_clash() {
     let mut lab = Lab::fleet(&[]);
     let files = [
@@ -118,7 +198,7 @@ fn evolve_widens_a_column_and_keeps_all_else() {
     let lab = &targets.lab;
     lab.source.sql(
         "CREATE TABLE t (id int PRIMARY KEY, n int, price numeric(4,1), code varchar(3), w real);
-         INSERT INTO t VALUES (1, 1, 1.5, 'a', 0.5), (2, 2, 2.5, 'b', 0.5)",
+         INSERT INTO t VALUES (1, 1, 1.5, 'a', 0.5), (2, 2, 2.5, 'b', 0.1)",
     );
     let columns = |code: &str| {
         format!(
@@ -138,16 +218,17 @@ fn evolve_widens_a_column_and_keeps_all_else() {
     DATABASES.iter().for_each(|kind| targets.execute(*kind, "DELETE FROM t WHERE id = 1"));
     lab.source.sql(
         "ALTER TABLE t ALTER n TYPE bigint, ALTER price TYPE numeric(8,3), ALTER code TYPE varchar(9), ALTER w TYPE float8;
-         INSERT INTO t VALUES (3, 5000000000, 12345.678, 'longer', 0.123456789012)",
+         INSERT INTO t VALUES (3, 5000000000, 12345.678, 'longer', 0.5)",
     );
     lab.run(&job).succeeded();
     lab.source.sql("INSERT INTO t VALUES (4, 4, 4, 'd', 4)");
     lab.run(&job).succeeded();
     for kind in TARGETS {
         let rows = targets.rows(kind, "t", "id n price code w");
-        assert!(rows.contains(&"3|5000000000|12345.678|longer|0.123456789012".into()), "{kind:?}: {rows:?}");
+        assert!(rows.contains(&"3|5000000000|12345.678|longer|0.5".into()), "{kind:?}: {rows:?}");
         assert!(rows.iter().any(|row| row.starts_with("2|2|2.5")), "{kind:?}: {rows:?}");
     }
+    assert_eq!(lab.target.sql("SELECT w FROM t WHERE id = 2"), "0.1");
     let described = "SELECT character_maximum_length, collation_name, is_nullable, column_default";
     let of_code = "FROM information_schema.columns WHERE table_name = 't' AND column_name = 'code'";
     assert_eq!(lab.target.sql(&format!("{described} {of_code}")), "9|C|YES|'x'::character varying");

@@ -191,6 +191,30 @@ fn routed_changes_follow_their_rows_from_site_to_site() {
     assert!(refused.status != Some(0) && refused.stderr.contains("would lack the rows"), "{refused:?}");
 }
 
+#[test]
+fn routed_rows_keep_the_columns_of_their_own_site() {
+    let mut lab = Lab::fleet(&[]);
+    lab.open_branch(
+        "depot-1",
+        "CREATE TABLE t (id INTEGER, store TEXT, note TEXT); INSERT INTO t VALUES (1, 'store-1', 'new')",
+    );
+    lab.open_branch(
+        "depot-2",
+        "CREATE TABLE t (id INTEGER, store TEXT); INSERT INTO t VALUES (2, 'store-1')",
+    );
+    lab.open_branch(
+        "store-1",
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, store TEXT, note TEXT, _agent TEXT); INSERT INTO t (id, note) VALUES (2, 'kept')",
+    );
+    lab.run_on_fleet(
+        "- { transfer: read, agent: depot-*, from: shop, table: t }
+- { load: t, agent: store-*, to: shop, type: upsert, route: store }",
+    )
+    .succeeded();
+    let notes = "SELECT group_concat(note) FROM (SELECT note FROM t WHERE store = 'store-1' ORDER BY id)";
+    assert_eq!(lab.ask_branch("store-1", notes), "new,kept");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_site_is_shown_and_sent_only_its_own_routed_rows() {
     let mut lab = Lab::fleet(&["store-1"]);

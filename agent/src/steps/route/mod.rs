@@ -20,9 +20,11 @@ use rowferry_worktable::{
     Contents, Manifest, Part, SharePart, Shares, TableId, TableKind, WorkStore, encode_after,
 };
 
+use super::by_shape::{self, ShareWork};
 use super::context::{Attempt, TableWork};
 use super::input_table::{InputTable, scan_all};
-use super::work_tables::open_only_input;
+use super::shapes::blame_shape;
+use super::work_tables::open_sites;
 use super::{plan, preview};
 use crate::output::StepOutput;
 
@@ -30,11 +32,13 @@ use crate::output::StepOutput;
 const WINDOW_BYTES: usize = 64 << 20;
 const SHARES_AT_ONCE: usize = 4;
 
-/// Divides each table of the input, and seals the work table.
+/// Divides each table of the input, and seals the work table. If the input's sites differ in their columns, each shape
+/// is divided by itself.
 pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutput> {
-    let tables = open_only_input(attempt).await?;
-    let tables = preview::choose_tables(attempt, tables, |input| input.name.as_deref())?;
-    let first = tables.first().ok_or_else(|| fault!(Corrupt, "the work table is empty"))?;
+    let source = attempt.assignment.inputs.last().ok_or_else(|| fault!(Internal, "a map needs an input"))?;
+    let tables = by_shape::divide(attempt, open_sites(attempt, source).await?).await?;
+    let has_several_shapes = tables.iter().any(|table| table.has_other_shares);
+    let first = &tables.first().ok_or_else(|| fault!(Corrupt, "the work table is empty"))?.input;
     if attempt.purpose() == Purpose::Sample {
         let rows = preview::limit_rows(scan_all(first.table.clone()), attempt.assignment.limit)?;
         return preview::show_rows(rows).await;
@@ -56,12 +60,12 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
     }
 
     let mut plans = Vec::new();
-    for input in tables {
-        let work = attempt.whole.for_table(input.name.as_deref());
+    for ShareWork { work, input, has_other_shares } in tables {
         let schema = &input.table.schema;
         let of_changes = input.contents == Contents::Changes;
         let router = Router::new(schema, &routing.column, &values, of_changes);
-        let router = router.map_err(|fault| work.blame(fault))?;
+        let router =
+            router.map_err(|fault| work.blame(blame_shape(fault, &input.sites, has_other_shares)))?;
         if attempt.purpose() == Purpose::Plan {
             plans.push(plan::describe_rows(attempt, work.name.as_deref(), schema, &[])?);
         }
@@ -78,7 +82,7 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
         });
     }
     store.seal_shares(&id, divided).await?;
-    Ok(StepOutput { plans, ..StepOutput::default() })
+    Ok(StepOutput { plans, has_several_shapes, ..StepOutput::default() })
 }
 
 /// Stores the segments of one table, and returns what each share has of it.

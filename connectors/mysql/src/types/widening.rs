@@ -17,9 +17,6 @@ impl Declared {
             return None;
         }
         match (self.base, wanted.base) {
-            ("float", "double") if self.sizes.is_empty() => {
-                Some(Self { unsigned: self.unsigned && wanted.unsigned, ..Self::of("double", &[]) })
-            }
             ("time" | "datetime" | "timestamp", other) if self.base == other => {
                 (wanted.size(0) > self.size(0)).then(|| Self::of(self.base, &wanted.sizes))
             }
@@ -115,6 +112,7 @@ mod tests {
             ("bigint(20) unsigned", "int", Some("decimal(20,0)")),
             ("int(11)", "decimal(6,2)", Some("decimal(12,2)")),
             ("decimal(10,2)", "decimal(9,1)", None),
+            ("float", "double", None),
             ("varchar(10)", "char(20)", Some("varchar(20)")),
             ("varchar(300)", "tinytext", None),
             ("tinytext", "varchar(100)", Some("mediumtext")),

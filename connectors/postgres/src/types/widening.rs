@@ -41,7 +41,6 @@ fn wider_number(column: &TargetColumn, wanted: &TargetColumn) -> Option<(&'stati
     let (base_type, modifier) = match wider {
         SqlType::Integer => ("int4", -1),
         SqlType::BigInt => ("int8", -1),
-        SqlType::Double => ("float8", -1),
         SqlType::Numeric => ("numeric", -1),
         SqlType::Decimal(precision, scale) => {
             ("numeric", (i32::from(precision) << 16) + i32::from(scale) + MODIFIER_OFFSET)

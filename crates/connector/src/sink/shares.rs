@@ -20,10 +20,8 @@ impl LoadInput {
     pub fn of_shares(source_table: Option<String>, context: InputContext, shares: Vec<Self>) -> Self {
         let schemas: Vec<_> = shares.iter().map(|share| Arc::clone(&share.schema)).collect();
         let schema = union::united_schema(&schemas);
-        let mut key = shares.first().map(|share| share.key.clone()).unwrap_or_default();
-        if shares.iter().any(|share| share.key != key) {
-            key.clear();
-        }
+        let key =
+            union::common_key(shares.iter().map(|share| union::key_in(&schema, &share.schema, &share.key)));
         let united = Arc::clone(&schema);
         let batches = stream::iter(shares.clone()).flat_map(move |share| {
             let sources = union::sources(&share.schema, &united);
@@ -45,7 +43,17 @@ impl LoadInput {
         if self.sites.is_empty() || fault.sites.is_some() {
             return fault;
         }
-        if self.context.has_other_shares {
+        // A lost connection or a full disk has nothing to do with the rows that were being written.
+        let may_be_theirs = matches!(
+            fault.code,
+            Code::BadValue
+                | Code::BadSql
+                | Code::SchemaMismatch
+                | Code::Refused
+                | Code::Unsupported
+                | Code::LimitExceeded
+        );
+        if self.context.has_other_shares && may_be_theirs {
             fault = fault.within(name_agents(&self.sites));
         }
         if fault.code != Code::SchemaMismatch {

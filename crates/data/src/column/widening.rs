@@ -9,7 +9,8 @@ impl SqlType {
         use SqlType::{BigInt, Double, Integer, Numeric, Real, SmallInt};
         match (self, input) {
             _ if self == input => Some(self),
-            (Real | Double, Real | Double) => Some(Double),
+            // `real` is not widened to `double`, in which a stored 0.1 would read as 0.10000000149011612.
+            (Double, Real) => Some(Double),
             (SmallInt, Integer | BigInt) | (Integer, BigInt) => Some(input),
             (Numeric, Real | Double) => Some(Numeric),
             (Numeric, _) => input.digits().map(|_| Numeric),
@@ -67,7 +68,8 @@ mod tests {
             ("integer", "numeric(5,2)", Some("numeric(12,2)")),
             ("numeric(10,2)", "numeric(6,4)", Some("numeric(12,4)")),
             ("numeric(38,0)", "numeric(6,4)", Some("numeric")),
-            ("real", "double", Some("double")),
+            ("real", "double", None),
+            ("double", "real", Some("double")),
             ("double", "bigint", None),
             ("integer", "text", None),
             ("timestamp", "timestamptz", None),

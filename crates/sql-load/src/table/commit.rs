@@ -284,6 +284,7 @@ async fn define(
                         .needing_reset(input.source_table.as_deref())
                 })?;
             }
+            sites::check_keys_agree(input)?;
             sites::check_round_may_create(input)?;
             let comment = if load.transient { Some(transient::owner_comment(entry)) } else { None };
             create::create_target(session, name, load, &input.schema, &input.key, comment.as_deref()).await?

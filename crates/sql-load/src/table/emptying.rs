@@ -68,19 +68,21 @@ pub(crate) async fn clear_target(target: &mut Target<'_, '_>, load_tables: &[Tab
     reached.dedup();
     if !reached.is_empty() {
         let fix = if is_apply { "follow them in the same transfer" } else { USE_UPSERT.text() };
-        return Err(fault!(
+        let fault = fault!(
             Refused,
             "emptying the target would also change rows of {}, through a foreign key's ON DELETE or by \
              inheritance",
             comma_list(&reached, ToString::to_string)
         )
-        .with_hint(fix));
+        .with_hint(fix);
+        // `apply` empties a table only for the sites that send a snapshot or a truncate, and the others can go on.
+        return Err(if is_apply { fault } else { fault.blaming_target() });
     }
     let may_have_children = !references.is_empty() || may_have_hidden_children;
     if is_apply && cleared.had_rows && (may_have_children || would_lose_own_values(target)) {
         cleared.is_reconciled = true;
     } else if may_have_hidden_children {
-        return Err(hidden_children_fault("emptying the target", USE_UPSERT.text()));
+        return Err(hidden_children_fault("emptying the target", USE_UPSERT.text()).blaming_target());
     } else {
         cleared.deleted = delete_rows(target, &condition, &references).await?;
     }

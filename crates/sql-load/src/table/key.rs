@@ -10,7 +10,7 @@ use rowferry_core::{Fault, Result, fault, quote, quote_list};
 use rowferry_data::{Folding, Tags};
 use rowferry_job::Load;
 
-use super::sites::check_round_may_match;
+use super::sites::{blame_senders, check_round_may_match};
 use super::sql::columns_equal;
 use super::target::{Link, Target};
 use crate::dialect::ExactForm;
@@ -221,7 +221,8 @@ fn choose_columns(target: &Target<'_, '_>, input: &Schema, input_key: &[String])
                 "say which columns match rows with --key",
             )
         };
-        fault!(BadJob, "neither the target nor the source has a primary key").with_hint(fix)
+        let fault = fault!(BadJob, "neither the target nor the source has a primary key").with_hint(fix);
+        blame_senders(fault, target.context)
     })?;
     let resolve = |part: &String| {
         let named = |name: &String| {

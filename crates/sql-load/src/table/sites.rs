@@ -6,12 +6,12 @@
 //!
 //! The stage is the temporary table that holds a keyed load's input.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::Schema;
-use rowferry_connector::sink::{Basis, InputContext, LoadInput, starts_anew};
+use rowferry_connector::sink::{Basis, InputContext, LoadInput, name_agents, starts_anew};
 use rowferry_core::{Fault, Result, SiteBlame, fault, quote};
-use rowferry_data::Tags;
+use rowferry_data::{Tags, union};
 use rowferry_job::{Drift, Load, LoadType};
 
 use super::sql::staging_definitions;
@@ -37,6 +37,49 @@ pub fn check_round_may_create(input: &LoadInput) -> Result<()> {
     let key = linking::new_key(load, &input.key);
     let has_agent = |part: &String| input.schema.field_with_name(part).is_ok_and(Tags::holds_agent_names);
     check_round_may_match(&input.context, !load.of_fleet || key.iter().any(has_agent))
+}
+
+/// Fails if a new table would get no primary key to match rows by, because the sites' own keys differ. The fault blames
+/// the sites that do not have the most usual key.
+pub(super) fn check_keys_agree(input: &LoadInput) -> Result<()> {
+    let load = &input.context.load;
+    if !load.load_type.is_keyed() || !load.key.is_empty() || !input.key.is_empty() {
+        return Ok(());
+    }
+    let mut sites_by_key = BTreeMap::<Vec<String>, Vec<String>>::new();
+    for share in input.shares() {
+        let mut key = union::key_in(&input.schema, &share.schema, &share.key);
+        key.sort_unstable();
+        sites_by_key.entry(key).or_default().extend(share.context.provenance.agents.keys().cloned());
+    }
+    let with_key = sites_by_key.iter().filter(|(key, _)| !key.is_empty());
+    let Some((usual, _)) = with_key.max_by_key(|(_, sites)| sites.len()) else { return Ok(()) };
+    let mut others = Vec::new();
+    for (key, sites) in &sites_by_key {
+        if key != usual {
+            others.extend_from_slice(sites);
+        }
+    }
+    if others.is_empty() {
+        return Ok(());
+    }
+    let usual = usual.join(", ");
+    Err(fault!(SchemaMismatch, "the source's primary key is not ({usual}), as it is at other sites")
+        .with_hint("say which columns match rows with `key`, or create the target")
+        .within(name_agents(&others))
+        .blaming_sites(SiteBlame::Agents(others)))
+}
+
+/// Blames a fault on all sites whose rows these are, if they come from a pattern of agents.
+pub(super) fn blame_senders(mut fault: Fault, context: &InputContext) -> Fault {
+    let agents: Vec<String> = context.provenance.agents.keys().cloned().collect();
+    if !context.provenance.of_fleet || agents.is_empty() {
+        return fault;
+    }
+    if context.has_other_shares {
+        fault = fault.within(name_agents(&agents));
+    }
+    fault.blaming_sites(SiteBlame::Agents(agents))
 }
 
 /// Fails if a round has all rows of its sites, and could not notice that another site has the same key.

@@ -310,7 +310,7 @@ impl Stage {
                 "the target does not keep the `latest_by` column `{latest_by}`, so a row that comes late could \
                  overwrite a later one"
             )
-            .with_hint("add that column to the target, and link it"));
+            .with_hint("add that column to the target, and link it").blaming_target());
         };
         // Where sites share keys, the target's row may be another site's, which only a reset of all has given up.
         let is_first_batch = target.context.entry.follows.is_none_or(|batch| batch == 0);

@@ -191,7 +191,8 @@ async fn check_row_security(session: &mut Session<'_>, name: &TableName, load: &
         ),
     };
     Err(fault!(Refused, "a row-level security policy applies to the target, and may hide rows from the load")
-        .with_hint(format!("give the connection's user BYPASSRLS{other_fix}")))
+        .with_hint(format!("give the connection's user BYPASSRLS{other_fix}"))
+        .blaming_target())
 }
 
 /// Tells the user that the input's values for a generated column cannot arrive. That is a fault if `columns` asks for
@@ -200,7 +201,8 @@ fn report_generated(context: &InputContext, column: &TargetColumn) -> Result<()>
     let name = &column.name;
     if context.load.columns.get(name).is_some_and(Option::is_some) {
         return Err(fault!(SchemaMismatch, "the target generates column `{name}`, so it takes no value")
-            .with_hint("remove it from `columns`"));
+            .with_hint("remove it from `columns`")
+            .blaming_target());
     }
     if context.load.load_type != LoadType::Delete {
         let advice =

@@ -107,7 +107,8 @@ impl<'a> ProofGuard<'a> {
             .with_hint(format!(
                 "run `ALTER TABLE {} SET LOGGED`, or the same for each of its partitions",
                 name.quoted()
-            )));
+            ))
+            .blaming_target());
         } else if session.is_planning() {
             return Ok(());
         }

@@ -84,12 +84,12 @@ impl<'a> Dimension<'a> {
         let scd = &target.load.scd;
         for column in target.load.managed_columns() {
             target.column(column).map_err(|_| {
-                fault!(SchemaMismatch, "the target has no column `{column}` for its history").with_hint(
-                    in_job_or_copy(
+                fault!(SchemaMismatch, "the target has no column `{column}` for its history")
+                    .with_hint(in_job_or_copy(
                         "add it, or give its name in `scd`",
                         "add it, or give its name in a job file's `scd`",
-                    ),
-                )
+                    ))
+                    .blaming_target()
             })?;
         }
         for column in scd.overwrite.iter().chain(scd.previous.keys()) {
@@ -100,7 +100,8 @@ impl<'a> Dimension<'a> {
         let kind = dialect.target_type(flags, &Field::new("", DataType::Boolean, false))?.data_type;
         if !(kind == DataType::Boolean || kind.is_integer()) {
             return Err(fault!(SchemaMismatch, "column `{}` is {}", flags.name, flags.type_name)
-                .with_hint("make it a boolean, or an integer with 0 and 1"));
+                .with_hint("make it a boolean, or an integer with 0 and 1")
+                .blaming_target());
         }
         let is_current = quote(&scd.is_current);
         let flag_set = dialect.constant("1", flags)?;
