@@ -67,7 +67,7 @@ impl Segments {
             return Err(fault!(Denied, "the lease does not give this access to work table {table}"));
         }
         Ok(match caller {
-            // Of a table that is divided among agents, the store then shows only the caller's share.
+            // Of a table that is divided among agents, the store then shows only the caller's slice.
             Peer::Agent { name, .. } => table.read_by(name),
             Peer::Admin => table,
         })

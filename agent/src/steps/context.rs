@@ -103,7 +103,7 @@ impl TableWork {
         Self { name: None, meter, rejects }
     }
 
-    /// The share of this work that belongs to one of several tables. Without a name, that is all of it.
+    /// The part of this work that belongs to one of several tables. Without a name, that is all of it.
     pub(super) fn for_table(&self, name: Option<&str>) -> Self {
         let Some(name) = name else { return self.clone() };
         Self {
@@ -113,12 +113,12 @@ impl TableWork {
         }
     }
 
-    /// The work on the share of this table that follows its first `rows_before` rows. It counts as this work too.
-    pub(super) fn for_share(&self, rows_before: u64) -> Self {
+    /// The work on the group of this table that follows its first `rows_before` rows. It counts as this work too.
+    pub(super) fn for_group(&self, rows_before: u64) -> Self {
         Self {
             name: self.name.clone(),
-            meter: self.meter.new_share(),
-            rejects: self.rejects.of_share(rows_before),
+            meter: self.meter.new_group(),
+            rejects: self.rejects.of_group(rows_before),
         }
     }
 

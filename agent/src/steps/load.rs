@@ -21,10 +21,10 @@ use super::columns::read_side_table;
 use super::context::{Attempt, TableWork};
 use super::input_table::{InputTable, combined_digest, scan_all};
 use super::load_target::{
-    check_may_load_in_rounds, ledger_entry, load_for_table, open_shares, transfer_from_target,
+    check_may_load_in_rounds, ledger_entry, load_for_table, open_groups, transfer_from_target,
 };
 use super::script::StepScript;
-use super::shapes::{self, Share, blame_shape};
+use super::shapes::{self, ShapeGroup, blame_shape};
 use super::work_tables::open_only_input;
 use super::{changes, plan, preview, rejects};
 use crate::output::StepOutput;
@@ -73,7 +73,7 @@ pub(super) async fn run(attempt: &Attempt, load: &Load) -> Result<StepOutput> {
 /// Replaces the running counts of one table by the final ones, which the sink's receipt has.
 fn count_receipt(meter: &Meter, read: u64, receipt: Receipt) {
     let Receipt { skipped, rejected, inserted, updated, deleted, unchanged, unmatched } = receipt;
-    meter.join_shares();
+    meter.join_groups();
     let written = read.saturating_sub(skipped + rejected);
     meter.update(|counts| {
         *counts = Counts {
@@ -93,15 +93,15 @@ fn count_receipt(meter: &Meter, read: u64, receipt: Receipt) {
 
 /// Makes what the sink takes for each table of the load's input.
 async fn prepare_inputs(attempt: &Attempt, load: &Load, script: &StepScript) -> Result<Vec<LoadInput>> {
-    let shares = open_shares(attempt, load).await?;
-    let tables = shares.iter().map(|shares| shapes::unite(shares)).collect::<Result<Vec<_>>>()?;
+    let groups = open_groups(attempt, load).await?;
+    let tables = groups.iter().map(|groups| shapes::unite(groups)).collect::<Result<Vec<_>>>()?;
     let mut entry = ledger_entry(attempt)?;
     if builds_on_no_batch(load, &entry, &tables) {
         entry.follows = None;
     }
     entry.digest = combined_digest(&tables);
     let mut inputs = Vec::new();
-    for (table, shares) in tables.into_iter().zip(shares) {
+    for (table, groups) in tables.into_iter().zip(groups) {
         let has_namesakes = table.provenance.of_fleet && !load.destination.has_source_schema();
         let state_name = match &table.name {
             Some(name) if has_namesakes => Some(script.namesake(name)),
@@ -116,9 +116,9 @@ async fn prepare_inputs(attempt: &Attempt, load: &Load, script: &StepScript) -> 
             entry: &entry,
             script,
             state_name,
-            has_several_shares: shares.len() > 1,
+            has_several_groups: groups.len() > 1,
         };
-        let mut input = table_load.prepare(&work, table, shares).await.map_err(|fault| work.blame(fault))?;
+        let mut input = table_load.prepare(&work, table, groups).await.map_err(|fault| work.blame(fault))?;
         input.has_namesakes = has_namesakes;
         inputs.push(input);
     }
@@ -141,7 +141,7 @@ fn builds_on_no_batch(load: &Load, entry: &PendingLedgerEntry, tables: &[InputTa
     tables.iter().all(|table| table.contents == Contents::Full || has_all_rows(table))
 }
 
-/// The load of one table. Its rows come in a *share* for each shape that they have at their sites.
+/// The load of one table. Its rows come in a *group* for each shape that they have at their sites.
 struct TableLoad<'a> {
     attempt: &'a Attempt,
     /// The job's step, with the name of this table's target filled in.
@@ -150,7 +150,7 @@ struct TableLoad<'a> {
     script: &'a StepScript,
     /// The table's name in the script's stored state.
     state_name: Option<String>,
-    has_several_shares: bool,
+    has_several_groups: bool,
 }
 
 impl TableLoad<'_> {
@@ -160,7 +160,7 @@ impl TableLoad<'_> {
         &self,
         work: &TableWork,
         whole: InputTable,
-        mut shares: Vec<Share>,
+        mut groups: Vec<ShapeGroup>,
     ) -> Result<LoadInput> {
         let erases = self.load.load_type == LoadType::Replace || self.load.scd.close_missing;
         if erases && whole.contents != Contents::Full {
@@ -171,28 +171,32 @@ impl TableLoad<'_> {
         // rows will come.
         let expected = if self.attempt.assignment.head_start { 0 } else { whole.table.rows };
         work.meter.update(|counts| counts.expected = expected);
-        if !self.has_several_shares
-            && let Some(only) = shares.pop()
+        if !self.has_several_groups
+            && let Some(only) = groups.pop()
         {
-            return self.prepare_share(work, only).await;
+            return self.prepare_group(work, only).await;
         }
         let mut inputs = Vec::new();
         let mut rows_before = 0;
-        for share in shares {
-            let work = work.for_share(rows_before);
-            rows_before += share.input.table.rows;
-            inputs.push(self.prepare_share(&work, share).await?);
+        for group in groups {
+            let work = work.for_group(rows_before);
+            rows_before += group.input.table.rows;
+            inputs.push(self.prepare_group(&work, group).await?);
         }
-        let context = InputContext { has_other_shares: false, ..self.context(work, &whole)? };
-        Ok(LoadInput::of_shares(whole.name, context, inputs))
+        let context = InputContext { has_other_groups: false, ..self.context(work, &whole)? };
+        Ok(LoadInput::of_groups(whole.name, context, inputs))
     }
 
-    /// Makes what the sink takes for one share: its rows after the load's `columns` and script, and the facts about them.
-    async fn prepare_share(&self, work: &TableWork, Share { turn, input }: Share) -> Result<LoadInput> {
+    /// Makes what the sink takes for one group: its rows after the load's `columns` and script, and the facts about them.
+    async fn prepare_group(
+        &self,
+        work: &TableWork,
+        ShapeGroup { turn, input }: ShapeGroup,
+    ) -> Result<LoadInput> {
         let context = self.context(work, &input)?;
         let InputTable { name, table, provenance, sites, segments, .. } = input;
-        let blame = |fault| blame_shape(fault, &sites, self.has_several_shares);
-        let is_one_of_many = work.name.is_some() || self.has_several_shares;
+        let blame = |fault| blame_shape(fault, &sites, self.has_several_groups);
+        let is_one_of_many = work.name.is_some() || self.has_several_groups;
         let rows = compute_columns(self.attempt, work, table, &self.load, is_one_of_many).await;
         let rows = rows.map_err(|fault| blame(fault.within("`columns`")))?.metered(&work.meter);
         let rows = self.script.apply(work, self.state_name.as_deref(), &provenance, rows).map_err(blame)?;
@@ -226,14 +230,14 @@ impl TableLoad<'_> {
                 .of(state_name)
                 .is_some_and(|position| position.overrides),
             awaits_sites: self.attempt.assignment.awaits_sites,
-            has_other_shares: self.has_several_shares,
+            has_other_groups: self.has_several_groups,
             scratch: self.attempt.scratch_folder().into(),
         })
     }
 }
 
 /// Reads a load's input, and adds a column for each expression in its `columns`, named after its target column.
-/// `is_one_of_many` says that the load has other tables or shares.
+/// `is_one_of_many` says that the load has other tables or groups.
 async fn compute_columns(
     attempt: &Attempt,
     work: &TableWork,

@@ -8,12 +8,12 @@ use rowferry_proto::v1::Purpose;
 
 use super::context::Attempt;
 use super::gather;
-use super::shapes::{self, Likeness, Share, Sorting};
+use super::shapes::{self, Likeness, ShapeGroup, Sorting};
 use super::work_tables::open_sites;
 
-/// Opens a load's input, and returns the shares of the rows for each target. Sites may call a table by different names,
+/// Opens a load's input, and returns the groups of the rows for each target. Sites may call a table by different names,
 /// such as `public.sales` and `shop.sales`, so the name of its target says which are the same.
-pub(super) async fn open_shares(attempt: &Attempt, load: &Load) -> Result<Vec<Vec<Share>>> {
+pub(super) async fn open_groups(attempt: &Attempt, load: &Load) -> Result<Vec<Vec<ShapeGroup>>> {
     let input = attempt.assignment.inputs.last().ok_or_else(|| fault!(Internal, "a load needs an input"))?;
     let identify = |name: Option<&str>| Ok(Some(load_for_table(load, name)?.destination.name().to_owned()));
     // `latest_by` chooses among the rows of all sites that have a key, so they should reach the target together.
@@ -23,10 +23,10 @@ pub(super) async fn open_shares(attempt: &Attempt, load: &Load) -> Result<Vec<Ve
     let mut tables = shapes::sort_by_shape(open_sites(attempt, input).await?, &sorting).await?;
     // A plan describes each target once. A keyed load that makes its target anew does not keep the sites' rows apart,
     // so it must see them all together.
-    let of_fleet = tables.iter().flatten().any(|share| share.input.provenance.of_fleet);
+    let of_fleet = tables.iter().flatten().any(|group| group.input.provenance.of_fleet);
     if attempt.purpose() == Purpose::Plan || of_fleet && !load.of_fleet && load.load_type.is_keyed() {
-        for shares in &mut tables {
-            *shares = vec![Share { turn: 0, input: shapes::unite(shares)? }];
+        for groups in &mut tables {
+            *groups = vec![ShapeGroup { turn: 0, input: shapes::unite(groups)? }];
         }
     }
     Ok(tables)

@@ -12,12 +12,12 @@ use rowferry_job::{Map, sql};
 use rowferry_mapping::{Cluster, Table};
 use rowferry_worktable::{Contents, Gaps, WorkStore};
 
-use super::by_shape::{self, ShareWork};
+use super::by_shape::{self, GroupWork};
 use super::changes;
 use super::context::{Attempt, TableWork};
 use super::deliver::{PendingTable, TableRows, deliver};
 use super::input_table::{InputTable, find_table};
-use super::shapes::{self, Likeness, Share, Site, Sorting, blame_shape};
+use super::shapes::{self, Likeness, ShapeGroup, Site, Sorting, blame_shape};
 use super::work_tables::open_sites;
 use crate::output::StepOutput;
 
@@ -28,7 +28,7 @@ struct MappedTable {
     work: TableWork,
     inputs: Vec<InputTable>,
     /// Whether sites with other columns have their rows of this table in another part of the output.
-    has_other_shares: bool,
+    has_other_groups: bool,
 }
 
 /// Computes the map's tables from its inputs, and stores them as a work table.
@@ -45,9 +45,9 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
             outputs = divide_query(attempt, &tables)?;
         }
         Map::Shape { .. } | Map::Route(_) => {
-            let shares = by_shape::divide(attempt, inputs.pop().unwrap_or_default()).await?;
-            for ShareWork { work, input, has_other_shares } in shares {
-                outputs.push(MappedTable { work, inputs: vec![input], has_other_shares });
+            let groups = by_shape::divide(attempt, inputs.pop().unwrap_or_default()).await?;
+            for GroupWork { work, input, has_other_groups } in groups {
+                outputs.push(MappedTable { work, inputs: vec![input], has_other_groups });
             }
         }
     }
@@ -68,7 +68,7 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     };
     let pending = outputs.iter().map(|output| pending_table(attempt, map, output, of_changes)).collect();
     let output = deliver(attempt, pending, TABLES_AT_ONCE, contents).await?;
-    let has_several_shapes = outputs.iter().any(|output| output.has_other_shares);
+    let has_several_shapes = outputs.iter().any(|output| output.has_other_groups);
 
     // A query may scan an input twice or stop early, so the rows that it was given count as read.
     for MappedTable { work, inputs, .. } in outputs {
@@ -82,18 +82,18 @@ pub(super) async fn run(attempt: &Attempt, map: &Map) -> Result<StepOutput> {
     Ok(StepOutput { has_several_shapes, ..output })
 }
 
-/// Lists the runs of a query, given the shares of each table that it reads. Usually there is one, on their union.
+/// Lists the runs of a query, given the groups of each table that it reads. Usually there is one, on their union.
 ///
 /// A *round* has only the sites that happen to be ready, and what becomes of a site's rows must not depend on those. So
-/// in a round, the query runs once for each share.
-fn divide_query(attempt: &Attempt, tables: &[Vec<Share>]) -> Result<Vec<MappedTable>> {
-    let united = tables.iter().map(|shares| shapes::unite(shares)).collect::<Result<Vec<_>>>()?;
-    let differing = tables.iter().position(|shares| shares.len() > 1);
+/// in a round, the query runs once for each group.
+fn divide_query(attempt: &Attempt, tables: &[Vec<ShapeGroup>]) -> Result<Vec<MappedTable>> {
+    let united = tables.iter().map(|groups| shapes::unite(groups)).collect::<Result<Vec<_>>>()?;
+    let differing = tables.iter().position(|groups| groups.len() > 1);
     let (Some(index), true) = (differing, attempt.assignment.in_round) else {
         return Ok(vec![MappedTable {
             work: attempt.whole.clone(),
             inputs: united,
-            has_other_shares: false,
+            has_other_groups: false,
         }]);
     };
     // This blames no site, so the coordinator halves the round until its sites are alike.
@@ -103,15 +103,15 @@ fn divide_query(attempt: &Attempt, tables: &[Vec<Share>]) -> Result<Vec<MappedTa
     }
     let mut outputs = Vec::new();
     let mut rows_before = 0;
-    for share in &tables[index] {
+    for group in &tables[index] {
         let mut inputs = united.clone();
-        inputs[index] = share.input.clone();
+        inputs[index] = group.input.clone();
         outputs.push(MappedTable {
-            work: attempt.whole.for_share(rows_before),
+            work: attempt.whole.for_group(rows_before),
             inputs,
-            has_other_shares: true,
+            has_other_groups: true,
         });
-        rows_before += share.input.table.rows;
+        rows_before += group.input.table.rows;
     }
     Ok(outputs)
 }
@@ -128,7 +128,7 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
         (Map::Shape { .. }, [input]) => input.sites.clone(),
         _ => Vec::new(),
     };
-    let has_other_shares = output.has_other_shares;
+    let has_other_groups = output.has_other_groups;
     let is_converted = output.inputs.iter().any(|input| input.is_converted);
     let attempt = attempt.clone();
     let map = map.clone();
@@ -154,7 +154,7 @@ fn pending_table(attempt: &Attempt, map: &Map, output: &MappedTable, of_changes:
         };
         Ok(TableRows { rows, gaps, provenance, risks: Vec::new(), resumption: None })
     };
-    let rows = rows.map_err(move |fault| blame_shape(fault, &sites, has_other_shares));
+    let rows = rows.map_err(move |fault| blame_shape(fault, &sites, has_other_groups));
     PendingTable { work: output.work.clone(), rows: rows.boxed() }
 }
 
@@ -201,8 +201,12 @@ fn query_span(agent: &str, inputs: &[InputTable]) -> Span {
     Span { from_start, ..Span::default() }
 }
 
-/// Finds the shares of each table that a query reads, and gives them the name that the query uses for it.
-async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -> Result<Vec<Vec<Share>>> {
+/// Finds the groups of each table that a query reads, and gives them the name that the query uses for it.
+async fn tables_in_query(
+    attempt: &Attempt,
+    query: &str,
+    inputs: &[Vec<Site>],
+) -> Result<Vec<Vec<ShapeGroup>>> {
     let likeness = if attempt.assignment.in_round { Likeness::Values } else { Likeness::Exact };
     let mut tables = Vec::new();
     for read in sql::tables_read(query)? {
@@ -213,20 +217,20 @@ async fn tables_in_query(attempt: &Attempt, query: &str, inputs: &[Vec<Site>]) -
             .map_err(|fault| fault.within(format_args!("`{}`", read.step)))?;
         // The pieces are one table, whatever their sites call it.
         let sorting = Sorting { identify: &|_| Ok(None), keeps_names: false, likeness };
-        let [shares] = &shapes::sort_by_shape(pieces, &sorting).await?[..] else {
+        let [groups] = &shapes::sort_by_shape(pieces, &sorting).await?[..] else {
             let name = read.table.unwrap_or_default();
             return Err(
                 fault!(BadSql, "several schemas have a table `{name}`").with_hint("name its schema too")
             );
         };
-        let mut shares = shares.clone();
+        let mut groups = groups.clone();
         if let Some(name) = &read.table {
-            for share in &mut shares {
-                share.input.table.within = Some(read.step.clone());
-                share.input.table.name.clone_from(name);
+            for group in &mut groups {
+                group.input.table.within = Some(read.step.clone());
+                group.input.table.name.clone_from(name);
             }
         }
-        tables.push(shares);
+        tables.push(groups);
     }
     Ok(tables)
 }

@@ -15,8 +15,8 @@ use rowferry_worktable::TableKind;
 
 use super::context::{Attempt, TableWork};
 use super::input_table::scan_all;
-use super::load_target::{load_for_table, open_shares};
-use super::shapes::Share;
+use super::load_target::{load_for_table, open_groups};
+use super::shapes::ShapeGroup;
 use super::{withheld, work_tables};
 
 /// Stores and seals the rejects of all the attempt's tables, if it is a real run and has any.
@@ -80,11 +80,11 @@ async fn restore_records(
         load_for_table(load, name)
             .is_ok_and(|load| target.is_none_or(|target| target == load.destination.name()))
     };
-    let tables = open_shares(attempt, load).await?;
+    let tables = open_groups(attempt, load).await?;
     let is_wanted =
-        |shares: &Vec<Share>| shares.iter().any(|share| feeds_target(share.input.name.as_deref()));
-    let Some(shares) = tables.into_iter().find(is_wanted) else { return Ok(()) };
-    let scans: Vec<_> = shares.into_iter().map(|share| scan_all(share.input.table).batches).collect();
+        |groups: &Vec<ShapeGroup>| groups.iter().any(|group| feeds_target(group.input.name.as_deref()));
+    let Some(groups) = tables.into_iter().find(is_wanted) else { return Ok(()) };
+    let scans: Vec<_> = groups.into_iter().map(|group| scan_all(group.input.table).batches).collect();
     let mut batches = stream::iter(scans).flatten().boxed();
     let mut remaining = rejects.iter_mut().peekable();
     let mut rows_before = 0;

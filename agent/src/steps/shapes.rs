@@ -1,7 +1,7 @@
 //! Sorts the rows of many sites by their *shape*, which is a table's columns and key.
 //!
-//! A *piece* is what one site has of a table, and the pieces of one shape make a *share*. A load, or a map with `set`
-//! and `where`, works on each share by itself. So what becomes of a site's rows does not depend on the other sites that
+//! A *piece* is what one site has of a table, and the pieces of one shape make a *group*. A load, or a map with `set`
+//! and `where`, works on each group by itself. So what becomes of a site's rows does not depend on the other sites that
 //! come with it. Sites whose tables all have the same shapes take one *turn*, in which a load writes their tables
 //! together. Consecutive batches of one transfer are sorted in the same way, and keep their order.
 
@@ -26,7 +26,7 @@ pub(super) type Site = Vec<InputTable>;
 
 /// The rows of one table that have one shape.
 #[derive(Clone)]
-pub(super) struct Share {
+pub(super) struct ShapeGroup {
     pub turn: usize,
     pub input: InputTable,
 }
@@ -35,7 +35,7 @@ pub(super) struct Share {
 pub(super) struct Sorting<'a> {
     /// Takes the name that a site has for a table. The tables for which it gives the same are one.
     pub identify: &'a (dyn Fn(Option<&str>) -> Result<Option<String>> + Sync),
-    /// Whether pieces with different names stay in different shares, as for a script that can see the name.
+    /// Whether pieces with different names stay in different groups, as for a script that can see the name.
     pub keeps_names: bool,
     pub likeness: Likeness,
 }
@@ -65,12 +65,12 @@ struct Turn {
     tables: BTreeMap<usize, Vec<InputTable>>,
 }
 
-/// Returns the shares of each table, in the order of their turns.
-pub(super) async fn sort_by_shape(sites: Vec<Site>, sorting: &Sorting<'_>) -> Result<Vec<Vec<Share>>> {
+/// Returns the groups of each table, in the order of their turns.
+pub(super) async fn sort_by_shape(sites: Vec<Site>, sorting: &Sorting<'_>) -> Result<Vec<Vec<ShapeGroup>>> {
     let of_fleet = sites.iter().flatten().any(|piece| piece.provenance.of_fleet);
     let mut by_site = vec![Vec::new(); sites.len()];
     let tables = list_tables(sites, sorting)?;
-    let mut shares = vec![Vec::new(); tables.len()];
+    let mut groups = vec![Vec::new(); tables.len()];
     for (table, (owners, mut pieces)) in tables.into_iter().enumerate() {
         fill_in_types(&mut pieces).await?;
         for (site, piece) in owners.into_iter().zip(pieces) {
@@ -103,25 +103,25 @@ pub(super) async fn sort_by_shape(sites: Vec<Site>, sorting: &Sorting<'_>) -> Re
     }
     for (turn, Turn { tables, .. }) in turns.into_iter().enumerate() {
         for (table, pieces) in tables {
-            shares[table].push(Share { turn, input: gather::unite(pieces)? });
+            groups[table].push(ShapeGroup { turn, input: gather::unite(pieces)? });
         }
     }
-    Ok(shares)
+    Ok(groups)
 }
 
-/// Makes one table of all its shares.
-pub(super) fn unite(shares: &[Share]) -> Result<InputTable> {
-    gather::unite(shares.iter().map(|share| share.input.clone()).collect())
+/// Makes one table of all its groups.
+pub(super) fn unite(groups: &[ShapeGroup]) -> Result<InputTable> {
+    gather::unite(groups.iter().map(|group| group.input.clone()).collect())
 }
 
-/// Blames a fault on the sites of a share, if their columns have caused it, as when an expression names one that they
-/// lack. The message names them if the table `has_other_shares`.
-pub(super) fn blame_shape(mut fault: Fault, sites: &[String], has_other_shares: bool) -> Fault {
+/// Blames a fault on the sites of a group, if their columns have caused it, as when an expression names one that they
+/// lack. The message names them if the table `has_other_groups`.
+pub(super) fn blame_shape(mut fault: Fault, sites: &[String], has_other_groups: bool) -> Fault {
     let is_of_shape = matches!(fault.code, Code::SchemaMismatch | Code::BadSql | Code::NotFound);
     if sites.is_empty() || fault.sites.is_some() || !is_of_shape {
         return fault;
     }
-    if has_other_shares {
+    if has_other_groups {
         fault = fault.within(name_agents(sites));
     }
     fault.blaming_sites(SiteBlame::Agents(sites.to_vec()))

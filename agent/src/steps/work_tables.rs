@@ -47,7 +47,7 @@ async fn open_input(attempt: &Attempt, input: &v1::StepInput) -> Result<Vec<Inpu
         return Ok(open_parts(attempt, input).await?.into_iter().flat_map(|(_, tables)| tables).collect());
     }
     let tables = shapes::sort_by_shape(open_sites(attempt, input).await?, &Sorting::BY_NAME).await?;
-    tables.iter().map(|shares| shapes::unite(shares)).collect()
+    tables.iter().map(|groups| shapes::unite(groups)).collect()
 }
 
 /// Opens the tables that each site has in one input, or each of several consecutive batches.

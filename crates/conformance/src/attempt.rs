@@ -78,7 +78,7 @@ impl Attempt {
             script_state: None,
             overrides_script_state: false,
             awaits_sites: false,
-            has_other_shares: false,
+            has_other_groups: false,
             scratch: harness.scratch().into(),
         };
         let batches = rows.chunks(ROWS_IN_A_BATCH).map(to_batch).collect();

@@ -82,8 +82,8 @@ struct Readings {
     notes: Vec<String>,
     /// For a step with several tables, the meter of each by its name.
     tables: BTreeMap<String, Meter>,
-    /// For a table that is read in several shares, the meter of each. They count as this meter's own.
-    shares: Vec<Meter>,
+    /// For a table that is read in several groups, the meter of each. They count as this meter's own.
+    groups: Vec<Meter>,
 }
 
 impl Meter {
@@ -98,7 +98,7 @@ impl Meter {
     /// Returns this meter's counts, without those of its tables.
     pub fn own_counts(&self) -> Counts {
         let readings = self.lock();
-        readings.shares.iter().map(Self::own_counts).fold(readings.counts, Counts::plus)
+        readings.groups.iter().map(Self::own_counts).fold(readings.counts, Counts::plus)
     }
 
     /// Returns the sum of this meter's counts and those of its tables.
@@ -113,20 +113,20 @@ impl Meter {
         self.lock().tables.entry(name.into()).or_default().clone()
     }
 
-    /// Returns a meter for a share of this one's rows.
+    /// Returns a meter for a group of this one's rows.
     #[must_use]
-    pub fn new_share(&self) -> Self {
-        let share = Self::default();
-        self.lock().shares.push(share.clone());
-        share
+    pub fn new_group(&self) -> Self {
+        let group = Self::default();
+        self.lock().groups.push(group.clone());
+        group
     }
 
-    /// Takes over the counts and notes of the shares, so that [`Self::update`] can correct their sum.
-    pub fn join_shares(&self) {
-        let shares = std::mem::take(&mut self.lock().shares);
-        for share in shares {
-            self.update(|counts| *counts = counts.plus(share.own_counts()));
-            share.all_notes().into_iter().for_each(|note| self.note(note));
+    /// Takes over the counts and notes of the groups, so that [`Self::update`] can correct their sum.
+    pub fn join_groups(&self) {
+        let groups = std::mem::take(&mut self.lock().groups);
+        for group in groups {
+            self.update(|counts| *counts = counts.plus(group.own_counts()));
+            group.all_notes().into_iter().for_each(|note| self.note(note));
         }
     }
 
@@ -158,7 +158,7 @@ impl Meter {
     fn all_notes(&self) -> Vec<String> {
         let readings = self.lock();
         let mut notes = readings.notes.clone();
-        notes.extend(readings.shares.iter().flat_map(Self::all_notes));
+        notes.extend(readings.groups.iter().flat_map(Self::all_notes));
         for (table, meter) in &readings.tables {
             notes.extend(meter.all_notes().into_iter().map(|note| format!("table `{table}`: {note}")));
         }

@@ -58,8 +58,8 @@ struct RejectStore {
     totals: Arc<StepTotals>,
     /// For a step with several tables, the rejects of each by its name.
     tables: BTreeMap<String, Rejects>,
-    /// For a table that is read in several shares, the rejects of each, after the number of rows before that share.
-    shares: Vec<(u64, Rejects)>,
+    /// For a table that is read in several groups, the rejects of each, after the number of rows before that group.
+    groups: Vec<(u64, Rejects)>,
     /// The stages, in the order in which rows pass them.
     stages: Vec<DroppedRows>,
 }
@@ -117,14 +117,14 @@ impl Rejects {
         store.tables.entry(name.into()).or_insert(empty).clone()
     }
 
-    /// Returns the rejects of the share of this table that follows its first `rows_before` rows. A share has stages of
+    /// Returns the rejects of the group of this table that follows its first `rows_before` rows. A group has stages of
     /// its own, and its rejects count as the table's too.
     #[must_use]
-    pub fn of_share(&self, rows_before: u64) -> Self {
+    pub fn of_group(&self, rows_before: u64) -> Self {
         let Some(mut store) = self.lock_store() else { return Self::default() };
-        let share = Self::with_store(store.limit, Arc::clone(&store.totals));
-        store.shares.push((rows_before, share.clone()));
-        share
+        let group = Self::with_store(store.limit, Arc::clone(&store.totals));
+        store.groups.push((rows_before, group.clone()));
+        group
     }
 
     /// Returns the same rejects, for stages whose records must pass through `rewrite` before they are kept.
@@ -146,7 +146,7 @@ impl Rejects {
     /// Counts the rejects so far, without those of its tables.
     pub fn count(&self) -> u64 {
         let Some(store) = self.lock_store() else { return 0 };
-        store.rejects.len() as u64 + store.shares.iter().map(|(_, share)| share.count()).sum::<u64>()
+        store.rejects.len() as u64 + store.groups.iter().map(|(_, group)| group.count()).sum::<u64>()
     }
 
     /// Says how many more bad rows the step may keep.
@@ -159,9 +159,9 @@ impl Rejects {
     pub fn sorted(&self) -> Vec<Reject> {
         let Some(store) = self.lock_store() else { return Vec::new() };
         let mut rejects = store.rejects.clone();
-        for (rows_before, share) in &store.shares {
+        for (rows_before, group) in &store.groups {
             rejects.extend(
-                share.sorted().into_iter().map(|reject| Reject { row: rows_before + reject.row, ..reject }),
+                group.sorted().into_iter().map(|reject| Reject { row: rows_before + reject.row, ..reject }),
             );
         }
         rejects.sort_by_key(|reject| reject.row);

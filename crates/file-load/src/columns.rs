@@ -31,10 +31,10 @@ pub(crate) fn widened_schema(target: &FileTarget, kept: &SchemaRef, input: &Load
         return Ok(Arc::clone(kept));
     }
     let mut fields = kept.fields().to_vec();
-    for share in input.shares().iter().filter(|share| share.context.rows() > 0) {
-        for (field, source) in fields.iter_mut().zip(link(load, &share.schema, &column_names(kept))?.sources)
+    for group in input.groups().iter().filter(|group| group.context.rows() > 0) {
+        for (field, source) in fields.iter_mut().zip(link(load, &group.schema, &column_names(kept))?.sources)
         {
-            let wanted = source.and_then(|index| mixed::plain_field(share.schema.field(index)).sql_type());
+            let wanted = source.and_then(|index| mixed::plain_field(group.schema.field(index)).sql_type());
             if let Some(wider) = wanted.and_then(|wanted| wider_field(field, wanted)) {
                 *field = Arc::new(target.stored_field(&wider)?);
             }
@@ -90,25 +90,25 @@ impl FileColumns {
         Ok(Self { schema, sources })
     }
 
-    /// Converts the shares of an input for these columns, each as if it were loaded alone.
-    pub(crate) fn fit_shares(self, shares: &[LoadInput]) -> Rows {
+    /// Converts the groups of an input for these columns, each as if it were loaded alone.
+    pub(crate) fn fit_groups(self, groups: &[LoadInput]) -> Rows {
         let schema = Arc::clone(&self.schema);
-        let batches = stream::iter(shares.to_vec()).map(move |share| {
-            let rows = self.fit_share(&share).map_err(|fault| share.blame_sites(fault))?;
-            Ok::<_, Fault>(rows.batches.map_err(move |fault| share.blame_sites(fault)))
+        let batches = stream::iter(groups.to_vec()).map(move |group| {
+            let rows = self.fit_group(&group).map_err(|fault| group.blame_sites(fault))?;
+            Ok::<_, Fault>(rows.batches.map_err(move |fault| group.blame_sites(fault)))
         });
         Rows { schema, key: Vec::new(), batches: batches.try_flatten().boxed() }
     }
 
-    fn fit_share(&self, share: &LoadInput) -> Result<Rows> {
+    fn fit_group(&self, group: &LoadInput) -> Result<Rows> {
         let Links { sources, to_add } =
-            link(&share.context.load, &share.schema, &column_names(&self.schema))?;
+            link(&group.context.load, &group.schema, &column_names(&self.schema))?;
         if let Some(index) = to_add.first() {
-            let name = share.schema.field(*index).name();
+            let name = group.schema.field(*index).name();
             return Err(fault!(SchemaMismatch, "other sites write `{name}` in several cases")
                 .with_hint("give it one name with `rename`"));
         }
-        Self::new(Arc::clone(&self.schema), sources)?.fit(share.take_rows(), share.context.rejects.handler())
+        Self::new(Arc::clone(&self.schema), sources)?.fit(group.take_rows(), group.context.rejects.handler())
     }
 
     /// The index of each column's input column, if every column has one and [`Self::fit`] changes none of its values.

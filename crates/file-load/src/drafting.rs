@@ -108,9 +108,9 @@ fn next_rows<T>(target: &FileTarget, input: &LoadInput, producer: &Producer<T>) 
     {
         segments = Some(offer.accept(unchanged, context.rejects.clone()));
     }
-    let rows = match input.shares() {
+    let rows = match input.groups() {
         [only] => columns.fit(only.take_rows(), context.rejects.handler())?,
-        shares => columns.fit_shares(shares),
+        groups => columns.fit_groups(groups),
     };
     let keep = if keeps_columns { Keep::Rows } else { Keep::Nothing };
     Ok(NextRows { rows, keep, merge_receipt: None, segments })

@@ -20,15 +20,15 @@ pub(crate) fn needs_merge(target: &FileTarget, input: &LoadInput) -> Result<bool
     let load = &input.context.load;
     let mut changes_columns = false;
     if let Some(kept) = kept_schema(target, load) {
-        for share in input.shares() {
+        for group in input.groups() {
             let links =
-                link(load, &share.schema, &column_names(kept)).map_err(|fault| share.blame_sites(fault))?;
+                link(load, &group.schema, &column_names(kept)).map_err(|fault| group.blame_sites(fault))?;
             if !links.to_add.is_empty() && target.is_folder() {
                 let fault = fault!(
                     SchemaMismatch,
                     "the parts of a folder share their columns, so `drift` cannot add one"
                 );
-                return Err(share.blame_sites(fault.with_hint("use `replace`, or a new folder")));
+                return Err(group.blame_sites(fault.with_hint("use `replace`, or a new folder")));
             }
             changes_columns |= !links.to_add.is_empty();
         }

@@ -1,7 +1,7 @@
 //! A load's `route`, by which each of its agents gets only its own rows.
 //!
 //! The check puts a map before such a load, which runs on the coordinator's host. It divides the load's input into
-//! *shares*, one for each value of a column, and the work store shows an agent only its own.
+//! *slices*, one for each value of a column, and the work store shows an agent only its own.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};

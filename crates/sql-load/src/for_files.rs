@@ -78,33 +78,33 @@ impl FileMerge<'_> {
             column.in_primary_key = false;
         }
         let mut receipt = Receipt::default();
-        for shares in input.shares().chunks(turns_cleared_together(load, input.shares().len())) {
-            receipt += write_shares(session, table, &columns, shares).await?;
+        for groups in input.groups().chunks(turns_cleared_together(load, input.groups().len())) {
+            receipt += write_groups(session, table, &columns, groups).await?;
         }
         Ok(Merged { receipt, columns })
     }
 }
 
-/// Removes the earlier rows that any of the shares replaces, and then writes each share.
-async fn write_shares(
+/// Removes the earlier rows that any of the groups replaces, and then writes each group.
+async fn write_groups(
     session: &mut Session<'_>,
     table: &TableName,
     columns: &[TargetColumn],
-    shares: &[LoadInput],
+    groups: &[LoadInput],
 ) -> Result<Receipt> {
     let mut cleared = Vec::new();
-    for share in shares {
-        let target = Target::new(session, table, &share.context, columns.to_vec(), &share.schema).await;
-        let mut target = target.map_err(|fault| share.blame_sites(fault))?;
+    for group in groups {
+        let target = Target::new(session, table, &group.context, columns.to_vec(), &group.schema).await;
+        let mut target = target.map_err(|fault| group.blame_sites(fault))?;
         // The list is empty because the load has no other tables that a delete may cascade to.
-        let removed = clear_target(&mut target, &[]).await.map_err(|fault| share.blame_sites(fault))?;
+        let removed = clear_target(&mut target, &[]).await.map_err(|fault| group.blame_sites(fault))?;
         cleared.push((removed, target.table));
     }
     let mut receipt = Receipt::default();
-    for (share, (removed, linked)) in shares.iter().zip(cleared) {
-        let mut target = Target::with_table(session, table, &share.context, linked);
-        let written = write_input(&mut target, share.take_rows(), removed).await;
-        receipt += written.map_err(|fault| share.blame_sites(fault))?;
+    for (group, (removed, linked)) in groups.iter().zip(cleared) {
+        let mut target = Target::with_table(session, table, &group.context, linked);
+        let written = write_input(&mut target, group.take_rows(), removed).await;
+        receipt += written.map_err(|fault| group.blame_sites(fault))?;
         session.drop_temporaries().await?;
     }
     Ok(receipt)

@@ -24,7 +24,7 @@ pub(crate) struct Session<'a> {
     pub created: Vec<TableName>,
     /// Those of `created` that are slowly changing dimensions, and have got the index of their closed versions.
     pub with_history_index: Vec<TableName>,
-    /// The tables for which a temporary table keeps the keys of the input's earlier shares.
+    /// The tables for which a temporary table keeps the keys of the input's earlier groups.
     pub with_shared_keys: Vec<TableName>,
     /// The tables that the load may have rewritten by widening a column.
     pub rewrites: Vec<Rewrite>,

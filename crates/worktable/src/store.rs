@@ -21,7 +21,7 @@ use crate::objects::{Medium, Objects};
 use crate::owner::{self, Owner};
 use crate::resume;
 use crate::segment::Segment;
-use crate::shares::{self, Shares};
+use crate::slices::{self, Slices};
 use crate::table_id::{TableId, TableKind};
 use crate::tables::WorkTables;
 
@@ -140,13 +140,13 @@ impl WorkStore {
     }
 
     /// Stores a segment of a table that is divided among agents, and returns once it is durable.
-    pub async fn put_shared(&self, table: &TableId, segment: &Segment) -> Result<()> {
-        shares::put(&self.objects, table, segment).await
+    pub async fn put_in_slice(&self, table: &TableId, segment: &Segment) -> Result<()> {
+        slices::put(&self.objects, table, segment).await
     }
 
     /// Completes such a table, once all its segments are stored.
-    pub async fn seal_shares(&self, table: &TableId, divided: Shares) -> Result<()> {
-        shares::seal(&self.objects, table, divided).await
+    pub async fn seal_slices(&self, table: &TableId, divided: Slices) -> Result<()> {
+        slices::seal(&self.objects, table, divided).await
     }
 
     /// The runs that have any table of this kind.
@@ -245,7 +245,7 @@ impl WorkTables for WorkStore {
     async fn manifest(&self, table: &TableId) -> Result<Manifest> {
         match self.objects.read(&table.manifest_path()).await {
             // A table that is divided among agents keeps its files elsewhere.
-            Err(fault) if fault.code == Code::NotFound => shares::manifest(&self.objects, table).await,
+            Err(fault) if fault.code == Code::NotFound => slices::manifest(&self.objects, table).await,
             json => Manifest::from_json(&json?),
         }
     }
@@ -253,7 +253,7 @@ impl WorkTables for WorkStore {
     /// Reads a segment (one file of a table's rows), checked against its hash.
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
         match self.objects.read_segment(table, info).await {
-            Err(fault) if fault.code == Code::NotFound => shares::get(&self.objects, table, info).await,
+            Err(fault) if fault.code == Code::NotFound => slices::get(&self.objects, table, info).await,
             segment => segment,
         }
     }

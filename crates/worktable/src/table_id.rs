@@ -9,7 +9,7 @@ use rowferry_core::{AgentName, Fault, Lease, Result};
 use crate::manifest::SegmentInfo;
 
 /// A table that is divided among agents has all its files in this folder.
-const SHARES: &str = "shares";
+const SLICES: &str = "slices";
 
 /// The tables that one attempt can write. Each kind is kept for a time of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl TableKind {
 }
 
 impl TableId {
-    /// Names the table as one agent reads it. Of a table that is divided into shares, that is only the agent's own.
+    /// Names the table as one agent reads it. Of a table that is divided into slices, that is only the agent's own.
     #[must_use]
     pub fn read_by(self, agent: AgentName) -> Self {
         Self { reader: Some(agent), ..self }
@@ -75,16 +75,16 @@ impl TableId {
         self.path(&segment_name(info))
     }
 
-    pub(crate) fn share_index_path(&self) -> Path {
-        self.path(SHARES).join("index.json")
+    pub(crate) fn slice_index_path(&self) -> Path {
+        self.path(SLICES).join("index.json")
     }
 
-    pub(crate) fn share_path(&self, number: usize) -> Path {
-        self.path(SHARES).join(format!("{number}.json"))
+    pub(crate) fn slice_path(&self, number: usize) -> Path {
+        self.path(SLICES).join(format!("{number}.json"))
     }
 
-    pub(crate) fn shared_segment_path(&self, info: SegmentInfo) -> Path {
-        self.path(SHARES).join(segment_name(info))
+    pub(crate) fn slice_segment_path(&self, info: SegmentInfo) -> Path {
+        self.path(SLICES).join(segment_name(info))
     }
 
     /// The path of the checkpoint that follows the segment with this index. A checkpoint says where a later attempt can

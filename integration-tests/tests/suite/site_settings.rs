@@ -235,9 +235,9 @@ async fn a_site_is_shown_and_sent_only_its_own_routed_rows() {
 
     // The test reads the description of the other site's segment from the coordinator's disk.
     let (run, attempt) = work_table.split_once('.').unwrap();
-    let share: Value =
-        serde_json::from_str(&lab.read(&format!("hub/work/{run}/{attempt}/shares/1.json"))).unwrap();
-    let listed = &share["content"][0]["segments"][0];
+    let slice: Value =
+        serde_json::from_str(&lab.read(&format!("hub/work/{run}/{attempt}/slices/1.json"))).unwrap();
+    let listed = &slice["content"][0]["segments"][0];
     let others = v1::SegmentInfo {
         index: 0,
         rows: 2,

@@ -1,7 +1,7 @@
 //! The map before a load with `route`. It reads the load's input once, and stores it as a work table that is divided
-//! into *shares*, one for each value that some agent has. The work store shows each agent only its own.
+//! into *slices*, one for each value that some agent has. The work store shows each agent only its own.
 //!
-//! A share's rows are in Parquet files, called *segments*, of its own. [`router`] decides whose each row is.
+//! A slice's rows are in Parquet files, called *segments*, of its own. [`router`] decides whose each row is.
 
 mod router;
 
@@ -17,10 +17,10 @@ use rowferry_data::{Rows, batch_bytes, changes};
 use rowferry_job::Routing;
 use rowferry_proto::v1::Purpose;
 use rowferry_worktable::{
-    Contents, Manifest, Part, SharePart, Shares, TableId, TableKind, WorkStore, encode_after,
+    Contents, Manifest, Part, SlicePart, Slices, TableId, TableKind, WorkStore, encode_after,
 };
 
-use super::by_shape::{self, ShareWork};
+use super::by_shape::{self, GroupWork};
 use super::context::{Attempt, TableWork};
 use super::input_table::{InputTable, scan_all};
 use super::shapes::blame_shape;
@@ -30,14 +30,14 @@ use crate::output::StepOutput;
 
 /// This many bytes of rows are divided at a time. Less would give a large fleet many tiny segments.
 const WINDOW_BYTES: usize = 64 << 20;
-const SHARES_AT_ONCE: usize = 4;
+const SLICES_AT_ONCE: usize = 4;
 
 /// Divides each table of the input, and seals the work table. If the input's sites differ in their columns, each shape
 /// is divided by itself.
 pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutput> {
     let source = attempt.assignment.inputs.last().ok_or_else(|| fault!(Internal, "a map needs an input"))?;
     let tables = by_shape::divide(attempt, open_sites(attempt, source).await?).await?;
-    let has_several_shapes = tables.iter().any(|table| table.has_other_shares);
+    let has_several_shapes = tables.iter().any(|table| table.has_other_groups);
     let first = &tables.first().ok_or_else(|| fault!(Corrupt, "the work table is empty"))?.input;
     if attempt.purpose() == Purpose::Sample {
         let rows = preview::limit_rows(scan_all(first.table.clone()), attempt.assignment.limit)?;
@@ -50,29 +50,29 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
     let mut values: Vec<&String> = routing.values.values().collect();
     values.sort_unstable();
     values.dedup();
-    let mut divided = Shares {
+    let mut divided = Slices {
         outline: Manifest { contents: first.contents, parts: Vec::new() },
         readers: Default::default(),
-        shares: vec![Vec::new(); values.len()],
+        slices: vec![Vec::new(); values.len()],
     };
     for (agent, value) in &routing.values {
         divided.readers.insert(agent.clone(), values.partition_point(|other| *other < value));
     }
 
     let mut plans = Vec::new();
-    for ShareWork { work, input, has_other_shares } in tables {
+    for GroupWork { work, input, has_other_groups } in tables {
         let schema = &input.table.schema;
         let of_changes = input.contents == Contents::Changes;
         let router = Router::new(schema, &routing.column, &values, of_changes);
         let router =
-            router.map_err(|fault| work.blame(blame_shape(fault, &input.sites, has_other_shares)))?;
+            router.map_err(|fault| work.blame(blame_shape(fault, &input.sites, has_other_groups)))?;
         if attempt.purpose() == Purpose::Plan {
             plans.push(plan::describe_rows(attempt, work.name.as_deref(), schema, &[])?);
         }
         let parts =
             divide_table(store, &id, &input, router, &work).await.map_err(|fault| work.blame(fault))?;
-        for (share, part) in divided.shares.iter_mut().zip(parts) {
-            share.push(part);
+        for (slice, part) in divided.slices.iter_mut().zip(parts) {
+            slice.push(part);
         }
         divided.outline.parts.push(Part {
             gaps: input.gaps,
@@ -81,25 +81,25 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
             ..Part::new(input.name, schema, input.table.key.clone())?
         });
     }
-    store.seal_shares(&id, divided).await?;
+    store.seal_slices(&id, divided).await?;
     Ok(StepOutput { plans, has_several_shapes, ..StepOutput::default() })
 }
 
-/// Stores the segments of one table, and returns what each share has of it.
+/// Stores the segments of one table, and returns what each slice has of it.
 async fn divide_table(
     store: &WorkStore,
     id: &TableId,
     input: &InputTable,
     mut router: Router,
     work: &TableWork,
-) -> Result<Vec<SharePart>> {
+) -> Result<Vec<SlicePart>> {
     let mut rows = scan_all(input.table.clone()).metered(&work.meter);
     if input.contents == Contents::Changes {
         rows = changes::keep_updates_together(rows);
     }
     // The last window ends with the stream, which is then asked once more.
     rows.batches = rows.batches.fuse().boxed();
-    let mut parts = vec![SharePart::default(); router.share_count()];
+    let mut parts = vec![SlicePart::default(); router.slice_count()];
     loop {
         let window = next_window(&mut rows.batches).await?;
         if window.is_empty() {
@@ -113,7 +113,7 @@ async fn divide_table(
                 writes.push(append(store, id, Arc::clone(&rows.schema), piece, part));
             }
         }
-        stream::iter(writes).buffer_unordered(SHARES_AT_ONCE).try_collect::<()>().await?;
+        stream::iter(writes).buffer_unordered(SLICES_AT_ONCE).try_collect::<()>().await?;
     }
     for note in router.notes() {
         work.meter.note(note);
@@ -138,18 +138,18 @@ async fn next_window(batches: &mut ResultStream<RecordBatch>) -> Result<Vec<Reco
     Ok(window)
 }
 
-/// Stores some rows as the next segments of a share.
+/// Stores some rows as the next segments of a slice.
 async fn append(
     store: &WorkStore,
     id: &TableId,
     schema: SchemaRef,
     rows: RecordBatch,
-    part: &mut SharePart,
+    part: &mut SlicePart,
 ) -> Result<()> {
     part.rows += rows.num_rows() as u64;
     let mut segments = encode_after(Rows::from_batches(schema, vec![rows]), &part.segments, None);
     while let Some(segment) = segments.try_next().await? {
-        store.put_shared(id, &segment).await?;
+        store.put_in_slice(id, &segment).await?;
         part.segments.push(segment.info());
     }
     Ok(())

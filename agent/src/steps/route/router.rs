@@ -1,7 +1,7 @@
-//! Decides to which share each row belongs, by the text of its value in the column that `route` names.
+//! Decides to which slice each row belongs, by the text of its value in the column that `route` names.
 //!
 //! A journal's changes need more care. An update is two rows, its before image and its after image. If they belong to
-//! different shares, the first becomes a delete and the second an insert. A truncate belongs to every share.
+//! different slices, the first becomes a delete and the second an insert. A truncate belongs to every slice.
 //!
 //! A *journal* is a transfer that reads changes from a database's log (CDC).
 
@@ -65,7 +65,7 @@ impl RouteColumn {
 /// Divides the rows of one table, and counts those that belong to nobody.
 pub(super) struct Router {
     column: RouteColumn,
-    share_by_value: HashMap<String, usize>,
+    slice_by_value: HashMap<String, usize>,
     of_changes: bool,
     null_rows: u64,
     unmatched_rows: u64,
@@ -74,7 +74,7 @@ pub(super) struct Router {
 }
 
 impl Router {
-    /// Makes a router with a share for each of `values`. `of_changes` says that the rows are a journal's changes.
+    /// Makes a router with a slice for each of `values`. `of_changes` says that the rows are a journal's changes.
     pub(super) fn new(schema: &Schema, column: &str, values: &[&String], of_changes: bool) -> Result<Self> {
         let column = RouteColumn::find(schema, column)?;
         if of_changes {
@@ -82,7 +82,7 @@ impl Router {
         }
         Ok(Self {
             column,
-            share_by_value: values.iter().map(ToString::to_string).zip(0..).collect(),
+            slice_by_value: values.iter().map(ToString::to_string).zip(0..).collect(),
             of_changes,
             null_rows: 0,
             unmatched_rows: 0,
@@ -90,37 +90,37 @@ impl Router {
         })
     }
 
-    pub(super) fn share_count(&self) -> usize {
-        self.share_by_value.len()
+    pub(super) fn slice_count(&self) -> usize {
+        self.slice_by_value.len()
     }
 
-    /// Returns the rows of each share that has any, in their order. No batch may end between the rows of an update.
+    /// Returns the rows of each slice that has any, in their order. No batch may end between the rows of an update.
     pub(super) fn divide(&mut self, batches: &[RecordBatch]) -> Result<Vec<Option<RecordBatch>>> {
         let mut rewritten = Vec::new();
         // Each row is given by the index of its batch, and its index in that.
-        let mut rows_by_share = vec![Vec::new(); self.share_count()];
+        let mut rows_by_slice = vec![Vec::new(); self.slice_count()];
         for (index, batch) in batches.iter().enumerate() {
             let values = self.column.values(batch)?;
-            let shares: Vec<Option<usize>> =
-                values.iter().map(|value| self.share_by_value.get(value?).copied()).collect();
+            let slices: Vec<Option<usize>> =
+                values.iter().map(|value| self.slice_by_value.get(value?).copied()).collect();
             let operations = if self.of_changes { Some(changes::texts(batch, changes::OP)?) } else { None };
             for (row, value) in values.iter().enumerate() {
                 if operations.is_some_and(|operations| operations.value(row) == changes::TRUNCATE) {
-                    for rows in &mut rows_by_share {
+                    for rows in &mut rows_by_slice {
                         rows.push((index, row));
                     }
-                } else if let Some(share) = shares[row] {
-                    rows_by_share[share].push((index, row));
+                } else if let Some(slice) = slices[row] {
+                    rows_by_slice[slice].push((index, row));
                 } else {
                     self.count_unrouted(value);
                 }
             }
-            rewritten.push(if self.of_changes { split_moves(batch, &shares)? } else { batch.clone() });
+            rewritten.push(if self.of_changes { split_moves(batch, &slices)? } else { batch.clone() });
         }
 
         let batches: Vec<&RecordBatch> = rewritten.iter().collect();
         let mut pieces = Vec::new();
-        for rows in rows_by_share {
+        for rows in rows_by_slice {
             pieces.push(if rows.is_empty() {
                 None
             } else {
@@ -165,16 +165,16 @@ impl Router {
     }
 }
 
-/// Turns each update that moves a row to another share into a delete and an insert. `shares` has the share of each row.
-fn split_moves(batch: &RecordBatch, shares: &[Option<usize>]) -> Result<RecordBatch> {
+/// Turns each update that moves a row to another slice into a delete and an insert. `slices` has the slice of each row.
+fn split_moves(batch: &RecordBatch, slices: &[Option<usize>]) -> Result<RecordBatch> {
     let mut operations: Vec<&str> = changes::texts(batch, changes::OP)?.iter().flatten().collect();
     let omitted = changes::texts(batch, changes::OMITTED)?;
     for (row, is_after_image) in changes::paired_after_images(batch)?.into_iter().enumerate() {
-        if !is_after_image || shares[row - 1] == shares[row] {
+        if !is_after_image || slices[row - 1] == slices[row] {
             continue;
         }
         // The new agent's target has no earlier version of the row from which to take the value.
-        if shares[row].is_some() && omitted.is_valid(row) {
+        if slices[row].is_some() && omitted.is_valid(row) {
             return Err(fault!(
                 Refused,
                 "a row moves to another agent, and the log leaves out its large, unchanged values in {}",

@@ -152,7 +152,7 @@ pub(super) async fn apply(attempt: &Attempt, repairs: Vec<TableRepair>, source_a
             script_state: None,
             overrides_script_state: false,
             awaits_sites: false,
-            has_other_shares: false,
+            has_other_groups: false,
             scratch: scratch.into(),
         };
         LoadInput::new(source_table, context, scan_all(changes))

@@ -46,9 +46,9 @@ pub struct LoadInput {
     pub sites: Vec<String>,
     /// Whether sites may call the source table by other names, which differ only in their schemas.
     pub has_namesakes: bool,
-    /// Where the tables of a load come in several [shares](Self::shares), those of one turn belong together.
+    /// Where the tables of a load come in several [groups](Self::groups), those of one turn belong together.
     pub turn: usize,
-    pub(super) shares: Vec<LoadInput>,
+    pub(super) groups: Vec<LoadInput>,
     batches: Arc<Mutex<ResultStream<RecordBatch>>>,
 }
 
@@ -78,8 +78,8 @@ pub struct InputContext {
     pub overrides_script_state: bool,
     /// Whether the rows of other agents follow in another batch of this run.
     pub awaits_sites: bool,
-    /// Whether these rows are one of several [shares](LoadInput::shares) of their table.
-    pub has_other_shares: bool,
+    /// Whether these rows are one of several [groups](LoadInput::groups) of their table.
+    pub has_other_groups: bool,
     /// A folder for temporary files.
     pub scratch: PathBuf,
 }
@@ -97,7 +97,7 @@ impl LoadInput {
             sites: Vec::new(),
             has_namesakes: false,
             turn: 0,
-            shares: Vec::new(),
+            groups: Vec::new(),
             batches: Arc::new(Mutex::new(batches)),
         }
     }

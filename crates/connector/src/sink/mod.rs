@@ -8,19 +8,19 @@
 //! nothing, and that is how every row arrives once.
 
 mod driver;
+mod groups;
 mod input;
 mod ledger_entry;
 mod plan;
 mod receipt;
 mod segments;
-mod shares;
 mod transaction;
 
 pub use driver::run_load;
+pub use groups::{list_agents, name_agents};
 pub use input::{InputContext, LoadInput, same_target_fault, transient_exists};
 pub use ledger_entry::{Basis, PendingLedgerEntry, starts_anew};
 pub use plan::{ColumnSource, LoadPlan, PlannedColumn, PlannedTable};
 pub use receipt::{Receipt, check_count};
 pub use segments::{SegmentCursor, SegmentOffer, SegmentSlice};
-pub use shares::{list_agents, name_agents};
 pub use transaction::{Begun, GrantedPermit, Prepared, Sink, Transaction, Written};

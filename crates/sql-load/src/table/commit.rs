@@ -267,10 +267,10 @@ async fn define(
     let was_loaded = earlier.is_some_and(|earlier| earlier.includes(input.source_table.as_ref()));
     let columns = match columns {
         Some(mut columns) if was_loaded => {
-            for share in input.shares() {
+            for group in input.groups() {
                 let relaxed =
-                    create::relax_dropped_columns(session, name, &share.context, &share.schema, columns);
-                columns = relaxed.await.map_err(|fault| share.blame_sites(fault))?;
+                    create::relax_dropped_columns(session, name, &group.context, &group.schema, columns);
+                columns = relaxed.await.map_err(|fault| group.blame_sites(fault))?;
             }
             columns
         }
@@ -290,6 +290,6 @@ async fn define(
             create::create_target(session, name, load, &input.schema, &input.key, comment.as_deref()).await?
         }
     };
-    create::check_shares_link(input, &columns)?;
+    create::check_groups_link(input, &columns)?;
     create::add_missing_columns(session, name, load, &input.schema, columns).await
 }

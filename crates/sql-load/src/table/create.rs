@@ -91,11 +91,11 @@ async fn new_column(
     }
 }
 
-/// Fails unless the table has or may get each column of each of the input's shares. The fault names the sites.
-pub(super) fn check_shares_link(input: &LoadInput, columns: &[TargetColumn]) -> Result<()> {
-    for share in input.shares() {
-        linking::sources_of(&share.context.load, &share.schema, columns)
-            .map_err(|fault| share.blame_sites(fault))?;
+/// Fails unless the table has or may get each column of each of the input's groups. The fault names the sites.
+pub(super) fn check_groups_link(input: &LoadInput, columns: &[TargetColumn]) -> Result<()> {
+    for group in input.groups() {
+        linking::sources_of(&group.context.load, &group.schema, columns)
+            .map_err(|fault| group.blame_sites(fault))?;
     }
     Ok(())
 }

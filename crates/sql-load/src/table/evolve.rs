@@ -74,7 +74,7 @@ pub(super) async fn widen_tables(
     Ok(())
 }
 
-/// Returns the index of each column that is too narrow for some share of the input, and what it should become.
+/// Returns the index of each column that is too narrow for some group of the input, and what it should become.
 async fn wider_columns(
     session: &mut Session<'_>,
     input: &LoadInput,
@@ -82,14 +82,14 @@ async fn wider_columns(
 ) -> Result<Vec<(usize, TargetColumn)>> {
     let load = &input.context.load;
     let mut feeds: Vec<(usize, &Field)> = Vec::new();
-    for share in input.shares().iter().filter(|share| share.context.rows() > 0 || session.is_planning()) {
-        for (index, source) in linking::sources_of(load, &share.schema, columns)?.into_iter().enumerate() {
+    for group in input.groups().iter().filter(|group| group.context.rows() > 0 || session.is_planning()) {
+        for (index, source) in linking::sources_of(load, &group.schema, columns)?.into_iter().enumerate() {
             let Some(source) = source else { continue };
             // A dimension may keep the column's previous value in another.
             let previous = load.scd.previous.get(&columns[index].name);
             let previous = columns.iter().position(|column| Some(&column.name) == previous);
             feeds
-                .extend([index].into_iter().chain(previous).map(|index| (index, share.schema.field(source))));
+                .extend([index].into_iter().chain(previous).map(|index| (index, group.schema.field(source))));
         }
     }
 

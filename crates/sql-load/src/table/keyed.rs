@@ -30,7 +30,7 @@ pub(super) async fn load(target: &mut Target<'_, '_>, input: Rows) -> Result<Rec
     // `false` stages every row: none is held back in memory for a direct insert.
     let mut stage = Stage::fill(target, STAGE, key, input, false).await?;
     stage.keep_one_row_per_key(target).await?;
-    sites::compare_with_earlier_shares(target, &mut stage, &schema).await?;
+    sites::compare_with_earlier_groups(target, &mut stage, &schema).await?;
     // A dimension whose versions are dated by an `effective` column has its own rule for rows from the past.
     if target.load.load_type != LoadType::Delete && target.load.scd.effective.is_none() {
         let present = match target.load.load_type {

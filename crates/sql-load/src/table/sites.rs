@@ -1,7 +1,7 @@
 //! The rules for a table that many sites feed, whose rows need not arrive together.
 //!
 //! A load may take the sites in *rounds*, each of which is a batch of its own. Within a round, the rows of the sites
-//! that have the same columns are a *share*, and the shares are written in turn. A key *keeps sites apart* if it has a
+//! that have the same columns are a *group*, and the groups are written in turn. A key *keeps sites apart* if it has a
 //! column with the agents' names, so that no two sites can have the same key.
 //!
 //! The stage is the temporary table that holds a keyed load's input.
@@ -28,8 +28,8 @@ pub fn check_round_may_create(input: &LoadInput) -> Result<()> {
         return Ok(());
     }
     // One site's file may make a column of codes look like numbers, and `ignore` would drop what only later sites have.
-    let is_inferred = |share: &LoadInput| !share.schema.fields().iter().any(|field| field.is_declared());
-    if load.schema.is_none() && (load.drift == Drift::Ignore || input.shares().iter().any(is_inferred)) {
+    let is_inferred = |group: &LoadInput| !group.schema.fields().iter().any(|field| field.is_declared());
+    if load.schema.is_none() && (load.drift == Drift::Ignore || input.groups().iter().any(is_inferred)) {
         return Err(fault!(Refused, "the columns of the new target depend on those of all sites")
             .with_hint("create the target, or give the load a `schema`")
             .blaming_sites(SiteBlame::NeedsAll));
@@ -47,10 +47,10 @@ pub(super) fn check_keys_agree(input: &LoadInput) -> Result<()> {
         return Ok(());
     }
     let mut sites_by_key = BTreeMap::<Vec<String>, Vec<String>>::new();
-    for share in input.shares() {
-        let mut key = union::key_in(&input.schema, &share.schema, &share.key);
+    for group in input.groups() {
+        let mut key = union::key_in(&input.schema, &group.schema, &group.key);
         key.sort_unstable();
-        sites_by_key.entry(key).or_default().extend(share.context.provenance.agents.keys().cloned());
+        sites_by_key.entry(key).or_default().extend(group.context.provenance.agents.keys().cloned());
     }
     let with_key = sites_by_key.iter().filter(|(key, _)| !key.is_empty());
     let Some((usual, _)) = with_key.max_by_key(|(_, sites)| sites.len()) else { return Ok(()) };
@@ -76,7 +76,7 @@ pub(super) fn blame_senders(mut fault: Fault, context: &InputContext) -> Fault {
     if !context.provenance.of_fleet || agents.is_empty() {
         return fault;
     }
-    if context.has_other_shares {
+    if context.has_other_groups {
         fault = fault.within(name_agents(&agents));
     }
     fault.blaming_sites(SiteBlame::Agents(agents))
@@ -134,15 +134,15 @@ pub(super) fn blame_continuing(fault: Fault, context: &InputContext) -> Fault {
     }
 }
 
-/// Treats a key that an earlier share of this load had as one that the stage has twice: the row that loses by
-/// `latest_by` is removed, and otherwise the load fails. A temporary table keeps the keys for the shares that follow.
-pub(super) async fn compare_with_earlier_shares(
+/// Treats a key that an earlier group of this load had as one that the stage has twice: the row that loses by
+/// `latest_by` is removed, and otherwise the load fails. A temporary table keeps the keys for the groups that follow.
+pub(super) async fn compare_with_earlier_groups(
     target: &mut Target<'_, '_>,
     stage: &mut Stage,
     input: &Schema,
 ) -> Result<()> {
     let load = target.load;
-    if !target.context.has_other_shares || stage.key.keeps_sites_apart || load.load_type == LoadType::Delete {
+    if !target.context.has_other_groups || stage.key.keeps_sites_apart || load.load_type == LoadType::Delete {
         return Ok(());
     }
     let dialect = target.session.dialect;
@@ -156,7 +156,7 @@ pub(super) async fn compare_with_earlier_shares(
     let known = target.session.with_shared_keys.iter().position(|table| table == target.name);
     let seen = format!("_rowferry_keys_{}", known.unwrap_or(target.session.with_shared_keys.len()));
     if known.is_none() {
-        // The session does not list this among its temporary tables, since it drops those after each share.
+        // The session does not list this among its temporary tables, since it drops those after each group.
         let definitions = staging_definitions(dialect, &columns);
         let create = dialect.create_temporary(&seen, Temporary::Columns(&definitions), &stage.key_columns());
         target.session.run(&create).await?;

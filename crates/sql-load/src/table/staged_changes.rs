@@ -78,7 +78,7 @@ impl StagedChanges {
         let summary = std::mem::take(&mut *summary.lock().unwrap_or_else(PoisonError::into_inner));
         if target.context.only_reloads() {
             stage.keep_one_row_per_key(target).await?;
-            sites::compare_with_earlier_shares(target, &mut stage, &schema).await?;
+            sites::compare_with_earlier_groups(target, &mut stage, &schema).await?;
         }
         let present = match target.load.load_type {
             LoadType::Scd => Dimension::new(target, &stage)?.same_key_and_current,

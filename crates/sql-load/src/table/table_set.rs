@@ -4,7 +4,7 @@
 //! A journal is a transfer that reads changes from a database's log (CDC). The load `apply` writes its changes, and
 //! treats tables that foreign keys connect as one group.
 //!
-//! Where the columns of sites differ, a table's input has a *share* for each shape. The shares are written in *turns*,
+//! Where the columns of sites differ, a table's input has a *shape group* for each shape. These are written in *turns*,
 //! each of which has all tables of its sites.
 
 use std::collections::BTreeMap;
@@ -49,13 +49,13 @@ pub(super) async fn write_tables(
 ) -> Result<Vec<Receipt>> {
     let mut turns = BTreeMap::<usize, Vec<(usize, &LoadInput)>>::new();
     for (index, input) in inputs.iter().enumerate() {
-        for share in input.shares() {
-            turns.entry(share.turn).or_default().push((index, share));
+        for shape_group in input.groups() {
+            turns.entry(shape_group.turn).or_default().push((index, shape_group));
         }
     }
     let mut sets = Vec::new();
-    for shares in turns.into_values() {
-        sets.extend(TableSet::new(session, names, columns, shares).await?);
+    for shape_groups in turns.into_values() {
+        sets.extend(TableSet::new(session, names, columns, shape_groups).await?);
     }
 
     let mut receipts = vec![Receipt::default(); names.len()];
@@ -81,15 +81,15 @@ pub(super) async fn write_tables(
 }
 
 impl<'a> TableSet<'a> {
-    /// Describes one turn, or returns `None` if it has nothing to do. Each of `shares` comes with the index of its
+    /// Describes one turn, or returns `None` if it has nothing to do. Each of `shape_groups` comes with the index of its
     /// table in `names` and `columns`.
     async fn new(
         session: &mut Session<'_>,
         names: &[TableName],
         columns: &'a [Vec<TargetColumn>],
-        shares: Vec<(usize, &'a LoadInput)>,
+        shape_groups: Vec<(usize, &'a LoadInput)>,
     ) -> Result<Option<Self>> {
-        let (indexes, inputs): (Vec<usize>, Vec<&LoadInput>) = shares.into_iter().unzip();
+        let (indexes, inputs): (Vec<usize>, Vec<&LoadInput>) = shape_groups.into_iter().unzip();
         let is_idle = |LoadInput { context, .. }: &LoadInput| {
             context.load.of_changes
                 && context.rows() == 0
@@ -327,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn tables_share_a_group_through_a_common_child() {
+    fn tables_join_one_group_through_a_common_child() {
         let parents = [vec![], vec![], vec![], vec![0, 2]];
         assert_eq!(connected_groups(&[2, 1, 0, 3], &parents), [vec![2, 0, 3], vec![1]]);
     }

@@ -1,8 +1,8 @@
 //! An input whose rows come in several shapes, as those of many sites do during an upgrade.
 //!
-//! The rows of all sites that have the same columns are a *share*. A sink that writes the shares one after the other
+//! The rows of all sites that have the same columns are a *group*. A sink that writes the groups one after the other
 //! treats each site as if it were loaded alone: a column that the site lacks gets the target's default, or keeps its
-//! value. A sink that takes the input's own rows gets the union of the shares, in which such a column is NULL.
+//! value. A sink that takes the input's own rows gets the union of the groups, in which such a column is NULL.
 
 use std::sync::Arc;
 
@@ -16,26 +16,26 @@ use super::input::{InputContext, LoadInput};
 const NAMED_AGENTS: usize = 10;
 
 impl LoadInput {
-    /// Makes one input of a table's `shares`. `context` describes all their rows.
-    pub fn of_shares(source_table: Option<String>, context: InputContext, shares: Vec<Self>) -> Self {
-        let schemas: Vec<_> = shares.iter().map(|share| Arc::clone(&share.schema)).collect();
+    /// Makes one input of a table's `groups`. `context` describes all their rows.
+    pub fn of_groups(source_table: Option<String>, context: InputContext, groups: Vec<Self>) -> Self {
+        let schemas: Vec<_> = groups.iter().map(|group| Arc::clone(&group.schema)).collect();
         let schema = union::united_schema(&schemas);
         let key =
-            union::common_key(shares.iter().map(|share| union::key_in(&schema, &share.schema, &share.key)));
+            union::common_key(groups.iter().map(|group| union::key_in(&schema, &group.schema, &group.key)));
         let united = Arc::clone(&schema);
-        let batches = stream::iter(shares.clone()).flat_map(move |share| {
-            let sources = union::sources(&share.schema, &united);
-            union::conform(share.take_rows(), Arc::clone(&united), sources).batches
+        let batches = stream::iter(groups.clone()).flat_map(move |group| {
+            let sources = union::sources(&group.schema, &united);
+            union::conform(group.take_rows(), Arc::clone(&united), sources).batches
         });
         let mut input = Self::new(source_table, context, Rows { schema, key, batches: batches.boxed() });
-        input.shares = shares;
+        input.groups = groups;
         input
     }
 
-    /// Returns the input's shares in the order of their turns. An input of one shape is its own only share. A sink
+    /// Returns the input's groups in the order of their turns. An input of one shape is its own only group. A sink
     /// takes either their rows or the input's.
-    pub fn shares(&self) -> &[Self] {
-        if self.shares.is_empty() { std::slice::from_ref(self) } else { &self.shares }
+    pub fn groups(&self) -> &[Self] {
+        if self.groups.is_empty() { std::slice::from_ref(self) } else { &self.groups }
     }
 
     /// Says which sites a fault of these rows concerns. Only a fault of their columns is known to concern all of them.
@@ -53,7 +53,7 @@ impl LoadInput {
                 | Code::Unsupported
                 | Code::LimitExceeded
         );
-        if self.context.has_other_shares && may_be_theirs {
+        if self.context.has_other_groups && may_be_theirs {
             fault = fault.within(name_agents(&self.sites));
         }
         if fault.code != Code::SchemaMismatch {
