@@ -70,11 +70,13 @@ impl Coordinator {
     }
 
     async fn keep_sweeping(&self) {
+        // Only a full sweep deletes old runs, so a short history needs it more often.
+        let interval = self.settings.history.clamp(Duration::from_secs(1), SWEEP_INTERVAL);
         let mut next_full_sweep = Instant::now();
         loop {
             let is_full = Instant::now() >= next_full_sweep;
             if is_full {
-                next_full_sweep = Instant::now() + SWEEP_INTERVAL;
+                next_full_sweep = Instant::now() + interval;
             }
             if let Err(fault) =
                 retention::sweep(&self.dispatcher, &self.work, &self.state, &self.settings, is_full).await

@@ -1,9 +1,10 @@
 //! Serves one agent's session, whether it has come over a link or from this process. The agent sends a hello and then
 //! reports, and gets orders back. A report gives the state of each of its *leases*, which are its attempts at tasks.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use rowferry_core::{AgentName, Code, Lease, Result, ResultStream, fault};
 use rowferry_identity::Peer;
 use rowferry_proto::v1;
@@ -17,6 +18,8 @@ use crate::dispatcher::{DispatcherHandle, agents, grants};
 
 /// The queue of orders has room for more steps than fit into a job file.
 const ORDER_QUEUE: usize = 1 << 16;
+/// At most this many waiting reports are taken as one, so that an agent cannot keep its session from answering.
+const REPORTS_AT_ONCE: usize = 1000;
 /// Agents report several times within this. Keep-alives find a dead link sooner, so this finds a stuck agent.
 const LONGEST_SILENCE: Duration = Duration::from_secs(90);
 
@@ -84,42 +87,81 @@ async fn serve(
     ended.and(closed)
 }
 
-/// Passes each of the agent's reports to the dispatcher, after checking that a step which claims success has stored its
-/// rows.
+/// Passes the agent's reports to the dispatcher, after checking that a step which claims success has stored its rows.
 async fn take_reports(
     handle: &DispatcherHandle,
     work: &WorkStore,
     id: &SessionId,
-    mut requests: ResultStream<v1::SessionRequest>,
+    requests: ResultStream<v1::SessionRequest>,
 ) -> Result<()> {
+    // `catch_up` may be the first to reach the end of the stream.
+    let mut requests = requests.fuse().boxed();
     while let Some(message) = next_message(&mut requests).await? {
         let Message::Report(mut report) = message else { continue };
+        // If the link breaks meanwhile, the reports that came before still count.
+        let link = catch_up(&mut report, &mut requests);
         let mut leases = Vec::new();
-        for mut lease_report in std::mem::take(&mut report.leases) {
-            let lease: Lease = lease_report.lease.parse()?;
-            if lease_report.phase() == v1::LeasePhase::Succeeded
-                && must_write_rows(handle, &id.agent, &lease).await?
-            {
-                fail_unless_sealed(work, &lease, &mut lease_report).await?;
+        for lease_report in std::mem::take(&mut report.leases) {
+            leases.push((lease_report.lease.parse::<Lease>()?, lease_report));
+        }
+        let must_have_rows = successes_with_rows(handle, &id.agent, &leases).await?;
+        for (lease, lease_report) in &mut leases {
+            if must_have_rows.contains(lease) {
+                fail_unless_sealed(work, lease, lease_report).await?;
             }
-            leases.push((lease, lease_report));
         }
         let id = id.clone();
         handle.for_agent(move |dispatcher| agents::report(dispatcher, &id, report, leases)).await?;
+        link?;
     }
     Ok(())
 }
 
-/// Whether the lease is current, and its task writes a work table.
-async fn must_write_rows(handle: &DispatcherHandle, agent: &AgentName, lease: &Lease) -> Result<bool> {
-    let agent = agent.clone();
-    let lease = lease.clone();
-    match handle.for_agent(move |dispatcher| grants::for_lease(dispatcher.view(), &agent, &lease)).await {
-        Ok(grant) => Ok(grant.writes.contains(&TableKind::Rows)),
-        // The lease is over, and the report will only be answered with its release.
-        Err(fault) if fault.code == Code::Denied => Ok(false),
-        Err(fault) => Err(fault),
+/// Brings `report` up to date with the reports that are already waiting behind it. Without this, an agent that reports
+/// faster than a busy coordinator answers would be heard later and later.
+fn catch_up(report: &mut v1::Report, requests: &mut ResultStream<v1::SessionRequest>) -> Result<()> {
+    for _ in 0..REPORTS_AT_ONCE {
+        let Some(Some(request)) = requests.next().now_or_never() else { break };
+        let Some(Message::Report(mut newer)) = request?.message else { continue };
+        let repeated: HashSet<String> = newer.leases.iter().map(|lease| lease.lease.clone()).collect();
+        report.leases.retain(|lease| !repeated.contains(&lease.lease));
+        report.leases.append(&mut newer.leases);
+        report.connections = newer.connections;
+        report.draining |= newer.draining;
     }
+    Ok(())
+}
+
+/// The leases that are reported as succeeded, are current, and whose tasks write a work table.
+async fn successes_with_rows(
+    handle: &DispatcherHandle,
+    agent: &AgentName,
+    leases: &[(Lease, v1::LeaseReport)],
+) -> Result<Vec<Lease>> {
+    let succeeded: Vec<Lease> = leases
+        .iter()
+        .filter(|(_, report)| report.phase() == v1::LeasePhase::Succeeded)
+        .map(|(lease, _)| lease.clone())
+        .collect();
+    if succeeded.is_empty() {
+        return Ok(succeeded);
+    }
+    let agent = agent.clone();
+    handle
+        .for_agent(move |dispatcher| {
+            let mut with_rows = Vec::new();
+            for lease in succeeded {
+                match grants::for_lease(dispatcher.view(), &agent, &lease) {
+                    Ok(grant) if grant.writes.contains(&TableKind::Rows) => with_rows.push(lease),
+                    Ok(_) => {}
+                    // The lease is over, and the report will only be answered with its release.
+                    Err(fault) if fault.code == Code::Denied => {}
+                    Err(fault) => return Err(fault),
+                }
+            }
+            Ok(with_rows)
+        })
+        .await
 }
 
 /// Turns a reported success into a failure, unless the work store has its table sealed (complete, with a manifest) and
@@ -146,4 +188,29 @@ async fn next_message(requests: &mut ResultStream<v1::SessionRequest>) -> Result
     tokio::time::timeout(LONGEST_SILENCE, known.try_next())
         .await
         .map_err(|_| fault!(Unreachable, "the agent fell silent"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report(leases: &[(&str, v1::LeasePhase)]) -> v1::Report {
+        let leases = leases.iter().map(|(lease, phase)| v1::LeaseReport {
+            lease: lease.to_string(),
+            phase: (*phase).into(),
+            ..Default::default()
+        });
+        v1::Report { leases: leases.collect(), ..Default::default() }
+    }
+
+    #[test]
+    fn waiting_reports_become_one_with_the_latest_of_each_lease() {
+        use v1::LeasePhase::{Failed, Running, Succeeded};
+        let waiting = [report(&[("a", Running), ("c", Running)]), report(&[("a", Succeeded)])];
+        let waiting = waiting.map(|report| Ok(v1::SessionRequest { message: Some(Message::Report(report)) }));
+        let mut requests = futures::stream::iter(waiting).chain(futures::stream::pending()).boxed();
+        let mut first = report(&[("a", Running), ("b", Failed)]);
+        catch_up(&mut first, &mut requests).unwrap();
+        assert_eq!(first, report(&[("b", Failed), ("c", Running), ("a", Succeeded)]));
+    }
 }

@@ -119,7 +119,7 @@ impl Data {
         let input: Vec<Rows> = parts.flat_map(|part| self.work_tables[&part.work_table].clone()).collect();
         match assignment.action.as_ref().and_then(|action| action.kind.as_ref()).unwrap() {
             Kind::Transfer(_) => self.read(attempt, is_tired),
-            Kind::Map(_) => {
+            Kind::Map(_) | Kind::Routing(_) => {
                 attempt.succeed(&input);
                 self.work_tables.insert(assignment.lease, input);
             }
