@@ -2,7 +2,7 @@
 //! transfer's *position*, which is how far it has read. A *stream* is one load on one agent, and its *backlog* is the
 //! rows that still wait for it.
 
-use rowferry_job::{Job, Step, StepKind};
+use rowferry_job::{Action, Job, Step, StepKind};
 
 use super::placement::PlacedStep;
 use crate::run::{LoadTargets, StoredPosition, stream_name};
@@ -62,4 +62,10 @@ pub(super) fn loads_of_first_release(
         }
     }
     loads
+}
+
+/// Whether the step is a load that adds a row a second time if its source sends it again.
+pub(super) fn doubles_rows(step: &Step) -> bool {
+    // An audit table of changes is meant to show a snapshot again.
+    matches!(&step.action, Action::Load(load) if !load.load_type.is_keyed() && !step.has_changes)
 }

@@ -3,7 +3,7 @@
 //! A *position* is how far a transfer has read, and a *journal* is a transfer that reads a database's change log. The
 //! *backlog* is the rows that wait for a load, and a *stream* is one load on one agent.
 
-use rowferry_core::{AgentName, Code, Result, counted, fault};
+use rowferry_core::{AgentName, Code, Position, Result, counted, fault};
 use rowferry_job::{Job, Step};
 use rowferry_proto::v1;
 
@@ -57,7 +57,7 @@ pub(crate) fn check(view: StateView<'_>, agent: &AgentName, force: bool) -> Resu
     let mut sites = Vec::new();
     for name in view.store.job_names()? {
         let job = jobs::for_deletion(view, &name)?;
-        let ResetChanges { forget, set, drop, trim, restart } = plan(view, &job, agent)?.changes;
+        let ResetChanges { forget, set, drop, trim, restart, .. } = plan(view, &job, agent)?.changes;
         let has_left_nothing = forget.len() + set.len() + drop.len() + trim.len() + restart.len() == 0;
         if has_left_nothing && !runs_on(view, &job, agent)? {
             continue;
@@ -162,6 +162,7 @@ fn plan(view: StateView<'_>, job: &Job, agent: &AgentName) -> Result<Closing> {
     closing.changes.forget.clear();
     for stored in view.store.positions(&job.name)? {
         if stored.agent == *agent {
+            closing.changes.leave_to_successor.extend(stop_for_successor(job, &stored));
             closing.changes.forget.push(stored);
             continue;
         }
@@ -178,6 +179,18 @@ fn plan(view: StateView<'_>, job: &Job, agent: &AgentName) -> Result<Closing> {
         }
     }
     Ok(closing)
+}
+
+/// A stopped position for a later agent of the same name, if a load would insert this site's rows a second time.
+fn stop_for_successor(job: &Job, stored: &StoredPosition) -> Option<StoredPosition> {
+    let is_fed = |load: &Step| load.cursors.iter().any(|cursor| job.steps[*cursor].name == stored.step);
+    let has_sent_rows = stored.position.has_read() || stored.position.stopped.is_some();
+    if !has_sent_rows || !job.steps.iter().any(|step| loads::doubles_rows(step) && is_fed(step)) {
+        return None;
+    }
+    let cause = "an earlier agent of this name has been retired, and its position is gone";
+    let position = Position { stopped: Some(cause.into()), ..Position::default() };
+    Some(StoredPosition::set_by_hand(&stored.step, &stored.agent, position, stored.updated))
 }
 
 /// Plans what `reset --agent` would do, which takes the rows that the agent has read out of the backlog.

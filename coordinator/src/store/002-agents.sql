@@ -28,3 +28,12 @@ INSERT INTO revoked_agents
 CREATE TABLE retiring_agents (
     name TEXT PRIMARY KEY
 ) STRICT;
+
+-- The positions that a later agent of a retired one's name starts with. They stop it from inserting rows twice.
+CREATE TABLE successor_positions (
+    agent TEXT NOT NULL,
+    job TEXT NOT NULL,
+    step TEXT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (agent, job, step)
+) STRICT;

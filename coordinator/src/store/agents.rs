@@ -50,6 +50,10 @@ impl Store {
         const ADD: &str = "INSERT INTO agents (name, key, joined_at, labels) VALUES (?1, ?2, ?3, ?4)
             ON CONFLICT (name) DO UPDATE SET key = ?2, joined_at = ?3, labels = ?4";
         const UNREVOKE: &str = "DELETE FROM revoked_agents WHERE name = ?1 RETURNING labels";
+        const INHERIT: &str = "INSERT INTO positions (job, step, agent, record)
+            SELECT job, step, agent, record FROM successor_positions WHERE agent = ?1 ON CONFLICT DO NOTHING";
+        self.write(INHERIT, [name])?;
+        self.write("DELETE FROM successor_positions WHERE agent = ?1", [name])?;
         let earlier_labels = match self.records::<Labels>(UNREVOKE, [name])?.pop() {
             Some(of_revoked) => of_revoked,
             None => self.labels(name)?,

@@ -121,7 +121,9 @@ impl Store {
         // The two names are failpoints, at which tests can crash the process before and after the commit.
         self.commit(["job.deleting", "job.deleted"], || {
             self.write("DELETE FROM jobs WHERE name = ?1", [job])?;
-            for table in ["schedules", "outcomes", "streams", "positions", "backlog", "sites"] {
+            for table in
+                ["schedules", "outcomes", "streams", "positions", "successor_positions", "backlog", "sites"]
+            {
                 self.write(&format!("DELETE FROM {table} WHERE job = ?1"), [job])?;
             }
             if let Some(run) = superseded {

@@ -39,6 +39,8 @@ pub(crate) struct ResetChanges {
     pub forget: Vec<StoredPosition>,
     /// The positions to add or replace.
     pub set: Vec<StoredPosition>,
+    /// The positions that a later agent of the same name starts with.
+    pub leave_to_successor: Vec<StoredPosition>,
     /// The batches to take out of the backlog.
     pub drop: Vec<BacklogBatch>,
     /// The batches that lose some of their rows, as they are afterwards.
@@ -172,6 +174,7 @@ impl Store {
         superseded: Option<&RunOutline>,
     ) -> Result<()> {
         const FORGET: &str = "DELETE FROM positions WHERE job = ?1 AND step = ?2 AND agent = ?3";
+        const LEAVE: &str = "INSERT INTO successor_positions VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING";
         const RESTART: &str = "INSERT INTO streams (job, step, generation, batch) VALUES (?1, ?2, ?3, 0)
             ON CONFLICT (job, step) DO UPDATE SET committed = NULL";
         // The two names are failpoints, at which tests can crash the process before and after the commit.
@@ -181,6 +184,9 @@ impl Store {
             }
             for stored in &changes.set {
                 self.save_position(job, stored)?;
+            }
+            for stored in &changes.leave_to_successor {
+                self.write(LEAVE, (&stored.agent, job, &stored.step, to_json(stored)?))?;
             }
             for waiting in &changes.drop {
                 self.take_from_backlog(job, &waiting.stream(), &waiting.key())?;

@@ -262,6 +262,7 @@ fn check_runs(store: &mut Store) {
         set: vec![position("0")],
         drop: backlog,
         trim: Vec::new(),
+        leave_to_successor: Vec::new(),
         restart: vec!["l".into()],
     };
     store.reset("j", &reset, None).unwrap();

@@ -233,6 +233,36 @@ fn a_retired_site_leaves_only_its_loaded_rows_and_a_later_one_starts_from_nothin
 }
 
 #[test]
+fn a_later_agent_of_a_retired_name_never_inserts_its_rows_again_unasked() {
+    let mut lab = Lab::fleet(&[]);
+    let shop = "CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)";
+    for name in ["branch-1", "branch-2"] {
+        lab.open_branch(name, shop);
+    }
+    lab.target.sql("CREATE TABLE t (id bigint, _agent text)");
+    let job = "- { transfer: read, agent: branch-*, from: shop, table: t, cursor: id, missing: skip }
+- { load: t, to: target, type: insert }";
+    lab.run_on_fleet(job).succeeded();
+    type_in(&lab, "agents retire branch-2").succeeded();
+    lab.await_exit("branch-2");
+    lab.run_on_fleet(job).succeeded();
+
+    std::fs::remove_dir_all(lab.path("branch-2")).unwrap();
+    lab.open_branch("branch-2", shop);
+    assert_eq!(type_in(&lab, "start job --wait").status, Some(3));
+    let error = lab.await_site("branch-2", "stopped")["error"]["message"].to_string();
+    assert!(error.contains("has been retired") && error.contains("--agent branch-2"), "{error}");
+    assert_eq!(lab.target.sql("SELECT count(*) FROM t"), "2");
+
+    // The advice must not cost the other site its rows.
+    let warning = type_in(&lab, "reset job read --agent branch-2").succeeded().stderr;
+    assert!(warning.contains("earlier rows of `branch-2`") && !warning.contains("empty"), "{warning}");
+    lab.target.sql("DELETE FROM t WHERE _agent = 'branch-2'");
+    lab.run_on_fleet(job).succeeded();
+    assert_eq!(lab.target.sql("SELECT _agent, id FROM t ORDER BY 1"), "branch-1|1\nbranch-2|1");
+}
+
+#[test]
 fn a_retired_target_loses_its_backlog_and_a_later_one_lacks_the_earlier_rows() {
     let mut lab = Lab::fleet(&[]);
     for name in ["branch-1", "branch-2"] {

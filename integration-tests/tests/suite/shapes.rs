@@ -128,6 +128,7 @@ fn only_the_sites_at_fault_are_blamed_and_none_changes_anothers_rows() {
     assert_eq!(lab.target.sql("SELECT sum(n) FROM few"), "2");
     assert_eq!(lab.target.sql("SELECT v FROM seen"), "new");
 
+    lab.cli(&["jobs", "delete", "job"]).succeeded();
     let ran = lab.run_on_fleet(&format!(
         "{}\n- {{ load: keyed, to: target, type: upsert }}\n- {{ load: loose, to: target, type: upsert }}
 {}\n- {{ load: dim, to: target, type: scd }}",

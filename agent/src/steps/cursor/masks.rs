@@ -106,7 +106,7 @@ pub(in crate::steps) async fn remasked_columns(
             "the mask of column `{column}` has changed, and rows that are read again might not replace those that \
              were sent"
         )
-        .with_hint("empty the target and run `rowferry reset`, or restore the connection's `mask` and `mask_key`")
+        .with_hint("remove this source's rows from the target and run `rowferry reset`, or restore the connection's `mask` and `mask_key`")
         .needing_reset(table)),
         _ => Ok(changed),
     }

@@ -247,24 +247,32 @@ impl Planner<'_> {
 
     /// Gives a warning for each load that would insert the rows of the selected sites a second time.
     fn warn_of_doubled_rows(&self, selection: &Selection) -> Vec<String> {
-        let is_read_again = |transfer: &str| {
-            selection.keys().any(|site| site.step == transfer)
-                && self.positions.iter().any(|stored| stored.step == transfer)
-        };
         let mut warnings = Vec::new();
-        for step in &self.job.steps {
-            let Action::Load(load) = &step.action else { continue };
-            let is_fed = step.cursors.iter().any(|cursor| is_read_again(&self.job.steps[*cursor].name));
+        for load in self.job.steps.iter().filter(|step| loads::doubles_rows(step)) {
+            let feeds_load = |transfer: &str| {
+                load.cursors.iter().any(|cursor| self.job.steps[*cursor].name == transfer)
+                    && self.positions.iter().any(|stored| stored.step == transfer)
+            };
+            let reset: BTreeSet<&AgentName> =
+                selection.keys().filter(|site| feeds_load(&site.step)).map(|site| &site.agent).collect();
             let has_loaded =
-                self.streams.iter().any(|stream| stream.belongs_to(&step.name) && stream.target.is_some());
-            // An audit table of changes is meant to show a snapshot again.
-            if is_fed && has_loaded && !load.load_type.is_keyed() && !step.has_changes {
-                warnings.push(format!(
-                    "load `{}` would insert those rows twice, so remove them or empty the target table \
-                     before the next run",
-                    step.name
-                ));
-            }
+                self.streams.iter().any(|stream| stream.belongs_to(&load.name) && stream.target.is_some());
+            let Some(first) = reset.first().filter(|_| has_loaded) else { continue };
+            let is_other_site =
+                |stored: &StoredPosition| !reset.contains(&stored.agent) && feeds_load(&stored.step);
+            let name = &load.name;
+            // Emptying the target would lose the rows of the sites that are not read again.
+            warnings.push(if reset.len() == 1 && self.positions.iter().any(is_other_site) {
+                format!(
+                    "load `{name}` would insert all earlier rows of `{first}` twice, so remove that agent's \
+                     rows from the target before the next run, and keep those of the other agents"
+                )
+            } else {
+                format!(
+                    "load `{name}` would insert those rows twice, so remove them or empty the target table \
+                     before the next run"
+                )
+            });
         }
         warnings
     }
