@@ -115,6 +115,8 @@ class PostgresDatabase(ServerDatabase):
             dbname=self.name,
             sslmode="disable",
             gssencmode="disable",
+            # A prepared statement would fail once its table has got another column.
+            prepare_threshold=None,
             autocommit=True,
         )
 
