@@ -160,10 +160,11 @@ impl<'a> StepEntry<'a> {
     }
 }
 
-/// Prints the receipt as it stands. Errors and waits are part of the result, below the table.
+/// Prints the receipt as it stands. Notes, errors and waits are part of the result, below the table.
 pub(crate) fn show(run: &v1::Run, output: Output) {
     let mut footer = Vec::new();
     for step in by_step(run) {
+        footer.extend(step.notes().into_iter().map(|text| format!("note: {text}")));
         footer.extend(step.errors().into_iter().map(|(_, error)| error));
         for entry in step.shown() {
             if !entry.waiting_for.is_empty() {

@@ -14,11 +14,12 @@ TABLES = {
 }
 FAN_OUT_BACKLOG = 2
 
+# A site may rename `city` to `town`. Without the check, `drift: evolve` would rightly fill that column too.
 # The targets of `insert` have no primary key, which would hide a row that is loaded twice.
 WAREHOUSE = [
     """CREATE TABLE customers (
         _agent text, id integer, tick integer, city varchar(20) CHECK (city IS NOT NULL), visits integer,
-        PRIMARY KEY (_agent, id))""",
+        town text CHECK (town IS NULL), PRIMARY KEY (_agent, id))""",
     "CREATE TABLE sales (_agent text, id bigint, tick bigint, cents bigint)",
     "CREATE TABLE deliveries (_agent text, id integer, tick integer, weight numeric(9, 2), code text)",
 ]
