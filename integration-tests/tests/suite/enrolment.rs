@@ -252,6 +252,7 @@ fn a_later_agent_of_a_retired_name_never_inserts_its_rows_again_unasked() {
     assert_eq!(type_in(&lab, "start job --wait").status, Some(3));
     let error = lab.await_site("branch-2", "stopped")["error"]["message"].to_string();
     assert!(error.contains("has been retired") && error.contains("--agent branch-2"), "{error}");
+    assert!(error.contains("earlier rows of `branch-2`") && !error.contains("empty"), "{error}");
     assert_eq!(lab.target.sql("SELECT count(*) FROM t"), "2");
 
     // The advice must not cost the other site its rows.

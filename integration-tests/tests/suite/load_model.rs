@@ -83,8 +83,9 @@ fn any_sequence_of_loads_ends_as_the_model_does_with_or_without_an_index() {
         let mut kinds = ["upsert", "update", "delete", "insert", "replace"].repeat(3);
         kinds.shuffle(&mut random);
         for (round, kind) in kinds.into_iter().enumerate() {
-            // Now and then more rows than one batch holds, or none.
-            let mut keys = keys(&mut random, [6, 6, 20, 0, 6, 6500, 6][round % 7]);
+            // Now and then no rows, and once more rows than one batch holds.
+            let count = if round == 12 { 6500 } else { [6, 6, 20, 0, 6][round % 5] };
+            let mut keys = keys(&mut random, count);
             keys.retain(|key| kind != "insert" || !model.contains_key(key));
             let is_keyed = !matches!(kind, "insert" | "replace");
             let (mut lines, mut counts) = (Vec::new(), Counts::default());

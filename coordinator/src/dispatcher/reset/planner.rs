@@ -260,9 +260,12 @@ impl Planner<'_> {
             let Some(first) = reset.first().filter(|_| has_loaded) else { continue };
             let is_other_site =
                 |stored: &StoredPosition| !reset.contains(&stored.agent) && feeds_load(&stored.step);
+            // A plan for advice has the position of only one site, so the job's keys must tell of the others.
+            let reads_many = load.cursors.iter().any(|cursor| self.job.steps[*cursor].agent.is_pattern());
+            let has_other_sites = reads_many || self.positions.iter().any(is_other_site);
             let name = &load.name;
             // Emptying the target would lose the rows of the sites that are not read again.
-            warnings.push(if reset.len() == 1 && self.positions.iter().any(is_other_site) {
+            warnings.push(if reset.len() == 1 && has_other_sites {
                 format!(
                     "load `{name}` would insert all earlier rows of `{first}` twice, so remove that agent's \
                      rows from the target before the next run, and keep those of the other agents"
