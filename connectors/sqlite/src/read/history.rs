@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use rowferry_connector::source::{Doubt, History, HistoryRequest, Sign, changed_columns};
-use rowferry_core::{Result, fingerprint};
+use rowferry_core::{Result, fingerprint, quote};
 use rowferry_job::Origin;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
@@ -33,11 +33,19 @@ struct Facts {
     definition: u128,
     /// The index of each of the table's columns, by its name.
     columns: BTreeMap<String, usize>,
+    /// The least of the table's [`NEWEST_IDS`] greatest ids, if it has that many and the cursor is its integer key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    recent_id: Option<i64>,
 }
+
+/// The cursor itself notices when the id of one of this many newest rows is given out again.
+const NEWEST_IDS: usize = 16;
 
 /// Records the present facts, and reports what has changed since those in the request. It blocks.
 pub(super) fn read(reader: &Reader, request: &HistoryRequest) -> Result<History> {
-    let facts = Facts::read(reader, &request.request.transfer.origin)?;
+    let newest_ids = newest_ids(reader, request)?;
+    let recent_id = newest_ids.get(NEWEST_IDS - 1).copied();
+    let facts = Facts::read(reader, &request.request.transfer.origin, recent_id)?;
     let last_id = last_autoincrement_id(reader, request)?;
     // The list of signs starts empty.
     let mut history = History::new(ENGINE, &facts, Vec::new())?;
@@ -48,13 +56,20 @@ pub(super) fn read(reader: &Reader, request: &HistoryRequest) -> Result<History>
         if last_id.is_some_and(|last| request.has_passed(i128::from(last) + 1)) {
             history.signs.push(Sign::new(Doubt::Rewound, "the table's AUTOINCREMENT counter has gone back"));
         }
+        // Without AUTOINCREMENT, a new row gets the id after the greatest, which is now far behind the position.
+        let has_receded = newest_ids.first().is_some_and(|greatest| Some(*greatest) < earlier.recent_id);
+        if last_id.is_none() && has_receded {
+            let sign = Sign::new(Doubt::Rewound, "the file was restored, or the newest rows deleted");
+            // Of equally grave signs the last is reported, and the others say more.
+            history.signs.insert(0, sign);
+        }
     }
     Ok(history)
 }
 
 impl Facts {
     /// Reads the present facts. A query has only those of the file.
-    fn read(reader: &Reader, origin: &Origin) -> Result<Self> {
+    fn read(reader: &Reader, origin: &Origin, recent_id: Option<i64>) -> Result<Self> {
         let Reader { connection, path, database } = reader;
         let schema_version =
             database.query_row("PRAGMA schema_version", [], |row| row.get(0)).map_err(failed)?;
@@ -76,6 +91,7 @@ impl Facts {
             schema_version,
             definition,
             columns,
+            recent_id,
         })
     }
 
@@ -108,6 +124,23 @@ impl Facts {
         }
         signs
     }
+}
+
+/// Returns the table's greatest ids in descending order, if the cursor is its `INTEGER PRIMARY KEY`.
+fn newest_ids(reader: &Reader, request: &HistoryRequest) -> Result<Vec<i64>> {
+    const KEY: &str = "SELECT iif(upper(type) = 'INTEGER', name, '') FROM pragma_table_xinfo(?1) WHERE pk";
+    let Origin::Table(table) = &request.request.transfer.origin else { return Ok(Vec::new()) };
+    let table = reader.resolve_table(table)?;
+    if query_texts(&reader.database, KEY, [&table])? != [request.column.as_str()] {
+        return Ok(Vec::new());
+    }
+    let (table, id) = (quote(&table), quote(&request.column));
+    let newest = format!(
+        "SELECT CAST({id} AS INTEGER) FROM {table} WHERE {id} NOTNULL ORDER BY {id} DESC LIMIT {NEWEST_IDS}"
+    );
+    let mut statement = reader.database.prepare(&newest).map_err(failed)?;
+    let ids = statement.query_map([], |row| row.get(0)).map_err(failed)?;
+    ids.collect::<rusqlite::Result<_>>().map_err(failed)
 }
 
 /// Returns the greatest id that the table has ever had, if the cursor is its AUTOINCREMENT column.

@@ -231,6 +231,14 @@ fn a_sqlite_table_may_live_its_life_but_not_start_again_or_be_restored() {
     std::fs::copy(lab.path("backup.db"), lab.path("site.db")).unwrap();
     sql(&insert("other", 40));
     assert_stops(&lab, "restored");
+
+    // The step must stop at once, and not only when the new rows have reached the ids of the newest lost ones.
+    std::fs::copy(lab.path("site.db"), lab.path("earlier.db")).unwrap();
+    sql(&insert("undone", 30));
+    assert_sends(&lab, 30, "another backup");
+    std::fs::copy(lab.path("earlier.db"), lab.path("site.db")).unwrap();
+    sql(&insert("few", 2));
+    assert_stops(&lab, "the file was restored, or the newest rows deleted");
     connect(&lab, "sqlite://backup.db");
     assert_stops(&lab, "another SQLite file");
 }
