@@ -76,9 +76,7 @@ class Fleet:
             "pos": {"url": self.source.url("postgres"), "journal": True},
         }
         (data / "connections.yaml").write_text(json.dumps(connections))
-        # Even at the lowest niceness, a thousand agents together would outweigh the coordinator.
-        policy = ["chrt", "--idle", "0"] if self.niceness == 19 else []
-        command: list[str | Path] = [*policy, "nice", "-n", str(self.niceness), self.client.binary, "agent"]
+        command: list[str | Path] = ["nice", "-n", str(self.niceness), self.client.binary, "agent"]
         command += ["--data", data, "--join", self.invite, "--name", site]
         # A thread for each core of a large host, times a thousand agents, would use up the process ids.
         environment = {**os.environ, "TOKIO_WORKER_THREADS": "2"}
