@@ -19,11 +19,14 @@ pub const NOBODY: u32 = 65534;
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(120);
     loop {
+        let started = Instant::now();
         if let Some(found) = check() {
             return found;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        // A costly check, such as one that starts a process, must leave the CPU to whatever it waits for.
+        let pause = started.elapsed() * 2;
+        std::thread::sleep(pause.clamp(Duration::from_millis(25), Duration::from_millis(250)));
     }
 }
 

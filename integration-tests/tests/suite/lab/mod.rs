@@ -1,20 +1,23 @@
 //! A folder, two databases and as many rowferry processes as a test needs.
 
 mod bucket;
+mod file_reader;
 mod gate;
 mod mysql;
 mod own;
 mod postgres;
 mod proxy;
+mod psql;
 mod server;
 mod targets;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 pub(crate) use bucket::{Bucket, server as bucket_server};
+pub(crate) use file_reader::read_file;
 pub(crate) use gate::Gate;
 pub(crate) use mysql::{Mysql, server as mysql_server};
 pub(crate) use own::{OwnMysql, OwnPostgres};
@@ -41,20 +44,15 @@ pub(crate) fn binary() -> PathBuf {
 }
 
 pub(crate) fn python() -> Command {
-    Command::new(std::env::var("ROWFERRY_PYTHON").expect("run the tests with scripts/test"))
+    let mut python = Command::new(std::env::var("ROWFERRY_PYTHON").expect("run the tests with scripts/test"));
+    // Importing numpy would start threads that spin while they wait for work.
+    python.env("OPENBLAS_NUM_THREADS", "1");
+    python
 }
 
 /// A file of the public data sets.
 pub(crate) fn corpus(path: &str) -> PathBuf {
     PathBuf::from(std::env::var("ROWFERRY_CORPUS").unwrap()).join(path)
-}
-
-/// An Avro or Parquet file as fastavro or pyarrow reads it: `columns` and `rows`.
-pub(crate) fn read_file(path: &Path) -> Value {
-    let output =
-        python().arg(concat!(env!("CARGO_MANIFEST_DIR"), "/read_file.py")).arg(path).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 /// A finished command.

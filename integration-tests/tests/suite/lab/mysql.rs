@@ -38,6 +38,8 @@ fn client(port: u16) -> Command {
         "-uowner",
         &format!("-P{port}"),
     ]);
+    // Setting up TLS is most of the cost of MariaDB's client. MySQL's needs TLS to log in, and ignores this option.
+    client.arg("--loose-skip-ssl");
     client.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     client
 }

@@ -9,7 +9,6 @@ use std::process::{Child, Command, Stdio};
 use super::server::{NOBODY, PASSWORD};
 use super::{Database, Mysql, eventually, free_port, mysql, postgres};
 
-const MAKE_POSTGRES: &str = r#""$ROWFERRY_PG_BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"#;
 const SERVE_POSTGRES: &str = r#""$ROWFERRY_PG_BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c wal_level=logical -c shared_buffers=16MB"#;
 
 const CHOOSE_MYSQL: &str = r#"
@@ -52,7 +51,7 @@ impl OwnPostgres {
     /// `flags` are added to the server's command line.
     pub(crate) fn new(flags: &str) -> Self {
         let serve = format!("{SERVE_POSTGRES} {flags}");
-        let process = Process::new(MAKE_POSTGRES, serve, postgres::is_ready, "INT", "QUIT");
+        let process = Process::new(postgres::INITDB, serve, postgres::is_ready, "INT", "QUIT");
         let database = Database::at(process.port);
         Self { process, database }
     }

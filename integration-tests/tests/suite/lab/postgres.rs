@@ -3,21 +3,28 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 
-use super::eventually;
 use super::server::{PASSWORD, Server};
+use super::{eventually, psql};
 
+/// This script makes the folder `data`. The owner's password is [`PASSWORD`], stored as a SCRAM verifier with 2 rounds
+/// of hashing in place of 4,096, which every login would repeat.
+pub(super) const INITDB: &str = r#"
+echo 'SCRAM-SHA-256$2:cm93ZmVycnk=$fSuwUlO2feu2JSZAks67EjXSVFayDNlwhVc2+qcklLM=:+BUW+szjbeOnuvOl7xgwzA64lUcEbBbqmQhOd99KcnQ=' >verifier
+"$ROWFERRY_PG_BIN/initdb" -D data -U owner --pwfile verifier -A scram-sha-256 -E UTF8 --no-locale --no-sync"#;
+
+/// Autovacuum is off because it would visit each of the hundreds of databases every minute.
 const SERVE: &str = r#"
-"$ROWFERRY_PG_BIN/initdb" -D data -U owner --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync >log 2>&1 || exit
 "$ROWFERRY_PG_BIN/postgres" -D data -h 127.0.0.1 -p "$PORT" -k '' -F -c max_connections=200 -c timezone=Asia/Tokyo -c datestyle=German \
+    -c autovacuum=off -c jit=off -c full_page_writes=off -c shared_buffers=32MB \
     -c wal_level=logical -c max_replication_slots=40 -c max_wal_senders=40 -c ssl=on -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key >>log 2>&1 &"#;
 
-fn programs() -> PathBuf {
+pub(super) fn programs() -> PathBuf {
     std::env::var("ROWFERRY_PG_BIN")
         .expect("run the tests with scripts/test, which installs PostgreSQL")
         .into()
@@ -29,7 +36,8 @@ pub(super) fn is_ready(port: u16) -> bool {
 }
 
 pub(crate) fn server() -> &'static Server {
-    static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(SERVE, "QUIT", is_ready));
+    static SERVER: LazyLock<Server> =
+        LazyLock::new(|| Server::start(&format!("{INITDB} >log 2>&1 || exit{SERVE}"), "QUIT", is_ready));
     &SERVER
 }
 
@@ -51,9 +59,8 @@ impl Drop for Holding {
 impl Drop for Database {
     fn drop(&mut self) {
         const DROP: &str = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database() AND NOT active";
-        let mut psql = self.psql();
-        let _ = psql.stdin.take().unwrap().write_all(DROP.as_bytes());
-        let _ = psql.wait();
+        let _ = psql::run(&self.url(), DROP);
+        psql::close(&self.url());
     }
 }
 
@@ -67,7 +74,8 @@ impl Database {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let mut database = Self { name: "postgres".into(), port };
-        database.sql(&format!("CREATE DATABASE {name}"));
+        // The default strategy writes the whole template to the WAL, which every running journal then has to read.
+        database.sql(&format!("CREATE DATABASE {name} STRATEGY FILE_COPY"));
         database.name = name;
         database
     }
@@ -80,21 +88,13 @@ impl Database {
         format!("postgres://owner:{PASSWORD}@127.0.0.1:{port}/{}", self.name)
     }
 
-    fn psql(&self) -> Child {
-        let mut psql = Command::new(programs().join("psql"));
-        psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-P", "null=NULL", "-d", &self.url()]);
-        psql.envs([("PGTZ", "UTC"), ("PGDATESTYLE", "ISO"), ("PGCLIENTENCODING", "UTF8")]);
-        psql.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    }
-
     /// Rows on lines, columns between bars.
     #[track_caller]
     pub(crate) fn sql(&self, sql: &str) -> String {
-        let mut psql = self.psql();
-        let sent = psql.stdin.take().unwrap().write_all(sql.as_bytes());
-        let output = psql.wait_with_output().unwrap();
-        assert!(output.status.success() && sent.is_ok(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().trim_end_matches('\n').into()
+        match psql::run(&self.url(), sql) {
+            Ok(output) => output.trim_end_matches('\n').into(),
+            Err(error) => panic!("{error}"),
+        }
     }
 
     /// Every value of a query's rows as the server spells it, in a fixed order.
@@ -126,7 +126,7 @@ impl Database {
 
     /// Keeps everyone else out of a table.
     pub(crate) fn lock(&self, table: &str) -> Holding {
-        let mut psql = self.psql();
+        let mut psql = psql::command(&self.url()).spawn().unwrap();
         writeln!(psql.stdin.as_mut().unwrap(), "BEGIN; LOCK {table}; SELECT 'held';").unwrap();
         assert_eq!(BufReader::new(psql.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap(), "held");
         Holding(psql)
