@@ -48,7 +48,8 @@ fn apply_follows_keys_truncates_and_values_that_the_log_leaves_out() {
         "UPDATE t SET id = 9 WHERE id = 1; UPDATE t SET id = 1 WHERE id = 4; UPDATE t SET n = n + 1; UPDATE t SET id = 4 WHERE id = 9",
         "INSERT INTO t VALUES (5, 5, 'gone'); TRUNCATE t; INSERT INTO t VALUES (2, 2, 'kept')",
         "TRUNCATE t",
-        "INSERT INTO t SELECT n, n, 'x' FROM generate_series(1, 20000) n; UPDATE t SET id = -id WHERE id % 2 = 0",
+        // The changes of keys begin in one batch of 8,192 rows, and end in the next.
+        "INSERT INTO t SELECT n, n, 'x' FROM generate_series(1, 8000) n; UPDATE t SET id = -id WHERE id % 8 = 0",
     ] {
         targets.follows(&job, sql, "id n body");
     }

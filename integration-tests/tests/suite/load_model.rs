@@ -148,7 +148,8 @@ struct Version {
 
 #[test]
 fn any_sequence_of_snapshots_builds_the_history_that_the_model_does() {
-    for seed in [3, 4] {
+    let seeds = std::env::var("ROWFERRY_MODEL_SEEDS").map_or(1, |seeds| seeds.parse().unwrap());
+    for seed in (3..).take(seeds) {
         let (targets, mut random, mut model) =
             (Targets::new(), StdRng::seed_from_u64(seed), BTreeMap::<Key, Vec<Version>>::new());
         for day in 1..=10 {

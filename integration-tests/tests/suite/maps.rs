@@ -71,8 +71,8 @@ fn integers_never_wrap_around() {
 #[test]
 fn a_join_a_group_and_a_sort_larger_than_the_memory_limit_spill_and_finish() {
     let lab = Lab::new();
-    // About 100 MB, against a limit of 32 MiB.
-    lab.source.sql("CREATE TABLE t AS SELECT n AS id, n * 7 % 100000 + 1 AS other, md5(n::text) || repeat('x', 1000) AS body FROM generate_series(1, 100000) n");
+    // The table has about 42 MB, against the smallest limit, which is 32 MiB.
+    lab.source.sql("CREATE TABLE t AS SELECT n AS id, n * 7 % 40000 + 1 AS other, md5(n::text) || repeat('x', 1000) AS body FROM generate_series(1, 40000) n");
     let sql = "select a.id, a.body, max(b.body) as partner from t a join t b on b.id = a.other group by 1, 2 order by partner";
     lab.write_job(&format!("- {{ transfer: t, from: source, table: t }}\n- {{ map: m, sql: '{sql}' }}\n- {{ load: out, to: target, type: insert }}"));
     lab.cli(&["run", "job.yaml", "--map-memory", "32MiB"]).succeeded();

@@ -253,6 +253,7 @@ impl Lab {
 
     pub(crate) fn start_coordinator_with(&mut self, more: &[&str]) {
         let listen = format!("127.0.0.1:{}", self.port);
+        let earlier_starts = self.coordinator_starts();
         self.spawn(
             "hub",
             &[
@@ -261,6 +262,10 @@ impl Lab {
             ]
             .concat(),
         );
+        // Reading the log is far cheaper than asking with a command.
+        eventually("the coordinator to listen", || {
+            (self.coordinator_starts() > earlier_starts).then_some(())
+        });
         self.await_agent("local", true);
         self.port = self
             .read("hub.log")
@@ -272,6 +277,11 @@ impl Lab {
             .unwrap()
             .parse()
             .unwrap();
+    }
+
+    fn coordinator_starts(&self) -> usize {
+        let log = std::fs::read_to_string(self.path("hub.log")).unwrap_or_default();
+        log.matches("listening on 127.0.0.1:").count()
     }
 
     pub(crate) fn invite(&self, name: &str) -> String {
