@@ -3,6 +3,7 @@
 It prints its port, keeps objects in the folder `objects`, and ends when its input is closed. If the file
 `rival` exists, another writer stores that as the object just before the next request that would replace it.
 If the folder `acls` exists, the bucket has no uniform access, and each object's grants are in a file there.
+If the file `no_acl_reads` exists, the caller may read none of them.
 """
 
 import base64
@@ -87,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(400)
             return
         grants = [grant.split(":") for grant in (ACLS / path.name).read_text().split()]
-        if not grants:
+        if not grants or Path("no_acl_reads").exists():
             self.answer(403)
             return
         acl = f"<Owner><ID>{grants[0][0]}</ID></Owner><Entries>"

@@ -46,7 +46,7 @@ pub(crate) fn build_client(bucket: &BucketAddress, headers: HeaderMap) -> Result
         .with_connect_timeout(Duration::from_secs(30))
         .with_allow_http(settings.has_http_endpoint());
     let retry = RetryConfig { max_retries: 3, ..RetryConfig::default() };
-    let Settings { from_environment, stated } = settings;
+    let Settings { from_environment, stated, .. } = settings;
     let is_anonymous =
         bucket.cloud == Cloud::Google && login::skips_google_signature(&from_environment, &stated);
     // The three builders have the same methods and no common trait, so a function cannot configure them all.

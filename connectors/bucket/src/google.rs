@@ -10,9 +10,11 @@ use object_store::{HeaderMap, HeaderValue, ObjectStoreExt, PutPayload};
 use rowferry_core::{Result, fault, random_hex};
 use serde::Deserialize;
 
+use crate::address::BucketAddress;
 use crate::client::BucketClient;
 use crate::errors::classify_error;
-use crate::subresource::{Answer, Head};
+use crate::settings::{OBJECT_ACLS, Settings};
+use crate::subresource::{Answer, Head, may_not_read};
 
 /// An object's ACL, as Google's XML gives it.
 #[derive(Default, Deserialize)]
@@ -49,21 +51,22 @@ struct Scope {
 
 /// The upload headers that give the next version of `key` the ACL of the present one, which `head` describes. It fails
 /// if no such headers exist.
-pub(crate) async fn acl_headers(client: &dyn BucketClient, key: &Key, head: &Head) -> Result<HeaderMap> {
+pub(crate) async fn acl_headers(
+    client: &dyn BucketClient,
+    bucket: &BucketAddress,
+    key: &Key,
+    head: &Head,
+) -> Result<HeaderMap> {
     let mut headers = HeaderMap::new();
-    let old = head.get_subresource::<Acl>(client, "acl").await?;
-    if matches!(old, Answer::Absent) {
-        return Ok(headers);
-    }
-    // The owner of an object may always read its ACL. So if that fails, the bucket has uniform access and no ACLs.
-    let Answer::Given(default) = acl_of_a_new_object(client, key).await? else { return Ok(headers) };
-    let Answer::Given(old) = old else {
-        return Err(fault!(
-            Refused,
-            "the connection may not read the object's ACL, so its new version could have other readers"
-        )
-        .with_hint("grant storage.objects.getIamPolicy, or remove the object"));
+    let unreadable =
+        || may_not_read("ACL", "storage.objects.getIamPolicy", OBJECT_ACLS, bucket.settings_location);
+    let old = match head.get_subresource::<Acl>(client, "acl").await? {
+        Answer::Given(old) => old,
+        Answer::Denied if Settings::read(bucket)?.may_have_acls => return Err(unreadable()),
+        // A bucket with uniform access has no ACLs, and says so only to a key that may read them.
+        Answer::Denied | Answer::Absent => return Ok(headers),
     };
+    let Answer::Given(default) = acl_of_a_new_object(client, key).await? else { return Err(unreadable()) };
     let writer = &default.owner;
     let wanted = old.entries_besides(writer);
     if wanted != default.entries_besides(writer) {

@@ -11,8 +11,8 @@ use serde::Deserialize;
 use crate::address::{BucketAddress, Cloud};
 use crate::client::BucketClient;
 use crate::google;
-use crate::settings::Settings;
-use crate::subresource::{Answer, Head, not_understood};
+use crate::settings::{OBJECT_ACLS, OBJECT_TAGS, Settings};
+use crate::subresource::{Answer, Head, may_not_read, not_understood};
 
 /// The metadata in which tools such as rclone and s3cmd describe the old contents. It would be wrong for new ones.
 const CONTENT_METADATA: [&str; 3] = ["md5chksum", "mtime", "s3cmd-attrs"];
@@ -61,13 +61,13 @@ impl Properties {
             }
         }
         match bucket.cloud {
-            Cloud::S3 => properties.add_s3_properties(client, bucket, &head).await?,
+            Cloud::S3 => properties.add_s3_properties(client, bucket, key, &head).await?,
             Cloud::Azure if head.has_nonzero("x-ms-tag-count") => {
                 return Err(fault!(Refused, "the blob has index tags, which its new version cannot keep")
                     .with_hint("remove them, or load another blob"));
             }
             Cloud::Azure => {}
-            Cloud::Google => properties.headers = google::acl_headers(client, key, &head).await?,
+            Cloud::Google => properties.headers = google::acl_headers(client, bucket, key, &head).await?,
         }
         Ok(properties)
     }
@@ -77,10 +77,13 @@ impl Properties {
         &mut self,
         client: &dyn BucketClient,
         bucket: &BucketAddress,
+        key: &Key,
         head: &Head,
     ) -> Result<()> {
+        let settings = Settings::read(bucket)?;
+        let location = bucket.settings_location;
         // The connection's own encryption, if it states any, replaces that of the old object.
-        let keeps_encryption = Settings::read(bucket)?.s3_value("server_side_encryption").is_none();
+        let keeps_encryption = settings.s3_value("server_side_encryption").is_none();
         let encryption = if keeps_encryption { &S3_ENCRYPTION[..] } else { &[] };
         for name in S3_HEADERS.iter().chain(encryption) {
             if let Some(value) = head.header(name) {
@@ -100,10 +103,26 @@ impl Properties {
                 )
                 .with_hint("grant s3:GetObjectTagging and s3:PutObjectTagging"));
             }
-            _ => {}
+            // Amazon shows the count of tags only to a key that may read them, and a policy can grant access by tag.
+            Answer::Denied if settings.may_have_tags => {
+                let permissions = "s3:GetObjectTagging and s3:PutObjectTagging";
+                return Err(may_not_read("tags", permissions, OBJECT_TAGS, location));
+            }
+            Answer::Denied | Answer::Absent => {}
         }
-        if let Answer::Given(acl) = head.get_subresource::<Acl>(client, "acl").await? {
-            self.headers.extend(acl.headers()?);
+        match head.get_subresource::<Acl>(client, "acl").await? {
+            Answer::Given(acl) => self.headers.extend(acl.headers()?),
+            Answer::Denied if settings.may_have_acls => {
+                if !has_acls_disabled(client, key, head).await? {
+                    return Err(may_not_read(
+                        "ACL",
+                        "s3:GetObjectAcl and s3:PutObjectAcl",
+                        OBJECT_ACLS,
+                        location,
+                    ));
+                }
+            }
+            Answer::Denied | Answer::Absent => {}
         }
         Ok(())
     }
@@ -128,7 +147,27 @@ impl Properties {
     }
 }
 
-// The following types mirror the XML in which S3 gives an object's tags and its ACL.
+/// Whether the S3 bucket of `key` is known to ignore ACLs, as new buckets at Amazon do.
+async fn has_acls_disabled(client: &dyn BucketClient, key: &Key, head: &Head) -> Result<bool> {
+    match head.get_bucket_subresource::<OwnershipControls>(client, key, "ownershipControls").await? {
+        Answer::Given(controls) => Ok(controls.rule.object_ownership == "BucketOwnerEnforced"),
+        Answer::Denied | Answer::Absent => Ok(false),
+    }
+}
+
+// The following types mirror the XML in which S3 gives a bucket's ownership controls, and an object's tags and ACL.
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct OwnershipControls {
+    rule: OwnershipRule,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct OwnershipRule {
+    object_ownership: String,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]

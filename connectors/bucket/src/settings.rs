@@ -8,6 +8,10 @@ use crate::login::{self, SettingMap};
 
 /// The setting that lets the library `object_store` ask the machine's metadata service for credentials.
 const INSTANCE_CREDENTIALS: &str = "instance_credentials";
+/// With `false`, this setting says that the bucket's objects have no ACLs, for a key that may not look.
+pub(crate) const OBJECT_ACLS: &str = "object_acls";
+/// With `false`, this setting says the same of tags.
+pub(crate) const OBJECT_TAGS: &str = "object_tags";
 /// A setting whose name ends in one of these says how to log in.
 const LOGIN_ENDINGS: [&str; 9] = [
     "key",
@@ -29,6 +33,8 @@ pub(crate) struct Settings {
     pub from_environment: SettingMap,
     /// What the connection states, which wins over a variable.
     pub stated: SettingMap,
+    pub may_have_acls: bool,
+    pub may_have_tags: bool,
 }
 
 impl Settings {
@@ -40,6 +46,10 @@ impl Settings {
             stated.insert(key.to_lowercase(), value.expose_secret().into());
         }
         let uses_instance = stated.remove(INSTANCE_CREDENTIALS).is_some_and(|value| value == "true");
+        let mut is_on =
+            |name: &str| !stated.remove(name).is_some_and(|value| value.eq_ignore_ascii_case("false"));
+        let may_have_acls = is_on(OBJECT_ACLS);
+        let may_have_tags = is_on(OBJECT_TAGS);
         let prefix = match bucket.cloud {
             Cloud::S3 => "AWS_",
             Cloud::Google => "GOOGLE_",
@@ -59,7 +69,7 @@ impl Settings {
                 "give {keys} in {location} or as {prefix} variables, or set `{INSTANCE_CREDENTIALS}: true` there"
             )));
         }
-        let mut settings = Self { from_environment, stated };
+        let mut settings = Self { from_environment, stated, may_have_acls, may_have_tags };
         // The library would ignore a KMS key that comes without its kind of encryption.
         if bucket.cloud == Cloud::S3
             && settings.s3_value("sse_kms_key_id").is_some()

@@ -1,5 +1,5 @@
-//! Requests for an object's *subresources*, which are its ACL and its tags. The library `object_store` has no such
-//! requests, so each is made here from a recorded HEAD request for the same object.
+//! Requests for *subresources*, such as an object's ACL and its tags. The library `object_store` has no such requests,
+//! so each is made here from a recorded HEAD request for the object.
 
 use object_store::aws::AwsAuthorizer;
 use object_store::client::{HttpRequest, HttpRequestBody};
@@ -65,7 +65,28 @@ impl Head {
         client: &dyn BucketClient,
         subresource: &str,
     ) -> Result<Answer<T>> {
-        let RecordedHead { http, url, request_headers, .. } = &self.recorded;
+        self.get(client, &self.recorded.url, subresource).await
+    }
+
+    /// Gets a subresource of the S3 bucket that holds the object, whose name is `key`.
+    pub(crate) async fn get_bucket_subresource<T: DeserializeOwned>(
+        &self,
+        client: &dyn BucketClient,
+        key: &Key,
+        subresource: &str,
+    ) -> Result<Answer<T>> {
+        let object_url = &self.recorded.url;
+        let bucket_url = object_url.rsplitn(key.parts().count() + 1, '/').last().unwrap_or_default();
+        self.get(client, &format!("{bucket_url}/"), subresource).await
+    }
+
+    async fn get<T: DeserializeOwned>(
+        &self,
+        client: &dyn BucketClient,
+        url: &str,
+        subresource: &str,
+    ) -> Result<Answer<T>> {
+        let RecordedHead { http, request_headers, .. } = &self.recorded;
         let mut request = HttpRequest::new(HttpRequestBody::empty());
         *request.uri_mut() = format!("{url}?{subresource}").parse().or_fault(Code::Internal, "make a URL")?;
         if let (Some(region), Some(credentials)) = (self.region(), client.aws_credentials()) {
@@ -91,6 +112,18 @@ impl Head {
         let body = response.into_body().bytes().await.map_err(|_| unanswered())?;
         quick_xml::de::from_reader(&body[..]).map(Answer::Given).map_err(|_| not_understood(subresource))
     }
+}
+
+/// The fault for an ACL or tags that the connection may not read. `setting` says that objects have none, and
+/// `location` is where the user writes it.
+pub(crate) fn may_not_read(what: &str, permissions: &str, setting: &str, location: &str) -> Fault {
+    fault!(
+        Refused,
+        "the connection may not read the object's {what}, so its new version could have other readers"
+    )
+    .with_hint(format!(
+        "grant {permissions}, or set `{setting}: false` in {location} if the objects have no {what}"
+    ))
 }
 
 /// The fault for a subresource whose XML has an unknown form.

@@ -58,9 +58,12 @@ fn a_replaced_google_object_keeps_its_readers_or_stays_as_it_was() {
     let lab = Lab::new();
     let (mut stand_in, endpoint) =
         start_stand_in(&lab, &[concat!(env!("CARGO_MANIFEST_DIR"), "/object_stores.py")]);
-    lab.declare(&format!(
-        "lake: {{ url: 'gs://lake', writable: true, storage: {{ base_url: '{endpoint}', bearer_token: key, allow_http: 'true' }} }}"
-    ));
+    let declare = |settings: &str| {
+        lab.declare(&format!(
+            "lake: {{ url: 'gs://lake', writable: true, storage: {{ base_url: '{endpoint}', bearer_token: key, allow_http: 'true'{settings} }} }}"
+        ));
+    };
+    declare("");
     std::fs::create_dir(lab.path("acls")).unwrap();
     let replace = |grants: &str, rows: &str| {
         lab.write("objects/t.csv", "id\n7\n");
@@ -89,10 +92,18 @@ fn a_replaced_google_object_keeps_its_readers_or_stays_as_it_was() {
         replace(grants, "id\n4\n").failed(1, &[advice]);
         assert_eq!(lab.read("objects/t.csv"), "id\n7\n");
     }
+
+    // A key that may read no ACL at all cannot tell whether the bucket has any.
+    lab.write("no_acl_reads", "");
+    replace("writer:FULL_CONTROL", "id\n5\n").failed(1, &["may not read", "`object_acls: false`"]);
+    declare(", object_acls: false");
+    replace("writer:FULL_CONTROL team:READ", "id\n5\n").succeeded();
+    assert_eq!(lab.read("objects/t.csv"), "id\n5\n");
     assert!(stand_in.wait().unwrap().success());
 }
 
 /// MinIO has neither ACLs nor KMS keys, so a stand-in has one object with both, and writes down the request to store it.
+/// It refuses the subresources that the file `denied` lists, and the file `ownership` has the bucket's setting.
 const STAND_IN: &str = r#"
 import http.server, os, sys, threading
 GRANT = '<Grant><Grantee xmlns:xsi="x" xsi:type="y">%s</Grantee><Permission>%s</Permission></Grant>'
@@ -103,13 +114,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get('content-length', 0)))
         if self.command == 'PUT':
             with open('put', 'w') as file: file.write(str(self.headers))
-        body = ACL if self.path.endswith('?acl') else 'id\n7\n'
-        self.send_response(403 if self.path.endswith('?tagging') else 200)
+        ownership = f"<OwnershipControls><Rule><ObjectOwnership>{open('ownership').read()}</ObjectOwnership></Rule></OwnershipControls>"
+        body = {'/b/t.csv?acl': ACL, '/b/t.csv?tagging': '<Tagging/>', '/b/?ownershipControls': ownership}.get(self.path, 'id\n7\n')
+        self.send_response(403 if self.path.partition('?')[2] in open('denied').read().split() else 200)
         self.send_header('content-length', len(body))
         self.send_header('etag', '"1"')
         self.send_header('x-amz-server-side-encryption', 'aws:kms')
         self.send_header('x-amz-server-side-encryption-aws-kms-key-id', 'theirs')
-        self.send_header('x-amz-tagging-count', int(os.path.exists('tagged')))
+        if os.path.exists('tagged'): self.send_header('x-amz-tagging-count', 1)
         self.end_headers()
         if self.command != 'HEAD': self.wfile.write(body.encode())
     do_GET = do_HEAD = do_PUT = serve
@@ -124,6 +136,8 @@ sys.stdin.read()
 fn a_replaced_object_keeps_its_acl_and_kms_key_unless_the_connection_names_another() {
     let lab = Lab::new();
     lab.write("files/in.csv", "id\n1\n");
+    lab.write("denied", "");
+    lab.write("ownership", "ObjectWriter");
     let (mut stand_in, endpoint) = start_stand_in(&lab, &["-c", STAND_IN]);
     lab.write_job(REPLACE);
     let run = |settings: &str| {
@@ -146,8 +160,29 @@ fn a_replaced_object_keeps_its_acl_and_kms_key_unless_the_connection_names_anoth
             assert_eq!(request.lines().filter(|line| line.starts_with(name)).collect::<Vec<_>>(), [header]);
         }
     }
+
+    // What the key may not read could decide who reads the object, so it must be known to be absent.
+    let is_written = || std::fs::remove_file(lab.path("put")).is_ok();
+    assert!(is_written());
+    for (denied, permission, setting) in [
+        ("acl", "s3:GetObjectAcl", "object_acls: false"),
+        ("acl ownershipControls", "s3:GetObjectAcl", "object_acls: false"),
+        ("tagging", "s3:GetObjectTagging", "object_tags: false"),
+    ] {
+        lab.write("denied", denied);
+        run("").failed(1, &[permission, setting]);
+        assert!(!is_written());
+        run(&format!(", {setting}")).succeeded();
+        assert!(is_written());
+    }
+    lab.write("denied", "acl");
+    lab.write("ownership", "BucketOwnerEnforced");
+    run("").succeeded();
+    assert!(is_written());
+
+    lab.write("denied", "tagging");
     lab.write("tagged", "");
-    run("").failed(1, &["has tags", "s3:GetObjectTagging"]);
+    run(", object_tags: false").failed(1, &["has tags", "s3:GetObjectTagging"]);
     assert!(stand_in.wait().unwrap().success());
 }
 
