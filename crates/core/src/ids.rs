@@ -23,7 +23,7 @@ pub fn check_name(kind: &str, name: &str) -> Result<()> {
         return Ok(());
     }
     Err(fault!(BadUsage, "not a valid {kind} name").with_hint(format!(
-        "use up to {MAX_NAME_LENGTH} letters, digits, `_`, `-` and `.`, \
+        "use up to {MAX_NAME_LENGTH} ASCII letters (a to z, without accents), digits, `_`, `-` and `.`, \
          starting with a letter or digit"
     )))
 }

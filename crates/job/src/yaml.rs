@@ -118,7 +118,24 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, JobError> {
         strict_booleans: true,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
     };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| explain(&error))
+    serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| point_out_no_break_space(explain(&error), text))
+}
+
+/// Text that was copied from a web page may have no-break spaces. They are invisible, and YAML takes them for part of
+/// a word, so one at an error or just above it is the likely cause.
+fn point_out_no_break_space(error: JobError, text: &str) -> JobError {
+    for (number, line) in (1..=error.line).zip(text.lines()) {
+        if number + 1 >= error.line && line.contains('\u{a0}') {
+            let advice = format!("line {number} has a no-break space, so type its spaces again");
+            let hint = match &error.hint {
+                Some(hint) => format!("{hint}; {advice}"),
+                None => advice,
+            };
+            return error.with_hint(hint);
+        }
+    }
+    error
 }
 
 /// Puts an error of the YAML library into words for the file's author.
@@ -133,6 +150,14 @@ fn explain(error: &Error) -> JobError {
         }
         Error::SerdeMissingField { field, .. } => {
             located(&format!("the key `{field}` is missing")).with_hint("add it")
+        }
+        // The library names the Rust type, and every number in these files has an unsigned one.
+        Error::InvalidScalar { ty, .. } if ty.starts_with('u') => {
+            located("this must be a whole number that is neither negative nor huge")
+                .with_hint("write it in digits and without quotes, like `3`")
+        }
+        Error::InvalidBooleanStrict { .. } => {
+            located("this must be `true` or `false`").with_hint("write one of them, without quotes")
         }
         Error::Unexpected { expected, .. } => match *expected {
             "sequence start" => located("this must be a list").with_hint("write it like `[a, b]`"),
