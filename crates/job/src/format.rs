@@ -38,6 +38,7 @@ const DELIMITED: &[&str] = &[
     "compression",
     "for_spreadsheet",
     "file_column",
+    "reused_names",
 ];
 /// Spreadsheets take these options.
 const SHEET: &[&str] = &[
@@ -52,6 +53,7 @@ const SHEET: &[&str] = &[
     "decimal",
     "date_format",
     "file_column",
+    "reused_names",
 ];
 /// These options apply only to reading. With these values, a file that rowferry wrote is read without a guess.
 const FOR_READING: [(&str, &str); 6] = [
@@ -63,7 +65,8 @@ const FOR_READING: [(&str, &str); 6] = [
     ("multiline", "true"),
 ];
 /// These options are `true` or `false`, which YAML also allows as `True` and `TRUE`.
-const SWITCHES: [&str; 5] = ["header", "trim", "multiline", "repack", "for_spreadsheet"];
+const SWITCHES: [&str; 7] =
+    ["header", "trim", "multiline", "repack", "for_spreadsheet", "merge_nulls", "reused_names"];
 
 /// Takes `.gz` or `.zst` off a file name, and returns the rest with the value of `compression` that the ending means.
 pub fn split_compression(path: &str) -> (&str, Option<&'static str>) {
@@ -122,10 +125,10 @@ impl Format {
     /// Returns the names of the options that this format takes.
     fn options(self) -> &'static [&'static str] {
         match self {
-            Self::Avro => &["compression", "file_column"],
-            Self::Parquet => &["compression", "repack", "file_column"],
+            Self::Avro => &["compression", "file_column", "reused_names"],
+            Self::Parquet => &["compression", "repack", "file_column", "reused_names"],
             Self::Csv | Self::Tsv => DELIMITED,
-            Self::Jsonl => &["encoding", "compression", "file_column"],
+            Self::Jsonl => &["encoding", "compression", "merge_nulls", "file_column", "reused_names"],
             Self::Xlsx => SHEET,
         }
     }
@@ -138,7 +141,7 @@ impl Format {
                 "as the file shows"
             }
             ("multiline", _) => "as the file shows",
-            ("for_spreadsheet", _) => "false",
+            ("for_spreadsheet" | "merge_nulls" | "reused_names", _) => "false",
             ("delimiter", Self::Tsv) => "\\t",
             ("delimiter", _) => ",",
             ("quote" | "escape", _) => "\"",
@@ -157,9 +160,10 @@ impl Format {
         };
         let applies = |key: &&&str| {
             if reads {
-                !matches!(**key, "repack" | "for_spreadsheet")
+                !matches!(**key, "repack" | "for_spreadsheet" | "merge_nulls")
             } else {
-                FOR_READING.iter().all(|(other, _)| other != *key) && **key != "file_column"
+                FOR_READING.iter().all(|(other, _)| other != *key)
+                    && !matches!(**key, "file_column" | "reused_names")
             }
         };
         self.options().iter().filter(applies).map(|key| (*key, default(*key))).collect()
@@ -208,7 +212,7 @@ impl Format {
         let formats = Self::ALL.into_iter().filter(|format| format.options().contains(&key));
         formats.map(|format| format.check_option(key, value)).reduce(Result::or).unwrap_or_else(|| {
             Err(fault!(BadJob, "unknown option `{key}`")
-                .with_hint(suggest(key, DELIMITED.iter().chain(&["sheet", "repack"]))))
+                .with_hint(suggest(key, DELIMITED.iter().chain(&["sheet", "repack", "merge_nulls"]))))
         })
     }
 }

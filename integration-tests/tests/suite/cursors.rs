@@ -216,7 +216,7 @@ fn a_file_is_read_once_in_each_version_and_only_when_it_is_old_enough() {
         let changed = std::time::SystemTime::now() - std::time::Duration::from_hours(hours_ago);
         std::fs::File::open(lab.path(&format!("files/{name}"))).unwrap().set_modified(changed).unwrap();
     };
-    let steps = "- { transfer: s, from: files, files: '*.csv', cursor: files, min_age: 1h }\n- { load: t, to: target, type: insert }";
+    let steps = "- { transfer: s, from: files, files: '*.csv', cursor: files, min_age: 1h, options: { reused_names: true } }\n- { load: t, to: target, type: insert }";
     let run = || {
         lab.run(steps).succeeded();
         lab.target.sql("SELECT string_agg(n::text, ' ' ORDER BY n) FROM t")

@@ -141,6 +141,45 @@ fn an_option_takes_every_spelling_of_a_yaml_boolean() {
 }
 
 #[test]
+fn a_json_null_becomes_sql_null_in_jsonl_only_on_request() {
+    let lab = Lab::new();
+    lab.write("in.csv", "id,v\n1,\n2,[null]\n3,null\n");
+    copy(&lab, "in.csv", &["--types=v=json"])
+        .failed(1, &["column `v`", "row 3", "--to-option merge_nulls=true"]);
+    assert_eq!(table(&lab, "in.csv", &["--types=v=text"]).text, "id|v / 1|null / 2|'[null]' / 3|'null'");
+    let merged = table(&lab, "in.csv", &["--types=v=json", "--to-option=merge_nulls=true"]);
+    assert_eq!(merged.text, "id|v / 1|null / 2|[null] / 3|null");
+}
+
+#[test]
+fn a_bare_nan_in_jsonl_is_named_as_the_cause() {
+    let lab = Lab::new();
+    for word in ["NaN", "-Infinity"] {
+        lab.write("in.jsonl", format!("{{\"é\":{word}}}\n"));
+        copy(&lab, "in.jsonl", &[]).failed(1, &["line 1", "NaN and Infinity", "a string"]);
+    }
+    lab.write("in.jsonl", "{\"v\":1.5}\n{\"v\":\"NaN\"}\n");
+    assert_eq!(table(&lab, "in.jsonl", &[]).text, "v / 1.5 / 'NaN'");
+}
+
+#[test]
+fn a_mistyped_job_file_gets_its_cause_and_a_fix() {
+    let lab = Lab::new();
+    for (name, keys, words) in [
+        ("job", "retries: \"2\"", &["job.yaml:6", "a whole number", "without quotes"][..]),
+        ("job", "set_last: yes", &["job.yaml:6", "`true` or `false`"]),
+        ("job", "timeout:\u{a0}5m\n  retries: 2", &["line 6 has a no-break space"]),
+        ("verkäufe", "retries: 2", &["job name", "ASCII letters"]),
+    ] {
+        lab.write(
+            "job.yaml",
+            format!("name: {name}\nsteps:\n- transfer: t\n  from: files\n  files: a.csv\n  {keys}\n"),
+        );
+        lab.cli(&["check", "job.yaml"]).failed(2, words);
+    }
+}
+
+#[test]
 fn joined_jsonl_files_with_byte_order_marks_give_all_rows() {
     let lab = Lab::new();
     lab.write("in.jsonl", format!("\u{feff}{}\n\u{feff}{}\n", json!({ "n": 1 }), json!({ "n": 2 })));

@@ -24,8 +24,8 @@ pub(super) fn check_transfer(guard: &Guard, transfer: &Transfer, pattern: &str) 
     for (option, value) in &transfer.options.0 {
         let is_permitted = match guard.settings.options.text(option) {
             Some(of_connection) => of_connection == value,
-            // These two choose or label what is read, and do not change how it is parsed.
-            None => option == "sheet" || option == "file_column",
+            // These choose or label what is read, and do not change how it is parsed.
+            None => matches!(option.as_str(), "sheet" | "file_column" | "reused_names"),
         };
         if !is_permitted {
             return Err(fault!(

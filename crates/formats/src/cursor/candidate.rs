@@ -61,11 +61,20 @@ impl Candidate<'_> {
         Ok(original.map(|record| format!("has most rows of `{}`, which was read and has gone", record.path)))
     }
 
-    /// Says why the file may be an edit of its earlier version. It counts as a new delivery under an old name only if
-    /// the two can be compared, and share nothing.
+    /// Whether the file has taken the place of one whose rows were read, and have not turned up under another name.
+    /// Even if the two share no row, it may be that file with every row corrected.
+    pub(super) fn replaces_rows(&self, history: &FileHistory) -> bool {
+        if self.is_already_read || self.read_prefix.is_some() {
+            return false;
+        }
+        let has_rows = self.inspection.contents.as_ref().is_ok_and(|contents| contents.total_rows > 0);
+        has_rows && self.earlier_version.is_some_and(|index| has_rows_in_place(&history.records[index]))
+    }
+
+    /// Says what shows that the file is an edit of its earlier version, or why the two cannot be compared.
     fn overlap_with_earlier_version(&self, earlier: &FileRecord) -> Result<Option<&'static str>> {
         const CHANGED: &str = "has changed in rows that were read";
-        if earlier.is_moved || earlier.rows.as_ref().is_some_and(|rows| rows.count == 0) {
+        if !has_rows_in_place(earlier) {
             return Ok(None);
         }
         let contents = match &self.inspection.contents {
@@ -108,4 +117,9 @@ impl Candidate<'_> {
         let has_changed_since = self.file.modified > last_run.max(created + WRITING_TIME);
         !history.fingerprints.is_empty() && was_there && has_changed_since
     }
+}
+
+/// Whether a recorded file had rows, and has not been found under another name.
+fn has_rows_in_place(record: &FileRecord) -> bool {
+    !record.is_moved && record.rows.as_ref().is_none_or(|rows| rows.count > 0)
 }

@@ -92,7 +92,8 @@ pub(crate) fn find_new_rows(
         repeats_matter,
         meter,
     );
-    let files = record_candidates(candidates, &departed, history, request)?;
+    let reuses_names = selection.options.parsed("reused_names") == Some(true);
+    let files = record_candidates(candidates, &departed, history, request, reuses_names)?;
     history.track_gone_files(|path| listed_paths.contains(path), SystemTime::now());
     Ok(files)
 }
@@ -211,12 +212,13 @@ fn inspect_files<'f>(
 }
 
 /// Gives each candidate a record in `history`, and returns those with rows to read. `departed` are the records whose
-/// files have vanished since the last run.
+/// files have vanished since the last run. `reuses_names` says that new deliveries come under the names of old ones.
 fn record_candidates(
     candidates: Vec<Candidate<'_>>,
     departed: &[usize],
     history: &mut FileHistory,
     request: &Request,
+    reuses_names: bool,
 ) -> Result<Vec<FileToRead>> {
     let mut files = Vec::new();
     // While a file is being compressed, it is there under both names, and must be read only once.
@@ -229,6 +231,9 @@ fn record_candidates(
                 return Err(could_load_twice(&cause));
             }
             request.meter.note(format!("{cause}, so it was read whole"));
+        }
+        if request.transfer.feeds_insert && !reuses_names && candidate.replaces_rows(history) {
+            return Err(may_be_correction(&path));
         }
         let Candidate { file, last_at_path, inspection, read_prefix, is_already_read, .. } = candidate;
         let contents = inspection.contents.ok();
@@ -274,6 +279,19 @@ fn could_load_twice(cause: &str) -> Fault {
         )
         // `None`: the advice to reset names no particular table.
         .needing_reset(None)
+}
+
+/// The fault for a file that has none of its earlier rows. Only the user knows whether it is the next delivery.
+fn may_be_correction(path: &str) -> Fault {
+    fault!(
+        Refused,
+        "the file `{path}` has other rows than when it was read, which may be new ones or corrections"
+    )
+    .with_hint(
+        "set the option `reused_names` to true if each delivery replaces the last one's file. \
+             For corrections, make the load an `upsert`, or empty the target and reset the transfer",
+    )
+    .needing_reset(None)
 }
 
 /// Returns a file's path as a record holds it.

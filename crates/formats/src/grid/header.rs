@@ -147,8 +147,8 @@ pub(super) fn column_names(header: &Record) -> Vec<String> {
     names
 }
 
-/// Whether one of the header's names is like the text below it: it recurs in its column, or it is a URL or an email
-/// address above others.
+/// Whether one of the header's names is like the text below it: it recurs in its column, it is a URL or an email
+/// address above others, or it is a code like all the others.
 pub(super) fn has_value_as_name<'a>(header: &Record, rows: impl Iterator<Item = &'a Record>) -> bool {
     let is_address =
         |text: &str| text.contains("://") || text.split_once('@').is_some_and(|(_, host)| host.contains('.'));
@@ -159,9 +159,21 @@ pub(super) fn has_value_as_name<'a>(header: &Record, rows: impl Iterator<Item = 
         if is_address(name) {
             return values.any(is_address);
         }
+        let filled: Vec<&str> = values.clone().filter(|value| !value.is_empty()).collect();
+        if filled.len() > 1 && filled.iter().all(|value| are_like_codes(name, value)) {
+            return true;
+        }
         // Once is not enough: a list of fields may well have one that is called `name`.
         !is_placeholder(name) && values.filter(|value| *value == name).count() > 1
     })
+}
+
+/// Whether two texts are codes of one pattern, as `AB-123` and `XY-456` or two UUIDs are. Both have a digit, the same
+/// length, and the same punctuation in the same places.
+fn are_like_codes(one: &str, other: &str) -> bool {
+    let pattern = |text: &str| text.replace(char::is_alphanumeric, "x");
+    let has_digit = |text: &str| text.contains(|c: char| c.is_ascii_digit());
+    has_digit(one) && has_digit(other) && pattern(one) == pattern(other)
 }
 
 /// Whether the supposed header is really the first row of a file without a header. That is so if, above typed columns,

@@ -11,7 +11,7 @@ use rowferry_core::terms::set_option_to;
 use rowferry_data::{BATCH_BYTES, BATCH_ROWS, RejectHandler, Tags, build_batch, strip_number_format};
 
 use super::format::GridFormat;
-use super::rows::{GridRows, is_numeric};
+use super::rows::{GridRows, is_numeric, reads_empty_as_null};
 use crate::errors::different_columns;
 use crate::{CheckCancelled, Emit, Reader};
 
@@ -20,6 +20,7 @@ struct ColumnBuilder {
     index_in_file: usize,
     /// Whether `types` makes the column a number, so that marks such as a currency sign are removed.
     is_numeric: bool,
+    reads_empty_as_null: bool,
     has_decimal_comma: bool,
     texts: StringBuilder,
 }
@@ -29,6 +30,7 @@ impl ColumnBuilder {
     #[inline]
     fn push(&mut self, rows: &GridRows<'_>) {
         match rows.value(&rows.row, self.index_in_file) {
+            Some("") if self.reads_empty_as_null => self.texts.append_null(),
             // All values of a column are read in one notation, so a stored number takes that of the text around it.
             Some(number)
                 if self.has_decimal_comma && rows.is_stored_number(&rows.row, self.index_in_file) =>
@@ -60,6 +62,7 @@ pub(crate) fn read(
             builders.push(ColumnBuilder {
                 index_in_file,
                 is_numeric: is_numeric(stated_types[index_in_file]),
+                reads_empty_as_null: reads_empty_as_null(stated_types[index_in_file]),
                 has_decimal_comma: field.notation().is_some_and(|notation| notation.decimal == Some(',')),
                 texts: StringBuilder::with_capacity(0, 0),
             });

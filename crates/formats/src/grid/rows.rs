@@ -283,6 +283,12 @@ pub(super) fn is_numeric(stated_type: Option<SqlType>) -> bool {
     matches!(stated_type, Some(SmallInt | Integer | BigInt | Real | Double | Decimal(..) | Numeric))
 }
 
+/// Whether `types` gives a column a type that has no empty value. Programs that quote every field write NULL as `""`,
+/// and in such a column it can mean nothing else.
+pub(super) fn reads_empty_as_null(stated_type: Option<SqlType>) -> bool {
+    !matches!(stated_type, None | Some(SqlType::Text | SqlType::Binary))
+}
+
 /// Reads a file's first records. Blank ones at the very start are dropped, except in text without a header, where
 /// they may be NULLs.
 fn read_sample(options: &GridOptions, next_record: NextRecord<'_>) -> Result<Vec<Record>> {

@@ -1,14 +1,14 @@
 //! Reads all rows of one file to infer its columns' types, and refuses rows that may not be data: a total at the end, a
 //! second row of the header, or a header that is really the first row.
 
-use rowferry_core::terms::{SKIP_ROWS, set_option_to};
+use rowferry_core::terms::{SKIP_ROWS, TYPES, set_option_to};
 use rowferry_core::{Fault, Meter, Result};
 use rowferry_data::{Inference, InferredType, SqlType, strip_number_format};
 
 use super::header::{self, looks_typed};
 use super::options::GridOptions;
 use super::record::{Record, ValueOrigin};
-use super::rows::{GridRows, is_numeric};
+use super::rows::{GridRows, is_numeric, reads_empty_as_null};
 use super::totals::{LAST_ROWS, TotalFinder, TotalRow};
 use crate::Reader;
 
@@ -34,6 +34,8 @@ pub(super) fn infer_columns(
             Inference::new(&options.notation)
         });
     }
+    // An empty text says nothing about the header, so it is shown to its column only after that has been checked.
+    let mut has_empty_text = vec![false; columns.len()];
     // This needs the rows that were read ahead, which the loop below consumes.
     let has_value_as_name = header::has_value_as_name(&rows.header, rows.read_ahead.iter());
     // With `skip_last_rows: 0`, the job has said that the last rows are data.
@@ -53,7 +55,7 @@ pub(super) fn infer_columns(
                 if row_count == 1 {
                     first_row = rows.row.clone();
                 } else {
-                    observe_row(rows, &rows.row, stated_types, &mut columns);
+                    observe_row(rows, &rows.row, stated_types, &mut columns, &mut has_empty_text);
                 }
             }
             // The second pass, which delivers the rows, meets this row again, and keeps it aside.
@@ -82,7 +84,7 @@ pub(super) fn infer_columns(
         return Err(failing.fault);
     }
     check_first_row(rows, &first_row, row_count, stated_types, &columns)?;
-    observe_row(rows, &first_row, stated_types, &mut columns);
+    observe_row(rows, &first_row, stated_types, &mut columns, &mut has_empty_text);
     if !options.header_is_stated
         && header::looks_like_data(&rows.header, &first_row, &columns, has_value_as_name)
     {
@@ -93,18 +95,40 @@ pub(super) fn infer_columns(
             ),
         ));
     }
+    // Only a typed column can confirm that its first text is a name.
+    if !options.header_is_stated && !columns.iter().any(|column| column.finding().is_typed()) {
+        reader.meter.note(format!(
+            "took {} as the header of a file with only text; {} if it is a row, or to true if these are the names",
+            options.describe_line(rows.header.line),
+            set_option_to("header", false)
+        ));
+    }
+    for (index, column) in columns.iter_mut().enumerate() {
+        if !has_empty_text[index] || reads_empty_as_null(stated_types[index]) {
+            continue;
+        }
+        if stated_types[index].is_none() && column.finding().is_typed() {
+            reader.meter.note(format!(
+                "column `{}` stays text, since it has \"\", the empty text; give it a type with {TYPES} to read that as NULL",
+                rows.names[index]
+            ));
+        }
+        column.see("");
+    }
     Ok(columns.iter().map(Inference::finding).collect())
 }
 
-/// Shows each value of `row` to the inference for its column.
+/// Shows each value of `row` to the inference for its column. An empty text is only marked in `has_empty_text`.
 fn observe_row(
     rows: &GridRows<'_>,
     row: &Record,
     stated_types: &[Option<SqlType>],
     columns: &mut [Inference],
+    has_empty_text: &mut [bool],
 ) {
     for (index, column) in columns.iter_mut().enumerate() {
         match rows.value(row, index) {
+            Some("") => has_empty_text[index] = true,
             Some(number) if rows.is_stored_number(row, index) => column.see_stored_number(number),
             Some(text) if is_numeric(stated_types[index]) => column.see(&strip_number_format(text)),
             Some(text) => column.see(text),

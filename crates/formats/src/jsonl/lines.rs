@@ -39,10 +39,20 @@ pub(super) fn parse_line(text: &str, line: u64) -> Result<Vec<Member<'_>>> {
         Ok(members) => return Ok(members),
         Err(_) if text.starts_with('[') => "this is a JSON array".into(),
         Err(_) if !text.starts_with('{') => "this is not a JSON object".into(),
+        Err(error) if has_special_float_at(text, error.column()) => {
+            return Err(bad_row(line, None, "NaN and Infinity are not numbers in JSON")
+                .with_hint("write null instead, or a string such as \"NaN\""));
+        }
         Err(error) if error.is_eof() => "the object does not end on its line".into(),
         Err(error) => format!("this is not valid JSON from character {} on", error.column()),
     };
     Err(bad_row(line, None, &cause).with_hint("write one whole object on each line"))
+}
+
+/// Whether the byte at `column`, from 1, starts one of the bare words that Python writes for such floats.
+fn has_special_float_at(text: &str, column: usize) -> bool {
+    let rest = text.get(column.saturating_sub(1)..).unwrap_or_default();
+    rest.starts_with("NaN") || rest.starts_with("Infinity")
 }
 
 /// The fault for one line, which `on_error` may keep aside.

@@ -22,11 +22,16 @@ use crate::{CheckCancelled, Codec, EachFile, Emit, Reader, Summary, Version};
 
 pub(crate) struct Jsonl {
     encoding: TextEncoding,
+    /// Whether the JSON value `null` may be written, although it reads back as SQL's NULL.
+    merges_nulls: bool,
 }
 
 impl Jsonl {
     pub(crate) fn new(options: &Options) -> Self {
-        Self { encoding: TextEncoding::new(options) }
+        Self {
+            encoding: TextEncoding::new(options),
+            merges_nulls: options.parsed("merge_nulls") == Some(true),
+        }
     }
 }
 
@@ -71,8 +76,7 @@ impl Codec for Jsonl {
 
     /// Writes a whole new version of a file.
     fn write(&self, out: File, version: Version<'_>) -> Result<()> {
-        self.encoding.write(out, |write_text| {
-            write::write_rows(&self.encoding, version.schema, version.batches, write_text)
-        })
+        self.encoding
+            .write(out, |write_text| write::write_rows(self, version.schema, version.batches, write_text))
     }
 }

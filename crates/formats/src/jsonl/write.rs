@@ -5,19 +5,22 @@ use std::borrow::Cow;
 use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{Field, Schema};
 use rowferry_core::Result;
+use rowferry_core::terms::in_job_or_copy;
 use rowferry_data::{ConversionError, JsonObjects, Number, SqlType, Tags, describe, to_json};
 use serde_json::value::RawValue;
 
+use super::Jsonl;
 use crate::Batches;
-use crate::text::{TextEncoding, WriteText};
+use crate::text::WriteText;
 
-/// Writes all rows. It refuses a key or a value with a character that `encoding` lacks.
+/// Writes all rows. It refuses a key or a value with a character that the encoding lacks.
 pub(super) fn write_rows(
-    encoding: &TextEncoding,
+    format: &Jsonl,
     schema: &Schema,
     batches: Batches<'_>,
     write_text: WriteText<'_>,
 ) -> Result<()> {
+    let encoding = &format.encoding;
     encoding.check_encodable("a key", schema.fields().iter().map(|field| Some(field.name().as_str())), 0)?;
     let mut out = String::new();
     let mut rows_before = 0;
@@ -28,6 +31,9 @@ pub(super) fn write_rows(
             let values = format_column(column, field).map_err(|error| {
                 error.at(field.name(), &describe(field.data_type()), rows_before, "correct the value")
             })?;
+            if !format.merges_nulls && field.meaning() == Some(SqlType::Json) {
+                refuse_json_null(&values, field, rows_before)?;
+            }
             encoding.check_encodable(field.name(), &values, rows_before)?;
             columns.push(values);
         }
@@ -51,6 +57,21 @@ fn format_column(column: &ArrayRef, field: &Field) -> Result<StringArray, Conver
         _ => return to_json(column),
     };
     Ok(column.as_string::<i32>().iter().map(|text| text.map(format_text)).collect())
+}
+
+/// Fails if one of a JSON column's values is `null`, since a line has that word for SQL's NULL too.
+fn refuse_json_null(values: &StringArray, field: &Field, rows_before: u64) -> Result<()> {
+    let Some(row) = values.iter().position(|json| json.is_some_and(|json| json.trim_ascii() == "null"))
+    else {
+        return Ok(());
+    };
+    let hint = in_job_or_copy(
+        "set the load's option `merge_nulls` to true if both mean the same, or make the column text with `types`",
+        "set --to-option merge_nulls=true if both mean the same, or make the column text with --types",
+    );
+    let error =
+        ConversionError::new(row, "the value is JSON's null, which JSONL cannot tell from SQL's NULL");
+    Err(error.at(field.name(), "json", rows_before, hint))
 }
 
 /// Replaces line breaks by spaces. In JSON a line break is only ever space between values, so the meaning stays.

@@ -215,7 +215,7 @@ fn a_new_file_with_most_rows_of_one_that_has_gone_stops_and_the_advice_works() {
 
 #[test]
 fn a_rewrite_that_keeps_the_size_and_the_time_is_seen() {
-    let job = Follower::new("csv");
+    let job = Follower::new("csv, options: { reused_names: true }");
     let deliver = |content: &str| {
         job.lab.write("files/a", content);
         let file = File::open(job.lab.path("files/a")).unwrap();
@@ -282,8 +282,11 @@ fn changed_rows_stop_an_insert_and_are_read_again_for_a_load_that_matches_keys()
     let mut job = Follower::new("csv");
     job.put("a", "id,v\n1,a\n2,b\n");
     job.run().succeeded();
+    // A file that shares nothing with the last one may be that file with every row corrected.
     job.put("a", "id,v\n3,c\n");
-    assert_eq!(job.rows(), "1|a 2|b 3|c", "a file that shares nothing with the last one is a new delivery");
+    job.run().failed(1, &["`a` has other rows", "`reused_names`", "`upsert`"]);
+    job.transfer.push_str(", options: { reused_names: true }");
+    assert_eq!(job.rows(), "1|a 2|b 3|c");
 
     job.put("a", "id,v\n3,x\n4,d\n");
     job.run().failed(1, &["`a` has changed in rows that were read", "rowferry reset"]);

@@ -66,6 +66,17 @@ fn text_that_looks_like_numbers_gets_a_note_whose_advice_works() {
 }
 
 #[test]
+fn a_file_that_quotes_every_field_has_nulls_in_its_typed_columns() {
+    let lab = Lab::new();
+    let text = "'id','n','day','v'\n'1','','',''\n'2','1,5','31.01.2024','a'\n".replace('\'', "\"");
+    let read = csv(&lab, &text, &[]);
+    assert_eq!(read.text, "id|n|day|v / 1|''|''|'' / 2|'1,5'|'31.01.2024'|'a'");
+    assert_eq!(read.notes.matches("to read that as NULL").count(), 2, "{}", read.notes);
+    let typed = csv(&lab, &text, &["--types=n=numeric", "--types=day=date", "--types=v=text"]);
+    assert_eq!(typed.text, "id|n|day|v / 1|null|null|'' / 2|1.5|'2024-01-31'|'a'");
+}
+
+#[test]
 fn a_first_line_of_values_is_not_taken_for_names() {
     let lab = Lab::new();
     let text = "1,2024-01-05,5.50\n2,2024-01-06,7.25\n";
@@ -78,6 +89,7 @@ fn a_first_line_of_values_is_not_taken_for_names() {
         "1,2024-01-05,N/A\n2,2024-01-06,5.5\n",
         "Ann,Rome\nBob,Oslo\nCy,Rome\nDi,Rome\n",
         "ann@example.org\nbob@example.org\n",
+        "AB-12,nail\nXY-34,bolt\nAB-56,rod\n",
     ] {
         refused(&lab, text, &["line 1", "--option header=false", "to true"]);
     }
@@ -92,9 +104,17 @@ fn a_first_line_of_values_is_not_taken_for_names() {
         ("id,1,2\n7,5,6\n", "id|1|2 / 7|5|6"),
         ("name,type\nname,text\nage,int\n", "name|type / 'name'|'text' / 'age'|'int'"),
         ("id,name\n1,name\n2,name\n", "id|name / 1|'name' / 2|'name'"),
+        ("line1\n12 High St\n7 Low Rd\n", "line1 / '12 High St' / '7 Low Rd'"),
     ] {
         assert_eq!(csv(&lab, text, &[]).text, expected);
     }
+
+    // Nothing in a file of plain words can confirm its header, so the receipt says what was taken.
+    let words = "Ann,Rome\nBob,Oslo\n";
+    assert!(csv(&lab, words, &[]).notes.contains("--option header=false if it is a row"));
+    let read = csv(&lab, words, &["header=false"]);
+    assert_eq!([read.text, read.notes], ["column_1|column_2 / 'Ann'|'Rome' / 'Bob'|'Oslo'", "[]"]);
+    assert_eq!(csv(&lab, "name,n\nAnn,1\n", &[]).notes, "[]");
 }
 
 #[test]
