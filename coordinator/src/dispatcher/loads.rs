@@ -8,13 +8,17 @@ use super::placement::PlacedStep;
 use crate::run::{LoadTargets, StoredPosition, stream_name};
 use crate::store::LoadStream;
 
+/// Whether the rows of the transfer of this name, which has a position, reach `step`.
+pub(super) fn feeds(job: &Job, transfer: &str, step: &Step) -> bool {
+    step.cursors.iter().any(|cursor| job.steps[*cursor].name == transfer)
+}
+
 /// The loads that the transfer of this name feeds. `job` must have stand-ins for its parameters, so that a target
 /// whose name is meant to change with each run stays the same target.
 pub(super) fn fed_by(job: &Job, placements: &[PlacedStep<'_>], transfer: &str) -> LoadTargets {
-    let is_fed = |step: &Step| step.cursors.iter().any(|cursor| job.steps[*cursor].name == transfer);
     let mut loads = LoadTargets::new();
     for PlacedStep { step, agent, target } in placements {
-        if step.action.kind() == StepKind::Load && is_fed(step) {
+        if step.action.kind() == StepKind::Load && feeds(job, transfer, step) {
             let stream = stream_name(&step.name, step.agent.is_pattern().then_some(agent));
             loads.insert(stream, target.clone());
         }

@@ -183,7 +183,7 @@ fn plan(view: StateView<'_>, job: &Job, agent: &AgentName) -> Result<Closing> {
 
 /// A stopped position for a later agent of the same name, if a load would insert this site's rows a second time.
 fn stop_for_successor(job: &Job, stored: &StoredPosition) -> Option<StoredPosition> {
-    let is_fed = |load: &Step| load.cursors.iter().any(|cursor| job.steps[*cursor].name == stored.step);
+    let is_fed = |load: &Step| loads::feeds(job, &stored.step, load);
     let has_sent_rows = stored.position.has_read() || stored.position.stopped.is_some();
     if !has_sent_rows || !job.steps.iter().any(|step| loads::doubles_rows(step) && is_fed(step)) {
         return None;

@@ -106,7 +106,6 @@ impl Store {
         key: &Fingerprint,
         now: Timestamp,
     ) -> Result<AgentName> {
-        const SPEND: &str = "UPDATE invites SET used_by = ?2 WHERE fingerprint = ?1";
         let name: AgentName = invite.name_or_pattern.parse()?;
         if let Some(wanted) = wanted
             && *wanted != name
@@ -127,11 +126,7 @@ impl Store {
                 "finish that with `rowferry agents retire {name}`, and invite it again"
             )));
         }
-        // The two names are failpoints, at which tests can crash the process before and after the commit.
-        self.commit(["invite.spending", "invite.spent"], || {
-            self.write(SPEND, [&invite.fingerprint, key])?;
-            self.add_agent(&name, key, &from_json(&invite.labels_json)?, now)
-        })?;
+        self.spend(invite, &name, key, now)?;
         Ok(name)
     }
 
@@ -142,7 +137,6 @@ impl Store {
         key: &Fingerprint,
         now: Timestamp,
     ) -> Result<AgentName> {
-        const SPEND: &str = "UPDATE invites SET uses_left = uses_left - 1 WHERE fingerprint = ?1";
         let pattern = &invite.name_or_pattern;
         let name = check_wanted_name(wanted, pattern)?;
         if self.is_enrolled(name, key)? {
@@ -171,12 +165,23 @@ impl Store {
             return Err(fault!(Refused, "agent `{name}` has an invite of its own")
                 .with_hint(format!("join with that one, or void it with `rowferry agents revoke {name}`")));
         }
+        self.spend(invite, name, key, now)?;
+        Ok(name.clone())
+    }
+
+    /// Takes one use of the invite and adds the agent, in one transaction.
+    fn spend(&self, invite: &InviteRow, name: &AgentName, key: &Fingerprint, now: Timestamp) -> Result<()> {
+        const SPEND_ONE_USE: &str = "UPDATE invites SET uses_left = uses_left - 1 WHERE fingerprint = ?1";
+        const SPEND_ONLY_USE: &str = "UPDATE invites SET used_by = ?2 WHERE fingerprint = ?1";
         // The two names are failpoints, at which tests can crash the process before and after the commit.
         self.commit(["invite.spending", "invite.spent"], || {
-            self.write(SPEND, [&invite.fingerprint])?;
+            if invite.uses_left.is_some() {
+                self.write(SPEND_ONE_USE, [&invite.fingerprint])?;
+            } else {
+                self.write(SPEND_ONLY_USE, [&invite.fingerprint, key])?;
+            }
             self.add_agent(name, key, &from_json(&invite.labels_json)?, now)
-        })?;
-        Ok(name.clone())
+        })
     }
 }
 

@@ -32,7 +32,9 @@ mod request;
 use async_trait::async_trait;
 pub use conditions::{RangeEnd, comparable_literal, cursor_condition, resume_clause};
 pub use file_history::FileHistory;
-pub use history::{Doubt, History, HistoryRequest, Sign, Unlisted, Writers, changed_columns};
+pub use history::{
+    Doubt, History, HistoryRequest, NEWEST_WITNESSES, Sign, Unlisted, Writers, changed_columns,
+};
 pub use reading::{Reading, converted, types_hint};
 pub use request::{Range, Request, Resend, Since, columns_to_read};
 use rowferry_core::Result;

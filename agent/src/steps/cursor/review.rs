@@ -17,7 +17,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{Array, RecordBatch};
-use rowferry_connector::source::{Doubt, History, Range, Request, Since, Source};
+use rowferry_connector::source::{Doubt, History, NEWEST_WITNESSES, Range, Request, Since, Source};
 use rowferry_core::{Meter, Result, compute, fault};
 use rowferry_data::{Rejects, Rows};
 use rowferry_job::Lookback;
@@ -31,7 +31,7 @@ use super::ordinal::{Ordinal, Scale};
 use super::overlap::{Forgotten, Overlap, RowDigest};
 use super::proof::WitnessReport;
 use super::state::CursorState;
-use super::witnesses::{Fate, NEWEST, Witness, WitnessPicker, WitnessSearch};
+use super::witnesses::{Fate, Witness, WitnessPicker, WitnessSearch};
 
 /// Reads stretches of a table's rows as the source has them, without counting or rejecting any.
 pub(super) struct HistoryReader<'a> {
@@ -223,7 +223,7 @@ impl HistoryReader<'_> {
 /// The range to read for a position that has no state yet: its ties, and a few numbers before it as witnesses.
 fn first_range(position: &str) -> Range {
     let to = order::least_new(position, None);
-    let from = order::least_new(position, Some(&Lookback::Amount(NEWEST.to_string())));
+    let from = order::least_new(position, Some(&Lookback::Amount(NEWEST_WITNESSES.to_string())));
     Range { from: from.or_else(|| to.clone()), to }
 }
 

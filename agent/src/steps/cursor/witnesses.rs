@@ -7,14 +7,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::RecordBatch;
+use rowferry_connector::source::NEWEST_WITNESSES;
 use rowferry_core::Result;
 use serde::{Deserialize, Serialize};
 
 use super::hashing::{CursorLayout, NULL};
 use super::ordinal::Ordinal;
 
-/// How many of the newest rows and of the oldest rows are kept as witnesses.
-pub(super) const NEWEST: usize = 16;
+/// How many of the oldest rows are kept as witnesses.
 const OLDEST: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,7 +64,7 @@ impl WitnessPicker {
         rows: &[(usize, Ordinal)],
     ) -> Result<()> {
         let wants_newest = self.wants_newest;
-        let most = if wants_newest { NEWEST } else { OLDEST };
+        let most = if wants_newest { NEWEST_WITNESSES } else { OLDEST };
         // The complement reverses the order, and cannot overflow as a negation can.
         let rank = |value: Ordinal| if wants_newest { !value } else { value };
         let to_beat = self.picked.get(most - 1).map(|last| rank(last.value));
@@ -97,7 +97,7 @@ impl WitnessPicker {
         let mut all: Vec<Witness> = missing.map(|witness| Witness { was_missing: true, ..witness }).collect();
         all.extend(self.picked);
         all.sort_by_key(|witness| Reverse(witness.value));
-        all.truncate(NEWEST);
+        all.truncate(NEWEST_WITNESSES);
         all
     }
 }
@@ -135,7 +135,7 @@ impl WitnessSearch {
         let mut sought = Vec::new();
         for (index, witness) in witnesses.iter().enumerate() {
             // More rows may have shared the last witness's value, for which there was no room.
-            let may_have_unpicked_ties = index + 1 == NEWEST;
+            let may_have_unpicked_ties = index + 1 == NEWEST_WITNESSES;
             let ties = witnesses.iter().filter(|other| other.value == witness.value).count();
             let mut hashes: Vec<_> =
                 layout.names.iter().map(|name| witness.hashes.get(name).copied()).collect();

@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use rowferry_connector::source::{Doubt, History, HistoryRequest, Sign, changed_columns};
+use rowferry_connector::source::{Doubt, History, HistoryRequest, NEWEST_WITNESSES, Sign, changed_columns};
 use rowferry_core::{Result, fingerprint, quote};
 use rowferry_job::Origin;
 use rusqlite::OptionalExtension;
@@ -33,18 +33,15 @@ struct Facts {
     definition: u128,
     /// The index of each of the table's columns, by its name.
     columns: BTreeMap<String, usize>,
-    /// The least of the table's [`NEWEST_IDS`] greatest ids, if it has that many and the cursor is its integer key.
+    /// The least of the table's [`NEWEST_WITNESSES`] greatest ids, if it has that many and the cursor is its integer key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     recent_id: Option<i64>,
 }
 
-/// The cursor itself notices when the id of one of this many newest rows is given out again.
-const NEWEST_IDS: usize = 16;
-
 /// Records the present facts, and reports what has changed since those in the request. It blocks.
 pub(super) fn read(reader: &Reader, request: &HistoryRequest) -> Result<History> {
     let newest_ids = newest_ids(reader, request)?;
-    let recent_id = newest_ids.get(NEWEST_IDS - 1).copied();
+    let recent_id = newest_ids.get(NEWEST_WITNESSES - 1).copied();
     let facts = Facts::read(reader, &request.request.transfer.origin, recent_id)?;
     let last_id = last_autoincrement_id(reader, request)?;
     // The list of signs starts empty.
@@ -136,7 +133,7 @@ fn newest_ids(reader: &Reader, request: &HistoryRequest) -> Result<Vec<i64>> {
     }
     let (table, id) = (quote(&table), quote(&request.column));
     let newest = format!(
-        "SELECT CAST({id} AS INTEGER) FROM {table} WHERE {id} NOTNULL ORDER BY {id} DESC LIMIT {NEWEST_IDS}"
+        "SELECT CAST({id} AS INTEGER) FROM {table} WHERE {id} NOTNULL ORDER BY {id} DESC LIMIT {NEWEST_WITNESSES}"
     );
     let mut statement = reader.database.prepare(&newest).map_err(failed)?;
     let ids = statement.query_map([], |row| row.get(0)).map_err(failed)?;

@@ -250,7 +250,7 @@ impl Planner<'_> {
         let mut warnings = Vec::new();
         for load in self.job.steps.iter().filter(|step| loads::doubles_rows(step)) {
             let feeds_load = |transfer: &str| {
-                load.cursors.iter().any(|cursor| self.job.steps[*cursor].name == transfer)
+                loads::feeds(self.job, transfer, load)
                     && self.positions.iter().any(|stored| stored.step == transfer)
             };
             let reset: BTreeSet<&AgentName> =

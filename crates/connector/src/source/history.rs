@@ -14,6 +14,9 @@ use serde::de::DeserializeOwned;
 
 use super::request::Request;
 
+/// A cursor remembers this many of the newest rows that it has read, and notices by itself if one of them is replaced.
+pub const NEWEST_WITNESSES: usize = 16;
+
 /// A cursor's question about one table or query.
 #[derive(Clone)]
 pub struct HistoryRequest {
