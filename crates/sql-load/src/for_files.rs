@@ -13,12 +13,12 @@ pub use crate::ledger::file::FileLedger;
 pub use crate::linking::fit::{fit, keeps_values};
 pub use crate::linking::{Links, link, new_columns, unfed};
 use crate::session::Session;
-use crate::table::create;
 use crate::table::emptying::clear_target;
 pub use crate::table::sites::check_round_may_create;
 use crate::table::sites::turns_cleared_together;
 use crate::table::target::Target;
 use crate::table::write::write_input;
+use crate::table::{create, latest_of_groups};
 use crate::{ConstraintTiming, Database, TargetColumn};
 
 /// A load of one file, run as a load of a table in a database that starts empty.
@@ -76,6 +76,15 @@ impl FileMerge<'_> {
         // A file has no primary key, so its first load must not match rows by the new table's primary key either.
         for column in &mut columns {
             column.in_primary_key = false;
+        }
+        if latest_of_groups::applies_to(input) {
+            let mut groups = Vec::new();
+            for group in input.groups() {
+                let target =
+                    Target::new(session, table, &group.context, columns.clone(), &group.schema).await;
+                groups.push((group, target.map_err(|fault| group.blame_sites(fault))?.table));
+            }
+            return Ok(Merged { receipt: latest_of_groups::load(session, table, groups).await?, columns });
         }
         let mut receipt = Receipt::default();
         for groups in input.groups().chunks(turns_cleared_together(load, input.groups().len())) {

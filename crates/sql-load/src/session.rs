@@ -26,6 +26,8 @@ pub(crate) struct Session<'a> {
     pub with_history_index: Vec<TableName>,
     /// The tables for which a temporary table keeps the keys of the input's earlier groups.
     pub with_shared_keys: Vec<TableName>,
+    /// The agents that have sent those groups.
+    pub compared_sites: BTreeSet<String>,
     /// The tables that the load may have rewritten by widening a column.
     pub rewrites: Vec<Rewrite>,
     /// The names of the temporary tables that exist.
@@ -43,6 +45,7 @@ impl<'a> Session<'a> {
             created: Vec::new(),
             with_history_index: Vec::new(),
             with_shared_keys: Vec::new(),
+            compared_sites: BTreeSet::new(),
             rewrites: Vec::new(),
             temporaries: BTreeSet::new(),
             savepoints: Vec::new(),
@@ -162,8 +165,14 @@ impl<'a> Session<'a> {
 
     /// Drops all temporary tables, so that the load's next table can use their names.
     pub(crate) async fn drop_temporaries(&mut self) -> Result<()> {
-        while let Some(name) = self.temporaries.first().cloned() {
-            self.drop_temporary(&name).await?;
+        self.drop_temporaries_except(&[]).await
+    }
+
+    pub(crate) async fn drop_temporaries_except(&mut self, kept: &[String]) -> Result<()> {
+        for name in self.temporaries.clone() {
+            if !kept.contains(&name) {
+                self.drop_temporary(&name).await?;
+            }
         }
         Ok(())
     }

@@ -75,14 +75,61 @@ fn each_site_is_loaded_as_if_it_were_alone() {
     );
 
     // Sites of different shapes still cannot overwrite each other's rows unnoticed.
-    lab.at_branch("branch-1", "INSERT INTO t VALUES (2, 'z'), (3, 'a')");
+    lab.at_branch(
+        "branch-1",
+        "INSERT INTO t VALUES (2, 'z'), (3, 'a'); ALTER TABLE t ADD shelf INTEGER DEFAULT 4",
+    );
     let shared = |keys: &str| {
-        format!("{READ}, table: t }}{}", loads(&TARGETS, "shared", &format!("type: upsert, key: [id]{keys}")))
+        let upserts = loads(&TARGETS, "shared", &format!("type: upsert, key: [id]{keys}"));
+        let dimensions = loads(&TARGETS, "versions", &format!("type: scd, key: [id]{keys}"));
+        format!("{READ}, table: t }}{upserts}{dimensions}")
     };
-    lab.run_on_fleet(&shared("")).failed(1, &["two sites have the same key (id)"]);
+    lab.run_on_fleet(&shared(""))
+        .failed(1, &["agents `branch-1`, `branch-2`: two sites have the same key (id)"]);
+    // The row that loses leaves no value in the winner's row, and no version.
     lab.run_on_fleet(&shared(", latest_by: a")).succeeded();
     for kind in TARGETS {
-        assert_eq!(targets.rows(kind, "shared", "id a"), ["1|c", "2|z", "3|bad"], "{kind:?}");
+        for table in ["shared", "versions"] {
+            let rows = targets.rows(kind, table, "id a shelf vat");
+            assert_eq!(rows, ["1|c|4|-", "2|z|4|-", "3|bad|-|19"], "{table} in {kind:?}");
+        }
+    }
+}
+
+#[test]
+fn sites_with_the_same_key_are_named_and_hold_up_no_other() {
+    let mut targets = Targets::new();
+    targets.lab.start_coordinator();
+    let shop = |row: &str| {
+        format!("CREATE TABLE t (id INTEGER PRIMARY KEY, at INTEGER); INSERT INTO t VALUES ({row})")
+    };
+    for (name, row) in [("branch-1", "1, 10"), ("branch-2", "1, 20"), ("branch-3", "3, 30")] {
+        targets.lab.open_branch(name, &shop(row));
+    }
+    let job = |keys: &str| {
+        let loads = loads(&TARGETS, "t", &format!("type: upsert, key: [id]{keys}"));
+        format!("{READ}, table: t, cursor: id, missing: skip }}{loads}")
+    };
+    let assert_refuses = |targets: &Targets, site: &str, named: &str| {
+        let error = targets.lab.site_status(site)["error"].to_string();
+        let cause = format!("{named}: two sites have the same key (id)");
+        assert!(error.contains(&cause) && error.contains("`latest_by`"), "{error}");
+    };
+    assert_eq!(targets.lab.run_on_fleet(&job("")).status, Some(3));
+    assert_refuses(&targets, "branch-1", "agents `branch-1`, `branch-2`");
+
+    // A site's first batch does not overwrite the rows that others have loaded before it either.
+    targets.lab.open_branch("branch-4", &shop("3, 40"));
+    targets.lab.at_branch("branch-3", "INSERT INTO t VALUES (5, 50)");
+    assert_eq!(targets.lab.run_on_fleet(&job("")).status, Some(3));
+    assert_refuses(&targets, "branch-4", "agent `branch-4`");
+    for kind in TARGETS {
+        assert_eq!(targets.rows(kind, "t", "id at"), ["3|30", "5|50"], "{kind:?}");
+    }
+
+    targets.lab.run_on_fleet(&job(", latest_by: at")).succeeded();
+    for kind in TARGETS {
+        assert_eq!(targets.rows(kind, "t", "id at"), ["1|20", "3|40", "5|50"], "{kind:?}");
     }
 }
 

@@ -14,7 +14,9 @@ use rowferry_job::{LoadType, TableName};
 
 use super::sql::comma_list;
 use super::target::Target;
+use crate::TargetColumn;
 use crate::constraints::ForeignKey;
+use crate::session::Session;
 
 const USE_UPSERT: Term = Term { in_job: "use `upsert`", in_copy: "pass --type upsert" };
 
@@ -154,23 +156,34 @@ async fn agents_with_rows(target: &mut Target<'_, '_>, agents: &[String]) -> Res
     }
     let Some(column) = &target.table.agent else { return Ok(Vec::new()) };
     let dialect = target.session.dialect;
-    // The query gives each agent's index in `agents`, since a session reads lists of numbers only.
-    let mut cases = String::new();
-    for (index, agent) in agents.iter().enumerate() {
-        cases += &format!(" WHEN {} THEN {index}", dialect.constant(agent, column)?);
-    }
-    let mut current = target.session.dialect.always().to_owned();
+    let mut current = dialect.always().to_owned();
     if target.load.load_type == LoadType::Scd {
         let flag = target.column(&target.load.scd.is_current)?;
         current = format!("{} = {}", quote(&flag.name), dialect.constant("1", flag)?);
     }
-    let query = format!(
-        "SELECT CASE {name}{cases} ELSE {} END FROM (SELECT DISTINCT {name} FROM {} WHERE {current}) AS present",
-        agents.len(),
-        target.table.sql_name,
-        name = quote(&column.name)
-    );
-    let indexes = target.session.select_number_list(&query).await?;
+    let values =
+        format!("SELECT DISTINCT {} FROM {} WHERE {current}", quote(&column.name), target.table.sql_name);
+    agents_among(target.session, agents, column, &values).await
+}
+
+/// Returns those of `agents` whose names the query `values` gives in `column`.
+pub(super) async fn agents_among(
+    session: &mut Session<'_>,
+    agents: &[String],
+    column: &TargetColumn,
+    values: &str,
+) -> Result<Vec<String>> {
+    if agents.is_empty() {
+        return Ok(Vec::new());
+    }
+    // The query gives each agent's index in `agents`, since a session reads lists of numbers only.
+    let mut cases = String::new();
+    for (index, agent) in agents.iter().enumerate() {
+        cases += &format!(" WHEN {} THEN {index}", session.dialect.constant(agent, column)?);
+    }
+    let name = quote(&column.name);
+    let query = format!("SELECT CASE {name}{cases} ELSE {} END FROM ({values}) AS present", agents.len());
+    let indexes = session.select_number_list(&query).await?;
     Ok(indexes.into_iter().filter_map(|index| agents.get(usize::try_from(index).ok()?)).cloned().collect())
 }
 

@@ -6,9 +6,10 @@
 //!
 //! A target column is linked if an input column feeds it. To put a row is to update or insert it.
 
+use arrow::datatypes::SchemaRef;
 use rowferry_connector::sink::Receipt;
 use rowferry_core::{Fault, Result, Violation, quote_list};
-use rowferry_data::Rows;
+use rowferry_data::{RejectHandler, Rows};
 use rowferry_job::LoadType;
 
 use super::key::Key;
@@ -20,29 +21,48 @@ use super::stage_columns::ROW;
 use super::subset::{RowSubset, SubsetStatement};
 use super::suspects::SuspectFinder;
 use super::target::Target;
-use super::{refusals, sites};
+use super::{clashes, refusals};
 
-/// Stages the input with one row for each key, and changes the target from it.
+/// An input that has been staged with one row for each key.
+pub(super) struct StagedInput {
+    pub stage: Stage,
+    pub schema: SchemaRef,
+    reject_handler: RejectHandler,
+}
+
+/// Stages the input, and changes the target from it.
 pub(super) async fn load(target: &mut Target<'_, '_>, input: Rows) -> Result<Receipt> {
+    let staged = stage_input(target, STAGE, input).await?;
+    write_staged(target, staged).await
+}
+
+/// Copies the input into the temporary table `name`, and keeps one row for each key.
+pub(super) async fn stage_input(target: &mut Target<'_, '_>, name: &str, input: Rows) -> Result<StagedInput> {
     let reject_handler = target.context.rejects.handler();
     let key = Key::new(target, &input.schema, &input.key)?;
     let schema = input.schema.clone();
     // `false` stages every row: none is held back in memory for a direct insert.
-    let mut stage = Stage::fill(target, STAGE, key, input, false).await?;
+    let mut stage = Stage::fill(target, name, key, input, false).await?;
     stage.keep_one_row_per_key(target).await?;
-    sites::compare_with_earlier_groups(target, &mut stage, &schema).await?;
+    Ok(StagedInput { stage, schema, reject_handler })
+}
+
+/// Changes the target from the staged rows.
+pub(super) async fn write_staged(target: &mut Target<'_, '_>, staged: StagedInput) -> Result<Receipt> {
+    let StagedInput { mut stage, schema, reject_handler } = staged;
+    let present = match target.load.load_type {
+        LoadType::Scd => Dimension::new(target, &stage)?.same_key_and_current,
+        _ => stage.same_key(),
+    };
+    clashes::check_other_sites(target, &stage, &present).await?;
     // A dimension whose versions are dated by an `effective` column has its own rule for rows from the past.
     if target.load.load_type != LoadType::Delete && target.load.scd.effective.is_none() {
-        let present = match target.load.load_type {
-            LoadType::Scd => Dimension::new(target, &stage)?.same_key_and_current,
-            _ => stage.same_key(),
-        };
         stage.remove_outdated(target, &schema, &present).await?;
     }
-    let all = RowSubset::whole(STAGE, stage.rows);
+    check_narrow_key(target, &stage, &present).await?;
+    let all = RowSubset::whole(&stage.name, stage.rows);
     let outcome = if target.load.load_type == LoadType::Scd {
         let dimension = Dimension::new(target, &stage)?;
-        check_narrow_key(target, &stage, &dimension.same_key_and_current).await?;
         dimension.check_current_index(target).await?;
         // Versions close first, so that their unique values are free for others.
         let deleted = if target.load.scd.close_missing { dimension.close_missing(target).await? } else { 0 };
@@ -51,7 +71,6 @@ pub(super) async fn load(target: &mut Target<'_, '_>, input: Rows) -> Result<Rec
         dimension.index_history(target).await?;
         outcome
     } else {
-        check_narrow_key(target, &stage, &stage.same_key()).await?;
         match target.load.load_type {
             LoadType::Delete => delete(target, &stage, &all).await?,
             _ => put(target, &stage, &all).await.map_err(explain_unique_violation)?,

@@ -14,6 +14,7 @@
 
 pub(crate) mod append;
 pub(crate) mod apply;
+pub(crate) mod clashes;
 pub(crate) mod classify;
 pub(crate) mod commit;
 pub(crate) mod create;
@@ -21,6 +22,7 @@ pub(crate) mod emptying;
 pub(crate) mod evolve;
 pub(crate) mod key;
 pub(crate) mod keyed;
+pub(crate) mod latest_of_groups;
 pub(crate) mod omitted;
 pub(crate) mod ordering;
 pub(crate) mod refusals;

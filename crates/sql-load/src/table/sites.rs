@@ -3,23 +3,15 @@
 //! A load may take the sites in *rounds*, each of which is a batch of its own. Within a round, the rows of the sites
 //! that have the same columns are a *group*, and the groups are written in turn. A key *keeps sites apart* if it has a
 //! column with the agents' names, so that no two sites can have the same key.
-//!
-//! The stage is the temporary table that holds a keyed load's input.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use arrow::datatypes::Schema;
 use rowferry_connector::sink::{Basis, InputContext, LoadInput, name_agents, starts_anew};
-use rowferry_core::{Fault, Result, SiteBlame, fault, quote};
+use rowferry_core::{Fault, Result, SiteBlame, fault};
 use rowferry_data::{Tags, union};
 use rowferry_job::{Drift, Load, LoadType};
 
-use super::sql::staging_definitions;
-use super::stage::Stage;
-use super::stage_columns::ROW;
-use super::target::Target;
-use crate::dialect::names;
-use crate::{Temporary, linking};
+use crate::linking;
 
 /// Fails if a round must not create the target, because the sites that follow have a say in it.
 pub fn check_round_may_create(input: &LoadInput) -> Result<()> {
@@ -132,57 +124,4 @@ pub(super) fn blame_continuing(fault: Fault, context: &InputContext) -> Fault {
     } else {
         fault
     }
-}
-
-/// Treats a key that an earlier group of this load had as one that the stage has twice: the row that loses by
-/// `latest_by` is removed, and otherwise the load fails. A temporary table keeps the keys for the groups that follow.
-pub(super) async fn compare_with_earlier_groups(
-    target: &mut Target<'_, '_>,
-    stage: &mut Stage,
-    input: &Schema,
-) -> Result<()> {
-    let load = target.load;
-    if !target.context.has_other_groups || stage.key.keeps_sites_apart || load.load_type == LoadType::Delete {
-        return Ok(());
-    }
-    let dialect = target.session.dialect;
-    let is_latest_by = |source: usize| load.latest_by.as_ref() == Some(input.field(source).name());
-    let latest_by = target.table.links.iter().find(|(_, source)| is_latest_by(*source)).cloned();
-    let mut columns: Vec<_> = stage.key_columns().into_iter().cloned().collect();
-    columns.extend(
-        latest_by.iter().map(|(column, _)| column.clone()).filter(|column| !stage.key.contains(&column.name)),
-    );
-
-    let known = target.session.with_shared_keys.iter().position(|table| table == target.name);
-    let seen = format!("_rowferry_keys_{}", known.unwrap_or(target.session.with_shared_keys.len()));
-    if known.is_none() {
-        // The session does not list this among its temporary tables, since it drops those after each group.
-        let definitions = staging_definitions(dialect, &columns);
-        let create = dialect.create_temporary(&seen, Temporary::Columns(&definitions), &stage.key_columns());
-        target.session.run(&create).await?;
-        target.session.with_shared_keys.push(target.name.clone());
-    }
-
-    let mut clashes = format!("{} AS s, {seen} AS t WHERE {}", stage.name, stage.same_key());
-    if let Some((column, source)) = &latest_by {
-        let name = quote(&column.name);
-        let sortable =
-            |alias: &str| dialect.sortable(&format!("{alias}.{name}"), column, input.field(*source));
-        if let Some((staged, earlier)) = sortable("s")?.zip(sortable("t")?) {
-            let loses = format!("({staged} < {earlier} OR s.{name} IS NULL AND t.{name} IS NOT NULL)");
-            stage.remove_losers(target, &format!("SELECT s.{ROW} FROM {clashes} AND {loses}")).await?;
-            clashes += &format!(" AND ({staged} = {earlier} OR s.{name} IS NULL AND t.{name} IS NULL)");
-        }
-    }
-    if target.session.has_any(&clashes).await? {
-        let key = stage.key.columns.join(", ");
-        return Err(fault!(
-            BadValue,
-            "two sites have the same key ({key}), so the load cannot tell which to take"
-        )
-        .with_hint("add `_agent` to the key, or say which wins with a `latest_by` that the target keeps"));
-    }
-    let list = names("", &columns.iter().collect::<Vec<_>>());
-    target.session.run(&format!("INSERT INTO {seen} ({list}) SELECT {list} FROM {}", stage.name)).await?;
-    Ok(())
 }

@@ -20,10 +20,12 @@ use super::key::Key;
 use super::ordering::{dated_by, effective_column, follows_commits, ordering_column};
 use super::repeats::Repeats;
 use super::sql::staging_definitions;
-use super::stage_columns::{AFTER, BEFORE, COMMIT, EFFECTIVE, KIND, LATEST, MASK, ROW, SEQUENCE, rows_among};
+use super::stage_columns::{
+    AFTER, BEFORE, COMMIT, EFFECTIVE, KIND, LATEST, MASK, ROW, SEQUENCE, SITE, rows_among,
+};
 use super::target::{Target, columns_of};
 use super::withheld::WithheldRows;
-use super::{append, sites};
+use super::{append, clashes, sites};
 use crate::constraints::NativeUpsert;
 use crate::session::Session;
 use crate::{TargetColumn, Temporary};
@@ -53,6 +55,8 @@ pub(super) struct Stage {
     pub withheld: Option<WithheldRows>,
     /// This is false once it is known that each key has only one staged row.
     pub may_repeat_keys: bool,
+    /// The column [`SITE`], if the stage has it.
+    pub site: Option<TargetColumn>,
     linked_columns: Vec<TargetColumn>,
 }
 
@@ -82,7 +86,11 @@ impl Stage {
         let mut stage =
             Self::new(target, name, key, &input.schema, effective.as_ref().map(|(index, _)| *index));
         stage.upsert = stage.native_upsert(target).await?;
-        let extras = extra_columns(target, &input.schema, effective).await?;
+        let mut extras = extra_columns(target, &input.schema, effective).await?;
+        if let Some(site) = site_column(target, &input.schema, &stage.key).await? {
+            stage.site = Some(site.column.clone());
+            extras.push(site);
+        }
         let mut columns = stage.linked_columns.clone();
         columns.extend(extras.iter().map(|extra| extra.column.clone()));
         stage.create(target.session, target.context, &columns).await?;
@@ -138,6 +146,7 @@ impl Stage {
             upsert: None,
             withheld: None,
             may_repeat_keys: true,
+            site: None,
             linked_columns: columns_of(links),
         }
     }
@@ -272,6 +281,7 @@ impl Stage {
             self.may_repeat_keys = false;
             return Ok(());
         };
+        clashes::check_within_stage(target, self).await?;
         let rows = format!("rows {} have the same key ({})", rows.join(" and "), self.key.columns.join(", "));
         Err(match &target.load.latest_by {
             Some(column) => fault!(BadValue, "{rows}, and the same `{column}`")
@@ -432,6 +442,18 @@ async fn extra_columns(
         });
     }
     Ok(extras)
+}
+
+/// Describes the column [`SITE`], if the stage is to be searched for sites that have the same key.
+async fn site_column(target: &mut Target<'_, '_>, input: &Schema, key: &Key) -> Result<Option<ExtraColumn>> {
+    let source = input.fields().iter().position(|field| field.holds_agent_names());
+    let has_logged_changes = target.load.of_changes && !target.context.only_reloads();
+    if source.is_none() || key.keeps_sites_apart || has_logged_changes {
+        return Ok(None);
+    }
+    let field = Field::new(SITE, DataType::Utf8, true);
+    let column = target.session.database.column_for(&field, 0).await?;
+    Ok(Some(ExtraColumn { column, field, source }))
 }
 
 /// Appends the extra columns to each batch of the input.

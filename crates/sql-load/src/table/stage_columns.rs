@@ -11,6 +11,8 @@ use crate::Dialect;
 pub(super) const ROW: &str = "_rowferry_row";
 /// The value of the load's `latest_by` column, in a type that sorts by value.
 pub(super) const LATEST: &str = "_rowferry_latest";
+/// Where two sites can have the same key, the name of the agent that has sent the row.
+pub(super) const SITE: &str = "_rowferry_site";
 /// For a dimension, the time at which the row took effect.
 pub(super) const EFFECTIVE: &str = "_rowferry_effective";
 /// For a dimension whose versions are dated by a journal's commits, the commit's position. It tells apart commits whose

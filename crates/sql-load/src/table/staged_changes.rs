@@ -19,7 +19,7 @@ use super::stage::Stage;
 use super::stage_columns::{KIND, MOVED_IN, MOVED_OUT, ROW, ends_key, puts_row};
 use super::subset::RowSubset;
 use super::target::Target;
-use super::{classify, omitted, sites};
+use super::{clashes, classify, omitted};
 
 /// The staged changes of one table.
 pub(super) struct StagedChanges {
@@ -71,19 +71,18 @@ impl StagedChanges {
         for (column, _) in &mut target.table.links {
             column.nullable = true;
         }
-        let schema = input.schema.clone();
         let (rows, summary) = classify::classify(target, &key, input);
         let reject_handler = target.context.rejects.handler();
         let mut stage = Stage::fill(target, name, key, rows, may_withhold).await?;
         let summary = std::mem::take(&mut *summary.lock().unwrap_or_else(PoisonError::into_inner));
-        if target.context.only_reloads() {
-            stage.keep_one_row_per_key(target).await?;
-            sites::compare_with_earlier_groups(target, &mut stage, &schema).await?;
-        }
         let present = match target.load.load_type {
             LoadType::Scd => Dimension::new(target, &stage)?.same_key_and_current,
             _ => stage.same_key(),
         };
+        if target.context.only_reloads() {
+            stage.keep_one_row_per_key(target).await?;
+            clashes::check_other_sites(target, &stage, &present).await?;
+        }
         omitted::fill_in(target, &stage, &summary.omitted, &present).await?;
         let mut changes = Self { stage, summary, reject_handler, is_paired: true, skipped: 0 };
         if target.context.rejects.count() > 0 {

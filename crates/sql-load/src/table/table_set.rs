@@ -17,7 +17,7 @@ use super::apply::group::Member;
 use super::emptying::{Cleared, clear_target};
 use super::target::{LinkedTable, Target};
 use super::write::{finish_table, write_input};
-use super::{apply, create, sites, widening};
+use super::{apply, create, latest_of_groups, sites, widening};
 use crate::TargetColumn;
 use crate::constraints::ForeignKey;
 use crate::session::Session;
@@ -48,9 +48,14 @@ pub(super) async fn write_tables(
     columns: &[Vec<TargetColumn>],
 ) -> Result<Vec<Receipt>> {
     let mut turns = BTreeMap::<usize, Vec<(usize, &LoadInput)>>::new();
-    for (index, input) in inputs.iter().enumerate() {
-        for shape_group in input.groups() {
-            turns.entry(shape_group.turn).or_default().push((index, shape_group));
+    if inputs.iter().any(latest_of_groups::applies_to) {
+        // A row may refer to a parent for which another site's row has won, so each table is finished before the next.
+        turns.insert(0, inputs.iter().enumerate().collect());
+    } else {
+        for (index, input) in inputs.iter().enumerate() {
+            for shape_group in input.groups() {
+                turns.entry(shape_group.turn).or_default().push((index, shape_group));
+            }
         }
     }
     let mut sets = Vec::new();
@@ -115,7 +120,8 @@ impl<'a> TableSet<'a> {
     async fn clear_all(&self, session: &mut Session<'_>) -> Result<Vec<Cleared>> {
         let mut cleared = vec![Cleared::default(); self.names.len()];
         for &index in self.order.iter().rev() {
-            if self.inputs[index].context.concerns_existing_rows() {
+            let input = self.inputs[index];
+            if input.context.concerns_existing_rows() && !latest_of_groups::applies_to(input) {
                 cleared[index] = match self.clear(session, index).await {
                     Ok(cleared) => cleared,
                     Err(fault) => {
@@ -168,10 +174,14 @@ impl<'a> TableSet<'a> {
         if is_connected { fault.needing_reset(None) } else { fault }
     }
 
-    /// Works out which input column feeds each column of the table at `index`.
-    async fn link_table(&self, session: &mut Session<'_>, index: usize) -> Result<LinkedTable> {
+    /// Works out which column of `input` feeds each column of the table at `index`.
+    async fn link_table(
+        &self,
+        session: &mut Session<'_>,
+        index: usize,
+        input: &LoadInput,
+    ) -> Result<LinkedTable> {
         let name = &self.names[index];
-        let input = self.inputs[index];
         let columns = self.columns[index].to_vec();
         let mut table = if self.is_idle[index] {
             Target::only_linked(session, name, &input.context, columns, &input.schema).await?.table
@@ -191,14 +201,22 @@ impl<'a> TableSet<'a> {
 
     /// Deletes those of the table's earlier rows that its input replaces.
     async fn clear(&self, session: &mut Session<'_>, index: usize) -> Result<Cleared> {
-        let table = self.link_table(session, index).await?;
+        let table = self.link_table(session, index, self.inputs[index]).await?;
         let mut target = Target::with_table(session, &self.names[index], &self.inputs[index].context, table);
         clear_target(&mut target, &self.names).await
     }
 
     async fn write_one(&self, session: &mut Session<'_>, index: usize, cleared: Cleared) -> Result<Receipt> {
         let input = self.inputs[index];
-        let table = self.link_table(session, index).await?;
+        if latest_of_groups::applies_to(input) {
+            let mut groups = Vec::new();
+            for group in input.groups() {
+                let table = self.link_table(session, index, group).await;
+                groups.push((group, table.map_err(|fault| group.blame_sites(fault))?));
+            }
+            return latest_of_groups::load(session, &self.names[index], groups).await;
+        }
+        let table = self.link_table(session, index, input).await?;
         let mut target = Target::with_table(session, &self.names[index], &input.context, table);
         write_input(&mut target, input.take_rows(), cleared).await
     }
@@ -216,7 +234,7 @@ impl<'a> TableSet<'a> {
         for &index in group {
             let input = self.inputs[index];
             let blame = |fault| input.blame(create::advise_dropping_target(fault, &input.context));
-            let table = self.link_table(session, index).await.map_err(blame)?;
+            let table = self.link_table(session, index, input).await.map_err(blame)?;
             members.push(
                 Member::new(session, &self.names[index], input, table, &cleared[index]).map_err(blame)?,
             );
