@@ -5,6 +5,9 @@ use std::time::Duration;
 use rowferry_core::AgentName;
 use rowferry_job::{Action, Agents, Cursor, Fingerprint, Policy, Step, Transfer};
 
+/// In the name of a target, this stands between the table and the route.
+const BEFORE_ROUTE: &str = " where ";
+
 /// How a transfer that reads only new rows finds them: by a column, by file names, or in a change log.
 pub(crate) fn cursor(step: &Step) -> Option<&Cursor> {
     match &step.action {
@@ -31,7 +34,7 @@ pub(crate) fn target(step: &Step) -> String {
     let connection = step.action.connection().unwrap_or_default();
     let table = step.action.table().unwrap_or_default();
     match &step.per_agent.route {
-        Some(route) => format!("{connection}/{table} where {route}"),
+        Some(route) => format!("{connection}/{table}{BEFORE_ROUTE}{route}"),
         None => format!("{connection}/{table}"),
     }
 }
@@ -39,6 +42,19 @@ pub(crate) fn target(step: &Step) -> String {
 /// Identifies a load's target among those of all agents, as `agent/connection/table`.
 pub(crate) fn placed_target(step: &Step, agent: &AgentName) -> String {
     format!("{agent}/{}", target(step))
+}
+
+/// Splits the name of a target into its table, and its route if it has one.
+pub(crate) fn split_route(target: &str) -> (&str, Option<&str>) {
+    match target.rsplit_once(BEFORE_ROUTE) {
+        Some((table, route)) => (table, Some(route)),
+        None => (target, None),
+    }
+}
+
+/// Whether two targets are the same table, which is to hold other rows.
+pub(crate) fn differ_in_route(one: &str, other: &str) -> bool {
+    one != other && split_route(one).0 == split_route(other).0
 }
 
 /// Makes a step that is in no job, so that an agent can be asked to do something with a connection.

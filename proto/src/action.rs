@@ -23,9 +23,9 @@ impl From<Action> for v1::Action {
                 let set = set.into_iter().map(|(column, expression)| setting(column, expression)).collect();
                 v1::action::Kind::Map(v1::Map { sql: None, set, filter, engine: None })
             }
-            Action::Map(Map::Route(Routing { column, values })) => {
+            Action::Map(Map::Route(Routing { column, values, needs_source_key })) => {
                 let values = values.into_iter().map(|(agent, value)| (agent.to_string(), value)).collect();
-                v1::action::Kind::Routing(v1::Routing { column, values })
+                v1::action::Kind::Routing(v1::Routing { column, values, needs_source_key })
             }
             Action::Load(load) => v1::action::Kind::Load(load.into()),
         };
@@ -170,9 +170,13 @@ impl TryFrom<v1::Action> for Action {
                 set: set.into_iter().map(|set| (set.column, set.value)).collect(),
                 filter,
             }),
-            v1::action::Kind::Routing(v1::Routing { column, values }) => {
+            v1::action::Kind::Routing(v1::Routing { column, values, needs_source_key }) => {
                 let values = values.into_iter().map(|(agent, value)| Ok((agent.parse()?, value)));
-                Self::Map(Map::Route(Routing { column, values: values.collect::<Result<_>>()? }))
+                Self::Map(Map::Route(Routing {
+                    column,
+                    values: values.collect::<Result<_>>()?,
+                    needs_source_key,
+                }))
             }
             v1::action::Kind::Load(load) => Self::Load(load.try_into()?),
         })
@@ -235,6 +239,7 @@ steps:
   - { map: d, sql: select * from a }
   - { load: e, to: f, file: x, format: avro, type: replace, allow_empty: true, options: { compression: null } }
   - { load: f, to: d, type: insert, key: [a], require_empty: true, access_code: false, agent: 's*', route: a }
+  - { load: f1, input: b2, to: d, type: upsert, agent: 's*', route: a }
   - { load: g, to: d, type: scd, columns: { a: b, c: null }, automap: false, drift: add, latest_by: b,
       scd: { overwrite: [o], previous: { p: q }, close_missing: true, effective: e,
              surrogate_key: s, version: v, valid_to: t } }",

@@ -50,6 +50,7 @@ impl From<Transfer> for v1::Transfer {
             feeds_insert: transfer.feeds_insert,
             ignores_new_columns: transfer.ignores_new_columns,
             load_key_columns: transfer.load_key_columns,
+            is_load_key_unknown: transfer.is_load_key_unknown,
             reload_on_gap: transfer.on_gap == OnGap::Reload,
             script: transfer.script.map(|script| (*script).into()),
         }
@@ -83,6 +84,7 @@ impl TryFrom<v1::Transfer> for Transfer {
             feeds_insert: transfer.feeds_insert,
             ignores_new_columns: transfer.ignores_new_columns,
             load_key_columns: transfer.load_key_columns,
+            is_load_key_unknown: transfer.is_load_key_unknown,
             on_gap: if transfer.reload_on_gap { OnGap::Reload } else { OnGap::Stop },
         })
     }

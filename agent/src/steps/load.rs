@@ -26,7 +26,7 @@ use super::load_target::{
 use super::script::StepScript;
 use super::shapes::{self, ShapeGroup, blame_shape};
 use super::work_tables::open_only_input;
-use super::{changes, plan, preview, rejects};
+use super::{changes, plan, preview, rejects, route};
 use crate::output::StepOutput;
 
 /// Loads the step's input, or does whatever else the attempt's purpose names.
@@ -54,6 +54,7 @@ pub(super) async fn run(attempt: &Attempt, load: &Load) -> Result<StepOutput> {
         let plans = plan::describe_load(attempt, load, sink.plan(inputs).await?)?;
         return Ok(StepOutput { plans, ..StepOutput::default() });
     }
+    route::check_no_leftovers(attempt, &inputs).await?;
     // No row may be left out of a commit before it is stored as a reject.
     let committing = attempt.clone();
     let permit = async move {

@@ -9,7 +9,7 @@
 use std::time::Duration;
 
 use rowferry_core::{Lease, Position, Result, SiteBlame, fault};
-use rowferry_job::{Action, Params, Step, StepKind};
+use rowferry_job::{Action, LoadType, Params, Route, Step, StepKind};
 use rowferry_proto::v1::{self, Purpose};
 
 use super::active::{ActiveRun, RunKind};
@@ -18,6 +18,7 @@ use super::placement;
 use super::position_checks::check_not_stopped;
 use super::view::StateView;
 use crate::run::{Duty, Phase, Run, SealedPart, Task, no_longer_parses};
+use crate::steps;
 use crate::store::Store;
 
 /// How long the continuous journal of an agent that cannot watch waits for a change, before it reports only how far
@@ -71,6 +72,7 @@ pub(super) fn build(
         awaits_sites: task.kind == StepKind::Load
             && run.round_of(task).is_some_and(|round| round.awaits_sites),
         in_round: task.is_round(),
+        new_route: new_route(view.store, run, task, &step)?,
         try_write: task.duty == Duty::Probe,
         withhold: is_trace && task.kind == StepKind::Transfer && ad_hoc.is_some_and(|state| state.withholds),
         journal,
@@ -161,6 +163,24 @@ fn ledger_entry(store: &Store, run: &Run, task: &Task) -> Result<Option<v1::Ledg
     }))
 }
 
+/// The route of a load whose target may still have the rows that it got under another.
+fn new_route(store: &Store, run: &Run, task: &Task, step: &Step) -> Result<Option<v1::NewRoute>> {
+    let (Action::Load(load), Some(Route { column, value: Some(value), .. })) =
+        (&step.action, &step.per_agent.route)
+    else {
+        return Ok(None);
+    };
+    // The other types add no rows, or remove the earlier ones.
+    let keeps_rows =
+        matches!(load.load_type, LoadType::Insert | LoadType::Upsert | LoadType::Scd | LoadType::Apply);
+    if !keeps_rows || load.transient {
+        return Ok(None);
+    }
+    let earlier = store.loaded_target(&run.outline.job, &task.stream())?;
+    let has_changed = earlier.is_some_and(|earlier| steps::differ_in_route(&earlier, &task.placed_target()));
+    Ok(has_changed.then(|| v1::NewRoute { column: column.clone(), value: value.clone() }))
+}
+
 /// Translates a duty into the purpose that the agent is told. Several duties share one.
 fn purpose(duty: &Duty) -> Purpose {
     match duty {
@@ -204,6 +224,7 @@ fn needed_features(step: &Step, assignment: &v1::Assignment) -> Vec<String> {
     let optional = [
         ("verify", verification.is_some()),
         ("verify.table", verification.is_some_and(|verification| !verification.table.is_empty())),
+        ("load.new_route", assignment.new_route.is_some()),
         ("trace.withhold", assignment.withhold),
         ("input.appended", assignment.inputs.iter().any(is_appended)),
         ("input.without_tables", parts.any(|part| !part.without_tables.is_empty())),

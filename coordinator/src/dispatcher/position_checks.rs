@@ -5,15 +5,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rowferry_core::{AgentName, Fault, Position, Result, fault};
+use rowferry_core::{AgentName, Code, Fault, Position, Result, fault};
 use rowferry_job::{Action, Fingerprint, Job, OnGap, Origin, Step, patterns_match};
 use rowferry_proto::v1;
 
 use super::advice::{self, BacklogAdvice, READ_AGAIN};
 use super::view::StateView;
 use super::{loads, placement};
-use crate::run::StoredPosition;
+use crate::run::{LoadTargets, StoredPosition};
 use crate::steps;
+use crate::store::LoadStream;
 
 /// The sites that cannot run a step with `missing: skip` until someone resets them, by the step's index, each with the
 /// fault. The job goes on without them.
@@ -118,28 +119,46 @@ pub(super) fn check_no_new_loads(view: StateView<'_>, job: &Job) -> Result<Stopp
             let is_of_step = |stream: &&String| stream.split('/').next() == Some(&step.name);
             let of_step = Vec::from_iter(lacking.iter().copied().filter(is_of_step));
             let Some(first) = of_step.first() else { continue };
+            let describe = |stream: &str| describe_lack(transfer, stream, &current, &streams);
+            // The advice is the same for all sites, and costs as much as the fleet is large.
+            let fault = lacking_rows_fault(view, job, transfer, describe(first));
             if !step.policy.skips_missing || of_step.len() == current.keys().filter(is_of_step).count() {
-                return Err(new_load_fault(view, job, transfer, first));
+                return Err(fault);
             }
-            // These sites get no more batches, so undoing the change will not be enough.
-            let mut fault = new_load_fault(view, job, transfer, &step.name);
-            fault.hint = Some("reset the transfer".into());
-            for (_, agent) in of_step.iter().filter_map(|stream| stream.split_once('/')) {
-                stopped.insert((index, agent.parse()?), fault.clone());
+            for stream in of_step {
+                let Some((_, agent)) = stream.split_once('/') else { continue };
+                // The site gets no more batches, so undoing the change will not be enough.
+                let hint = Some("reset the transfer".into());
+                stopped.insert(
+                    (index, agent.parse()?),
+                    Fault { cause: describe(stream), hint, ..fault.clone() },
+                );
             }
         }
     }
     Ok(stopped)
 }
 
+/// Says why the target of `stream`, which is one load on one agent, lacks some of the transfer's rows.
+fn describe_lack(transfer: &str, stream: &str, current: &LoadTargets, streams: &[LoadStream]) -> String {
+    let loaded = streams.iter().find(|other| other.name == stream).and_then(|other| other.target.as_ref());
+    let describe_route = |target: &str| match steps::split_route(target) {
+        (_, Some(route)) => format!("the rows with `{route}`"),
+        (_, None) => "all rows".into(),
+    };
+    let change = match loaded.zip(current.get(stream)) {
+        Some((before, now)) if before == now => "has been left out of some runs".into(),
+        Some((before, now)) if steps::differ_in_route(before, now) => {
+            format!("now gets {} in place of {}", describe_route(now), describe_route(before))
+        }
+        _ => "is new or has another target".into(),
+    };
+    format!("load `{stream}` {change}, and would lack the rows that transfer `{transfer}` has read so far")
+}
+
 /// The fault for a load that would lack earlier rows, with the two `reset` commands that resolve it.
-fn new_load_fault(view: StateView<'_>, job: &Job, transfer: &str, load: &str) -> Fault {
-    let fault = fault!(
-        Refused,
-        "load `{load}` is new or has another target, and would lack the rows that transfer `{transfer}` \
-         has read so far"
-    )
-    .with_hint("undo that, or reset the transfer");
+fn lacking_rows_fault(view: StateView<'_>, job: &Job, transfer: &str, cause: String) -> Fault {
+    let fault = Fault::new(Code::Refused, cause).with_hint("undo that, or reset the transfer");
     let scope = v1::ResetJobRequest { step: transfer.into(), ..Default::default() };
     let keeping_position = v1::ResetJobRequest { keep_position: true, ..scope.clone() };
     let command = advice::reset_command(view.settings.job_file.as_ref(), &job.name, &keeping_position);

@@ -160,6 +160,11 @@ impl Store {
         Ok(self.one(LAST, (job, stream, target))?.flatten())
     }
 
+    /// The target to which a stream has last committed. A reset keeps it, as it keeps the target's rows.
+    pub(crate) fn loaded_target(&self, job: &str, stream: &str) -> Result<Option<String>> {
+        Ok(self.one("SELECT target FROM streams WHERE job = ?1 AND step = ?2", (job, stream))?.flatten())
+    }
+
     /// Whether a position still needs the boundary hashes that this run has written, by which a cursor recognises the
     /// rows that it has read.
     pub(crate) fn has_boundary_hashes_from(&self, run: &RunId) -> Result<bool> {

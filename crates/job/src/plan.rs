@@ -42,6 +42,7 @@ pub const FEATURES: &[&str] = &[
     "logs",
     "drift.evolve",
     "load.rounds",
+    "load.new_route",
     "input.appended",
     "input.shapes",
     "rename",

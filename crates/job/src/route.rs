@@ -30,6 +30,8 @@ pub struct Routing {
     pub column: String,
     /// Each agent gets the rows that have this value in the column. The coordinator fills this in for each attempt.
     pub values: BTreeMap<AgentName, String>,
+    /// The column must be part of the source's primary key, because the load would keep a row whose value has changed.
+    pub needs_source_key: bool,
 }
 
 impl Route {

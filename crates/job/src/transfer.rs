@@ -39,6 +39,10 @@ pub struct Transfer {
     /// The `key` of a load that takes this cursor's rows may be made from these columns, by their names after `rename`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub load_key_columns: Vec<String>,
+    /// The key of such a load may also be made from any other column, because the load states none, or a script runs
+    /// before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_load_key_unknown: bool,
     pub script: Option<Box<crate::Script>>,
     /// The table is read in the order of its primary key, so that a new attempt continues after the last stored row.
     pub resumes: bool,
@@ -80,6 +84,7 @@ impl Transfer {
             feeds_insert: false,
             ignores_new_columns: false,
             load_key_columns: Vec::new(),
+            is_load_key_unknown: false,
             script: None,
             resumes: false,
             min_age: Duration::ZERO,

@@ -219,10 +219,13 @@ fn journals_and_cursors_send_hashed_keys_and_notice_a_changed_mask() {
     // A cursor reads its table again only if the new rows replace the old ones.
     lab.source
         .sql("CREATE TABLE visits (id int PRIMARY KEY, guest text); INSERT INTO visits VALUES (1, 'ann')");
-    let cursor = |load_type: &str| {
-        let load = format!("- {{ load: l, to: target, table: by_{load_type}, type: {load_type} }}");
-        run(&lab, load_type, &format!("- {{ transfer: t, from: pg, table: visits, cursor: id }}\n{load}"))
+    let cursor = |name: &str, keys: &str| {
+        let load = format!("- {{ load: l, to: target, table: by_{name}, {keys} }}");
+        run(&lab, name, &format!("- {{ transfer: t, from: pg, table: visits, cursor: id }}\n{load}"))
     };
+    let by_id = || cursor("upsert", "type: upsert, key: [id]");
+    let by_script = || cursor("script", "type: upsert, key: [id], script: 'O.id = #O.guest'");
+    lab.target.sql("CREATE TABLE by_target (id int, guest text PRIMARY KEY)");
     let by_guest = || {
         let read = "- { transfer: t, from: pg, table: visits, cursor: id, rename: { guest: who } }";
         run(
@@ -231,17 +234,25 @@ fn journals_and_cursors_send_hashed_keys_and_notice_a_changed_mask() {
             &format!("{read}\n- {{ load: l, to: target, table: guests, type: upsert, key: [who] }}"),
         )
     };
-    cursor("upsert").succeeded();
-    cursor("insert").succeeded();
-    by_guest().succeeded();
+    let with_other_keys =
+        || [cursor("insert", "type: insert"), cursor("target", "type: upsert"), by_guest(), by_script()];
+    by_id().succeeded();
+    cursor("unstated", "type: upsert").succeeded();
+    for ran in with_other_keys() {
+        ran.succeeded();
+    }
     declare("mask: { visits.guest: hash }, mask_key: first");
-    cursor("upsert").succeeded();
+    by_id().succeeded();
     assert_eq!(lab.target.sql("SELECT guest FROM by_upsert"), hash("first", "ann"));
-    assert_eq!(cursor("upsert").succeeded().step("t")["read"], 0);
-    cursor("insert").failed(1, &["the mask of column `guest` has changed"]);
-    by_guest().failed(1, &["the mask of column `guest` has changed"]);
+    assert_eq!(by_id().succeeded().step("t")["read"], 0);
+    for ran in with_other_keys() {
+        ran.failed(1, &["the mask of column `guest` has changed"]);
+    }
+    cursor("unstated", "type: upsert").failed(1, &["give each load a `key`"]);
+    cursor("unstated", "type: upsert, key: [id]").succeeded();
+    assert_eq!(lab.target.sql("SELECT guest FROM by_unstated"), hash("first", "ann"));
     declare("mask: { visits.guest: hash, visits.id: hash }, mask_key: first");
-    cursor("upsert").failed(1, &["`cursor` cannot use column `id`"]);
+    by_id().failed(1, &["`cursor` cannot use column `id`"]);
     assert_marker_is_only_in(&lab, &[]);
 }
 

@@ -185,6 +185,12 @@ fn routed_changes_follow_their_rows_from_site_to_site() {
     lab.cli(&["verify", "job", "--repair"]);
     assert_eq!(ids(&lab, "price"), ["3", "1", "2,4"]);
 
+    // A snapshot takes the place of the rows that a site got under its old label.
+    lab.cli(&["agents", "label", "store-1", "id=3"]).succeeded();
+    lab.cli(&["reset", "job", "read"]).succeeded();
+    lab.run_on_fleet(job).succeeded();
+    assert_eq!(ids(&lab, "price"), ["2,4", "1", "2,4"]);
+
     lab.write_job(&job.replace("{ column: store, label: id }", "store"));
     lab.cli(&["apply", "job.yaml"]).succeeded();
     let refused = lab.cli(&["start", "job"]);
@@ -192,19 +198,63 @@ fn routed_changes_follow_their_rows_from_site_to_site() {
 }
 
 #[test]
+fn a_routed_cursor_leaves_no_row_at_a_site_that_it_does_not_belong_to() {
+    let mut lab = Lab::fleet(&[]);
+    for (name, label) in [("store-1", "id=1"), ("store-2", "id=2")] {
+        lab.open_branch(name, "");
+        lab.cli(&["agents", "label", name, label]).succeeded();
+    }
+    lab.source.sql(
+        "CREATE TABLE price (id int PRIMARY KEY, store int); INSERT INTO price VALUES (1, 1), (2, 2), (3, 3)",
+    );
+    let run = |keys: &str| {
+        lab.run_on_fleet(&format!(
+            "- {{ transfer: read, from: source, table: price, cursor: id }}
+- {{ load: price, agent: store-*, to: shop, type: upsert, route: {{ column: store, label: id }}, missing: skip{keys} }}"
+        ))
+    };
+    let ids = || {
+        let query = "SELECT group_concat(id) FROM (SELECT id FROM price ORDER BY id)";
+        ["store-1", "store-2"].map(|name| lab.ask_branch(name, query))
+    };
+    run("").failed(1, &["primary key lacks `store`", "add it to the load's `key`"]);
+    let keyed = ", key: [store, id]";
+    run(keyed).succeeded();
+    assert_eq!(ids(), ["1", "2"]);
+
+    // A site with another label stops alone, first for the rows that it lacks, and then for those that it must not keep.
+    lab.cli(&["agents", "label", "store-1", "id=3"]).succeeded();
+    lab.source.sql("INSERT INTO price VALUES (4, 2), (5, 3)");
+    let assert_stops = |words: &str| {
+        let ran = run(keyed);
+        assert_eq!(ran.status, Some(3), "{ran:?}");
+        let error = lab.site_status("store-1")["error"].to_string();
+        assert!(error.contains(words), "{error}");
+    };
+    assert_stops("now gets the rows with `store = 3` in place of the rows with `store = 1`");
+    assert_stops("rowferry reset job read`");
+    assert_eq!(ids(), ["1", "2,4"]);
+    lab.cli(&["reset", "job", "read"]).succeeded();
+    assert_stops("delete its rows whose `store` has another value");
+    lab.at_branch("store-1", "DELETE FROM price WHERE store <> 3");
+    run(keyed).succeeded();
+    assert_eq!(ids(), ["3,5", "2,4"]);
+}
+
+#[test]
 fn routed_rows_keep_the_columns_of_their_own_site() {
     let mut lab = Lab::fleet(&[]);
     lab.open_branch(
         "depot-1",
-        "CREATE TABLE t (id INTEGER, store TEXT, note TEXT); INSERT INTO t VALUES (1, 'store-1', 'new')",
+        "CREATE TABLE t (id INTEGER, store TEXT, note TEXT, PRIMARY KEY (store, id)); INSERT INTO t VALUES (1, 'store-1', 'new')",
     );
     lab.open_branch(
         "depot-2",
-        "CREATE TABLE t (id INTEGER, store TEXT); INSERT INTO t VALUES (2, 'store-1')",
+        "CREATE TABLE t (id INTEGER, store TEXT, PRIMARY KEY (store, id)); INSERT INTO t VALUES (2, 'store-1')",
     );
     lab.open_branch(
         "store-1",
-        "CREATE TABLE t (id INTEGER PRIMARY KEY, store TEXT, note TEXT, _agent TEXT); INSERT INTO t (id, note) VALUES (2, 'kept')",
+        "CREATE TABLE t (id INTEGER, store TEXT, note TEXT, _agent TEXT); INSERT INTO t VALUES (2, 'store-1', 'kept', 'depot-2')",
     );
     lab.run_on_fleet(
         "- { transfer: read, agent: depot-*, from: shop, table: t }
@@ -281,6 +331,7 @@ fn check_accepts_the_manuals_examples_and_refuses_what_cannot_work() {
         (", where: '\"${agent.name}\" = 1' }", "in SQL a parameter is a value"),
         (", mode: journal, rename: { a: _op } }", "keep their names"),
         (" }\n- { load: l, to: target, type: insert, route: a }", "pattern of agents"),
+        (" }\n- { load: l, agent: s*, to: target, type: upsert, key: [id], route: a }", "the key lacks `a`"),
         (" }\n- { load: l, to: target, type: insert, pool: s*, table: '${agent.name}' }", "of the pool"),
         (" }\nfresh_within: 0s", "always late"),
     ] {

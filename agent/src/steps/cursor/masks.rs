@@ -100,14 +100,20 @@ pub(in crate::steps) async fn remasked_columns(
             && key.iter().all(|column| is_read(column) && !changed.contains(column))
             && !changed.iter().any(|column| is_in_load_key(transfer, name, column));
     }
-    match changed.first() {
-        Some(column) if transfer.feeds_insert || !is_key_unchanged => Err(fault!(
-            Refused,
-            "the mask of column `{column}` has changed, and rows that are read again might not replace those that \
-             were sent"
-        )
-        .with_hint("remove this source's rows from the target and run `rowferry reset`, or restore the connection's `mask` and `mask_key`")
-        .needing_reset(table)),
-        _ => Ok(changed),
+    let Some(column) = changed.first() else { return Ok(changed) };
+    let fault = fault!(
+        Refused,
+        "the mask of column `{column}` has changed, and rows that are read again might not replace those that were sent"
+    )
+    .with_hint("remove this source's rows from the target and run `rowferry reset`, or restore the connection's `mask` and `mask_key`")
+    .needing_reset(table);
+    if transfer.feeds_insert || !is_key_unchanged {
+        Err(fault)
+    } else if transfer.is_load_key_unknown {
+        Err(fault.with_detail(
+            "if the rows pass no script, it is enough to give each load a `key`, which shows that this column is no part of it",
+        ))
+    } else {
+        Ok(changed)
     }
 }

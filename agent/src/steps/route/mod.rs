@@ -3,6 +3,7 @@
 //!
 //! A slice's rows are in Parquet files, called *segments*, of its own. [`router`] decides whose each row is.
 
+mod leftovers;
 mod router;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::{StreamExt, TryStreamExt, stream};
+pub(super) use leftovers::check_no_leftovers;
 use router::Router;
 pub(super) use router::keep_routed_rows;
 use rowferry_core::{Result, ResultStream, blocking, fault};
@@ -63,9 +65,9 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
     for GroupWork { work, input, has_other_groups } in tables {
         let schema = &input.table.schema;
         let of_changes = input.contents == Contents::Changes;
-        let router = Router::new(schema, &routing.column, &values, of_changes);
-        let router =
-            router.map_err(|fault| work.blame(blame_shape(fault, &input.sites, has_other_groups)))?;
+        let blame = |fault| work.blame(blame_shape(fault, &input.sites, has_other_groups));
+        let router = Router::new(schema, &routing.column, &values, of_changes).map_err(blame)?;
+        check_rows_cannot_move(routing, &input).map_err(blame)?;
         if attempt.purpose() == Purpose::Plan {
             plans.push(plan::describe_rows(attempt, work.name.as_deref(), schema, &[])?);
         }
@@ -83,6 +85,19 @@ pub(super) async fn run(attempt: &Attempt, routing: &Routing) -> Result<StepOutp
     }
     store.seal_slices(&id, divided).await?;
     Ok(StepOutput { plans, has_several_shapes, ..StepOutput::default() })
+}
+
+/// Fails if a row could get another value in the route's column, and the load would then keep it at its old site.
+fn check_rows_cannot_move(routing: &Routing, input: &InputTable) -> Result<()> {
+    let column = &routing.column;
+    if !routing.needs_source_key || input.table.key.contains(column) {
+        return Ok(());
+    }
+    Err(fault!(
+        SchemaMismatch,
+        "the source's primary key lacks `{column}`, so a row whose `{column}` changes would also stay at its old site"
+    )
+    .with_hint("if it never changes, add it to the load's `key`; rows that move need `type: replace`, or a journal"))
 }
 
 /// Stores the segments of one table, and returns what each slice has of it.

@@ -20,7 +20,7 @@ const MOST_VALUES_NAMED: usize = 5;
 const LONGEST_VALUE_NAMED: usize = 64;
 
 /// The column that says whose a row is.
-struct RouteColumn {
+pub(super) struct RouteColumn {
     name: String,
     index: usize,
     /// Trailing spaces are no part of a value, as in `char(n)`.
@@ -30,7 +30,7 @@ struct RouteColumn {
 }
 
 impl RouteColumn {
-    fn find(schema: &Schema, name: &str) -> Result<Self> {
+    pub(super) fn find(schema: &Schema, name: &str) -> Result<Self> {
         let index = find_column(name, schema.fields().iter().map(|field| field.name().as_str()))
             .map_err(|fault| fault.within("`route`"))?;
         let field = schema.field(index);
@@ -43,7 +43,7 @@ impl RouteColumn {
     }
 
     /// Returns the column's values in the form in which they are compared with the agents'.
-    fn values(&self, batch: &RecordBatch) -> Result<StringArray> {
+    pub(super) fn values(&self, batch: &RecordBatch) -> Result<StringArray> {
         let texts = to_text(batch.column(self.index)).map_err(|_| {
             fault!(BadValue, "a value of column `{}` has no text to compare with an agent's", self.name)
                 .with_hint("route by a column of texts or integers")

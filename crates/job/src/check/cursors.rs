@@ -103,8 +103,11 @@ pub(super) fn describe_loads(steps: &mut [Step]) {
     for cursor in 0..steps.len() {
         let mut feeds_insert = false;
         let mut ignores_new_columns = true;
+        let mut is_load_key_unknown = false;
         for step in steps.iter().filter(|step| step.cursors.contains(&cursor)) {
+            is_load_key_unknown |= step.action.script().is_some();
             if let Action::Load(load) = &step.action {
+                is_load_key_unknown |= load.key.is_empty();
                 feeds_insert |= !load.load_type.is_keyed();
                 ignores_new_columns &= load.drift == crate::Drift::Ignore;
             }
@@ -116,6 +119,7 @@ pub(super) fn describe_loads(steps: &mut [Step]) {
             transfer.feeds_insert = feeds_insert;
             transfer.ignores_new_columns = ignores_new_columns;
             transfer.load_key_columns = key_columns;
+            transfer.is_load_key_unknown = is_load_key_unknown;
         }
     }
 }

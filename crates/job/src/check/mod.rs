@@ -146,7 +146,7 @@ impl Planner<'_> {
         let per_agent = PerAgent {
             overrides: overrides::check_overrides(entry, &agent)?,
             has_placeholders,
-            route: route::check_route(entry, &agent, has_changes)?,
+            route: route::check_route(entry, &agent, &action)?,
         };
         if kind != StepKind::Load && value(&entry.set_last).unwrap_or(true) {
             self.last = Some(self.steps.len());

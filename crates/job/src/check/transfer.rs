@@ -68,6 +68,7 @@ pub(super) fn check_transfer(
         feeds_insert: false,
         ignores_new_columns: false,
         load_key_columns: Vec::new(),
+        is_load_key_unknown: false,
         script: check_script(entry, context, crate::Side::Source)?,
         min_age: duration_or(&entry.min_age, Duration::ZERO)?,
         format: value(&entry.format),
