@@ -134,6 +134,23 @@ fn sites_with_the_same_key_are_named_and_hold_up_no_other() {
 }
 
 #[test]
+fn snapshots_with_the_same_key_are_loaded_once_the_key_has_the_agent() {
+    let mut lab = Lab::fleet(&[]);
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    for name in ["branch-1", "branch-2"] {
+        lab.open_site(name, &format!("url: '{}', journal: true", lab.source.url()));
+    }
+    let run = |key: &str| {
+        lab.run_on_fleet(&format!(
+            "{READ}, table: t, mode: journal }}\n- {{ load: t, to: target, type: apply, key: {key} }}"
+        ))
+    };
+    run("[id]").failed(1, &["agents `branch-1`, `branch-2`: two sites have the same key (id)"]);
+    run("[_agent, id]").succeeded();
+    assert_eq!(lab.target.sql("SELECT _agent, id FROM t ORDER BY 1"), "branch-1|1\nbranch-2|1");
+}
+
+#[test]
 fn only_the_sites_at_fault_are_blamed_and_none_changes_anothers_rows() {
     let mut lab = Lab::fleet(&[]);
     let usual =

@@ -41,7 +41,7 @@ fn a_load_that_would_miss_earlier_rows_is_refused_with_advice_that_works() {
     lab.source.sql("INSERT INTO a VALUES (3, 'three')");
     run(&both[..1]).succeeded();
     lab.source.sql("INSERT INTO a VALUES (4, 'four')");
-    let refused = run(&both).failed(1, &["load `second` is new"]);
+    let refused = run(&both).failed(1, &["load `second` has been left out of some runs"]);
     follow_advice(&lab, &refused, "only the rows from now on");
     run(&both).succeeded();
     assert_eq!([ids("first"), ids("second")], ["1 2 3 4", "1 2 4"]);
