@@ -76,7 +76,11 @@ impl Agent {
 
     /// Serves the coordinator until it refuses this agent for good, and returns why.
     pub async fn serve(self: Arc<Self>) -> Fault {
-        session::serve(&self.host).await
+        let Some(spool) = &self.host.spool else { return session::serve(&self.host).await };
+        tokio::select! {
+            refusal = session::serve(&self.host) => refusal,
+            never = spool.inbox.keep_tidy() => match never {},
+        }
     }
 
     /// Replaces the connections for the attempts that begin from now on.

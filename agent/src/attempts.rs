@@ -20,6 +20,10 @@ use crate::spool::Outbox;
 
 struct HeldLease {
     is_watch: bool,
+    /// When the watch was last sure that there is nothing new.
+    quiet_at: Option<Instant>,
+    /// How soon the coordinator wants to hear of that.
+    report_quiet_after: Option<Duration>,
     started: Instant,
     phase: LeasePhase,
     /// This is an empty output until the attempt has ended.
@@ -39,6 +43,7 @@ struct HeldLease {
 pub(crate) struct LeaseStatus {
     pub report: v1::LeaseReport,
     pub is_watch: bool,
+    pub report_quiet_after: Option<Duration>,
     pub started: Instant,
     pub awaits_permit: bool,
 }
@@ -107,6 +112,7 @@ impl Attempts {
         let status = |(lease, held): (&String, &HeldLease)| LeaseStatus {
             report: held.report(lease),
             is_watch: held.is_watch,
+            report_quiet_after: held.report_quiet_after,
             started: held.started,
             awaits_permit: held.awaits_permit(),
         };
@@ -116,6 +122,16 @@ impl Attempts {
     pub(crate) fn note_announced(&self, lease: &Lease) {
         if let Some(held) = self.lock().get_mut(&lease.to_string()) {
             held.is_announced = true;
+        }
+        self.request_report();
+    }
+
+    /// Notes that a watch is sure that there is nothing new. That is reported by itself once the last report is older
+    /// than `report_after`.
+    pub(crate) fn note_quiet(&self, lease: &Lease, report_after: Duration) {
+        if let Some(held) = self.lock().get_mut(&lease.to_string()) {
+            held.quiet_at = Some(Instant::now());
+            held.report_quiet_after = Some(report_after);
         }
         self.request_report();
     }
@@ -195,6 +211,8 @@ impl HeldLease {
     fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
         Self {
             is_watch: false,
+            quiet_at: None,
+            report_quiet_after: None,
             started: Instant::now(),
             phase: LeasePhase::Running,
             result: Ok(StepOutput::default()),
@@ -249,6 +267,8 @@ impl HeldLease {
             comparisons,
             batch_kind: batch_kind.into(),
             has_several_shapes,
+            quiet_ago: self.quiet_at.and_then(|time| time.elapsed().try_into().ok()),
+            bytes_left: self.meter.bytes_left_for_link(),
         }
     }
 }

@@ -38,6 +38,7 @@ impl DirectTables {
     /// Counts a segment as having arrived. Unlike `wire_bytes`, this count leaves out failed tries.
     fn count_delivered(&self, info: SegmentInfo) {
         self.meter.update(|counts| counts.delivered_bytes += info.bytes);
+        self.meter.crossed_link(info.bytes);
     }
 }
 
@@ -59,6 +60,7 @@ impl WorkTables for DirectTables {
     async fn resume(&self, table: &TableId, chain: u64) -> Result<Resumed> {
         let resumed = retry_transient(|| self.store.resume(table, chain)).await?;
         for info in &resumed.segments {
+            self.meter.expect_on_link(info.bytes);
             self.count_delivered(*info);
         }
         Ok(resumed)
@@ -76,7 +78,9 @@ impl WorkTables for DirectTables {
 
     /// Reads the manifest of a complete table, which lists its segments.
     async fn manifest(&self, table: &TableId) -> Result<Manifest> {
-        retry_transient(|| self.store.manifest(table)).await
+        let manifest = retry_transient(|| self.store.manifest(table)).await?;
+        self.meter.expect_on_link(manifest.segments().map(|segment| segment.bytes).sum());
+        Ok(manifest)
     }
 
     /// Reads a segment (one file of a table's rows), checked against its hash.

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use rowferry_connector::Connections;
+use rowferry_core::{Lease, Meter};
 use rowferry_mapping::Mapper;
+use rowferry_worktable::WorkTables;
 use tokio::sync::Semaphore;
 
 use crate::attempts::Attempts;
@@ -38,6 +40,11 @@ pub(crate) struct Host {
 }
 
 impl Host {
+    /// The work tables as the holder of `lease` may use them, at up to `rate` bytes a second.
+    pub(crate) fn work_tables(&self, lease: &Lease, meter: &Meter, rate: Option<u64>) -> Arc<dyn WorkTables> {
+        self.link.work_tables(lease, meter, rate, self.spool.as_ref().map(|spool| &spool.inbox))
+    }
+
     pub(crate) fn connections(&self) -> Arc<Connections> {
         Arc::clone(&self.latest_connections.lock().unwrap_or_else(PoisonError::into_inner))
     }

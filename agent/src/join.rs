@@ -7,7 +7,7 @@ use std::time::Duration;
 use rowferry_core::{AgentName, Class, Fault, Result, fault};
 use rowferry_identity::{AgentKey, Invite, Profile};
 use rowferry_proto::v1::agent_service_client::AgentServiceClient;
-use rowferry_proto::{dial_to_join, from_status, v1};
+use rowferry_proto::{Proxy, Route, dial_to_join, from_status, v1};
 use tokio::time::Instant;
 
 use crate::back_off::BackOff;
@@ -26,6 +26,7 @@ pub async fn identity(
     token: Option<&str>,
     name: Option<&AgentName>,
     address: Option<&str>,
+    proxy: &Proxy,
 ) -> Result<Profile> {
     let file = data.join(IDENTITY_FILE);
     let stored = if file.exists() { Some(Profile::read(&file)?) } else { None };
@@ -37,7 +38,9 @@ pub async fn identity(
             // The key is on disk before the invite is spent, so that a join which is cut off can be repeated.
             let key_file = data.join("joining.key");
             let key = AgentKey::open(&key_file)?;
-            let profile = join(&invite, name, address.unwrap_or(&invite.coordinator), &key).await?;
+            let route =
+                Route { addresses: address.unwrap_or(&invite.coordinator).into(), proxy: proxy.clone() };
+            let profile = join(&invite, name, &route, &key).await?;
             // Tests can crash the process at these failpoints, before and after the identity is stored.
             rowferry_core::failpoint("identity.writing");
             profile.write(&file)?;
@@ -77,7 +80,8 @@ fn has_no_need_of(stored: &Profile, invite: &Invite) -> Result<bool> {
 }
 
 /// Asks the coordinator to certify `key` in exchange for the invite.
-async fn join(invite: &Invite, name: Option<&AgentName>, address: &str, key: &AgentKey) -> Result<Profile> {
+async fn join(invite: &Invite, name: Option<&AgentName>, route: &Route, key: &AgentKey) -> Result<Profile> {
+    let address = &route.addresses;
     let request = v1::JoinRequest {
         secret: invite.secret.clone(),
         certificate_request: key.request()?,
@@ -87,7 +91,7 @@ async fn join(invite: &Invite, name: Option<&AgentName>, address: &str, key: &Ag
     let mut back_off = BackOff::new();
     let answer = loop {
         let call = async {
-            let mut client = AgentServiceClient::new(dial_to_join(address, &invite.authority).await?);
+            let mut client = AgentServiceClient::new(dial_to_join(route, &invite.authority).await?);
             client.join(request.clone()).await.map_err(from_status)
         };
         let late = |_| {
@@ -104,5 +108,5 @@ async fn join(invite: &Invite, name: Option<&AgentName>, address: &str, key: &Ag
     };
     tracing::info!("joined as `{}`", answer.name);
     let credentials = key.certified(answer.authority, answer.certificate);
-    Ok(Profile { coordinator: address.to_owned(), credentials, invite: Some(invite.fingerprint()) })
+    Ok(Profile { coordinator: address.clone(), credentials, invite: Some(invite.fingerprint()) })
 }

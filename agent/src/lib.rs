@@ -31,5 +31,6 @@ pub use agent::{Agent, Limits};
 pub use join::identity;
 pub use link::Link;
 pub use recent_log::share_log_line;
-pub use remote::RemoteLink;
+pub use remote::{LinkSettings, RemoteLink};
 pub use segment_service::{Access, Leases, Segments};
+pub use spool::Inbox;

@@ -20,7 +20,7 @@ use crate::host::Host;
 const BUSY_INTERVAL: Duration = Duration::from_millis(250);
 /// Mere progress is reported after a tenth of the attempt's age, but at least this often.
 const LONGEST_PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
-/// Everything is reported this often, which is also the agent's sign of life.
+/// Everything is reported this often, or as often as the link's heartbeats if those are rarer.
 const IDLE_INTERVAL: Duration = Duration::from_secs(20);
 /// Leases are packed into reports of this size. The coordinator takes messages of up to 4 MiB, and one lease's result
 /// may have 3.
@@ -31,6 +31,7 @@ struct Told {
     leases: HashMap<String, SentReport>,
     /// The part of the last report that is about the agent itself.
     about_agent: v1::Report,
+    full_report_interval: Duration,
     next_full_report: Instant,
 }
 
@@ -41,8 +42,12 @@ struct SentReport {
 
 /// Yields the reports of one session.
 pub(crate) fn for_session(host: &Arc<Host>) -> impl Stream<Item = v1::Report> + use<> {
-    let told =
-        Told { leases: HashMap::new(), about_agent: v1::Report::default(), next_full_report: Instant::now() };
+    let told = Told {
+        leases: HashMap::new(),
+        about_agent: v1::Report::default(),
+        full_report_interval: IDLE_INTERVAL.max(host.link.keep_alive().unwrap_or_default()),
+        next_full_report: Instant::now(),
+    };
     let start = (Arc::clone(host), host.attempts.changes(), told);
     let rounds = stream::unfold(start, |(host, mut changes, mut told)| async move {
         let next_check = told.next_full_report.min(Instant::now() + check_interval(&host));
@@ -81,7 +86,7 @@ impl Told {
     ) -> Vec<v1::Report> {
         let is_full = now >= self.next_full_report;
         if is_full {
-            self.next_full_report = now + IDLE_INTERVAL;
+            self.next_full_report = now + self.full_report_interval;
         }
         // What is not put back belongs to leases that have been released.
         let mut earlier = std::mem::take(&mut self.leases);
@@ -108,10 +113,12 @@ impl Told {
 /// Whether a lease must be reported now. `sent` is what this session has last said about it.
 fn is_due(status: &LeaseStatus, sent: Option<&SentReport>, now: Instant) -> bool {
     let report = &status.report;
-    let Some(sent) = sent else {
-        // The start of a watch, which only waits for something new, is nothing to report.
-        return !status.is_watch || report.phase() != LeasePhase::Running;
-    };
+    if status.is_watch && report.phase() == LeasePhase::Running {
+        // A watch that is still waiting for something new has little to report.
+        let last_report = sent.map_or(status.started, |sent| sent.time);
+        return status.report_quiet_after.is_some_and(|interval| now - last_report >= interval);
+    }
+    let Some(sent) = sent else { return true };
     if status.awaits_permit || report.phase != sent.report.phase || report.announced != sent.report.announced
     {
         return true;

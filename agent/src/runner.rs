@@ -47,9 +47,9 @@ pub(crate) fn start(host: &Arc<Host>, assignment: v1::Assignment) {
 pub(crate) fn resume_from_spool(host: &Arc<Host>, lease: Lease, outcome: Outcome) {
     let Some(spool) = &host.spool else { return };
     let meter = Meter::default();
-    let outbox =
-        Outbox::new(spool, &lease, host.link.work_tables(&lease, &meter, outcome.rate), outcome.rate);
-    let output = outbox.restore(outcome, &meter);
+    let store = host.work_tables(&lease, &meter, outcome.rate);
+    let outbox = Outbox::new(spool, &lease, &meter, store, outcome.rate);
+    let output = outbox.restore(outcome);
     tracing::info!(run = %lease.run, "going on with the rows in the spool");
     let task_host = Arc::clone(host);
     host.attempts.spawn(lease.to_string(), meter, None, async move {
@@ -103,6 +103,8 @@ async fn run_attempt(
     let kind = assignment.action.as_ref().and_then(|action| action.kind.as_ref());
     let is_load = matches!(kind, Some(v1::action::Kind::Load(_)));
     let permit = ask_for_permit(Arc::clone(&host), lease.clone(), is_load, permit).boxed();
+    let parts = assignment.inputs.iter().flat_map(|input| &input.parts);
+    let inputs = Vec::from_iter(parts.map(|part| part.work_table.clone()));
     let work = async {
         steps::await_changes(&host, &assignment).await?;
         let _slot = host.step_slots.acquire().await;
@@ -113,6 +115,9 @@ async fn run_attempt(
         steps::run(&host, assignment, meter.clone(), permit).await
     };
     let result = supervise(timeout, work).await;
+    if let (Ok(_), Some(spool)) = (&result, &host.spool) {
+        spool.inbox.forget(&inputs).await;
+    }
     match &result {
         Ok(_) if is_quiet => {}
         Ok(_) => tracing::info!(rows = meter.counts().written, "{subject} succeeded"),

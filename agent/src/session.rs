@@ -71,7 +71,7 @@ async fn run_session(host: &Arc<Host>, is_accepted: &mut bool) -> Result<Infalli
                 }
             }
             Some(session_response::Message::SendLog(order)) => crate::recent_log::send(host, order),
-            None => {}
+            Some(session_response::Message::Heartbeat(_)) | None => {}
         }
         order = orders.try_next().await?;
     }
@@ -86,5 +86,6 @@ fn hello(host: &Host) -> session_request::Message {
         leases: host.attempts.leases(),
         connections: host.connections().names(),
         process: host.process.clone(),
+        keep_alive: host.link.keep_alive().and_then(|interval| interval.try_into().ok()),
     })
 }

@@ -11,13 +11,14 @@ use rowferry_data::changes::{Provenance, Span};
 use rowferry_proto::v1;
 use rowferry_worktable::{Checkpoint, Contents, Gaps, LARGEST_SEGMENT, Manifest, Part, Segment, SegmentInfo};
 
-const CHUNK: usize = 256 << 10;
+/// One message carries at most this many bytes of a segment.
+pub(crate) const LARGEST_PIECE: usize = 256 << 10;
 
-/// Cuts a segment into chunks of up to `largest` bytes, and of no more than [`CHUNK`].
-pub(crate) fn chunks(segment: &Segment, largest: usize) -> impl Iterator<Item = Bytes> + use<> {
+/// Cuts a segment into chunks that each fit into a message.
+pub(crate) fn chunks(segment: &Segment) -> impl Iterator<Item = Bytes> + use<> {
     let bytes = segment.bytes().clone();
-    let size = largest.min(CHUNK);
-    (0..bytes.len()).step_by(size).map(move |start| bytes.slice(start..bytes.len().min(start + size)))
+    let starts = (0..bytes.len()).step_by(LARGEST_PIECE);
+    starts.map(move |start| bytes.slice(start..bytes.len().min(start + LARGEST_PIECE)))
 }
 
 /// Joins chunks into the segment that `info` describes. A cancelled stream can look like one that has ended, so only
@@ -29,7 +30,7 @@ pub(crate) async fn assemble(
     let mut chunks = std::pin::pin!(chunks);
     let size = usize::try_from(info.bytes).unwrap_or(usize::MAX);
     // The size is only the sender's claim, so at most 8 MiB are reserved in advance.
-    let mut bytes = Vec::with_capacity(size.min(32 * CHUNK));
+    let mut bytes = Vec::with_capacity(size.min(32 * LARGEST_PIECE));
     while bytes.len() <= size
         && let Some(chunk) = chunks.try_next().await?
     {

@@ -119,7 +119,7 @@ fn sample_orders() -> String {
 
 /// Starts both agents, stores the job, and follows a run of it to its end.
 async fn start_agents_and_run_job(dir: &Path, admin: &Profile) -> Result<FinishedDemo> {
-    let mut client = Client::connect(admin).await?;
+    let mut client = Client::connect(admin, rowferry_proto::Proxy::None).await?;
     let mut agents = Vec::new();
     for name in AGENTS {
         agents.push(start_agent(&mut client, &dir.join(name), name).await?);

@@ -85,7 +85,13 @@ impl Link for Wiring {
     }
 
     /// Gives direct access to the work tables (the steps' stored outputs), with no lease check or rate limit.
-    fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
+    fn work_tables(
+        &self,
+        _: &Lease,
+        _: &Meter,
+        _: Option<u64>,
+        _: Option<&rowferry_agent::Inbox>,
+    ) -> Arc<dyn WorkTables> {
         Arc::new(self.work.clone())
     }
 

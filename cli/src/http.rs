@@ -15,10 +15,9 @@ use futures::{FutureExt, StreamExt};
 use rowferry_console::Console;
 use rowferry_coordinator::Coordinator;
 use rowferry_core::{Fault, Result, fault};
-use rowferry_proto::Client;
+use rowferry_proto::{Client, WatchedSocket};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 use crate::addresses;
@@ -108,12 +107,12 @@ fn read_tls(chain: &Path, key: &Path) -> Result<rustls::ServerConfig> {
 
 /// Gives axum the connections whose TLS handshake has succeeded.
 struct TlsListener {
-    handshakes: BoxStream<'static, std::io::Result<TlsStream<TcpStream>>>,
+    handshakes: BoxStream<'static, std::io::Result<TlsStream<WatchedSocket>>>,
     address: SocketAddr,
 }
 
 impl axum::serve::Listener for TlsListener {
-    type Io = TlsStream<TcpStream>;
+    type Io = TlsStream<WatchedSocket>;
     type Addr = SocketAddr;
 
     /// Returns the next connection whose TLS handshake has succeeded.

@@ -91,8 +91,12 @@ fn run_on_new_runtime(arguments: Arguments, output: Output) -> Result<Exit> {
 }
 
 async fn run_command(arguments: Arguments, output: Output) -> Result<Exit> {
-    let remote =
-        Remote { profile: arguments.profile, token: arguments.token, address: arguments.coordinator };
+    let remote = Remote {
+        profile: arguments.profile,
+        token: arguments.token,
+        address: arguments.coordinator,
+        proxy: arguments.proxy,
+    };
     // A service starts its log itself, once it has read its settings.
     if !matches!(arguments.command, Command::Coordinator(_) | Command::Agent(_)) {
         logging::start_for_command();

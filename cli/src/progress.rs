@@ -15,6 +15,8 @@ use crate::step_summary::by_step;
 
 /// How long a watch waits for a coordinator that has gone away. The run continues when the coordinator is back.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Without a terminal, a line tells this often how a slow step gets on.
+const PACE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Follows a run on a coordinator in another process, also across its restart, and returns the final receipt.
 pub(crate) async fn follow_remote(client: &mut Client, run: &str) -> Result<v1::Run> {
@@ -54,6 +56,8 @@ pub(crate) struct Progress {
     bars: HashMap<Key, ProgressBar>,
     /// The last wait that was announced for each step.
     announced: HashMap<Key, String>,
+    /// When each running step was first seen, or when a line last told how it gets on.
+    pace_told: HashMap<Key, Instant>,
 }
 
 impl Progress {
@@ -78,6 +82,7 @@ impl Progress {
                     self.announce_wait(&key, entry);
                 }
                 if entry.state() == v1::StepState::Running {
+                    self.tell_pace(&key, entry);
                     self.update_bar(key.clone(), entry);
                     running.insert(key);
                 }
@@ -100,6 +105,18 @@ impl Progress {
         if self.announced.get(key) != Some(&line) {
             self.screen.suspend(|| note(&line));
             self.announced.insert(key.clone(), line);
+        }
+    }
+
+    /// Says now and then how a step gets on, if no bar shows it.
+    fn tell_pace(&mut self, key: &Key, step: &v1::StepReceipt) {
+        let told = self.pace_told.entry(key.clone()).or_insert_with(Instant::now);
+        if self.screen.is_hidden()
+            && told.elapsed() >= PACE_INTERVAL
+            && let Some(pace) = step.describe_pace()
+        {
+            *told = Instant::now();
+            note(&describe_step(step, &pace));
         }
     }
 
@@ -126,7 +143,11 @@ impl Progress {
             bar.set_length(counts.expected.max(counts.read));
             bar.set_position(counts.written);
         }
-        bar.set_message(describe_throughput(counts, step.seconds));
+        let throughput = describe_throughput(counts, step.seconds);
+        match step.describe_pace() {
+            Some(pace) => bar.set_message(format!("{pace}; {throughput}")),
+            None => bar.set_message(throughput),
+        }
     }
 }
 
@@ -136,6 +157,11 @@ impl Drop for Progress {
             bar.finish_and_clear();
         }
     }
+}
+
+/// Puts the names of a step and its agent before `text`.
+pub(crate) fn describe_step(step: &v1::StepReceipt, text: &str) -> String {
+    format!("step `{}` on {}: {text}", step.name, step.agent)
 }
 
 /// Returns the text beside a bar: the rows and bytes so far, and the rate.

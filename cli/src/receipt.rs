@@ -9,6 +9,7 @@ use rowferry_proto::{v1, word};
 use serde::Serialize;
 
 use crate::output::{self, Exit, Output, error_json, format_time, non_empty, note};
+use crate::progress::describe_step;
 use crate::step_summary::{StepEntries, by_step, describe_missing_agents};
 
 /// A run without its steps, as lists show it.
@@ -49,6 +50,9 @@ struct StepEntry<'a> {
     seconds: f64,
     attempts: u32,
     waiting_for: Option<&'a str>,
+    bytes_per_second: Option<u64>,
+    seconds_left: Option<u64>,
+    stalled_seconds: Option<u64>,
     notes: &'a [String],
     error: Option<serde_json::Value>,
 }
@@ -111,6 +115,9 @@ impl<'a> StepEntry<'a> {
             seconds: step.seconds,
             attempts: step.attempts,
             waiting_for: non_empty(&step.waiting_for),
+            bytes_per_second: step.bytes_per_second,
+            seconds_left: step.seconds_left,
+            stalled_seconds: step.stalled_seconds,
             notes: &step.notes,
             error: step.error.as_ref().map(error_json),
         }
@@ -170,6 +177,7 @@ pub(crate) fn show(run: &v1::Run, output: Output) {
             if !entry.waiting_for.is_empty() {
                 footer.push(format!("step `{}` waits for {}", step.name, entry.waiting_for));
             }
+            footer.extend(entry.describe_pace().map(|pace| describe_step(&entry, &pace)));
         }
     }
     print(run, footer, output);

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 
 use rowferry_core::{Result, fault};
 use rowferry_identity::Profile;
-use rowferry_proto::Client;
+use rowferry_proto::{Client, Proxy};
 
-/// The options `--profile`, `--token` and `--coordinator`, which say how to reach a coordinator.
+/// The options `--profile`, `--token`, `--coordinator` and `--proxy`, which say how to reach a coordinator.
 pub(crate) struct Remote {
     pub profile: Option<PathBuf>,
     pub token: Option<String>,
     /// This address replaces the one that the token or the profile holds.
     pub address: Option<String>,
+    pub proxy: Option<String>,
 }
 
 impl Remote {
@@ -23,8 +24,9 @@ impl Remote {
 
     /// Connects with the token if there is one, and else with the profile.
     pub(crate) async fn connect(&self) -> Result<Client> {
+        let proxy = Proxy::choose(self.proxy.as_deref())?;
         if let Some(token) = &self.token {
-            return Client::with_token(token, self.address.as_deref()).await;
+            return Client::with_token(token, self.address.as_deref(), proxy).await;
         }
         let Some(path) = &self.profile else {
             return Err(fault!(BadUsage, "this command needs a coordinator").with_hint(
@@ -40,6 +42,6 @@ impl Remote {
         if let Some(address) = &self.address {
             profile.coordinator = address.clone();
         }
-        Client::connect(&profile).await
+        Client::connect(&profile, proxy).await
     }
 }

@@ -47,8 +47,9 @@ pub(crate) async fn run_coordinator(mut settings: CoordinatorSettings) -> Result
 }
 
 /// Runs an agent. At its first start, the agent joins the coordinator with an invite.
-pub(crate) async fn run_agent(settings: AgentSettings) -> Result<Exit> {
+pub(crate) async fn run_agent(mut settings: AgentSettings) -> Result<Exit> {
     logging::start_for_service("rowferry-agent", settings.log_format.unwrap_or_default())?;
+    settings.proxy = settings.proxy.or_else(|| systemd::credential("proxy"));
     let data = settings.data()?;
     let mut signals = Signals::for_service()?;
     let drain_timeout = settings.drain_timeout()?;
@@ -56,6 +57,7 @@ pub(crate) async fn run_agent(settings: AgentSettings) -> Result<Exit> {
     let connections_file = settings.connections_file()?;
     let name = settings.name()?;
     let invite = settings.join.clone().or_else(|| systemd::credential("join"));
+    let link = settings.link()?;
 
     // An invite works only once, so all that can fail comes before the agent joins.
     let _lock = lock_data_folder(data)?;
@@ -64,14 +66,14 @@ pub(crate) async fn run_agent(settings: AgentSettings) -> Result<Exit> {
         Some(url) => Some(stores::open_shared_work_store(url)?),
         None => None,
     };
-    let joining =
-        rowferry_agent::identity(data, invite.as_deref(), name.as_ref(), settings.coordinator.as_deref());
+    let address = settings.coordinator.as_deref();
+    let joining = rowferry_agent::identity(data, invite.as_deref(), name.as_ref(), address, &link.proxy);
     let identity = tokio::select! {
         identity = joining => identity?,
         () = signals.wait_for_stop() => return Ok(Exit::Success),
     };
 
-    let agent = Agent::new(Box::new(RemoteLink::new(identity, data, work)), connections, data, limits)?;
+    let agent = Agent::new(Box::new(RemoteLink::new(identity, data, link, work)), connections, data, limits)?;
     let service = Service { agent: &agent, coordinator: None, connections_file, drain_timeout };
     tokio::select! {
         refusal = Arc::clone(&agent).serve() => Err(refusal),

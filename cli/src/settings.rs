@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
-use rowferry_agent::{Limits, share_log_line};
+use rowferry_agent::{Limits, LinkSettings, share_log_line};
 use rowferry_connector::Connections;
 use rowferry_connectors::REGISTRY;
 use rowferry_coordinator::{Placement, Webhook};
 use rowferry_core::{AgentName, Result, fault};
 use rowferry_identity::Authority;
-use rowferry_job::{parse_duration, read_settings};
+use rowferry_job::{parse_duration, parse_rate, read_settings};
 use rowferry_proto::v1::LogLevel;
+use rowferry_proto::{DEFAULT_KEEP_ALIVE, LONGEST_KEEP_ALIVE, Proxy, SHORTEST_KEEP_ALIVE};
 use serde::Deserialize;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
@@ -106,6 +107,15 @@ pub(crate) struct AgentSettings {
     /// Reach the coordinator at https://HOST:PORT instead of the address in the invite; several have commas between
     #[arg(long, value_name = "URL", env = "ROWFERRY_COORDINATOR")]
     pub coordinator: Option<String>,
+    /// Reach the coordinator through this proxy: http://USER:PASSWORD@HOST:PORT [default: HTTPS_PROXY]
+    #[arg(long, value_name = "URL", env = "ROWFERRY_PROXY", hide_env_values = true)]
+    pub proxy: Option<String>,
+    /// How often an idle link shows that it is alive; longer saves traffic, and notices a dead link later [default: 10s]
+    #[arg(long, value_name = "DURATION", env = "ROWFERRY_KEEP_ALIVE")]
+    pub keep_alive: Option<String>,
+    /// The most bytes a second for the rows of all steps together, such as 20kB/s [default: no limit]
+    #[arg(long, value_name = "RATE", env = "ROWFERRY_RATE")]
+    pub rate: Option<String>,
     /// Read and write the coordinator's work store directly: the same as its --work
     #[arg(long, value_name = "URL", env = "ROWFERRY_WORK", hide_env_values = true)]
     pub work: Option<String>,
@@ -189,7 +199,7 @@ service_methods!(
 service_methods!(
     AgentSettings,
     paths: [data, connections],
-    values: [join, name, coordinator, work, max_steps, map_memory, spool_limit, drain, log_format]
+    values: [join, name, coordinator, proxy, keep_alive, rate, work, max_steps, map_memory, spool_limit, drain, log_format]
 );
 
 impl CoordinatorSettings {
@@ -235,6 +245,18 @@ impl AgentSettings {
 
     pub(crate) fn limits(&self) -> Result<Limits> {
         parse_limits(self.max_steps, self.map_memory.as_deref(), self.spool_limit.as_deref())
+    }
+
+    pub(crate) fn link(&self) -> Result<LinkSettings> {
+        let keep_alive = duration_flag("--keep-alive", self.keep_alive.as_deref(), DEFAULT_KEEP_ALIVE)?;
+        if !(SHORTEST_KEEP_ALIVE..=LONGEST_KEEP_ALIVE).contains(&keep_alive) {
+            return Err(fault!(BadUsage, "--keep-alive must be between 1s and 1h"));
+        }
+        let bad_rate = || {
+            fault!(BadUsage, "--rate is bytes a second, at least 1kB/s").with_hint("write it like `20kB/s`")
+        };
+        let rate = self.rate.as_deref().map(|text| parse_rate(text).ok_or_else(bad_rate)).transpose()?;
+        Ok(LinkSettings { proxy: Proxy::choose(self.proxy.as_deref())?, keep_alive, rate })
     }
 }
 

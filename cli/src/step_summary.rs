@@ -157,6 +157,11 @@ fn add_up(entries: &[&StepReceipt]) -> StepReceipt {
         counts = counts.plus(entry.counts.unwrap_or_default().into());
         sum.seconds = sum.seconds.max(entry.seconds);
         sum.resent_bytes = sum.resent_bytes.saturating_add(entry.resent_bytes);
+        sum.bytes_per_second =
+            sum.bytes_per_second.into_iter().chain(entry.bytes_per_second).reduce(u64::saturating_add);
+        sum.seconds_left = sum.seconds_left.max(entry.seconds_left);
+        // Several entries are stalled only if all of them are.
+        sum.stalled_seconds = sum.stalled_seconds.min(entry.stalled_seconds);
     }
     sum.counts = Some(counts.into());
     // Each table's entry repeats the batches of its whole step.

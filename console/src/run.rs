@@ -166,6 +166,7 @@ fn progress_row(run: &v1::Run, links: &LinkTargets, step: &v1::StepReceipt) -> M
             @if step.state() == StepState::Running { (progress_bar(step.counts.unwrap_or_default())) }
             @if step.attempts > 1 { span.quiet { " attempt " (step.attempts) } }
             @if !step.waiting_for.is_empty() { p.quiet { "for " (prose(&step.waiting_for)) } }
+            @if let Some(pace) = step.describe_pace() { p.quiet { (pace) } }
             @if let Some(error) = notable_error(step) { details { summary { (error.code) } (prose(&error.message)) } }
             @for note in &step.notes { p.quiet { (prose(note)) } }
         }

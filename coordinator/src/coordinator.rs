@@ -158,9 +158,10 @@ impl Coordinator {
     /// Opens the session of the agent `local`.
     pub async fn attach_local(
         &self,
-        requests: ResultStream<v1::SessionRequest>,
+        mut requests: ResultStream<v1::SessionRequest>,
     ) -> Result<ResultStream<v1::SessionResponse>> {
-        session::attach(&self.dispatcher, &self.work, None, requests).await
+        let hello = session::hello(&mut requests).await?;
+        Ok(session::attach(&self.dispatcher, &self.work, None, hello, requests))
     }
 
     /// Takes the log that the agent `local` was ordered to send.

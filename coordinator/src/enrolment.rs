@@ -12,7 +12,10 @@ use rowferry_core::{AgentName, Result, ResultStream, fault};
 use rowferry_identity::{Authority, Fingerprint, Peer};
 use rowferry_proto::v1::agent_service_server::{AgentService, AgentServiceServer};
 use rowferry_proto::v1::session_response::Message;
-use rowferry_proto::{caller, from_status, to_status, v1};
+use rowferry_proto::{
+    DEFAULT_KEEP_ALIVE, LONGEST_KEEP_ALIVE, SHORTEST_KEEP_ALIVE, caller, caller_address, from_status,
+    liveness_of, to_status, v1, with_heartbeats,
+};
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -132,7 +135,7 @@ async fn relay_with_renewals(
 impl AgentService for AgentApi {
     /// Exchanges an agent's invite for a certificate.
     async fn join(&self, request: Request<v1::JoinRequest>) -> Result<Response<v1::JoinResponse>, Status> {
-        let address = request.remote_addr().map(|address| address.ip());
+        let address = caller_address(&request);
         let request = request.into_inner();
         let _slot = self.join_slots.acquire().await;
         // Adding no failure only reads the count.
@@ -174,10 +177,16 @@ impl AgentService for AgentApi {
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
         let caller = caller(&request).map_err(to_status)?;
-        let requests = request.into_inner().map_err(from_status).boxed();
+        let liveness = liveness_of(&request);
+        let mut requests = request.into_inner().map_err(from_status).boxed();
+        let hello = session::hello(&mut requests).await.map_err(to_status)?;
+        let wanted = hello.keep_alive.and_then(|interval| Duration::try_from(interval).ok());
+        let keep_alive = wanted.map(|interval| interval.clamp(SHORTEST_KEEP_ALIVE, LONGEST_KEEP_ALIVE));
+        // An agent without heartbeats sends pings at the default interval.
+        liveness.expect_bytes_every(keep_alive.unwrap_or(DEFAULT_KEEP_ALIVE));
+
         let Coordinator { dispatcher, work, .. } = &self.coordinator;
-        let orders =
-            session::attach(dispatcher, work, Some(caller.clone()), requests).await.map_err(to_status)?;
+        let orders = session::attach(dispatcher, work, Some(caller.clone()), hello, requests);
         let (to_agent, relayed) = mpsc::channel(1);
         tokio::spawn(relay_with_renewals(
             dispatcher.clone(),
@@ -186,6 +195,11 @@ impl AgentService for AgentApi {
             orders,
             to_agent,
         ));
-        Ok(Response::new(ReceiverStream::new(relayed).map_err(to_status).boxed()))
+        let mut responses = ReceiverStream::new(relayed).boxed();
+        if let Some(keep_alive) = keep_alive {
+            let heartbeat = v1::SessionResponse { message: Some(Message::Heartbeat(v1::Heartbeat {})) };
+            responses = with_heartbeats(responses, keep_alive, Ok(heartbeat)).boxed();
+        }
+        Ok(Response::new(responses.map_err(to_status).boxed()))
     }
 }

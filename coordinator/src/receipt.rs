@@ -171,7 +171,11 @@ fn step_entry(run: &Run, tasks: &[&Task], now: Timestamp) -> Option<v1::StepRece
             backlog_batches += count_earlier_runs(run, task);
         }
     }
+    let pace = shown.pace.as_ref().filter(|_| shown.phase == Phase::Running && shown.offline_since.is_none());
     Some(v1::StepReceipt {
+        bytes_per_second: pace.and_then(|pace| pace.bytes_per_second(now)),
+        seconds_left: pace.and_then(|pace| pace.seconds_left(shown.kind != StepKind::Load, now)),
+        stalled_seconds: pace.and_then(|pace| pace.stalled_for(now)).map(|time| time.as_secs()),
         resent_bytes: if has_succeeded {
             counts.wire_bytes.saturating_sub(counts.delivered_bytes)
         } else {

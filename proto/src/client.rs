@@ -13,7 +13,7 @@ use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceExt};
 
 use crate::v1::coordinator_service_client::CoordinatorServiceClient;
-use crate::{LARGEST_MESSAGE, dial, from_status, v1};
+use crate::{LARGEST_MESSAGE, Proxy, Route, dial, from_status, v1};
 
 /// A call fails after this time, unless it has to wait for a job's sources.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -27,14 +27,16 @@ pub struct Client(CoordinatorServiceClient<Transport>);
 
 impl Client {
     /// Connects with the client certificate of a profile, which is a file such as `admin.yaml`.
-    pub async fn connect(profile: &Profile) -> Result<Self> {
-        dial(&profile.coordinator, &profile.credentials).await.map(Self::over)
+    pub async fn connect(profile: &Profile, proxy: Proxy) -> Result<Self> {
+        let route = Route { addresses: profile.coordinator.clone(), proxy };
+        dial(&route, &profile.credentials).await.map(Self::over)
     }
 
     /// Connects with a client token, which also names the coordinator. `address` overrides the one in the token.
-    pub async fn with_token(token: &str, address: Option<&str>) -> Result<Self> {
+    pub async fn with_token(token: &str, address: Option<&str>, proxy: Proxy) -> Result<Self> {
         let Invite { coordinator, authority, .. } = Invite::from_client_token(token)?;
-        Self::bearing(token, crate::dial_to_join(address.unwrap_or(&coordinator), &authority).await?)
+        let route = Route { addresses: address.unwrap_or(&coordinator).into(), proxy };
+        Self::bearing(token, crate::dial_to_join(&route, &authority).await?)
     }
 
     /// Makes a client that calls through `service`, and sends the token as a bearer token with every call.

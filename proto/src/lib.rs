@@ -8,13 +8,23 @@ mod client;
 mod decoding;
 mod line;
 mod link;
+mod liveness;
+mod pace;
 mod progress;
+mod proxy;
 mod status;
 mod transfer;
 
 pub use client::Client;
 pub use line::Line;
-pub use link::{LARGEST_MESSAGE, caller, dial, dial_to_join, handshakes, server};
+pub use link::{
+    LARGEST_MESSAGE, Route, caller, caller_address, dial, dial_for_session, dial_to_join, handshakes,
+    liveness_of, server,
+};
+pub use liveness::{
+    DEFAULT_KEEP_ALIVE, LONGEST_KEEP_ALIVE, SHORTEST_KEEP_ALIVE, WatchedSocket, with_heartbeats,
+};
+pub use proxy::Proxy;
 pub use status::{from_status, to_status};
 
 /// The encoded descriptors of the protocol, which the coordinator serves for gRPC reflection.

@@ -72,7 +72,13 @@ impl Link for StoreLink {
         Ok(())
     }
 
-    fn work_tables(&self, _: &Lease, _: &Meter, _: Option<u64>) -> Arc<dyn WorkTables> {
+    fn work_tables(
+        &self,
+        _: &Lease,
+        _: &Meter,
+        _: Option<u64>,
+        _: Option<&crate::Inbox>,
+    ) -> Arc<dyn WorkTables> {
         Arc::new(self.0.clone())
     }
 

@@ -1,27 +1,28 @@
-//! The spool's folder in the agent's data folder, and the limit on its size that all attempts share. The spool is where
+//! The spool's folder in the agent's data folder. The spool is where
 //! a remote agent's *segments*, which are Parquet files of rows, wait until the coordinator has them.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use rowferry_core::{Code, Lease, OrFault, Result, random_hex};
+use futures::FutureExt;
+use rowferry_core::{Lease, Result, random_hex};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::disk::spool_fault;
+use super::inbox::Inbox;
 use super::outcome::Outcome;
+use super::room::Room;
 
-/// Room is counted in units of this many bytes, so that terabytes fit into a semaphore.
-const UNIT: u64 = 4096;
+/// The folder of the [`Inbox`].
+const INBOX: &str = "_inbox";
 /// The name of a folder that is being removed starts with this.
 const DISCARDED: &str = "_discarded-";
 
 #[derive(Clone)]
 pub(crate) struct Spool {
     folder: PathBuf,
-    /// Has a permit for each unit that is free.
-    room: Arc<Semaphore>,
-    total_units: u32,
+    room: Room,
+    pub inbox: Inbox,
 }
 
 impl Spool {
@@ -42,28 +43,32 @@ impl Spool {
                 None => std::fs::remove_dir_all(entry.path()).map_err(spool_fault)?,
             }
         }
-        let total_units = u32::try_from(limit / UNIT).unwrap_or(u32::MAX).max(1);
-        Ok((Self { folder, room: Arc::new(Semaphore::new(total_units as usize)), total_units }, complete))
+        let room = Room::new(limit);
+        let inbox = Inbox::open(folder.join(INBOX), room.clone())?;
+        Ok((Self { folder, room, inbox }, complete))
     }
 
     pub(super) fn folder_for(&self, lease: &Lease) -> PathBuf {
         self.folder.join(lease.to_string())
     }
 
-    /// A segment that is larger than the whole spool takes all of its units, and has it to itself.
-    fn units_for(&self, bytes: u64) -> u32 {
-        u32::try_from(bytes.div_ceil(UNIT)).unwrap_or(u32::MAX).min(self.total_units)
-    }
-
-    /// Waits for room for a segment. Dropping the result frees that room.
+    /// Waits for room for a segment, which downloads must give up if need be. Dropping the result frees that room.
     pub(super) async fn reserve(&self, bytes: u64) -> Result<OwnedSemaphorePermit> {
-        let room = Arc::clone(&self.room).acquire_many_owned(self.units_for(bytes));
-        room.await.or_fault(Code::Internal, "wait for the spool")
+        // The request takes its place in the queue first, so that no new download can take the room that is freed.
+        let mut request = std::pin::pin!(tokio::task::unconstrained(self.room.reserve(bytes)));
+        loop {
+            if let Some(room) = request.as_mut().now_or_never() {
+                return room;
+            }
+            if !self.inbox.give_way().await {
+                return request.await;
+            }
+        }
     }
 
     /// Takes room for a segment if there is some now.
     pub(super) fn try_reserve(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.room).try_acquire_many_owned(self.units_for(bytes)).ok()
+        self.room.try_reserve(bytes)
     }
 }
 
@@ -83,6 +88,7 @@ pub(super) fn discard(folder: &Path) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::spool::room::UNIT;
 
     fn fill(folder: &Path) {
         std::fs::create_dir(folder).unwrap();
@@ -106,6 +112,31 @@ mod tests {
         });
         assert_eq!(spool.path().read_dir().unwrap().count(), 1);
         assert!(folder.join("0.parquet").exists());
+    }
+
+    #[tokio::test]
+    async fn a_download_outlasts_its_process_and_gives_way_to_rows_that_wait_to_be_sent() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Spool::open(folder.path().into(), 4 * UNIT).unwrap().0;
+        let info = rowferry_worktable::SegmentInfo {
+            index: 0,
+            rows: 1,
+            bytes: 3 * UNIT,
+            decoded_bytes: 1,
+            hash: [7; 32],
+        };
+        drop(open().inbox.download("run.0.1", info).await);
+        let file = folder.path().join(INBOX).read_dir().unwrap().next().unwrap().unwrap().path();
+        std::fs::write(&file, [1; 100]).unwrap();
+
+        let spool = open();
+        assert_eq!(spool.inbox.download("run.0.1", info).await.received(), 100);
+        assert!(spool.try_reserve(2 * UNIT).is_none());
+        let _room = spool.reserve(2 * UNIT).await.unwrap();
+        assert!(!file.exists());
+        // Without room, a download stays in memory.
+        spool.inbox.download("run.0.1", info).await.append(b"rows").await;
+        assert!(!file.exists());
     }
 
     #[test]

@@ -33,6 +33,7 @@ pub(crate) struct Outbox {
     folder: Arc<AttemptFolder>,
     store: Arc<dyn WorkTables>,
     lease: Lease,
+    meter: Meter,
     /// Collects the segments and seals as the step writes them.
     outcome: Mutex<Outcome>,
     progress: watch::Sender<Progress>,
@@ -70,6 +71,7 @@ impl Outbox {
     pub(crate) fn new(
         spool: &Spool,
         lease: &Lease,
+        meter: &Meter,
         store: Arc<dyn WorkTables>,
         rate: Option<u64>,
     ) -> Arc<Self> {
@@ -79,19 +81,22 @@ impl Outbox {
             folder: Arc::new(AttemptFolder { path, has_outcome: false.into(), is_released: false.into() }),
             store,
             lease: lease.clone(),
+            meter: meter.clone(),
             outcome: Mutex::new(Outcome { rate, ..Outcome::default() }),
             progress: watch::Sender::default(),
         })
     }
 
-    /// Takes up what an earlier process has spooled. Its counts go into `meter`, and its output is returned.
-    pub(crate) fn restore(&self, outcome: Outcome, meter: &Meter) -> StepOutput {
+    /// Takes up what an earlier process has spooled. Its counts go into the meter, and its output is returned.
+    pub(crate) fn restore(&self, outcome: Outcome) -> StepOutput {
+        let meter = &self.meter;
         let mut waiting = BTreeMap::new();
         let mut delivered_bytes = 0;
         for (index, SpooledSegment { segment, .. }) in outcome.segments.iter().enumerate() {
             if self.file(index).exists() {
                 // The segment is on disk already, so it is sent even if the spool's limit has been lowered.
                 waiting.insert(index, self.spool.try_reserve(segment.bytes));
+                meter.expect_on_link(segment.bytes);
             } else {
                 delivered_bytes += segment.bytes;
             }
@@ -130,7 +135,8 @@ impl Outbox {
 
     /// Notes that the step has written everything. If segments are still unacknowledged, as the last one usually is,
     /// this makes the folder durable. A step without rows has nothing to save, and does not wait for the disk.
-    pub(crate) async fn complete(&self, output: &StepOutput, meter: &Meter) -> Result<()> {
+    pub(crate) async fn complete(&self, output: &StepOutput) -> Result<()> {
+        let meter = &self.meter;
         if self.progress.borrow().unacknowledged > 0 {
             let outcome = Outcome {
                 counts: meter.own_counts(),
@@ -228,6 +234,7 @@ impl WorkTables for Outbox {
         })
         .await?;
         failpoint("spool.written");
+        self.meter.expect_on_link(segment.info().bytes);
         self.progress.send_modify(|progress| {
             progress.waiting.insert(index, Some(room));
             progress.unacknowledged += 1;
@@ -266,5 +273,9 @@ impl WorkTables for Outbox {
     /// Reads a segment (one file of a table's rows), checked against its hash.
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment> {
         self.store.get(table, info).await
+    }
+
+    fn reads_at_once(&self) -> usize {
+        self.store.reads_at_once()
     }
 }

@@ -77,7 +77,7 @@ pub(crate) async fn run(
     let attempt = Attempt {
         host: Arc::clone(host),
         connections,
-        work_tables: host.link.work_tables(&lease, &meter, assignment.rate),
+        work_tables: host.work_tables(&lease, &meter, assignment.rate),
         whole: TableWork::unnamed(meter, Rejects::up_to(assignment.reject)),
         assignment: Arc::new(assignment),
         action: Arc::new(action),
@@ -160,12 +160,12 @@ async fn run_action(attempt: &Attempt) -> Result<StepOutput> {
 /// Runs the step with the spool in place of the work store, and sends the spool meanwhile. If either of the two
 /// fails, the other ends at once.
 async fn run_through_spool(attempt: &Attempt, spool: &Spool) -> Result<StepOutput> {
-    let outbox =
-        Outbox::new(spool, &attempt.lease, Arc::clone(&attempt.work_tables), attempt.assignment.rate);
+    let store = Arc::clone(&attempt.work_tables);
+    let outbox = Outbox::new(spool, &attempt.lease, &attempt.whole.meter, store, attempt.assignment.rate);
     attempt.host.attempts.attach_outbox(&attempt.lease, &outbox);
     let spooling = async {
         let output = run_action(&Attempt { work_tables: outbox.clone(), ..attempt.clone() }).await?;
-        outbox.complete(&output, &attempt.whole.meter).await?;
+        outbox.complete(&output).await?;
         Ok(output)
     };
     let (output, table_bytes) = tokio::try_join!(spooling.boxed(), outbox.send().boxed())?;

@@ -11,7 +11,7 @@ use rowferry_connector::change_log::Outlook;
 use rowferry_core::{Position, Result};
 use rowferry_job::{Action, Origin, Transfer};
 use rowferry_proto::v1::BatchKind;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::context::Attempt;
 use super::transfer::{CursorPoller, Finding};
@@ -24,29 +24,57 @@ use crate::parked_logs::Parked;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// A cursor is polled this often, and so is a journal that has long had nothing.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
+/// A journal that has passed over the changes of other tables reports its position after this many of the link's
+/// keep-alive intervals, and at the latest after the time below. The source keeps its log until then, but a position
+/// can have many kilobytes.
+const KEEP_ALIVES_FOR_POSITION: u32 = 30;
+const LONGEST_WAIT_FOR_POSITION: Duration = Duration::from_hours(1);
+/// A source may take this much longer than the assignment's `patience` to answer.
+const LONGEST_OVERRUN: Duration = Duration::from_mins(1);
 
-/// Waits for news for as long as the assignment's `patience`. The output is an empty batch if none has come.
+/// Waits for news, and makes sure after each `patience` of the assignment that there is none. If the watch ends without
+/// news, the output is an empty batch.
 pub(super) async fn run(attempt: &Attempt) -> Result<StepOutput> {
-    let deadline = Instant::now() + patience(&attempt.assignment);
     let position = attempt.position()?;
-    let outlook = match &*attempt.action {
-        _ if position.stopped.is_some() => Outlook::News,
+    let report_after = attempt.assignment.report_quiet_after.and_then(|after| Duration::try_from(after).ok());
+    let keep_alive = attempt.host.link.keep_alive().unwrap_or_default();
+    let position_due =
+        Instant::now() + (keep_alive * KEEP_ALIVES_FOR_POSITION).min(LONGEST_WAIT_FOR_POSITION);
+    let mut poller = None;
+    loop {
+        let deadline = Instant::now() + patience(&attempt.assignment);
+        let watching = watch_until(attempt, &position, &mut poller, deadline);
+        let outlook = timeout_at(deadline + LONGEST_OVERRUN, watching).await.unwrap_or(Ok(Outlook::News))?;
+        let Outlook::Nothing { passed } = outlook else { return Ok(StepOutput::default()) };
+        match report_after {
+            Some(after) if passed.is_none() || Instant::now() < position_due => {
+                attempt.host.attempts.note_quiet(&attempt.lease, after);
+            }
+            _ => {
+                let position = passed.map(|position| *position);
+                return Ok(StepOutput { batch_kind: BatchKind::Empty, position, ..StepOutput::default() });
+            }
+        }
+    }
+}
+
+/// Watches the source until the `deadline`. A cursor's `poller` is kept for the next call.
+async fn watch_until<'a>(
+    attempt: &'a Attempt,
+    position: &'a Position,
+    poller: &mut Option<CursorPoller<'a>>,
+    deadline: Instant,
+) -> Result<Outlook> {
+    match &*attempt.action {
+        _ if position.stopped.is_some() => Ok(Outlook::News),
         Action::Transfer(transfer) if transfer.is_journal() => {
-            watch_journal(attempt, transfer, &position, deadline).await?
+            watch_journal(attempt, transfer, position, deadline).await
         }
         Action::Transfer(transfer) if transfer.cursor.is_some() => {
-            watch_cursor(attempt, transfer, &position, deadline).await?
+            watch_cursor(attempt, transfer, position, poller, deadline).await
         }
-        _ => Outlook::News,
-    };
-    Ok(match outlook {
-        Outlook::News => StepOutput::default(),
-        Outlook::Nothing { passed } => StepOutput {
-            batch_kind: BatchKind::Empty,
-            position: passed.map(|position| *position),
-            ..StepOutput::default()
-        },
-    })
+        _ => Ok(Outlook::News),
+    }
 }
 
 /// Watches a journal until the `deadline`, or until another attempt wants its log.
@@ -104,10 +132,11 @@ async fn poll_log(
 }
 
 /// Polls a cursor until the `deadline`.
-async fn watch_cursor(
-    attempt: &Attempt,
+async fn watch_cursor<'a>(
+    attempt: &'a Attempt,
     transfer: &Transfer,
-    position: &Position,
+    position: &'a Position,
+    poller: &mut Option<CursorPoller<'a>>,
     deadline: Instant,
 ) -> Result<Outlook> {
     if !last_batch::is_described(position) {
@@ -118,7 +147,10 @@ async fn watch_cursor(
         pause(LONGEST_INTERVAL, deadline).await;
         return Ok(Outlook::News);
     }
-    let poller = CursorPoller::new(attempt, transfer, position).await?;
+    let poller = match poller {
+        Some(poller) => poller,
+        none => none.insert(CursorPoller::new(attempt, transfer, position).await?),
+    };
     let mut is_last = false;
     while !attempt.has_old_connections() {
         let started = Instant::now();

@@ -50,6 +50,16 @@ pub(crate) struct Arguments {
         help_heading = "Common options"
     )]
     pub coordinator: Option<String>,
+    /// Reach the coordinator through this proxy: http://USER:PASSWORD@HOST:PORT [default: HTTPS_PROXY]
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "ROWFERRY_PROXY",
+        hide_env_values = true,
+        help_heading = "Common options"
+    )]
+    pub proxy: Option<String>,
 }
 
 #[derive(Subcommand)]

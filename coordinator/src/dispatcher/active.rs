@@ -31,7 +31,7 @@ pub(crate) enum RunKind {
     Stored(StoredState),
     /// A plan, a preview or the like, which is never stored.
     AdHoc(AdHocState),
-    /// A watch that lasts this long at most. It is never stored either.
+    /// A watch, which makes sure this often that there is nothing new. It is never stored either.
     Watch(Duration),
 }
 

@@ -11,10 +11,10 @@ use rowferry_proto::v1::session_response::Message;
 use rowferry_proto::v1::{self, LeasePhase};
 
 use super::active::RunKind;
-use super::advice;
 use super::alarms::Alarm;
 use super::engine::Dispatcher;
 use super::sessions::{AgentStatus, Orders, SessionId};
+use super::{advice, watches};
 use crate::run::{BatchKind, Event, Progress};
 use crate::store::Store;
 
@@ -157,10 +157,12 @@ pub(crate) fn report(
 /// Turns the report of a current lease into an event for its run, unless it only shows progress.
 fn report_lease(dispatcher: &mut Dispatcher, lease: Lease, report: v1::LeaseReport) -> Result<()> {
     let run = lease.run.clone();
+    let now = dispatcher.now();
     let Some(active) = dispatcher.active.get_mut(&run) else { return Ok(()) };
     let counts: Counts = report.counts.unwrap_or_default().into();
     let progress = Progress {
         counts,
+        bytes_left: report.bytes_left,
         tables: report.tables.iter().map(|(name, counts)| (name.clone(), (*counts).into())).collect(),
         notes: report.notes.clone(),
         digest: report.digest.clone(),
@@ -173,7 +175,7 @@ fn report_lease(dispatcher: &mut Dispatcher, lease: Lease, report: v1::LeaseRepo
             v1::BatchKind::Plain => BatchKind::Plain,
         },
     };
-    active.machine.note_progress(&lease, progress);
+    active.machine.note_progress(&lease, progress, now);
 
     let task = &active.run().tasks[lease.task];
     let event = match report.phase() {
@@ -181,6 +183,8 @@ fn report_lease(dispatcher: &mut Dispatcher, lease: Lease, report: v1::LeaseRepo
         LeasePhase::Running | LeasePhase::Unspecified => {
             if !active.is_watch() {
                 dispatcher.changes.send_replace(());
+            } else if let Some(ago) = report.quiet_ago.and_then(|ago| Duration::try_from(ago).ok()) {
+                watches::note_quiet(dispatcher, &run, ago);
             }
             return Ok(());
         }

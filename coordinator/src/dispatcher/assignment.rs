@@ -55,6 +55,7 @@ pub(super) fn build(
     } else {
         String::new()
     };
+    let report_quiet_after = active.is_watch().then(|| super::watches::report_quiet_after(&active.job));
     let assignment = v1::Assignment {
         lease: lease.to_string(),
         job: run.outline.job.clone(),
@@ -82,6 +83,7 @@ pub(super) fn build(
         head_start: task.is_following_input(),
         verification: ad_hoc.and_then(|state| state.verifications.get(lease.task)).cloned(),
         patience: patience(active, task, agent_features).and_then(|wait| wait.try_into().ok()),
+        report_quiet_after: report_quiet_after.and_then(|after| after.try_into().ok()),
         reject: task.policy.reject,
         position: position.map(Into::into),
         was_loaded: task.discarded_load(&run.tasks).is_some_and(|load| load.phase == Phase::Succeeded),
@@ -202,8 +204,8 @@ fn purpose(duty: &Duty) -> Purpose {
 
 /// How long a watch lasts, or a journal of a continuous run waits for changes. It need not wait if its agent can watch.
 fn patience(active: &ActiveRun, task: &Task, agent_features: &[String]) -> Option<Duration> {
-    if let RunKind::Watch(length) = active.kind {
-        return Some(length);
+    if let RunKind::Watch(interval) = active.kind {
+        return Some(interval);
     }
     if !active.run().outline.continuous {
         return None;

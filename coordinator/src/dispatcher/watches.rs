@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_core::{AgentName, Result, RunId};
+use rowferry_job::Job;
 
 use super::active::{ActiveRun, RunKind};
 use super::continuous;
@@ -12,9 +13,16 @@ use super::engine::Dispatcher;
 use super::setup::Setup;
 use crate::run::{BatchKind, Event, Machine, Phase, Run, StoredPosition, Task, watch_task};
 
-/// A watch ends after this long without news. That shows that its source is still in order, and lets the source drop
-/// the log of other tables.
-const LONGEST_WATCH: Duration = Duration::from_secs(20);
+/// A watch makes sure this often that its source is in order and has nothing new. That costs the link nothing.
+const CHECK_INTERVAL: Duration = Duration::from_secs(20);
+/// A watch without news ends after this long, and a run follows.
+const LONGEST_WATCH: Duration = Duration::from_hours(24);
+
+/// How soon a watch is to report that there is nothing new. Its agent's regular reports say so too, so this matters only
+/// for a site that would otherwise count as late.
+pub(super) fn report_quiet_after(job: &Job) -> Duration {
+    job.fresh_within.map_or(LONGEST_WATCH, |limit| limit / 6)
+}
 
 /// Has an agent watch the source of the transfer with this index, unless it does so already.
 pub(super) fn start(
@@ -33,11 +41,21 @@ pub(super) fn start(
     let id = RunId::new(now.into());
     of_agent.insert(step, id.clone());
     // A site that has nothing new must not become late.
-    let length = job.fresh_within.map_or(LONGEST_WATCH, |limit| LONGEST_WATCH.min(limit / 3));
-    let run = Run::new(id.clone(), job, vec![watch_task(job, step, agent, length)], now);
-    let watch = ActiveRun { machine: Machine::new(run), job: Arc::clone(job), kind: RunKind::Watch(length) };
+    let interval = job.fresh_within.map_or(CHECK_INTERVAL, |limit| CHECK_INTERVAL.min(limit / 3));
+    let run = Run::new(id.clone(), job, vec![watch_task(job, step, agent, LONGEST_WATCH)], now);
+    let watch =
+        ActiveRun { machine: Machine::new(run), job: Arc::clone(job), kind: RunKind::Watch(interval) };
     dispatcher.active.insert(watch);
     dispatcher.advance(&id, Event::Tick)
+}
+
+/// Takes in that a watch, which goes on, was sure `ago` that its source had nothing new.
+pub(super) fn note_quiet(dispatcher: &mut Dispatcher, watch: &RunId, ago: Duration) {
+    let time = dispatcher.now().minus(ago);
+    let Some(run) = dispatcher.active.get(watch).map(ActiveRun::run) else { return };
+    if let (Some(task), Some(flow)) = (run.tasks.first(), dispatcher.flows.get_mut(&run.outline.job)) {
+        flow.quiet_at.insert((task.agent.clone(), task.step), time);
+    }
 }
 
 /// Takes in a watch that has ended. One that was stopped counts for nothing, since its position may have moved.

@@ -12,6 +12,7 @@ use rowferry_job::StepKind;
 use super::board::Board;
 use super::duty::Duty;
 use super::event::{Effect, Event, World};
+use super::pace::Pace;
 use super::phase::Phase;
 use super::records::BatchKind;
 use super::site_outcome::{self, SiteOutcome};
@@ -35,6 +36,7 @@ pub(crate) struct Machine {
 /// What an agent reports of an attempt besides its phase. The fields are those of [`Task`].
 pub(crate) struct Progress {
     pub counts: Counts,
+    pub bytes_left: u64,
     pub tables: BTreeMap<String, Counts>,
     pub notes: Vec<String>,
     pub digest: String,
@@ -139,7 +141,7 @@ impl Machine {
     }
 
     /// Records an attempt's progress. That decides nothing, so it is not an event and need not be stored.
-    pub(crate) fn note_progress(&mut self, lease: &Lease, progress: Progress) {
+    pub(crate) fn note_progress(&mut self, lease: &Lease, progress: Progress, now: Timestamp) {
         if self.board.run.leased(lease).is_none() {
             return;
         }
@@ -148,6 +150,10 @@ impl Machine {
         if progress.counts.wire_bytes < task.counts.wire_bytes {
             task.earlier_wire_bytes += task.counts.wire_bytes;
         }
+        let pace = task.pace.take_if(|pace| pace.attempt == lease.attempt);
+        let mut pace = pace.unwrap_or_else(|| Pace::new(lease.attempt, progress.counts, now));
+        pace.note(progress.counts, progress.bytes_left, now);
+        task.pace = Some(pace);
         task.counts = progress.counts;
         task.tables = progress.tables;
         task.notes = progress.notes;

@@ -15,6 +15,7 @@ mod duty;
 mod event;
 mod layout;
 mod machine;
+mod pace;
 mod phase;
 mod pipelining;
 mod pool;

@@ -14,6 +14,7 @@ use rowferry_job::{Action, Fingerprint, Params, Policy, Step, StepKind};
 use serde::{Deserialize, Serialize};
 
 use super::duty::Duty;
+use super::pace::Pace;
 use super::phase::{Phase, Pipelining};
 use super::records::{BacklogBatch, Batch, BatchKind, LoadTargets, SealedPart, stream_name};
 use crate::steps;
@@ -145,6 +146,9 @@ pub(crate) struct Task {
     pub ended: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub counts: Counts,
+    /// How fast the latest attempt gets on, once it has reported.
+    #[serde(skip)]
+    pub pace: Option<Pace>,
     /// The bytes that earlier attempts, and earlier processes of this attempt, have sent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub earlier_wire_bytes: u64,
@@ -272,6 +276,7 @@ impl Task {
             started: None,
             ended: None,
             counts: Counts::default(),
+            pace: None,
             earlier_wire_bytes: 0,
             digest: String::new(),
             tables: BTreeMap::new(),

@@ -20,7 +20,7 @@ use crate::dispatcher::{DispatcherHandle, agents, grants};
 const ORDER_QUEUE: usize = 1 << 16;
 /// At most this many waiting reports are taken as one, so that an agent cannot keep its session from answering.
 const REPORTS_AT_ONCE: usize = 1000;
-/// Agents report several times within this. Keep-alives find a dead link sooner, so this finds a stuck agent.
+/// An agent without heartbeats reports several times within this. Its pings would go on even if it were stuck.
 const LONGEST_SILENCE: Duration = Duration::from_secs(90);
 
 /// Waits for the session of the agent `local`, which opens as the process starts.
@@ -36,16 +36,22 @@ pub(crate) async fn wait_for_local(handle: &DispatcherHandle) -> Result<()> {
     Ok(())
 }
 
+/// Reads the first message of a session.
+pub(crate) async fn hello(requests: &mut ResultStream<v1::SessionRequest>) -> Result<v1::Hello> {
+    match next_message(requests, LONGEST_SILENCE).await? {
+        Some(Message::Hello(hello)) => Ok(hello),
+        _ => Err(fault!(BadUsage, "a session starts with a hello")),
+    }
+}
+
 /// Opens a session, and returns the orders for its agent. `caller` is `None` for the agent `local`.
-pub(crate) async fn attach(
+pub(crate) fn attach(
     handle: &DispatcherHandle,
     work: &WorkStore,
     caller: Option<Peer>,
-    mut requests: ResultStream<v1::SessionRequest>,
-) -> Result<ResultStream<v1::SessionResponse>> {
-    let Some(Message::Hello(hello)) = next_message(&mut requests).await? else {
-        return Err(fault!(BadUsage, "a session starts with a hello"));
-    };
+    hello: v1::Hello,
+    requests: ResultStream<v1::SessionRequest>,
+) -> ResultStream<v1::SessionResponse> {
     let (orders, to_agent) = mpsc::channel(ORDER_QUEUE);
     let handle = handle.clone();
     let work = work.clone();
@@ -55,7 +61,7 @@ pub(crate) async fn attach(
             let _ = orders.try_send(Err(fault));
         }
     });
-    Ok(ReceiverStream::new(to_agent).boxed())
+    ReceiverStream::new(to_agent).boxed()
 }
 
 /// Registers the session, takes in its reports until either side ends it, and then closes it.
@@ -67,6 +73,8 @@ async fn serve(
     requests: ResultStream<v1::SessionRequest>,
     orders: &Orders,
 ) -> Result<()> {
+    // With heartbeats, only the bytes on the link count. A large report may take any time to arrive.
+    let longest_silence = if hello.keep_alive.is_some() { Duration::MAX } else { LONGEST_SILENCE };
     let sender = orders.clone();
     let id = handle
         .for_agent(move |dispatcher| {
@@ -80,7 +88,7 @@ async fn serve(
     // An agent without orders needs this empty answer to learn that it is accepted.
     let _ = orders.try_send(Ok(v1::SessionResponse::default()));
     let ended = tokio::select! {
-        ended = take_reports(handle, work, &id, requests) => ended,
+        ended = take_reports(handle, work, &id, requests, longest_silence) => ended,
         () = orders.closed() => Ok(()),
     };
     let closed = handle.for_agent(move |dispatcher| agents::disconnect(dispatcher, &id)).await;
@@ -93,10 +101,11 @@ async fn take_reports(
     work: &WorkStore,
     id: &SessionId,
     requests: ResultStream<v1::SessionRequest>,
+    longest_silence: Duration,
 ) -> Result<()> {
     // `catch_up` may be the first to reach the end of the stream.
     let mut requests = requests.fuse().boxed();
-    while let Some(message) = next_message(&mut requests).await? {
+    while let Some(message) = next_message(&mut requests, longest_silence).await? {
         let Message::Report(mut report) = message else { continue };
         // If the link breaks meanwhile, the reports that came before still count.
         let link = catch_up(&mut report, &mut requests);
@@ -182,10 +191,13 @@ async fn fail_unless_sealed(work: &WorkStore, lease: &Lease, report: &mut v1::Le
     Ok(())
 }
 
-/// Waits for the agent's next message. A message of a kind that this release does not know is skipped.
-async fn next_message(requests: &mut ResultStream<v1::SessionRequest>) -> Result<Option<Message>> {
+/// Waits for the agent's next message. A heartbeat, or a message that this release does not know, is skipped.
+async fn next_message(
+    requests: &mut ResultStream<v1::SessionRequest>,
+    limit: Duration,
+) -> Result<Option<Message>> {
     let mut known = requests.try_filter_map(|request| std::future::ready(Ok(request.message)));
-    tokio::time::timeout(LONGEST_SILENCE, known.try_next())
+    tokio::time::timeout(limit, known.try_next())
         .await
         .map_err(|_| fault!(Unreachable, "the agent fell silent"))?
 }

@@ -79,6 +79,9 @@ pub struct Meter(Arc<Mutex<Readings>>);
 #[derive(Debug, Default)]
 struct Readings {
     counts: Counts,
+    /// The bytes that are known to have to cross the link, and how many of them have.
+    link_bytes_due: u64,
+    link_bytes_crossed: u64,
     notes: Vec<String>,
     /// For a step with several tables, the meter of each by its name.
     tables: BTreeMap<String, Meter>,
@@ -93,6 +96,21 @@ impl Meter {
 
     pub fn update(&self, change: impl FnOnce(&mut Counts)) {
         change(&mut self.lock().counts);
+    }
+
+    /// Notes that this many more bytes have to cross the link.
+    pub fn expect_on_link(&self, bytes: u64) {
+        self.lock().link_bytes_due += bytes;
+    }
+
+    /// Notes that this many more of those bytes have crossed it.
+    pub fn crossed_link(&self, bytes: u64) {
+        self.lock().link_bytes_crossed += bytes;
+    }
+
+    pub fn bytes_left_for_link(&self) -> u64 {
+        let readings = self.lock();
+        readings.link_bytes_due.saturating_sub(readings.link_bytes_crossed)
     }
 
     /// Returns this meter's counts, without those of its tables.

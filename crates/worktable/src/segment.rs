@@ -18,8 +18,8 @@ use rowferry_data::{BATCH_BYTES, Rows, batch_bytes, build_batch};
 use crate::checkpoint::Checkpoint;
 use crate::manifest::SegmentInfo;
 
-/// A broken link loses the segment being sent. So a segment's size is about a thirtieth of all the bytes before it,
-/// within these bounds.
+/// A load can start only on a whole segment, and large ones cost less to store. So a segment's size is about a thirtieth
+/// of all the bytes before it, within these bounds.
 const TARGET_BYTES: std::ops::Range<usize> = 1 << 20..4 << 20;
 /// A segment also ends when its rows take this much memory, which bounds the memory of its writer and readers.
 const TARGET_DECODED_BYTES: usize = 16 << 20;

@@ -19,6 +19,7 @@ use crate::growing::{GrowingTable, UnsealedTables};
 use crate::manifest::{Manifest, SegmentInfo};
 use crate::objects::{Medium, Objects};
 use crate::owner::{self, Owner};
+use crate::partial::PartialSegment;
 use crate::resume;
 use crate::segment::Segment;
 use crate::slices::{self, Slices};
@@ -137,6 +138,11 @@ impl WorkStore {
         checkpoint: Option<&Checkpoint>,
     ) -> Result<bool> {
         resume::adopt(&self.objects, &self.unsealed, table, info, checkpoint).await
+    }
+
+    /// Returns what has arrived of a segment, in this attempt and in earlier ones.
+    pub async fn partial(&self, table: &TableId, info: SegmentInfo) -> Result<PartialSegment> {
+        PartialSegment::open(self.objects.clone(), table.partial_folder(info), info).await
     }
 
     /// Stores a segment of a table that is divided among agents, and returns once it is durable.
@@ -342,6 +348,38 @@ mod tests {
         damaged[20] ^= 1;
         std::fs::write(folder.path().join(table.segment_path(segment.info()).as_ref()), damaged).unwrap();
         assert_eq!(store.get(&table, segment.info()).await.unwrap_err().code, Code::Corrupt);
+    }
+
+    #[tokio::test]
+    async fn a_later_attempt_goes_on_behind_overlapping_pieces() {
+        let Written { folder, store, table, segment, .. } = three_rows().await;
+        let bytes = segment.bytes();
+        let mut first = store.partial(&table, segment.info()).await.unwrap();
+        let mut second = store.partial(&table, segment.info()).await.unwrap();
+        for (upload, piece) in [(&mut first, 0..70), (&mut second, 0..30)] {
+            upload.append(&bytes[piece]);
+            upload.save().await.unwrap();
+        }
+        second.append(&bytes[30..100]);
+        second.save().await.unwrap();
+
+        let mut last = store.partial(&"run.0.2".parse().unwrap(), segment.info()).await.unwrap();
+        assert_eq!(last.received(), 100);
+        last.append(&bytes[100..]);
+        assert_eq!(last.assemble().await.unwrap().bytes(), bytes);
+        last.remove().await.unwrap();
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_damaged_start_is_given_up() {
+        let Written { folder: _folder, store, table, segment, .. } = three_rows().await;
+        let mut upload = store.partial(&table, segment.info()).await.unwrap();
+        upload.append(&[0; 50]);
+        upload.save().await.unwrap();
+        upload.append(&segment.bytes()[50..]);
+        assert_eq!(upload.assemble().await.unwrap_err().code, Code::Interrupted);
+        assert_eq!(store.partial(&table, segment.info()).await.unwrap().received(), 0);
     }
 
     #[test]

@@ -75,6 +75,15 @@ impl TableId {
         self.path(&segment_name(info))
     }
 
+    /// The folder for the start of a segment that has not arrived whole. It is the same for all attempts.
+    pub(crate) fn partial_folder(&self, info: SegmentInfo) -> Path {
+        let Lease { run, task, .. } = &self.lease;
+        self.kind
+            .folder()
+            .join(run.as_str())
+            .join(format!("{task}.partial-{}", blake3::Hash::from(info.hash)))
+    }
+
     pub(crate) fn slice_index_path(&self) -> Path {
         self.path(SLICES).join("index.json")
     }

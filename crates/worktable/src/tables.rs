@@ -42,6 +42,11 @@ pub trait WorkTables: Send + Sync {
 
     /// Reads a segment, and checks it against its hash.
     async fn get(&self, table: &TableId, info: SegmentInfo) -> Result<Segment>;
+
+    /// How many segments a reader should ask for at once, so that a link with a long round trip is never idle.
+    fn reads_at_once(&self) -> usize {
+        1
+    }
 }
 
 /// Reads the `listed` segments in order. It runs on a separate thread, so that the next segments arrive while the
@@ -51,12 +56,13 @@ pub fn fetch(
     table: TableId,
     listed: ResultStream<SegmentInfo>,
 ) -> ResultStream<Segment> {
+    let reads_at_once = tables.reads_at_once();
     let get = move |info| {
         let tables = Arc::clone(&tables);
         let table = table.clone();
         async move { tables.get(&table, info).await }
     };
-    let mut segments = listed.and_then(get).boxed();
+    let mut segments = listed.map_ok(get).try_buffered(reads_at_once).boxed();
     produce(move |producer| {
         while let Some(segment) = producer.pull(&mut segments) {
             producer.send(segment?)?;

@@ -90,7 +90,8 @@ async fn a_thousand_sites_join_at_once_from_one_address_and_their_receipt_stays_
     let lab = Lab::fleet(&[]);
     let token = type_in(&lab, "agents invite store-* --uses 1010").succeeded().stdout;
     let Invite { coordinator, authority, secret, .. } = Invite::from_token(&token).unwrap();
-    let line = rowferry_proto::dial_to_join(&coordinator, &authority).await.unwrap();
+    let line =
+        rowferry_proto::dial_to_join(&rowferry_proto::Route::direct(&coordinator), &authority).await.unwrap();
     let key = rcgen::KeyPair::generate().unwrap();
     let request = rcgen::CertificateParams::default().serialize_request(&key).unwrap().pem().unwrap();
 
@@ -160,7 +161,10 @@ async fn an_agents_log_is_fetched_and_followed_without_rows() {
     type_in(&lab, "agents logs boat").failed(1, &["no agent `boat`"]);
 
     let profile = Profile::read(&lab.path("ship/identity.yaml")).unwrap();
-    let line = rowferry_proto::dial(&profile.coordinator, &profile.credentials).await.unwrap();
+    let line =
+        rowferry_proto::dial(&rowferry_proto::Route::direct(&profile.coordinator), &profile.credentials)
+            .await
+            .unwrap();
     let mut client = AgentServiceClient::new(line);
     let _old = open_session(&mut client, &[]).await;
     type_in(&lab, "agents logs ship").failed(1, &["too old"]);

@@ -67,6 +67,7 @@ mod tables;
 mod target_proofs;
 mod targets;
 mod text_files;
+mod thin_lines;
 mod tls;
 mod values;
 mod verify;

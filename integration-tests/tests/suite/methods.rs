@@ -41,11 +41,21 @@ struct Caller(Line, Option<String>);
 impl Caller {
     async fn with_token(token: &str) -> Self {
         let Invite { coordinator, authority, .. } = Invite::from_client_token(token).unwrap();
-        Self(rowferry_proto::dial_to_join(&coordinator, &authority).await.unwrap(), Some(token.into()))
+        Self(
+            rowferry_proto::dial_to_join(&rowferry_proto::Route::direct(&coordinator), &authority)
+                .await
+                .unwrap(),
+            Some(token.into()),
+        )
     }
 
     async fn with_certificate(profile: &Profile) -> Self {
-        Self(rowferry_proto::dial(&profile.coordinator, &profile.credentials).await.unwrap(), None)
+        Self(
+            rowferry_proto::dial(&rowferry_proto::Route::direct(&profile.coordinator), &profile.credentials)
+                .await
+                .unwrap(),
+            None,
+        )
     }
 
     async fn call(&self, service: &str, method: &str, fields: Fields) -> Status {
@@ -165,7 +175,12 @@ async fn a_revoked_expired_or_foreign_certificate_opens_no_method() {
             }
             // TLS turns these away, so the status is the transport's own.
             for profile in [&expired, &foreign] {
-                if let Ok(channel) = rowferry_proto::dial(&profile.coordinator, &profile.credentials).await {
+                if let Ok(channel) = rowferry_proto::dial(
+                    &rowferry_proto::Route::direct(&profile.coordinator),
+                    &profile.credentials,
+                )
+                .await
+                {
                     let refusal = answer(&Caller(channel, None)).await;
                     assert!(
                         refusal.code() != tonic::Code::Ok && refusal.metadata().is_empty(),

@@ -46,7 +46,10 @@ impl ScriptedAgent {
         lab.kill("ship");
         rowferry_identity::install_crypto();
         let profile = Profile::read(&lab.path("ship/identity.yaml")).unwrap();
-        let line = rowferry_proto::dial(&profile.coordinator, &profile.credentials).await.unwrap();
+        let line =
+            rowferry_proto::dial(&rowferry_proto::Route::direct(&profile.coordinator), &profile.credentials)
+                .await
+                .unwrap();
         let (messages, mut outgoing) = mpsc::channel(8);
         let hello = v1::Hello { features: vec!["transfer".into()], ..Default::default() };
         messages.send(session_request::Message::Hello(hello)).await.unwrap();

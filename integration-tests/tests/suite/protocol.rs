@@ -14,7 +14,9 @@ use crate::lab::Lab;
 async fn dial(lab: &Lab, file: &str) -> rowferry_proto::Line {
     rowferry_identity::install_crypto();
     let profile = Profile::read(&lab.path(file)).unwrap();
-    rowferry_proto::dial(&profile.coordinator, &profile.credentials).await.unwrap()
+    rowferry_proto::dial(&rowferry_proto::Route::direct(&profile.coordinator), &profile.credentials)
+        .await
+        .unwrap()
 }
 
 fn code<T>(answer: Result<T, tonic::Status>) -> Code {

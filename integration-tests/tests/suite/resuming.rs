@@ -27,7 +27,7 @@ fn stalled_upload() -> (Lab, Proxy, String) {
 }
 
 #[test]
-fn a_broken_link_costs_only_the_segments_in_flight_and_frees_the_source_early() {
+fn a_broken_link_costs_only_the_bytes_in_flight_and_frees_the_source_early() {
     let (lab, proxy, run) = stalled_upload();
     await_spooled(&lab);
     proxy.cut();

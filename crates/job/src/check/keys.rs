@@ -10,7 +10,7 @@ use serde_saphyr::{Location, Spanned};
 
 use crate::syntax::{Shorthand, StepEntry, Text};
 use crate::yaml::{Checked, JobError, at, parse_duration};
-use crate::{Format, Options, Policy, TableName, sql};
+use crate::{Format, Options, Policy, TableName, parse_rate, sql};
 
 /// Returns the value of an optional key, without its location.
 pub(super) fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
@@ -88,9 +88,7 @@ pub(super) fn file_options(entry: &StepEntry, has_files: bool, format: Option<Fo
 
 /// Reads `rate` as bytes a second.
 fn rate(key: &Text) -> Checked<u64> {
-    let bytes =
-        key.value.strip_suffix("B/s").and_then(|size| format!("{size}B").parse::<bytesize::ByteSize>().ok());
-    bytes.map(|bytes| bytes.as_u64()).filter(|bytes| *bytes >= 1000).ok_or_else(|| {
+    parse_rate(&key.value).ok_or_else(|| {
         JobError::new(key.referenced, "`rate` is bytes a second, at least 1kB/s")
             .with_hint("write it like `5MB/s`")
     })

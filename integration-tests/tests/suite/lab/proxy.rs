@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use super::eventually;
@@ -12,6 +12,8 @@ use super::eventually;
 pub(crate) enum Trap {
     /// Stops forwarding when one connection has sent this many bytes.
     AfterBytes(usize),
+    /// Stops forwarding when one connection has received this many bytes.
+    AfterReceiving(usize),
     /// Lets a load's COMMIT reach PostgreSQL, and keeps its answer.
     AfterCommit,
     /// Answers every HTTP request that holds this text with an error.
@@ -26,6 +28,7 @@ pub(crate) struct Proxy {
 #[derive(Default)]
 struct State {
     sprung: AtomicBool,
+    carried: AtomicUsize,
     /// The sockets of the trapped connection, kept open and silent.
     caught: Mutex<Vec<TcpStream>>,
 }
@@ -50,6 +53,11 @@ impl Proxy {
         eventually("the proxy's trap", || (!self.state.caught.lock().unwrap().is_empty()).then_some(()));
     }
 
+    /// The bytes that it has passed on, in both directions.
+    pub(crate) fn carried(&self) -> usize {
+        self.state.carried.load(SeqCst)
+    }
+
     pub(crate) fn cut(&self) {
         self.await_caught();
         self.state.caught.lock().unwrap().drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
@@ -59,13 +67,22 @@ impl Proxy {
 fn relay(client: TcpStream, server: TcpStream, trap: Trap, state: Arc<State>) {
     let committing = Arc::new(AtomicBool::new(false));
     let (has_committed, shared) = (Arc::clone(&committing), Arc::clone(&state));
-    pump(&server, &client, Arc::clone(&state), move |_| has_committed.load(SeqCst));
+    let downstream = Arc::clone(&state);
+    let mut received = 0;
+    pump(&server, &client, Arc::clone(&state), move |bytes| {
+        received += bytes.len();
+        match trap {
+            Trap::AfterReceiving(limit) => received > limit && !downstream.sprung.swap(true, SeqCst),
+            _ => has_committed.load(SeqCst),
+        }
+    });
     let (mut sent, mut loaded, mut answers) = (0, false, client.try_clone().unwrap());
     pump(&client, &server, state, move |bytes| {
         let holds = |text: &[u8]| bytes.windows(text.len()).any(|window| window == text);
         sent += bytes.len();
         match trap {
             Trap::AfterBytes(limit) => sent > limit && !shared.sprung.swap(true, SeqCst),
+            Trap::AfterReceiving(_) => false,
             Trap::Refusing(text) => {
                 let refusal = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
                 holds(text.as_bytes()) && answers.write_all(refusal).is_ok()
@@ -98,6 +115,7 @@ fn pump(
             if to.write_all(&buffer[..size]).is_err() {
                 break;
             }
+            state.carried.fetch_add(size, SeqCst);
         }
         let _ = to.shutdown(Shutdown::Both);
     });

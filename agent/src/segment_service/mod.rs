@@ -4,6 +4,8 @@
 //! A work table is a step's stored output: Parquet files called *segments*, and a *manifest* that lists them. Writing
 //! the manifest *seals* the table. A *lease* is an agent's right to work on one attempt.
 
+mod pieces;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -37,6 +39,7 @@ pub trait Leases: Send + Sync {
 }
 
 /// The segment service.
+#[derive(Clone)]
 pub struct Segments {
     store: WorkStore,
     leases: Arc<dyn Leases>,
@@ -81,6 +84,28 @@ async fn answer<T>(work: impl Future<Output = Result<T>>) -> Answer<T> {
 
 #[async_trait]
 impl SegmentService for Segments {
+    type UploadStream = BoxStream<'static, Result<v1::UploadResponse, Status>>;
+
+    /// Stores one segment piece by piece, after the bytes that earlier uploads of it have brought.
+    async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<Self::UploadStream> {
+        let caller = caller(&request).map_err(to_status)?;
+        Ok(Response::new(
+            pieces::receive(self.clone(), caller, request.into_inner()).map_err(to_status).boxed(),
+        ))
+    }
+
+    type DownloadStream = BoxStream<'static, Result<v1::DownloadResponse, Status>>;
+
+    /// Sends the pieces of one segment that the caller asks for.
+    async fn download(
+        &self,
+        request: Request<Streaming<v1::DownloadRequest>>,
+    ) -> Answer<Self::DownloadStream> {
+        let caller = caller(&request).map_err(to_status)?;
+        let pieces = pieces::send(self.clone(), caller, request.into_inner()).await.map_err(to_status)?;
+        Ok(Response::new(pieces.map_err(to_status).boxed()))
+    }
+
     /// Stores one uploaded segment. The first message describes it, and the others carry its bytes.
     async fn put_segment(
         &self,
@@ -183,11 +208,7 @@ impl SegmentService for Segments {
         answer(async move {
             let table = self.authorize(caller, &request.work_table, Some(&request.lease)).await?;
             let segment = self.store.get(&table, wire::info_from_proto(request.segment)?).await?;
-            Ok(stream::iter(
-                // No rate limit applies here, so the chunks have their full size.
-                wire::chunks(&segment, usize::MAX).map(|chunk| Ok(v1::GetSegmentResponse { chunk })),
-            )
-            .boxed())
+            Ok(stream::iter(wire::chunks(&segment).map(|chunk| Ok(v1::GetSegmentResponse { chunk }))).boxed())
         })
         .await
     }
