@@ -27,8 +27,11 @@ pub const LARGEST_MESSAGE: usize = 64 << 20;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// An HTTP/2 frame may have this many bytes.
 const FRAME: u32 = 256 << 10;
-/// The kernel tests a connection that has been idle for this long. That ends those of clients which have vanished.
-const IDLE_BEFORE_PROBE: Duration = Duration::from_mins(10);
+/// The kernel probes an accepted connection that has no heartbeats, and has been idle for this long. That keeps routers
+/// from forgetting it, and ends it if the caller has vanished.
+const IDLE_BEFORE_PROBE: Duration = Duration::from_secs(15);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const UNANSWERED_PROBES: u32 = 3;
 /// A ping only makes the coordinator send something. Whether a link is dead is decided by its silence, never by this.
 const PING_TIMEOUT: Duration = Duration::from_hours(24);
 
@@ -142,6 +145,8 @@ pub fn handshakes(
     TcpIncoming::from(listener)
         .with_nodelay(Some(true))
         .with_keepalive(Some(IDLE_BEFORE_PROBE))
+        .with_keepalive_interval(Some(PROBE_INTERVAL))
+        .with_keepalive_retries(Some(UNANSWERED_PROBES))
         .map(greet)
         .buffer_unordered(4096)
         .filter_map(std::future::ready)

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures::task::AtomicWaker;
 use futures::{Stream, StreamExt, stream};
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, timeout};
@@ -47,7 +48,8 @@ pub struct WatchedSocket {
     socket: TcpStream,
     liveness: Liveness,
     last_heard: Instant,
-    alarm: Pin<Box<Sleep>>,
+    /// This is made when the first limit on silence is seen.
+    alarm: Option<Pin<Box<Sleep>>>,
 }
 
 /// What the server's methods can learn about the connection of a call.
@@ -59,8 +61,7 @@ pub struct SocketInfo {
 
 impl WatchedSocket {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        let alarm = Box::pin(sleep(Duration::ZERO));
-        Self { socket, liveness: Liveness::default(), last_heard: Instant::now(), alarm }
+        Self { socket, liveness: Liveness::default(), last_heard: Instant::now(), alarm: None }
     }
 
     pub(crate) fn liveness(&self) -> &Liveness {
@@ -82,11 +83,16 @@ impl WatchedSocket {
         }
         self.liveness.0.waker.register(context.waker());
         let Some(&limit) = self.liveness.0.longest_silence.get() else { return Poll::Pending };
-        self.alarm.as_mut().reset(self.last_heard + limit);
-        ready!(self.alarm.as_mut().poll(context));
+        let alarm = self.alarm.get_or_insert_with(|| {
+            // Heartbeats take the place of the kernel's probes, which would only add traffic. Failing to stop them is harmless.
+            let _ = SockRef::from(&self.socket).set_keepalive(false);
+            Box::pin(sleep(limit))
+        });
+        alarm.as_mut().reset(self.last_heard + limit);
+        ready!(alarm.as_mut().poll(context));
         // A process that was frozen or starved may see its alarm before it sees the bytes that have come meanwhile.
         let mut first_byte = [std::mem::MaybeUninit::uninit()];
-        if socket2::SockRef::from(&self.socket).peek(&mut first_byte).is_ok() {
+        if SockRef::from(&self.socket).peek(&mut first_byte).is_ok() {
             self.last_heard = Instant::now();
             context.waker().wake_by_ref();
             return Poll::Pending;

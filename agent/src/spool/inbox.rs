@@ -10,9 +10,9 @@ use std::fs::{File, OpenOptions};
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
-use rowferry_core::{Code, Result, blocking, failpoint, fault};
+use rowferry_core::{Code, Result, blocking, fault};
 use rowferry_worktable::{Segment, SegmentInfo};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::OwnedSemaphorePermit;
@@ -31,8 +31,12 @@ pub struct Inbox {
 }
 
 struct KeptFile {
-    last_use: Instant,
+    last_use: SystemTime,
     _room: OwnedSemaphorePermit,
+}
+
+fn is_expired(last_use: SystemTime) -> bool {
+    last_use.elapsed().is_ok_and(|age| age > LIFETIME)
 }
 
 impl Inbox {
@@ -44,7 +48,8 @@ impl Inbox {
             let entry = entry.map_err(spool_fault)?;
             let name = entry.file_name().to_string_lossy().into_owned();
             let size = name.rsplit('-').next().and_then(|size| size.parse().ok());
-            if !size.is_some_and(|size| inbox.list(&name, size)) {
+            let last_use = entry.metadata().and_then(|file| file.modified()).map_err(spool_fault)?;
+            if is_expired(last_use) || !size.is_some_and(|size| inbox.list(&name, size, last_use)) {
                 std::fs::remove_file(entry.path()).map_err(spool_fault)?;
             }
         }
@@ -56,16 +61,16 @@ impl Inbox {
     }
 
     /// Lists a file that may grow to `size`, and returns false if there is no room for that.
-    fn list(&self, name: &str, size: u64) -> bool {
+    fn list(&self, name: &str, size: u64, last_use: SystemTime) -> bool {
         let mut files = self.files();
         if let Some(kept) = files.get_mut(name) {
-            kept.last_use = Instant::now();
+            kept.last_use = last_use;
             return true;
         }
         let Some(room) = self.room.try_reserve(size).filter(|_| self.room.could_hold(size)) else {
             return false;
         };
-        files.insert(name.into(), KeptFile { last_use: Instant::now(), _room: room });
+        files.insert(name.into(), KeptFile { last_use, _room: room });
         true
     }
 
@@ -85,7 +90,7 @@ impl Inbox {
     /// Opens a segment's file at its end, and returns it with the bytes that it has. Two steps may write one file at
     /// once, which does no harm, since both put the same bytes at the same places.
     fn open_file(&self, name: &str, size: u64) -> std::io::Result<Option<(File, Vec<u8>)>> {
-        if !self.list(name, size) {
+        if !self.list(name, size, SystemTime::now()) {
             return Ok(None);
         }
         std::fs::create_dir_all(&self.folder)?;
@@ -134,7 +139,7 @@ impl Inbox {
     pub(crate) async fn keep_tidy(&self) -> Infallible {
         loop {
             tokio::time::sleep(LIFETIME / 24).await;
-            self.remove(|_, kept| kept.last_use.elapsed() > LIFETIME).await;
+            self.remove(|_, kept| is_expired(kept.last_use)).await;
         }
     }
 }
@@ -167,11 +172,11 @@ impl Download {
 
     pub(crate) async fn append(&mut self, piece: &[u8]) {
         self.bytes.extend_from_slice(piece);
-        let Some(file) = &mut self.file else { return };
-        if file.write_all(piece).await.is_err() {
-            self.file = None;
+        // A write that fails or is cancelled leaves the file short, so no later piece may be added to it.
+        let Some(mut file) = self.file.take() else { return };
+        if file.write_all(piece).await.is_ok() {
+            self.file = Some(file);
         }
-        failpoint("inbox.written");
     }
 
     /// Checks the segment against its hash. If the disk may be to blame for a failure, the download is set back to its

@@ -73,7 +73,7 @@ pub(super) fn change(dispatcher: &mut Dispatcher, request: v1::LabelAgentRequest
     check(&labels)?;
     if labels != before {
         dispatcher.store.set_labels(&name, &labels)?;
-        dispatcher.note_fleet_changed();
+        dispatcher.note_labels_changed(&name)?;
     }
     Ok(labels)
 }

@@ -156,7 +156,9 @@ impl Alerter {
         for agent in store.agents()? {
             let name = &agent.name;
             let is_online = sessions.is_online(name);
-            let last_heard = agent.last_contact.unwrap_or(agent.joined).max(self.opened);
+            // An idle agent may report seldom, so its silence counts from the end of its session.
+            let last_seen = sessions.roster.last_seen.get(name).copied();
+            let last_heard = last_seen.max(agent.last_contact).unwrap_or(agent.joined).max(self.opened);
             let facts = json!({ "agent": name });
             let alert = if is_online && agent.is_silent {
                 alert_json("agent_back", &format!("agent `{name}` is online again"), facts, now)

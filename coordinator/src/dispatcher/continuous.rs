@@ -88,10 +88,12 @@ fn renew_setup(dispatcher: &mut Dispatcher, job: &str) -> Result<()> {
     if let Some(flow) = dispatcher.flows.get_mut(job) {
         flow.due.extend(sites.into_iter().filter(|site| !flow.setup.sites.contains_key(site)));
         flow.troubled.retain(|site| setup.sites.contains_key(site));
+        let gone =
+            Vec::from_iter(flow.watches.keys().filter(|site| !setup.sites.contains_key(*site)).cloned());
         flow.setup = setup;
         flow.set_up_at = now;
         flow.is_stale = false;
-        return Ok(());
+        return gone.iter().try_for_each(|site| stop_watches_of(dispatcher, job, site));
     }
     let flow = Flow {
         setup,
@@ -197,6 +199,16 @@ pub(super) fn note_fleet_changed(dispatcher: &mut Dispatcher) {
         flow.is_stale = true;
         dispatcher.alarms.set_at_latest(Alarm::Job(job.clone()), now);
     }
+}
+
+/// Ends an agent's watches, whose sources may be chosen by its old labels. A run then shows how it stands.
+pub(super) fn note_labels_changed(dispatcher: &mut Dispatcher, agent: &AgentName) -> Result<()> {
+    let flows = dispatcher.flows.iter().filter(|(_, flow)| flow.setup.sites.contains_key(agent));
+    for job in Vec::from_iter(flows.map(|(job, _)| job.clone())) {
+        make_due(dispatcher, &job, agent);
+        stop_watches_of(dispatcher, &job, agent)?;
+    }
+    Ok(())
 }
 
 /// Has the job set up anew before its next run, which then takes `agent`. A job that is held as a whole has no flow.

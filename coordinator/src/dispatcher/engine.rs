@@ -107,7 +107,13 @@ impl Dispatcher {
         self.alarms.set_at_latest(Alarm::Job(job.into()), now);
     }
 
-    /// Must be called when an agent has joined or been removed, or its labels have changed.
+    /// Must be called when an agent's labels have changed.
+    pub(crate) fn note_labels_changed(&mut self, agent: &AgentName) -> Result<()> {
+        self.note_fleet_changed();
+        continuous::note_labels_changed(self, agent)
+    }
+
+    /// Must be called when an agent has joined or been removed.
     pub(crate) fn note_fleet_changed(&mut self) {
         continuous::note_fleet_changed(self);
         self.changes.send_replace(());

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use rowferry_conformance::server::{PASSWORD, Server};
 
-use crate::lab::{Lab, Proxy, Trap, eventually};
+use crate::lab::{CRASHED, Lab, Proxy, Trap, eventually};
 
 const UPLOAD: &str =
     "- { transfer: read, agent: ship, from: source, table: t }\n- { load: t, to: target, type: replace }";
 const DOWNLOAD: &str =
     "- { transfer: read, from: source, table: t }\n- { load: t, agent: ship, to: target, type: replace }";
+pub(crate) const FAILPOINTS: &str = "piece.storing piece.stored";
 const DIGEST: &str = "SELECT md5(body) FROM t";
 
 /// Makes a table of one cell that does not compress, and so of one segment.
@@ -74,6 +75,22 @@ fn a_segment_goes_on_at_its_byte_after_both_ends_were_killed_unless_its_start_is
             assert!(expected.contains(&proxy.carried()), "{word}, {is_damaged}: {}", proxy.carried());
             eventually("nothing to be left", || files_below(&lab.path(folder)).is_empty().then_some(()));
         }
+    }
+}
+
+#[test]
+fn the_coordinator_crashes_around_storing_a_piece() {
+    let mut lab = lab_with_cell(350_000);
+    lab.join("ship", &["--rate", "100kB/s"]);
+    for point in FAILPOINTS.split(' ') {
+        lab.kill("hub");
+        lab.failpoint = Some(point.into());
+        lab.start_coordinator();
+        let run = lab.start(UPLOAD);
+        assert_eq!(lab.await_exit("hub"), CRASHED);
+        lab.start_coordinator();
+        assert_eq!(lab.watch(&run).succeeded().step("read")["attempts"], 1);
+        assert_eq!(lab.target.sql(DIGEST), lab.source.sql(DIGEST));
     }
 }
 
@@ -143,4 +160,34 @@ fn agents_and_clients_reach_the_coordinator_through_a_proxy_with_a_password() {
         let malformed = proxy.replace(part, mistake);
         lab.cli(&["runs", "list", "--proxy", &malformed]).failed(2, &["--proxy", "http://HOST:PORT"]);
     }
+}
+
+#[test]
+fn an_idle_site_stays_fresh_with_rare_heartbeats_and_is_not_watched_by_its_old_labels() {
+    let mut lab = Lab::fleet(&[]);
+    lab.source.sql("CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (LIKE a INCLUDING ALL); INSERT INTO a VALUES (1)");
+    lab.join("ship", &["--keep-alive", "1h"]);
+    lab.cli(&["agents", "label", "ship", "kind=a"]).succeeded();
+    lab.write(
+        "job.yaml",
+        "name: job\nschedule: continuous\nfresh_within: 3s\nsteps:
+- { transfer: read, agent: 'shi*', from: source, table: '${agent.kind}', cursor: id }
+- { load: t, to: target, table: t, type: upsert }",
+    );
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    let status = || lab.cli(&["status", "--json"]).json()[0].clone();
+    eventually("the first load", || status()["loaded_at"].as_str().map(drop));
+
+    // Only a report of the watch can make the lag fall, since no run is made.
+    let mut last_lag = 0.0;
+    let mut falls = 0;
+    eventually("the watch to report several times", || {
+        let lag = status()["lag_seconds"].as_f64()?;
+        falls += u8::from(lag < last_lag);
+        last_lag = lag;
+        (falls == 3).then_some(())
+    });
+
+    lab.cli(&["agents", "label", "ship", "kind=b"]).succeeded();
+    eventually("the site to be stopped for its new table", || status()["error"].as_object().map(drop));
 }
