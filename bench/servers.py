@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,14 @@ def wait_until(what: str, done: Callable[[], bool], seconds: float = 60, pause: 
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(pause)
+
+
+def exit_on_signals(seconds: int) -> None:
+    """Turns a signal or the time limit into an exception, on whose way out every process is ended."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    signal.signal(signal.SIGHUP, lambda *_: sys.exit("the terminal has gone"))
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"gave up after {seconds} s; see --give-up"))
+    signal.alarm(seconds)
 
 
 @dataclass
@@ -145,6 +153,40 @@ class Fleet:
         return [each["online"] for each in self.client.call("agents", "list")] == [True, True]
 
 
+@dataclass
+class Host:
+    """What a coordinator or an agent is started with."""
+
+    data: Path
+    connections: dict[str, Any]
+    flags: Sequence[str]
+    # The process starts inside this context, which may enter a network namespace.
+    network: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    @contextmanager
+    def serving(self, binary: Path, service: str, *flags: str) -> Iterator[Process]:
+        self.data.mkdir(exist_ok=True)
+        (self.data / "connections.yaml").write_text(json.dumps(self.connections))
+        command: list[str | Path] = [binary, service, "--data", self.data, *flags, *self.flags]
+        with ExitStack() as stack:
+            with self.network():
+                process = stack.enter_context(running(command, self.data / "log"))
+            yield process
+
+
+@contextmanager
+def joined(binary: Path, hub: Host, site: Host) -> Iterator[Fleet]:
+    """Starts a coordinator and the agent `site`, and waits until that is online."""
+    client = Client(binary, hub.data / "admin.yaml")
+    with hub.serving(binary, "coordinator") as coordinator:
+        wait_until("the coordinator", client.profile.exists)
+        invite = client.call("agents", "invite", "site")["token"]
+        with site.serving(binary, "agent", "--join", invite) as agent:
+            started = Fleet(client, coordinator, agent, hub.data)
+            wait_until("the agent", started.is_online, pause=0.5)
+            yield started
+
+
 @contextmanager
 def fleet(
     binary: Path,
@@ -165,19 +207,10 @@ def fleet(
         of_site["exports"] = {"url": str(files[0])}
         of_hub["lake"] = {"url": str(files[1]), "writable": True}
     with tempfile.TemporaryDirectory() as folder:
-        hub, site = Path(folder, "hub"), Path(folder, "site")
-        for data, connections in [(hub, of_hub), (site, of_site)]:
-            data.mkdir()
-            (data / "connections.yaml").write_text(json.dumps(connections))
-        client = Client(binary, hub / "admin.yaml")
-        flags = ["--listen", f"127.0.0.1:{port}", *coordinator_flags]
-        with running([binary, "coordinator", "--data", hub, *flags], hub / "log") as coordinator:
-            wait_until("the coordinator", client.profile.exists)
-            flags = ["--join", client.call("agents", "invite", "site")["token"], *agent_flags]
-            with running([binary, "agent", "--data", site, *flags], site / "log") as agent:
-                started = Fleet(client, coordinator, agent, hub)
-                wait_until("the agent", started.is_online)
-                yield started
+        hub = Host(Path(folder, "hub"), of_hub, ["--listen", f"127.0.0.1:{port}", *coordinator_flags])
+        site = Host(Path(folder, "site"), of_site, agent_flags)
+        with joined(binary, hub, site) as started:
+            yield started
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import signal
 import subprocess
 import sys
 import tempfile
@@ -339,14 +338,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def exit_on_signals(seconds: int) -> None:
-    """Turns a signal or the time limit into an exception, on whose way out every process is ended."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    signal.signal(signal.SIGHUP, lambda *_: sys.exit("the terminal has gone"))
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"gave up after {seconds} s; see --give-up"))
-    signal.alarm(seconds)
-
-
 def source_settings(journals: int) -> list[str]:
     """A journal has a slot, a stream and a session, and as many again while it takes its snapshot."""
     limits = ["max_replication_slots", "max_wal_senders", "max_connections"]
@@ -361,7 +352,7 @@ def main() -> None:
     if "idle-cursors" in arguments.only or "idle-journals" in arguments.only:
         sizes.add(arguments.idle_sites)
     many_agents.check_room(max(sizes, default=1))
-    exit_on_signals(arguments.give_up)
+    servers.exit_on_signals(arguments.give_up)
     started = time.perf_counter()
     figures = []
     # The warehouse has a server of its own, as in a real fleet, so its log does not wake the journals.

@@ -220,6 +220,9 @@ class Link:
     def carried(self) -> int:
         return self.up.carried + self.down.carried
 
+    def last_packet_at(self) -> float:
+        return max(self.up.last_packet_at, self.down.last_packet_at)
+
     def reset(self) -> None:
         """Resets every connection at both ends, and loses what is under way. New connections work."""
         with self.lock:
