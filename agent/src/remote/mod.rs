@@ -9,7 +9,7 @@ mod window;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -73,8 +73,12 @@ impl Connection {
 
 impl SessionConnection {
     /// Offers `line` to all calls, until the result is dropped.
-    fn offer(&self, line: Line) -> Offer {
-        self.0.send_replace(Some(Connection { line, uploads: Arc::default(), downloads: Arc::default() }));
+    fn offer(&self, line: Line, round_trip: Duration) -> Offer {
+        self.0.send_replace(Some(Connection {
+            line,
+            uploads: Window::new(round_trip),
+            downloads: Window::new(round_trip),
+        }));
         Offer(self.clone())
     }
 
@@ -130,8 +134,10 @@ impl Link for RemoteLink {
         if let Some(store) = &self.store {
             check_owner(store, &credentials).await?;
         }
+        let started = Instant::now();
         let line = dial_for_session(&self.route, &credentials, self.keep_alive).await?;
-        let offer = self.connection.offer(line.clone());
+        // Dialling takes one round trip for TCP, and one for TLS.
+        let offer = self.connection.offer(line.clone(), started.elapsed() / 2);
         let requests = with_heartbeats(requests, self.keep_alive, v1::SessionRequest::default()).boxed();
         let mut client = AgentServiceClient::new(line);
         let call: futures::future::BoxFuture<'_, _> = Box::pin(client.session(Requests(requests)));

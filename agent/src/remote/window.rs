@@ -28,15 +28,16 @@ pub(super) struct Window {
     estimate: watch::Sender<Estimate>,
 }
 
-impl Default for Window {
-    fn default() -> Self {
-        Self { queue: Mutex::default(), estimate: watch::Sender::new(Estimate::new(Instant::now())) }
-    }
-}
-
 impl Window {
+    /// Starts with a first estimate of the link's round trip.
+    pub(super) fn new(round_trip: Duration) -> Arc<Self> {
+        let estimate = watch::Sender::new(Estimate::new(round_trip, Instant::now()));
+        Arc::new(Self { queue: Mutex::default(), estimate })
+    }
+
     /// How large the next piece should be.
     pub(super) fn piece_size(&self) -> usize {
+        self.estimate.send_modify(|estimate| estimate.forget_if_stale(Instant::now()));
         self.estimate.borrow().piece_size()
     }
 
@@ -75,7 +76,7 @@ struct Piece {
     sent_at: Instant,
     /// The bytes that had arrived when this piece was sent.
     delivered_before: u64,
-    /// It is small, and no other piece was before it. So any delay that it meets is not of this agent's making.
+    /// The window had room for this piece only. So any delay that it meets is not of this agent's making.
     is_alone: bool,
 }
 
@@ -90,32 +91,26 @@ struct Estimate {
 }
 
 impl Estimate {
-    fn new(now: Instant) -> Self {
-        Self {
-            window: FIRST_WINDOW,
-            in_flight: 0,
-            delivered: 0,
-            round_trip: Duration::MAX,
-            last_arrival: now,
-        }
+    fn new(round_trip: Duration, now: Instant) -> Self {
+        Self { window: FIRST_WINDOW, in_flight: 0, delivered: 0, round_trip, last_arrival: now }
     }
 
     fn has_room(&self) -> bool {
         self.in_flight < self.window
     }
 
-    fn piece_size(&self) -> usize {
-        if self.in_flight == 0 {
-            return SMALLEST_PIECE;
+    fn forget_if_stale(&mut self, now: Instant) {
+        if self.in_flight == 0 && now - self.last_arrival > LONGEST_PAUSE {
+            self.window = self.window.min(FIRST_WINDOW);
         }
+    }
+
+    fn piece_size(&self) -> usize {
         (self.window / PIECES_IN_WINDOW).clamp(SMALLEST_PIECE, LARGEST_PIECE)
     }
 
     fn send(&mut self, size: usize, now: Instant) -> Piece {
-        if self.in_flight == 0 && now - self.last_arrival > LONGEST_PAUSE {
-            self.window = self.window.min(FIRST_WINDOW);
-        }
-        let is_alone = self.in_flight == 0 && size <= SMALLEST_PIECE;
+        let is_alone = self.in_flight == 0 && self.window <= SMALLEST_PIECE;
         self.in_flight += size;
         Piece { size, sent_at: now, delivered_before: self.delivered, is_alone }
     }
@@ -145,7 +140,7 @@ mod tests {
     fn simulate(bytes_a_second: u32, round_trip: Duration, foreign_delay: Duration) -> (f64, Duration) {
         let start = Instant::now();
         let after = |seconds| start + Duration::from_secs(seconds);
-        let mut estimate = Estimate::new(start);
+        let mut estimate = Estimate::new(round_trip, start);
         let mut answers = VecDeque::new();
         let mut now = start;
         let mut link_free_at = start;
