@@ -19,7 +19,7 @@ use crate::host::Host;
 use crate::link::Link;
 use crate::parked_logs::ParkedLogs;
 use crate::spool::Spool;
-use crate::steps::LastRepeats;
+use crate::steps::{DiffPauses, KeptCopies, LastRepeats};
 use crate::{runner, session};
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +66,8 @@ impl Agent {
             attempts: Attempts::default(),
             parked_logs: ParkedLogs::default(),
             last_repeats: LastRepeats::default(),
+            kept_copies: KeptCopies::open(data.join("diff")),
+            diff_pauses: DiffPauses::default(),
             clock: Instant::now,
         });
         for (lease, outcome) in spooled_attempts {

@@ -14,7 +14,7 @@ use crate::attempts::Attempts;
 use crate::link::Link;
 use crate::parked_logs::ParkedLogs;
 use crate::spool::Spool;
-use crate::steps::LastRepeats;
+use crate::steps::{DiffPauses, KeptCopies, LastRepeats};
 
 pub(crate) struct Host {
     pub link: Box<dyn Link>,
@@ -35,6 +35,10 @@ pub(crate) struct Host {
     pub parked_logs: ParkedLogs,
     /// The rows that continuous cursors read again in every run.
     pub last_repeats: LastRepeats,
+    /// The rows that diffs last sent.
+    pub kept_copies: KeptCopies,
+    /// When continuous diffs may read their sources again.
+    pub diff_pauses: DiffPauses,
     /// The clock by which a step is judged fast enough for a pipelined load. A test can stop it.
     pub clock: fn() -> Instant,
 }

@@ -4,7 +4,8 @@
 //!
 //! - The agent dials out and opens no port, and touches only the connections that its own host declares.
 //! - An attempt lives until the coordinator releases its lease or its time is up; a broken link does not end it.
-//! - The only state that an agent needs is its identity. Its spool just saves reading a source again.
+//! - The only state that an agent needs is its identity. Its spool just saves reading a source again, and the
+//!   copies that diffs keep save sending a table again.
 
 mod agent;
 mod attempts;

@@ -71,6 +71,7 @@ async fn run_session(host: &Arc<Host>, is_accepted: &mut bool) -> Result<Infalli
                 }
             }
             Some(session_response::Message::SendLog(order)) => crate::recent_log::send(host, order),
+            Some(session_response::Message::RemoveCopies(name)) => host.kept_copies.remove(name).await,
             Some(session_response::Message::Heartbeat(_)) | None => {}
         }
         order = orders.try_next().await?;
@@ -87,5 +88,6 @@ fn hello(host: &Host) -> session_request::Message {
         connections: host.connections().names(),
         process: host.process.clone(),
         keep_alive: host.link.keep_alive().and_then(|interval| interval.try_into().ok()),
+        kept_copies: host.kept_copies.names(),
     })
 }

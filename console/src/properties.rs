@@ -73,14 +73,22 @@ pub(crate) fn properties_table(step: &Step, options: &[v1::PlannedOption]) -> Ma
 fn transfer_properties(transfer: &Transfer) -> Vec<Property> {
     let types: Vec<_> =
         transfer.types.iter().map(|(column, declared)| format!("{column}: {declared}")).collect();
+    let mode = match transfer.cursor {
+        Some(Cursor::Journal) => "journal",
+        Some(Cursor::Diff) => "diff",
+        _ => "extract",
+    };
     let mut properties = vec![
-        Property::new("mode", if transfer.is_journal() { "journal" } else { "extract" }, "extract"),
+        Property::new("mode", mode, "extract"),
         Property::optional("cursor", &describe_cursor(transfer.cursor.as_ref()), "none"),
         Property::optional("columns", &transfer.columns.join(", "), "all"),
         Property::optional("types", &types.join(", "), "the source's"),
         Property::new("resume", if transfer.resumes { "key" } else { "none" }, "none"),
         Property::new("access_code", transfer.access_code, true),
     ];
+    if transfer.is_diff() {
+        properties.push(Property::optional("key", &transfer.key.join(", "), "the source's"));
+    }
     if let Some(format) = transfer.format {
         properties.push(Property::stated("format", format.name()));
     }
@@ -90,7 +98,7 @@ fn transfer_properties(transfer: &Transfer) -> Vec<Property> {
     properties
 }
 
-/// Describes the key `cursor`. A journal, which reads a database's log, is shown under `mode` instead.
+/// Describes the key `cursor`. A journal or a diff is shown under `mode` instead.
 fn describe_cursor(cursor: Option<&Cursor>) -> String {
     match cursor {
         Some(Cursor::Column { name, lookback }) => match lookback {
@@ -99,7 +107,7 @@ fn describe_cursor(cursor: Option<&Cursor>) -> String {
             None => name.clone(),
         },
         Some(Cursor::Files) => "files".into(),
-        Some(Cursor::Journal) | None => String::new(),
+        Some(Cursor::Journal | Cursor::Diff) | None => String::new(),
     }
 }
 

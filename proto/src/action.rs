@@ -234,6 +234,8 @@ steps:
   - { transfer: b1, from: p }
   - { transfer: b2, from: d, table: t, cursor: { column: at, lookback: 90m } }
   - { transfer: b3, from: f, files: x.csv, cursor: files, on_gap: reload, min_age: 5s }
+  - { transfer: b5, from: f, files: x.csv, mode: diff, key: [a] }
+  - { load: b6, to: d, type: apply, allow_empty: true }
   - { load: b4, input: b, to: d, type: insert, transient: true, schema: { a: bigint not null, b: text } }
   - { map: c, input: b, set: { z: a, y: b }, where: b < 2 }
   - { map: d, sql: select * from a }

@@ -40,11 +40,14 @@ impl From<Transfer> for v1::Transfer {
                 Cursor::Column { name, lookback } => v1::Cursor {
                     column: Some(name),
                     lookback: lookback.map(|lookback| lookback.to_string()),
-                    journal: false,
+                    ..Default::default()
                 },
                 Cursor::Files => v1::Cursor::default(),
                 Cursor::Journal => v1::Cursor { journal: true, ..Default::default() },
+                Cursor::Diff => v1::Cursor { diff: true, ..Default::default() },
             }),
+            key: transfer.key,
+            may_become_empty: transfer.may_become_empty,
             min_age: transfer.min_age.try_into().ok(),
             resume_by_key: transfer.resumes,
             feeds_insert: transfer.feeds_insert,
@@ -78,6 +81,8 @@ impl TryFrom<v1::Transfer> for Transfer {
             options: Options(transfer.options),
             access_code: !transfer.skip_access_code,
             cursor: transfer.cursor.map(decode_cursor).transpose()?,
+            key: transfer.key,
+            may_become_empty: transfer.may_become_empty,
             min_age: transfer.min_age.and_then(|age| age.try_into().ok()).unwrap_or_default(),
             script: decode_script(transfer.script)?,
             resumes: transfer.resume_by_key,
@@ -90,13 +95,14 @@ impl TryFrom<v1::Transfer> for Transfer {
     }
 }
 
-/// Reads a cursor, which says how a transfer finds new rows: by a column, in the database's log (`journal`), or, if the
-/// message names neither, in new files.
-fn decode_cursor(v1::Cursor { column, lookback, journal }: v1::Cursor) -> Result<Cursor> {
+/// Reads a cursor, which says how a transfer finds new rows: by a column, in the database's log (`journal`), by comparing
+/// (`diff`), or, if the message names none of these, in new files.
+fn decode_cursor(v1::Cursor { column, lookback, journal, diff }: v1::Cursor) -> Result<Cursor> {
     let lookback = lookback.map(|text| text.parse()).transpose()?;
     Ok(match column {
         Some(name) => Cursor::Column { name, lookback },
         None if journal => Cursor::Journal,
+        None if diff => Cursor::Diff,
         None => Cursor::Files,
     })
 }

@@ -13,6 +13,7 @@ mod columns;
 mod context;
 mod cursor;
 mod deliver;
+mod diff;
 mod gather;
 mod input_table;
 mod journal;
@@ -38,6 +39,7 @@ use std::time::Duration;
 
 use context::{Attempt, TableWork};
 pub(crate) use cursor::LastRepeats;
+pub(crate) use diff::{DiffPauses, KeptCopies};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rowferry_connector::Connections;
@@ -150,6 +152,7 @@ async fn run_action(attempt: &Attempt) -> Result<StepOutput> {
     }
     match &*attempt.action {
         Action::Transfer(transfer) if transfer.is_journal() => journal::run(attempt, transfer).await,
+        Action::Transfer(transfer) if transfer.is_diff() => diff::run(attempt, transfer).await,
         Action::Transfer(transfer) => transfer::run(attempt, transfer).await,
         Action::Map(Map::Route(routing)) => route::run(attempt, routing).await,
         Action::Map(map) => map::run(attempt, map).await,

@@ -79,6 +79,12 @@ pub(super) fn describe_rows(
             // `true` asks for the options of reading a file.
             options = describe_options(format, &transfer.options, &connection.settings.options, true);
         }
+        if transfer.is_diff() {
+            options.push(planned_option("mode", "diff", "step"));
+        }
+        if !transfer.key.is_empty() {
+            options.push(planned_option("key", &transfer.key.join(", "), "step"));
+        }
         if !transfer.rename.is_empty() {
             options.push(planned_option("rename", &transfer.rename.to_string(), "step"));
         }

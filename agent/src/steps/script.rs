@@ -88,7 +88,7 @@ impl StepScript {
         let Some(script) = action.script() else { return Ok(rows) };
         let (side, of_changes) = match &**action {
             Action::Load(load) => (Side::Target, load.of_changes),
-            action => (Side::Source, action.is_journal()),
+            action => (Side::Source, action.sends_changes()),
         };
         script_inputs.record(table, &rows.schema);
         let agent = if provenance.of_fleet { None } else { provenance.agents.keys().next().cloned() };

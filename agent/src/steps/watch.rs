@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::context::Attempt;
 use super::transfer::{CursorPoller, Finding};
-use super::{journal, last_batch, patience};
+use super::{diff, journal, last_batch, patience};
 use crate::open_log::OpenLog;
 use crate::output::StepOutput;
 use crate::parked_logs::Parked;
@@ -69,6 +69,9 @@ async fn watch_until<'a>(
         _ if position.stopped.is_some() => Ok(Outlook::News),
         Action::Transfer(transfer) if transfer.is_journal() => {
             watch_journal(attempt, transfer, position, deadline).await
+        }
+        Action::Transfer(transfer) if transfer.is_diff() => {
+            diff::watch(attempt, transfer, &position, deadline).await?
         }
         Action::Transfer(transfer) if transfer.cursor.is_some() => {
             watch_cursor(attempt, transfer, position, poller, deadline).await

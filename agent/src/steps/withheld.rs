@@ -40,7 +40,7 @@ pub(super) fn withhold(
     if transfer.script.is_none() && transfer.columns.is_empty() {
         return Ok(());
     }
-    let is_change_column = |name: &str| transfer.is_journal() && changes::COLUMNS.contains(&name);
+    let is_change_column = |name: &str| transfer.sends_changes() && changes::COLUMNS.contains(&name);
     let hidden = match (&transfer.script, &script_input) {
         (Some(script), Some(input)) => rowferry_script::hidden_columns(
             &script.program,

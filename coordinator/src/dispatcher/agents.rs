@@ -106,6 +106,7 @@ pub(crate) fn connect(
         dispatcher.sessions.close(&id, now);
         return Err(fault);
     }
+    super::kept_copies::remove_unused(dispatcher, &agent, hello.kept_copies);
     dispatcher.alarms.set_at_latest(Alarm::Silence, now + SILENCE_DELAY);
     dispatcher.changes.send_replace(());
     Ok(id)

@@ -19,7 +19,7 @@ use super::catalog::{LoadedJob, job_without_steps};
 use super::engine::Dispatcher;
 use super::scheduler::Scheduler;
 use super::view::StateView;
-use super::{continuous, holds, journals, placement};
+use super::{continuous, holds, journals, kept_copies, placement};
 use crate::run::BacklogBatch;
 use crate::settings::Placement;
 use crate::store::Store;
@@ -209,7 +209,7 @@ pub(crate) fn describe(view: StateView<'_>, scheduler: &Scheduler, name: &str) -
             owner: job.owner.clone(),
             administrator: job.administrator.clone(),
             params: job.params.clone(),
-            has_journal: job.steps.iter().any(|step| step.action.is_journal()),
+            has_journal: job.steps.iter().any(|step| step.may_have_cursor(&rowferry_job::Cursor::Journal)),
             schedule: job.schedule.as_ref().map(ToString::to_string).unwrap_or_default(),
             next_runs: scheduler.next_runs(name).into_iter().map(Into::into).collect(),
             error: scheduler.refusal(name).cloned().map(Into::into),
@@ -296,7 +296,11 @@ pub(crate) fn check_delete(view: StateView<'_>, job: &Job, force: bool) -> Resul
 /// Deletes a job with its positions and its backlog. Its runs stay in the history.
 pub(crate) fn delete(dispatcher: &mut Dispatcher, name: &str) -> Result<()> {
     let superseded = holds::check_settled(&dispatcher.store, name)?;
+    let holders = kept_copies::holders(dispatcher, name)?;
     dispatcher.store.delete_job(name, superseded.as_ref())?;
+    for agent in &holders {
+        kept_copies::order_removal(dispatcher, agent, name.into());
+    }
     dispatcher.scheduler.remove(name);
     dispatcher.back_offs.forget_job(name);
     dispatcher.catalog.forget(name);

@@ -27,15 +27,14 @@ pub(crate) fn journal_steps(view: StateView<'_>, job: &Job) -> Result<Vec<Step>>
     let mut steps = Vec::new();
     for PlacedStep { step, agent, .. } in placement::placements(view, job)? {
         if let Action::Transfer(transfer) = &step.action
-            && transfer.is_journal()
+            && step.cursor_on(&agent) == Some(&Cursor::Journal)
         {
             steps.push(journal_step(&step.name, &agent, &transfer.connection, transfer.access_code));
         }
     }
     for stored in view.store.positions(&job.name)? {
-        // A position's fingerprint has the job's keys that it was taken with. Only a journal's has `mode`, and `from`
-        // is its connection.
-        if !stored.fingerprint.contains_key("mode") {
+        // A position's fingerprint has the job's keys that it was taken with. Its `from` is the connection.
+        if stored.fingerprint.get("mode").is_none_or(|mode| mode != "journal") {
             continue;
         }
         let Some(connection) = stored.fingerprint.get("from") else { continue };

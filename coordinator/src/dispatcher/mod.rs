@@ -22,6 +22,7 @@ mod handle;
 pub(crate) mod holds;
 pub(crate) mod jobs;
 pub(crate) mod journals;
+mod kept_copies;
 mod loads;
 pub(crate) mod log_orders;
 pub(crate) mod metrics;

@@ -9,7 +9,7 @@ use rowferry_proto::v1;
 
 use super::engine::Dispatcher;
 use super::view::StateView;
-use super::{holds, journals, placement, position_list, reset, sites};
+use super::{holds, journals, kept_copies, placement, position_list, reset, sites};
 use crate::run::StoredPosition;
 use crate::store::ResetChanges;
 
@@ -37,6 +37,7 @@ pub(crate) fn reset(
     let superseded = holds::settle_site(dispatcher, &job.name, site.as_ref())?;
     let plan = reset::plan(dispatcher.view(), job, request)?;
     dispatcher.store.reset(&job.name, &plan.changes, superseded.as_ref())?;
+    kept_copies::remove_forgotten(dispatcher, &job.name, &plan.changes.forget);
     let v1::ResetJobRequest { step, agent, table, .. } = request;
     tracing::info!(job = job.name, step, agent, table, "positions of job `{}` were reset", job.name);
     sites::note_reset(dispatcher, &job.name, site.as_ref())?;

@@ -40,6 +40,9 @@ pub(crate) fn list(view: StateView<'_>, job: &Job) -> Result<Vec<v1::CursorPosit
             positions.iter().any(|stored| stored.step == step.name)
         };
         if !has_position && let Some(keys) = steps::fingerprint(step) {
+            // An override may give this agent another `mode`.
+            let finished = placement::step_on(view, step.clone(), &agent).ok();
+            let keys = finished.as_ref().and_then(steps::fingerprint).unwrap_or(keys);
             entries.push(entry_without_value(&step.name, &agent, cursor_name(&keys), &backlog));
         }
     }

@@ -11,7 +11,7 @@ use super::active::ActiveRun;
 use super::engine::Dispatcher;
 use super::placement::{self, PlacedStep};
 use super::view::StateView;
-use super::{agents, holds, jobs, journals, loads, reset, sites};
+use super::{agents, holds, jobs, journals, kept_copies, loads, reset, sites};
 use crate::run::{BacklogBatch, StoredPosition};
 use crate::store::ResetChanges;
 
@@ -109,6 +109,7 @@ pub(crate) fn close_site(
     let superseded = holds::settle_site(dispatcher, &job.name, Some(agent))?;
     let Closing { changes, lost_rows, unsent_rows, mut notes } = plan(dispatcher.view(), job, agent)?;
     dispatcher.store.reset(&job.name, &changes, superseded.as_ref())?;
+    kept_copies::remove_forgotten(dispatcher, &job.name, &changes.forget);
     tracing::info!(job = job.name, %agent, "agent `{agent}` is retired from job `{}`", job.name);
     sites::note_reset(dispatcher, &job.name, Some(agent))?;
     dispatcher.sweep_queue.request_all();

@@ -79,7 +79,7 @@ impl Scheduler {
         };
         let stored = store.schedule(name)?;
         let keeps_time = !has_changed || before.is_some_and(|before| before.schedule == schedule);
-        let has_journal = job.steps.iter().any(|step| step.action.is_journal());
+        let has_journal = job.steps.iter().any(|step| step.may_have_cursor(&rowferry_job::Cursor::Journal));
         let mut timer = Timer { schedule, has_journal, due: None, failures: 0, refusal: None };
         timer.due = match stored.due {
             _ if stored.is_paused => None,

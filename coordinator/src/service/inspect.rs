@@ -2,7 +2,7 @@
 //! and moves no cursor.
 
 use rowferry_core::{AgentName, Result, fault, suggest};
-use rowferry_job::{Action, Job, OnGap, Origin, Step, Transfer};
+use rowferry_job::{Action, Cursor, Job, OnGap, Origin, Step, Transfer};
 use rowferry_proto::v1;
 use rowferry_proto::v1::browse_connection_request::Described;
 
@@ -51,7 +51,10 @@ fn complete_plan(mut plan: v1::StepPlan, job: &Job, task: &Task) -> v1::StepPlan
     if plan.table.is_empty() {
         plan.table = task.table.clone().unwrap_or_default();
     }
-    plan.options.extend(safety_option(step));
+    // A diff has no history to lose, and so no `on_gap`.
+    if step.cursor_on(&task.agent) != Some(&Cursor::Diff) {
+        plan.options.extend(safety_option(step));
+    }
     plan.options.extend(site_option(step, &task.agent));
     v1::StepPlan {
         name: task.name.clone(),

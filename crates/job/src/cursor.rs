@@ -22,6 +22,8 @@ pub enum Cursor {
     Files,
     /// The database's own log lists the changes (CDC).
     Journal,
+    /// The agent compares all rows with a copy of those that it last sent, and so finds the same kinds of changes.
+    Diff,
 }
 
 /// How far behind its position a transfer reads again, to catch rows that were committed late.

@@ -7,7 +7,7 @@ use rowferry_core::{AgentName, Labels, Result};
 use rowferry_data::SqlType;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Agents, Origin, Renames, Route, Step, Transfer, agent_values};
+use crate::{Action, Agents, Cursor, Origin, Renames, Route, Step, Transfer, agent_values};
 
 /// What makes a step differ between its agents.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,11 @@ pub struct Override {
     pub table: Option<String>,
     pub columns: Option<Vec<String>>,
     pub filter: Option<String>,
+    /// This is the entry's `mode`, if that is `journal` or `diff`.
+    #[serde(default)]
+    pub cursor: Option<Cursor>,
+    #[serde(default)]
+    pub key: Option<Vec<String>>,
 }
 
 impl Override {
@@ -46,6 +51,12 @@ impl Override {
         }
         if self.filter.is_some() {
             transfer.filter.clone_from(&self.filter);
+        }
+        if self.cursor.is_some() {
+            transfer.cursor.clone_from(&self.cursor);
+        }
+        if let Some(key) = &self.key {
+            transfer.key.clone_from(key);
         }
     }
 }
@@ -65,6 +76,10 @@ impl Step {
             for entry in &overrides {
                 entry.apply(transfer);
             }
+            // The step's `key` is for its diffs, and a journal's is that of its table.
+            if transfer.is_journal() {
+                transfer.key.clear();
+            }
         }
         if self.per_agent.has_placeholders {
             agent_values::fill(&mut self.action, agent, labels)?;
@@ -81,6 +96,20 @@ impl Step {
     /// Returns the entries of `overrides` that apply to an agent, in order.
     pub fn overrides_for(&self, agent: &AgentName) -> impl Iterator<Item = &Override> {
         self.per_agent.overrides.iter().filter(move |entry| entry.agents.may_include(agent))
+    }
+
+    /// Returns how a transfer finds new rows on one agent, whose overrides may give it another `mode`.
+    pub fn cursor_on(&self, agent: &AgentName) -> Option<&Cursor> {
+        let Action::Transfer(transfer) = &self.action else { return None };
+        let overridden = self.overrides_for(agent).filter_map(|entry| entry.cursor.as_ref()).last();
+        overridden.or(transfer.cursor.as_ref())
+    }
+
+    /// Returns whether the step is a transfer with this cursor on any agent, by its own `mode` or that of an override.
+    pub fn may_have_cursor(&self, cursor: &Cursor) -> bool {
+        let Action::Transfer(transfer) = &self.action else { return false };
+        transfer.cursor.as_ref() == Some(cursor)
+            || self.per_agent.overrides.iter().any(|entry| entry.cursor.as_ref() == Some(cursor))
     }
 
     /// Returns a transfer's `rename` on one agent, with that of its overrides.

@@ -46,6 +46,7 @@ pub const FEATURES: &[&str] = &[
     "input.appended",
     "input.shapes",
     "rename",
+    "diff",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,7 +85,7 @@ pub struct Step {
     pub moves_with: Vec<usize>,
     /// The step works on each of the `tables` of a transfer.
     pub has_tables: bool,
-    /// The step's rows are a journal's changes.
+    /// The step's rows are the changes of a journal or a diff.
     pub has_changes: bool,
     /// The job means this map to aggregate each batch of new rows by itself.
     pub per_batch: bool,
@@ -242,6 +243,15 @@ impl Action {
         matches!(self, Self::Transfer(transfer) if transfer.is_journal())
     }
 
+    pub fn is_diff(&self) -> bool {
+        matches!(self, Self::Transfer(transfer) if transfer.is_diff())
+    }
+
+    /// Returns whether this is a transfer whose rows are inserts, updates and deletes.
+    pub fn sends_changes(&self) -> bool {
+        matches!(self, Self::Transfer(transfer) if transfer.sends_changes())
+    }
+
     /// Returns the [`FEATURES`] that an agent must have to be given this step.
     pub fn features(&self) -> Vec<String> {
         let kind = if let Self::Load(load) = self {
@@ -251,6 +261,7 @@ impl Action {
         };
         let more = [
             ("journal", self.is_journal()),
+            ("diff", self.is_diff()),
             ("script", self.script().is_some()),
             ("drift.evolve", matches!(self, Self::Load(load) if load.drift == crate::Drift::Evolve)),
             ("engine", matches!(self, Self::Map(Map::Sql { engine: Some(_), .. }))),

@@ -179,6 +179,7 @@ pub(crate) struct OverrideKeys {
     #[serde(rename = "where")]
     pub filter: Option<Text>,
     pub mode: Option<Spanned<Mode>>,
+    pub key: Option<Spanned<Vec<Text>>>,
 }
 
 /// The long form of `route`.
@@ -204,12 +205,24 @@ pub(crate) struct OnError {
     pub reject: u64,
 }
 
-/// Whether a transfer reads a table's rows, or its changes from the database's log.
+/// Whether a transfer reads a table's rows, or its changes, which it finds in the database's log or by comparing.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Mode {
     Extract,
     Journal,
+    Diff,
+}
+
+impl Mode {
+    /// Returns how a transfer of this mode finds changes, or `None` if it reads rows.
+    pub(crate) fn cursor(self) -> Option<crate::Cursor> {
+        match self {
+            Self::Extract => None,
+            Self::Journal => Some(crate::Cursor::Journal),
+            Self::Diff => Some(crate::Cursor::Diff),
+        }
+    }
 }
 
 /// What a run does about an agent of a pattern that stays offline.
@@ -329,7 +342,7 @@ step_keys! {
     to "to": String, [Load];
     file "file": String, [Load];
     load_type "type": LoadType, [Load];
-    key "key": Vec<Text>, [Load];
+    key "key": Vec<Text>, [Transfer Load];
     route "route": Shorthand<RouteKeys>, [Load];
     automap "automap": bool, [Load];
     drift "drift": Drift, [Load];

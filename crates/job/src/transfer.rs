@@ -31,6 +31,12 @@ pub struct Transfer {
     /// The other keys use the source's names for columns. Only the script sees the new ones.
     pub rename: crate::Renames,
     pub cursor: Option<Cursor>,
+    /// A diff tells rows apart by these columns. Of several tables, only those without a primary key take them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub key: Vec<String>,
+    /// The loads that take this diff's changes have `allow_empty`, so it may delete all rows of a table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_become_empty: bool,
     pub on_gap: OnGap,
     /// A load that does not match rows by key takes this cursor's rows, so a row that is sent twice would be doubled.
     pub feeds_insert: bool,
@@ -69,6 +75,15 @@ impl Transfer {
         self.cursor == Some(Cursor::Journal)
     }
 
+    pub fn is_diff(&self) -> bool {
+        self.cursor == Some(Cursor::Diff)
+    }
+
+    /// Returns whether the transfer's rows are inserts, updates and deletes.
+    pub fn sends_changes(&self) -> bool {
+        self.is_journal() || self.is_diff()
+    }
+
     /// Makes a transfer that reads all of `origin`, as it is.
     pub fn whole(connection: &str, origin: Origin) -> Self {
         Self {
@@ -80,6 +95,8 @@ impl Transfer {
             types: IndexMap::new(),
             rename: crate::Renames::default(),
             cursor: None,
+            key: Vec::new(),
+            may_become_empty: false,
             on_gap: OnGap::Stop,
             feeds_insert: false,
             ignores_new_columns: false,
@@ -100,6 +117,7 @@ impl Transfer {
             Cursor::Column { name, .. } => ("cursor", name.as_str()),
             Cursor::Files => ("cursor", "files"),
             Cursor::Journal => ("mode", "journal"),
+            Cursor::Diff => ("mode", "diff"),
         };
         let origin = match &self.origin {
             Origin::Table(table) => ("table", table.as_str()),

@@ -37,7 +37,7 @@ impl Job {
             verify_chain.rejects |= step.policy.reject > 0;
             match step.action.clone() {
                 Action::Transfer(transfer) => {
-                    if transfer.is_journal() {
+                    if transfer.sends_changes() {
                         verify_chain.ignored.extend(changes::COLUMNS.map(String::from));
                     }
                     if step.source_filters().any(sql::is_volatile_at_source) {

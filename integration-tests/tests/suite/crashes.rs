@@ -145,7 +145,7 @@ fn no_failpoint_is_left_out() {
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
         .output();
     let lines = String::from_utf8(found.unwrap().stdout).unwrap();
-    let tried = [OF_THE_AGENT, OF_LOADS, OF_THE_STATE, OF_JOINS, OF_COMMANDS, crate::thin_lines::FAILPOINTS]
+    let tried = [OF_THE_AGENT, OF_LOADS, OF_THE_STATE, OF_JOINS, OF_COMMANDS, crate::diffs::FAILPOINTS, crate::thin_lines::FAILPOINTS]
         .into_iter()
         .flat_map(str::split_whitespace);
     assert_eq!(

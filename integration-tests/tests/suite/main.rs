@@ -20,6 +20,7 @@ mod corpus;
 mod crashes;
 mod cursor_proofs;
 mod cursors;
+mod diffs;
 mod enrolment;
 mod exact_values;
 mod exactly_once;

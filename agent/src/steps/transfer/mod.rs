@@ -13,18 +13,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::FutureExt;
 pub(super) use poll::{CursorPoller, Finding};
-use position::{ReadState, TableStart};
+use position::TableStart;
 use rowferry_connector::source::{Request, Source};
 use rowferry_core::terms::TYPES;
 use rowferry_core::{Result, find_column};
 use rowferry_job::{Cursor, Origin, TableName, Transfer};
 use rowferry_proto::v1::BatchKind;
 use rowferry_worktable::Contents;
-pub(super) use table::read_without_position;
+pub(super) use table::{WholeTable, read_whole, read_without_position};
 
 use super::context::Attempt;
 use super::cursor::{CursorRecords, Repeats, RowSums};
 use super::deliver::{PendingTable, deliver};
+use super::last_batch::SourceColumns;
 use super::script::StepScript;
 use super::{last_batch, preview, rename};
 use crate::output::StepOutput;
@@ -106,16 +107,9 @@ pub(super) async fn read_tables(
     let mut output = deliver(attempt, tables, at_once, contents).await?;
 
     let read_states = std::mem::take(&mut *read_states.lock().unwrap_or_else(PoisonError::into_inner));
-    if matches!(transfer.origin, Origin::Tables(_)) && attempt.assignment.only.is_none() {
-        check_types_are_used(transfer, &read_states)?;
-    }
-    if !transfer.rename.is_empty() && attempt.assignment.only.is_none() {
-        let describe = |state: &ReadState| {
-            (state.table.clone().or_else(|| attempt.action.table()), Arc::clone(&state.columns))
-        };
-        let tables: Vec<_> = read_states.iter().map(describe).collect();
-        rename::note_unused(transfer, &tables, &attempt.whole.meter);
-    }
+    let source_columns: Vec<_> =
+        read_states.iter().map(|state| (state.table.clone(), Arc::clone(&state.columns))).collect();
+    check_named_columns(attempt, transfer, &source_columns)?;
     let has_read_all = attempt.assignment.limit.is_none();
     if !has_read_all || contents == Contents::Full && !script.keeps_state {
         return Ok(output);
@@ -126,8 +120,6 @@ pub(super) async fn read_tables(
     {
         output.batch_kind = BatchKind::Unspecified;
     }
-    let source_columns: Vec<_> =
-        read_states.iter().map(|state| (state.table.clone(), Arc::clone(&state.columns))).collect();
     // A journal's position is moved by the caller, which has the log.
     let mut position = match contents {
         Contents::Delta => position::advance(attempt, position, records, read_states).await?,
@@ -143,9 +135,31 @@ pub(super) async fn read_tables(
     Ok(StepOutput { position: Some(script.save_states(position)), ..output })
 }
 
+/// Looks for columns that `types` or `rename` name and that no table has, unless only one table was read for a preview.
+pub(super) fn check_named_columns(
+    attempt: &Attempt,
+    transfer: &Transfer,
+    tables: &[SourceColumns],
+) -> Result<()> {
+    if attempt.assignment.only.is_some() {
+        return Ok(());
+    }
+    if matches!(transfer.origin, Origin::Tables(_)) {
+        check_types_are_used(transfer, tables)?;
+    }
+    if !transfer.rename.is_empty() {
+        let with_name = |(table, columns): &SourceColumns| {
+            (table.clone().or_else(|| attempt.action.table()), Arc::clone(columns))
+        };
+        let tables: Vec<_> = tables.iter().map(with_name).collect();
+        rename::note_unused(transfer, &tables, &attempt.whole.meter);
+    }
+    Ok(())
+}
+
 /// Fails if `types` names a column that none of several tables has, which is probably a misspelling.
-fn check_types_are_used(transfer: &Transfer, tables: &[ReadState]) -> Result<()> {
-    let fields = tables.iter().flat_map(|table| table.columns.fields());
+fn check_types_are_used(transfer: &Transfer, tables: &[SourceColumns]) -> Result<()> {
+    let fields = tables.iter().flat_map(|(_, columns)| columns.fields());
     let names: BTreeSet<&str> = fields.map(|field| field.name().as_str()).collect();
     for column in transfer.types.keys() {
         find_column(column, names.iter().copied()).map_err(|fault| fault.within(TYPES))?;

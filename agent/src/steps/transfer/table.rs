@@ -10,9 +10,11 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::SchemaRef;
 use indexmap::IndexMap;
+use rowferry_connector::privacy::Masks;
 use rowferry_connector::source::{Reading, Request, Source};
-use rowferry_core::{Fault, Result, fingerprint};
+use rowferry_core::{Fault, Result, find_column, fingerprint};
 use rowferry_data::{Rejects, Rows, changes};
 use rowferry_job::{Cursor, OnGap, Origin, Transfer};
 use rowferry_mapping::{Mapper, Table};
@@ -36,8 +38,27 @@ pub(in crate::steps) async fn read_without_position(
     source: &dyn Source,
     request: Request,
 ) -> Result<TableRows> {
-    let (rows, _) = read(attempt, work, source, request, TableStart::default()).await?;
-    Ok(rows)
+    Ok(read_whole(attempt, work, source, request).await?.sent)
+}
+
+/// All rows of a table, and what its source has said about them.
+pub(in crate::steps) struct WholeTable {
+    pub sent: TableRows,
+    /// The columns as the source gave them.
+    pub source_columns: SchemaRef,
+    /// How the connection has masked them.
+    pub masks: Masks,
+}
+
+/// Does what [`read_without_position`] does, and also describes the source's columns.
+pub(in crate::steps) async fn read_whole(
+    attempt: &Attempt,
+    work: &TableWork,
+    source: &dyn Source,
+    request: Request,
+) -> Result<WholeTable> {
+    let (sent, state) = read(attempt, work, source, request, TableStart::default()).await?;
+    Ok(WholeTable { sent, source_columns: state.columns, masks: state.masks })
 }
 
 /// Starts to read a table. The [`ReadState`] is complete only once the rows have been read to their end.
@@ -84,6 +105,13 @@ pub(super) async fn read(
     work.meter.update(|counts| counts.expected = expected);
     let mut risks = conversion_risks(&rows.schema, &transfer);
     let columns = Arc::clone(&rows.schema);
+    if !transfer.key.is_empty() && (rows.key.is_empty() || !request.is_one_of_many) {
+        for column in &transfer.key {
+            let names = columns.fields().iter().map(|field| field.name().as_str());
+            find_column(column, names).map_err(|fault| fault.within("`key`"))?;
+        }
+        rows.key.clone_from(&transfer.key);
+    }
     // A source that has applied `where` itself says so.
     let filter = if filtered { None } else { transfer.filter.as_deref() };
 

@@ -14,7 +14,7 @@ use rowferry_proto::v1::{self, Purpose};
 use rowferry_worktable::{Manifest, Resumed, Segment, SegmentInfo, TableId, WorkTables};
 
 use crate::steps::context::{Attempt, TableWork};
-use crate::steps::{journal, transfer};
+use crate::steps::{diff, journal, transfer};
 
 /// Returns `None` if that cannot be told.
 pub(super) async fn has_source_moved(
@@ -51,6 +51,8 @@ pub(super) async fn has_source_moved(
     };
     let result = if transfer.is_journal() {
         journal::run(&probe, &transfer).await
+    } else if transfer.is_diff() {
+        diff::run(&probe, &transfer).await
     } else {
         transfer::run(&probe, &transfer).await
     };

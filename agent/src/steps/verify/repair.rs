@@ -33,7 +33,7 @@ pub(super) struct TableRepair {
 }
 
 /// Says why the differences in `comparison` cannot be repaired safely, if they cannot. `journal_forbids` says that the
-/// source's log has changes still to be loaded that need the target as it is.
+/// source's journal or diff has changes still to be loaded that need the target as it is.
 pub(super) fn objection<'a>(
     verification: &'a v1::Verification,
     comparison: &v1::Comparison,
@@ -53,7 +53,7 @@ pub(super) fn objection<'a>(
     } else if verification.adds_new_rows && comparison.source_moved != Some(false) {
         "the next run would add the source's new rows once more; run the job first"
     } else if journal_forbids {
-        "the journal has changes to come that take values from the target's rows as they are; run the job first"
+        "the transfer has changes to come that need the target's rows as they are; run the job first"
     } else {
         return None;
     };

@@ -86,6 +86,8 @@ pub(super) async fn select(
                     forbids_repair =
                         journal::forbids_repair(attempt, transfer, verification.has_backlog).await?;
                 }
+                // A diff would never undo a repaired row whose source goes back to what the diff last sent.
+                forbids_repair |= transfer.is_diff() && has_moved != Some(false);
             }
         }
         let facts = SourceFacts { rows: row_count, rejected: rejects.count(), has_moved, forbids_repair };

@@ -306,7 +306,12 @@ impl Planner<'_> {
             return Err(fault!(BadUsage, "`cursor: files` has no value to go on from")
                 .with_hint("reset it without --to"));
         }
-        if step.action.is_journal() {
+        if step.cursor_on(agent) == Some(&Cursor::Diff) {
+            return Err(
+                fault!(BadUsage, "a diff has no value to go on from").with_hint("reset it without --to")
+            );
+        }
+        if step.cursor_on(agent) == Some(&Cursor::Journal) {
             self.registry.check_log_position(value)?;
         }
         let before = self.position(&Site::new(&step.name, agent)).map(|stored| stored.position.clone());

@@ -179,7 +179,8 @@ fn adopt_case_of_transfer(names: &mut [String], transfer: &Transfer) {
         _ => None,
     };
     let in_filter = transfer.filter.as_deref().map(sql::column_names).unwrap_or_default();
-    for name in transfer.columns.iter().chain(transfer.types.keys()).chain(in_cursor).chain(&in_filter) {
+    let listed = transfer.columns.iter().chain(transfer.types.keys()).chain(&transfer.key);
+    for name in listed.chain(in_cursor).chain(&in_filter) {
         if let Some(index) = index_of_name(name, names.iter()) {
             names[index].clone_from(name);
         }

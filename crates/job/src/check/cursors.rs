@@ -61,7 +61,7 @@ fn check_change_handling(load: &Load, has_changes: bool, location: Location) -> 
     match (has_changes, load.load_type) {
         (false, LoadType::Apply) => refuse(
             "`apply` takes a journal's changes",
-            "set `mode: journal` on the transfer, and shape them with `set` and `where` only",
+            "set `mode: journal` or `mode: diff` on the transfer, and shape them with `set` and `where` only",
         ),
         (true, LoadType::Replace | LoadType::Update | LoadType::Upsert | LoadType::Delete) => {
             refuse("the input is a journal's changes", "use `apply`, `scd`, or `insert` for an audit trail")
@@ -85,7 +85,11 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
     let mut step = load;
     while step.has_changes {
         let is_volatile = match &step.action {
-            Action::Transfer(_) => step.source_filters().any(sql::is_volatile_at_source),
+            // A diff judges every row in every run, and deletes those that have left the selection.
+            Action::Transfer(_) => {
+                step.may_have_cursor(&Cursor::Journal)
+                    && step.source_filters().any(sql::is_volatile_at_source)
+            }
             Action::Map(Map::Shape { filter: Some(filter), .. }) => sql::is_volatile(filter),
             _ => false,
         };
@@ -98,7 +102,7 @@ fn volatile_filter_of_changes<'a>(load: &'a Step, earlier: &'a [Step]) -> Option
 }
 
 /// Tells each cursor over a column or over files whether any of its loads is not keyed, whether all of them ignore new
-/// columns, and from which columns their keys are made.
+/// columns, and from which columns their keys are made. It tells each diff whether its source may become empty.
 pub(super) fn describe_loads(steps: &mut [Step]) {
     for cursor in 0..steps.len() {
         let mut feeds_insert = false;
@@ -121,7 +125,25 @@ pub(super) fn describe_loads(steps: &mut [Step]) {
             transfer.load_key_columns = key_columns;
             transfer.is_load_key_unknown = is_load_key_unknown;
         }
+        let may_become_empty =
+            steps[cursor].may_have_cursor(&Cursor::Diff) && loads_allow_empty(steps, cursor);
+        if let Action::Transfer(transfer) = &mut steps[cursor].action {
+            transfer.may_become_empty = may_become_empty;
+        }
     }
+}
+
+/// Returns whether a load of the cursor has `allow_empty`, and no load that would lose rows lacks it.
+fn loads_allow_empty(steps: &[Step], cursor: usize) -> bool {
+    let mut is_allowed = false;
+    for step in steps.iter().filter(|step| step.cursors.contains(&cursor)) {
+        let Action::Load(load) = &step.action else { continue };
+        if load.load_type.is_keyed() && !load.allow_empty {
+            return false;
+        }
+        is_allowed |= load.allow_empty;
+    }
+    is_allowed
 }
 
 /// Traces the `key` of each of a cursor's loads back through the expressions before it, and returns all names on the way.
@@ -176,7 +198,8 @@ pub(super) fn group_cursors(steps: &mut [Step], locations: &[Location]) -> Check
             step.needs.dedup();
         }
     }
-    if let Some(index) = steps.iter().position(|step| step.action.is_journal() && step.moves_with.is_empty())
+    if let Some(index) =
+        steps.iter().position(|step| step.may_have_cursor(&Cursor::Journal) && step.moves_with.is_empty())
     {
         return Err(JobError::new(
             locations[index],

@@ -117,7 +117,7 @@ impl Planner<'_> {
         };
         let has_tables = entry.tables.is_some()
             || entry.sql.is_none() && inputs.iter().any(|input| self.steps[input.step].has_tables);
-        let has_changes = action.is_journal()
+        let has_changes = action.sends_changes()
             || entry.sql.is_none() && inputs.iter().any(|input| self.steps[input.step].has_changes);
         let sets_change_column = entry
             .set
@@ -153,7 +153,7 @@ impl Planner<'_> {
         }
         let mut cursors: Vec<usize> =
             inputs.iter().flat_map(|input| self.steps[input.step].cursors.clone()).collect();
-        if entry.cursor.is_some() || action.is_journal() {
+        if entry.cursor.is_some() || action.sends_changes() {
             cursors.push(self.steps.len());
         }
         cursors.sort_unstable();

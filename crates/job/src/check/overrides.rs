@@ -7,9 +7,10 @@ use rowferry_data::changes;
 use serde_saphyr::Spanned;
 
 use super::keys::{column_list, only_if, table_name, value};
+use super::transfer::{check_journal_origin, check_key};
 use crate::syntax::{Mode, OverrideKeys, StepEntry, Text};
 use crate::yaml::{Checked, JobError, at};
-use crate::{Agents, Override, Renames, sql};
+use crate::{Agents, Cursor, Override, Renames, sql};
 
 /// Checks a `rename` of the transfer `entry`, or of one of its overrides. Two columns may get one name, since a table
 /// may have only one of them.
@@ -17,7 +18,7 @@ pub(super) fn check_rename(
     rename: &Option<Spanned<IndexMap<String, Text>>>,
     entry: &StepEntry,
 ) -> Checked<Renames> {
-    let is_journal = value(&entry.mode) == Some(Mode::Journal);
+    let has_changes = value(&entry.mode).and_then(Mode::cursor).is_some();
     let mut renames = Renames::default();
     for (column, name) in rename.iter().flat_map(|rename| &rename.value) {
         let refuse = |cause: &str, hint: &str| Err(JobError::new(name.referenced, cause).with_hint(hint));
@@ -25,7 +26,7 @@ pub(super) fn check_rename(
             return refuse("a column's name is empty", "write it like `{ town: city }`");
         }
         let without_table = column.rsplit('.').next().unwrap_or(column);
-        if is_journal && [without_table, &name.value].iter().any(|name| changes::COLUMNS.contains(name)) {
+        if has_changes && [without_table, &name.value].iter().any(|name| changes::COLUMNS.contains(name)) {
             return refuse("a journal's change columns keep their names", "use a load's `columns`");
         }
         renames.0.insert(column.clone(), name.value.clone());
@@ -54,12 +55,20 @@ pub(super) fn check_overrides(entry: &StepEntry, agents: &Agents) -> Checked<Vec
 }
 
 fn check_override(entry: &StepEntry, agents: Agents, keys: &OverrideKeys) -> Checked<Override> {
+    let cursor = value(&keys.mode).and_then(Mode::cursor);
     only_if(
         &keys.mode,
-        value(&keys.mode) == Some(value(&entry.mode).unwrap_or(Mode::Extract)),
+        cursor.is_some() == value(&entry.mode).and_then(Mode::cursor).is_some(),
         "with this `mode`, later steps would get changes from some agents and rows from others",
         "give these agents a transfer and a load of their own",
     )?;
+    if cursor == Some(Cursor::Journal) {
+        check_journal_origin(&keys.mode, entry)?;
+    }
+    let key = match &keys.key {
+        Some(_) => Some(check_key(&keys.key, keys.columns.as_ref().map(|list| &list.value), entry)?),
+        None => None,
+    };
     only_if(
         &keys.table,
         entry.table.is_some(),
@@ -80,5 +89,7 @@ fn check_override(entry: &StepEntry, agents: Agents, keys: &OverrideKeys) -> Che
         table: keys.table.as_ref().map(table_name).transpose()?,
         columns,
         filter: value(&keys.filter),
+        cursor,
+        key,
     })
 }

@@ -6,12 +6,14 @@
 
 use std::time::Duration;
 
+use serde_saphyr::Spanned;
+
 use super::keys::{
     column_list, connection, duration_or, file_options, filter, only_if, policy, table_name, value,
 };
 use super::script::check_script;
 use crate::context::CheckContext;
-use crate::syntax::{Columns, Shorthand, StepEntry, Text};
+use crate::syntax::{Columns, Mode, Shorthand, StepEntry, Text};
 use crate::tables::check_patterns;
 use crate::yaml::{Checked, JobError, at};
 use crate::{Cursor, Format, Origin, Transfer};
@@ -53,6 +55,12 @@ pub(super) fn check_transfer(
         "only a transfer with a `cursor` or a journal can lose its source's history",
         "remove this key",
     )?;
+    only_if(
+        &entry.on_gap,
+        cursor != Some(Cursor::Diff) || has_mode(entry, Mode::Journal),
+        "a diff needs no history, and sends a table whole by itself if it has lost its copy",
+        "remove this key",
+    )?;
     check_resume(entry, &origin, cursor.is_some())?;
     Ok(Transfer {
         resumes: entry.resume.is_some(),
@@ -64,6 +72,8 @@ pub(super) fn check_transfer(
         types: value(&entry.types).unwrap_or_default(),
         rename: super::overrides::check_rename(&entry.rename, entry)?,
         cursor,
+        key: check_key(&entry.key, columns.map(|(list, _)| list), entry)?,
+        may_become_empty: false,
         on_gap: value(&entry.on_gap).unwrap_or_default(),
         feeds_insert: false,
         ignores_new_columns: false,
@@ -78,16 +88,21 @@ pub(super) fn check_transfer(
 
 /// Checks `mode` and `cursor`, which say how the transfer finds new rows. `None` means that it reads all each time.
 fn check_cursor(entry: &StepEntry) -> Checked<Option<Cursor>> {
-    if entry.mode.as_ref().is_some_and(|mode| mode.value == crate::syntax::Mode::Journal) {
+    if value(&entry.mode) == Some(Mode::Journal) {
         // With `false`, the key is refused whenever it is written.
         only_if(&entry.cursor, false, "a journal knows by itself what is new", "remove `cursor`")?;
+        check_journal_origin(&entry.mode, entry)?;
+        return Ok(Some(Cursor::Journal));
+    }
+    if value(&entry.mode) == Some(Mode::Diff) {
+        only_if(&entry.cursor, false, "a diff finds out by itself what is new", "remove `cursor`")?;
         only_if(
             &entry.mode,
-            entry.table.is_some() || entry.tables.is_some(),
-            "a journal follows a `table` or `tables`",
-            "name them",
+            entry.key.is_some() || entry.table.is_some() || entry.tables.is_some(),
+            "a diff needs a `key`, since a query, a file or a program has none",
+            "name the columns that tell its rows apart, like `key: [id]`",
         )?;
-        return Ok(Some(Cursor::Journal));
+        return Ok(Some(Cursor::Diff));
     }
     let Some(cursor) = &entry.cursor else { return Ok(None) };
     Ok(Some(match &cursor.value {
@@ -98,6 +113,36 @@ fn check_cursor(entry: &StepEntry) -> Checked<Option<Cursor>> {
             lookback: keys.lookback.as_ref().map(|text| at(text, text.value.parse())).transpose()?,
         },
     }))
+}
+
+/// Refuses a `mode: journal`, of the transfer `entry` or of one of its overrides, unless it has tables to follow.
+pub(super) fn check_journal_origin(mode: &Option<Spanned<Mode>>, entry: &StepEntry) -> Checked<()> {
+    let has_tables = entry.table.is_some() || entry.tables.is_some();
+    only_if(mode, has_tables, "a journal follows a `table` or `tables`", "name them")
+}
+
+/// Returns whether the transfer or one of its overrides has this mode.
+fn has_mode(entry: &StepEntry, mode: Mode) -> bool {
+    let mut overrides = entry.overrides.iter().flat_map(|overrides| overrides.value.values());
+    value(&entry.mode) == Some(mode) || overrides.any(|keys| value(&keys.value.mode) == Some(mode))
+}
+
+/// Checks a `key` of the transfer `entry` or of one of its overrides, with the `columns` that stand beside it.
+pub(super) fn check_key(
+    key: &Option<Spanned<Vec<Text>>>,
+    columns: Option<&Vec<Text>>,
+    entry: &StepEntry,
+) -> Checked<Vec<String>> {
+    only_if(
+        key,
+        has_mode(entry, Mode::Diff),
+        "a transfer takes `key` only with `mode: diff`",
+        "move it to the load",
+    )?;
+    let names = column_list(key.as_ref().map(|key| (&key.value, key.referenced)))?;
+    let is_sent = |name: &String| columns.is_none_or(|list| list.iter().any(|column| column.value == *name));
+    only_if(key, names.iter().all(is_sent), "`columns` leaves out a column of the `key`", "add it there")?;
+    Ok(names)
 }
 
 /// Finds out what the transfer reads. Without any of the four keys, that is the output of the connection's program.

@@ -1,0 +1,94 @@
+//! Diffs on remote agents: crashes, sites with journals beside them, continuous jobs, and the removal of copies.
+
+use super::FAILPOINTS;
+use crate::lab::{CRASHED, Lab, eventually};
+
+#[test]
+fn a_crash_at_any_point_loses_and_repeats_no_change() {
+    let mut lab = Lab::fleet(&["ship"]);
+    lab.source.sql("CREATE TABLE t (id serial PRIMARY KEY); INSERT INTO t VALUES (DEFAULT)");
+    let job = "- { transfer: read, agent: ship, from: source, table: t, mode: diff }
+- { load: trail, to: target, type: insert }";
+    lab.run_on_fleet(job).succeeded();
+    let mut expected = String::from("PT1");
+    for (round, point) in FAILPOINTS.split(' ').chain(["spool.completed"]).enumerate() {
+        lab.source.sql("DELETE FROM t; INSERT INTO t VALUES (DEFAULT)");
+        lab.kill("ship");
+        lab.failpoint = Some(point.into());
+        lab.start_agent("ship", &[]);
+        let run = lab.start(job);
+        assert_eq!(lab.await_exit("ship"), CRASHED, "{point}");
+        lab.start_agent("ship", &[]);
+        lab.watch(&run).succeeded();
+        expected += &format!(" DL{} PT{}", round + 1, round + 2);
+        assert_eq!(
+            lab.target.sql("SELECT string_agg(_op || id, ' ' ORDER BY _seq) FROM trail"),
+            expected,
+            "{point}"
+        );
+        assert_eq!(lab.files_in("ship/diff").len(), 2, "{point}");
+    }
+
+    lab.cli(&["reset", "job"]).succeeded();
+    eventually("the copies to go", || lab.files_in("ship/diff").is_empty().then_some(()));
+
+    // An agent that is offline when its job is deleted removes the copies when it is back.
+    lab.run_on_fleet(job).succeeded();
+    lab.kill("ship");
+    lab.await_agent("ship", false);
+    lab.cli(&["jobs", "delete", "job"]).succeeded();
+    assert_eq!(lab.files_in("ship/diff").len(), 1);
+    lab.start_agent("ship", &[]);
+    eventually("the copies to go", || lab.files_in("ship/diff").is_empty().then_some(()));
+}
+
+#[test]
+fn a_continuous_diff_shares_its_step_with_a_journal_and_makes_no_run_while_idle() {
+    let lab = Lab::fleet(&["site-log", "site-view"]);
+    lab.source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0), (2, 0);
+        CREATE TABLE behind (id int, n int); INSERT INTO behind VALUES (1, 5), (2, 5);
+        CREATE VIEW v AS SELECT * FROM behind",
+    );
+    let job = "- transfer: read
+  agent: site-*
+  from: source
+  table: t
+  mode: journal
+  missing: skip
+  overrides: { site-view: { mode: diff, table: v, key: [id] } }
+- { load: t, to: target, type: apply }";
+    let await_rows = |expected: &str| {
+        let rows = || lab.target.sql("SELECT _agent, id, n FROM t ORDER BY 1, 2").replace('\n', " ");
+        eventually(expected, || (lab.target.has_table("t") && rows() == expected).then_some(()));
+    };
+    lab.run_on_fleet(job).succeeded();
+    await_rows("site-log|1|0 site-log|2|0 site-view|1|5 site-view|2|5");
+    assert_eq!(
+        lab.source.sql("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()"),
+        "1"
+    );
+
+    lab.write_job(&format!("{job}\nschedule: continuous"));
+    lab.cli(&["apply", "job.yaml"]).succeeded();
+    lab.source.sql("DELETE FROM t WHERE id = 1; UPDATE behind SET n = 6 WHERE id = 2");
+    await_rows("site-log|2|0 site-view|1|5 site-view|2|6");
+
+    // The view is read again and again, and no run follows.
+    let await_reads = |more: u64| {
+        let scans = "SELECT seq_scan FROM pg_stat_user_tables WHERE relname = 'behind'";
+        let reads = || lab.source.sql(scans).parse::<u64>().unwrap();
+        let enough = reads() + more;
+        eventually("more reads", || (reads() >= enough).then_some(()));
+    };
+    let run_count = || lab.cli(&["runs", "list", "--json"]).succeeded().json().as_array().unwrap().len();
+    await_reads(2);
+    let runs = run_count();
+    await_reads(2);
+    assert_eq!(run_count(), runs);
+    lab.source.sql("DELETE FROM behind WHERE id = 1");
+    await_rows("site-log|2|0 site-view|2|6");
+
+    lab.cli(&["agents", "retire", "site-view"]).succeeded();
+    eventually("the copies to go", || lab.files_in("site-view/diff").is_empty().then_some(()));
+}
