@@ -16,10 +16,17 @@ use crate::lab::{Lab, Ran};
 pub(crate) const FAILPOINTS: &str = "diff.keeping diff.kept diff.sealed diff.removing";
 
 /// Where `rowferry run` keeps the copies of the step `read`.
-const COPIES: &str = ".rowferry/job/diff/job/read";
+const COPIES: &str = ".rowferry/jobs/job/diff/job/read";
 
 fn copies(lab: &Lab) -> Vec<PathBuf> {
     lab.files_in(COPIES).iter().map(|name| lab.path(COPIES).join(name)).collect()
+}
+
+/// Counts the rows that the step `read` has sent, over all its tables.
+fn sent(ran: &Ran) -> u64 {
+    let receipt = ran.json();
+    let tables = receipt["steps"].as_array().unwrap().iter().filter(|step| step["name"] == "read");
+    tables.map(|table| table["written"].as_u64().unwrap()).sum()
 }
 
 #[track_caller]
@@ -60,8 +67,8 @@ fn an_sqlite_file_is_followed_through_changes_a_lost_copy_and_new_columns() {
     };
     let run = || lab.run(&job("'*'", ""));
     let items = || lab.target.sql("SELECT id, shelf, code FROM item ORDER BY id").replace('\n', " ");
-    assert_eq!(run().succeeded().step("read")["written"], 6);
-    assert_eq!(run().succeeded().step("read")["written"], 0);
+    assert_eq!(sent(&run().succeeded()), 6);
+    assert_eq!(sent(&run().succeeded()), 0);
     assert_eq!(lab.path(COPIES).metadata().unwrap().permissions().mode() & 0o777, 0o700);
 
     // Two rows swap a unique value, a child moves to a new parent, and a number becomes a text.
@@ -87,7 +94,7 @@ fn an_sqlite_file_is_followed_through_changes_a_lost_copy_and_new_columns() {
         "8|4"
     );
     till("UPDATE item SET tag = 1 WHERE id = 1");
-    assert_eq!(run().succeeded().step("read")["written"], 2);
+    assert_eq!(sent(&run().succeeded()), 2);
 
     // The target is repaired while the source stands still.
     lab.target.sql("DELETE FROM item WHERE id = 2");
@@ -104,18 +111,18 @@ fn an_sqlite_file_is_followed_through_changes_a_lost_copy_and_new_columns() {
         std::fs::write(copy, bytes).unwrap();
     }
     till("DELETE FROM item WHERE id = 5");
-    assert_note(&run().succeeded(), "table `item` is sent whole, since the agent's copy");
+    assert_note(&run().succeeded(), "table `item`: all rows are sent again, since the agent's copy");
     assert_eq!(items(), "1|1|b 2|1|a 3|3|c");
 
     // New columns and a reset each concern only their own table.
     till("ALTER TABLE shelf ADD width INTEGER DEFAULT 80");
     let widened = run().succeeded();
-    assert_note(&widened, "table `shelf` is sent whole, since its columns have changed");
-    assert_eq!(widened.step("read")["written"], 2);
+    assert_note(&widened, "table `shelf`: all rows are sent again, since the columns have changed");
+    assert_eq!(sent(&widened), 2);
     assert_eq!(lab.target.sql("SELECT sum(width) FROM shelf"), "160");
     lab.cli(&["reset", "job.yaml", "read", "--to", "5"]).failed(2, &["a diff has no value"]);
     lab.cli(&["reset", "job.yaml", "read", "--table", "item"]).succeeded();
-    assert_eq!(run().succeeded().step("read")["written"], 3);
+    assert_eq!(sent(&run().succeeded()), 3);
 
     // Neither an empty table nor a missing one empties the target by accident, even without a copy.
     till("DELETE FROM item");
@@ -152,7 +159,7 @@ fn bad_rows_and_unfinished_files_delete_nothing() {
   min_age: 1h
   on_error: { reject: 5 }
   output: { add: { was: bigint } }
-  script: if I.n == 13 then return ERROR end; if S.op == 'UP' then O.was = B.n end
+  script: if I.n == 13 and S.op ~= 'DL' then return ERROR end; if S.op == 'UP' then O.was = B.n end
 - { load: t, to: target, type: apply }";
     let run = || lab.run(job);
     let rows = || lab.target.sql("SELECT code, n FROM t ORDER BY code").replace('\n', " ");
@@ -169,7 +176,7 @@ fn bad_rows_and_unfinished_files_delete_nothing() {
     }
     assert_eq!(lab.target.sql("SELECT was FROM t WHERE code = 4"), "4");
     let mended = lab.run(&job.replace("== 13", "== 14")).succeeded();
-    assert_eq!(mended.step("read")["written"], 3);
+    assert_eq!(sent(&mended), 3);
     assert_eq!(rows(), "1|1 3|13 4|40 5|13 9|9");
 
     // A line without a key that can be read may be any row.
@@ -214,13 +221,13 @@ fn a_before_image_never_shows_what_is_masked_by_now() {
     lab.declare(&format!("site: {{ url: '{url}', deny_columns: [people.card] }}"));
     lab.run(job).succeeded();
     lab.source.sql("UPDATE people SET card = '5500'");
-    assert_eq!(lab.run(job).succeeded().step("read")["written"], 0);
+    assert_eq!(sent(&lab.run(job).succeeded()), 0);
 
     lab.declare(&format!(
         "site: {{ url: '{url}', deny_columns: [people.card], mask: {{ people.email: redact }} }}"
     ));
     let masked = lab.run(job).succeeded();
-    assert_note(&masked, "its masks have changed");
+    assert_note(&masked, "the masks have changed");
     assert_eq!(last_changes(&lab, &masked, "trail", "id, email"), "PT|1|NULL");
 }
 
@@ -230,7 +237,7 @@ fn replace_copy(lab: &Lab, bytes: &[u8]) {
     let hashes =
         [blake3::hash(&std::fs::read(copy).unwrap()), blake3::hash(bytes)].map(|hash| hash.to_string());
     std::fs::write(copy, bytes).unwrap();
-    let state = lab.sqlite(".rowferry/job/state.db");
+    let state = lab.sqlite(".rowferry/jobs/job/state.db");
     state.execute("UPDATE positions SET record = replace(record, ?1, ?2)", hashes).unwrap();
 }
 

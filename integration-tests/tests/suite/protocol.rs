@@ -235,6 +235,8 @@ async fn an_agent_is_not_given_a_key_that_it_would_pass_over() {
         )
     };
     lab.run_on_fleet(&steps("on_gap: reload")).failed(1, &["lacks the feature `on_gap`"]);
+    let diff = "- { transfer: read, agent: ship, from: source, table: t, mode: diff }";
+    lab.run_on_fleet(diff).failed(1, &["lacks the feature `diff`"]);
     lab.write_job(&steps("script: 'O.email = nil'"));
     lab.cli(&["apply", "job.yaml"]).succeeded();
     lab.cli(&["verify", "job", "--table", "t"]).failed(1, &["lacks the feature `verify.table`"]);

@@ -198,7 +198,7 @@ impl DiffRun {
         for span in sent.provenance.agents.values_mut() {
             *span = span_of(&baseline);
         }
-        let note = note_about(&baseline, name.as_deref());
+        let reason_to_reread = if let Baseline::Unusable(reason) = baseline { Some(reason) } else { None };
         let is_snapshot = baseline.copy().is_none();
         let sequence = self.progress().sequence;
         let change_columns =
@@ -230,8 +230,8 @@ impl DiffRun {
             );
             compared = Some(table);
         }
-        if let Some(note) = note {
-            work.meter.note(note);
+        if let Some(reason) = reason_to_reread {
+            work.meter.note(format!("all rows are sent again, since {reason}"));
         }
 
         sent.rows = self.script.apply(&work, name.as_deref(), &sent.provenance, sent.rows)?;
@@ -287,11 +287,4 @@ fn span_of(baseline: &Baseline) -> Span {
         Baseline::Nothing => snapshot,
         Baseline::Unusable(_) => Span { is_reread: true, ..snapshot },
     }
-}
-
-/// Tells the user why a table is sent whole once more, if it is.
-fn note_about(baseline: &Baseline, table: Option<&str>) -> Option<String> {
-    let Baseline::Unusable(reason) = baseline else { return None };
-    let subject = table.map_or("the table".into(), |name| format!("table `{name}`"));
-    Some(format!("{subject} is sent whole, since {reason}"))
 }

@@ -142,9 +142,9 @@ impl Baseline {
         let folder = folder.to_owned();
         Ok(match blocking(move || KeptCopy::open(&folder, &name)).await? {
             None => Self::Unusable("the agent's copy of what it last sent is lost or damaged"),
-            Some(copy) if copy.shape.masks != shape.masks => Self::Unusable("its masks have changed"),
-            Some(copy) if copy.shape.schema != shape.schema => Self::Unusable("its columns have changed"),
-            Some(copy) if copy.shape.key != shape.key => Self::Unusable("its key has changed"),
+            Some(copy) if copy.shape.masks != shape.masks => Self::Unusable("the masks have changed"),
+            Some(copy) if copy.shape.schema != shape.schema => Self::Unusable("the columns have changed"),
+            Some(copy) if copy.shape.key != shape.key => Self::Unusable("the key has changed"),
             Some(copy) => Self::Copy(copy),
         })
     }

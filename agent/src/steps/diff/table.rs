@@ -106,9 +106,8 @@ impl TableDiff {
         } else {
             "the key of a rejected row is not known"
         };
-        let of_table = self.work.name.as_ref().map(|name| format!(" of table `{name}`")).unwrap_or_default();
         let rows = counted(rows, "missing row");
-        self.work.meter.note(format!("the delete of {rows}{of_table} waits, since {cause}"));
+        self.work.meter.note(format!("the delete of {rows} waits, since {cause}"));
     }
 
     /// Returns the copy that has all rows which have been sent by now, and writes it to `folder` unless the old one will

@@ -92,3 +92,34 @@ fn a_continuous_diff_shares_its_step_with_a_journal_and_makes_no_run_while_idle(
     lab.cli(&["agents", "retire", "site-view"]).succeeded();
     eventually("the copies to go", || lab.files_in("site-view/diff").is_empty().then_some(()));
 }
+
+#[test]
+fn changes_are_routed_and_a_restored_coordinator_is_stopped() {
+    let mut lab = Lab::fleet(&["store-1", "store-2"]);
+    lab.source
+        .sql("CREATE TABLE price (id int PRIMARY KEY, store text); INSERT INTO price VALUES (1, 'store-1')");
+    for table in ["store-1", "store-2"] {
+        lab.target.sql(&format!("CREATE TABLE \"{table}\" (id int PRIMARY KEY, store text)"));
+    }
+    let job = "- { transfer: read, from: source, table: price, mode: diff }
+- { load: prices, agent: store-*, route: store, to: target, table: '${agent.name}', type: apply }";
+    let counts = r#"SELECT (SELECT count(*) FROM "store-1"), (SELECT count(*) FROM "store-2")"#;
+    lab.run_on_fleet(job).succeeded();
+    assert_eq!(lab.target.sql(counts), "1|0");
+    lab.cli(&["backup", "--data", "hub", "backup"]).succeeded();
+    lab.source.sql("UPDATE price SET store = 'store-2'");
+    lab.run_on_fleet(job).succeeded();
+    assert_eq!(lab.target.sql(counts), "0|1");
+
+    // The restored position names the copy from before the update, so that copy cannot show the way back.
+    lab.kill("hub");
+    std::fs::rename(lab.path("hub/diff"), lab.path("backup/diff")).unwrap();
+    std::fs::remove_dir_all(lab.path("hub")).unwrap();
+    std::fs::rename(lab.path("backup"), lab.path("hub")).unwrap();
+    lab.start_coordinator();
+    lab.source.sql("UPDATE price SET store = 'store-1'");
+    lab.run_on_fleet(job).failed(1, &["reset"]);
+    lab.cli(&["reset", "job"]).succeeded();
+    lab.run_on_fleet(&job.replace("type: apply", "type: apply, allow_empty: true")).succeeded();
+    assert_eq!(lab.target.sql(counts), "1|0");
+}
