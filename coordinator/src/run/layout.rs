@@ -147,12 +147,9 @@ fn add_clean_ups(job: &Job, roles: &Roles, continuous: bool, models: &mut Vec<Ta
         }
     }
     // A continuous journal (a transfer that reads a change log) keeps its connection open, and releases the log as it
-    // goes.
-    for (index, step) in job
-        .steps
-        .iter()
-        .enumerate()
-        .filter(|(_, step)| step.may_have_cursor(&rowferry_job::Cursor::Journal) && !continuous)
+    // goes. A diff releases its earlier copy of the rows, which in a continuous job its watch does.
+    for (index, step) in
+        job.steps.iter().enumerate().filter(|(_, step)| step.action.sends_changes() && !continuous)
     {
         let needs = if roles.of_step[index] == Role::Site { Vec::new() } else { step.moves_with.clone() };
         models.push(Task { duty: Duty::Release, needs, ..Task::new_best_effort(index, step) });

@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::lab::{Lab, Ran};
 
 /// The failpoints of a diff, at each of which [`sites`] crashes an agent.
-pub(crate) const FAILPOINTS: &str = "diff.keeping diff.kept diff.sealed diff.removing";
+pub(crate) const FAILPOINTS: &str = "diff.keeping diff.kept diff.sealed diff.releasing";
 
 /// Where `rowferry run` keeps the copies of the step `read`.
 const COPIES: &str = ".rowferry/jobs/job/diff/job/read";

@@ -52,7 +52,7 @@ impl KeptCopies {
 
     /// Makes the folder of the diff `JOB/STEP` ready for a run. The coordinator has stored the position that names the
     /// copies `in_use`, so all others are older, or were left by attempts that have failed, and are removed.
-    pub(super) async fn prepare(&self, name: &str, in_use: &[&str]) -> Result<()> {
+    pub(super) async fn prepare(&self, name: &str, in_use: &[String]) -> Result<()> {
         let folder = self.folder(name)?;
         let in_use: BTreeSet<String> = in_use.iter().map(|id| file_name(id)).collect();
         self.lock().insert(name.into());
@@ -60,8 +60,23 @@ impl KeptCopies {
             let failed = |error| Fault::io(format_args!("prepare {}", folder.display()), &error);
             create_durably(&folder).map_err(failed)?;
             for file in entries(&folder).iter().filter(|file| !in_use.contains(*file)) {
-                failpoint("diff.removing");
                 unless_missing(std::fs::remove_file(folder.join(file))).map_err(failed)?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Removes the copies of the diff `JOB/STEP` that a stored position has `replaced`. A coordinator that is restored to
+    /// the position before must not find them, since the target has moved on.
+    pub(super) async fn release(&self, name: &str, replaced: &[String]) -> Result<()> {
+        let folder = self.folder(name)?;
+        let replaced: BTreeSet<String> = replaced.iter().map(|id| file_name(id)).collect();
+        blocking(move || {
+            for file in entries(&folder).iter().filter(|file| replaced.contains(*file)) {
+                failpoint("diff.releasing");
+                unless_missing(std::fs::remove_file(folder.join(file)))
+                    .map_err(|error| Fault::io(format_args!("clean up {}", folder.display()), &error))?;
             }
             Ok(())
         })

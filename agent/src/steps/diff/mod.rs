@@ -2,7 +2,7 @@
 //! them with the *kept copy*, which has the rows that it last sent. Its result has the form of a journal's changes.
 //!
 //! - Only the position says which copy counts. So the copy advances exactly when the coordinator stores the changes.
-//! - A new copy is durable before the work table is sealed. The old one stays until a run starts from the new position.
+//! - A new copy is durable before the work table is sealed. The old one stays until the new position is stored.
 //! - Without a copy that fits, the table is sent whole, as a snapshot that takes the place of the target's rows.
 //!
 //! [`table`] has the work on one table, which passes through [`source`], [`sort`], [`compare`], [`emit`] and [`copy`].
@@ -60,13 +60,14 @@ fn diff_name(attempt: &Attempt) -> String {
 
 /// Writes the changes since the position to a work table, and reports the position after them.
 pub(super) async fn run(attempt: &Attempt, transfer: &Transfer) -> Result<StepOutput> {
-    // A step with journals on other agents is asked on each of them to release its log.
-    if attempt.purpose() == Purpose::Release {
-        return Ok(StepOutput::default());
-    }
     let name = diff_name(attempt);
     let host = &attempt.host;
     let start = attempt.position()?;
+    // The coordinator has stored the position, so the copies before it can go.
+    if attempt.purpose() == Purpose::Release {
+        host.kept_copies.release(&name, &state::replaced_copies(&start)).await?;
+        return Ok(StepOutput::default());
+    }
     let is_real = !attempt.assignment.trial && attempt.assignment.limit.is_none();
     let has_pauses = is_real && attempt.is_continuous();
     if has_pauses && let Some(last_run) = host.diff_pauses.while_paused(&name, transfer, &start) {
@@ -267,14 +268,14 @@ impl DiffRun {
         let copy =
             compute(move |producer| diff.keep(&changes, &rejects, sequence, &folder, &|| producer.check()))
                 .await?;
-        let run = match TableState::read(&self.start, name.as_deref()) {
-            Some(before) if before.copy == copy => before.run,
-            _ => self.attempt.lease.run.to_string(),
+        let (run, replaced) = match TableState::read(&self.start, name.as_deref()) {
+            Some(before) if before.copy == copy => (before.run, None),
+            before => (self.attempt.lease.run.to_string(), before.map(|before| before.copy.id)),
         };
         let position = &mut self.progress().position;
         position.for_table_mut(name.as_deref()).x =
             self.start.of(name.as_deref()).and_then(|before| before.x.clone());
-        TableState { run, copy, digest }.store(position, name.as_deref());
+        TableState { run, copy, digest, replaced }.store(position, name.as_deref());
         Ok(())
     }
 }

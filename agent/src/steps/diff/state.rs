@@ -9,6 +9,8 @@ use super::copy::CopyName;
 
 const COPY: &str = "copy";
 const HASH: &str = "hash";
+/// The id of the copy whose place this one has just taken.
+const REPLACED: &str = "replaced";
 const ROWS: &str = "rows";
 const DIGEST: &str = "digest";
 const SEQUENCE: &str = "sequence";
@@ -20,6 +22,8 @@ pub(super) struct TableState {
     pub copy: CopyName,
     /// A hash of what the last run has read, by which a watch tells whether the source is still the same.
     pub digest: String,
+    /// The id of the copy before this one, if the last run has made this one.
+    pub replaced: Option<String>,
 }
 
 impl TableState {
@@ -29,7 +33,12 @@ impl TableState {
         let text = |key: &str| position.evidence.get(key).cloned().unwrap_or_default();
         let copy =
             CopyName { id: text(COPY), hash: text(HASH), rows: text(ROWS).parse().unwrap_or_default() };
-        Some(Self { run: position.value.clone()?, copy, digest: text(DIGEST) })
+        Some(Self {
+            run: position.value.clone()?,
+            copy,
+            digest: text(DIGEST),
+            replaced: position.evidence.get(REPLACED).cloned(),
+        })
     }
 
     pub(super) fn store(self, step: &mut Position, table: Option<&str>) {
@@ -39,13 +48,23 @@ impl TableState {
         for (key, text) in [(COPY, id), (HASH, hash), (ROWS, rows.to_string()), (DIGEST, self.digest)] {
             position.evidence.insert(key.into(), text);
         }
+        position.evidence.extend(self.replaced.map(|id| (REPLACED.into(), id)));
     }
 }
 
-/// Lists the ids of the copies that a step's position names.
-pub(super) fn copies_in_use(step: &Position) -> Vec<&str> {
+fn ids(step: &Position, key: &str) -> Vec<String> {
     let positions = std::iter::once(step).chain(step.tables.values());
-    positions.filter_map(|position| position.evidence.get(COPY)).map(String::as_str).collect()
+    positions.filter_map(|position| position.evidence.get(key)).cloned().collect()
+}
+
+/// Lists the ids of the copies that count for a step's position.
+pub(super) fn copies_in_use(step: &Position) -> Vec<String> {
+    ids(step, COPY)
+}
+
+/// Lists the ids of the copies that counted just before a step's position.
+pub(super) fn replaced_copies(step: &Position) -> Vec<String> {
+    ids(step, REPLACED)
 }
 
 pub(super) fn last_sequence(step: &Position) -> i64 {

@@ -1,5 +1,7 @@
 //! The watch of a diff, which waits until a run would have something to do. It reads the source as a run does, but only
-//! hashes the rows, and compares that digest with the one in the position. It writes nothing and sends nothing.
+//! hashes the rows, and compares that digest with the one in the position. It stores nothing and sends nothing.
+//!
+//! A watch starts from a stored position, so it also removes the copies that this position has replaced.
 
 use std::path::Path;
 
@@ -12,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use super::diff_name;
 use super::encoding::RowEncoding;
 use super::source::{Baseline, DiffSource, Digest, SourceTable};
-use super::state::TableState;
+use super::state::{TableState, replaced_copies};
 use crate::steps::context::{Attempt, TableWork};
 
 /// Reads the source after each pause, until it has changed or the next read would come after the `deadline`. It says
@@ -25,6 +27,7 @@ pub(in crate::steps) async fn watch(
 ) -> Result<Outlook> {
     let name = diff_name(attempt);
     let folder = attempt.host.kept_copies.folder(&name)?;
+    attempt.host.kept_copies.release(&name, &replaced_copies(position)).await?;
     let pauses = &attempt.host.diff_pauses;
     loop {
         sleep_until(pauses.end(&name)).await;

@@ -1,6 +1,6 @@
 //! Diffs on remote agents: crashes, sites with journals beside them, continuous jobs, and the removal of copies.
 
-use super::FAILPOINTS;
+use super::{FAILPOINTS, assert_note};
 use crate::lab::{CRASHED, Lab, eventually};
 
 #[test]
@@ -26,7 +26,8 @@ fn a_crash_at_any_point_loses_and_repeats_no_change() {
             expected,
             "{point}"
         );
-        assert_eq!(lab.files_in("ship/diff").len(), 2, "{point}");
+        // A copy that could not be released goes with the next run.
+        assert!(lab.files_in("ship/diff").len() == 1 || point == "diff.releasing", "{point}");
     }
 
     lab.cli(&["reset", "job"]).succeeded();
@@ -94,7 +95,7 @@ fn a_continuous_diff_shares_its_step_with_a_journal_and_makes_no_run_while_idle(
 }
 
 #[test]
-fn changes_are_routed_and_a_restored_coordinator_is_stopped() {
+fn changes_are_routed_and_a_restored_coordinator_sends_the_table_whole() {
     let mut lab = Lab::fleet(&["store-1", "store-2"]);
     lab.source
         .sql("CREATE TABLE price (id int PRIMARY KEY, store text); INSERT INTO price VALUES (1, 'store-1')");
@@ -111,15 +112,17 @@ fn changes_are_routed_and_a_restored_coordinator_is_stopped() {
     lab.run_on_fleet(job).succeeded();
     assert_eq!(lab.target.sql(counts), "0|1");
 
-    // The restored position names the copy from before the update, so that copy cannot show the way back.
+    // The row goes back to what the restored position has last sent, although the targets have moved on.
     lab.kill("hub");
     std::fs::rename(lab.path("hub/diff"), lab.path("backup/diff")).unwrap();
     std::fs::remove_dir_all(lab.path("hub")).unwrap();
     std::fs::rename(lab.path("backup"), lab.path("hub")).unwrap();
     lab.start_coordinator();
     lab.source.sql("UPDATE price SET store = 'store-1'");
-    lab.run_on_fleet(job).failed(1, &["reset"]);
-    lab.cli(&["reset", "job"]).succeeded();
-    lab.run_on_fleet(&job.replace("type: apply", "type: apply, allow_empty: true")).succeeded();
+    let job = job.replace("type: apply", "type: apply, allow_empty: true");
+    let stopped = lab.run_on_fleet(&job).failed(1, &["restored from a backup"]);
+    assert_note(&stopped, "all rows are sent again");
+    lab.target.sql("DELETE FROM _rowferry_loads");
+    lab.run_on_fleet(&job).succeeded();
     assert_eq!(lab.target.sql(counts), "1|0");
 }
