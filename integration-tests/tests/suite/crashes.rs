@@ -145,9 +145,17 @@ fn no_failpoint_is_left_out() {
         .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
         .output();
     let lines = String::from_utf8(found.unwrap().stdout).unwrap();
-    let tried = [OF_THE_AGENT, OF_LOADS, OF_THE_STATE, OF_JOINS, OF_COMMANDS, crate::diffs::FAILPOINTS, crate::thin_lines::FAILPOINTS]
-        .into_iter()
-        .flat_map(str::split_whitespace);
+    let tried = [
+        OF_THE_AGENT,
+        OF_LOADS,
+        OF_THE_STATE,
+        OF_JOINS,
+        OF_COMMANDS,
+        crate::diffs::FAILPOINTS,
+        crate::thin_lines::FAILPOINTS,
+    ]
+    .into_iter()
+    .flat_map(str::split_whitespace);
     assert_eq!(
         lines.split('"').skip(1).step_by(2).collect::<BTreeSet<_>>(),
         tried.filter_map(|point| point.split(':').next()).collect::<BTreeSet<_>>()
