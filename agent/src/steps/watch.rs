@@ -43,8 +43,7 @@ pub(super) async fn run(attempt: &Attempt) -> Result<StepOutput> {
     let mut poller = None;
     loop {
         let deadline = Instant::now() + patience(&attempt.assignment);
-        let watching = watch_until(attempt, &position, &mut poller, deadline);
-        let outlook = timeout_at(deadline + LONGEST_OVERRUN, watching).await.unwrap_or(Ok(Outlook::News))?;
+        let outlook = watch_until(attempt, &position, &mut poller, deadline).await?;
         let Outlook::Nothing { passed } = outlook else { return Ok(StepOutput::default()) };
         match report_after {
             Some(after) if passed.is_none() || Instant::now() < position_due => {
@@ -65,19 +64,24 @@ async fn watch_until<'a>(
     poller: &mut Option<CursorPoller<'a>>,
     deadline: Instant,
 ) -> Result<Outlook> {
-    match &*attempt.action {
-        _ if position.stopped.is_some() => Ok(Outlook::News),
-        Action::Transfer(transfer) if transfer.is_journal() => {
-            watch_journal(attempt, transfer, position, deadline).await
-        }
-        Action::Transfer(transfer) if transfer.is_diff() => {
-            diff::watch(attempt, transfer, &position, deadline).await?
-        }
-        Action::Transfer(transfer) if transfer.cursor.is_some() => {
-            watch_cursor(attempt, transfer, position, poller, deadline).await
-        }
-        _ => Ok(Outlook::News),
+    let Action::Transfer(transfer) = &*attempt.action else { return Ok(Outlook::News) };
+    if position.stopped.is_some() {
+        return Ok(Outlook::News);
     }
+    // A diff reads its whole source, which may take any time.
+    if transfer.is_diff() {
+        return diff::watch(attempt, transfer, position, deadline).await;
+    }
+    let watching = async {
+        if transfer.is_journal() {
+            watch_journal(attempt, transfer, position, deadline).await
+        } else if transfer.cursor.is_some() {
+            watch_cursor(attempt, transfer, position, poller, deadline).await
+        } else {
+            Ok(Outlook::News)
+        }
+    };
+    timeout_at(deadline + LONGEST_OVERRUN, watching).await.unwrap_or(Ok(Outlook::News))
 }
 
 /// Watches a journal until the `deadline`, or until another attempt wants its log.

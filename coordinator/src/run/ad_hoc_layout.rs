@@ -56,10 +56,6 @@ pub(crate) fn watch_task(job: &Job, step: usize, agent: &AgentName, length: Dura
     task.cursors.clear();
     task.policy.wait = Duration::ZERO;
     task.policy.timeout = length + Duration::from_mins(1);
-    // The watch of a diff reads its whole source, which may take as long as a run does.
-    if job.steps[step].cursor_on(agent) == Some(&rowferry_job::Cursor::Diff) {
-        task.policy.timeout += job.steps[step].policy.timeout;
-    }
     task
 }
 
