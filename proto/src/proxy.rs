@@ -68,7 +68,10 @@ fn parse(url: &str) -> Result<Intercept> {
     let after_login = url.rsplit_once('@').map(|(_, host)| host.trim_end_matches('/'));
     let is_usable = |proxy: &Intercept| {
         let host = proxy.uri().authority().map(|host| host.as_str());
-        proxy.uri().scheme_str() == Some("http") && (after_login.is_none() || after_login == host)
+        let has_bad_port = proxy.uri().port().is_none() && host != proxy.uri().host();
+        proxy.uri().scheme_str() == Some("http")
+            && !has_bad_port
+            && (after_login.is_none() || after_login == host)
     };
     let any_server = Uri::from_static("https://coordinator");
     Matcher::builder().https(url).build().intercept(&any_server).filter(is_usable).ok_or_else(|| {

@@ -68,7 +68,7 @@ async fn watch_until<'a>(
     if position.stopped.is_some() {
         return Ok(Outlook::News);
     }
-    // A diff reads its whole source, which may take any time.
+    // A diff reads its whole source, and has a time limit of its own for that.
     if transfer.is_diff() {
         return diff::watch(attempt, transfer, position, deadline).await;
     }

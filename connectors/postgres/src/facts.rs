@@ -47,6 +47,7 @@ pub(crate) fn column_facts(field: &Field, has_nondeterministic_collation: bool) 
         Folding { case: declared.ends_with("citext"), ..Folding::default() }
     };
     ColumnFacts {
+        key_may_repeat: false,
         is_strictly_typed: true,
         // A special value is one that the column's Arrow type cannot express, such as an infinite date.
         may_hold_special_values: true,

@@ -4,7 +4,7 @@
 //! No command waits for these orders. An agent that misses one lists its copies when it connects, and each run of a
 //! diff removes the copies that its position does not name.
 
-use rowferry_core::{AgentName, Code, Result};
+use rowferry_core::{AgentName, Result};
 use rowferry_job::{Cursor, Step};
 use rowferry_proto::v1::session_response::Message;
 
@@ -54,14 +54,8 @@ pub(super) fn order_removal(dispatcher: &mut Dispatcher, agent: &AgentName, name
 
 /// Whether a diff has a position on this agent, or may be about to get its first.
 fn is_in_use(view: StateView<'_>, job: &str, step: &str, agent: &AgentName) -> Result<bool> {
-    if view.store.position(job, step, agent)?.as_ref().is_some_and(is_of_diff) {
-        return Ok(true);
-    }
-    match jobs::for_deletion(view, job) {
-        Ok(job) => Ok(job.steps.iter().any(|other| other.name == step && is_diff_on(other, agent))),
-        Err(fault) if fault.code == Code::NotFound => Ok(false),
-        Err(fault) => Err(fault),
-    }
+    let has_position = view.store.position(job, step, agent)?.as_ref().is_some_and(is_of_diff);
+    Ok(has_position || view.store.active_run(job)?.is_some())
 }
 
 fn is_diff_on(step: &Step, agent: &AgentName) -> bool {
@@ -70,6 +64,6 @@ fn is_diff_on(step: &Step, agent: &AgentName) -> bool {
     may_run_there && step.cursor_on(agent) == Some(&Cursor::Diff)
 }
 
-fn is_of_diff(stored: &StoredPosition) -> bool {
+pub(super) fn is_of_diff(stored: &StoredPosition) -> bool {
     stored.fingerprint.get("mode").is_some_and(|mode| mode == "diff")
 }

@@ -57,8 +57,12 @@ pub(super) fn check_fingerprints(view: StateView<'_>, job: &Job) -> Result<Stopp
         );
         let may_skip = step.is_some_and(|step| step.policy.skips_missing) && changed.len() < of_step.len();
         for (stored, problem) in changed {
-            let fault = fault!(Refused, "transfer `{name}` has a position, and {problem}")
-                .with_hint("undo that, or use `rowferry reset`, with --to to go on from a value");
+            let hint = if super::kept_copies::is_of_diff(stored) {
+                "undo that, or use `rowferry reset`"
+            } else {
+                "undo that, or use `rowferry reset`, with --to to go on from a value"
+            };
+            let fault = fault!(Refused, "transfer `{name}` has a position, and {problem}").with_hint(hint);
             let agent = if may_skip { stored.agent.to_string() } else { String::new() };
             let scope = v1::ResetJobRequest { step: name.clone(), agent, ..Default::default() };
             let fault = advice::add_reset(view, job, fault, READ_AGAIN, scope, BacklogAdvice::Drop);

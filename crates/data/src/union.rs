@@ -165,6 +165,7 @@ fn common_field(first: &Field, versions: &[&Field]) -> Field {
     let mut facts = ColumnFacts {
         is_strictly_typed: versions.iter().all(|field| field.facts().is_strictly_typed),
         may_hold_special_values: versions.iter().any(|field| field.facts().may_hold_special_values),
+        key_may_repeat: versions.iter().any(|field| field.facts().key_may_repeat),
         ..ColumnFacts::default()
     };
     if !versions.iter().all(has_first_form) {

@@ -26,6 +26,7 @@ mod source;
 pub mod storage;
 mod target;
 mod text;
+mod unfinished;
 mod varint;
 mod xlsx;
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use indexmap::IndexMap;
 use rowferry_core::{Result, fault, find_column};
-use rowferry_data::{SqlType, Tags, changes, check_distinct};
+use rowferry_data::{ColumnFacts, SqlType, Tags, changes, check_distinct};
 use rowferry_job::Program;
 
 use crate::lookup::Lookup;
@@ -63,6 +63,19 @@ impl ScriptColumns {
             fields.push((declared(name, to), None));
         }
         fields.extend(output.only.iter().map(|(name, to)| (declared(name, to), input.index_of(name).ok())));
+
+        if of_changes {
+            let written = crate::written::columns(text);
+            for (field, source) in &mut fields {
+                let is_written =
+                    written.as_ref().is_none_or(|written| written.contains(&field.name().as_str()));
+                let is_retyped =
+                    source.is_some_and(|source| input.field(source).data_type() != field.data_type());
+                if source.is_some() && (is_written || is_retyped) {
+                    *field = field.clone().with_facts(ColumnFacts { key_may_repeat: true, ..field.facts() });
+                }
+            }
+        }
 
         let changes =
             input.fields().iter().filter(|field| !is_record_field(field)).map(|field| field.as_ref().clone());

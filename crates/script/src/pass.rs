@@ -212,8 +212,13 @@ impl<'a> Pass<'a> {
                 Ok(false) => reject_handler.skip(number),
                 Err(fault) if fault.code == Code::BadValue => {
                     // The advice of the script's fault stays in the cause, where no later hint can replace it.
-                    let numbered = fault!(BadValue, "row {number}: {fault}")
-                        .with_hint("correct the row or the script, or set `on_error`");
+                    let hint = if is_past(self.batch, row) {
+                        "the row is how a record was before it was deleted or updated; let the script accept it when \
+                         `S.op` is `DL` or `UB`, or run `rowferry reset`"
+                    } else {
+                        "correct the row or the script, or set `on_error`"
+                    };
+                    let numbered = fault!(BadValue, "row {number}: {fault}").with_hint(hint);
                     reject_handler.reject(number, numbered.blaming_row(None, fault.to_string()), || {
                         record(self.batch, row)
                     })?;
@@ -223,4 +228,10 @@ impl<'a> Pass<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a row is a change that shows values which the source no longer has.
+fn is_past(batch: &RecordBatch, row: usize) -> bool {
+    let operations = changes::texts(batch, changes::OP);
+    operations.is_ok_and(|operations| matches!(operations.value(row), changes::DELETE | changes::BEFORE))
 }

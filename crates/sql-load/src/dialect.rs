@@ -348,6 +348,21 @@ pub fn keeps_order(target_type: &TargetType, input: &Field) -> bool {
         || is_named(["numeric", "decimal"])
 }
 
+/// Says whether different values of `input` are sure to be different in `target_type` too. Text is not, if the target
+/// reads it as another type, or ignores its trailing spaces.
+pub(crate) fn keeps_values_apart(target_type: &TargetType, input: &Field) -> bool {
+    if input.is_mixed() {
+        return false;
+    }
+    if input.sql_type() != Some(SqlType::Text) {
+        return true;
+    }
+    let name = target_type.type_name.to_lowercase();
+    let is_fixed_width = ["char(", "character(", "bpchar"].iter().any(|start| name.starts_with(start));
+    let is_text = ["char", "text"].iter().any(|word| name.contains(word));
+    is_text && (!is_fixed_width || input.facts().is_fixed_width)
+}
+
 /// Renders [`Dialect::update`] in the form `UPDATE ... SET ... FROM`. `verb` is the words before the table.
 pub fn standard_update(
     verb: &str,

@@ -209,6 +209,84 @@ fn bad_rows_and_unfinished_files_delete_nothing() {
 }
 
 #[test]
+fn an_update_whose_before_image_was_rejected_is_tried_again_unless_its_new_row_was_sent() {
+    let lab = Lab::new();
+    lab.source.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 1)");
+    let run = |bad: &str| {
+        lab.run(&format!(
+            "- transfer: read
+  from: source
+  table: t
+  mode: diff
+  on_error: {{ reject: 5 }}
+  script: if I.n == {bad} then return ERROR end; if I.n == 0 then return SKIP end
+- {{ load: t, to: target, type: apply }}"
+        ))
+        .succeeded()
+    };
+    run("9");
+    lab.source.sql("UPDATE t SET n = 0 WHERE id = 1; UPDATE t SET n = 2 WHERE id = 2");
+    assert_eq!(run("1").step("read")["rejected"], 2);
+    assert_eq!(lab.target.sql("SELECT id, n FROM t ORDER BY id"), "1|1\n2|2");
+
+    lab.source.sql("UPDATE t SET n = 1 WHERE id = 2");
+    run("9");
+    assert_eq!(lab.target.sql("SELECT id, n FROM t"), "2|1");
+}
+
+#[test]
+fn two_keys_that_become_one_stop_the_load_although_they_come_in_different_runs() {
+    for (source_type, target_type, first, second, script) in [
+        ("numeric", "numeric", "1.0", "1.00", ""),
+        ("text", "text", "bob", "Bob", ", script: 'O.k = lower(I.k)'"),
+        ("text", "char(5)", "bob", "bob ", ""),
+        ("text", "int", "2", "2.0", ""),
+    ] {
+        let lab = Lab::new();
+        lab.source
+            .sql(&format!("CREATE TABLE t (k {source_type}, n int); INSERT INTO t VALUES ('{first}', 1)"));
+        lab.target.sql(&format!("CREATE TABLE t (k {target_type} PRIMARY KEY, n int)"));
+        let job = format!(
+            "- {{ transfer: read, from: source, table: t, mode: diff, key: [k]{script} }}
+- {{ load: t, to: target, type: apply }}"
+        );
+        lab.run(&job).succeeded();
+        lab.source.sql("UPDATE t SET n = 2");
+        lab.run(&job).succeeded();
+        lab.source.sql(&format!("INSERT INTO t VALUES ('{second}', 3)"));
+        lab.run(&job).failed(1, &["two rows of the source have the same key"]);
+        assert_eq!(lab.target.sql("SELECT n FROM t"), "2", "{second}");
+    }
+}
+
+#[test]
+fn a_file_that_is_being_rewritten_in_place_deletes_no_rows() {
+    let lab = Lab::new();
+    let job = "- { transfer: read, from: files, files: t.csv, mode: diff, key: [id], retries: 0 }
+- { load: t, to: target, type: apply }";
+    lab.write("files/t.csv", "id,n\n1,1\n2,2\n3,3\n");
+    lab.run(job).succeeded();
+
+    // The writer has paused at the end of a line whenever the agent looks, and is never done.
+    let is_over = std::sync::atomic::AtomicBool::new(false);
+    lab.write("files/t.csv", "id,n\n1,1\n");
+    let file = File::open(lab.path("files/t.csv")).unwrap();
+    let ran = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(std::sync::atomic::Ordering::Relaxed) {
+                file.set_modified(SystemTime::now()).unwrap();
+                std::thread::sleep(Duration::from_millis(700));
+            }
+        });
+        let ran = lab.run(job);
+        is_over.store(true, std::sync::atomic::Ordering::Relaxed);
+        ran
+    });
+    ran.failed(1, &["t.csv"]);
+    assert_eq!(lab.target.sql("SELECT count(*) FROM t"), "3");
+}
+
+#[test]
 fn a_before_image_never_shows_what_is_masked_by_now() {
     let lab = Lab::new();
     let url = lab.source.url();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use prost::Message;
 use rowferry_identity::{Invite, Profile};
-use rowferry_proto::Line;
+use rowferry_proto::{Line, Route};
 use tonic::Code::{PermissionDenied, Unauthenticated};
 use tonic::{Request, Status};
 
@@ -42,18 +42,14 @@ impl Caller {
     async fn with_token(token: &str) -> Self {
         let Invite { coordinator, authority, .. } = Invite::from_client_token(token).unwrap();
         Self(
-            rowferry_proto::dial_to_join(&rowferry_proto::Route::direct(&coordinator), &authority)
-                .await
-                .unwrap(),
+            rowferry_proto::dial_to_join(&Route::direct(&coordinator), &authority).await.unwrap(),
             Some(token.into()),
         )
     }
 
     async fn with_certificate(profile: &Profile) -> Self {
         Self(
-            rowferry_proto::dial(&rowferry_proto::Route::direct(&profile.coordinator), &profile.credentials)
-                .await
-                .unwrap(),
+            rowferry_proto::dial(&Route::direct(&profile.coordinator), &profile.credentials).await.unwrap(),
             None,
         )
     }
@@ -154,6 +150,9 @@ async fn a_revoked_expired_or_foreign_certificate_opens_no_method() {
                 _ if service == CLIENTS => Fields::default(),
                 "Session" => first([]),
                 "GetManifest" | "GetSegment" => Fields { second: "r.0.1".into(), ..first("r.0.1") },
+                // These two have that request inside their first field.
+                "Download" => first(Fields { second: "r.0.1".into(), ..first("r.0.1") }.encode_to_vec()),
+                "Upload" => nested("r.0.1"),
                 _ => first("r.0.1"),
             };
             let answer = async |caller: &Caller| caller.call(service, &method, request.clone()).await;
@@ -175,11 +174,8 @@ async fn a_revoked_expired_or_foreign_certificate_opens_no_method() {
             }
             // TLS turns these away, so the status is the transport's own.
             for profile in [&expired, &foreign] {
-                if let Ok(channel) = rowferry_proto::dial(
-                    &rowferry_proto::Route::direct(&profile.coordinator),
-                    &profile.credentials,
-                )
-                .await
+                if let Ok(channel) =
+                    rowferry_proto::dial(&Route::direct(&profile.coordinator), &profile.credentials).await
                 {
                     let refusal = answer(&Caller(channel, None)).await;
                     assert!(

@@ -125,12 +125,14 @@ impl Changes {
         self.rows.iter().sum()
     }
 
-    /// Writes the `old` rows with these changes to the `next` copy. It leaves out each change whose last row is among
-    /// the `rejected`, so that the next run finds it again. Those rows count from 1, in the order in which they are sent.
+    /// Writes the `old` rows with these changes to the `next` copy. It leaves out each change that was not sent because
+    /// of a `rejected` row, so that the next run finds it again. The `lone_updates` were sent although their
+    /// before-images were rejected. Rows count from 1, in the order in which they are sent.
     pub(super) fn apply(
         &self,
         mut old: CopyReader<'_>,
         rejected: &HashSet<u64>,
+        lone_updates: &HashSet<u64>,
         next: &mut CopyWriter<'_>,
         check_cancelled: CheckCancelled<'_>,
     ) -> Result<()> {
@@ -150,7 +152,11 @@ impl Changes {
             let Some([_, old_row, new_row]) = change else { return Ok(()) };
             let kind = Kind::of(old_row, new_row);
             last_rows[kind as usize] += kind.row_count();
-            let row = if rejected.contains(&last_rows[kind as usize]) { old_row } else { new_row };
+            let last_row = last_rows[kind as usize];
+            let lacks_before_image = kind == Kind::Update && rejected.contains(&(last_row - 1));
+            let is_unsent =
+                rejected.contains(&last_row) || (lacks_before_image && !lone_updates.contains(&last_row));
+            let row = if is_unsent { old_row } else { new_row };
             if !row.is_empty() {
                 next.push(row)?;
             }

@@ -32,6 +32,7 @@ pub(crate) use folder::KeptCopies;
 use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 pub(crate) use pauses::DiffPauses;
 use pauses::{LastRun, SentTable};
+use rejected::LoneUpdates;
 use rowferry_core::{Position, Result, compute, failpoint};
 use rowferry_data::changes::Span;
 use rowferry_data::{Reject, Rows};
@@ -217,6 +218,7 @@ impl DiffRun {
                 has_withheld_files: sent.gaps.withheld,
                 must_have_rows: !self.may_become_empty && state.is_some_and(|state| state.copy.rows > 0),
                 scratch: self.attempt.scratch_folder().into(),
+                lone_updates: LoneUpdates::default(),
                 shape,
                 key,
                 baseline,
@@ -237,8 +239,14 @@ impl DiffRun {
 
         sent.rows = self.script.apply(&work, name.as_deref(), &sent.provenance, sent.rows)?;
         if let Some(table) = compared.filter(|_| self.is_real) {
+            let lone_updates = table.diff.lone_updates.clone();
+            let sending = sent.rows.batches.map(move |batch| {
+                let batch = batch?;
+                lone_updates.note(&batch, sequence)?;
+                Ok(batch)
+            });
             let keeping = Arc::clone(&self).keep(table).map_ok(|()| stream::empty()).try_flatten_stream();
-            sent.rows.batches = sent.rows.batches.chain(keeping).boxed();
+            sent.rows.batches = sending.chain(keeping).boxed();
         }
         let mut progress = self.progress();
         progress.read_time += started.elapsed();

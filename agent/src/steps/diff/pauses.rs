@@ -16,6 +16,8 @@ use tokio::time::Instant;
 /// A pause is this many times as long as the read before it, so an idle diff reads for a tenth of the time at most.
 const PAUSE_FACTOR: u32 = 9;
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// A watch may always read for this long.
+const SHORTEST_READ_LIMIT: Duration = Duration::from_mins(1);
 
 /// What a run has sent and left, from which an empty batch can be made.
 pub(super) struct LastRun {
@@ -32,6 +34,7 @@ pub(super) struct SentTable {
 
 struct Pause {
     end: Instant,
+    read_time: Duration,
     /// This is `None` once a watch has found news, which the next run must read.
     last_run: Option<Arc<LastRun>>,
 }
@@ -40,8 +43,12 @@ struct Pause {
 #[derive(Default)]
 pub(crate) struct DiffPauses(Mutex<HashMap<String, Pause>>);
 
-fn end_of_pause(read_time: Duration) -> Instant {
-    Instant::now() + SHORTEST_PAUSE.max(read_time * PAUSE_FACTOR)
+impl Pause {
+    /// The shorter of the last two reads counts, since one may have waited long for a lock.
+    fn after(earlier: Option<&Self>, read_time: Duration, last_run: Option<Arc<LastRun>>) -> Self {
+        let usual_time = earlier.map_or(read_time, |earlier| earlier.read_time.min(read_time));
+        Self { end: Instant::now() + SHORTEST_PAUSE.max(usual_time * PAUSE_FACTOR), read_time, last_run }
+    }
 }
 
 impl DiffPauses {
@@ -54,15 +61,23 @@ impl DiffPauses {
         self.lock().get(name).map_or_else(Instant::now, |pause| pause.end)
     }
 
+    /// How long a watch may read before it leaves the source to a run, which has the step's `timeout`.
+    pub(super) fn read_limit(&self, name: &str) -> Duration {
+        SHORTEST_READ_LIMIT + self.lock().get(name).map_or(Duration::ZERO, |pause| 3 * pause.read_time)
+    }
+
     pub(super) fn note_run(&self, name: &str, read_time: Duration, run: LastRun) {
-        self.lock()
-            .insert(name.into(), Pause { end: end_of_pause(read_time), last_run: Some(Arc::new(run)) });
+        let mut pauses = self.lock();
+        let pause = Pause::after(pauses.get(name), read_time, Some(Arc::new(run)));
+        pauses.insert(name.into(), pause);
     }
 
     pub(super) fn note_watch(&self, name: &str, read_time: Duration, has_news: bool) {
         let mut pauses = self.lock();
-        let last_run = pauses.remove(name).and_then(|pause| pause.last_run).filter(|_| !has_news);
-        pauses.insert(name.into(), Pause { end: end_of_pause(read_time), last_run });
+        let earlier = pauses.get(name);
+        let last_run = earlier.and_then(|pause| pause.last_run.clone()).filter(|_| !has_news);
+        let pause = Pause::after(earlier, read_time, last_run);
+        pauses.insert(name.into(), pause);
     }
 
     /// Returns the last run if the diff still pauses, and has neither news nor another definition or position.

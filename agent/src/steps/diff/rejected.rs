@@ -5,9 +5,9 @@
 //! that the script rejects has not been sent, and must stay out of the kept copy.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use arrow::array::{ArrayRef, StringArray};
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::Field;
 use rowferry_core::{Result, fault};
 use rowferry_data::{Reject, SqlType, Tags, WITHHELD, changes, convert, show};
@@ -78,4 +78,28 @@ pub(super) fn rejected_changes(all: &[Reject], earlier: &[Reject], sequence: i64
         numbers.insert(own_sequence.abs_diff(sequence));
     }
     Ok(numbers)
+}
+
+/// The updates whose new row the script has passed on without its before-image, each by the number of that row among the
+/// table's changes. Only a rejected before-image causes that, so there are few.
+#[derive(Clone, Default)]
+pub(super) struct LoneUpdates(Arc<Mutex<HashSet<u64>>>);
+
+impl LoneUpdates {
+    /// Looks at a batch that has passed the script. `sequence` is the `_seq` before the table's first change.
+    pub(super) fn note(&self, batch: &RecordBatch, sequence: i64) -> Result<()> {
+        let operations = changes::texts(batch, changes::OP)?;
+        let sequences = changes::sequence(batch)?;
+        let mut numbers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for (row, is_paired) in changes::paired_after_images(batch)?.into_iter().enumerate() {
+            if !is_paired && operations.value(row) == changes::AFTER {
+                numbers.insert(sequences[row].abs_diff(sequence));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn take(&self) -> HashSet<u64> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
 }

@@ -8,7 +8,7 @@ use arrow::array::Array;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use rowferry_connector::source::{Request, Source};
 use rowferry_core::{Position, Result, blocking, fault};
-use rowferry_data::{Reject, RejectHandler, Rows, changes, check_distinct};
+use rowferry_data::{ColumnFacts, Reject, RejectHandler, Rows, Tags, changes, check_distinct};
 use rowferry_job::{Origin, TableName, Transfer, patterns_match};
 
 use super::copy::{KeptCopy, Salt, Shape};
@@ -60,7 +60,11 @@ impl DiffSource {
 
     pub(super) async fn read(&self, attempt: &Attempt, work: &TableWork) -> Result<SourceTable> {
         let columns_only = attempt.assignment.limit == Some(0);
-        let request = Request { columns_only, ..request_for(&self.transfer, work.name.clone()) };
+        let request = Request {
+            columns_only,
+            needs_finished_files: !columns_only,
+            ..request_for(&self.transfer, work.name.clone())
+        };
         let WholeTable { mut sent, source_columns, masks } =
             read_whole(attempt, work, self.source.as_ref(), request).await?;
         check_columns(&sent.rows)?;
@@ -109,7 +113,13 @@ fn check_columns(rows: &Rows) -> Result<()> {
 
 /// Treats a row with a NULL in its key as a bad one. As in a journal's changes, every column is then nullable.
 fn with_complete_keys(rows: Rows, reject_handler: RejectHandler) -> Rows {
-    let fields = rows.schema.fields().iter().map(|field| Field::clone(field).with_nullable(true));
+    let as_sent = |field: &Arc<Field>| {
+        // A diff tells `1.0` from `1.00` and `0.0` from `-0.0`, which are one key to a target.
+        let has_several_forms = field.meaning().is_some() || field.data_type().is_floating();
+        let key_may_repeat = has_several_forms && rows.key.contains(field.name());
+        Field::clone(field).with_nullable(true).with_facts(ColumnFacts { key_may_repeat, ..field.facts() })
+    };
+    let fields = rows.schema.fields().iter().map(as_sent);
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
     let key = rows.key.clone();
     rows.map_batches_with_rejects(schema, reject_handler, move |batch, rows_before| {

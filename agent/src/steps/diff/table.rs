@@ -11,7 +11,7 @@ use rowferry_data::Reject;
 use super::compare::{Changes, Kind, Spared};
 use super::copy::{CopyName, CopyReader, CopyWriter, Salt, Shape};
 use super::encoding::RowEncoding;
-use super::rejected::{KeyColumn, rejected_changes, spared_by};
+use super::rejected::{KeyColumn, LoneUpdates, rejected_changes, spared_by};
 use super::sort::{CheckCancelled, SORT_MEMORY, Sorter};
 use super::source::{Baseline, Digest};
 use crate::steps::context::TableWork;
@@ -30,6 +30,7 @@ pub(super) struct TableDiff {
     pub must_have_rows: bool,
     /// The folder for temporary files.
     pub scratch: PathBuf,
+    pub lone_updates: LoneUpdates,
 }
 
 /// What a table's comparison has found.
@@ -129,7 +130,7 @@ impl TableDiff {
         let rejected = rejected_changes(&self.work.rejects.sorted(), earlier_rejects, sequence)?;
         let mut next = CopyWriter::create(folder, &self.shape, &self.salt, &self.encoding)?;
         let old = CopyReader::new(self.baseline.copy(), &self.encoding)?;
-        changes.apply(old, &rejected, &mut next, check_cancelled)?;
+        changes.apply(old, &rejected, &self.lone_updates.take(), &mut next, check_cancelled)?;
         next.finish()
     }
 }

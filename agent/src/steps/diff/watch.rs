@@ -9,7 +9,7 @@ use rowferry_connector::change_log::Outlook;
 use rowferry_core::{Meter, Position, Result, compute};
 use rowferry_data::Rejects;
 use rowferry_job::Transfer;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::diff_name;
 use super::encoding::RowEncoding;
@@ -32,7 +32,8 @@ pub(in crate::steps) async fn watch(
     loop {
         sleep_until(pauses.end(&name)).await;
         let started = Instant::now();
-        let finding = has_news(attempt, transfer, position, &folder).await;
+        let reading = has_news(attempt, transfer, position, &folder);
+        let finding = timeout(pauses.read_limit(&name), reading).await.unwrap_or(Ok(true));
         pauses.note_watch(&name, started.elapsed(), finding != Ok(false));
         if finding? {
             return Ok(Outlook::News);

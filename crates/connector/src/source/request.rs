@@ -31,6 +31,8 @@ pub struct Request {
     pub known_files: Option<Arc<FileHistory>>,
     /// The columns of the last run, which a source of files returns when it finds no file to read.
     pub last_columns: Option<SchemaRef>,
+    /// A row that is missing would count as deleted, so a source of files waits until their writers seem to be done.
+    pub needs_finished_files: bool,
     /// The transfer reads several tables, so its `types` may name columns that this table lacks.
     pub is_one_of_many: bool,
     /// A source counts here the rows that it skips, and adds its notes for the user.
@@ -77,6 +79,7 @@ impl Request {
             resend: None,
             known_files: None,
             last_columns: None,
+            needs_finished_files: false,
             is_one_of_many: false,
             meter: Meter::default(),
             columns_only: false,

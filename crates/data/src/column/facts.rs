@@ -30,6 +30,10 @@ pub struct ColumnFacts {
     /// The source can defer its primary key, so two rows may share a key in the middle of a transaction.
     #[serde(skip_serializing_if = "is_default")]
     pub key_may_be_deferred: bool,
+    /// The column may be a part of the key, but two rows that the source tells apart may have equal values in it, as
+    /// after a script has changed them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub key_may_repeat: bool,
     /// The values are known to be valid for the declared type, since they come unchanged from a column of that type.
     /// A target of the same engine and type takes them unchecked. So whatever changes them must
     /// [erase the declared type](crate::Tags::without_declared_type).

@@ -3,28 +3,19 @@
 //! A *record* is what `cursor: files` keeps of a file that it has read. Its *samples* are the hashes of a few rows, by
 //! which an edited or renamed copy is recognised.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use rowferry_connector::source::file_history::FileRecord;
 use rowferry_core::{Class, Code, Result};
-use rowferry_job::{Format, Transfer, split_compression};
+use rowferry_job::{Format, Transfer};
 
 use super::contents::{Contents, RecordIndex, RowHasher, hash_bytes};
 use super::samples::SampleSet;
-use crate::errors::unreadable;
 use crate::registry::codec;
 use crate::selection::Selection;
 use crate::storage::{FileStore, StoredFile};
+use crate::unfinished::{self, CUT_SHORT_WAIT, QUIET_TIME, ends_in_line_break};
 use crate::{CheckCancelled, Reader};
-
-/// A file that has not changed for this long is not growing. A run waits this long to be sure.
-const QUIET_TIME: Duration = Duration::from_secs(2);
-/// A file that looks cut short is skipped until it has not changed for this long. Many whole files lack their last line
-/// break, so the wait must end.
-const CUT_SHORT_WAIT: Duration = Duration::from_secs(30);
 
 /// Inspects the files of one run.
 pub(super) struct Inspector<'a> {
@@ -59,22 +50,15 @@ pub(super) struct Inspection {
 }
 
 impl Inspector<'_> {
-    /// Whether a writer could still be adding to the file. Objects in a bucket, and the files that rowferry writes into
-    /// a folder, appear whole. With `min_age`, the user has said when a file is finished.
     fn may_grow(&self, file: &StoredFile) -> bool {
-        !file.is_object() && self.selection.manifest_columns.is_none() && self.transfer.min_age.is_zero()
+        unfinished::may_grow(file, self.selection, self.transfer)
     }
 
     /// Waits until [`QUIET_TIME`] has passed since the last listed change of any file. A file that is growing has
     /// changed again by then, which [`Self::inspect`] notices.
     pub(super) fn wait_for_quiet(&self, files: &[&StoredFile]) -> Result<()> {
         let youngest = files.iter().filter(|file| self.may_grow(file)).map(|file| file.age()).min();
-        let end = Instant::now() + QUIET_TIME.saturating_sub(youngest.unwrap_or(QUIET_TIME));
-        while let Some(left) = end.checked_duration_since(Instant::now()) {
-            (self.check_cancelled)()?;
-            std::thread::sleep(left.min(Duration::from_millis(50)));
-        }
-        Ok(())
+        unfinished::sleep(QUIET_TIME.saturating_sub(youngest.unwrap_or(QUIET_TIME)), self.check_cancelled)
     }
 
     /// Reads and hashes a file. `earlier` is the record that it may be a later version of. A file that has changed
@@ -103,13 +87,9 @@ impl Inspector<'_> {
             return Ok(FileState::Touched);
         }
 
-        // The clock of a network share may be ahead, and the file must not wait for that.
-        let time_from_change = file.modified.elapsed().unwrap_or_else(|ahead| ahead.duration());
-        let is_recent = self.may_grow(file) && time_from_change < CUT_SHORT_WAIT;
-        // Plain delimited text is valid wherever it is cut, so only a missing line break gives it away.
+        let is_recent = self.may_grow(file) && unfinished::time_from_change(file) < CUT_SHORT_WAIT;
         let Selection { format, options, .. } = self.selection;
-        let is_compressed = split_compression(file.name()).1.is_some();
-        let is_plain_delimited = matches!(format, Format::Csv | Format::Tsv) && !is_compressed;
+        let is_plain_delimited = unfinished::is_plain_delimited(file, *format);
         if is_recent && is_plain_delimited && !ends_in_line_break(&opened, file.size)? {
             return Ok(FileState::Unfinished);
         }
@@ -148,11 +128,4 @@ impl Inspector<'_> {
         }
         samples
     }
-}
-
-/// Whether a file of this `size` ends in a line break. In little-endian UTF-16, a zero byte follows the break's own.
-fn ends_in_line_break(file: &File, size: u64) -> Result<bool> {
-    let mut end = [0; 2];
-    let length = file.read_at(&mut end, size.saturating_sub(2)).map_err(unreadable)?;
-    Ok(matches!(end[..length], [.., b'\n' | b'\r'] | [b'\n' | b'\r', 0]))
 }

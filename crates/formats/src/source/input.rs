@@ -98,6 +98,9 @@ fn plan_stored_files(
     if selection.files.is_empty() && request.last_columns.is_none() {
         return Err(no_such_file(transfer.cursor.as_ref()));
     }
+    if request.needs_finished_files {
+        crate::unfinished::await_writers(storage.as_ref(), &selection, transfer, check_cancelled)?;
+    }
     let old_enough: Vec<StoredFile> =
         selection.files.iter().filter(|file| file.age() >= transfer.min_age).cloned().collect();
     let too_young = selection.files.len() - old_enough.len();

@@ -63,9 +63,10 @@ fn check_change_handling(load: &Load, has_changes: bool, location: Location) -> 
             "`apply` takes a journal's changes",
             "set `mode: journal` or `mode: diff` on the transfer, and shape them with `set` and `where` only",
         ),
-        (true, LoadType::Replace | LoadType::Update | LoadType::Upsert | LoadType::Delete) => {
-            refuse("the input is a journal's changes", "use `apply`, `scd`, or `insert` for an audit trail")
-        }
+        (true, LoadType::Replace | LoadType::Update | LoadType::Upsert | LoadType::Delete) => refuse(
+            "the input is the changes of a journal or a diff",
+            "use `apply`, `scd`, or `insert` for an audit trail",
+        ),
         (true, _) if load.latest_by.is_some() || load.scd.effective.is_some() => {
             refuse("the log orders and dates a journal's changes", "remove `latest_by` and `effective`")
         }

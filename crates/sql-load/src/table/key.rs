@@ -13,7 +13,7 @@ use rowferry_job::Load;
 use super::sites::{blame_senders, check_round_may_match};
 use super::sql::columns_equal;
 use super::target::{Link, Target};
-use crate::dialect::ExactForm;
+use crate::dialect::{ExactForm, keeps_values_apart};
 use crate::linking;
 
 /// A load's key, and how it relates to the source's primary key.
@@ -27,7 +27,8 @@ pub(super) struct Key {
     /// The columns in which a row may arrive with another case, or the like, and still be the same row. An update must
     /// then copy them too.
     pub folded_columns: Vec<String>,
-    /// The key includes the source's whole primary key, so no two committed rows of the source share it.
+    /// The key includes the source's whole primary key, with its values as distinct as they were. So no two
+    /// committed rows of the source share it.
     pub holds_source_key: bool,
     /// No two sites can have the same key, since it has their agents' names, or since there is only one site.
     pub keeps_sites_apart: bool,
@@ -81,7 +82,15 @@ impl Key {
         };
         let is_in_key = |part: &&String| column_for(part).is_some_and(|column| columns.contains(&column));
         let left_out: Vec<&String> = input_key.iter().filter(|part| !is_in_key(part)).collect();
-        let holds_source_key = !input_key.is_empty() && left_out.is_empty();
+        // Changes come in many batches, so a clash that this overlooked would not show as a repeat within one.
+        let may_clash = |(column, source): &&Link| {
+            let field = input.field(*source);
+            let stays_apart =
+                dialect.target_type(column, field).is_ok_and(|to| keeps_values_apart(&to, field));
+            !field.holds_agent_names() && (field.facts().key_may_repeat || !stays_apart)
+        };
+        let is_intact = !load.of_changes || !links.iter().any(may_clash);
+        let holds_source_key = !input_key.is_empty() && left_out.is_empty() && is_intact;
         let overlooked: Vec<&String> =
             left_out.iter().copied().filter(|part| !is_left_out_on_purpose(load, part)).collect();
         let rest: Vec<String> = overlooked.iter().copied().filter_map(column_for).collect();
