@@ -116,7 +116,7 @@ impl Progress {
             && let Some(pace) = step.describe_pace()
         {
             *told = Instant::now();
-            note(&describe_step(step, &pace));
+            note(describe_step(step, &pace));
         }
     }
 

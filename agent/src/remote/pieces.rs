@@ -19,6 +19,9 @@ use crate::rate_limiter::RateLimiter;
 use crate::spool::Download;
 use crate::wire;
 
+/// One segment has at most this many pieces on their way, which is far more than a window usually has.
+const MOST_UNANSWERED: usize = 256;
+
 /// What the segments of one attempt share.
 #[derive(Clone)]
 pub(super) struct Carrier {
@@ -87,14 +90,14 @@ impl Carrier {
         mut bytes: Range<usize>,
         window: &Arc<Window>,
         requests: &mpsc::Sender<T>,
-        in_flight: &mpsc::UnboundedSender<InFlight>,
+        in_flight: &mpsc::Sender<InFlight>,
         request_for: impl Fn(Range<usize>) -> T,
     ) -> Infallible {
         let turn = self.turn.lock().await;
         while !bytes.is_empty() {
             let size = window.piece_size().min(self.limiter.burst()).min(bytes.len());
             self.limiter.admit(size).await;
-            let is_listed = in_flight.send(window.admit(size).await).is_ok();
+            let is_listed = in_flight.send(window.admit(size).await).await.is_ok();
             if !is_listed || requests.send(request_for(bytes.start..bytes.start + size)).await.is_err() {
                 break;
             }
@@ -126,8 +129,7 @@ impl Carrier {
             return Ok(());
         }
 
-        // The window limits the length of this queue.
-        let (in_flight, mut unanswered) = mpsc::unbounded_channel::<InFlight>();
+        let (in_flight, mut unanswered) = mpsc::channel::<InFlight>(MOST_UNANSWERED);
         let missing = index(first.received)..segment.bytes().len();
         let with_piece = |piece: Range<usize>| {
             self.count(piece.len());
@@ -159,8 +161,7 @@ impl Carrier {
     ) -> Result<()> {
         let (requests, call) =
             requests_after(v1::DownloadRequest { header: Some(header.clone()), ..Default::default() });
-        // The window limits the length of this queue.
-        let (in_flight, mut unanswered) = mpsc::unbounded_channel::<InFlight>();
+        let (in_flight, mut unanswered) = mpsc::channel::<InFlight>(MOST_UNANSWERED);
         let missing = index(download.received())..index(download.size());
         let ask_for = |piece: Range<usize>| v1::DownloadRequest {
             header: None,

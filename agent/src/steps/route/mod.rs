@@ -97,7 +97,7 @@ fn check_rows_cannot_move(routing: &Routing, input: &InputTable) -> Result<()> {
         SchemaMismatch,
         "the source's primary key lacks `{column}`, so a row whose `{column}` changes would also stay at its old site"
     )
-    .with_hint("if it never changes, add it to the load's `key`; rows that move need `type: replace`, or a journal"))
+    .with_hint("if it never changes, add it to the load's `key`; rows that move need `type: replace`, a journal or a diff"))
 }
 
 /// Stores the segments of one table, and returns what each slice has of it.

@@ -7,11 +7,13 @@ mod files;
 
 /// The servers of the integration tests, and the clients that reach them without rowferry.
 #[allow(dead_code, reason = "the integration tests use more of them")]
+#[allow(clippy::panic, reason = "a fixture fails by panicking")]
 #[path = "../../../../integration-tests/tests/suite/lab"]
 mod lab {
     pub(crate) mod bucket;
     pub(crate) mod mysql;
     pub(crate) mod postgres;
+    pub(crate) mod psql;
 
     use rowferry_conformance::server::{self, eventually};
 }

@@ -35,10 +35,8 @@ pub(super) fn check_route(entry: &StepEntry, agents: &Agents, action: &Action) -
         &format!(
             "the key lacks `{column}`, so a row whose `{column}` changes would also stay at its old site"
         ),
-        &format!(
-            "add it to `key`, or remove `key` if the source's primary key has it; \
-             rows that move need `type: replace`, or a journal"
-        ),
+        "add it to `key`, or remove `key` if the source's primary key has it; \
+         rows that move need `type: replace`, a journal or a diff",
     )?;
     if let Some(label) = &label {
         at(route, check_name("label", label))?;
