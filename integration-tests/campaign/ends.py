@@ -35,10 +35,25 @@ def line(values: Iterable[object]) -> str:
 
 class Source:
     def __init__(self, lab: Lab, job: Job) -> None:
-        self.server, self._table = lab.sources[job.source], job.name
+        self._server = lab.sources.get(job.source)
+        self._file = lab.sqlite_source
+        self._table = job.name
         # An audit trail has the whole row from before a change.
         whole = f"ALTER TABLE {job.name} REPLICA IDENTITY FULL" if job.source == "postgres" else ""
-        self.server.sql(f"CREATE TABLE {job.name} ({COLUMNS}, PRIMARY KEY (id)); {whole}")
+        self.execute(f"CREATE TABLE {job.name} ({COLUMNS}, PRIMARY KEY (id)); {whole}")
+
+    def execute(self, statements: str) -> None:
+        if self._server:
+            self._server.sql(statements)
+        else:
+            with closing(sqlite3.connect(self._file, timeout=30, isolation_level=None)) as database:
+                database.executescript(statements)
+
+    def leftovers(self, is_deleted: bool) -> list[str]:
+        server = self._server
+        if server is None:
+            return [f"the file {path.name}" for path in self._file.parent.glob(f"{self._file.name}?*")]
+        return server.sql(f"{server.TRANSIENT}; {server.LASTING}" if is_deleted else server.TRANSIENT)
 
     def commit(self, transactions: list[list[Change]]) -> None:
         statements = []
@@ -53,10 +68,10 @@ class Source:
                     statements.append(f"DELETE FROM {self._table} WHERE id = {before.id}")
             statements += insertion(self._table, (after for before, after in changes if after and not before))
             statements.append("COMMIT")
-        self.server.sql(";\n".join(statements))
+        self.execute(";\n".join(statements))
 
     def drop(self) -> None:
-        self.server.sql(f"DROP TABLE {self._table}")
+        self.execute(f"DROP TABLE {self._table}")
 
 
 class Target(ABC):
@@ -88,7 +103,7 @@ class Table(Target):
     def create(self) -> None:
         """Only where a load cannot, or would give it a primary key that hides a doubled row."""
         job = self._job
-        if job.load in ("update", "delete") or job.load == "insert" and job.mode != "journal":
+        if job.load in ("update", "delete") or job.load == "insert" and not job.sends_changes():
             self.sql(f"CREATE TABLE {job.name} ({COLUMNS})")
             for statement in insertion(job.name, (held.row for held in first_rows(job))):
                 self.sql(statement)
@@ -97,7 +112,7 @@ class Table(Target):
         job, columns = self._job, list(Row._fields)
         if job.load == "scd":
             columns.append(IS_CURRENT)
-        elif (job.mode, job.load) == ("journal", "insert"):
+        elif job.load == "insert" and job.sends_changes():
             columns.append("_op")
         return self.sql(f"SELECT {', '.join(columns)} FROM {job.name}") if job.name in self._tables() else []
 

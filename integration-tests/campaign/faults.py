@@ -4,14 +4,12 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 from pathlib import Path
 
+import segments
 from databases import Server
 from flight import Flight
 from hosts import Host
-from jobs import Job, Limits
 from moments import Gate, Moment
 from promises import expect, happens
 
@@ -20,8 +18,8 @@ Evidence = Callable[[], bool]
 Inject = Callable[[Flight, Moment, Gate], Evidence]
 Side = Callable[[Flight], Host]
 
-# Beyond the 25 seconds in which keep-alives find a dead peer.
-LONG_SECONDS = 27
+# The other end gives a silent link up after 28 seconds.
+LONG_SECONDS = 30
 NOTICE_SECONDS = 30
 CLOCK_JUMPS = [120, 3 * 3600, 12 * 86400]
 FULL = "disk is full|No space left|File too large|disk I/O error"
@@ -69,11 +67,14 @@ def stay_away(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
 
 def freeze(side: Side, seconds: float | None = None) -> Inject:
     def inject(flight: Flight, _moment: Moment, gate: Gate) -> Evidence:
+        has_dialled_again = logged(flight, "connected to the coordinator")
         side(flight).signal(signal.SIGSTOP)
         gate.release()
         time.sleep(seconds or flight.chance.uniform(0.1, 1))
         side(flight).signal(signal.SIGCONT)
-        return held
+        if seconds is None:
+            return held
+        return lambda: happens(has_dialled_again, NOTICE_SECONDS)
 
     return inject
 
@@ -91,6 +92,7 @@ def wake_late(flight: Flight, moment: Moment, gate: Gate) -> Evidence:
     lab.standby.data.mkdir(mode=0o700, exist_ok=True)
     shutil.copy(lab.site.data / "identity.yaml", lab.standby.data)
     lab.standby.start()
+    flight.is_overtaken = True
     receipt = flight.receipt()
     woken = time.time()
     lab.site.signal(signal.SIGCONT)
@@ -175,25 +177,26 @@ def fill_disk(side: Side) -> Inject:
     return inject
 
 
-def damage(flight: Flight, segment: Path) -> None:
-    content = bytearray(segment.read_bytes())
+def damage(flight: Flight, file: Path) -> int:
+    """Flips a bit or cuts the file short, and returns how many of its first bytes are still right."""
+    content = bytearray(file.read_bytes())
     place = flight.chance.randrange(len(content))
     if flight.chance.random() < 0.7:
         content[place] ^= 1 << flight.chance.randrange(8)
     else:
         del content[place:]
-    segment.write_bytes(content)
-    flight.lab.note(f"{segment} is damaged at byte {place}")
+    file.write_bytes(content)
+    flight.lab.note(f"{file} is damaged at byte {place}")
+    return place
 
 
 def damage_spool(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
     """A running agent has the segment in memory, so it is killed too, once its spool is whole."""
     lab, has_noticed = flight.lab, logged(flight, "spool is damaged")
-    happens(lambda: any(file.name == "outcome.json" for file in lab.site.files("spool")), 10)
+    happens(lambda: segments.is_spool_whole(lab), 10)
     lab.site.kill()
     lab.link.cut()
-    segments = sorted(file for file in lab.site.files("spool") if file.suffix == ".parquet")
-    for segment in segments[-1:]:
+    for segment in segments.spooled(lab)[-1:]:
         damage(flight, segment)
     lab.site.start()
     return has_noticed
@@ -204,8 +207,8 @@ def damage_work(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
     lab, has_noticed = flight.lab, logged(flight, "does not match its hash")
     loader = lab.site if flight.job.loads_on_site else lab.hub
     loader.kill()
-    segments = [file for file in lab.hub.files(f"work/{flight.run}") if file.suffix == ".parquet"]
-    for segment in {file.parent: file for file in sorted(segments) if file.stat().st_size}.values():
+    stored = [file for file in lab.hub.files(f"work/{flight.run}") if file.suffix == ".parquet"]
+    for segment in {file.parent: file for file in sorted(stored) if file.stat().st_size}.values():
         damage(flight, segment)
     loader.start()
     return has_noticed
@@ -234,94 +237,3 @@ def back_up(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
         flight.lab.back_up()
         if flight.backup_has_rows == flight.has_read():
             return held
-
-
-class Backup(Enum):
-    # It is taken before the run, and restored during it.
-    OLDER = auto()
-    # It is taken during the run, and restored after it.
-    MID_RUN = auto()
-
-
-@dataclass(frozen=True)
-class Kind:
-    name: str
-    inject: Inject
-    fits: Callable[[Job, Moment], bool]
-    weight: float
-    # The codes with which it may stop a run. Without any, the run must succeed.
-    stops: tuple[str, ...] = ()
-    # No fault can follow it in the same run.
-    is_last: bool = False
-    # It waits out a keep-alive or a `timeout`.
-    is_slow: bool = False
-    limits: Limits | None = None
-    backup: Backup | None = None
-
-
-def always(_job: Job, _moment: Moment) -> bool:
-    return True
-
-
-def at_a_gate(_job: Job, moment: Moment) -> bool:
-    return moment != Moment.ANYWHERE
-
-
-def on_site(job: Job, moment: Moment) -> bool:
-    return moment.step() == "read" or job.loads_on_site
-
-
-def at(*moments: Moment) -> Callable[[Job, Moment], bool]:
-    return lambda _job, moment: moment in moments
-
-
-def in_target(job: Job, moment: Moment) -> bool:
-    is_elsewhere = moment in (Moment.FETCHING, Moment.ANYWHERE)
-    return job.has_server_target() and moment.step() == "write" and not is_elsewhere
-
-
-def in_a_server(job: Job, moment: Moment) -> bool:
-    """Only jobs that a busy machine runs well within a short `timeout`."""
-    return not job.is_large and (moment == Moment.READING or in_target(job, moment))
-
-
-def can_be_overtaken(job: Job, moment: Moment) -> bool:
-    """Nothing frees the lock that a frozen process has on a file."""
-    holds_no_lock = (job.target, moment) in [("sqlite", Moment.OPENING), ("avro", Moment.WRITTEN)]
-    return job.loads_on_site and (holds_no_lock or in_target(job, moment))
-
-
-def before_commit(job: Job, moment: Moment) -> bool:
-    return moment.step() == "write" and moment not in (Moment.COMMITTING, Moment.COMMITTED, Moment.ANYWHERE)
-
-
-DOUBT = "commit_unknown"
-LATE = ("timeout", DOUBT)
-IMPATIENT, HURRIED = Limits(wait="1s"), Limits(timeout="15s")
-RESTORED = ("ledger_mismatch", "refused")
-KINDS = [
-    Kind("kill-agent", kill(site), on_site, 12),
-    Kind("kill-coordinator", kill(hub), always, 10),
-    Kind("agent-stays-away", stay_away, on_site, 3, ("agent_offline", DOUBT), is_last=True, limits=IMPATIENT),
-    Kind("freeze-agent", freeze(site), on_site, 3),
-    Kind("freeze-coordinator", freeze(hub), always, 2),
-    Kind("agent-wakes-late", wake_late, can_be_overtaken, 10, is_last=True),
-    Kind("cut-link", cut_link, on_site, 7),
-    Kind("stall-link", stall_link, on_site, 3),
-    Kind("cut-source", upset_server(restarts=False), at(Moment.READING), 5),
-    Kind("cut-target", upset_server(restarts=False), in_target, 7),
-    Kind("restart-source", upset_server(restarts=True), at(Moment.READING), 8),
-    Kind("restart-target", upset_server(restarts=True), in_target, 7),
-    Kind("full-spool", fill_disk(site), at(Moment.READING), 5, ("storage",), is_last=True),
-    Kind("full-work-disk", fill_disk(hub), at_a_gate, 6, ("storage", DOUBT), is_last=True),
-    Kind("damaged-spool", damage_spool, at(Moment.SENDING), 8),
-    Kind("damaged-work-table", damage_work, before_commit, 6, ("corrupt",), is_last=True),
-    Kind("agent-clock", jump_clock(site), on_site, 3, LATE),
-    Kind("coordinator-clock", jump_clock(hub), always, 2, LATE),
-    Kind("restore-older", restore, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.OLDER),
-    Kind("restore-mid-run", back_up, at_a_gate, 4, RESTORED, is_last=True, backup=Backup.MID_RUN),
-    Kind("silent-link", silence_link, on_site, 1.2, is_slow=True),
-    Kind("silent-database", silence_server, in_a_server, 2, LATE, is_last=True, is_slow=True, limits=HURRIED),
-    Kind("long-freeze-agent", freeze(site, LONG_SECONDS), on_site, 0.6, is_slow=True),
-    Kind("long-freeze-coordinator", freeze(hub, LONG_SECONDS), always, 0.4, is_slow=True),
-]

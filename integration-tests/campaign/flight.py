@@ -1,13 +1,20 @@
 """One run, from its start to its receipt."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 from client import Json, state
 from jobs import Job
 from lab import Lab
 from moments import Gate, Moment, arm
 from promises import HANG_SECONDS, Broken, happens
+
+
+class KeptCopy(NamedTuple):
+    path: Path
+    content: bytes
 
 
 class Flight:
@@ -18,6 +25,10 @@ class Flight:
         self._shown: Json = {}
         # Whether a backup that was taken during the run has the rows of its transfer.
         self.backup_has_rows = False
+        # Whether a standby has finished the run in the agent's place.
+        self.is_overtaken = False
+        # The kept copies that a diff's earlier runs have left. The last is the present one.
+        self.copies: list[KeptCopy] = []
 
     def arm(self, moment: Moment) -> Gate:
         gate = arm(self.lab, self.job, moment, self.chance)

@@ -3,11 +3,12 @@
 import json
 import shutil
 import threading
+import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from client import Client
+from client import Client, Json
 from databases import Mariadb, Postgres, Server
 from hosts import Host, Tools
 from processes import Port
@@ -34,6 +35,8 @@ class Lab:
         self.logs, self.files = folder / "logs", folder / "files"
         self.logs.mkdir()
         self.files.mkdir()
+        self.sqlite_source = folder / "source.db"
+        self.sqlite_source.touch()
         self._story = ending.enter_context((self.logs / "story.log").open("w", buffering=1))
         self.sources = {engine: self._serve(templates, engine, "source") for engine in templates.engines}
         self.targets = {engine: self._serve(templates, engine, "target") for engine in templates.engines}
@@ -64,7 +67,8 @@ class Lab:
         return server
 
     def _declare_connections(self) -> None:
-        connections = {
+        connections: dict[str, Json] = {
+            "source-sqlite": {"url": f"sqlite://{self.sqlite_source}"},
             "target-sqlite": {"url": f"sqlite://{self.files}/target.db", "writable": True},
             "target-avro": {"url": str(self.files), "writable": True},
         }
@@ -99,6 +103,11 @@ class Lab:
             return self.client.is_online("site")
 
         expect("the agent to be online", is_online)
+
+    def start_site(self) -> None:
+        since = time.time()
+        self.site.start()
+        expect("the agent to connect", lambda: self.site.has_logged("connected to the coordinator", since))
 
     def back_up(self) -> None:
         shutil.rmtree(self.folder / "backup", ignore_errors=True)

@@ -13,8 +13,9 @@ from itertools import count
 from pathlib import Path
 
 import selfcheck
-from faults import KINDS
 from hosts import Tools, find_faketime, in_memory, isolate_mounts
+from jobs import MODES
+from kinds import KINDS
 from lab import Lab, Templates
 from plans import CHANCES, Planner
 from promises import Broken
@@ -112,6 +113,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=1000, metavar="N", help="at least (default 1000)")
     parser.add_argument("--labs", type=int, metavar="N", help="side by side (default 8, or 4 with --short)")
     parser.add_argument("--only", action="append", choices=names, metavar="KIND", help="may be repeated")
+    parser.add_argument("--mode", choices=MODES, help="only jobs that read in this way")
     parser.add_argument("--job", action="append", type=int, metavar="N", help="only the job of this number")
     parser.add_argument("--short", action="store_true", help="each quick kind once, and no MariaDB")
     return parser.parse_args()
@@ -124,8 +126,12 @@ def main() -> int:
     tools = Tools(arguments.rowferry.resolve(strict=True), find_faketime(), isolate_mounts())
     quick = [kind for kind in KINDS if not (arguments.short and kind.is_slow)]
     kinds = [kind for kind in KINDS if kind.name in arguments.only] if arguments.only else quick
+    modes = [arguments.mode] if arguments.mode else MODES
+    kinds = [kind for kind in kinds if set(modes) & set(kind.modes())]
+    if not kinds:
+        raise SystemExit("these kinds of fault need `--mode diff`")
     engines = ["postgres"] if arguments.short else ["postgres", "mariadb"]
-    planner = Planner(arguments.seed, kinds, engines, arguments.short)
+    planner = Planner(arguments.seed, kinds, modes, engines, arguments.short)
     with (
         tempfile.TemporaryDirectory(prefix="rowferry-campaign-", ignore_cleanup_errors=True) as name,
         in_memory(Path(name), "50%") if tools.may_mount else nullcontext(),

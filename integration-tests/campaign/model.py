@@ -12,6 +12,7 @@ from jobs import Job
 MARK = "note~"
 FEWEST_CHANGES = 120
 LARGE_ROWS = 24_000
+LONG_ROW_BYTES = 4500
 
 
 class Row(NamedTuple):
@@ -62,7 +63,7 @@ def loaded(job: Job, target: list[Held], batch: Batch) -> list[Held]:
     changes = [Change(mapped(before), mapped(after)) for before, after in batch.changes]
     rows = {after.id: after for _, after in changes if after}
     match job.load:
-        case "insert" if job.mode == "journal":
+        case "insert" if job.sends_changes():
             return target + [held for change in changes for held in audited(change)]
         case "insert":
             return target + [Held(row) for row in rows.values()]
@@ -105,6 +106,15 @@ def versioned(target: list[Held], changes: list[Change], closes_missing: bool) -
     return [Held(row, CLOSED) for row in closed] + [Held(row, CURRENT) for row in current.values()]
 
 
+def net_changes(log: list[Change]) -> list[Change]:
+    """A diff sees only how each row was at first, and how it is at last."""
+    net: dict[int, Change] = {}
+    for change in log:
+        key = next(row.id for row in change if row)
+        net[key] = Change(net.get(key, change).before, change.after)
+    return [change for change in net.values() if change.before != change.after]
+
+
 def difference(expected: list[Held], found: Iterable[str]) -> str:
     """Empty if the target is as expected."""
     wanted, held = Counter(map(str, expected)), Counter(found)
@@ -145,15 +155,21 @@ class Model:
     def _row(self, key: int) -> Row:
         cents = None if self._chance.random() < 0.1 else self._chance.randrange(-(10**15), 10**15)
         # Noise, so that a segment is several times the size of a TLS handshake.
-        return Row(key, self._stamp, cents, f"{MARK}ü'{self._chance.randbytes(150).hex()}")
+        noise = self._chance.randbytes(LONG_ROW_BYTES if self._job.has_long_rows else 150)
+        return Row(key, self._stamp, cents, f"{MARK}ü'{noise.hex()}")
+
+    def whole_source(self) -> Batch:
+        return Batch([Change(None, row) for row in self._source.values()], is_whole=True)
 
     def next_batch(self) -> Batch:
         """What a transfer would read now."""
         if self.position is None:
-            return Batch([Change(None, row) for row in self._source.values()], is_whole=True)
+            return self.whole_source()
         unread = self._log[self.position :]
         if self._job.mode == "journal":
             return Batch(unread, is_whole=False)
+        if self._job.mode == "diff":
+            return Batch(net_changes(unread), is_whole=False)
         keys = {after.id for _, after in unread if after} & self._source.keys()
         return Batch([Change(None, self._source[key]) for key in keys], is_whole=False)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from random import Random
 from typing import Protocol
 
+import segments
 from hosts import Host
 from jobs import Job
 from lab import Lab
@@ -19,7 +20,8 @@ from relay import Trigger, Wire
 
 
 class Moment(StrEnum):
-    READING = auto()  # amid the source's rows
+    IDLE = auto()  # before the run starts
+    READING = auto()  # amid the source's rows, or before those of an SQLite file
     SENDING = auto()  # amid a segment on its way to the coordinator
     FETCHING = auto()  # amid a segment on its way to a load on the remote agent
     OPENING = auto()  # before the load has its lock
@@ -46,7 +48,8 @@ def stages(job: Job) -> list[list[Moment]]:
         "sqlite": [[Moment.OPENING, *fetching, Moment.COMMITTING, Moment.ANYWHERE]],
         "avro": [[*fetching, Moment.WRITTEN, Moment.ANYWHERE]],
     }
-    return [[Moment.READING], [Moment.SENDING], *of_load.get(job.target, on_server)]
+    idle = [[Moment.IDLE]] if job.mode == "diff" else []
+    return [*idle, [Moment.READING], [Moment.SENDING], *of_load.get(job.target, on_server)]
 
 
 class Gate(Protocol):
@@ -55,13 +58,34 @@ class Gate(Protocol):
     def release(self) -> None: ...
 
 
-def after_bytes(count: int, direction_is_up: bool) -> Trigger:
+class NoGate:
+    """Nothing needs to be held before a run starts."""
+
+    def is_reached(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+# A segment crosses the link in pieces of up to this size.
+LARGEST_PIECE = 256 << 10
+# A segment of long rows is held after this many bytes, so that whole pieces have arrived and others have not.
+LONG_ROWS_HOLD = range(400_000, 520_000)
+
+
+def amid_segment(lab: Lab, count: int, direction_is_up: bool) -> Trigger:
+    """The session shares its connection with the segments, so bytes count only once a new segment is due."""
+    list_files = segments.spooled if direction_is_up else segments.downloads
+    earlier = set(list_files(lab))
     passed: Counter[Wire] = Counter()
 
     def trigger(wire: Wire, upward: bool, chunk: bytes) -> int | None:
-        room = count - passed[wire]
         if upward != direction_is_up:
             return None
+        if wire not in passed and earlier.issuperset(list_files(lab)):
+            return None
+        room = count - passed[wire]
         passed[wire] += len(chunk)
         return room if len(chunk) > room else None
 
@@ -155,13 +179,18 @@ class Timer:
 def arm(lab: Lab, job: Job, moment: Moment, chance: Random) -> Gate:
     loader = lab.site if job.loads_on_site else lab.hub
     rows = chance.randrange(LARGE_ROWS - 1000 if job.is_large else FEWEST_CHANGES // 2)
-    # More than a handshake and the reports of a run, and less than its segments.
-    size = chance.randrange(6000, 3_000_000 if job.is_large else 15_000)
+    # This is more than a handshake and a few reports, and less than a run's segments.
+    sizes = LONG_ROWS_HOLD if job.has_long_rows else range(6000, 3_000_000 if job.is_large else 15_000)
+    size = chance.choice(sizes)
     match moment, job.target:
+        case Moment.IDLE, _:
+            return NoGate()
+        case Moment.READING, _ if not job.has_server_source():
+            return sqlite_lock(lab.sqlite_source, lab.site, lets_it_write=False)
         case Moment.READING, _:
             return lab.sources[job.source].relay.trap(at_text(MARK, False, rows))
         case Moment.SENDING | Moment.FETCHING, _:
-            return lab.link.trap(after_bytes(size, moment == Moment.SENDING))
+            return lab.link.trap(amid_segment(lab, size, moment == Moment.SENDING))
         case Moment.ANYWHERE, target:
             last = {"sqlite": Moment.COMMITTING, "avro": Moment.WRITTEN}.get(target, Moment.COMMITTED)
             return Timer(chance.uniform(0, 0.5) ** 2, arm(lab, job, last, chance))

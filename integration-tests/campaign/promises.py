@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-# The slowest fault costs a run two keep-alives of 25 seconds each.
+# The slowest fault costs a run two silent links of 28 seconds each.
 HANG_SECONDS = 90.0
 
 

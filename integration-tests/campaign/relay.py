@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -59,6 +60,10 @@ class Relay:
         self.port: int = self._listener.getsockname()[1]
         self._wires: set[Wire] = set()
         self._traps: list[Trap] = []
+        # The bytes that it has passed on, by whether they went to the server. Those that a trap lets
+        # through before it holds the rest are not counted.
+        self.carried: Counter[bool] = Counter()
+        self._counting = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def trap(self, trigger: Trigger) -> Trap:
@@ -116,5 +121,7 @@ class Relay:
                     passed.append(trap)
                 wire.flowing.wait()
                 receiver.sendall(chunk)
+                with self._counting:
+                    self.carried[upward] += len(chunk)
         wire.flowing.wait()
         wire.cut()

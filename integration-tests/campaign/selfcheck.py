@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from random import Random
 
 import leftovers
@@ -11,8 +12,10 @@ from ends import Table
 from flight import Flight
 from jobs import Job
 from lab import Lab
+from leftovers import NOTHING, Allowance
 from moments import Moment
 from promises import Broken
+from segment_faults import LEAST_KEPT, check_carried
 from tally import Tally
 from trial import Trial, check_receipt
 
@@ -77,6 +80,39 @@ def in_a_run(lab: Lab, job: Job) -> int:
     return 1 + len(forgeries)
 
 
+def in_folders(lab: Lab, is_clean: Callable[[Allowance], None]) -> int:
+    """Each stray file is one more than is allowed."""
+    allowed = Allowance(has_job=True, copies=1, abandoned_runs={"failed"})
+    permitted = [lab.site.data / "diff/job/read/1.copy", lab.site.data / "spool/_inbox/failed.0.1-00-9"]
+    strays = [
+        lab.site.data / "spool/stray",
+        lab.site.data / "spool/_inbox/succeeded.0.1-00-9",
+        lab.site.data / "diff/job/read/2.copy",
+        lab.hub.data / "work/stray",
+        lab.hub.data / "work/_stray/0.partial-00/0-9",
+    ]
+    for file in permitted:
+        plant(file)
+    for file in strays:
+        must_notice(str(file), partial(is_clean, allowed), partial(plant, file), file.unlink)
+    for file in permitted:
+        file.unlink()
+    return len(strays)
+
+
+def plant(file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
+
+
+def on_the_link() -> int:
+    missing = 500_000
+    check_carried(missing, missing, missing)
+    must_fail("a segment that starts again", partial(check_carried, missing + LEAST_KEPT, 0, missing))
+    must_fail("lost bytes that are not sent", partial(check_carried, missing - 1, missing, missing))
+    return 2
+
+
 def run(lab: Lab) -> int:
     """Gives the number of misdeeds."""
     job = Job("tampered", "extract", "insert", "postgres", "postgres")
@@ -84,19 +120,16 @@ def run(lab: Lab) -> int:
     trial.run([])
     assert isinstance(trial.target, Table)
 
-    def is_clean() -> None:
-        leftovers.check(lab, trial.source, trial.target, is_deleted=True, patience=0)
+    def is_clean(allowed: Allowance = NOTHING) -> None:
+        leftovers.check(lab, trial.source, trial.target, allowed, patience=0)
 
     in_sql = [
         *((trial.check_target, trial.target.sql, pair) for pair in IN_ROWS),
         *((is_clean, trial.target.sql, pair) for pair in BESIDE_ROWS),
-        (is_clean, trial.source.server.sql, SLOT),
+        (is_clean, lab.sources["postgres"].sql, SLOT),
     ]
     for check, sql, (do, undo) in in_sql:
         must_notice(do, check, partial(sql, do), partial(sql, undo))
-    files = [lab.site.data / "spool/stray", lab.hub.data / "work/stray"]
-    for file in files:
-        must_notice(str(file), is_clean, file.touch, file.unlink)
-    misdeeds = len(in_sql) + len(files) + in_a_run(lab, job)
+    misdeeds = len(in_sql) + in_folders(lab, is_clean) + on_the_link() + in_a_run(lab, job)
     trial.finish()
     return misdeeds

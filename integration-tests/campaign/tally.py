@@ -3,8 +3,8 @@
 import threading
 from collections import Counter
 
-from faults import Kind
 from jobs import Job
+from kinds import Kind
 from plans import Injection
 
 OUTCOMES = ["succeeded", "stopped", "missed"]
@@ -37,9 +37,9 @@ class Tally:
         return self._outcomes[kind.name, "succeeded"] + self._outcomes[kind.name, "stopped"] > 0
 
     def show(self) -> None:
-        print(f"{'fault':<24}" + "".join(f"{outcome:>11}" for outcome in OUTCOMES))
+        print(f"{'fault':<26}" + "".join(f"{outcome:>11}" for outcome in OUTCOMES))
         for kind in self._kinds:
-            print(f"{kind.name:<24}" + "".join(f"{self._outcomes[kind.name, each]:>11}" for each in OUTCOMES))
+            print(f"{kind.name:<26}" + "".join(f"{self._outcomes[kind.name, each]:>11}" for each in OUTCOMES))
         print()
         for aspect, counts in self._by.items():
             title = "runs stopped by" if aspect == "stop" else f"faults by {aspect}"

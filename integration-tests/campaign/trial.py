@@ -7,10 +7,12 @@ from random import Random
 import leftovers
 from client import Json, state
 from ends import ServerTable, Source, open_target
-from faults import Backup, Evidence
-from flight import Flight
+from faults import Evidence
+from flight import Flight, KeptCopy
 from jobs import Job, Limits
+from kinds import Backup
 from lab import Lab
+from leftovers import NOTHING, Allowance
 from model import Model, difference, loaded
 from moments import Moment
 from plans import Injection
@@ -39,6 +41,11 @@ def check_receipt(receipt: Json, allowed: set[str]) -> None:
             raise Broken(f"the run has stopped, which its faults do not call for: {error}")
 
 
+def is_sent_again(receipt: Json) -> bool:
+    """Whether a diff says that it has sent its table whole, although it had a position."""
+    return any("all rows are sent again" in note for step in receipt["steps"] for note in step["notes"])
+
+
 class Trial:
     def __init__(self, lab: Lab, job: Job, seed: str, tally: Tally) -> None:
         lab.note(f"--- {job}")
@@ -52,12 +59,24 @@ class Trial:
         # A run that has stopped, and whose rows are left to the next.
         self._stopped: Json | None = None
         self._allowed: set[str] = set()
+        # The runs whose load the agent has not finished.
+        self._abandoned: set[str] = set()
+        # A diff's kept copies, as runs that went well have left them.
+        self._copies: list[KeptCopy] = []
+        # A fault has struck the kept copy since the last read.
+        self._is_copy_lost = False
+        # The coordinator was restored, to a position whose copy the agent may have released.
+        self._is_copy_in_doubt = False
+        # The agent was not there to release its old copy, which then stays until the next run.
+        self._may_have_old_copy = False
 
     def run(self, injections: list[Injection]) -> None:
         """Changes the source, runs the job under these faults, and brings it back to health."""
         backup = injections[-1].kind.backup if injections else None
-        if backup:
+        if backup or any(kind.counts_bytes for kind, _ in injections):
             self._settle()
+        if injections and injections[0].moment == Moment.IDLE:
+            self._make_copies(injections[0].kind.needs_copies)
         self._apply(next((kind.limits for kind, _ in injections if kind.limits), Limits()))
         position = self._model.position
         if backup == Backup.OLDER:
@@ -71,9 +90,13 @@ class Trial:
             injected = self._inject(flight, injections)
             is_restored = backup is not None and injections[-1] in injected
             if is_restored and backup == Backup.OLDER:
+                self._abandoned.add(flight.run)
                 receipt = self._go_on_without(injections[-1].moment, position)
             else:
                 receipt = self._judge(flight.receipt())
+                if flight.is_overtaken:
+                    self._abandoned.add(flight.run)
+                    self._may_have_old_copy = True
                 if is_restored and receipt["state"] == "succeeded":
                     receipt = self._rewind(flight, position)
             hits = [injection for injection, evidence in injected.items() if evidence()]
@@ -86,7 +109,7 @@ class Trial:
         self._settle()
         self._lab.await_online()
         self._lab.client.call("jobs", "delete", self._job.name)
-        leftovers.check(self._lab, self.source, self.target, is_deleted=True)
+        leftovers.check(self._lab, self.source, self.target, NOTHING)
         self._lab.check_no_panic()
         self.source.drop()
         self.target.drop()
@@ -103,18 +126,31 @@ class Trial:
             self._lab.client.call("apply", file)
             self._limits = limits
 
+    def _make_copies(self, count: int) -> None:
+        """Runs a diff without faults until it has had this many kept copies, and has only the last."""
+        self._settle()
+        while len(self._copies) < count or self._lab.site.files("diff") != [self._copies[-1].path]:
+            self.run([])
+
     def _change_source(self) -> None:
         self.source.commit(self._model.write())
 
     def _start(self) -> str:
         self._model.begin_run()
         self._has_read = False
+        self._may_have_old_copy = False
         return str(self._lab.client.call("start", self._job.name)["run"])
 
     def _inject(self, flight: Flight, injections: list[Injection]) -> dict[Injection, Evidence]:
+        injected = {}
+        if injections and injections[0].moment == Moment.IDLE:
+            first, *injections = injections
+            self._lab.note(str(first))
+            flight.copies = self._copies
+            injected[first] = first.kind.inject(flight, first.moment, flight.arm(first.moment))
+            self._is_copy_lost = True
         gates = [flight.arm(moment) for _, moment in injections[:1]]
         flight.follow(self._start())
-        injected = {}
         for index, injection in enumerate(injections):
             kind, moment = injection
             is_held = flight.reaches(moment, gates[index])
@@ -135,7 +171,13 @@ class Trial:
     def _judge(self, receipt: Json) -> Json:
         model = self._model
         self._lab.note(json.dumps(receipt))
+        if receipt["state"] == "succeeded":
+            self._abandoned.discard(receipt["run"])
+        else:
+            self._abandoned.add(receipt["run"])
+            self._may_have_old_copy |= any(error["code"] in LIFTED for error in errors(receipt))
         if state(receipt, "read") == "succeeded" and not self._has_read:
+            self._judge_copy(is_sent_again(receipt))
             model.read()
             self._has_read = True
         if state(receipt, "write") == "succeeded":
@@ -146,6 +188,17 @@ class Trial:
             self._check_untouched(is_in_doubt=state(receipt, "write") == "unknown")
         check_receipt(receipt, self._allowed)
         return receipt
+
+    def _judge_copy(self, is_whole: bool) -> None:
+        """A diff must send its table whole if its kept copy was lost, and must not do so without a cause."""
+        is_lost = self._is_copy_lost and self._model.position is not None
+        if is_lost and not is_whole:
+            raise Broken("the kept copy was lost, and the receipt does not say that all rows are sent again")
+        if is_whole and not (is_lost or self._is_copy_in_doubt):
+            raise Broken("all rows are sent again, although nothing has happened to the kept copy")
+        if is_whole:
+            self._model.position = None
+        self._is_copy_lost = self._is_copy_in_doubt = False
 
     def _check_untouched(self, is_in_doubt: bool) -> None:
         """Batches of the backlog commit one by one, so a run that has stopped may have taken some."""
@@ -169,10 +222,13 @@ class Trial:
             )
         if moment in (Moment.COMMITTING, Moment.COMMITTED):
             if difference(self._model.target, self.target.rows()):
+                if self._is_copy_lost:
+                    self._model.position = None
                 self._model.read()
                 self._model.load()
         self.check_target()
         self._model.position = position
+        self._is_copy_in_doubt = True
         return self._await(self._start())
 
     def _rewind(self, flight: Flight, position: int | None) -> Json:
@@ -181,6 +237,7 @@ class Trial:
         self._lab.restore()
         if not flight.backup_has_rows:
             self._model.position, self._has_read = position, False
+            self._is_copy_in_doubt = True
         self._lab.await_online()
         receipt = self._await(flight.run)
         return self._await(self._start()) if receipt["state"] == "succeeded" else receipt
@@ -199,7 +256,25 @@ class Trial:
                 raise Broken(f"doing what the message says does not help: {errors(receipt)}")
             self._lab.await_online()
             receipt = self._await(self._remedy(receipt, is_first=remedies == 1))
-        leftovers.check(self._lab, self.source, self.target, is_deleted=False)
+        copies = 0
+        if self._job.mode == "diff":
+            copies = 2 if self._may_have_old_copy else 1
+        allowed = Allowance(has_job=True, copies=copies, abandoned_runs=self._abandoned)
+        leftovers.check(self._lab, self.source, self.target, allowed)
+        leftovers.check_downloads_expire(self._lab)
+        if self._job.mode == "diff":
+            self._check_diff()
+
+    def _check_diff(self) -> None:
+        """Whichever copies a diff has compared with, `apply` must have ended with the source's rows."""
+        if self._job.load == "apply":
+            if differs := difference(loaded(self._job, [], self._model.whole_source()), self.target.rows()):
+                raise Broken(f"the target is not a copy of the source: {differs}")
+        match self._lab.site.files("diff"):
+            case []:
+                raise Broken("the diff has succeeded, and has no kept copy")
+            case [path]:
+                self._copies.append(KeptCopy(path, path.read_bytes()))
 
     def _remedy(self, receipt: Json, is_first: bool) -> str:
         """Does what the run's message says, and gives the run to wait for."""
