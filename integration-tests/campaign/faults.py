@@ -203,10 +203,13 @@ def damage_spool(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
 
 
 def damage_work(flight: Flight, _moment: Moment, _gate: Gate) -> Evidence:
-    """The load may have read ahead, so its process is killed too."""
+    """The load may have read ahead, so its process is killed too, and loses what it has downloaded."""
     lab, has_noticed = flight.lab, logged(flight, "does not match its hash")
     loader = lab.site if flight.job.loads_on_site else lab.hub
     loader.kill()
+    if flight.job.loads_on_site:
+        for download in segments.downloads(lab):
+            download.unlink()
     stored = [file for file in lab.hub.files(f"work/{flight.run}") if file.suffix == ".parquet"]
     for segment in {file.parent: file for file in sorted(stored) if file.stat().st_size}.values():
         damage(flight, segment)
