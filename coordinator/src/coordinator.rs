@@ -57,13 +57,18 @@ impl Coordinator {
 
     async fn keep_ticking(&self) {
         let mut next_alarm = self.dispatcher.next_alarm();
+        let mut last_time = self.settings.clock.now();
         loop {
+            let now = self.settings.clock.now();
+            let is_set_back = std::mem::replace(&mut last_time, now).since(now) > LONGEST_SLEEP;
             let next = *next_alarm.borrow_and_update();
-            let pause =
-                next.map_or(LONGEST_SLEEP, |time| time.since(self.settings.clock.now()).min(LONGEST_SLEEP));
-            if !pause.is_zero() {
+            let pause = next.map_or(LONGEST_SLEEP, |time| time.since(now).min(LONGEST_SLEEP));
+            if !is_set_back && !pause.is_zero() {
                 let _ = tokio::time::timeout(pause, next_alarm.changed()).await;
-            } else if let Err(fault) = self.dispatcher.with(tick::tick).await {
+                continue;
+            }
+            let work = if is_set_back { tick::note_clock_set_back } else { tick::tick };
+            if let Err(fault) = self.dispatcher.with(work).await {
                 tracing::error!("{fault}");
             }
         }

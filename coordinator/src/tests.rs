@@ -183,3 +183,21 @@ async fn a_step_waits_for_its_agent_as_long_as_it_says_and_anew_after_a_restart(
     assert_eq!(state(after(59, &clock, &coordinator).await), v1::RunState::Running);
     assert_eq!(state(after(1, &clock, &coordinator).await), v1::RunState::Failed);
 }
+
+#[tokio::test]
+async fn a_clock_that_is_set_back_holds_up_neither_a_run_nor_a_schedule() {
+    let folder = tempfile::tempdir().unwrap();
+    let clock = Clock::stopped_at(START);
+    let coordinator = open_with_clock(folder.path(), &clock).await;
+    let job = "name: orders\nschedule: { every: 1h }\nsteps:\n- { transfer: t, from: s, table: t, wait: 1m }";
+    coordinator.apply(Definition::new("orders", job)).await.unwrap();
+    let run = start(&coordinator, "orders").await;
+
+    clock.set_back(Duration::from_hours(12 * 24));
+    coordinator.dispatcher.with(tick::note_clock_set_back).await.unwrap();
+    let next_start = clock.now() + Duration::from_hours(1);
+    assert_eq!(after(61, &clock, &coordinator).await.next_runs[0], next_start.into());
+    let outline =
+        coordinator.dispatcher.with(move |dispatcher| dispatcher.view().outline(&run)).await.unwrap();
+    assert_eq!(outline.state, RunState::Failed);
+}

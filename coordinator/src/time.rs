@@ -36,6 +36,11 @@ impl Clock {
     }
 
     #[cfg(test)]
+    pub(crate) fn set_back(&self, length: Duration) {
+        self.manual.as_ref().unwrap().store(self.now().minus(length).0, Ordering::SeqCst);
+    }
+
+    #[cfg(test)]
     pub(crate) fn advance(&self, length: Duration) {
         self.manual.as_ref().unwrap().store((self.now() + length).0, Ordering::SeqCst);
     }

@@ -172,6 +172,20 @@ impl Scheduler {
         }
     }
 
+    /// Brings forward the starts that lie too far ahead, since the clock has been set back. A start that is less than a
+    /// whole period too late stays, so that a small correction does not repeat a run.
+    pub(super) fn note_clock_set_back(&mut self, now: Timestamp) {
+        for timer in self.timers.values_mut() {
+            if timer.is_continuous() {
+                timer.set_due_unless_paused(now);
+            } else if let Some(next) = timer.next_after(now)
+                && timer.due > timer.next_after(next)
+            {
+                timer.set_due_unless_paused(next);
+            }
+        }
+    }
+
     fn continuous_timer(&mut self, job: &str) -> Option<&mut Timer> {
         self.timers.get_mut(job).filter(|timer| timer.is_continuous())
     }

@@ -2,6 +2,7 @@
 
 use rowferry_core::Result;
 
+use super::active::{ActiveRun, RunKind};
 use super::alarms::Alarm;
 use super::engine::{Dispatcher, PAUSE_AFTER_FAULT};
 use super::runs::{self, Trigger};
@@ -19,6 +20,26 @@ pub(crate) fn tick(dispatcher: &mut Dispatcher) -> Result<()> {
         }
     }
     result
+}
+
+/// Starts all pauses and time limits anew. Each would otherwise be longer by as much as the clock has been set back.
+pub(crate) fn note_clock_set_back(dispatcher: &mut Dispatcher) -> Result<()> {
+    let now = dispatcher.now();
+    dispatcher.scheduler.note_clock_set_back(now);
+    dispatcher.back_offs.end(None, None, now);
+    dispatcher.alarms.set(Alarm::Silence, Some(now));
+    for job in dispatcher.store.job_names()? {
+        continuous::stop(dispatcher, &job)?;
+        dispatcher.look_at_job(&job);
+        dispatcher.alarms.set(Alarm::Freshness(job.clone()), Some(now));
+        for id in dispatcher.active.ids_of_job(&job) {
+            if let Some(ActiveRun { kind: RunKind::Stored(state), .. }) = dispatcher.active.get_mut(&id) {
+                state.last_finish = now;
+            }
+            dispatcher.advance(&id, Event::Restarted)?;
+        }
+    }
+    Ok(())
 }
 
 fn ring(dispatcher: &mut Dispatcher, alarm: &Alarm) -> Result<()> {

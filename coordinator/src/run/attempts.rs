@@ -215,8 +215,11 @@ impl Task {
         });
     }
 
-    /// Gives the task its whole `wait` and `timeout` again, after the coordinator was down.
+    /// Gives the task its whole `wait` and `timeout` again, after the coordinator was down or its clock was set back.
     pub(super) fn restart_timeouts(&mut self, now: Timestamp) {
+        if let Phase::Waiting { until } = &mut self.phase {
+            *until = (*until).min(now + back_off(self.failures));
+        }
         self.offline_since = None;
         if self.deadline.is_some() {
             self.deadline = Some(now + self.policy.timeout);
