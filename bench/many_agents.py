@@ -157,7 +157,10 @@ def fleet(
         connections = {"warehouse": {"url": warehouse.url("postgres"), "writable": True}}
         (hub / "connections.yaml").write_text(json.dumps(connections))
         client = servers.Client(binary, hub / "admin.yaml")
-        command: list[str | Path] = [binary, "coordinator", "--data", hub, "--listen", "127.0.0.1:0"]
+        # Linux shares the cores between sessions first. In the agents' session, a thousand of them would
+        # outweigh the coordinator whatever their niceness.
+        command: list[str | Path] = ["setsid", binary, "coordinator", "--data", hub]
+        command += ["--listen", "127.0.0.1:0"]
         with servers.running(command, hub / "log") as coordinator:
             servers.wait_until("the coordinator", client.profile.exists)
             invite = client.call("agents", "invite", PATTERN, "--uses", str(capacity))["token"]

@@ -58,7 +58,8 @@ def listing_runs(client: servers.Client) -> Iterator[Answers]:
         while True:
             started = time.perf_counter()
             try:
-                subprocess.run(client.command("runs", "list"), capture_output=True, check=True, timeout=60)
+                command = client.command("runs", "list")
+                subprocess.run(command, capture_output=True, check=True, timeout=60, start_new_session=True)
             except subprocess.SubprocessError:
                 answers.failures += 1
             seconds = time.perf_counter() - started
