@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use crate::wire::LARGEST_PIECE;
 
@@ -19,12 +19,14 @@ const LARGEST_WINDOW: usize = 4 << 20;
 const PIECES_IN_WINDOW: usize = 8;
 /// This covers the time for which either end may be busy.
 const SLACK: Duration = Duration::from_millis(500);
+/// A gap between two pieces that is shorter than this is not worth a timer.
+const SHORTEST_GAP: Duration = Duration::from_millis(5);
 /// After a pause of this length, the link may be another than it was.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) struct Window {
-    /// Callers wait for room in the order in which they came.
-    queue: Mutex<()>,
+    /// The time from which the next piece may leave. Callers hold this lock while they wait, so they keep their order.
+    next_departure: Mutex<Instant>,
     estimate: watch::Sender<Estimate>,
 }
 
@@ -32,7 +34,7 @@ impl Window {
     /// Starts with a first estimate of the link's round trip.
     pub(super) fn new(round_trip: Duration) -> Arc<Self> {
         let estimate = watch::Sender::new(Estimate::new(round_trip, Instant::now()));
-        Arc::new(Self { queue: Mutex::default(), estimate })
+        Arc::new(Self { next_departure: Mutex::new(Instant::now()), estimate })
     }
 
     /// How large the next piece should be.
@@ -43,9 +45,13 @@ impl Window {
 
     /// Waits until there is room for one more piece.
     pub(super) async fn admit(self: &Arc<Self>, size: usize) -> InFlight {
-        let _is_first = self.queue.lock().await;
+        let mut next_departure = self.next_departure.lock().await;
+        if *next_departure > Instant::now() + SHORTEST_GAP {
+            sleep_until(*next_departure).await;
+        }
         drop(self.estimate.subscribe().wait_for(Estimate::has_room).await);
         let now = Instant::now();
+        *next_departure = now + self.estimate.borrow().gap_after(size);
         let mut piece = Piece { size, sent_at: now, delivered_before: 0, is_alone: false };
         self.estimate.send_modify(|estimate| piece = estimate.send(size, now));
         InFlight { window: Arc::clone(self), piece }
@@ -97,6 +103,12 @@ impl Estimate {
 
     fn has_room(&self) -> bool {
         self.in_flight < self.window
+    }
+
+    /// Spreads a window's pieces over half a round trip. Pieces that leave together share a TLS record, and are answered
+    /// together. The link would then stand idle between one window and the next.
+    fn gap_after(&self, size: usize) -> Duration {
+        self.round_trip.mul_f64(size.min(self.window) as f64 / (2 * self.window) as f64)
     }
 
     fn forget_if_stale(&mut self, now: Instant) {
