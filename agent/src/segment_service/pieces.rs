@@ -62,9 +62,9 @@ impl Upload {
             self.acknowledge(&partial).await;
             while !partial.is_complete() {
                 let link = self.take_pieces(&mut partial).await;
+                // Nothing is stored for a lease that has ended meanwhile, whose run may have been removed.
+                self.service.authorize(Ok(self.caller.clone()), &header.work_table, None).await?;
                 if !partial.is_complete() {
-                    // Nothing is stored for a lease that has ended meanwhile, whose run may have been removed.
-                    self.service.authorize(Ok(self.caller.clone()), &header.work_table, None).await?;
                     partial.save().await?;
                     link?;
                 }

@@ -35,8 +35,9 @@ struct KeptFile {
     _room: OwnedSemaphorePermit,
 }
 
+/// A time that lies far ahead counts too, since the clock may have been set back.
 fn is_expired(last_use: SystemTime) -> bool {
-    last_use.elapsed().is_ok_and(|age| age > LIFETIME)
+    last_use.elapsed().unwrap_or_else(|ahead| ahead.duration()) > LIFETIME
 }
 
 impl Inbox {
