@@ -83,6 +83,8 @@ def wake_late(flight: Flight, moment: Moment, gate: Gate) -> Evidence:
     """A loading agent freezes, a standby finishes its run, and it wakes with no word of that."""
     lab, since = flight.lab, time.time()
     lab.site.signal(signal.SIGSTOP)
+    # A thread that still ran could take a folder's lock from the gate, and keep it from the standby.
+    expect("the agent to stop", lab.site.is_frozen)
     old_link = lab.link.stall()
     if not flight.job.has_server_target():
         gate.release()

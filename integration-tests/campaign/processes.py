@@ -71,6 +71,14 @@ class Process:
         assert self._child is not None
         self._child.send_signal(number)
 
+    def is_frozen(self) -> bool:
+        """Whether all threads have stopped, which they do only a moment after SIGSTOP was sent."""
+        try:
+            states = [file.read_text() for file in Path(f"/proc/{self.pid}/task").glob("*/stat")]
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return all(state.rpartition(") ")[2].startswith("T") for state in states)
+
     def kill(self) -> None:
         if self._child is not None:
             self.signal(self._sudden_death)
